@@ -1,0 +1,33 @@
+"""Progress lines that read as well in a log as in a terminal."""
+
+import time
+from collections.abc import Callable
+
+Log = Callable[[str], None]
+
+SECONDS_BETWEEN_LINES = 5.0
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours:
+        return f"{hours} h {minutes} min"
+    return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+
+
+class Progress:
+    """Reports the share done and the time left. Work that ends within seconds stays silent."""
+
+    def __init__(self, log: Log, label: str, total: float, done: float = 0) -> None:
+        self.log, self.label, self.total, self.done_at_start = log, label, total, done
+        self.started = self.reported = time.monotonic()
+
+    def update(self, done: float, detail: str = "", force: bool = False) -> None:
+        now = time.monotonic()
+        if done <= self.done_at_start or (now - self.reported < SECONDS_BETWEEN_LINES and not force):
+            return
+        self.reported = now
+        left = (now - self.started) * max(self.total - done, 0) / (done - self.done_at_start)
+        parts = [f"{self.label}: {min(done / self.total, 1):.0%}", detail, f"{duration(left)} left"]
+        self.log(", ".join(part for part in parts if part))

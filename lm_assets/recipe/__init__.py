@@ -1,0 +1,1 @@
+"""The recipe schema, its presets and its loader."""

@@ -1,0 +1,182 @@
+"""Finds a project's recipes, follows `extends`, and validates the result."""
+
+import re
+from dataclasses import replace
+from functools import cache
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from lm_assets.errors import UserError, first_line
+from lm_assets.recipe import rules
+from lm_assets.recipe.schema import Recipe
+from lm_assets.recipe.spelling import KeyFault, nearest, tidy
+
+PRESETS = Path(__file__).parent / "presets"
+BUILT_IN_DEFAULT = Path(__file__).parent / "default.yaml"
+MAX_RECIPE_BYTES = 1_000_000
+
+# Setting a key on the left discards what was inherited for those on the right.
+_SUPERSEDES = {
+    "train.steps": ("epochs", "tokens"),
+    "train.epochs": ("steps", "tokens"),
+    "train.tokens": ("steps", "epochs"),
+    "model.name": ("recipe", "revision"),
+    "model.recipe": ("name", "revision", "tokenizer", "init", "config"),
+}
+
+Layer = tuple[str, dict[str, Any]]
+
+
+def recipe_files(project: Path) -> dict[str, list[Path]]:
+    found: dict[str, list[Path]] = {}
+    for path in sorted((project / "recipes").glob("[!.]*")):
+        if path.suffix.lower() in (".yaml", ".yml"):
+            found.setdefault(path.stem, []).append(path)
+    return {"default": [BUILT_IN_DEFAULT]} | found
+
+
+def valid_name(name: str) -> bool:
+    return re.fullmatch(r"[A-Za-z0-9_]+([.-][A-Za-z0-9_]+)*", name) is not None
+
+
+def load_recipe(project: Path, name: str) -> Recipe:
+    files = recipe_files(project)
+    if name not in files:
+        raise UserError(
+            f"There is no recipes/{name}.yaml; did you mean `{nearest(name, files)}`? "
+            f"The recipes are {', '.join(files)}."
+        )
+    if not valid_name(name):
+        raise UserError(f"recipes/{files[name][0].name}: rename it, using only letters, digits, _ and -.")
+    layers = _layers(name, files)
+    merged: dict[str, Any] = {}
+    for _, values in reversed(layers):
+        merged = _merge(merged, values)
+    try:
+        recipe = _with_defaults(_validator().validate_python({"model": {}, "data": {}} | merged))
+    except ValidationError as error:
+        faults = dict(_fault(detail) for detail in reversed(error.errors()))
+    else:
+        own = layers[0][1]
+        faults = dict(chain(rules.unused(recipe, lambda key: _sets(own, key)), rules.impossible(recipe)))
+    if faults:
+        raise UserError(
+            "\n".join(f"{_origin(layers, key)}: {key}: {problem}." for key, problem in faults.items())
+        )
+    return recipe
+
+
+def json_schema() -> dict[str, Any]:
+    """The schema for editors. Nothing is required there, since any key may come from `extends`."""
+    schema = _validator().json_schema()
+    source = schema["$defs"].pop("Source")
+    for section in (schema, *schema["$defs"].values()):
+        section.pop("required", None)
+    schema["$defs"]["Source"] = {"anyOf": [{"type": "string"}, source]}
+    return schema
+
+
+@cache
+def _validator() -> TypeAdapter[Recipe]:
+    return TypeAdapter(Recipe)
+
+
+def _with_defaults(recipe: Recipe) -> Recipe:
+    """Spells out the defaults that depend on other keys, so that saying them changes no fingerprint."""
+    train, adapter = recipe.train, recipe.adapter
+    train = replace(train, learning_rate=train.learning_rate or (5e-4 if adapter else 5e-5))
+    if not (train.steps or train.epochs or train.tokens):
+        train = replace(train, epochs=1.0)
+    if adapter:
+        eva = replace(adapter.eva, redistribute=adapter.redistributes)
+        adapter = replace(adapter, init=adapter.initialisation, eva=eva)  # type: ignore[arg-type]
+    return replace(recipe, train=train, adapter=adapter)
+
+
+def _layers(name: str, files: dict[str, list[Path]]) -> list[Layer]:
+    """The recipe's own file first, then each one that it extends."""
+    presets = {path.stem: [path] for path in PRESETS.glob("*.yaml")}
+    layers: list[Layer] = []
+    paths = files[name]
+    while True:
+        path = paths[0]
+        label = f"recipes/{path.name}"
+        if path.parent == PRESETS or path == BUILT_IN_DEFAULT:
+            label = f"the built-in `{path.stem}`"
+        if len(paths) > 1:
+            raise UserError(f"{label} and recipes/{paths[1].name} have the same name; rename one.")
+        if label in (seen := [earlier for earlier, _ in layers]):
+            raise UserError(f"{seen[-1]}: extends: goes in a circle ({' > '.join([*seen, label])}).")
+        layers.append((label, _read(path, label)))
+        parent = layers[-1][1].get("extends")
+        if parent is None:
+            return layers
+        parent = re.sub(r"^recipes/|\.ya?ml$", "", str(parent).strip())
+        # A preset keeps its name, so that recipes/eva.yaml can extend `eva` and changes no other recipe.
+        if not (paths := presets.get(parent.lower()) or files.get(parent, [])):
+            raise UserError(
+                f"{label}: extends: there is no preset or recipe `{parent}`; did you mean "
+                f"`{nearest(parent, [*presets, *files])}`? The presets are {', '.join(sorted(presets))}."
+            )
+
+
+def _read(path: Path, label: str) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_RECIPE_BYTES:
+            raise UserError(f"{label}: is over {MAX_RECIPE_BYTES:,} bytes, too large for a recipe.")
+        return tidy(Recipe, YAML(typ="safe", pure=True).load(path.read_bytes()) or {})
+    except KeyFault as fault:
+        raise UserError(f"{label}: {fault}") from None
+    except MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(
+            f"{label}{line}: not valid YAML ({error.problem}). Indent with spaces, give each key once, "
+            "and quote a value that starts with * or holds a colon."
+        ) from None
+    except (YAMLError, ValueError, RecursionError) as error:
+        raise UserError(f"{label}: not valid YAML ({first_line(error)}). Save it as UTF-8 text.") from None
+    except OSError as error:
+        raise UserError(f"{label}: cannot be read ({error.strerror}).") from None
+
+
+def _merge(inherited: dict[str, Any], own: dict[str, Any], at: str = "") -> dict[str, Any]:
+    dropped = {old for key in own if own[key] is not None for old in _SUPERSEDES.get(at + key, ())}
+    merged = {key: value for key, value in inherited.items() if key not in dropped}
+    for key, value in own.items():
+        both_sections = isinstance(value, dict) and isinstance(merged.get(key), dict)
+        merged[key] = _merge(merged[key], value, f"{at}{key}.") if both_sections else value
+    return merged
+
+
+def _sets(values: Any, key: str) -> bool:
+    for part in key.split("."):
+        if isinstance(values, list) and part.isdigit() and int(part) < len(values):
+            values = values[int(part)]
+        elif isinstance(values, dict) and part in values:
+            values = values[part]
+        else:
+            return False
+    return values is not None and values != {}
+
+
+def _origin(layers: list[Layer], key: str) -> str:
+    return next((label for label, values in layers if _sets(values, key)), layers[0][0])
+
+
+def _fault(detail: Any) -> tuple[str, str]:
+    # A location also names the member of a union that was tried, which is no key.
+    key = ".".join(
+        str(part)
+        for part in detail["loc"]
+        if str(part).isdigit() or (part.isidentifier() and part not in ("int", "float"))
+    )
+    if detail["type"] == "missing":
+        return key, "is required"
+    if detail["type"] == "too_short":
+        return key, "has too few entries"
+    return key, f"{detail['msg'].replace('Input should', 'should')}, not {detail['input']!r}"

@@ -1,0 +1,109 @@
+"""Reads a recipe's keys and values as people type them, and says what a misspelt one should be."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from types import UnionType
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+
+from lm_assets.recipe.schema import Recipe, Section, Source
+
+# Other trainers' names, which no measure of spelling would lead to ours.
+_KNOWN_ELSEWHERE = {
+    "lr": "learning_rate",
+    "r": "rank",
+    "lora_r": "rank",
+    "base_model": "name",
+    "datasets": "sources",
+    "sequence_len": "max_length",
+    "cutoff_len": "max_length",
+    "target_modules": "targets",
+    "modules_to_save": "also_train",
+}
+
+
+class KeyFault(Exception):
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(f"{key}: {problem}" if key else problem)
+        self.key = key
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    return difflib.get_close_matches(word, list(choices), n=1, cutoff=0)[0]
+
+
+def tidy(section: type[Section], values: Any, at: str = "") -> dict[str, Any]:
+    """One file's section in canonical spelling. Raises KeyFault on a key or choice that does not exist."""
+    if section is Source and isinstance(values, str):
+        values = {"path": values}
+    if not isinstance(values, dict):
+        example = section.keys()[0]
+        raise KeyFault(at, f"expected keys and values, such as `{example}: ...`, not {values!r}")
+    hints, tidied = get_type_hints(section), {}
+    for written, value in values.items():
+        key = str(written).strip().lower().replace("-", "_")
+        path = f"{at}.{key}" if at else key
+        if key not in section.keys():  # noqa: SIM118
+            raise KeyFault(path, f"unknown key; did you mean `{_suggestion(section, key, at)}`?")
+        if key in tidied:
+            raise KeyFault(path, "is given twice; keep one")
+        tidied[key] = _value(hints[key], value, path)
+    return tidied
+
+
+def _suggestion(section: type[Section], key: str, at: str) -> str:
+    key = _KNOWN_ELSEWHERE.get(key, key)
+    elsewhere = [path for path in _paths(Recipe) if path.rpartition(".")[2] == key]
+    if elsewhere and not difflib.get_close_matches(key, section.keys(), cutoff=0.8):
+        return elsewhere[0]
+    return f"{at}.{nearest(key, section.keys())}".lstrip(".")
+
+
+def _paths(section: type[Section]) -> Iterator[str]:
+    for key in section.keys():  # noqa: SIM118
+        yield key
+        if inner := section.subsection(key):
+            yield from (f"{key}.{path}" for path in _paths(inner))
+
+
+def _value(hint: Any, value: Any, path: str) -> Any:
+    options = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+    choices = [choice for option in options if get_origin(option) is Literal for choice in get_args(option)]
+    section = next((o for o in options if isinstance(o, type) and issubclass(o, Section)), None)
+    sequence = next((option for option in options if get_origin(option) is tuple), None)
+    numeric = int in options or float in options
+
+    if value is None:
+        # `train:` with nothing under it is an empty section.
+        return {} if section and type(None) not in options else "none" if "none" in choices else None
+    if section:
+        return tidy(section, value, path)
+    if isinstance(value, bool) and bool not in options:
+        raise KeyFault(path, f"expected {'a number' if numeric else 'a name'}, not {str(value).lower()}")
+    if numeric and isinstance(value, str) and (number := _number(value)) is not None:
+        return number
+    if sequence and not (numeric and isinstance(value, int | float)):
+        items = value if isinstance(value, list) else [value]
+        return [_value(get_args(sequence)[0], item, f"{path}.{i}") for i, item in enumerate(items)]
+    if choices and isinstance(value, str):
+        choice, names = value.strip().lower(), [str(choice) for choice in choices]
+        if choice not in names:
+            raise KeyFault(
+                path,
+                f"`{value}` is not a choice; did you mean `{nearest(choice, names)}`? "
+                f"The choices are {', '.join(names)}",
+            )
+        return choice
+    if str in options and type(value) is int:
+        return str(value)
+    return value
+
+
+def _number(text: str) -> float | None:
+    text = text.strip()
+    try:
+        number = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    except ValueError:
+        return None
+    if text.endswith("%") and number >= 1:
+        return None  # It would be taken for a count.
+    return int(text) if text.isdecimal() else number

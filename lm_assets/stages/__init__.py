@@ -1,0 +1,1 @@
+"""One module per asset: what its result depends on, and how to build it."""

@@ -1,0 +1,43 @@
+"""Writes that are whole or absent, even after a power cut."""
+
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def aside(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
+
+
+def write_json(path: Path, value: Any) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = aside(path)
+    draft.write_text(json.dumps(value, indent=2) + "\n")
+    sync(draft)
+    draft.replace(path)
+
+
+def read_json(path: Path) -> Any:
+    """The file's value, or None where it is missing or damaged."""
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
+
+
+def publish_folder(draft: Path, final: Path) -> None:
+    for path in [*draft.rglob("*"), draft]:
+        sync(path)
+    final.parent.mkdir(parents=True, exist_ok=True)
+    draft.rename(final)
+    sync(final.parent)
