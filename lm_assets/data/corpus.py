@@ -1,0 +1,107 @@
+"""Writes one source file as clean records in Parquet, and reads them back."""
+
+import json
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from lm_assets.data.formats import apply_format, load_format
+from lm_assets.data.json_rows import JsonLine
+from lm_assets.data.limits import BadFile, BadRow
+from lm_assets.data.lines import Row
+from lm_assets.data.parallel import ordered_map
+from lm_assets.data.readers import read_rows
+from lm_assets.data.records import Record
+from lm_assets.data.rejections import Rejections, rejection
+from lm_assets.data.shapes import to_records
+from lm_assets.data.sources import SourceFile
+from lm_assets.errors import UserError
+from lm_assets.progress import Log, Progress
+from lm_assets.recipe.schema import Source
+
+RECORDS = "records.parquet"
+SCHEMA = pa.schema(
+    [("row", pa.int64()), ("hash", pa.uint64())]
+    + [(name, pa.large_string()) for name in ("text", "messages", "tools")]
+)
+_CHUNK_CHARACTERS = 1_000_000
+_CHUNK_ROWS = 4_000
+
+Chunk = list[tuple[int, Row]]
+
+
+def write_corpus(
+    file: SourceFile, format_code: str | None, allow_bad_rows: float, folder: Path, log: Log, spread: bool
+) -> dict[str, Any]:
+    if file.source.format:
+        load_format(file.source.format, format_code)
+    progress = Progress(log, f"Reading {file.name}", file.path.stat().st_size)
+    rejections = Rejections(folder, file.name, allow_bad_rows)
+    chunks = _chunks(read_rows(file.path, file.source, progress.update))
+    kept = empty = 0
+    try:
+        with pq.ParquetWriter(folder / RECORDS, SCHEMA, use_dictionary=False, write_statistics=False) as out:
+            for batch, rejected, blank in ordered_map(partial(_clean, file.source, format_code), chunks, spread):
+                rejections.add(rejected)
+                kept, empty = kept + len(batch), empty + blank
+                if len(batch):
+                    out.write_batch(batch)
+    except BadFile as fault:
+        raise UserError(f"{file.name}: {fault}.") from None
+    rejections.check(kept + rejections.count)
+    return {"rows_kept": kept, "rows_rejected": rejections.count, "rows_empty": empty}
+
+
+def _chunks(rows: Iterator[Row]) -> Iterator[Chunk]:
+    chunk: Chunk = []
+    size = 0
+    for entry in enumerate(rows, 1):
+        chunk.append(entry)
+        value = entry[1][1]
+        size += len(value.text if isinstance(value, JsonLine) else str(value))
+        if size > _CHUNK_CHARACTERS or len(chunk) == _CHUNK_ROWS:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+def _clean(source: Source, code: str | None, chunk: Chunk) -> tuple[pa.RecordBatch, list[Any], int]:
+    kept, rejected, empty = [], [], 0
+    for row, (line, written) in chunk:
+        try:
+            if isinstance(written, BadRow):
+                raise written
+            value = written.parse() if isinstance(written, JsonLine) else written
+            records = (
+                apply_format(source.format, code, value) if source.format else to_records(value, source.columns)
+            )
+            kept += [{"row": row, **record.stored()} for record in records]
+            empty += not records
+        except BadRow as fault:
+            content = written.text.strip() if isinstance(written, JsonLine) else written
+            rejected.append(rejection(row, line, fault, "" if content is fault else content))
+    return pa.RecordBatch.from_pylist(kept, SCHEMA), rejected, empty
+
+
+def group_count(folder: Path) -> int:
+    return pq.read_metadata(folder / RECORDS).num_row_groups
+
+
+def read_group(folder: Path, group: int) -> list[tuple[int, int, Record]]:
+    """Each record with its row and content hash."""
+    with pq.ParquetFile(folder / RECORDS) as file:
+        columns = file.read_row_group(group, use_threads=False).to_pydict()
+    return [
+        (row, digest, Record(text, messages and json.loads(messages), tools and json.loads(tools)))
+        for row, digest, text, messages, tools in zip(*columns.values(), strict=True)
+    ]
+
+
+def read_records(folder: Path) -> Iterator[tuple[int, int, Record]]:
+    for group in range(group_count(folder)):
+        yield from read_group(folder, group)

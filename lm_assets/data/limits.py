@@ -1,0 +1,39 @@
+"""The largest input that is read. Anything past these is refused before it can exhaust memory."""
+
+from typing import Any
+
+RECORD_CHARACTERS = 32_000_000
+NESTING = 100
+MESSAGES = 2_000
+# A compressed file is refused only where it passes both.
+EXPANDED_BYTES = 256_000_000
+EXPANSION = 200
+
+TOO_LONG = f"is longer than the limit of {RECORD_CHARACTERS:,} characters; split it"
+TOO_DEEP = f"is nested deeper than the limit of {NESTING} levels; flatten it"
+
+
+class BadFile(Exception):
+    """The rest of a file cannot be read. The message gives the cause and the fix."""
+
+
+class BadRow(Exception):
+    """One record cannot be used. The message gives the cause and the fix."""
+
+
+def check_expansion(stored: int, expanded: int) -> None:
+    if expanded > max(EXPANDED_BYTES, EXPANSION * stored):
+        raise BadFile(
+            f"expands to more than the limit of {EXPANSION} times its size; "
+            "if that is intended, save it uncompressed"
+        )
+
+
+def check_nesting(value: Any) -> None:
+    level = [value]
+    for _ in range(NESTING + 1):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
+            return
+        level = [inner for item in containers for inner in (item.values() if isinstance(item, dict) else item)]
+    raise BadRow(TOO_DEEP)

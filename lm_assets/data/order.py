@@ -1,0 +1,46 @@
+"""Which examples form a step: a pure function of the training set's size, the seed and the step."""
+
+import math
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lm_assets.errors import UserError
+from lm_assets.recipe.schema import Train
+
+
+@lru_cache(maxsize=2)
+def shuffled(size: int, seed: int, epoch: int) -> NDArray[np.int64]:
+    # RandomState's output is frozen across numpy releases, so a resumed run keeps its order.
+    return np.random.RandomState([seed >> 32, seed & 0xFFFFFFFF, epoch]).permutation(size)
+
+
+class Budget:
+    """Epochs follow each other without a gap, each in an order of its own. Steps count from 1."""
+
+    def __init__(self, train: Train, examples: int, tokens: int, max_length: int) -> None:
+        self.train, self.size = train, examples
+        if train.epochs:
+            total = max(1, round(train.epochs * examples))
+            self.total = total - total % train.batch_size if train.drop_last else total
+        elif train.tokens:
+            all_blocks = examples == math.ceil(tokens / max_length)
+            per_step = train.batch_size * (max_length if all_blocks else tokens / examples)
+            self.total = int(train.tokens // per_step) * train.batch_size
+        else:
+            self.total = (train.steps or 0) * train.batch_size
+        self.steps = math.ceil(self.total / train.batch_size)
+        if not self.steps:
+            raise UserError(
+                f"The budget is less than one step of {train.batch_size} examples (there are {examples:,}); "
+                "raise `train.tokens` or `train.epochs`, or lower `train.batch_size`."
+            )
+        self.warmup = int(train.warmup if train.warmup >= 1 else train.warmup * self.steps + 1e-9)
+
+    def examples(self, step: int) -> list[int]:
+        positions = range((step - 1) * self.train.batch_size, min(step * self.train.batch_size, self.total))
+        return [int(shuffled(self.size, self.train.seed, at // self.size)[at % self.size]) for at in positions]
+
+    def interval(self, every: float) -> int:
+        return int(every) if every >= 1 else int(every * self.steps) + 1

@@ -1,0 +1,107 @@
+"""Tokenizes a corpus into a shard."""
+
+import pickle
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from lm_assets.data import corpus, shards
+from lm_assets.data.chat import ChatTemplate
+from lm_assets.data.encoder import Encoder
+from lm_assets.data.limits import BadRow
+from lm_assets.data.marking import marked
+from lm_assets.data.parallel import ordered_map
+from lm_assets.data.rejections import Rejections, rejection
+from lm_assets.data.tokenizer import starts_with_bos
+from lm_assets.errors import UserError
+from lm_assets.progress import Progress
+from lm_assets.recipe.schema import Data
+
+
+@dataclass(frozen=True)
+class Packer:
+    """All that tokenizing needs, in a form that another process loads without importing torch."""
+
+    description: str
+    template: ChatTemplate
+    opening: list[int]
+    closing: list[int]
+    train_on: str
+
+    @classmethod
+    def of(cls, tokenizer: Any, data: Data) -> "Packer":
+        named = {"eos": tokenizer.eos_token_id, "bos": tokenizer.bos_token_id}
+        separator = named.get(data.separator, tokenizer.get_vocab().get(data.separator))
+        if separator is None:
+            raise UserError(
+                f"data.separator: the tokenizer has no token `{data.separator}`; "
+                "use `eos`, or list it in `model.add_tokens`."
+            )
+        opening = [tokenizer.bos_token_id] if starts_with_bos(tokenizer, data.bos) else []
+        description = tokenizer.backend_tokenizer.to_str()
+        return cls(description, ChatTemplate.of(tokenizer), opening, [separator], data.train_on)
+
+
+def write_shard(
+    records: Path, packer: bytes, folder: Path, rejections: Rejections, progress: Progress, spread: bool
+) -> dict[str, Any]:
+    """`packer` is pickled once by the caller, since every task carries it."""
+    totals = {"documents": 0, "tokens": 0, "trained_tokens": 0, "fast_documents": 0}
+    groups = range(corpus.group_count(records))
+    with pa.ipc.new_file(str(folder / shards.TOKENS), shards.SCHEMA) as out:
+        for batch, rejected, fast in ordered_map(partial(_tokenize, records, packer), groups, spread):
+            rejections.add(rejected)
+            if batch is not None:
+                out.write_batch(batch)
+                totals["documents"] += len(batch)
+                totals["tokens"] += int(batch["length"].to_numpy().sum())
+                totals["trained_tokens"] += int(batch["targets"].to_numpy().sum())
+                totals["fast_documents"] += fast
+            progress.update(totals["documents"] + rejections.count)
+    metrics: dict[str, Any] = {**totals, "rows_rejected": rejections.count}
+    if totals["tokens"]:
+        ids, mask = shards.Shard(folder).document(0, end=400)
+        reference = _unpacked(packer)[1].reference
+        metrics["trained_share"] = totals["trained_tokens"] / totals["tokens"]
+        metrics["sample"] = marked(ids, mask, partial(reference.decode, skip_special_tokens=False))
+    return metrics
+
+
+@lru_cache(maxsize=2)
+def _unpacked(packer: bytes) -> tuple[Packer, Encoder]:
+    loaded = pickle.loads(packer)
+    return loaded, Encoder(loaded.description)
+
+
+def _tokenize(records: Path, pickled: bytes, group: int) -> tuple[pa.RecordBatch | None, list[Any], int]:
+    packer, encoder = _unpacked(pickled)
+    rows, hashes, chats, rejected = [], [], [], []
+    texts, rendered, spans = [], [], []
+    for row, digest, record in corpus.read_group(records, group):
+        if record.messages:
+            try:
+                text, targets = packer.template.with_targets(record.messages, record.tools, packer.train_on)
+            except BadRow as fault:
+                rejected.append(rejection(row, 0, fault, record.messages))
+                continue
+            rendered.append(text)
+            spans.append(targets)
+        else:
+            texts.append(record.text or "")
+        rows.append(row)
+        hashes.append(digest)
+        chats.append(bool(record.messages))
+    if not rows:
+        return None, rejected, 0
+
+    plain, fast_texts = encoder.ids(texts)
+    conversations, fast_chats = encoder.masked(rendered, spans) if rendered else ([], 0)
+    opening, closing = np.array(packer.opening, np.uint32), np.array(packer.closing, np.uint32)
+    framed = (np.concatenate([opening, ids, closing]) for ids in plain)
+    kinds = {False: ((ids, np.ones(len(ids), bool)) for ids in framed), True: iter(conversations)}
+    documents = [next(kinds[chat]) for chat in chats]
+    return shards.shard_batch(rows, hashes, chats, documents), rejected, fast_texts + fast_chats

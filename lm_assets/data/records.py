@@ -1,0 +1,63 @@
+"""The one form that every record is brought to: a document, or a conversation."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from lm_assets.data import limits
+from lm_assets.data.limits import BadRow
+
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Record:
+    text: str | None = None
+    messages: list[Message] | None = None
+    tools: list[Any] | None = None
+
+    def stored(self) -> dict[str, Any]:
+        """Messages are kept as JSON text, since Arrow would give every tool call the same arguments."""
+        try:
+            messages, tools = (
+                json.dumps(part, ensure_ascii=False) if part else None for part in (self.messages, self.tools)
+            )
+        except TypeError as error:
+            raise BadRow(f"holds a value that is not text or a number ({error}); convert it") from None
+        content = f"t{self.text}" if messages is None else f"m{messages}{tools or ''}"
+        if len(content) > limits.RECORD_CHARACTERS + 1:
+            raise BadRow(limits.TOO_LONG)
+        try:
+            digest = hashlib.sha256(content.encode()).digest()
+        except UnicodeEncodeError:
+            raise BadRow(
+                "is not valid Unicode; save the file as UTF-8, or give the source its encoding, "
+                "as in `encoding: cp1252`"
+            ) from None
+        return {"hash": int.from_bytes(digest[:8]), "text": self.text, "messages": messages, "tools": tools}
+
+
+def as_text(value: Any, name: str) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, BadRow):
+        raise value
+    if value is None:
+        return ""
+    if isinstance(value, dict | list | bytes):
+        kind = {dict: "an object", list: "a list", bytes: "bytes"}[type(value)]
+        raise BadRow(f"`{name}` holds {kind}, not text; name a text field under `columns`, as in `{name}.0`")
+    return json.dumps(value) if isinstance(value, bool) else str(value)
+
+
+def as_structure(value: Any, name: str) -> Any:
+    """A table's cell can hold a list only as JSON text."""
+    if not isinstance(value, str):
+        return value
+    try:
+        parsed = json.loads(value, strict=False) if value.strip() else None
+    except (ValueError, RecursionError):
+        raise BadRow(f"`{name}` is text that is not valid JSON; write it as a JSON list") from None
+    limits.check_nesting(parsed)
+    return parsed
