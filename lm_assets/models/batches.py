@@ -1,0 +1,71 @@
+"""Lays examples out as micro-batches: end to end, or padded for models that need that."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from lm_assets.data.index import Segment
+from lm_assets.models.attention import Boundaries
+
+# The CPU's matrix library builds and keeps a kernel for each new shape.
+SHAPE_STEP = 32
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """Positions count through the flattened input."""
+
+    inputs: dict[str, Any]
+    real: torch.Tensor
+    """The positions that hold a token."""
+    predicting: torch.Tensor
+    """The positions whose next token is a target."""
+    labels: torch.Tensor
+
+
+def group(segments: list[Segment], budget: int, packed: bool) -> list[list[Segment]]:
+    """First fit, longest first. A segment over the budget goes alone."""
+    groups: list[list[Segment]] = []
+    used: list[int] = []
+    for segment in sorted(segments, key=lambda segment: -len(segment.ids)):
+        for index, members in enumerate(groups):
+            cost = len(segment.ids if packed else members[0].ids)
+            if used[index] + cost <= budget:
+                members.append(segment)
+                used[index] += cost
+                break
+        else:
+            groups.append([segment])
+            used.append(len(segment.ids))
+    return groups
+
+
+def lay_out(segments: list[Segment], packed: bool, device: torch.device) -> MicroBatch:
+    lengths = [len(segment.ids) for segment in segments]
+    if packed:
+        filler = -sum(lengths) % SHAPE_STEP
+        shape, starts = (1, sum(lengths) + filler), np.cumsum([0, *lengths[:-1]])
+    else:
+        shape, starts = (len(lengths), max(lengths)), np.arange(len(lengths)) * max(lengths)
+    ids, positions, filled, predicts = np.zeros((4, shape[0] * shape[1]), np.int64)
+    for start, length, segment in zip(starts, lengths, segments, strict=True):
+        ids[start : start + length], positions[start : start + length] = segment.ids, np.arange(length)
+        filled[start : start + length], predicts[start : start + length - 1] = 1, segment.mask[1:]
+
+    def tensor(array: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(array).to(device, non_blocking=True)
+
+    inputs: dict[str, Any] = {"input_ids": tensor(ids).view(shape), "use_cache": False}
+    if packed:
+        inputs["position_ids"] = tensor(positions).view(shape)
+        inputs["boundaries"] = Boundaries([*lengths, filler] if filler else lengths, device)
+    else:
+        inputs["attention_mask"] = tensor(filled).view(shape)
+    predicting = np.flatnonzero(predicts)
+    return MicroBatch(inputs, tensor(np.flatnonzero(filled)), tensor(predicting), tensor(ids[predicting + 1]))
+
+
+def count_targets(segments: list[Segment]) -> int:
+    return sum(int(segment.mask[1:].sum()) for segment in segments)

@@ -1,0 +1,67 @@
+"""Principal components from a running sum and Gram matrix."""
+
+import torch
+
+from lm_assets.errors import UserError
+
+_EXACT_WIDTH = 2048
+_WATCHED = 16
+
+
+class Moments:
+    def __init__(self, width: int, device: torch.device) -> None:
+        self.rows = self.batches = 0
+        self.cosine: float | None = None
+        self.total = torch.zeros(width, device=device)
+        self.gram = torch.zeros(width, width, device=device)
+        self._origin: torch.Tensor | None = None
+        self._leading: torch.Tensor | None = None
+
+    def add(self, rows: torch.Tensor) -> None:
+        if not len(rows):
+            return
+        if self._origin is None:
+            # Measured from near the mean, the variance is not lost in fp32's rounding of a large mean.
+            self._origin = rows.float().mean(0)
+        rows = rows - self._origin
+        self.rows += len(rows)
+        self.total += rows.sum(0)
+        self.gram.addmm_(rows.T, rows)
+
+    def settle(self) -> float:
+        """The lowest cosine between a leading component and its value at the last call."""
+        previous, self._leading = self._leading, self._iterate(2 * _WATCHED, 4, self._leading)[1]
+        cosines = torch.zeros(1) if previous is None else (previous * self._leading).sum(0)[:_WATCHED].abs()
+        self.cosine = float(cosines.min())
+        return self.cosine
+
+    def principal(self, count: int) -> tuple[torch.Tensor, torch.Tensor, float]:
+        """Singular values, components as rows, and the total variance."""
+        if not self.gram.diagonal().isfinite().all():
+            raise UserError("EVA met activations that are not finite; check the model, or set `train.precision: fp32`.")
+        rows, width = max(self.rows, 1), len(self.gram)
+        if width <= _EXACT_WIDTH:
+            values, vectors = torch.linalg.eigh(self.gram - torch.outer(self.total, self.total / rows))
+            values, vectors = values.flip(0), vectors.flip(1)
+        else:
+            values, vectors = self._iterate(2 * count, 12, None)
+        count = min(count, width, rows)
+        components = vectors[:, :count].T
+        signs = components.gather(1, components.abs().argmax(1, keepdim=True)).sign()
+        scatter = float(self.gram.trace() - self.total.square().sum() / rows)
+        return values[:count].clamp(min=0).sqrt().cpu(), (components * signs).contiguous().cpu(), scatter / max(rows - 1, 1)
+
+    def _iterate(self, count: int, rounds: int, start: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
+        """Subspace iteration, which needs no second matrix of the full size."""
+
+        def scatter_times(basis: torch.Tensor) -> torch.Tensor:
+            return self.gram @ basis - torch.outer(self.total / max(self.rows, 1), self.total @ basis)
+
+        width = len(self.gram)
+        basis = start
+        if basis is None:
+            basis = torch.randn(width, min(count, width), generator=torch.Generator().manual_seed(0))
+        for _ in range(rounds):
+            basis = torch.linalg.qr(scatter_times(basis.to(self.gram.device))).Q
+        values, rotation = torch.linalg.eigh(basis.T @ scatter_times(basis))
+        return values.flip(0), basis @ rotation.flip(1)

@@ -1,0 +1,57 @@
+"""What a worker is asked to do, resolved down to folders and numbers."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from lm_assets.data.index import Examples
+from lm_assets.data.tokenizer import TokenizerSetup, load_tokenizer
+from lm_assets.recipe.schema import Adapter, Model, Tracking, Train
+
+
+@dataclass(frozen=True)
+class TrainingSet:
+    folder: str
+    shards: list[str]
+    max_length: int
+    attention: str
+    tokens: int
+    conversations: bool
+
+    def examples(self, split: str) -> Examples:
+        return Examples(Path(self.folder), list(map(Path, self.shards)), split, self.max_length, self.attention)
+
+
+@dataclass(frozen=True)
+class Job:
+    task: str
+    output: str
+    model: Model
+    train: Train
+    adapter: Adapter | None
+    tokenizer: TokenizerSetup
+    folders: dict[str, str]
+    """Whichever of `base`, `tokenizer`, `svd`, `svd_file`, `run` and `trained` the task reads."""
+    data: TrainingSet | None = None
+    tracking: Tracking = field(default_factory=Tracking)
+    name: str = ""
+    base_name: str = ""
+    base_revision: str | None = None
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> "Job":
+        sections = {
+            "model": Model.from_json(values["model"]),
+            "train": Train.from_json(values["train"]),
+            "adapter": values["adapter"] and Adapter.from_json(values["adapter"]),
+            "tracking": Tracking.from_json(values["tracking"]),
+            "tokenizer": TokenizerSetup(**values["tokenizer"]),
+            "data": values["data"] and TrainingSet(**values["data"]),
+        }
+        return cls(**values | sections)
+
+    def folder(self, name: str) -> Path:
+        return Path(self.folders[name])
+
+    def load_tokenizer(self) -> Any:
+        return load_tokenizer(self.folder("tokenizer"), self.tokenizer)

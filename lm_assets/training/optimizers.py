@@ -1,0 +1,54 @@
+"""The optimizer and its learning rate."""
+
+import math
+from typing import Any
+
+import torch
+
+from lm_assets.models.targets import linear_layers
+from lm_assets.recipe.schema import Train
+
+
+def learning_rate(train: Train, step: int, steps: int, warmup: int) -> float:
+    """Steps count from 1. Warmup reaches the peak on its last step, so no step is wasted at zero."""
+    peak, floor = train.learning_rate or 0.0, train.min_learning_rate
+    if step <= warmup:
+        return peak * step / warmup
+    progress = (step - 1 - warmup) / (steps - warmup)
+    left = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return floor + (peak - floor) * left[train.schedule]
+
+
+def create_optimizer(model: Any, train: Train) -> torch.optim.Optimizer:
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    linear = [layer.weight for layer in linear_layers(model).values()] if train.optimizer == "galore" else []
+    projected = {id(weight) for weight in linear if min(weight.shape) > train.galore.rank}
+    projection = {
+        "rank": train.galore.rank,
+        "update_proj_gap": train.galore.update_gap,
+        "scale": train.galore.scale,
+        "proj_type": "std",
+    }
+    groups: list[dict[str, Any]] = [
+        {"params": [p for p in trainable if id(p) in projected], **projection},
+        {"params": [p for p in trainable if p.ndim > 1 and id(p) not in projected]},
+        {"params": [p for p in trainable if p.ndim <= 1], "weight_decay": 0.0},
+    ]
+    groups = [group for group in groups if group["params"]]
+    shared: dict[str, Any] = {
+        "lr": train.learning_rate,
+        "betas": tuple(train.betas),
+        "eps": 1e-8,
+        "weight_decay": train.weight_decay,
+    }
+    if train.optimizer == "adamw_8bit":
+        from bitsandbytes.optim import AdamW8bit
+
+        return AdamW8bit(groups, **shared)
+    if train.optimizer == "galore":
+        from galore_torch import GaLoreAdamW
+        from galore_torch.galore_projector import GaLoreProjector
+
+        torch.serialization.add_safe_globals([GaLoreProjector])  # Its checkpoints hold these.
+        return GaLoreAdamW(groups, no_deprecation_warning=True, **shared)
+    return torch.optim.AdamW(groups, fused=True, **shared)

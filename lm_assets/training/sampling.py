@@ -1,0 +1,42 @@
+"""One held-out prompt, answered greedily, so that a user sees what training changed."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from lm_assets.data.index import Examples
+from lm_assets.models.network import Network
+
+_MOST_TOKENS = 96
+_SEARCHED = 100
+
+
+class HeldOutPrompt:
+    def __init__(self, prompt: list[int], reference: list[int], room: int) -> None:
+        self.prompt, self.reference, self.room = prompt, reference, room
+
+    @classmethod
+    def find(cls, examples: Examples) -> "HeldOutPrompt | None":
+        for index in range(min(len(examples), _SEARCHED)):
+            segment = examples[index][0]
+            if start := int(segment.mask.argmax()):
+                length = int(np.append(segment.mask[start:], False).argmin())
+                room = min(_MOST_TOKENS, length + 16, examples.max_length - start)
+                return cls(segment.ids[:start].tolist(), segment.ids[start : start + length].tolist(), room)
+        return None
+
+    @torch.no_grad()
+    def answer(self, network: Network, tokenizer: Any, stops: list[int]) -> str:
+        ids = torch.tensor([self.prompt], device=network.device)
+        with network.ordinary() as model:
+            generated = model.eval().generate(
+                input_ids=ids,
+                attention_mask=torch.ones_like(ids),
+                max_new_tokens=self.room,
+                do_sample=False,
+                use_cache=True,
+                eos_token_id=stops,
+                pad_token_id=stops[0],
+            )
+        return tokenizer.decode(generated[0, len(self.prompt) :], skip_special_tokens=True)

@@ -1,0 +1,72 @@
+"""Reports metrics to Weights & Biases and TensorBoard. A tracker's failure never stops training."""
+
+import threading
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from lm_assets.errors import first_line
+from lm_assets.progress import Log
+from lm_assets.recipe.schema import Tracking
+from lm_assets.store.atomic import read_json, write_json
+
+_PATIENCE_SECONDS = 20
+
+
+class Trackers:
+    def __init__(self, tracking: Tracking, run: Path, name: str, config: dict[str, Any], log: Log) -> None:
+        self.tracking, self.run, self.name, self.config, self.log = tracking, run, name, config, log
+        self.links: dict[str, str] = {}
+        self._open: dict[str, tuple[Callable[[dict[str, float], int], None], Callable[[], None]]] = {}
+
+    def start(self, step: int) -> None:
+        """`step` is the first that will be reported."""
+        for name in self.tracking.trackers:
+            try:
+                self._open[name] = self._wandb() if name == "wandb" else self._tensorboard(step)
+            except Exception as error:
+                self.log(f"Training goes on without {name}: {first_line(error)}")
+
+    def report(self, values: dict[str, float], step: int) -> None:
+        for name, (send, _) in list(self._open.items()):
+            try:
+                send(values, step)
+            except Exception as error:
+                self.log(f"Training goes on without {name}: {first_line(error)}")
+                del self._open[name]
+
+    def finish(self) -> None:
+        for _, close in self._open.values():
+            # A server that has gone away would be retried for hours. The files stay in the run's folder.
+            closing = threading.Thread(target=close, daemon=True)
+            closing.start()
+            closing.join(3 * _PATIENCE_SECONDS)
+
+    def _wandb(self) -> tuple[Any, Any]:
+        import wandb
+
+        identity = read_json(self.run / "wandb.json") or {"id": uuid.uuid4().hex[:12]}
+        write_json(self.run / "wandb.json", identity)
+        settings = {"init_timeout": _PATIENCE_SECONDS, "console": "off", "silent": True}
+        options = {"project": self.tracking.project, "name": self.name, "dir": self.run, "config": self.config}
+        try:
+            run = wandb.init(resume="allow", settings=settings, **identity, **options)
+        except Exception as error:
+            self.log(f"wandb is not reachable ({first_line(error)}). Logging offline, for `wandb sync`.")
+            run = wandb.init(mode="offline", settings=settings, **identity, **options)
+        self.links["wandb"] = str(Path(run.dir).parent) if run.offline else run.url
+        return (lambda values, step: run.log(values, step=step)), run.finish
+
+    def _tensorboard(self, first_step: int) -> tuple[Any, Any]:
+        from torch.utils.tensorboard import SummaryWriter
+
+        writer = SummaryWriter(self.run / "tensorboard", purge_step=first_step)
+        self.links["tensorboard"] = str(self.run / "tensorboard")
+
+        def send(values: dict[str, float], step: int) -> None:
+            for key, value in values.items():
+                writer.add_scalar(key, value, step)
+            writer.flush()
+
+        return send, writer.close
