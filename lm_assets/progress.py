@@ -1,5 +1,6 @@
 """Progress lines that read as well in a log as in a terminal."""
 
+import re
 import time
 from collections.abc import Callable
 
@@ -31,3 +32,8 @@ class Progress:
         left = (now - self.started) * max(self.total - done, 0) / (done - self.done_at_start)
         parts = [f"{self.label}: {min(done / self.total, 1):.0%}", detail, f"{duration(left)} left"]
         self.log(", ".join(part for part in parts if part))
+
+
+def printable(text: str) -> str:
+    """A user's text, with the control characters that a terminal would obey spelt out."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)

@@ -50,7 +50,9 @@ class ChatTemplate:
     def ending(self) -> tuple[str, str]:
         """What follows a last reply: its end marker, and then text that the model need not write."""
         try:
-            text = self.render([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _STAND_IN}])
+            text = self.render(
+                [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _STAND_IN}]
+            )
         except BadRow as fault:
             raise UserError(f"Even for a plain question and answer, {fault}.") from None
         if _STAND_IN not in text:
@@ -87,12 +89,16 @@ class ChatTemplate:
                     try:
                         function["arguments"] = json.loads(function["arguments"] or "{}")
                     except ValueError:
-                        raise BadRow(f"the arguments of `{function['name']}` are not JSON; mend them") from None
+                        raise BadRow(
+                            f"the arguments of `{function['name']}` are not JSON; mend them"
+                        ) from None
             text = self.render(messages, tools)
         if functions:
             without = [{key: value for key, value in m.items() if key != "tool_calls"} for m in messages]
             if self.render(without, tools) == text:
-                raise BadRow("the chat template leaves out its tool calls; set `data.template` to `chatml` or `default`")
+                raise BadRow(
+                    "the chat template leaves out its tool calls; set `data.template` to `chatml` or `default`"
+                )
         return messages, text
 
     def _span(self, text: str, messages: list[Message], tools: Any, index: int) -> Span:

@@ -45,7 +45,9 @@ def write_corpus(
     kept = empty = 0
     try:
         with pq.ParquetWriter(folder / RECORDS, SCHEMA, use_dictionary=False, write_statistics=False) as out:
-            for batch, rejected, blank in ordered_map(partial(_clean, file.source, format_code), chunks, spread):
+            for batch, rejected, blank in ordered_map(
+                partial(_clean, file.source, format_code), chunks, spread
+            ):
                 rejections.add(rejected)
                 kept, empty = kept + len(batch), empty + blank
                 if len(batch):
@@ -78,7 +80,9 @@ def _clean(source: Source, code: str | None, chunk: Chunk) -> tuple[pa.RecordBat
                 raise written
             value = written.parse() if isinstance(written, JsonLine) else written
             records = (
-                apply_format(source.format, code, value) if source.format else to_records(value, source.columns)
+                apply_format(source.format, code, value)
+                if source.format
+                else to_records(value, source.columns)
             )
             kept += [{"row": row, **record.stored()} for record in records]
             empty += not records

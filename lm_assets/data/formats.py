@@ -68,7 +68,9 @@ def load_format(name: str, code: str | None) -> Format:
         raise UserError(f"format: {file} fails on import: {type(error).__name__}: {error}") from None
     if not callable(getattr(module, function, None)):
         defined = [key for key, value in vars(module).items() if inspect.isfunction(value)]
-        raise UserError(f"format: {file} has no function `{function}`; it has {', '.join(defined) or 'none'}.")
+        raise UserError(
+            f"format: {file} has no function `{function}`; it has {', '.join(defined) or 'none'}."
+        )
     return getattr(module, function)
 
 

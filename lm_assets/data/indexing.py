@@ -93,4 +93,6 @@ def _pieces(documents: Documents, chosen: NDArray, length: int, min_window: int)
     sizes = documents.lengths[chosen].astype(np.int64)
     counts = np.where(documents.chat[chosen], 1, sizes // length + (sizes % length >= min_window))
     starts = (np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)) * length
-    return np.stack([np.repeat(chosen, counts), starts, np.minimum(starts + length, np.repeat(sizes, counts))], 1)
+    return np.stack(
+        [np.repeat(chosen, counts), starts, np.minimum(starts + length, np.repeat(sizes, counts))], 1
+    )

@@ -35,5 +35,7 @@ def check_nesting(value: Any) -> None:
         containers = [item for item in level if isinstance(item, dict | list)]
         if not containers:
             return
-        level = [inner for item in containers for inner in (item.values() if isinstance(item, dict) else item)]
+        level = [
+            inner for item in containers for inner in (item.values() if isinstance(item, dict) else item)
+        ]
     raise BadRow(TOO_DEEP)

@@ -12,7 +12,9 @@ Fields = dict[str, Any]
 def _lettered(question: str, options: list[str], answer: Any, labels: Any) -> dict[str, str]:
     names = [str(label).lower() for label in labels][: len(options)]
     if str(answer).strip().lower() not in names:
-        raise BadRow(f"its answer is {answer!r}, not one of {', '.join(names)}; an unlabelled test set has none")
+        raise BadRow(
+            f"its answer is {answer!r}, not one of {', '.join(names)}; an unlabelled test set has none"
+        )
     lines = [f"{letter}. {option}" for letter, option in zip(ascii_uppercase, options, strict=False)]
     return {
         "prompt": "\n".join([question, "", *lines]),

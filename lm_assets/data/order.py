@@ -40,7 +40,9 @@ class Budget:
 
     def examples(self, step: int) -> list[int]:
         positions = range((step - 1) * self.train.batch_size, min(step * self.train.batch_size, self.total))
-        return [int(shuffled(self.size, self.train.seed, at // self.size)[at % self.size]) for at in positions]
+        return [
+            int(shuffled(self.size, self.train.seed, at // self.size)[at % self.size]) for at in positions
+        ]
 
     def interval(self, every: float) -> int:
         return int(every) if every >= 1 else int(every * self.steps) + 1

@@ -11,7 +11,12 @@ _SHOWN = 5
 
 
 def rejection(row: int, line: int, reason: object, content: object) -> dict[str, Any]:
-    return {"row": row, "line": line, "reason": _printable(reason, 1000), "content": _printable(content, 2000)}
+    return {
+        "row": row,
+        "line": line,
+        "reason": _printable(reason, 1000),
+        "content": _printable(content, 2000),
+    }
 
 
 def _printable(value: object, most: int) -> str:

@@ -29,6 +29,11 @@ KINDS = {
     ".md": "markdown",
     ".markdown": "markdown",
 }
+_OPTIONS = {
+    "records": {"text", "markdown"},
+    "sheet": {"xlsx"},
+    "encoding": {"jsonl", "json", "csv", "tsv", "text", "markdown"},
+}
 # Files that describe a folder of data, and are not data.
 _PAPERWORK = re.compile(r"(readme|license|licence|source|dataset_infos?|dataset_dict)\.(md|txt|json)", re.I)
 _HUB = re.compile(r"hf://datasets/(?P<repo>[^/@]+/[^/@]+)@(?P<commit>[0-9a-f]{40})(/(?P<glob>.*))?")
@@ -73,6 +78,13 @@ def source_files(project: Path, data: Data) -> list[SourceFile]:
                     f"data.{key}: `{source.path}` matches no data file. Paths start at {project}, "
                     f"and the types read are {', '.join(KINDS)}."
                 )
+            kinds = {file_kind(path)[0] for path, _ in matches}
+            for option, types in _OPTIONS.items():
+                if getattr(source, option) and not kinds & types:
+                    raise UserError(
+                        f"data.{key}: `{option}` applies only to {', '.join(sorted(types))} files, "
+                        f"and `{source.path}` has none; remove the key."
+                    )
             for path, name in matches:
                 identity = (os.path.realpath(path), source.sheet)
                 file = SourceFile(path, f"{name}#{source.sheet}" if source.sheet else name, source, "train")

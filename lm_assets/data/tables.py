@@ -152,4 +152,11 @@ def _records(rows: Iterator[Row]) -> Iterator[Row]:
             problem = f"has {len(cells)} cells under {len(header)} headings; put text that holds the "
             yield line, BadRow(problem + "separator in quotes, or add the heading")
         else:
-            yield line, {name: cell for name, cell in zip(header, chain(cells, [""] * len(header)), strict=False) if name}
+            yield (
+                line,
+                {
+                    name: cell
+                    for name, cell in zip(header, chain(cells, [""] * len(header)), strict=False)
+                    if name
+                },
+            )

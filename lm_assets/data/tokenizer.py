@@ -56,7 +56,9 @@ def load_tokenizer(folder: Path, setup: TokenizerSetup) -> Any:
                 "data.template: `chatml` needs tokens that the model lacks; "
                 "set `model.add_tokens: ['<|im_start|>', '<|im_end|>']`."
             )
-        tokenizer.chat_template = ("{{- bos_token }}" if starts_with_bos(tokenizer, setup.bos) else "") + template
+        tokenizer.chat_template = (
+            "{{- bos_token }}" if starts_with_bos(tokenizer, setup.bos) else ""
+        ) + template
     return tokenizer
 
 

@@ -23,7 +23,13 @@ class Adapted:
     """Changes `model` in place, so whatever already runs it now runs the adapter too."""
 
     def __init__(
-        self, model: Any, adapter: Adapter, targets: dict[str, Any], rows: Rows | None, new_tokens: list[int], steps: int
+        self,
+        model: Any,
+        adapter: Adapter,
+        targets: dict[str, Any],
+        rows: Rows | None,
+        new_tokens: list[int],
+        steps: int,
     ) -> None:
         self.adapter = adapter
         ranks = {name: adapter.rank for name in targets}
@@ -44,7 +50,11 @@ class Adapted:
         if adapter.type == "adalora":
             config = AdaLoraConfig(target_modules=list(ranks), **_pruning(adapter, steps), **self.shared)
         else:
-            special = {"gaussian": "gaussian", "olora": "olora", "pissa": f"pissa_niter_{adapter.niter}" if adapter.niter else "pissa"}
+            special = {
+                "gaussian": "gaussian",
+                "olora": "olora",
+                "pissa": f"pissa_niter_{adapter.niter}" if adapter.niter else "pissa",
+            }
             config = self._lora_config(ranks, alphas, special.get(adapter.initialisation, True))
         self.peft = get_peft_model(model, config)
         self.layers = {name: model.get_submodule(name) for name in ranks}
@@ -56,7 +66,9 @@ class Adapted:
                 copied = rows[name][: adapter.eva.init_components]
                 layer.lora_A["default"].weight.data[: len(copied)] = copied
         subtracted = self.layers if adapter.initialisation in _SUBTRACTS_FROM_BASE else {}
-        self._initial = {name: [f.clone() for f in self._factors(layer)[:2]] for name, layer in subtracted.items()}
+        self._initial = {
+            name: [f.clone() for f in self._factors(layer)[:2]] for name, layer in subtracted.items()
+        }
         fuse_lora(model)
 
     @torch.no_grad()
@@ -65,7 +77,9 @@ class Adapted:
         from bitsandbytes.functional import dequantize_4bit
 
         for name, layer in self.layers.items():
-            rounded = dequantize_4bit(layer.base_layer.weight.data, layer.base_layer.weight.quant_state).float()
+            rounded = dequantize_4bit(
+                layer.base_layer.weight.data, layer.base_layer.weight.quant_state
+            ).float()
             exact = original(name).weight.T if isinstance(original(name), Conv1D) else original(name).weight
             left, values, right = torch.linalg.svd(exact.to(rounded) - rounded, full_matrices=False)
             rank, scale = layer.r["default"], layer.scaling["default"]
@@ -80,28 +94,42 @@ class Adapted:
         """Whatever the training form, this is a LoRA or DoRA on the untouched base. Returns the ranks."""
         self.peft.peft_config["default"].rank_pattern = None if self.adapter.type == "adalora" else {}
         weights = get_peft_model_state_dict(self.peft, save_embedding_layers=False)
-        weights = {key: value for key, value in weights.items() if not any(f".lora_{x}" in key for x in "ABE")}
+        weights = {
+            key: value for key, value in weights.items() if not any(f".lora_{x}" in key for x in "ABE")
+        }
         ranks, alphas, trained = {}, {}, dict.fromkeys(self.untargeted, 0)
         for name, layer in self.layers.items():
             down, up, scale = self._factors(layer)
             trained[name] = len(down)
             if name in self._initial:
-                down, up = torch.cat([down, self._initial[name][0]]), torch.cat([up, -self._initial[name][1]], 1)
+                down, up = (
+                    torch.cat([down, self._initial[name][0]]),
+                    torch.cat([up, -self._initial[name][1]], 1),
+                )
             if len(down):
                 ranks[name] = len(down)
-                alphas[name] = round(scale * (math.sqrt(len(down)) if self.adapter.type == "rslora" else len(down)), 10)
-                weights |= {f"base_model.model.{name}.lora_{x}.weight": w for x, w in (("A", down), ("B", up))}
+                alphas[name] = round(
+                    scale * (math.sqrt(len(down)) if self.adapter.type == "rslora" else len(down)), 10
+                )
+                weights |= {
+                    f"base_model.model.{name}.lora_{x}.weight": w for x, w in (("A", down), ("B", up))
+                }
         config = self._lora_config(ranks, alphas, True)
         config.base_model_name_or_path, config.revision, config.inference_mode = base, revision, True
         config.save_pretrained(folder)
-        tensors = {key: value.detach().cpu().clone(memory_format=torch.contiguous_format) for key, value in weights.items()}
+        tensors = {
+            key: value.detach().cpu().clone(memory_format=torch.contiguous_format)
+            for key, value in weights.items()
+        }
         save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
         return trained
 
     def _alpha(self, rank: int) -> float:
         if self.adapter.eva.alpha_scaling == "constant":
             return self.adapter.alpha
-        return self.adapter.alpha * (rank / self.adapter.rank) ** (0.5 if self.adapter.type == "rslora" else 1)
+        return self.adapter.alpha * (rank / self.adapter.rank) ** (
+            0.5 if self.adapter.type == "rslora" else 1
+        )
 
     def _lora_config(self, ranks: dict[str, int], alphas: dict[str, float], init: Any) -> Any:
         rank, alpha = self.adapter.rank, self.adapter.alpha
@@ -135,8 +163,14 @@ def _token_rows(model: Any, tokens: list[int], whole: list[str]) -> dict[str, li
     tied = head.weight is embedding.weight
     names = [name for name, module in model.named_modules() if module is embedding or module is head]
     if tokens and tied and len(set(names) & set(whole)) == 1:
-        raise UserError(f"adapter.also_train: with `model.add_tokens`, name both {' and '.join(names)}, or neither.")
-    rows = {name: tokens for name in names if name not in whole and not (tied and model.get_submodule(name) is head)}
+        raise UserError(
+            f"adapter.also_train: with `model.add_tokens`, name both {' and '.join(names)}, or neither."
+        )
+    rows = {
+        name: tokens
+        for name in names
+        if name not in whole and not (tied and model.get_submodule(name) is head)
+    }
     return rows if tokens and rows else None
 
 

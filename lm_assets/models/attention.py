@@ -54,7 +54,12 @@ def packed_attention(
     options = Options(scaling or query.shape[-1] ** -0.5, sliding_window, softcap, dropout)
     dtype = value.dtype
     kernel_fits = value.shape[-1] == query.shape[-1] and query.shape[-1] % 8 == 0 and query.shape[-1] <= 256
-    if query.is_cuda and dtype == torch.bfloat16 and kernel_fits and (_has_flash() or not (softcap or dropout)):
+    if (
+        query.is_cuda
+        and dtype == torch.bfloat16
+        and kernel_fits
+        and (_has_flash() or not (softcap or dropout))
+    ):
         flat = [part[0].transpose(0, 1).to(dtype) for part in (query, key, value)]
         return _variable_length(flat, boundaries, options)[None], None
 
@@ -73,7 +78,11 @@ def _one_example(parts: list[torch.Tensor], options: Options) -> torch.Tensor:
     (query, key, value), (scale, window, softcap, dropout) = parts, options
     length, mask = query.shape[2], None
     if softcap or (window and window < length):
-        mask = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - (window or length))
+        mask = (
+            torch.ones(length, length, dtype=torch.bool, device=query.device)
+            .tril()
+            .triu(1 - (window or length))
+        )
     if not softcap:
         return scaled_dot_product_attention(
             query, key, value, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=True
@@ -92,7 +101,9 @@ def _variable_length(parts: list[torch.Tensor], boundaries: Boundaries, options:
     if _has_flash():
         from flash_attn import flash_attn_varlen_func
 
-        return flash_attn_varlen_func(*shared, dropout, scale, True, window_size=reach, softcap=softcap or 0.0)
+        return flash_attn_varlen_func(
+            *shared, dropout, scale, True, window_size=reach, softcap=softcap or 0.0
+        )
     from torch.nn.attention.varlen import varlen_attn
 
     return varlen_attn(*shared, scale=scale, window_size=reach, enable_gqa=True)  # type: ignore[return-value]

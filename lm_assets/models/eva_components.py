@@ -33,13 +33,19 @@ def from_pass(folder: Path, adapter: Adapter) -> Rows:
 
 def from_file(path: Path, model: Any, targets: dict[str, Any]) -> Rows:
     try:
-        stored = {str(name): matrix.float() for name, matrix in torch.load(path, "cpu", weights_only=True).items()}
+        stored = {
+            str(name): matrix.float() for name, matrix in torch.load(path, "cpu", weights_only=True).items()
+        }
     except Exception:
-        raise UserError(f"adapter.eva.file: {path} is not a saved dictionary of tensors; name a *_svd.bin.") from None
+        raise UserError(
+            f"adapter.eva.file: {path} is not a saved dictionary of tensors; name a *_svd.bin."
+        ) from None
     known, modules = linear_layers(model), dict(model.named_modules())
     for name, matrix in stored.items():
         if name not in modules or (name in known and matrix.shape[1:] != widths(known[name])[:1]):
-            raise UserError(f"adapter.eva.file: its `{name}` does not fit this model; use the model it was made for.")
+            raise UserError(
+                f"adapter.eva.file: its `{name}` does not fit this model; use the model it was made for."
+            )
     rows = {name: stored[name] for name in targets if name in stored and len(stored[name])}
     if not rows:
         raise UserError("adapter.eva.file: holds none of the target layers; change `adapter.targets`.")

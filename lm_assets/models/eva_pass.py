@@ -41,10 +41,17 @@ def run_pass(
         moments = {owner: Moments(widths(layers[owner])[0], network.device) for owner in owners}
         active = dict(moments)
         for number, batch in enumerate(batches, 1):
-            _observe(network, {name: (layers[name], m.add) for name, m in active.items()}, batch, eva.label_mask)
+            _observe(
+                network, {name: (layers[name], m.add) for name, m in active.items()}, batch, eva.label_mask
+            )
             for owner, layer in list(active.items()):
                 layer.batches = number
-                if eva.convergence and layer.settle() >= eva.convergence and number > eva.min_batches and layer.rows > count:
+                if (
+                    eva.convergence
+                    and layer.settle() >= eva.convergence
+                    and number > eva.min_batches
+                    and layer.rows > count
+                ):
                     del active[owner]
             progress.update(done * len(batches) + number)
             if not active:
@@ -109,7 +116,9 @@ def _batches(examples: Examples, eva: Eva) -> Iterator[list[Segment]]:
         yield batch
 
 
-def _sharing_inputs(network: Network, layers: dict[str, Any], segments: list[Segment]) -> dict[str, list[str]]:
+def _sharing_inputs(
+    network: Network, layers: dict[str, Any], segments: list[Segment]
+) -> dict[str, list[str]]:
     """Groups the layers that receive one tensor, such as q, k and v, under the first of them."""
     inputs: dict[str, torch.Tensor] = {}
     with ExitStack() as hooks:
@@ -118,7 +127,9 @@ def _sharing_inputs(network: Network, layers: dict[str, Any], segments: list[Seg
             hooks.enter_context(layer.register_forward_pre_hook(record))
         network.decode(next(network.micro_batches([Segment(s.ids[:32], s.mask[:32]) for s in segments])))
     if idle := [name for name in layers if name not in inputs]:
-        raise UserError(f"EVA sees no input reach {idle[0]}; add it to `adapter.ignore`, or use another `init`.")
+        raise UserError(
+            f"EVA sees no input reach {idle[0]}; add it to `adapter.ignore`, or use another `init`."
+        )
     groups: dict[tuple[Any, ...], list[str]] = {}
     for name, tensor in inputs.items():
         groups.setdefault((tensor.data_ptr(), tensor.shape), []).append(name)

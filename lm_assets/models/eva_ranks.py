@@ -30,7 +30,9 @@ def allocate(spectra: list[dict[str, Any]], adapter: Adapter) -> dict[str, int]:
                 f"EVA needs at least {adapter.max_rank} tokens for ranks up to that, but the data gives "
                 f"{entry['tokens']}; add data, lower `adapter.rank`, or set `adapter.init: default`."
             )
-        variances = [s * s / max(entry["tokens"] - 1, 1) for s in entry["singular_values"][: adapter.max_rank]]
+        variances = [
+            s * s / max(entry["tokens"] - 1, 1) for s in entry["singular_values"][: adapter.max_rank]
+        ]
         wholes = {"raw": 1.0, "ratio": entry["total_variance"], "sum": sum(variances), "max": variances[0]}
         scores = [variance / (wholes[adapter.eva.metric] or 1.0) for variance in variances]
         pool += [(score, layer) for layer in entry["layers"] for score in scores]

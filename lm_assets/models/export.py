@@ -19,7 +19,11 @@ def generation_config(model: Any, tokenizer: Any, conversations: bool) -> Any:
     stops = [tokenizer.eos_token_id, *own]
     if conversations:
         marker = ChatTemplate.of(tokenizer).ending[0]
-        stops += [index for token, index in tokenizer.get_added_vocab().items() if token.strip() and marker.endswith(token)]
+        stops += [
+            index
+            for token, index in tokenizer.get_added_vocab().items()
+            if token.strip() and marker.endswith(token)
+        ]
     config.eos_token_id = [stop for stop in dict.fromkeys(stops) if stop is not None]
     config._from_model_config = False
     return config

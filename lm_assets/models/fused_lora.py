@@ -31,7 +31,9 @@ def _forward(layer: Any, x: torch.Tensor) -> torch.Tensor:
     base = layer.base_layer
     flat = x.reshape(-1, x.shape[-1]).to(base.weight.dtype)
     factors = layer.lora_A["default"].weight, layer.lora_B["default"].weight
-    return _LoraLinear.apply(flat, base.weight, base.bias, *factors, layer.scaling["default"]).view(*x.shape[:-1], -1)
+    return _LoraLinear.apply(flat, base.weight, base.bias, *factors, layer.scaling["default"]).view(
+        *x.shape[:-1], -1
+    )
 
 
 def fuse_lora(model: Any) -> None:

@@ -66,7 +66,9 @@ def random_model(folder: Path, overrides: dict[str, Any], tokenizer: Any, seed: 
             f"did you mean `{nearest(str(kind), CONFIG_MAPPING.keys())}`?"
         )
     try:
-        start = CONFIG_MAPPING[kind]() if kind else AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        start = (
+            CONFIG_MAPPING[kind]() if kind else AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        )
         known = [*start.to_dict(), *start.attribute_map]
         if unknown := [key for key in overrides if key not in known]:
             raise UserError(

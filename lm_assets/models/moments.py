@@ -38,7 +38,9 @@ class Moments:
     def principal(self, count: int) -> tuple[torch.Tensor, torch.Tensor, float]:
         """Singular values, components as rows, and the total variance."""
         if not self.gram.diagonal().isfinite().all():
-            raise UserError("EVA met activations that are not finite; check the model, or set `train.precision: fp32`.")
+            raise UserError(
+                "EVA met activations that are not finite; check the model, or set `train.precision: fp32`."
+            )
         rows, width = max(self.rows, 1), len(self.gram)
         if width <= _EXACT_WIDTH:
             values, vectors = torch.linalg.eigh(self.gram - torch.outer(self.total, self.total / rows))
@@ -49,9 +51,15 @@ class Moments:
         components = vectors[:, :count].T
         signs = components.gather(1, components.abs().argmax(1, keepdim=True)).sign()
         scatter = float(self.gram.trace() - self.total.square().sum() / rows)
-        return values[:count].clamp(min=0).sqrt().cpu(), (components * signs).contiguous().cpu(), scatter / max(rows - 1, 1)
+        return (
+            values[:count].clamp(min=0).sqrt().cpu(),
+            (components * signs).contiguous().cpu(),
+            scatter / max(rows - 1, 1),
+        )
 
-    def _iterate(self, count: int, rounds: int, start: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
+    def _iterate(
+        self, count: int, rounds: int, start: torch.Tensor | None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """Subspace iteration, which needs no second matrix of the full size."""
 
         def scatter_times(basis: torch.Tensor) -> torch.Tensor:

@@ -72,7 +72,8 @@ class Network:
         self.model.eval()
         config = self.model.config.get_text_config()
         first, other, probe = (
-            Segment(ids, np.ones(len(ids), bool)) for ids in np.random.RandomState(0).randint(0, config.vocab_size, (3, 9))
+            Segment(ids, np.ones(len(ids), bool))
+            for ids in np.random.RandomState(0).randint(0, config.vocab_size, (3, 9))
         )
         with self.autocast():
             alone = self.model(input_ids=torch.tensor(probe.ids[None], device=self.device)).logits[0].float()
@@ -87,13 +88,20 @@ class Network:
             return logits.shape == alone.shape and not (logits - alone).norm() > tolerance * alone.norm()
 
         tolerance = 0.1 if self.precision == "bf16" else 1e-3
-        if self.model._supports_attention_backend and (getattr(config, "attention_chunk_size", 0) or max_length) >= max_length:
+        if (
+            self.model._supports_attention_backend
+            and (getattr(config, "attention_chunk_size", 0) or max_length) >= max_length
+        ):
             self._pack(True)
             try:
                 logits, batch = after(first)
                 window = getattr(config, "sliding_window", None) or max_length
-                slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-                window_kept = window >= max_length or not slides or window in batch.inputs["boundaries"].windows_seen
+                slides = "sliding_attention" in (
+                    getattr(config, "layer_types", None) or ["sliding_attention"]
+                )
+                window_kept = (
+                    window >= max_length or not slides or window in batch.inputs["boundaries"].windows_seen
+                )
                 if window_kept and agrees(logits, tolerance) and torch.equal(logits, after(other)[0]):
                     return
             except (NotImplementedError, TypeError):

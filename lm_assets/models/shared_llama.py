@@ -48,14 +48,20 @@ class SharedLlamaForCausalLM(LlamaForCausalLM):
                 for name in names:
                     if name not in self.shared:
                         self.shared[name] = getattr(block, name)
-                    setattr(block, name, SharedProjection(self.shared[name], config.shared_rank, config.shared_alpha))
+                    setattr(
+                        block,
+                        name,
+                        SharedProjection(self.shared[name], config.shared_rank, config.shared_alpha),
+                    )
         self.post_init()
 
     @torch.no_grad()
     def to_llama(self) -> Any:
         """A plain Llama with the same outputs."""
         ours = ("model_type", "shared_rank", "shared_alpha", "auto_map", "architectures")
-        config = LlamaConfig(**{key: value for key, value in self.config.to_dict().items() if key not in ours})
+        config = LlamaConfig(
+            **{key: value for key, value in self.config.to_dict().items() if key not in ours}
+        )
         plain = LlamaForCausalLM(config)
         weights = self.state_dict()
         for name, module in self.named_modules():

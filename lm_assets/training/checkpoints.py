@@ -41,8 +41,12 @@ class Checkpoints:
             if saved and saved["format_version"] > FORMAT_VERSION:
                 raise UserError(f"{path} was written by a newer lm_assets; upgrade to resume from it.")
             files = {name: path / f"{name}.pt" for name in saved["files"]} if saved else {}
-            if saved and all(f.exists() and hash_file(f) == saved["files"][name] for name, f in files.items()):
-                return saved["state"], {name: torch.load(f, "cpu", weights_only=True) for name, f in files.items()}
+            if saved and all(
+                f.exists() and hash_file(f) == saved["files"][name] for name, f in files.items()
+            ):
+                return saved["state"], {
+                    name: torch.load(f, "cpu", weights_only=True) for name, f in files.items()
+                }
             log(f"Passing over the damaged checkpoint {path.name}.")
         return None
 

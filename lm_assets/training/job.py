@@ -19,7 +19,9 @@ class TrainingSet:
     conversations: bool
 
     def examples(self, split: str) -> Examples:
-        return Examples(Path(self.folder), list(map(Path, self.shards)), split, self.max_length, self.attention)
+        return Examples(
+            Path(self.folder), list(map(Path, self.shards)), split, self.max_length, self.attention
+        )
 
 
 @dataclass(frozen=True)

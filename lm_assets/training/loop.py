@@ -30,7 +30,9 @@ def seed_all(*parts: int) -> None:
     torch.manual_seed(int(np.random.SeedSequence(parts).generate_state(1)[0]))
 
 
-def add_gradients(network: Network, segments: list[Segment], ranks: Ranks, *seed: int) -> tuple[float, int, int]:
+def add_gradients(
+    network: Network, segments: list[Segment], ranks: Ranks, *seed: int
+) -> tuple[float, int, int]:
     """This rank's part of a step. Returns the whole step's mean loss, tokens and targets."""
     tokens, targets = map(int, ranks.total(sum(len(s.ids) for s in segments), count_targets(segments)))
     loss = torch.zeros((), dtype=torch.float64)
@@ -83,7 +85,9 @@ class Loop:
         if not history.timed_tokens:  # It stopped early, within the untimed steps.
             history.timed_tokens, history.timed_seconds = history.tokens, time.monotonic() - progress.started
         if history.step < steps:
-            self.log(f"Stopped early at step {history.step}: the best validation was at step {history.best[0]}.")
+            self.log(
+                f"Stopped early at step {history.step}: the best validation was at step {history.best[0]}."
+            )
         self._load_weights(self.best_weights)
 
     def _step(self, step: int) -> tuple[dict[str, float], int]:
@@ -95,7 +99,9 @@ class Loop:
         self.ranks.sum_gradients(parameters)
         if self.pruner:
             self.pruner.add_penalty_gradient()
-        norm = float(torch.nn.utils.clip_grad_norm_(parameters, self.train.max_grad_norm or math.inf, foreach=True))
+        norm = float(
+            torch.nn.utils.clip_grad_norm_(parameters, self.train.max_grad_norm or math.inf, foreach=True)
+        )
         if not math.isfinite(loss + norm):
             raise UserError(
                 f"Step {step} has a loss of {loss:.4g} and a gradient norm of {norm:.4g}, so it was not applied "

@@ -42,7 +42,9 @@ def validation_loss(network: Network, examples: Examples, ranks: Ranks, log: Log
     mine = range(ranks.rank, len(examples), ranks.size)
     progress, loss, targets = Progress(log, "Validating", len(mine)), torch.zeros((), dtype=torch.float64), 0
     for start in range(0, len(mine), _VALIDATION_BATCH):
-        segments = [segment for index in mine[start : start + _VALIDATION_BATCH] for segment in examples[index]]
+        segments = [
+            segment for index in mine[start : start + _VALIDATION_BATCH] for segment in examples[index]
+        ]
         for batch in network.micro_batches(segments):
             loss = loss + summed_loss(network, batch)
         targets += count_targets(segments)

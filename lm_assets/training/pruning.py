@@ -16,7 +16,9 @@ class Pruner:
 
     def add_penalty_gradient(self) -> None:
         """peft adds this penalty only to a loss that it computes itself."""
-        factors = [f for layer in self.layers.values() for f in (layer.lora_A["default"], layer.lora_B["default"].T)]
+        factors = [
+            f for layer in self.layers.values() for f in (layer.lora_A["default"], layer.lora_B["default"].T)
+        ]
         errors = [(f @ f.T - torch.eye(len(f), device=f.device)).norm() for f in factors]
         (self.weight * torch.stack(errors).mean()).backward()
 
@@ -36,4 +38,6 @@ class Pruner:
         self.config.rank_pattern = state["rank_pattern"]
         device = self.tuner.model.device
         for name in _SCORES:
-            setattr(self.tuner.rankallocator, name, {key: value.to(device) for key, value in state[name].items()})
+            setattr(
+                self.tuner.rankallocator, name, {key: value.to(device) for key, value in state[name].items()}
+            )

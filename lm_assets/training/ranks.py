@@ -27,7 +27,9 @@ class Ranks:
         if size > 1:
             # Meeting through a file opens no port to the network.
             meeting = f"file://{os.environ['LM_ASSETS_RENDEZVOUS']}"
-            distributed.init_process_group("nccl" if gpus else "gloo", meeting, world_size=size, rank=int(os.environ["RANK"]))
+            distributed.init_process_group(
+                "nccl" if gpus else "gloo", meeting, world_size=size, rank=int(os.environ["RANK"])
+            )
         accelerator = Accelerator(cpu=not gpus)
         if accelerator.num_processes != size:
             raise RuntimeError(f"accelerate started {accelerator.num_processes} of {size} processes")
@@ -62,4 +64,8 @@ class Ranks:
         """The largest that this process has been: on its GPU if it has one, else resident."""
         if self.device.type == "cuda":
             return torch.cuda.max_memory_allocated(self.device) / 1e9
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+        return (
+            resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            * (1 if sys.platform == "darwin" else 1024)
+            / 1e9
+        )

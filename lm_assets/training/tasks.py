@@ -48,7 +48,9 @@ def decompose(job: Job, ranks: Ranks, log: Log) -> Metrics:
     assert job.adapter and job.data
     network = _network(job, job.load_tokenizer(), ranks, log)
     layers, count = target_layers(network.model, job.adapter), components_to_store(job.adapter)
-    metrics = run_pass(network, layers, job.data.examples("train"), job.adapter.eva, count, Path(job.output), log)
+    metrics = run_pass(
+        network, layers, job.data.examples("train"), job.adapter.eva, count, Path(job.output), log
+    )
     return metrics | _machine(job, ranks)
 
 
@@ -67,7 +69,9 @@ def train(job: Job, ranks: Ranks, log: Log) -> Metrics:
     checkpoints = Checkpoints(job.folder("run"))
     saved = checkpoints.latest(log)
     history = History(**saved[0]) if saved else History(network.micro_batch_tokens)
-    network.micro_batch_tokens = history.micro_batch_tokens = job.train.micro_batch_tokens or history.micro_batch_tokens
+    network.micro_batch_tokens = history.micro_batch_tokens = (
+        job.train.micro_batch_tokens or history.micro_batch_tokens
+    )
     if saved:
         log(f"Resuming after step {history.step}.")
     elif len(held_out):
@@ -82,7 +86,9 @@ def train(job: Job, ranks: Ranks, log: Log) -> Metrics:
     pruner = Pruner(adapted) if adapted and adapted.adapter.type == "adalora" else None
     settings = {key: value for key, value in asdict(job).items() if key in ("model", "adapter", "train")}
     trackers = Trackers(job.tracking, job.folder("run"), job.name, settings, log)
-    loop = Loop(network, job.train, budget, examples, held_out, pruner, history, checkpoints, trackers, ranks, log)
+    loop = Loop(
+        network, job.train, budget, examples, held_out, pruner, history, checkpoints, trackers, ranks, log
+    )
     resumed = {"resumed_from_step": history.step} if saved else {}
     if saved:
         loop.restore(saved[1])
@@ -101,7 +107,9 @@ def train(job: Job, ranks: Ranks, log: Log) -> Metrics:
     if not ranks.leads:
         return {}
 
-    metrics = history.metrics(job.train) | resumed | {"trainable_parameters": trainable, "trackers": trackers.links}
+    metrics = (
+        history.metrics(job.train) | resumed | {"trainable_parameters": trainable, "trackers": trackers.links}
+    )
     if prompt:
         metrics["held_out"] = {
             "prompt": tokenizer.decode(prompt.prompt, skip_special_tokens=True),
@@ -120,7 +128,9 @@ def train(job: Job, ranks: Ranks, log: Log) -> Metrics:
     tokenizer.save_pretrained(output)
     generation.to_json_file(output / "generation_config.json")
     start = [(0, history.base_val_loss)] if history.validations else []
-    (output / "losses.json").write_text(json.dumps({"train": history.losses, "validation": start + history.validations}))
+    (output / "losses.json").write_text(
+        json.dumps({"train": history.losses, "validation": start + history.validations})
+    )
     return metrics | _machine(job, ranks)
 
 
@@ -132,7 +142,9 @@ def _network(job: Job, tokenizer: Any, ranks: Ranks, log: Log) -> Network:
     checked_length(job.data.max_length, model.config.to_dict())
     fit_vocabulary(model, tokenizer, job.tokenizer.add_tokens)
     network = Network(model, job.train.precision, job.data.max_length, job.train.micro_batch_tokens)
-    layout = "packed batches" if network.packed else "padded batches, since this architecture cannot be packed"
+    layout = (
+        "packed batches" if network.packed else "padded batches, since this architecture cannot be packed"
+    )
     log(f"Running on {ranks.description} in {job.train.precision}, with {layout}.")
     return network
 
@@ -140,17 +152,28 @@ def _network(job: Job, tokenizer: Any, ranks: Ranks, log: Log) -> Network:
 def _eva_rows(job: Job, model: Any, targets: dict[str, Any]) -> eva_components.Rows | None:
     if "svd_file" in job.folders:
         return eva_components.from_file(job.folder("svd_file"), model, targets)
-    return eva_components.from_pass(job.folder("svd"), job.adapter) if job.adapter and "svd" in job.folders else None
+    return (
+        eva_components.from_pass(job.folder("svd"), job.adapter)
+        if job.adapter and "svd" in job.folders
+        else None
+    )
 
 
 def _adapt(
-    job: Job, model: Any, tokenizer: Any, targets: dict[str, Any], rows: eva_components.Rows | None, steps: int
+    job: Job,
+    model: Any,
+    tokenizer: Any,
+    targets: dict[str, Any],
+    rows: eva_components.Rows | None,
+    steps: int,
 ) -> Adapted:
     assert job.adapter
-    new_tokens = tokenizer.convert_tokens_to_ids(list(dict.fromkeys(job.tokenizer.add_tokens)))
+    new_tokens = tokenizer.convert_tokens_to_ids(list(dict.fromkeys(job.model.add_tokens)))
     adapted = Adapted(model, job.adapter, targets, rows, new_tokens, steps)
     if job.adapter.initialisation == "loftq":
-        adapted.correct_quantization(load_model(job.folder("base"), model.dtype, torch.device("cpu")).get_submodule)
+        adapted.correct_quantization(
+            load_model(job.folder("base"), model.dtype, torch.device("cpu")).get_submodule
+        )
     return adapted
 
 

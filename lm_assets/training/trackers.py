@@ -49,7 +49,12 @@ class Trackers:
         identity = read_json(self.run / "wandb.json") or {"id": uuid.uuid4().hex[:12]}
         write_json(self.run / "wandb.json", identity)
         settings = {"init_timeout": _PATIENCE_SECONDS, "console": "off", "silent": True}
-        options = {"project": self.tracking.project, "name": self.name, "dir": self.run, "config": self.config}
+        options = {
+            "project": self.tracking.project,
+            "name": self.name,
+            "dir": self.run,
+            "config": self.config,
+        }
         try:
             run = wandb.init(resume="allow", settings=settings, **identity, **options)
         except Exception as error:

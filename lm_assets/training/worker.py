@@ -1,6 +1,7 @@
 """A worker process: one job comes in on standard input, and messages go out as JSON lines."""
 
 import json
+import logging
 import os
 import signal
 import sys
@@ -24,6 +25,7 @@ def main() -> None:
     os.dup2(2, 1)  # What libraries print must not be taken for a message.
     if not sys.warnoptions:
         warnings.simplefilter("ignore")
+        logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
 
     def send(**message: Any) -> None:
         channel.write(json.dumps(message) + "\n")
@@ -40,7 +42,9 @@ def main() -> None:
     except UserError as error:
         send(error=str(error))
     except torch.OutOfMemoryError:
-        send(error="Out of memory. Lower `train.micro_batch_tokens`, or set `train.gradient_checkpointing: true`.")
+        send(
+            error="Out of memory. Lower `train.micro_batch_tokens`, or set `train.gradient_checkpointing: true`."
+        )
     sys.stderr.flush()
     os._exit(0)  # A tracker's threads could otherwise hold the process open.
 

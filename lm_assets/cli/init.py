@@ -1,0 +1,47 @@
+"""`lm-assets init`."""
+
+import json
+import re
+from pathlib import Path
+
+from lm_assets.cli.main import EXAMPLES
+from lm_assets.data.sources import SAMPLES
+from lm_assets.errors import UserError
+from lm_assets.recipe.loader import BUILT_IN_DEFAULT, json_schema, load_recipe, recipe_files
+
+SCAFFOLD = Path(__file__).parent / "scaffold"
+_SCHEMA_LINE = "# yaml-language-server: $schema=../recipe.schema.json\n"
+
+
+def run(folder: Path, example: str | None) -> None:
+    recipe = (EXAMPLES / f"{example}.yaml" if example else BUILT_IN_DEFAULT).read_text()
+    name = "default"
+    if recipe_files(folder)["default"] != [BUILT_IN_DEFAULT]:
+        name = example or name
+    files = {
+        "dagster.yaml": (SCAFFOLD / "dagster.yaml").read_bytes(),
+        "workspace.yaml": (SCAFFOLD / "workspace.yaml").read_bytes(),
+        ".gitignore": (SCAFFOLD / "gitignore").read_bytes(),
+        "recipe.schema.json": (json.dumps(json_schema(), indent=2) + "\n").encode(),
+    }
+    if recipe_files(folder).get(name, [BUILT_IN_DEFAULT]) == [BUILT_IN_DEFAULT]:
+        files[f"recipes/{name}.yaml"] = (_SCHEMA_LINE + recipe.replace("bundled:", "data/")).encode()
+        files |= {
+            f"data/{sample}": (SAMPLES / sample).read_bytes()
+            for sample in re.findall(r"bundled:([\w.]+)", recipe)
+        }
+    for relative, content in files.items():
+        path = folder / relative
+        if path.exists():
+            print(f"Kept {path}")
+        else:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+            print(f"Wrote {path}")
+    try:
+        asset = load_recipe(folder, name).result_asset
+    except UserError:
+        asset = "lora_adapter"
+    selection = asset if name == "default" else f"{name}/{asset}"
+    print(f"\nIn {folder.resolve()}, train with:\n  dagster asset materialize --select {selection}")
+    print("or open the UI with:\n  dagster dev")

@@ -1,0 +1,76 @@
+"""`lm-assets inspect`."""
+
+import os
+import sys
+from collections import Counter
+from functools import partial
+from itertools import islice
+from json import dumps
+from pathlib import Path
+
+import numpy as np
+
+from lm_assets.data.index import REMOVALS
+from lm_assets.data.marking import marked
+from lm_assets.progress import printable
+from lm_assets.stages.graph import Graph
+from lm_assets.stages.inspection import Inspection
+from lm_assets.stages.training_set import tokens_per_source
+from lm_assets.store.store import Store
+
+_TOKENS_SHOWN = 600
+
+
+def run(recipe: str, json: bool, removed: bool, limit: int | None) -> None:
+    graph = Graph(Store(Path.cwd()), recipe)
+    inspection = Inspection(graph, lambda line: print(printable(line), file=sys.stderr))
+    if json:
+        for entry in islice(inspection.removed() if removed else inspection.examples(), limit):
+            print(dumps(entry))
+    elif removed:
+        _show_removed(inspection, 20 if limit is None else limit)
+    else:
+        _show_examples(inspection, 3 if limit is None else limit)
+
+
+def _show_removed(inspection: Inspection, limit: int) -> None:
+    reasons: Counter[str] = Counter()
+    for number, entry in enumerate(inspection.removed()):
+        if number < limit:
+            print(printable(f"{entry['source']}, row {entry['row']}: {entry['reason']}"))
+        reasons[entry["reason"]] += 1
+    print(f"\n{reasons.total():,} rows are left out.")
+    for reason, count in reasons.most_common(20):
+        print(printable(f"{count:>9,}  {reason}"))
+
+
+def _show_examples(inspection: Inspection, limit: int) -> None:
+    colour = (sys.stdout.isatty() or os.environ.get("FORCE_COLOR")) and not os.environ.get("NO_COLOR")
+    start, end = ("\x1b[1;32m", "\x1b[0m") if colour else ("⟦", "⟧")
+    decode = partial(inspection.graph.tokenizing.load().decode, skip_special_tokens=False)
+    for example in islice(inspection.examples(), limit):
+        ids, mask = (np.array(example[key][:_TOKENS_SHOWN]) for key in ("input_ids", "loss_mask"))
+        size = len(example["input_ids"])
+        print(
+            printable(f"--- {example['source']}, row {example['row']} ({example['split']}, {size:,} tokens)")
+        )
+        stretches = [
+            (start + printable(text) + end) if on else printable(text)
+            for text, on in marked(ids, mask, decode)
+        ]
+        print("".join(stretches) + (" ..." if size > len(ids) else "") + "\n")
+
+    metrics = inspection.index.metrics
+    print(
+        f"{metrics['train_rows']:,} training rows and {metrics['validation_rows']:,} validation rows. "
+        f"{start}Trained tokens{end} are {metrics['trained_share']:.0%} of {metrics['tokens']:,}."
+    )
+    for source, tokens in tokens_per_source(inspection.graph, inspection.index).items():
+        print(printable(f"{tokens:>13,} tokens from {source}"))
+    counts = {"truncated": metrics["rows_truncated"], "rejected": metrics["rows_rejected"]}
+    counts |= {
+        f"removed: {why}": metrics["rows_removed"][fate.name.lower()] for fate, why in REMOVALS.items()
+    }
+    for label, count in counts.items():
+        if count:
+            print(f"{count:>13,} rows {label}")

@@ -1,0 +1,68 @@
+"""The `lm-assets` command. Each subcommand imports what it needs, so that `--help` is instant."""
+
+import argparse
+import os
+import sys
+from importlib import import_module
+from pathlib import Path
+
+from lm_assets.errors import UserError
+from lm_assets.progress import printable
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(
+        prog="lm-assets",
+        description="A build system for language models. Run it in a project folder.",
+        epilog="To train: dagster asset materialize --select lora_adapter",
+    )
+    commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, purpose: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=purpose, description=purpose)
+
+    init = command("init", "Make a working project folder. Files that exist are left alone.")
+    init.add_argument("folder", nargs="?", default=".", type=Path, help="default: this one")
+    examples = sorted(path.stem for path in EXAMPLES.glob("*.yaml"))
+    init.add_argument(
+        "--example", choices=examples, type=str.lower, help="start from a small recipe for this method"
+    )
+    plan = command("plan", "Say what a build would do, and why. Nothing is built.")
+    inspect = command("inspect", "Show what is trained on. The data stages are built if needed.")
+    for reader in (plan, inspect):
+        reader.add_argument(
+            "recipe", nargs="?", default="default", type=_recipe_name, help="default: default"
+        )
+    plan.add_argument("--json", action="store_true", help="print a JSON list")
+    inspect.add_argument("--json", action="store_true", help="print every entry, as JSON lines")
+    inspect.add_argument("--removed", action="store_true", help="show the rows left out, with reasons")
+    inspect.add_argument("--limit", type=_count, metavar="N", help="show only the first N")
+    return top
+
+
+def _recipe_name(written: str) -> str:
+    path = Path(written)
+    return path.stem if path.suffix.lower() in (".yaml", ".yml") else path.name
+
+
+def _count(written: str) -> int:
+    if not written.isdecimal():
+        raise argparse.ArgumentTypeError(f"{written!r} is not a whole number")
+    return int(written)
+
+
+def main(argv: list[str] | None = None) -> int:
+    arguments = vars(parser().parse_args(argv))
+    try:
+        import_module(f"lm_assets.cli.{arguments.pop('command')}").run(**arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (UserError, OSError) as error:
+        print(printable(str(error)), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

@@ -1,0 +1,131 @@
+"""The assets. Each unpartitioned one first builds and reports whatever it lacks upstream."""
+
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import dagster as dg
+
+from lm_assets.defs.catalogue import Catalogue, asset_key, identifier
+from lm_assets.defs.console import plain_failures
+from lm_assets.defs.gpu_pool import GPU_OP, watch_pool
+from lm_assets.defs.metadata import describe
+from lm_assets.defs.reporting import report
+from lm_assets.errors import UserError
+from lm_assets.stages.builder import Builder
+from lm_assets.stages.graph import Graph
+from lm_assets.stages.layout import ON_GPU, PARTITIONED
+from lm_assets.stages.node import Node, with_upstream
+from lm_assets.stages.summary import summary
+
+_AFTER = {"after": dg.In(dg.Nothing)}
+_NOTHING = dg.Out(dg.Nothing)
+
+
+def recipe_assets(catalogue: Catalogue) -> list[dg.AssetsDefinition]:
+    whole = [_whole_asset(catalogue, asset) for asset in catalogue.specs if asset not in PARTITIONED]
+    return [_file_assets(catalogue), *whole]
+
+
+def broken_recipe_assets(name: str, message: str) -> list[dg.AssetsDefinition]:
+    """Stand-ins that fail with the recipe's fault, so that the usual command explains itself."""
+
+    def stand_in(asset: str) -> dg.AssetsDefinition:
+        description = "\n".join(f"    {line}" for line in message.splitlines())
+
+        @dg.op(name=f"{identifier(name)}_{asset}", out=_NOTHING)
+        def fail() -> None:
+            raise dg.Failure(message, allow_retries=False)
+
+        return dg.AssetsDefinition.from_op(
+            fail,
+            keys_by_output_name={"result": asset_key(name, asset)},
+            group_name=identifier(name),
+            descriptions_by_output_name={"result": f"This recipe has a fault:\n\n{description}"},
+        )
+
+    return [stand_in(asset) for asset in ("base_weights", "training_set", *ON_GPU, "merged_model")]
+
+
+def _built(
+    context: Any, graph: Graph, builder: Builder, nodes: list[Node], always: Collection[Node] = ()
+) -> Iterator[Any]:
+    """What was built is reported even where something else fails."""
+    try:
+        builder.ensure(nodes)
+    except UserError:
+        yield from report(context.instance, graph, builder, always)
+        raise
+    yield from report(context.instance, graph, builder, always)
+
+
+def _file_assets(catalogue: Catalogue) -> dg.AssetsDefinition:
+    @dg.multi_asset(
+        name=f"{identifier(catalogue.name)}_read_and_tokenize",
+        specs=[catalogue.specs[asset] for asset in PARTITIONED],
+        can_subset=True,
+        backfill_policy=dg.BackfillPolicy.single_run(),
+    )
+    def files(context: dg.AssetExecutionContext) -> Iterator[Any]:
+        # Events, not outputs: an output would give every partition the same data version.
+        with plain_failures():
+            graph, wanted = catalogue.graph(), set(context.partition_keys)
+            entries = [graph.file_nodes(file) for file in graph.sources if file.partition in wanted]
+            nodes = [node for entry in entries for node in (entry.corpus, entry.shard)]
+            nodes = [node for node in nodes if catalogue.key(node.asset) in context.selected_asset_keys]
+            for gone in wanted - {entry.file.partition for entry in entries}:
+                context.log.warning(f"{gone} is no longer one of the recipe's files.")
+            yield from _built(context, graph, Builder(graph.store, context.log.info), nodes, set(nodes))
+
+    return files
+
+
+def _whole_asset(catalogue: Catalogue, asset: str) -> dg.AssetsDefinition:
+    """Several ops, since Dagster reads an op's provenance before it runs, and pools bind whole ops."""
+    spec, name = catalogue.specs[asset], f"{identifier(catalogue.name)}_{asset}"
+    inputs = {f"input_{number}": dep.asset_key for number, dep in enumerate(spec.deps)}
+
+    def upstream(context: dg.OpExecutionContext, wanted: Callable[[Node], bool]) -> Iterator[Any]:
+        with plain_failures():
+            graph = catalogue.graph()
+            nodes = list(filter(wanted, with_upstream(graph.node(asset).needs)))
+            yield from _built(context, graph, Builder(graph.store, context.log.info), nodes)
+        yield dg.Output(None)
+
+    @dg.op(name=f"{name}_inputs", ins={key: dg.In(dg.Nothing) for key in inputs}, out=_NOTHING)
+    def build_inputs(context: dg.OpExecutionContext) -> Iterator[Any]:
+        watch_pool(context.instance, context.run_id)
+        yield from upstream(context, lambda node: not any(need.gpu for need in with_upstream([node])))
+
+    @dg.op(name=f"{name}_gpu_inputs", ins=_AFTER, out=_NOTHING, **GPU_OP)
+    def build_gpu_inputs(context: dg.OpExecutionContext) -> Iterator[Any]:
+        yield from upstream(context, lambda node: True)
+
+    @dg.op(name=f"{name}_build", ins=_AFTER, out=_NOTHING, **(GPU_OP if asset in ON_GPU else {}))
+    def build(context: dg.OpExecutionContext) -> Iterator[Any]:
+        with plain_failures():
+            graph = catalogue.graph()
+            node, builder = graph.node(asset), Builder(graph.store, context.log.info)
+            builder.ensure([node])
+        if builder.built - {node}:  # A file changed between the ops.
+            yield from report(context.instance, graph, builder, skip=node)
+        result, built = builder.results[node], node in builder.built
+        if "train_loss" in result.metrics:
+            context.log.info(summary(result.metrics, graph.store.output_path(graph.name, asset), built))
+        elif not built:
+            context.log.info(f"{node.label} is up to date.")
+        yield dg.Output(
+            None, metadata=describe(graph, node, result, built), data_version=dg.DataVersion(node.fingerprint)
+        )
+
+    def wiring(**upstream_assets: Any) -> Any:
+        ready = build_inputs(**upstream_assets)
+        return build(after=build_gpu_inputs(after=ready) if catalogue.has_gpu_upstream(asset) else ready)
+
+    return dg.AssetsDefinition.from_graph(
+        dg.graph(name=name, ins={key: dg.GraphIn() for key in inputs})(wiring),
+        keys_by_input_name=inputs,
+        keys_by_output_name={"result": spec.key},
+        group_name=spec.group_name,
+        descriptions_by_output_name={"result": spec.description or ""},
+        code_versions_by_output_name={"result": spec.code_version},
+    )

@@ -1,0 +1,96 @@
+"""A recipe's assets as Dagster knows them: keys, dependencies and code versions."""
+
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+
+import dagster as dg
+
+from lm_assets.recipe.schema import Recipe
+from lm_assets.stages import trained
+from lm_assets.stages.graph import Graph
+from lm_assets.stages.layout import ON_GPU, PARTITIONED, asset_inputs, handed_on, lineage
+from lm_assets.stages.svd_checkpoint import pass_settings
+from lm_assets.store.hashing import hash_value
+from lm_assets.store.store import Store
+
+_DESCRIPTIONS = {
+    "raw_corpus": "One source file as clean records, with its rejected rows.",
+    "packed_shards": "One source file as tokens and a loss mask. It uses only the base's tokenizer.",
+    "training_set": "Which records are trained on and which are held out, as an index over the shards.",
+    "base_weights": "The model that training starts from.",
+    "svd_checkpoint": "The principal components of each target layer's input, for EVA.",
+    "lora_adapter": "The trained adapter, as a plain peft folder.",
+    "trained_model": "The trained model, as a transformers folder.",
+    "merged_model": "The result folded into a plain transformers model.",
+}
+
+
+def asset_key(recipe: str, asset: str) -> dg.AssetKey:
+    return dg.AssetKey(asset if recipe == "default" else [recipe, asset])
+
+
+def identifier(recipe: str) -> str:
+    """Dagster's names take neither dots nor hyphens, and `a-b` must stay apart from `a_b`."""
+    return recipe.replace("-", "__").replace(".", "_dot_")
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    project: Path
+    name: str
+    lineage: list[Recipe]
+
+    @classmethod
+    def load(cls, project: Path, name: str) -> "Catalogue":
+        return cls(project, name, list(lineage(project, name).values()))
+
+    def graph(self) -> Graph:
+        """Resolved afresh, since files and recipes change under a running server."""
+        return Graph(Store(self.project), self.name)
+
+    def key(self, asset: str) -> dg.AssetKey:
+        return asset_key(self.name, asset)
+
+    @cached_property
+    def partitions(self) -> dg.DynamicPartitionsDefinition:
+        return dg.DynamicPartitionsDefinition(name=self.partitions_name)
+
+    @property
+    def partitions_name(self) -> str:
+        return f"{identifier(self.name)}_files"
+
+    @cached_property
+    def specs(self) -> dict[str, dg.AssetSpec]:
+        specs = {}
+        for asset, inputs in asset_inputs(self.lineage).items():
+            deps = [self.key(name) for name in inputs]
+            if asset == "base_weights" and (parent := self.lineage[0].model.recipe):
+                deps.append(asset_key(parent, handed_on(self.lineage)))
+            specs[asset] = dg.AssetSpec(
+                self.key(asset),
+                deps=deps,
+                description=_DESCRIPTIONS[asset],
+                group_name=identifier(self.name),
+                code_version=hash_value(self._settings(asset))[:12],
+                partitions_def=self.partitions if asset in PARTITIONED else None,
+                skippable=asset in PARTITIONED,
+            )
+        return specs
+
+    def has_gpu_upstream(self, asset: str) -> bool:
+        own = asset_inputs(self.lineage)[asset]
+        return any(name in ON_GPU for name in own) or (len(self.lineage) > 1 and asset != "training_set")
+
+    def _settings(self, asset: str) -> object:
+        """An edit to this part of the recipe makes the asset show as stale."""
+        recipe = self.lineage[0]
+        data, model = recipe.data, recipe.model
+        return {
+            "raw_corpus": [data.format, data.allow_bad_rows],
+            "packed_shards": [data.template, data.train_on, data.bos, data.separator, model.add_tokens],
+            "training_set": [asdict(data), model.add_tokens, model.tokenizer],
+            "base_weights": [model.name, model.revision, model.init, model.config],
+            "svd_checkpoint": pass_settings(recipe),
+            recipe.result_asset: trained.settings(recipe),
+        }.get(asset)

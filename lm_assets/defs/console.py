@@ -1,0 +1,48 @@
+"""What a run prints: progress and plain errors. Dagster's own events stay in the UI's log."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import dagster as dg
+
+from lm_assets.errors import UserError
+from lm_assets.progress import printable
+
+
+@contextmanager
+def plain_failures() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise dg.Failure(str(error), allow_retries=False) from None
+
+
+class _Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        meta = getattr(record, "dagster_meta", {})
+        text = meta.get("orig_message", record.getMessage())
+        if event := getattr(record, "dagster_event", None) or meta.get("dagster_event"):
+            if event.is_step_failure:
+                data = event.event_specific_data
+                text = (
+                    data.user_failure_data.description
+                    if data.user_failure_data
+                    else data.error_display_string
+                )
+            elif "concurrency" not in text.lower() or "blocked" not in text.lower():
+                return
+        if record.levelno >= logging.INFO or event:
+            print(
+                printable(text),
+                file=sys.stderr if record.levelno >= logging.WARNING else sys.stdout,
+                flush=True,
+            )
+
+
+@dg.logger(description="Prints progress and errors as plain lines.")
+def console(context: dg.InitLoggerContext) -> logging.Logger:
+    logger = logging.Logger("lm_assets")
+    logger.addHandler(_Console())
+    return logger

@@ -1,0 +1,133 @@
+"""Finds a model's files in a folder or on the Hub, and identifies them by content."""
+
+import json
+import os
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from lm_assets.errors import UserError, first_line
+from lm_assets.store.hashing import hash_file, hash_value
+from lm_assets.store.store import Store
+
+_TOKENIZER = (
+    *("tokenizer*", "vocab*", "merges.txt", "*.model", "*.tiktoken"),
+    *("special_tokens_map.json", "added_tokens.json", "chat_template.*", "additional_chat_templates/*"),
+)
+_CONFIG = ("config.json", "generation_config.json")
+# The first kind that a model has is the one used.
+_WEIGHTS = (
+    ("model*.safetensors", "model.safetensors.index.json"),
+    ("pytorch_model*.bin", "pytorch_model.bin.index.json"),
+)
+
+
+def _matching(folder: Path, patterns: tuple[str, ...]) -> dict[str, Path]:
+    paths = sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
+    return {path.relative_to(folder).as_posix(): path for path in paths}
+
+
+@dataclass
+class ModelFiles:
+    store: Store
+    key: str
+    """The recipe key that named it."""
+    name: str
+    revision: str | None = None
+
+    @cached_property
+    def local(self) -> Path | None:
+        folder = self.store.project / os.path.expanduser(self.name)
+        if not folder.is_dir():
+            if self.name.startswith((".", "/", "~")) or self.name.count("/") > 1 or folder.exists():
+                raise UserError(
+                    f"{self.key}: there is no folder {folder}; give a model's folder or a Hub id."
+                )
+            return None
+        if self.revision:
+            raise UserError("model.revision: applies to a Hub model, and this is a folder; remove the key.")
+        if (folder / "adapter_config.json").exists() and self.key == "model.name":
+            raise UserError(
+                f"model.name: {self.name} holds an adapter; use `model.recipe`, or a merged model."
+            )
+        return folder
+
+    @cached_property
+    def description(self) -> dict[str, Any]:
+        """A Hub model's is pinned in the store, so later builds need no network and cannot drift."""
+        if not self.local and (pin := self.store.pin(self._pin_name)):
+            return pin
+        folder = self.local or self._download(self.revision, _TOKENIZER + _CONFIG)
+        digest = self.store.file_hashes.of if self.local else hash_file
+        files = {name: digest(path) for name, path in _matching(folder, _TOKENIZER + _CONFIG).items()}
+        try:
+            config = json.loads((folder / "config.json").read_bytes()) if "config.json" in files else None
+        except ValueError as error:
+            raise UserError(f"{self.key}: its config.json is not valid JSON ({error}); mend it.") from None
+        return {"commit": None if self.local else folder.name, "files": files, "config": config}
+
+    @property
+    def commit(self) -> str | None:
+        return self.description["commit"]
+
+    @property
+    def config(self) -> dict[str, Any]:
+        if self.description["config"] is None:
+            raise UserError(f"{self.key}: {self.name} has no config.json; name a transformers model.")
+        return self.description["config"]
+
+    @cached_property
+    def tokenizer_hash(self) -> str:
+        files = self.description["files"]
+        own = {name: digest for name, digest in files.items() if any(fnmatch(name, p) for p in _TOKENIZER)}
+        if not own:
+            raise UserError(f"{self.key}: {self.name} has no tokenizer; name one in `model.tokenizer`.")
+        return hash_value([own, (self.description["config"] or {}).get("model_type")])
+
+    def model_hash(self) -> str:
+        weights = self.weights().items() if self.local else ()
+        hashes = {name: self.store.file_hashes.of(path) for name, path in weights}
+        return hash_value([self.description["files"], hashes, self.commit])
+
+    def folder(self) -> Path:
+        """Holds the config and the tokenizer."""
+        self.pin()
+        return self.local or self._download(self.commit, tuple(self.description["files"]))
+
+    def small_files(self) -> dict[str, Path]:
+        return _matching(self.folder(), _TOKENIZER + _CONFIG)
+
+    def weights(self) -> dict[str, Path]:
+        for patterns in _WEIGHTS:
+            if found := _matching(self.local or self._download(self.commit, patterns), patterns):
+                return found
+        raise UserError(f"{self.key}: {self.name} has no weights; name another, or set `model.init: random`.")
+
+    def pin(self) -> None:
+        if not self.local:
+            self.store.set_pin(self._pin_name, self.description)
+
+    @property
+    def _pin_name(self) -> str:
+        return f"{self.name}@{self.revision or 'main'}"
+
+    def _download(self, revision: str | None, patterns: tuple[str, ...]) -> Path:
+        from huggingface_hub import snapshot_download
+        from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
+
+        try:
+            return Path(snapshot_download(self.name, revision=revision, allow_patterns=list(patterns)))
+        except GatedRepoError:
+            advice = (
+                f"is gated; accept its terms at https://huggingface.co/{self.name}, then run `hf auth login`"
+            )
+        except RevisionNotFoundError:
+            advice = f"has no revision `{revision}`; mend `model.revision`"
+        except Exception as error:
+            advice = (
+                f"is no folder here, and cannot be downloaded ({first_line(error)}); check the name and "
+                "the network, and for a private or gated model run `hf auth login`"
+            )
+        raise UserError(f"{self.key}: {self.name} {advice}.")

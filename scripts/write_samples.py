@@ -1,0 +1,75 @@
+"""Writes the bundled samples. Their wording is model-written, and is combined here with a fixed seed."""
+
+import json
+import random
+from pathlib import Path
+from typing import Any
+
+SAMPLES = Path(__file__).parent.parent / "lm_assets" / "data" / "samples"
+
+DRINKS = ["latte", "cappuccino", "mocha", "flat white", "hot chocolate", "chai", "cortado", "americano"]
+SIZES = {"S": ["small", "little"], "M": ["medium", "regular"], "L": ["large", "big"]}
+MILKS = ["oat", "soy", "almond", "whole"]
+PLACES = {"GO": ["to go", "to take away", "for the road"], "IN": ["for here", "to drink in", "at a table"]}
+ORDERS = [
+    "Could I have a {drink} {place}, please?",
+    "Morning! One {drink} {place}.",
+    "I'd like a {drink} {place}.",
+    "Just a {drink} {place}, thanks.",
+    "My friend wants a {drink} {place}.",
+]
+
+STATIONS = ["Gull Point", "North Quay", "Heron Island", "the Old Mole", "Kelp Bay", "Anvil Rock"]
+WINDS = ["north", "south", "east", "west", "north-east", "south-west"]
+WEATHER = {
+    "light": ("calm", "Small boats may sail."),
+    "fresh": ("choppy", "Small boats should stay near the shore."),
+    "strong": ("rough", "The ferry will wait in harbour."),
+}
+SKIES = [
+    "Fog will lift by noon",
+    "Showers will pass by evening",
+    "The sky will stay clear",
+    "Rain is due tonight",
+]
+
+
+def order(chance: random.Random) -> dict[str, Any]:
+    drink, size, milk, place = (chance.choice(list(options)) for options in (DRINKS, SIZES, MILKS, PLACES))
+    wanted = f"{chance.choice(SIZES[size])} {drink} with {milk} milk"
+    prompt = chance.choice(ORDERS).format(drink=wanted, place=chance.choice(PLACES[place]))
+    return {"prompt": prompt, "completion": f"{place} | {size} | {drink} | {milk}"}
+
+
+def forecast(chance: random.Random) -> dict[str, Any]:
+    strength, (sea, advice) = chance.choice(list(WEATHER.items()))
+    return {
+        "text": f"Harbour report for {chance.choice(STATIONS)}. The wind is {strength} from the "
+        f"{chance.choice(WINDS)}, and the sea is {sea}. {chance.choice(SKIES)}. {advice}"
+    }
+
+
+def compound(chance: random.Random) -> dict[str, Any]:
+    """An unbranched alcohol, amine, chloride or thiol, with its formula and weight worked out."""
+    carbons = chance.randint(1, 30)
+    atom, hydrogens, weight = chance.choice(
+        [("O", 2, 15.999), ("N", 3, 14.007), ("Cl", 1, 35.45), ("S", 2, 32.06)]
+    )
+    before, hydrogens = chance.randint(0, (carbons - 1) // 2), 2 * carbons + hydrogens
+    return {
+        "SMILES": "C" * carbons + atom
+        if not before
+        else f"{'C' * before}C({atom}){'C' * (carbons - before - 1)}",
+        "formula": f"C{carbons if carbons > 1 else ''}H{hydrogens}{atom}",
+        "WEIGHT": round(12.011 * carbons + 1.008 * hydrogens + weight, 3),
+        "HEAVYATOMCOUNT": carbons + 1,
+        "RINGCOUNT": 0,
+    }
+
+
+if __name__ == "__main__":
+    for name, write in (("orders", order), ("forecasts", forecast), ("compounds", compound)):
+        chance, lines = random.Random(0), {}
+        while len(lines) < 400:
+            lines[json.dumps(write(chance)) + "\n"] = None
+        (SAMPLES / f"{name}.jsonl").write_text("".join(lines))
