@@ -31,7 +31,7 @@ class _Console(logging.Handler):
                     if data.user_failure_data
                     else data.error_display_string
                 )
-            elif "concurrency" not in text.lower() or "blocked" not in text.lower():
+            elif "blocked by limit for pool" not in text:
                 return
         if record.levelno >= logging.INFO or event:
             print(

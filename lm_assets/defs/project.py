@@ -1,6 +1,7 @@
 """All of a project folder's definitions."""
 
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from lm_assets.recipe.loader import recipe_files, valid_name
 
 
 def project_definitions(project: Path) -> dg.Definitions:
+    warnings.filterwarnings("ignore", category=dg.BetaWarning, module="lm_assets")
     parts: dict[str, list[Any]] = {"assets": [], "asset_checks": [], "sensors": []}
     taken: dict[str, str] = {}
     for name in recipe_files(project):

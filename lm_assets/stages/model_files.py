@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import nullcontext
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from functools import cached_property
@@ -93,8 +94,16 @@ class ModelFiles:
 
     def folder(self) -> Path:
         """Holds the config and the tokenizer."""
-        self.pin()
-        return self.local or self._download(self.commit, tuple(self.description["files"]))
+        from huggingface_hub import try_to_load_from_cache
+
+        if self.local:
+            return self.local
+        self.store.set_pin(self._pin_name, self.description)
+        names = tuple(self.description["files"])
+        cached = {name: try_to_load_from_cache(self.name, name, revision=self.commit) for name in names}
+        if cached and all(isinstance(path, str) for path in cached.values()):
+            return Path(str(cached[names[0]]).removesuffix(names[0]))
+        return self._download(self.commit, names)
 
     def small_files(self) -> dict[str, Path]:
         return _matching(self.folder(), _TOKENIZER + _CONFIG)
@@ -105,10 +114,6 @@ class ModelFiles:
                 return found
         raise UserError(f"{self.key}: {self.name} has no weights; name another, or set `model.init: random`.")
 
-    def pin(self) -> None:
-        if not self.local:
-            self.store.set_pin(self._pin_name, self.description)
-
     @property
     def _pin_name(self) -> str:
         return f"{self.name}@{self.revision or 'main'}"
@@ -116,9 +121,11 @@ class ModelFiles:
     def _download(self, revision: str | None, patterns: tuple[str, ...]) -> Path:
         from huggingface_hub import snapshot_download
         from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
+        from huggingface_hub.utils import disable_progress_bars
 
         try:
-            return Path(snapshot_download(self.name, revision=revision, allow_patterns=list(patterns)))
+            with nullcontext() if patterns in _WEIGHTS else disable_progress_bars():
+                return Path(snapshot_download(self.name, revision=revision, allow_patterns=list(patterns)))
         except GatedRepoError:
             advice = (
                 f"is gated; accept its terms at https://huggingface.co/{self.name}, then run `hf auth login`"

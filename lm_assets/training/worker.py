@@ -25,7 +25,7 @@ def main() -> None:
     os.dup2(2, 1)  # What libraries print must not be taken for a message.
     if not sys.warnoptions:
         warnings.simplefilter("ignore")
-        logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
+        logging.disable(logging.WARNING)
 
     def send(**message: Any) -> None:
         channel.write(json.dumps(message) + "\n")

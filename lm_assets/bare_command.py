@@ -1,0 +1,20 @@
+"""Defaults for `dagster asset ...`, which reads no project file. A .pth file calls this as it starts."""
+
+from collections.abc import MutableMapping
+
+_MODULE = "lm_assets.definitions"
+_LOCATION_FLAGS = ("-m", "-f", "--module-name", "--python-file", "--package-name", "--autoload")
+_LOCATION_VARIABLES = ("MODULE_NAME", "PYTHON_FILE", "PACKAGE_NAME")
+
+
+def apply(argv: list[str], environment: MutableMapping[str, str]) -> None:
+    located = any(word.startswith(_LOCATION_FLAGS) for word in argv[2:]) or any(
+        name.startswith("DAGSTER_") and name.endswith(_LOCATION_VARIABLES) for name in environment
+    )
+    if not located:
+        for command in ("MATERIALIZE", "LIST"):
+            environment[f"DAGSTER_CLI_ASSET_{command}_MODULE_NAME"] = _MODULE
+    ours = not located or any(word.endswith(_MODULE) for word in argv)
+    if ours and not any(word.startswith(("-c", "--config")) for word in argv[2:]):
+        # Only run config can choose a logger, and Dagster's own prints a traceback for a typo.
+        environment.setdefault("DAGSTER_CLI_ASSET_MATERIALIZE_CONFIG_JSON", '{"loggers": {"console": {}}}')
