@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lm_assets.errors import UserError
-from lm_assets.stages.launch import run_job
+from lm_assets.stages import launch
 from lm_assets.stages.layout import handed_on
 from lm_assets.stages.node import Node, Work
 from lm_assets.store.hashing import file_stamp, hash_value
@@ -58,7 +58,7 @@ def _random(graph: "Graph") -> Node:
 
     def build(work: Work) -> dict[str, Any]:
         job = graph.job("initialise", work, base=graph.model_files.folder())
-        return run_job(job, work.log) | _size(work.folder)
+        return launch.run_job(job, work.log) | _size(work.folder)
 
     return Node(graph.name, "base_weights", 1, settings, inputs, build)
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from lm_assets.stages.launch import run_job
+from lm_assets.stages import launch
 from lm_assets.stages.node import Node, Work
 
 if TYPE_CHECKING:
@@ -14,7 +14,7 @@ def node(graph: "Graph") -> Node:
 
     def build(work: Work) -> dict[str, Any]:
         job = graph.job("merge", work, base=work.result(base).path, trained=work.result(trained).path)
-        return run_job(job, work.log)
+        return launch.run_job(job, work.log)
 
     return Node(
         graph.name, "merged_model", 1, {}, {trained.asset: trained.fingerprint}, build, [base, trained]

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from lm_assets.models.eva_ranks import components_to_store
 from lm_assets.recipe.schema import Recipe
-from lm_assets.stages.launch import run_job
+from lm_assets.stages import launch
 from lm_assets.stages.node import Node, Work, settings_of
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def node(graph: "Graph") -> Node:
     settings = pass_settings(graph.recipe) | {"train.precision": graph.precision}
 
     def build(work: Work) -> dict[str, Any]:
-        return run_job(graph.job("decompose", work, base=work.result(base).path), work.log)
+        return launch.run_job(graph.job("decompose", work, base=work.result(base).path), work.log)
 
     inputs = {"base_weights": base.fingerprint, "training_set": data.fingerprint}
     return Node(graph.name, "svd_checkpoint", 1, settings, inputs, build, [base, data], gpu=True)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from lm_assets.errors import UserError
 from lm_assets.recipe.schema import Recipe
-from lm_assets.stages.launch import run_job
+from lm_assets.stages import launch
 from lm_assets.stages.node import Node, Work, settings_of
 from lm_assets.store.store import Result
 from lm_assets.training.checkpoints import Checkpoints
@@ -56,7 +56,7 @@ def node(graph: "Graph") -> Node:
         if not graph.parent and recipe.model.init == "pretrained" and not graph.model_files.local:
             job = replace(job, base_name=graph.model_files.name, base_revision=graph.model_files.commit)
         sample = work.result(needs["training_set"]).metrics["sample"]
-        return run_job(job, work.log, recipe.train.processes) | {"sample": sample}
+        return launch.run_job(job, work.log, recipe.train.processes) | {"sample": sample}
 
     def after(result: Result) -> None:
         Checkpoints(store.run_folder(result.manifest["fingerprint"])).keep(recipe.train.keep_checkpoints)

@@ -1,0 +1,241 @@
+import csv
+import datetime
+import gzip
+import io
+import json
+import resource
+import subprocess
+import tempfile
+from pathlib import Path
+
+import datasets
+import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lm_assets.data.corpus import read_records, write_corpus
+from lm_assets.data.sources import SourceFile
+from lm_assets.errors import UserError
+from lm_assets.recipe.schema import Columns, Source
+from lm_assets_tests.project import BIN, public_data
+
+PAIRS = [["Où, alors?", 'Là; "ici"'], ["007", "two\nlines"]]
+ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def records(path, **options):
+    with tempfile.TemporaryDirectory() as folder:
+        write_corpus(SourceFile(path, path.name, Source(str(path), **options), "train"), None, 0, Path(folder), print, False)
+        return [(row, record) for row, _, record in read_records(Path(folder))]
+
+
+def contents(path, **options):
+    return [r.text or [message["content"] for message in r.messages] for _, r in records(path, **options)]
+
+
+def table(rows, **dialect):
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows(rows)
+    return text.getvalue()
+
+
+def workbook(**sheets):
+    book, stored = openpyxl.Workbook(), io.BytesIO()
+    book.remove(book.active)
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(stored)
+    return stored.getvalue()
+
+
+def arrow(rows, writer):
+    data, stored = pa.Table.from_pylist(rows), io.BytesIO()
+    with writer(stored, data.schema) as out:
+        out.write_table(data)
+    return stored.getvalue()
+
+
+HEADED = [["question", "answer"], *PAIRS]
+SAVED = {
+    "clean.jsonl": LINES,
+    "blank-and-crlf.JSONL": "\r\n" + LINES.replace("\n", "\r\n\r\n"),
+    "bom.jsonl": LINES.encode("utf-8-sig"),
+    "utf16.jsonl": LINES.encode("utf-16"),
+    "capitals.jsonl": LINES.replace('"question"', '"Question "'),
+    "lines.json": LINES,
+    "array.jsonl": json.dumps(ROWS),
+    "array.json": json.dumps(ROWS, indent=2),
+    "wrapped.json": json.dumps({"version": "1", "data": ROWS}, indent=2),
+    "pretty.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "a.jsonl.gz": gzip.compress(LINES.encode()),
+    "a.csv.zst": pa.compress(table(HEADED).encode(), "zstd", asbytes=True),
+    "clean.csv": table(HEADED),
+    "semicolons.csv": "sep=;\n" + table(HEADED, delimiter=";"),
+    "titled.csv": table([["Questions, and answers", ""], [], ["QUESTION", " Answer"], PAIRS[0], ["", ""], PAIRS[1]]),
+    "utf16.tsv": table(HEADED, delimiter="\t").encode("utf-16"),
+    "a.xlsx": workbook(Notes=[["Made on Monday"]], Data=[["A title"], [], *HEADED]),
+    "a.parquet": arrow(ROWS, pq.ParquetWriter),
+    "file.arrow": arrow(ROWS, pa.ipc.new_file),
+    "stream.arrow": arrow(ROWS, pa.ipc.new_stream),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_every_way_of_saving_gives_the_same_records(project, name):
+    path = project.write(name, SAVED[name])
+    assert contents(path) == PAIRS
+    assert [row for row, _ in records(path)] == [1, 2]
+
+
+TEXT = st.text(st.characters(codec="utf-8"), min_size=1, max_size=30).filter(lambda text: text.strip(" \t\x1a").strip())
+WRITERS = {
+    "jsonl": lambda rows: "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode(),
+    "json": lambda rows: json.dumps(rows, indent=1, ensure_ascii=False).encode(),
+    "csv": lambda rows: table([rows[0], *(row.values() for row in rows)]).encode(),
+    "tsv": lambda rows: table([rows[0], *(row.values() for row in rows)], delimiter="\t").encode(),
+    "parquet": lambda rows: arrow(rows, pq.ParquetWriter),
+}
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+@given(pairs=st.lists(st.tuples(TEXT, TEXT), min_size=1, max_size=8))
+def test_reading_loses_adds_and_reorders_nothing(kind, pairs):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / f"a.{kind}"
+        path.write_bytes(WRITERS[kind]([{"prompt": prompt, "completion": answer} for prompt, answer in pairs]))
+        assert contents(path) == [list(pair) for pair in pairs]
+
+
+def test_json_array_larger_than_the_read_buffer(project):
+    texts = [f"{number} " + "é\\" * (number % 700) for number in range(4000)]
+    assert contents(project.write("a.json", json.dumps([{"text": text, "n": 1.5e3} for text in texts]))) == texts
+
+
+@pytest.mark.parametrize(
+    ("unit", "expected"),
+    [(None, [" a\nb ", "c"]), ("line", [" a", "b ", "c"]), ("file", ["\n a\nb \n \n\nc\n"])],
+)
+def test_units_of_a_text_file(project, unit, expected):
+    assert contents(project.write("a.txt", "\r\n a\r\nb \r\n \r\n\r\nc\r\n"), records=unit) == expected
+
+
+def test_markdown_is_one_record(project):
+    assert contents(project.write("a.md", "# A\n\nb\n")) == ["# A\n\nb\n"]
+
+
+def test_unquoted_tables(project):
+    assert contents(project.write("a.tsv", 'prompt\tanswer\n"Hi" he said\t5" nail\n')) == [['"Hi" he said', '5" nail']]
+    assert contents(project.write("a.csv", 'text\none, two\n"three, four"\n')) == ["one, two", "three, four"]
+
+
+def test_cells_read_as_the_sheet_shows_them(project):
+    rows = [["question", "answer"], ["When?", datetime.date(2024, 3, 1)], ["Sum?", 0.1 + 0.2], ["None?", 0]]
+    assert [pair[1] for pair in contents(project.write("a.xlsx", workbook(S=rows)))] == ["2024-03-01", "0.3", "0"]
+
+
+def test_options_settle_what_is_ambiguous(project):
+    assert contents(project.write("a.csv", table(HEADED).encode("cp1252")), encoding="cp1252") == PAIRS
+    assert contents(project.write("a.xlsx", workbook(A=HEADED[:2], B=HEADED)), sheet="b") == PAIRS
+    nested = project.write("a.jsonl", [{"q": {"text": "Why?"}, "answers": [{"text": "So."}]}])
+    assert contents(nested, columns=Columns(prompt="q.text", completion="answers.0.text")) == [["Why?", "So."]]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", LINES + '\n{"question": "x", \n', r"a.jsonl, row 3 \(line 4\): is not valid JSON"),
+        ("a.jsonl", '{"q": "x", "a": "y"}\n', r"fields \(q, a\).*`columns: \{prompt: q, completion: a\}`"),
+        ("a.jsonl", '{"question": "x", "answer": " "}\n', "row 1: `answer` is empty"),
+        ("a.jsonl", '{"text": "\\ud800"}\n', "row 1: is not valid Unicode"),
+        ("a.jsonl", "[" * 5000 + "\n", "nested deeper than the limit of 100"),
+        ("a.jsonl", LINES + '{"text": "a", "m": ' + "[" * 101 + "]" * 101 + "}\n", "row 3: is nested deeper"),
+        ("a.json", json.dumps(ROWS)[:-1], "cut short"),
+        ("a.json", json.dumps(ROWS, indent=1).replace('"007"', "007"), "line 7 is not valid JSON"),
+        ("a.csv", table(HEADED).encode("cp1252"), "row 1 .*`encoding: cp1252`"),
+        ("a.csv", "question,answer\na,b,c\n", "has 3 cells under 2 headings"),
+        ("a.csv", 'question,answer\na,"b\nc,d\n', "line 2 has an unmatched quote"),
+        ("a.csv", "text,Text\na,b\n", "two columns called `text`"),
+        ("a.xlsx", workbook(A=HEADED, B=HEADED), "`sheet: A`"),
+        ("a.xlsx", workbook(A=[HEADED[0], ["x", "#DIV/0!"]]), "cell B2 holds the error"),
+        ("a.xlsx", "not a workbook", "is not a workbook"),
+        ("a.parquet", SAVED["a.parquet"][:-20], "cannot be read as parquet"),
+        ("a.jsonl.gz", SAVED["a.jsonl.gz"][:-20], "cannot be read as gzip"),
+        ("a.pdf", "x", "is not a type that is read"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_bad_input_names_the_place_and_the_cause(project, name, content, message):
+    with pytest.raises(UserError, match=message):
+        records(project.write(name, content))
+
+
+@pytest.mark.parametrize("name", ["long.jsonl", "long.json", "long.csv", "long.txt", "bomb.jsonl.zst"])
+def test_input_past_a_limit_is_refused_under_a_memory_cap(project, name):
+    with pa.output_stream(project.write(f"data/{name}", "")) as out:
+        out.write({"long.csv": b"text\n", "long.json": b'[{"text": "', "long.jsonl": b'{"text": "'}.get(name, b""))
+        for _ in range(300 if "bomb" in name else 40):
+            out.write(b'{"text": "again"}\n' * 60_000 if "bomb" in name else b"word " * 200_000)
+    project.recipe()
+    done = subprocess.run(
+        [BIN / "lm-assets", "inspect"],
+        cwd=project.path,
+        capture_output=True,
+        text=True,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30)),
+    )
+    assert done.returncode == 1
+    assert f"data/{name}" in done.stderr
+    assert "the limit of" in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_folders_and_globs_take_each_data_file_once(project):
+    for name in ("b.jsonl", "sub/a.jsonl", "README.md", ".hidden.jsonl", "~$lock.xlsx", "picture.png"):
+        project.write(f"data/{name}", LINES)
+    datasets.Dataset.from_list(ROWS).save_to_disk(project.path / "data/saved")
+    project.write("data/saved/cache-1.arrow", SAVED["stream.arrow"])
+    project.recipe(data={"sources": ["data", "data/**/*.jsonl"]})
+    names = ["data/b.jsonl", "data/saved/data-00000-of-00001.arrow", "data/sub/a.jsonl"]
+    assert [(e["source"], e["row"]) for e in project.examples()] == [(name, row) for name in names for row in (1, 2)]
+
+
+def test_saved_dataset_with_several_splits_must_name_one(project):
+    part = datasets.Dataset.from_list(ROWS)
+    datasets.DatasetDict(train=part, test=part).save_to_disk(project.path / "data")
+    with pytest.raises(UserError, match="data/train"):
+        project.recipe().examples()
+    assert len(project.recipe(data={"sources": ["data/train"]}).examples()) == 2
+
+
+COUNTS = {
+    **{f"formats/demo-dataset.{kind}": 6 for kind in ("jsonl", "csv", "tsv", "parquet", "jsonl.zst")},
+    **{f"formats/sample{number}.txt": 1 for number in range(1, 7)},
+    "formats/demo-dataset.json": 11,
+    "gsm8k/train.jsonl": 7473,
+    "gsm8k/test.jsonl": 1319,
+    "openai_chat/toy_chat_fine_tuning.jsonl": 5,
+    "openai_chat/drone_training.jsonl": 103,
+    "self_instruct/seed_tasks.jsonl": 175,
+    "self_instruct/user_oriented_instructions.jsonl": 252,
+    "self_instruct/alpaca_format.json": 427,
+    "sharegpt/dummy_conversation.json": 200,
+}
+
+
+@pytest.mark.parametrize(("name", "count"), COUNTS.items())
+def test_public_files_load_whole(name, count):
+    assert len(records(public_data(name))) == count
+
+
+@pytest.mark.parametrize(("name", "count"), [("valid.txt", 3760), ("test.txt", 4358)])
+def test_wikitext_loads_every_line_that_has_text(name, count):
+    path = public_data(f"wikitext2/{name}")
+    lines = path.read_text().removesuffix("\n").split("\n")
+    assert len(lines) == count
+    assert contents(path, records="line") == [line for line in lines if line.strip()]

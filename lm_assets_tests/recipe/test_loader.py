@@ -1,0 +1,70 @@
+import json
+
+import jsonschema
+import pytest
+from ruamel.yaml import YAML
+
+from lm_assets.cli.main import EXAMPLES
+from lm_assets.errors import UserError
+from lm_assets.recipe.loader import BUILT_IN_DEFAULT, PRESETS, json_schema, load_recipe
+
+LEAST = "model: {name: m}\ndata: {sources: [a.jsonl]}\n"
+
+
+def load(project, text):
+    project.write("recipes/mine.yaml", text)
+    return load_recipe(project.path, "mine")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("train: {learnig_rate: 1}", "train.learnig_rate: unknown key; did you mean `train.learning_rate`"),
+        ("batch_size: 4", "did you mean `train.batch_size`"),
+        ("adapter: {init: piza}", "adapter.init: .*did you mean `pissa`"),
+        ("train: {steps: many}", "train.steps: should be a valid integer"),
+        ("train: {steps: true}", "train.steps: expected a number"),
+        ("train: {learning_rate: .nan}", "train.learning_rate: should be a finite"),
+        ("train: {steps: 1, epochs: 1}", "keep one budget"),
+        ("adapter: {init: loftq}", "set `model.quantize: 4bit`"),
+        ("adapter: {niter: 2}", "adapter.niter: has no effect"),
+        ("adapter: {type: adalora, init: eva}", "its own initialisation"),
+        ("train: {optimizer: galore}", "GaLore is for full training"),
+        ("extends: okapy", "did you mean `okapi`"),
+        ("extends: mine", "goes in a circle"),
+        ("train:\n\tsteps: 1", "line 4: not valid YAML"),
+        ("version: 2", "version: should be 1"),
+    ],
+)
+def test_fault_names_the_file_the_key_and_the_fix(project, text, message):
+    with pytest.raises(UserError, match=rf"^recipes/mine\.yaml.*{message}"):
+        load(project, LEAST + text)
+
+
+def test_spellings_give_the_same_recipe(project):
+    clean = load(project, LEAST + "train: {learning_rate: 0.0005, warmup: 0.1}\nadapter: {init: pissa, targets: [q]}")
+    typed = LEAST + "Train:\r\n  learning-rate: 5e-4\r\n  warmup: 10%\r\nadapter: {init: PiSSA, targets: q}"
+    assert load(project, typed.encode("utf-8-sig")) == clean
+
+
+def test_extends_merges_sections_and_replaces_the_budget(project):
+    project.write("recipes/base.yaml", "extends: okapi\n" + LEAST + "train: {seed: 3}")
+    recipe = load(project, "extends: base\ntrain: {steps: 5}")
+    assert (recipe.train.steps, recipe.train.epochs, recipe.train.seed, recipe.train.warmup) == (5, None, 3, 300)
+    assert (recipe.adapter, recipe.model.name, recipe.data.train_on) == (None, "m", "all")
+
+
+def test_recipes_cannot_start_from_each_other(project):
+    project.recipe("a", model={"name": None, "recipe": "b"}).recipe("b", model={"name": None, "recipe": "a"})
+    with pytest.raises(UserError, match="a > b > a"):
+        project.graph("a")
+
+
+@pytest.mark.parametrize("path", [*PRESETS.glob("*.yaml"), *EXAMPLES.glob("*.yaml"), BUILT_IN_DEFAULT], ids=lambda p: f"{p.parent.name}/{p.stem}")
+def test_editor_schema_accepts_what_we_ship(path):
+    jsonschema.validate(YAML(typ="safe", pure=True).load(path), json.loads(json.dumps(json_schema())))
+
+
+def test_editor_schema_refuses_an_unknown_key():
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate({"train": {"step": 1}}, json_schema())

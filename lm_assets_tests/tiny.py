@@ -1,0 +1,69 @@
+"""Tiny random models, and a tokenizer learned from the bundled samples."""
+
+from functools import cache
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from lm_assets.data.sources import SAMPLES
+
+VOCABULARY = 512
+_LLAMA = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+}
+CONFIGS = {
+    "llama": _LLAMA | {"tie_word_embeddings": True},
+    "qwen2": _LLAMA,
+    "mistral": _LLAMA | {"sliding_window": 6},
+    "granite": _LLAMA | {"logits_scaling": 4.0},
+    "gemma2": _LLAMA
+    | {"head_dim": 16, "sliding_window": 6, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 0.7},
+    "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 256, "attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
+    "gpt_neox": {key: value for key, value in _LLAMA.items() if key != "num_key_value_heads"},
+    "bloom": {"hidden_size": 64, "n_layer": 2, "n_head": 4},
+}
+
+
+@cache
+def _learned():
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY,
+        special_tokens=["</s>", "<s>", "<|im_start|>", "<|im_end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    texts = [(SAMPLES / name).read_text() for name in ("orders.jsonl", "forecasts.jsonl")]
+    backend.train_from_iterator([*texts, "Cost: $5 " * 2000], trainer)
+    return backend.to_str()
+
+
+def tokenizer(adds_bos=False, template=None):
+    """EOS has the id 0, and is also the pad token."""
+    backend = Tokenizer.from_str(_learned())
+    if adds_bos:
+        backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="</s>", bos_token="<s>", pad_token="</s>", chat_template=template
+    )
+
+
+def model(kind, attention=None, **overrides):
+    torch.manual_seed(0)
+    common = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 0, "pad_token_id": None, "initializer_range": 0.1}
+    config = AutoConfig.for_model(kind, **common | CONFIGS[kind] | overrides)
+    return AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+
+
+def save(folder, kind="llama", adds_bos=False, template=None, **overrides):
+    model(kind, **overrides).save_pretrained(folder)
+    tokenizer(adds_bos, template).save_pretrained(folder)
+    return folder
