@@ -51,8 +51,12 @@ def main() -> None:
     bf16 = options.precision == "bf16"
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     tokenizer.pad_token = tokenizer.eos_token
-    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16 if bf16 else torch.float32)
-    model = get_peft_model(model, LoraConfig(r=16, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM"))
+    model = AutoModelForCausalLM.from_pretrained(
+        options.model, dtype=torch.bfloat16 if bf16 else torch.float32
+    )
+    model = get_peft_model(
+        model, LoraConfig(r=16, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM")
+    )
     clock = Clock()
     with tempfile.TemporaryDirectory() as scratch:
         arguments = TrainingArguments(

@@ -30,7 +30,9 @@ def main() -> None:
         project = Path(scratch)
         subprocess.run([BIN / "lm-assets", "init", project], check=True, stdout=subprocess.DEVNULL)
         (project / "recipes/default.yaml").write_text(json.dumps(recipe))
-        subprocess.run([BIN / "dagster", "asset", "materialize", "--select", "lora_adapter"], cwd=project, check=True)
+        subprocess.run(
+            [BIN / "dagster", "asset", "materialize", "--select", "lora_adapter"], cwd=project, check=True
+        )
         ours = json.loads((project / "outputs/default/lora_adapter/manifest.json").read_text())["metrics"]
         with (project / "examples.jsonl").open("w") as examples:
             subprocess.run([BIN / "lm-assets", "inspect", "--json"], cwd=project, stdout=examples, check=True)
@@ -40,12 +42,21 @@ def main() -> None:
         allocator = {key: value for key, value in WORKER_ENVIRONMENT.items() if key.startswith("MALLOC")}
         for micro_batch, environment in ((1, {}), (4, {}), (1, allocator), (4, allocator)):
             command = [sys.executable, Path(__file__).with_name("peer_trainer.py"), MODEL, examples.name]
-            command += [f"--steps={options.peer_steps}", f"--micro-batch={micro_batch}", f"--precision={ours['precision']}"]
-            output = subprocess.run(command, env=os.environ | environment, check=True, capture_output=True, text=True)
+            command += [
+                f"--steps={options.peer_steps}",
+                f"--micro-batch={micro_batch}",
+                f"--precision={ours['precision']}",
+            ]
+            output = subprocess.run(
+                command, env=os.environ | environment, check=True, capture_output=True, text=True
+            )
             peer = json.loads(output.stdout.splitlines()[-1])
             name = f"Trainer + peft, micro-batches of {micro_batch}{', our allocator settings' if environment else ''}"
             ratio = ours["tokens_per_second"] / peer["tokens_per_second"]
-            print(f"| {name} | {peer['tokens_per_second']:.0f} | {peer['peak_memory_gb']:.1f} | {ratio:.2f} |", flush=True)
+            print(
+                f"| {name} | {peer['tokens_per_second']:.0f} | {peer['peak_memory_gb']:.1f} | {ratio:.2f} |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

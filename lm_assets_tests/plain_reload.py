@@ -31,7 +31,10 @@ def score(folder, base, quantized, examples, **_):
         ids = torch.tensor([example["input_ids"]])
         labels = ids.where(torch.tensor([example["loss_mask"]]).bool(), -100)
         targets = int((labels[0, 1:] != -100).sum())
-        total, count = total + float(model.eval()(input_ids=ids, labels=labels).loss) * targets, count + targets
+        total, count = (
+            total + float(model.eval()(input_ids=ids, labels=labels).loss) * targets,
+            count + targets,
+        )
     logits = model(input_ids=torch.tensor([examples[0]["input_ids"]])).logits[0, :, :64]
     return {"loss": total / count, "logits": logits.tolist(), "added": tokenizer.get_added_vocab()}
 

@@ -103,7 +103,12 @@ class Project:
     def run(self, command, *arguments, status=0, folder=BIN):
         environment = os.environ | {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"}
         done = subprocess.run(
-            [folder / command, *arguments], cwd=self.path, capture_output=True, text=True, env=environment, timeout=900
+            [folder / command, *arguments],
+            cwd=self.path,
+            capture_output=True,
+            text=True,
+            env=environment,
+            timeout=900,
         )
         assert done.returncode == status, done.stdout + done.stderr
         return done
@@ -129,7 +134,9 @@ def reload_plainly(scratch, requests):
     exchange.write_text(json.dumps(requests, default=str))
     script = Path(__file__).with_name("plain_reload.py")
     environment = os.environ | {"HF_MODULES_CACHE": str(scratch / "modules"), "HF_HUB_OFFLINE": "1"}
-    done = subprocess.run([sys.executable, "-P", script, exchange], capture_output=True, text=True, env=environment)
+    done = subprocess.run(
+        [sys.executable, "-P", script, exchange], capture_output=True, text=True, env=environment
+    )
     assert done.returncode == 0, done.stderr
     return json.loads(exchange.read_text())
 

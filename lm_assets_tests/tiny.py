@@ -24,7 +24,15 @@ CONFIGS = {
     "granite": _LLAMA | {"logits_scaling": 4.0},
     "gemma2": _LLAMA
     | {"head_dim": 16, "sliding_window": 6, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 0.7},
-    "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 256, "attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
+    "gpt2": {
+        "n_embd": 64,
+        "n_layer": 2,
+        "n_head": 4,
+        "n_positions": 256,
+        "attn_pdrop": 0.0,
+        "embd_pdrop": 0.0,
+        "resid_pdrop": 0.0,
+    },
     "gpt_neox": {key: value for key, value in _LLAMA.items() if key != "num_key_value_heads"},
     "bloom": {"hidden_size": 64, "n_layer": 2, "n_head": 4},
 }
@@ -58,7 +66,13 @@ def tokenizer(adds_bos=False, template=None):
 
 def model(kind, attention=None, **overrides):
     torch.manual_seed(0)
-    common = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 0, "pad_token_id": None, "initializer_range": 0.1}
+    common = {
+        "vocab_size": VOCABULARY,
+        "bos_token_id": 1,
+        "eos_token_id": 0,
+        "pad_token_id": None,
+        "initializer_range": 0.1,
+    }
     config = AutoConfig.for_model(kind, **common | CONFIGS[kind] | overrides)
     return AutoModelForCausalLM.from_config(config, attn_implementation=attention)
 

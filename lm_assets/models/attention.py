@@ -8,10 +8,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.nn.functional import dropout as apply_dropout
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 
 NAME = "lm_assets_packed"
+# The CPU's matrix library builds and keeps a kernel for each new shape, so lengths are rounded up to this.
+SHAPE_STEP = 32
+# At these lengths, plain bf16 matrix products beat the CPU's fused kernel, and their scores are still small.
+_FASTER_WRITTEN_OUT = range(65, 513)
 
 
 @dataclass
@@ -63,34 +67,44 @@ def packed_attention(
         flat = [part[0].transpose(0, 1).to(dtype) for part in (query, key, value)]
         return _variable_length(flat, boundaries, options)[None], None
 
-    # The CPU's bf16 backward pass is slower than converting to fp32.
-    working = dtype if query.is_cuda else torch.float32
-    parts = [part.transpose(1, 2).to(working).split(boundaries.lengths, 1) for part in (query, key, value)]
+    parts = [part.transpose(1, 2).to(dtype).split(boundaries.lengths, 1) for part in (query, key, value)]
     with torch.autocast(query.device.type, enabled=False):
         outputs = [
-            _one_example([part.transpose(1, 2) for part in example], options)
+            _one_example([part.transpose(1, 2) for part in example], options).transpose(1, 2).to(dtype)
             for example in zip(*parts, strict=True)
         ]
-    return torch.cat([output.transpose(1, 2) for output in outputs], 1).to(dtype), None
+    return torch.cat(outputs, 1), None
 
 
 def _one_example(parts: list[torch.Tensor], options: Options) -> torch.Tensor:
-    (query, key, value), (scale, window, softcap, dropout) = parts, options
-    length, mask = query.shape[2], None
-    if softcap or (window and window < length):
-        mask = (
-            torch.ones(length, length, dtype=torch.bool, device=query.device)
-            .tril()
-            .triu(1 - (window or length))
-        )
-    if not softcap:
-        return scaled_dot_product_attention(
-            query, key, value, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=True
-        )
-    key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], 1) for part in (key, value))
-    scores = torch.tanh(query @ key.transpose(2, 3) * (scale / softcap)) * softcap
-    weights = scores.where(mask, -torch.inf).softmax(-1, dtype=torch.float32)  # type: ignore[arg-type]
-    return apply_dropout(weights, dropout).to(value.dtype) @ value
+    query, length = parts[0], parts[0].shape[2]
+    slow_kernel = query.is_cpu and query.dtype == torch.bfloat16
+    if options.softcap or (slow_kernel and length in _FASTER_WRITTEN_OUT):
+        return _written_out(parts, options)
+    if slow_kernel:
+        parts = [part.float() for part in parts]
+    slides = options.window and options.window < length
+    bias = _bias(length, options.window, parts[0]) if slides else None
+    return scaled_dot_product_attention(
+        parts[0], parts[1], parts[2], bias, options.dropout, not slides, scale=options.scale, enable_gqa=True
+    )
+
+
+def _written_out(parts: list[torch.Tensor], options: Options) -> torch.Tensor:
+    _, heads, length, width = parts[0].shape
+    size = length + -length % SHAPE_STEP  # No token attends to the filler, which comes after it.
+    query, key, value = (pad(part[0], (0, 0, 0, size - length)) for part in parts)
+    scores = (query * options.scale).reshape(len(key), -1, width) @ key.transpose(1, 2)
+    if options.softcap:
+        scores = torch.tanh(scores / options.softcap) * options.softcap
+    weights = (scores.view(heads, size, size) + _bias(size, options.window, scores)).softmax(-1)
+    mixed = apply_dropout(weights, options.dropout).view(len(key), -1, size) @ value
+    return mixed.view(1, heads, size, -1)[:, :, :length]
+
+
+def _bias(length: int, window: int | None, like: torch.Tensor) -> torch.Tensor:
+    blocked = like.new_full((length, length), -torch.inf)
+    return blocked.triu(1) + blocked.tril(-window) if window and window < length else blocked.triu_(1)
 
 
 def _variable_length(parts: list[torch.Tensor], boundaries: Boundaries, options: Options) -> torch.Tensor:

@@ -7,10 +7,7 @@ import numpy as np
 import torch
 
 from lm_assets.data.index import Segment
-from lm_assets.models.attention import Boundaries
-
-# The CPU's matrix library builds and keeps a kernel for each new shape.
-SHAPE_STEP = 32
+from lm_assets.models.attention import SHAPE_STEP, Boundaries
 
 
 @dataclass(frozen=True)

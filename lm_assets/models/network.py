@@ -44,7 +44,7 @@ class Network:
             self.decoder.forward = lambda *_, **__: replace(decoded, last_hidden_state=hidden[None])
             try:
                 with self.autocast():
-                    return self.model(input_ids=ids, use_cache=False).logits[0]
+                    return self.model(input_ids=ids, use_cache=False).logits.squeeze(0)
             finally:
                 del self.decoder.forward
 

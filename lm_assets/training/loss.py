@@ -1,16 +1,17 @@
 """The summed token loss. The head runs on target positions only, a chunk at a time."""
 
 import torch
-from torch.nn.functional import cross_entropy, pad
+from torch.nn.functional import pad
 
 from lm_assets.data.index import Examples
-from lm_assets.models.batches import SHAPE_STEP, MicroBatch, count_targets
+from lm_assets.models.attention import SHAPE_STEP
+from lm_assets.models.batches import MicroBatch, count_targets
 from lm_assets.models.network import Network
 from lm_assets.progress import Log, Progress
 from lm_assets.training.ranks import Ranks
 
-_CHUNK = {"cpu": 256, "cuda": 2048}
-_IGNORED = -100
+# Rows through the head at once, and rows of its logits held in fp32 at once.
+_ROWS = {"cpu": (256, 16), "cuda": (2048, 2048)}
 _VALIDATION_BATCH = 32
 
 
@@ -20,16 +21,21 @@ def summed_loss(network: Network, batch: MicroBatch, step_targets: int | None = 
     if not len(batch.labels):
         return total
     hidden, head = network.decode(batch)
-    filler = -len(batch.labels) % SHAPE_STEP
-    chosen = pad(hidden[batch.predicting], (0, 0, 0, filler))
-    labels = pad(batch.labels, (0, filler), value=_IGNORED)
-    size, gradients = _CHUNK[network.device.type], []
-    for rows, answers in zip(chosen.detach().split(size), labels.split(size), strict=True):
-        rows.requires_grad_(step_targets is not None)
-        loss = cross_entropy(head(rows).float(), answers, ignore_index=_IGNORED, reduction="sum")
-        total += loss.detach()
-        if step_targets is not None:
-            (loss / step_targets).backward()
+    chosen = pad(hidden[batch.predicting], (0, 0, 0, -len(batch.labels) % SHAPE_STEP))
+    (chunk, strip), gradients = _ROWS[network.device.type], []
+    for rows, labels in zip(chosen.detach().split(chunk), batch.labels.split(chunk), strict=True):
+        logits = head(rows.requires_grad_(step_targets is not None))
+        at_logits = torch.zeros_like(logits) if step_targets else None
+        for start in range(0, len(labels), strip):
+            answers = labels[start : start + strip, None]
+            scores = logits.detach()[start : start + len(answers)].log_softmax(1, dtype=torch.float32)
+            total -= scores.gather(1, answers).sum()
+            if at_logits is not None and step_targets:
+                # The gradient of cross-entropy: each probability, less one for the right answer.
+                errors = scores.exp_().scatter_add_(1, answers, scores.new_full(answers.shape, -1.0))
+                at_logits[start : start + len(answers)] = errors.div_(step_targets)
+        if at_logits is not None:
+            logits.backward(at_logits)
             gradients.append(rows.grad)
     if gradients and chosen.requires_grad:
         chosen.backward(torch.cat(gradients))  # type: ignore[arg-type]

@@ -24,7 +24,12 @@ def turns(records):
         {"instruction": "Q", "input": "", "output": "A", "text": "Q A"},
         {"instruction": "Q", "instances": [{"input": "", "output": "A"}]},
         {"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]},
-        {"messages": [{"role": "User", "content": [{"type": "text", "text": "Q"}]}, {"role": "assistant", "content": "A"}]},
+        {
+            "messages": [
+                {"role": "User", "content": [{"type": "text", "text": "Q"}]},
+                {"role": "assistant", "content": "A"},
+            ]
+        },
         {"messages": '[{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]'},
         {"prompt": [{"role": "user", "content": "Q"}], "completion": [{"role": "assistant", "content": "A"}]},
     ],
@@ -35,7 +40,13 @@ def test_shapes_are_recognised(row):
 
 def test_alpaca_with_system_and_history():
     row = {"system": "S", "history": [["q", "a"]], "instruction": "Q", "input": "I", "output": "A"}
-    assert turns(to_records(row)) == [("system", "S"), ("user", "q"), ("assistant", "a"), ("user", "Q\n\nI"), ("assistant", "A")]
+    assert turns(to_records(row)) == [
+        ("system", "S"),
+        ("user", "q"),
+        ("assistant", "a"),
+        ("user", "Q\n\nI"),
+        ("assistant", "A"),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -57,11 +68,17 @@ CHOICES = {"text": ["x", "y"], "label": ["1", "2"]}
 QUESTIONS = {
     "boolq": ({"passage": "P", "question": "q", "answer": False}, "B. No"),
     "piqa": ({"goal": "q", "sol1": "x", "sol2": "y", "label": 1}, "B. y"),
-    "siqa": ({"context": "P", "question": "q", "answerA": "x", "answerB": "y", "answerC": "z", "label": "1"}, "A. x"),
+    "siqa": (
+        {"context": "P", "question": "q", "answerA": "x", "answerB": "y", "answerC": "z", "label": "1"},
+        "A. x",
+    ),
     "hellaswag": ({"activity_label": "L", "ctx": "q", "endings": list("wxyz"), "label": "3"}, "D. z"),
     "winogrande": ({"sentence": "q _", "option1": "x", "option2": "y", "answer": "2"}, "B. y"),
     "arc_easy": ({"question": "q", "choices": CHOICES, "answerKey": "2"}, "B. y"),
-    "arc_challenge": ({"question": "q", "choices": CHOICES | {"label": ["A", "B"]}, "answerKey": "A"}, "A. x"),
+    "arc_challenge": (
+        {"question": "q", "choices": CHOICES | {"label": ["A", "B"]}, "answerKey": "A"},
+        "A. x",
+    ),
     "openbookqa": ({"question_stem": "q", "choices": CHOICES, "answerKey": "1"}, "A. x"),
 }
 
@@ -80,7 +97,10 @@ def test_unlabelled_question_is_a_bad_row():
 
 
 def test_code_feedback_and_madlad():
-    chat = {"id": 1, "messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}] * 2}
+    chat = {
+        "id": 1,
+        "messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}] * 2,
+    }
     assert len(turns(apply_format("code_feedback", None, chat))) == 4
     assert apply_format("madlad", None, {"text": r"a\nb\tc"})[0].text == "a\nb\tc"
 
@@ -133,7 +153,10 @@ def test_bad_molecules_are_counted_with_their_reasons(project):
     project.write("data/a.jsonl", "".join(json.dumps(row) + "\n" for row in rows) + "{oops\n")
     removed = project.recipe(data={"format": "chemlactica", "allow_bad_rows": 0.8}).removed()
     assert [entry["row"] for entry in removed] == [2, 3, 4]
-    assert all(word in entry["reason"] for word, entry in zip(["COLOUR", "not a number", "JSON"], removed, strict=True))
+    assert all(
+        word in entry["reason"]
+        for word, entry in zip(["COLOUR", "not a number", "JSON"], removed, strict=True)
+    )
 
 
 def test_own_function_is_a_format_and_its_source_is_in_the_fingerprint(project):

@@ -15,13 +15,24 @@ class Hub(BaseHTTPRequestHandler):
         path = self.path.partition("?")[0]
         name = path.partition(f"/resolve/{COMMIT}/")[2]
         if "/tree/" in path:
-            body = json.dumps([{"type": "file", "path": n, "size": len(b), "oid": f"{len(b):040x}"} for n, b in FILES.items()]).encode()
+            body = json.dumps(
+                [
+                    {"type": "file", "path": n, "size": len(b), "oid": f"{len(b):040x}"}
+                    for n, b in FILES.items()
+                ]
+            ).encode()
         elif path.startswith("/api/"):
-            body = json.dumps({"id": "us/set", "sha": COMMIT, "siblings": [{"rfilename": n} for n in FILES]}).encode()
+            body = json.dumps(
+                {"id": "us/set", "sha": COMMIT, "siblings": [{"rfilename": n} for n in FILES]}
+            ).encode()
         else:
             body = FILES[name]
         self.send_response(200)
-        for key, value in {"X-Repo-Commit": COMMIT, "ETag": f'"{len(body):040x}"', "Content-Length": len(body)}.items():
+        for key, value in {
+            "X-Repo-Commit": COMMIT,
+            "ETag": f'"{len(body):040x}"',
+            "Content-Length": len(body),
+        }.items():
             self.send_header(key, str(value))
         self.end_headers()
         if self.command == "GET":
@@ -30,7 +41,9 @@ class Hub(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
 
-def test_pinned_dataset_is_read_through_the_real_client_and_then_needs_no_network(project, monkeypatch, tmp_path):
+def test_pinned_dataset_is_read_through_the_real_client_and_then_needs_no_network(
+    project, monkeypatch, tmp_path
+):
     project.recipe(data={"sources": [f"hf://datasets/us/set@{COMMIT}/data/train*"], "validation": 0})
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -38,7 +51,9 @@ def test_pinned_dataset_is_read_through_the_real_client_and_then_needs_no_networ
         monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
         online = project.run("lm-assets", "inspect", "--json").stdout
         server.shutdown()
-    assert [json.loads(line)["source"] for line in online.splitlines()] == ["hf://datasets/us/set/data/train.jsonl"] * 2
+    assert [json.loads(line)["source"] for line in online.splitlines()] == [
+        "hf://datasets/us/set/data/train.jsonl"
+    ] * 2
     assert project.run("lm-assets", "inspect", "--json").stdout == online
 
 

@@ -26,9 +26,14 @@ CHATML = "{% for m in messages %}" + TURN.replace("TEXT", "m.content") + "{% end
 TEMPLATES = {
     "no markers": (CHATML, ["é<|im_end|>", "é again<|im_end|>"]),
     "no generation prompt": (CHATML.removesuffix(PROMPT), ["é<|im_end|>", "é again<|im_end|>"]),
-    "eos after the last turn": (CHATML.replace("{% endif %}", "{% else %}</s>{% endif %}"), ["é<|im_end|>", "é again<|im_end|>"]),
+    "eos after the last turn": (
+        CHATML.replace("{% endif %}", "{% else %}</s>{% endif %}"),
+        ["é<|im_end|>", "é again<|im_end|>"],
+    ),
     "thinks only in the last turn": (
-        CHATML.replace("m.content", "('<think></think>' if loop.last and m.role == 'assistant' else '') + m.content"),
+        CHATML.replace(
+            "m.content", "('<think></think>' if loop.last and m.role == 'assistant' else '') + m.content"
+        ),
         ["é<|im_end|>", "<think></think>é again<|im_end|>"],
     ),
     "moves the system message to the last question": (
@@ -43,7 +48,9 @@ TEMPLATES = {
 def examples(project, tmp_path, rows, template=None, adds_bos=False, **data):
     folder = tiny.save(tmp_path / "model", template=template, adds_bos=adds_bos)
     project.write("data/a.jsonl", rows)
-    return AutoTokenizer.from_pretrained(folder), project.recipe(model={"name": str(folder)}, data=data).examples()
+    return AutoTokenizer.from_pretrained(folder), project.recipe(
+        model={"name": str(folder)}, data=data
+    ).examples()
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
@@ -95,13 +102,19 @@ def calling(arguments):
 
 @pytest.mark.parametrize("encode", [dict, json.dumps], ids=["objects", "text"])
 def test_tool_arguments_keep_their_keys_and_types(project, tmp_path, encode):
-    template = CHATML.replace("m.content", "m.tool_calls[0].function.arguments | tojson if m.tool_calls else m.content")
+    template = CHATML.replace(
+        "m.content", "m.tool_calls[0].function.arguments | tojson if m.tool_calls else m.content"
+    )
     tokenizer, found = examples(project, tmp_path, [calling(encode(a)) for a in ARGUMENTS], template)
-    assert [trained_text(tokenizer, example) for example in found] == [[json.dumps(a) + "<|im_end|>"] for a in ARGUMENTS]
+    assert [trained_text(tokenizer, example) for example in found] == [
+        [json.dumps(a) + "<|im_end|>"] for a in ARGUMENTS
+    ]
 
 
 def test_parquet_adds_no_null_arguments(project):
-    pq.write_table(pa.Table.from_pylist([calling(a) for a in ARGUMENTS[:2]]), project.write("data/a.parquet", ""))
+    pq.write_table(
+        pa.Table.from_pylist([calling(a) for a in ARGUMENTS[:2]]), project.write("data/a.parquet", "")
+    )
     assert [trained_text(tiny.tokenizer(), example)[0] for example in project.recipe().examples()] == [
         f'<tool_call>{{"name": "f", "arguments": {json.dumps(a)}}}</tool_call></s>' for a in ARGUMENTS[:2]
     ]
@@ -111,7 +124,11 @@ def test_parquet_adds_no_null_arguments(project):
     ("template", "row", "message"),
     [
         (CHATML, calling({}), "row 1: the chat template leaves out its tool calls"),
-        ("{{ raise_exception('No system role') if messages[0].role == 'system' }}" + CHATML, {"messages": CHAT}, "row 1: .*No system role"),
+        (
+            "{{ raise_exception('No system role') if messages[0].role == 'system' }}" + CHATML,
+            {"messages": CHAT},
+            "row 1: .*No system role",
+        ),
         ("{{ messages[0].content }}", {"messages": CHAT}, "leaves out the assistant's reply"),
         ("{% for %}", {"messages": CHAT}, "chat template refuses it"),
         ("{{ messages.__class__.__mro__ }}", {"messages": CHAT}, "unsafe"),
@@ -126,20 +143,44 @@ ROLES = {"human": "user", "gpt": "assistant"}
 
 
 @pytest.mark.parametrize(
-    "name", ["sharegpt/dummy_conversation.json", "openai_chat/toy_chat_fine_tuning.jsonl", "openai_chat/drone_training.jsonl"]
+    "name",
+    [
+        "sharegpt/dummy_conversation.json",
+        "openai_chat/toy_chat_fine_tuning.jsonl",
+        "openai_chat/drone_training.jsonl",
+    ],
 )
 def test_public_chats_match_apply_chat_template(project, name):
     path = public_data(name)
-    rows = json.loads(path.read_text()) if "sharegpt" in name else list(map(json.loads, path.read_text().splitlines()))
-    data = {"sources": [str(path)], "validation": 0, "max_length": 8192, "template": "chatml" if "drone" in name else None}
+    rows = (
+        json.loads(path.read_text())
+        if "sharegpt" in name
+        else list(map(json.loads, path.read_text().splitlines()))
+    )
+    data = {
+        "sources": [str(path)],
+        "validation": 0,
+        "max_length": 8192,
+        "template": "chatml" if "drone" in name else None,
+    }
     found = project.recipe(model={"name": INSTRUCT}, data=data).examples()
     tokenizer = AutoTokenizer.from_pretrained(INSTRUCT)
     template = project.graph().tokenizing.setup.template
     for row, example in zip(rows, found, strict=True):
-        messages = row.get("messages") or [{"role": ROLES[t["from"]], "content": t["value"]} for t in row["conversations"]]
-        assert example["input_ids"] == tokenizer.apply_chat_template(messages, row.get("tools"), chat_template=template)["input_ids"][:8192]
+        messages = row.get("messages") or [
+            {"role": ROLES[t["from"]], "content": t["value"]} for t in row["conversations"]
+        ]
+        assert (
+            example["input_ids"]
+            == tokenizer.apply_chat_template(messages, row.get("tools"), chat_template=template)["input_ids"][
+                :8192
+            ]
+        )
         replies = [
-            m.get("content") or '<tool_call>{{"name": "{name}", "arguments": {arguments}}}</tool_call>'.format(**m["tool_calls"][0]["function"])
+            m.get("content")
+            or '<tool_call>{{"name": "{name}", "arguments": {arguments}}}</tool_call>'.format(
+                **m["tool_calls"][0]["function"]
+            )
             for m in messages
             if m["role"] == "assistant"
         ]
@@ -153,10 +194,18 @@ def real():
     return tokenizer, Encoder(tokenizer.backend_tokenizer.to_str())
 
 
-@given(texts=st.lists(st.text(st.characters(codec="utf-8") | st.sampled_from(" \n\x04'1"), min_size=1), min_size=1, max_size=12))
+@given(
+    texts=st.lists(
+        st.text(st.characters(codec="utf-8") | st.sampled_from(" \n\x04'1"), min_size=1),
+        min_size=1,
+        max_size=12,
+    )
+)
 def test_fast_backend_gives_the_reference_ids(real, texts):
     tokenizer, encoder = real
-    assert [ids.tolist() for ids in encoder.ids(texts)[0]] == tokenizer(texts, add_special_tokens=False)["input_ids"]
+    assert [ids.tolist() for ids in encoder.ids(texts)[0]] == tokenizer(texts, add_special_tokens=False)[
+        "input_ids"
+    ]
 
 
 def test_fast_backend_takes_all_that_it_can_and_masks_alike(real):
@@ -165,4 +214,6 @@ def test_fast_backend_takes_all_that_it_can_and_masks_alike(real):
     fast, taken = encoder.masked(texts, spans)
     assert taken == encoder.ids(texts)[1] == 1
     encoder.fast = None
-    assert [mask.tolist() for _, mask in fast] == [mask.tolist() for _, mask in encoder.masked(texts, spans)[0]]
+    assert [mask.tolist() for _, mask in fast] == [
+        mask.tolist() for _, mask in encoder.masked(texts, spans)[0]
+    ]

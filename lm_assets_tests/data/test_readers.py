@@ -29,7 +29,14 @@ LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 def records(path, **options):
     with tempfile.TemporaryDirectory() as folder:
-        write_corpus(SourceFile(path, path.name, Source(str(path), **options), "train"), None, 0, Path(folder), print, False)
+        write_corpus(
+            SourceFile(path, path.name, Source(str(path), **options), "train"),
+            None,
+            0,
+            Path(folder),
+            print,
+            False,
+        )
         return [(row, record) for row, _, record in read_records(Path(folder))]
 
 
@@ -77,7 +84,9 @@ SAVED = {
     "a.csv.zst": pa.compress(table(HEADED).encode(), "zstd", asbytes=True),
     "clean.csv": table(HEADED),
     "semicolons.csv": "sep=;\n" + table(HEADED, delimiter=";"),
-    "titled.csv": table([["Questions, and answers", ""], [], ["QUESTION", " Answer"], PAIRS[0], ["", ""], PAIRS[1]]),
+    "titled.csv": table(
+        [["Questions, and answers", ""], [], ["QUESTION", " Answer"], PAIRS[0], ["", ""], PAIRS[1]]
+    ),
     "utf16.tsv": table(HEADED, delimiter="\t").encode("utf-16"),
     "a.xlsx": workbook(Notes=[["Made on Monday"]], Data=[["A title"], [], *HEADED]),
     "a.parquet": arrow(ROWS, pq.ParquetWriter),
@@ -93,7 +102,9 @@ def test_every_way_of_saving_gives_the_same_records(project, name):
     assert [row for row, _ in records(path)] == [1, 2]
 
 
-TEXT = st.text(st.characters(codec="utf-8"), min_size=1, max_size=30).filter(lambda text: text.strip(" \t\x1a").strip())
+TEXT = st.text(st.characters(codec="utf-8"), min_size=1, max_size=30).filter(
+    lambda text: text.strip(" \t\x1a").strip()
+)
 WRITERS = {
     "jsonl": lambda rows: "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode(),
     "json": lambda rows: json.dumps(rows, indent=1, ensure_ascii=False).encode(),
@@ -108,13 +119,17 @@ WRITERS = {
 def test_reading_loses_adds_and_reorders_nothing(kind, pairs):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / f"a.{kind}"
-        path.write_bytes(WRITERS[kind]([{"prompt": prompt, "completion": answer} for prompt, answer in pairs]))
+        path.write_bytes(
+            WRITERS[kind]([{"prompt": prompt, "completion": answer} for prompt, answer in pairs])
+        )
         assert contents(path) == [list(pair) for pair in pairs]
 
 
 def test_json_array_larger_than_the_read_buffer(project):
     texts = [f"{number} " + "é\\" * (number % 700) for number in range(4000)]
-    assert contents(project.write("a.json", json.dumps([{"text": text, "n": 1.5e3} for text in texts]))) == texts
+    assert (
+        contents(project.write("a.json", json.dumps([{"text": text, "n": 1.5e3} for text in texts]))) == texts
+    )
 
 
 @pytest.mark.parametrize(
@@ -130,20 +145,28 @@ def test_markdown_is_one_record(project):
 
 
 def test_unquoted_tables(project):
-    assert contents(project.write("a.tsv", 'prompt\tanswer\n"Hi" he said\t5" nail\n')) == [['"Hi" he said', '5" nail']]
+    assert contents(project.write("a.tsv", 'prompt\tanswer\n"Hi" he said\t5" nail\n')) == [
+        ['"Hi" he said', '5" nail']
+    ]
     assert contents(project.write("a.csv", 'text\none, two\n"three, four"\n')) == ["one, two", "three, four"]
 
 
 def test_cells_read_as_the_sheet_shows_them(project):
     rows = [["question", "answer"], ["When?", datetime.date(2024, 3, 1)], ["Sum?", 0.1 + 0.2], ["None?", 0]]
-    assert [pair[1] for pair in contents(project.write("a.xlsx", workbook(S=rows)))] == ["2024-03-01", "0.3", "0"]
+    assert [pair[1] for pair in contents(project.write("a.xlsx", workbook(S=rows)))] == [
+        "2024-03-01",
+        "0.3",
+        "0",
+    ]
 
 
 def test_options_settle_what_is_ambiguous(project):
     assert contents(project.write("a.csv", table(HEADED).encode("cp1252")), encoding="cp1252") == PAIRS
     assert contents(project.write("a.xlsx", workbook(A=HEADED[:2], B=HEADED)), sheet="b") == PAIRS
     nested = project.write("a.jsonl", [{"q": {"text": "Why?"}, "answers": [{"text": "So."}]}])
-    assert contents(nested, columns=Columns(prompt="q.text", completion="answers.0.text")) == [["Why?", "So."]]
+    assert contents(nested, columns=Columns(prompt="q.text", completion="answers.0.text")) == [
+        ["Why?", "So."]
+    ]
 
 
 @pytest.mark.parametrize(
@@ -178,7 +201,9 @@ def test_bad_input_names_the_place_and_the_cause(project, name, content, message
 @pytest.mark.parametrize("name", ["long.jsonl", "long.json", "long.csv", "long.txt", "bomb.jsonl.zst"])
 def test_input_past_a_limit_is_refused_under_a_memory_cap(project, name):
     with pa.output_stream(project.write(f"data/{name}", "")) as out:
-        out.write({"long.csv": b"text\n", "long.json": b'[{"text": "', "long.jsonl": b'{"text": "'}.get(name, b""))
+        out.write(
+            {"long.csv": b"text\n", "long.json": b'[{"text": "', "long.jsonl": b'{"text": "'}.get(name, b"")
+        )
         for _ in range(300 if "bomb" in name else 40):
             out.write(b'{"text": "again"}\n' * 60_000 if "bomb" in name else b"word " * 200_000)
     project.recipe()
@@ -202,7 +227,9 @@ def test_folders_and_globs_take_each_data_file_once(project):
     project.write("data/saved/cache-1.arrow", SAVED["stream.arrow"])
     project.recipe(data={"sources": ["data", "data/**/*.jsonl"]})
     names = ["data/b.jsonl", "data/saved/data-00000-of-00001.arrow", "data/sub/a.jsonl"]
-    assert [(e["source"], e["row"]) for e in project.examples()] == [(name, row) for name in names for row in (1, 2)]
+    assert [(e["source"], e["row"]) for e in project.examples()] == [
+        (name, row) for name in names for row in (1, 2)
+    ]
 
 
 def test_saved_dataset_with_several_splits_must_name_one(project):

@@ -45,14 +45,20 @@ def test_blocks_keep_the_overflow():
 
 
 @given(
-    files=st.lists(st.lists(st.lists(st.integers(0, 99), min_size=2, max_size=20), min_size=1, max_size=5), min_size=1, max_size=3),
+    files=st.lists(
+        st.lists(st.lists(st.integers(0, 99), min_size=2, max_size=20), min_size=1, max_size=5),
+        min_size=1,
+        max_size=3,
+    ),
     length=st.integers(2, 12),
 )
 def test_packing_loses_adds_and_reorders_nothing(files, length):
     examples = packed(files, length)
     blocks = [[token for segment in example for token in segment] for example in examples]
     documents = [document for file in files for document in file]
-    assert [token for block in blocks for token in block] == [token for document in documents for token in document]
+    assert [token for block in blocks for token in block] == [
+        token for document in documents for token in document
+    ]
     assert all(len(block) == length for block in blocks[:-1])
     cuts = set(np.cumsum([len(segment) for example in examples for segment in example]))
     assert cuts == {*np.cumsum([len(d) for d in documents]), *np.cumsum([len(block) for block in blocks])}
@@ -64,16 +70,28 @@ def test_document_ends_in_the_tokenizers_own_eos_even_where_that_is_0(project):
     (example,) = project.recipe().examples()
     assert example["input_ids"] == [*ids, 0]
     assert all(example["loss_mask"])
-    assert project.recipe(data={"bos": "always", "separator": "<|im_end|>"}).examples()[0]["input_ids"] == [1, *ids, 3]
+    assert project.recipe(data={"bos": "always", "separator": "<|im_end|>"}).examples()[0]["input_ids"] == [
+        1,
+        *ids,
+        3,
+    ]
 
 
 def test_overlong_conversations_follow_the_policy(project):
-    rows = [{"prompt": "a", "completion": "b"}, {"prompt": "a", "completion": PROSE[0]}, {"prompt": PROSE[0], "completion": "b"}]
+    rows = [
+        {"prompt": "a", "completion": "b"},
+        {"prompt": "a", "completion": PROSE[0]},
+        {"prompt": PROSE[0], "completion": "b"},
+    ]
     project.write("data/a.jsonl", rows)
     found = project.recipe(data={"max_length": 32}).examples()
     metrics = project.manifest("training_set")["metrics"]
     assert [(e["row"], len(e["input_ids"]) == 32) for e in found] == [(1, False), (2, True)]
-    assert (metrics["train_examples"], metrics["rows_truncated"], metrics["rows_removed"]["no_target"]) == (2, 1, 1)
+    assert (metrics["train_examples"], metrics["rows_truncated"], metrics["rows_removed"]["no_target"]) == (
+        2,
+        1,
+        1,
+    )
     assert metrics["trained_tokens"] == sum(sum(e["loss_mask"]) for e in found)
     assert [e["row"] for e in project.recipe(data={"max_length": 32, "overlong": "drop"}).removed()] == [2, 3]
     with pytest.raises(UserError, match=r"a\.jsonl, row 2: has \d+ tokens"):
@@ -97,24 +115,38 @@ def test_validation_file_is_not_trained_on_and_its_copies_are_noticed(project):
     project.write("data/held.jsonl", ORDERS[4:7])
     data = {"validation": ["data/held.jsonl"]}
     metrics = project.recipe(data=data).build(asset="training_set").metrics
-    assert [metrics[key] for key in ("train_rows", "validation_rows", "validation_overlap", "duplicates_kept")] == [6, 3, 1, 1]
+    assert [
+        metrics[key] for key in ("train_rows", "validation_rows", "validation_overlap", "duplicates_kept")
+    ] == [6, 3, 1, 1]
     removed = project.recipe(data=data | {"deduplicate": "exact"}).removed()
-    assert [(entry["source"], entry["row"]) for entry in removed] == [("data/a.jsonl", 5), ("data/a.jsonl", 6)]
+    assert [(entry["source"], entry["row"]) for entry in removed] == [
+        ("data/a.jsonl", 5),
+        ("data/a.jsonl", 6),
+    ]
 
 
 def test_near_duplicates_are_removed_across_files(project):
     project.write("data/a.jsonl", [{"text": text} for text in PROSE])
     half = " ".join(PROSE[1].split()[:30] + PROSE[2].split()[:30])
-    project.write("data/b.jsonl", [{"text": PROSE[0].upper().replace("W0X59", "other") + "!"}, {"text": half}])
+    project.write(
+        "data/b.jsonl", [{"text": PROSE[0].upper().replace("W0X59", "other") + "!"}, {"text": half}]
+    )
     assert project.recipe(data={"deduplicate": "exact"}).removed() == []
-    assert [(e["row"], e["reason"]) for e in project.recipe(data={"deduplicate": "near"}).removed()] == [(1, "nearly repeats another record")]
+    assert [(e["row"], e["reason"]) for e in project.recipe(data={"deduplicate": "near"}).removed()] == [
+        (1, "nearly repeats another record")
+    ]
 
 
 def test_rows_that_overlap_an_evaluation_set_are_removed(project):
     words = PROSE[0].split()
     rows = [{"text": "Intro: " + ", ".join(words[5:18])}, {"text": " ".join(words[5:17])}]
-    project.write("data/a.jsonl", [*rows, {"prompt": "two plus TWO", "completion": "x"}, {"prompt": "Sure?", "completion": "Yes"}])
-    project.write("test.jsonl", [{"question": PROSE[0], "answer": "Yes"}, {"question": "Two plus two?", "answer": "4"}])
+    project.write(
+        "data/a.jsonl",
+        [*rows, {"prompt": "two plus TWO", "completion": "x"}, {"prompt": "Sure?", "completion": "Yes"}],
+    )
+    project.write(
+        "test.jsonl", [{"question": PROSE[0], "answer": "Yes"}, {"question": "Two plus two?", "answer": "4"}]
+    )
     project.recipe(data={"exclude": ["test.jsonl"]})
     assert [entry["row"] for entry in project.removed()] == [1, 3]
     assert [(e["source"], e["row"]) for e in project.examples()] == [("data/a.jsonl", 2), ("data/a.jsonl", 4)]
@@ -133,7 +165,10 @@ def test_weights_repeat_or_sample_their_own_source_in_training_only(project):
     held_out = [e for e in project.recipe(data={"validation": 0.1}).examples() if e["split"] == "validation"]
     found = project.recipe(data={"sources": sources, "validation": 0.1}).examples()
     index = project.build(asset="training_set")
-    a, b = ([len(e["input_ids"]) for e in found if e["split"] == "train" and e["source"] == s["path"]] for s in sources)
+    a, b = (
+        [len(e["input_ids"]) for e in found if e["split"] == "train" and e["source"] == s["path"]]
+        for s in sources
+    )
     assert tokens_per_source(project.graph(), index) == {"data/a.jsonl": 3 * sum(a), "data/b.jsonl": sum(b)}
     assert index.metrics["train_examples"] == 3 * len(a) + len(b)
     assert index.metrics["validation_examples"] == len(held_out)
@@ -145,7 +180,10 @@ def test_bad_rows_stop_their_own_file_unless_allowed(project):
     project.write("data/good.jsonl", ORDERS[9:20])
     with pytest.raises(UserError, match=r"data/bad\.jsonl, row 10: .*\n.*allow_bad_rows"):
         project.recipe().examples()
-    assert [name for name in project.to_build() if "[" in name] == ["raw_corpus[data/bad.jsonl]", "packed_shards[data/bad.jsonl]"]
+    assert [name for name in project.to_build() if "[" in name] == [
+        "raw_corpus[data/bad.jsonl]",
+        "packed_shards[data/bad.jsonl]",
+    ]
     with pytest.raises(UserError, match="1 of 10 rows are bad"):
         project.recipe(data={"allow_bad_rows": 0.05}).examples()
     assert len(project.recipe(data={"allow_bad_rows": 0.1}).examples()) == 20

@@ -28,7 +28,9 @@ def activations(project, layer, only_targets=False):
 
 
 def factor(result, layer, which="A"):
-    return load_file(result.path / "adapter_model.safetensors")[f"base_model.model.{layer}.lora_{which}.weight"]
+    return load_file(result.path / "adapter_model.safetensors")[
+        f"base_model.model.{layer}.lora_{which}.weight"
+    ]
 
 
 def adapter_config(result):
@@ -91,7 +93,12 @@ def test_pass_stops_at_its_token_budget_or_on_convergence(project):
 def test_ranks_follow_the_metric(metric, expected):
     variances = {"a": ([100, 40, 30, 1], 1000), "b": ([35, 16, 15, 0.1], 70)}
     spectra = [
-        {"layers": [name], "tokens": 101, "total_variance": total, "singular_values": [(100 * v) ** 0.5 for v in own]}
+        {
+            "layers": [name],
+            "tokens": 101,
+            "total_variance": total,
+            "singular_values": [(100 * v) ** 0.5 for v in own],
+        }
         for name, (own, total) in variances.items()
     ]
     assert tuple(allocate(spectra, Adapter(rank=2, eva=Eva(metric=metric))).values()) == expected
@@ -102,7 +109,9 @@ def test_rank_rho_and_metric_reuse_the_pass_while_it_holds_enough(project):
     assert sum(ranks.values()) == 14 * 4
     assert len(set(ranks.values())) > 1
     assert max(ranks.values()) <= 8
-    uniform = project.recipe(adapter={"rank": 32, "eva": {"rho": 1, "metric": "max"}}).build().metrics["ranks"]
+    uniform = (
+        project.recipe(adapter={"rank": 32, "eva": {"rho": 1, "metric": "max"}}).build().metrics["ranks"]
+    )
     assert project.built == ["lora_adapter"]
     assert set(uniform.values()) == {32}
     assert "svd_checkpoint" in project.recipe(adapter={"rank": 128}).to_build()
@@ -119,7 +128,9 @@ def test_memory_budget_changes_nothing_but_the_number_of_passes(project):
 
 
 def test_statistics_fit_the_default_budget_at_7b_widths():
-    sizes = {f"{layer}.{i}": 4 * width**2 for layer in range(32) for i, width in enumerate([4096] * 3 + [11008])}
+    sizes = {
+        f"{layer}.{i}": 4 * width**2 for layer in range(32) for i, width in enumerate([4096] * 3 + [11008])
+    }
     rounds = within_budget(sizes, Eva().memory_gb)
     assert [name for names in rounds for name in names] == list(sizes)
     assert max(sum(sizes[name] for name in names) for names in rounds) <= 4e9
@@ -129,10 +140,14 @@ def test_statistics_fit_the_default_budget_at_7b_widths():
 @pytest.mark.parametrize("option", ["whiten", "scale_by_singular_values"])
 def test_shaping_does_not_compound_over_layers_that_share_an_input(project, option):
     result = project.recipe().build(asset="svd_checkpoint")
-    values = torch.tensor(next(e for e in read_spectra(result.path) if Q in e["layers"])["singular_values"][:4])
+    values = torch.tensor(
+        next(e for e in read_spectra(result.path) if Q in e["layers"])["singular_values"][:4]
+    )
     rows = eva_components.from_pass(result.path, Adapter(rank=4, eva=Eva(rho=1, **{option: True})))
     for layer in (Q, K):
-        torch.testing.assert_close(rows[layer].norm(dim=1), values**-0.5 if option == "whiten" else values / values[0])
+        torch.testing.assert_close(
+            rows[layer].norm(dim=1), values**-0.5 if option == "whiten" else values / values[0]
+        )
 
 
 def test_eva_copies_components_and_leaves_the_output_unchanged(project):
@@ -142,31 +157,41 @@ def test_eva_copies_components_and_leaves_the_output_unchanged(project):
     assert set(result.metrics["ranks"].values()) == {4}
     assert result.metrics["val_loss"] == pytest.approx(result.metrics["base_val_loss"], abs=1e-6)
 
-    partial = project.recipe(adapter={"rank": 4, "eva": {"rho": 1, "init_components": 2}}, train=BARELY).build()
+    partial = project.recipe(
+        adapter={"rank": 4, "eva": {"rho": 1, "init_components": 2}}, train=BARELY
+    ).build()
     torch.testing.assert_close(factor(partial, K)[:2], stored[Q][:2])
     assert not torch.allclose(factor(partial, K)[2:], stored[Q][2:4], atol=0.01)
 
 
 def test_redistribution_alone_keeps_the_chosen_initialisation(project):
     eva = project.recipe(adapter={"rank": 4}, train=BARELY).build()
-    alone = project.recipe(adapter={"rank": 4, "init": "gaussian", "eva": {"redistribute": True}}, train=BARELY).build()
+    alone = project.recipe(
+        adapter={"rank": 4, "init": "gaussian", "eva": {"redistribute": True}}, train=BARELY
+    ).build()
     assert alone.metrics["ranks"] == eva.metrics["ranks"]
     assert not torch.allclose(factor(alone, Q), factor(eva, Q), atol=0.01)
 
 
 @pytest.mark.parametrize("scaling", ["proportional", "constant"])
 def test_alpha_scalings(project, scaling):
-    result = project.recipe(adapter={"rank": 4, "alpha": 8, "eva": {"alpha_scaling": scaling}}, train=BARELY).build()
+    result = project.recipe(
+        adapter={"rank": 4, "alpha": 8, "eva": {"alpha_scaling": scaling}}, train=BARELY
+    ).build()
     config = adapter_config(result)
     for layer, rank in result.metrics["ranks"].items():
         if rank:
-            assert config["alpha_pattern"].get(layer, config["lora_alpha"]) == (8 if scaling == "constant" else 2 * rank)
+            assert config["alpha_pattern"].get(layer, config["lora_alpha"]) == (
+                8 if scaling == "constant" else 2 * rank
+            )
 
 
 def test_svd_file_is_exported_and_imported_and_may_lack_layers(project):
     first = project.recipe(adapter={"rank": 4}).build()
     exported = torch.load(first.path / "eva_svd.bin", weights_only=True)
-    assert {name: len(rows) for name, rows in exported.items()} == {n: r for n, r in first.metrics["ranks"].items() if r}
+    assert {name: len(rows) for name, rows in exported.items()} == {
+        n: r for n, r in first.metrics["ranks"].items() if r
+    }
     assert exported[DOWN].shape[1] == 128
     assert exported[DOWN].dtype == torch.float32
 
@@ -182,6 +207,15 @@ def test_svd_file_is_exported_and_imported_and_may_lack_layers(project):
 
 
 def test_targets_leave_out_the_head_and_what_is_ignored(project):
-    targets = adapter_config(project.recipe(adapter={"ignore": ["mlp.down_proj"], "eva": {"rho": 1}}).build())["target_modules"]
-    assert {name.rpartition(".")[2] for name in targets} == {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj"}
+    targets = adapter_config(
+        project.recipe(adapter={"ignore": ["mlp.down_proj"], "eva": {"rho": 1}}).build()
+    )["target_modules"]
+    assert {name.rpartition(".")[2] for name in targets} == {
+        "q_proj",
+        "k_proj",
+        "v_proj",
+        "o_proj",
+        "gate_proj",
+        "up_proj",
+    }
     assert "svd_checkpoint" in project.recipe(adapter={"targets": ["q_proj"]}).to_build()

@@ -10,19 +10,25 @@ from lm_assets.data.index import Segment
 from lm_assets.models import attention
 from lm_assets.models.batches import lay_out
 from lm_assets.models.fused_lora import fuse_lora
+from lm_assets.models.fused_norm import fuse_norms
 from lm_assets.models.network import Network
 from lm_assets.training.loop import add_gradients
 from lm_assets.training.ranks import Ranks
 from lm_assets_tests import tiny
 
 CPU = torch.device("cpu")
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
+DEVICES = [
+    "cpu",
+    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")),
+]
 
 
 def segments(*shapes):
     """From (length, targets) pairs."""
     chance = np.random.RandomState(1)
-    return [Segment(chance.randint(0, tiny.VOCABULARY, n), np.arange(n) >= n - targets) for n, targets in shapes]
+    return [
+        Segment(chance.randint(0, tiny.VOCABULARY, n), np.arange(n) >= n - targets) for n, targets in shapes
+    ]
 
 
 def padded_loss(model, examples):
@@ -53,8 +59,11 @@ def test_step_equals_a_plain_padded_step(kind, adapted, device):
     if adapted:
         for copy in (plain, model):
             torch.manual_seed(1)
-            get_peft_model(copy, LoraConfig(r=4, lora_alpha=8, target_modules="all-linear", init_lora_weights=False))
+            get_peft_model(
+                copy, LoraConfig(r=4, lora_alpha=8, target_modules="all-linear", init_lora_weights=False)
+            )
         fuse_lora(model)
+        fuse_norms(model)
     examples = segments((23, 9), (5, 1), (120, 110), (40, 40), (170, 160), (64, 30))
 
     loss, tokens, _ = add_gradients(network, examples, Ranks(torch.device(device)), 0)
@@ -69,10 +78,14 @@ def test_step_equals_a_plain_padded_step(kind, adapted, device):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_bf16_step_is_close_to_fp32(device):
-    plain = tiny.model("llama").to(device)
-    examples = segments((23, 9), (40, 40), (64, 30))
-    loss = add_gradients(Network(deepcopy(plain), "bf16", 256, None), examples, Ranks(torch.device(device)), 0)[0]
-    assert loss == pytest.approx(padded_loss(plain, examples).item(), rel=0.01)
+    plain = tiny.model("llama", max_position_embeddings=1024).to(device)
+    model, examples = deepcopy(plain), segments((23, 9), (70, 40), (200, 30), (600, 50))
+    loss = add_gradients(Network(model, "bf16", 1024, None), examples, Ranks(torch.device(device)), 0)[0]
+    expected = padded_loss(plain, examples)
+    expected.backward()
+    assert loss == pytest.approx(expected.item(), rel=0.001)
+    for ours, exact in zip(model.parameters(), plain.parameters(), strict=True):
+        assert (ours.grad - exact.grad).norm() < 0.05 * exact.grad.norm()
 
 
 def test_micro_batches_are_weighed_by_their_targets():
@@ -132,7 +145,9 @@ def test_head_sees_only_target_positions_in_chunks():
 def test_gpu_kernel_is_given_each_example_boundary(monkeypatch):
     calls = []
     monkeypatch.setattr(attention, "_has_flash", lambda: False)
-    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", lambda *args, **options: calls.append((args, options)))
+    monkeypatch.setattr(
+        "torch.nn.attention.varlen.varlen_attn", lambda *args, **options: calls.append((args, options))
+    )
     boundaries = lay_out(segments((3, 1), (20, 1)), True, CPU).inputs["boundaries"]
     attention._variable_length([torch.zeros(32, 2, 8)] * 3, boundaries, attention.Options(0.5, 6, None, 0.0))
     ((args, options),) = calls

@@ -12,14 +12,18 @@ IDS = torch.tensor([[5, 9, 200, 31, 7]])
 
 @pytest.fixture
 def model(llama):
-    return random_model(llama, tiny.CONFIGS["llama"] | {"model_type": "shared_llama", "shared_alpha": 64}, tiny.tokenizer(), 0).eval()
+    return random_model(
+        llama, tiny.CONFIGS["llama"] | {"model_type": "shared_llama", "shared_alpha": 64}, tiny.tokenizer(), 0
+    ).eval()
 
 
 @pytest.mark.parametrize(("kind", "parameters"), [("shared_llama", 329_189_376), ("llama", 1_235_814_400)])
 def test_preset_has_the_published_size(project, kind, parameters):
     project.recipe(extends="shared_llama", model={"config": {"model_type": kind, "vocab_size": 128_256}})
     with torch.device("meta"):
-        full = random_model(project.model, load_recipe(project.path, "default").model.config, tiny.tokenizer(), 0)
+        full = random_model(
+            project.model, load_recipe(project.path, "default").model.config, tiny.tokenizer(), 0
+        )
     assert sum(parameter.numel() for parameter in full.parameters()) == parameters
 
 
@@ -39,7 +43,10 @@ def test_projection_is_the_shared_matrix_plus_its_own_low_rank_term(model):
 
 def test_saves_each_matrix_once_and_reloads(model, tmp_path):
     model.save_pretrained(tmp_path)
-    assert sum(tensor.numel() for tensor in load_file(tmp_path / "model.safetensors").values()) == model.num_parameters()
+    assert (
+        sum(tensor.numel() for tensor in load_file(tmp_path / "model.safetensors").values())
+        == model.num_parameters()
+    )
     assert torch.equal(AutoModelForCausalLM.from_pretrained(tmp_path)(IDS).logits, model(IDS).logits)
 
 

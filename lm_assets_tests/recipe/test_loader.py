@@ -42,7 +42,9 @@ def test_fault_names_the_file_the_key_and_the_fix(project, text, message):
 
 
 def test_spellings_give_the_same_recipe(project):
-    clean = load(project, LEAST + "train: {learning_rate: 0.0005, warmup: 0.1}\nadapter: {init: pissa, targets: [q]}")
+    clean = load(
+        project, LEAST + "train: {learning_rate: 0.0005, warmup: 0.1}\nadapter: {init: pissa, targets: [q]}"
+    )
     typed = LEAST + "Train:\r\n  learning-rate: 5e-4\r\n  warmup: 10%\r\nadapter: {init: PiSSA, targets: q}"
     assert load(project, typed.encode("utf-8-sig")) == clean
 
@@ -50,7 +52,12 @@ def test_spellings_give_the_same_recipe(project):
 def test_extends_merges_sections_and_replaces_the_budget(project):
     project.write("recipes/base.yaml", "extends: okapi\n" + LEAST + "train: {seed: 3}")
     recipe = load(project, "extends: base\ntrain: {steps: 5}")
-    assert (recipe.train.steps, recipe.train.epochs, recipe.train.seed, recipe.train.warmup) == (5, None, 3, 300)
+    assert (recipe.train.steps, recipe.train.epochs, recipe.train.seed, recipe.train.warmup) == (
+        5,
+        None,
+        3,
+        300,
+    )
     assert (recipe.adapter, recipe.model.name, recipe.data.train_on) == (None, "m", "all")
 
 
@@ -60,7 +67,11 @@ def test_recipes_cannot_start_from_each_other(project):
         project.graph("a")
 
 
-@pytest.mark.parametrize("path", [*PRESETS.glob("*.yaml"), *EXAMPLES.glob("*.yaml"), BUILT_IN_DEFAULT], ids=lambda p: f"{p.parent.name}/{p.stem}")
+@pytest.mark.parametrize(
+    "path",
+    [*PRESETS.glob("*.yaml"), *EXAMPLES.glob("*.yaml"), BUILT_IN_DEFAULT],
+    ids=lambda p: f"{p.parent.name}/{p.stem}",
+)
 def test_editor_schema_accepts_what_we_ship(path):
     jsonschema.validate(YAML(typ="safe", pure=True).load(path), json.loads(json.dumps(json_schema())))
 

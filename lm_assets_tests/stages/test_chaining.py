@@ -13,7 +13,11 @@ def after(parent):
 
 
 def test_pretrain_continue_then_adapt(project):
-    scratch = {"init": "random", "config": tiny.CONFIGS["llama"] | {"model_type": "shared_llama"}, "add_tokens": ["GO |"]}
+    scratch = {
+        "init": "random",
+        "config": tiny.CONFIGS["llama"] | {"model_type": "shared_llama"},
+        "add_tokens": ["GO |"],
+    }
     project.recipe("first", model=scratch, adapter=None)
     project.recipe("second", model=after("first"), adapter=None)
     project.recipe(model=after("second"))
@@ -44,4 +48,6 @@ def test_merged_model_scores_as_the_adapter_did(project, tmp_path):
         requests[name] = {"folder": folder, "base": None, "quantized": False, "examples": held_out}
         assert json.loads((folder / "config.json").read_text())["tie_word_embeddings"] == (name != "head")
     for name, scores in reload_plainly(tmp_path, requests).items():
-        assert scores["loss"] == pytest.approx(project.manifest("lora_adapter", name)["metrics"]["val_loss"], abs=1e-4), name
+        assert scores["loss"] == pytest.approx(
+            project.manifest("lora_adapter", name)["metrics"]["val_loss"], abs=1e-4
+        ), name

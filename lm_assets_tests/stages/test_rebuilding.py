@@ -33,16 +33,28 @@ def rebuilds(project):
 
 def test_plan_builds_nothing(project):
     assert len(project.recipe().to_build()) == 6
-    assert sorted(path.name for path in project.path.iterdir()) == ["dagster.yaml", "recipes", "workspace.yaml"]
+    assert sorted(path.name for path in project.path.iterdir()) == [
+        "dagster.yaml",
+        "recipes",
+        "workspace.yaml",
+    ]
 
 
 def test_touch_rename_and_settings_that_cannot_change_the_result_rebuild_nothing(built):
     (built.path / "data/a.jsonl").touch()
     (built.path / "data/b.jsonl").rename(built.path / "data/z.jsonl")
-    built.recipe(train={"checkpoint_every": 3, "processes": 2, "seed": 0}, tracking={"trackers": ["wandb"]}, adapter={"alpha": 16.0})
+    built.recipe(
+        train={"checkpoint_every": 3, "processes": 2, "seed": 0},
+        tracking={"trackers": ["wandb"]},
+        adapter={"alpha": 16.0},
+    )
     assert rebuilds(built) == {}
     assert built.recipe("twin").to_build("twin") == {}
-    assert {example["source"] for example in built.examples()} == {"data/a.jsonl", "data/c.jsonl", "data/z.jsonl"}
+    assert {example["source"] for example in built.examples()} == {
+        "data/a.jsonl",
+        "data/c.jsonl",
+        "data/z.jsonl",
+    }
 
 
 def test_edit_rebuilds_one_file_even_with_its_size_and_date_restored(built):
@@ -69,7 +81,9 @@ def test_deleted_file_leaves_training(built):
     assert sorted(reasons) == DOWNSTREAM
     assert reasons["training_set"] == "data/c.jsonl was removed"
     assert len(built.examples()) == 20
-    assert built.manifest("lora_adapter")["metrics"]["tokens"] == sum(len(e["input_ids"]) for e in built.examples())
+    assert built.manifest("lora_adapter")["metrics"]["tokens"] == sum(
+        len(e["input_ids"]) for e in built.examples()
+    )
 
 
 def test_vocabulary_and_template_are_in_the_fingerprint(project, tmp_path):
@@ -122,7 +136,9 @@ def test_two_builds_at_once_make_each_result_once(project):
 def test_file_that_changes_while_it_is_read_is_not_stored(project, monkeypatch):
     project.write("data/a.jsonl", ORDERS[:2])
     real = raw_corpus.write_corpus
-    monkeypatch.setattr(raw_corpus, "write_corpus", lambda *args: project.write("data/a.jsonl", ORDERS[:3]) and real(*args))
+    monkeypatch.setattr(
+        raw_corpus, "write_corpus", lambda *args: project.write("data/a.jsonl", ORDERS[:3]) and real(*args)
+    )
     with pytest.raises(UserError, match="changed while it was being read"):
         project.recipe().examples()
     assert not (project.path / ".lm_assets/results").exists()

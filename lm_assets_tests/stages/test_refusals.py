@@ -18,9 +18,15 @@ from lm_assets.stages import trained
         ({"model": {"name": "recipes"}}, "has no weights"),
         ({"model": {"init": "random", "config": {"hiden_size": 8}}}, "did you mean `hidden_size`"),
         ({"model": {"init": "random", "config": {"model_type": "lama"}}}, "did you mean `llama`"),
-        ({"model": {"init": "random", "config": {"hidden_size": 63}}}, "model.config: does not describe a model"),
+        (
+            {"model": {"init": "random", "config": {"hidden_size": 63}}},
+            "model.config: does not describe a model",
+        ),
         ({"data": {"sources": ["absent/*.jsonl"]}}, "matches no data file"),
-        ({"data": {"sources": [{"path": "bundled:orders.jsonl", "sheet": "A"}]}}, "`sheet` applies only to xlsx"),
+        (
+            {"data": {"sources": [{"path": "bundled:orders.jsonl", "sheet": "A"}]}},
+            "`sheet` applies only to xlsx",
+        ),
         ({"data": {"format": "metamath"}}, "did you mean `metamathqa`"),
         ({"data": {"validation": 400}}, "there are only 400"),
         ({"train": {"steps": None, "tokens": 10}}, "less than one step"),
@@ -50,7 +56,9 @@ class RefusingHub(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
 
-@pytest.mark.parametrize(("name", "message"), [("us/gated", "accept its terms"), ("us/absent", "check the name")])
+@pytest.mark.parametrize(
+    ("name", "message"), [("us/gated", "accept its terms"), ("us/absent", "check the name")]
+)
 def test_gated_or_missing_model(project, monkeypatch, tmp_path, name, message):
     with ThreadingHTTPServer(("127.0.0.1", 0), RefusingHub) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()

@@ -23,7 +23,13 @@ CASES = {
         "model": {"config": SMALL | {"model_type": "gemma", "head_dim": 16}},
         "data": {"sources": ["bundled:compounds.jsonl"], "max_length": 128},
     },
-    "shared_llama": {"extends": "shared_llama", "model": {"config": SMALL}, "data": TEXT, "train": {"warmup": 2}, **QUIET},
+    "shared_llama": {
+        "extends": "shared_llama",
+        "model": {"config": SMALL},
+        "data": TEXT,
+        "train": {"warmup": 2},
+        **QUIET,
+    },
     "default": {"adapter": {"init": "default", "dropout": 0.1}, "train": {"gradient_checkpointing": True}},
     "gaussian": {"adapter": {"init": "gaussian", "targets": ["q_proj", "mlp.up_proj"]}},
     "olora": {"adapter": {"init": "olora"}},
@@ -39,7 +45,10 @@ CASES = {
     "also_train": {"adapter": {"also_train": ["lm_head", "model.norm"]}},
     "added_tokens": {"model": {"add_tokens": ["latte |", "GO |"]}},
     "adamw_8bit": {"adapter": {"rank": 64, "init": "default"}, "train": {"optimizer": "adamw_8bit"}},
-    "galore": {"adapter": None, "train": {"optimizer": "galore", "galore": {"rank": 8, "update_gap": 4, "scale": 1}}},
+    "galore": {
+        "adapter": None,
+        "train": {"optimizer": "galore", "galore": {"rank": 8, "update_gap": 4, "scale": 1}},
+    },
     "keep_best": {"adapter": None, "train": {"validate_every": 2, "keep_best": True, "learning_rate": 0.02}},
     "gpt2": {"adapter": {"init": "pissa"}},
     "gpt2_eva": {},
@@ -86,7 +95,12 @@ def runs(tmp_path_factory, llama):
                 stopped.build()
             entry["resumed"] = stopped.build()
         quantized = changes.get("model") == FOUR_BIT
-        requests[case] = {"folder": entry["whole"].path, "base": model, "quantized": quantized, "examples": held_out}
+        requests[case] = {
+            "folder": entry["whole"].path,
+            "base": model,
+            "quantized": quantized,
+            "examples": held_out,
+        }
     for case, scores in reload_plainly(folder, requests).items():
         found[case]["reloaded"] = scores
     return found

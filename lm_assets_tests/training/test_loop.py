@@ -50,7 +50,11 @@ def test_each_epoch_has_every_example_once_in_an_order_of_its_own():
 
 def test_geitje_plans_the_published_steps_on_eight_devices(project, tmp_path):
     model = tiny.save(tmp_path / "mistral", "mistral", max_position_embeddings=32768)
-    recipe = {"extends": "geitje", "model": {"name": str(model)}, "data": {"sources": ["bundled:forecasts.jsonl"]}}
+    recipe = {
+        "extends": "geitje",
+        "model": {"name": str(model)},
+        "data": {"sources": ["bundled:forecasts.jsonl"]},
+    }
     project.write("recipes/default.yaml", json.dumps(recipe | {"train": {"processes": 8}}))
     assert "9,536 steps with 953 of warmup" in project.to_build()["trained_model"]
     train = project.graph().recipe.train
@@ -74,14 +78,28 @@ def test_schedules(schedule, floor, expected):
 
 def test_training_equals_a_hand_written_loop(project, in_process):
     project.write("data/a.jsonl", ORDERS[:6])
-    train = {"steps": 3, "batch_size": 6, "schedule": "constant", "warmup": 0, "weight_decay": 0.1, "micro_batch_tokens": 90}
+    train = {
+        "steps": 3,
+        "batch_size": 6,
+        "schedule": "constant",
+        "warmup": 0,
+        "weight_decay": 0.1,
+        "micro_batch_tokens": 90,
+    }
     result = project.recipe(adapter=None, train=train).build()
     model, expected = tiny.model("llama"), []
-    groups = [{"params": [p for p in model.parameters() if p.ndim == n], "weight_decay": 0.1 * (n - 1)} for n in (1, 2)]
+    groups = [
+        {"params": [p for p in model.parameters() if p.ndim == n], "weight_decay": 0.1 * (n - 1)}
+        for n in (1, 2)
+    ]
     optimizer = torch.optim.AdamW(groups, lr=0.005)
-    rows = [(torch.tensor([e["input_ids"]]), torch.tensor([e["loss_mask"]]).bool()) for e in project.examples()]
+    rows = [
+        (torch.tensor([e["input_ids"]]), torch.tensor([e["loss_mask"]]).bool()) for e in project.examples()
+    ]
     for _ in range(3):
-        loss = sum(model(ids, labels=ids.where(on, -100)).loss * on.sum() for ids, on in rows) / sum(on.sum() for _, on in rows)
+        loss = sum(model(ids, labels=ids.where(on, -100)).loss * on.sum() for ids, on in rows) / sum(
+            on.sum() for _, on in rows
+        )
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -124,7 +142,9 @@ def test_checkpoint_retention(project, in_process, keep, left):
 
 def test_non_finite_loss_is_never_applied(project, in_process, monkeypatch):
     real, updates = loop.summed_loss, []
-    monkeypatch.setattr(loop, "summed_loss", lambda *args: real(*args) * (math.nan if len(updates) == 2 else 1))
+    monkeypatch.setattr(
+        loop, "summed_loss", lambda *args: real(*args) * (math.nan if len(updates) == 2 else 1)
+    )
     real_rate = loop.learning_rate
     monkeypatch.setattr(loop, "learning_rate", lambda *args: updates.append(args[1]) or real_rate(*args))
     with pytest.raises(UserError, match="Step 3 has a loss of nan"):
@@ -137,7 +157,9 @@ def test_model_with_broken_weights_stops_with_a_message(project, in_process, tmp
     broken = tiny.save(tmp_path / "broken")
     weights = load_file(broken / "model.safetensors")
     weights["model.norm.weight"] = torch.full((64,), math.nan)
-    save_file({key: value.clone() for key, value in weights.items()}, broken / "model.safetensors", {"format": "pt"})
+    save_file(
+        {key: value.clone() for key, value in weights.items()}, broken / "model.safetensors", {"format": "pt"}
+    )
     with pytest.raises(UserError, match="Step 1 has a loss of nan"):
         project.recipe(model={"name": str(broken)}, adapter=PLAIN).build()
 
@@ -151,12 +173,16 @@ def test_early_stopping_returns_the_best_weights(project, in_process):
     assert result.metrics["steps"] == step + 4 < 60
     assert result.metrics["val_loss"] == lowest
     assert result.metrics["val_perplexity"] == pytest.approx(math.exp(lowest))
-    project.recipe("next", model={"name": None, "recipe": "default"}, adapter=None, data=data, train={"steps": 1})
+    project.recipe(
+        "next", model={"name": None, "recipe": "default"}, adapter=None, data=data, train={"steps": 1}
+    )
     assert project.build("next").metrics["base_val_loss"] == pytest.approx(lowest, abs=1e-5)
 
 
 def test_bf16_keeps_fp32_master_weights(project, in_process):
-    result = project.recipe(adapter=None, train={"steps": 20, "learning_rate": 1e-4, "precision": "bf16"}).build()
+    result = project.recipe(
+        adapter=None, train={"steps": 20, "learning_rate": 1e-4, "precision": "bf16"}
+    ).build()
     weights = load_file(result.path / "model.safetensors")
     assert {weight.dtype for weight in weights.values()} == {torch.float32}
     assert all((weight != 1).all() for name, weight in weights.items() if "norm" in name)
@@ -164,8 +190,14 @@ def test_bf16_keeps_fp32_master_weights(project, in_process):
 
 @pytest.mark.parametrize(
     "changes",
-    [{}, {"adapter": {"type": "dora"}}, {"adapter": {"type": "adalora"}}, {"model": {"add_tokens": ["GO |"]}},
-     {"adapter": {"also_train": ["norm", "lm_head"], "dropout": 0.1}}, {"model": {"quantize": "4bit"}, "adapter": {"init": "loftq"}}],
+    [
+        {},
+        {"adapter": {"type": "dora"}},
+        {"adapter": {"type": "adalora"}},
+        {"model": {"add_tokens": ["GO |"]}},
+        {"adapter": {"also_train": ["norm", "lm_head"], "dropout": 0.1}},
+        {"model": {"quantize": "4bit"}, "adapter": {"init": "loftq"}},
+    ],
     ids=str,
 )
 @pytest.mark.filterwarnings("ignore")
@@ -179,9 +211,13 @@ def test_loftq_starts_nearer_the_unquantized_model(project, in_process):
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
     adapter = {"init": "loftq", "rank": 8, "alpha": 32}
-    result = project.recipe(model={"quantize": "4bit"}, adapter=adapter, train={"steps": 1, "learning_rate": 1e-12}).build()
+    result = project.recipe(
+        model={"quantize": "4bit"}, adapter=adapter, train={"steps": 1, "learning_rate": 1e-12}
+    ).build()
     name, saved = "model.layers.0.mlp.up_proj", load_file(result.path / "adapter_model.safetensors")
     exact = load_file(project.model / "model.safetensors")[f"{name}.weight"]
     lost = exact - dequantize_4bit(*quantize_4bit(exact, quant_type="nf4"))
-    update = 4 * saved[f"base_model.model.{name}.lora_B.weight"] @ saved[f"base_model.model.{name}.lora_A.weight"]
+    update = (
+        4 * saved[f"base_model.model.{name}.lora_B.weight"] @ saved[f"base_model.model.{name}.lora_A.weight"]
+    )
     assert (lost - update).norm() == pytest.approx(torch.linalg.svdvals(lost)[8:].norm(), rel=1e-3)

@@ -25,7 +25,11 @@ def wandb_records(path):
 
 
 def test_resumed_run_continues_in_both_trackers(project, in_process, monkeypatch):
-    project.recipe(adapter={"init": "default"}, train={"checkpoint_every": 4}, tracking={"trackers": ["wandb", "tensorboard"]})
+    project.recipe(
+        adapter={"init": "default"},
+        train={"checkpoint_every": 4},
+        tracking={"trackers": ["wandb", "tensorboard"]},
+    )
     stop_at(monkeypatch, 4)
     with pytest.raises(KeyboardInterrupt):
         project.build()
@@ -36,7 +40,11 @@ def test_resumed_run_continues_in_both_trackers(project, in_process, monkeypatch
     assert [event.value for event in board.Scalars("train/loss")] == pytest.approx(expected)
     files = sorted(Path(links["wandb"]).parent.glob("offline-run-*/*.wandb"))
     records = [record for file in files for record in wandb_records(file)]
-    rows = [{i.key or i.nested_key[0]: json.loads(i.value_json) for i in r.history.item} for r in records if r.HasField("history")]
+    rows = [
+        {i.key or i.nested_key[0]: json.loads(i.value_json) for i in r.history.item}
+        for r in records
+        if r.HasField("history")
+    ]
     assert len(files) == 2
     assert len({record.run.run_id for record in records if record.HasField("run")}) == 1
     assert [row["train/loss"] for row in rows] == pytest.approx(expected)
@@ -51,7 +59,9 @@ def test_wandb_that_cannot_be_reached_does_not_stop_training(project, monkeypatc
         monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{closed.getsockname()[1]}")
         monkeypatch.setenv("WANDB_MODE", "online")
         monkeypatch.setenv("HOME", str(tmp_path))
-        monkeypatch.setenv("WANDB_API_KEY", key) if key else monkeypatch.delenv("WANDB_API_KEY", raising=False)
+        monkeypatch.setenv("WANDB_API_KEY", key) if key else monkeypatch.delenv(
+            "WANDB_API_KEY", raising=False
+        )
         result = project.recipe(adapter={"init": "default"}, tracking={"trackers": ["wandb"]}).build()
     assert result.metrics["steps"] == 8
     assert any("Logging offline" in line for line in project.log)
@@ -63,5 +73,10 @@ def test_tracker_that_fails_midway_is_dropped(project, in_process, monkeypatch):
         raise OSError("disk gone")
 
     monkeypatch.setattr(trackers.Trackers, "_tensorboard", lambda *_: (fail, print))
-    assert project.recipe(adapter={"init": "default"}, tracking={"trackers": ["tensorboard"]}).build().metrics["steps"] == 8
+    assert (
+        project.recipe(adapter={"init": "default"}, tracking={"trackers": ["tensorboard"]})
+        .build()
+        .metrics["steps"]
+        == 8
+    )
     assert project.log.count("Training goes on without tensorboard: disk gone") == 1
