@@ -46,12 +46,12 @@ def load_model(folder: Path, dtype: torch.dtype, device: torch.device, quantize:
 
 def fit_vocabulary(model: Any, tokenizer: Any, added: list[str]) -> None:
     rows = model.get_input_embeddings().num_embeddings
-    if len(tokenizer) - len(added) > rows:
+    if tokenizer.vocab_size > rows:
         raise UserError(
             f"model.tokenizer: has {len(tokenizer):,} tokens, but the model has embeddings for {rows:,}; "
             "use the model's own tokenizer."
         )
-    if len(tokenizer) > rows:
+    if added and len(tokenizer) > rows:
         with torch.random.fork_rng():
             torch.manual_seed(0)
             model.resize_token_embeddings(len(tokenizer))

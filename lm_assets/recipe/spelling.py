@@ -54,7 +54,7 @@ def _suggestion(section: type[Section], key: str, at: str) -> str:
     key = _KNOWN_ELSEWHERE.get(key, key)
     elsewhere = [path for path in _paths(Recipe) if path.rpartition(".")[2] == key]
     if elsewhere and not difflib.get_close_matches(key, section.keys(), cutoff=0.8):
-        return elsewhere[0]
+        return min(elsewhere, key=lambda path: path.count("."))
     return f"{at}.{nearest(key, section.keys())}".lstrip(".")
 
 

@@ -59,6 +59,7 @@ class Trackers:
             run = wandb.init(resume="allow", settings=settings, **identity, **options)
         except Exception as error:
             self.log(f"wandb is not reachable ({first_line(error)}). Logging offline, for `wandb sync`.")
+            wandb.teardown()  # The failed attempt still holds the run's id.
             run = wandb.init(mode="offline", settings=settings, **identity, **options)
         self.links["wandb"] = str(Path(run.dir).parent) if run.offline else run.url
         return (lambda values, step: run.log(values, step=step)), run.finish

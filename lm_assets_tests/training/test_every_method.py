@@ -39,7 +39,9 @@ CASES = {
     "rslora_pissa": {"adapter": {"type": "rslora", "init": "pissa", "alpha": 4}},
     "dora": {"adapter": {"type": "dora"}},
     "dora_pissa": {"adapter": {"type": "dora", "init": "pissa"}},
-    "adalora": {"adapter": {"type": "adalora", "rank": 4, "adalora": {"interval": 2, "final_steps": 3}}},
+    "adalora": {
+        "adapter": {"type": "adalora", "rank": 4, "alpha": 64, "adalora": {"interval": 2, "final_steps": 3}}
+    },
     "qlora": {"model": FOUR_BIT},
     "loftq": {"model": FOUR_BIT, "adapter": {"init": "loftq"}},
     "also_train": {"adapter": {"also_train": ["lm_head", "model.norm"]}},

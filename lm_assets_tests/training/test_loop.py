@@ -193,7 +193,7 @@ def test_bf16_keeps_fp32_master_weights(project, in_process):
     [
         {},
         {"adapter": {"type": "dora"}},
-        {"adapter": {"type": "adalora"}},
+        {"adapter": {"type": "adalora", "alpha": 256}},
         {"model": {"add_tokens": ["GO |"]}},
         {"adapter": {"also_train": ["norm", "lm_head"], "dropout": 0.1}},
         {"model": {"quantize": "4bit"}, "adapter": {"init": "loftq"}},
@@ -220,4 +220,4 @@ def test_loftq_starts_nearer_the_unquantized_model(project, in_process):
     update = (
         4 * saved[f"base_model.model.{name}.lora_B.weight"] @ saved[f"base_model.model.{name}.lora_A.weight"]
     )
-    assert (lost - update).norm() == pytest.approx(torch.linalg.svdvals(lost)[8:].norm(), rel=1e-3)
+    assert torch.isclose((lost - update).norm(), torch.linalg.svdvals(lost)[8:].norm(), rtol=1e-3)

@@ -65,7 +65,7 @@ def test_wandb_that_cannot_be_reached_does_not_stop_training(project, monkeypatc
         result = project.recipe(adapter={"init": "default"}, tracking={"trackers": ["wandb"]}).build()
     assert result.metrics["steps"] == 8
     assert any("Logging offline" in line for line in project.log)
-    assert "offline-run" in result.metrics["trackers"]["wandb"]
+    assert "offline-run" in result.metrics["trackers"].get("wandb", ""), "\n".join(project.log)
 
 
 def test_tracker_that_fails_midway_is_dropped(project, in_process, monkeypatch):

@@ -1,0 +1,77 @@
+"""The literal command, with real workers."""
+
+import json
+import shutil
+import subprocess
+
+import psutil
+import pytest
+
+from lm_assets_tests.defs.ui import eventually
+from lm_assets_tests.project import BIN, ORDERS, Project, reload_plainly
+
+
+def test_built_in_default_learns_with_a_real_model(project, tmp_path):
+    output = project.materialize().stdout
+    metrics = project.manifest("lora_adapter")["metrics"]
+    folder = project.path / "outputs/default/lora_adapter"
+    assert metrics["val_loss"] < 0.1 < 2 < metrics["base_val_loss"]
+    assert metrics["held_out"]["before"] != metrics["held_out"]["after"] == metrics["held_out"]["reference"]
+    assert f"{metrics['base_val_loss']:.4f} before, {metrics['val_loss']:.4f} after" in output
+    assert output.strip().endswith(str(folder))
+
+    base = json.loads((folder / "adapter_config.json").read_text())["base_model_name_or_path"]
+    held_out = [example for example in project.examples() if example["split"] == "validation"]
+    scores = reload_plainly(
+        tmp_path, {"it": {"folder": folder, "base": base, "quantized": False, "examples": held_out}}
+    )
+    assert scores["it"]["loss"] == pytest.approx(metrics["val_loss"], abs=1e-3)
+
+    shutil.rmtree(project.path / ".dagster")
+    assert "nothing was trained" in project.materialize("lora_adapter", "-m", "lm_assets.definitions").stdout
+
+
+def test_killed_run_leaves_no_worker_or_slot_and_resumes_to_the_same_weights(project, tmp_path):
+    settings = {
+        "adapter": {"init": "default", "dropout": 0.1},
+        "train": {"steps": 150, "checkpoint_every": 5},
+    }
+    project.recipe(**settings)
+    command = psutil.Popen(
+        [BIN / "dagster", "asset", "materialize", "--select", "lora_adapter"],
+        cwd=project.path,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    next(line for line in command.stdout if line.startswith("Training"))
+    while not list(project.path.glob(".lm_assets/runs/*/checkpoints/step-*")):
+        assert command.poll() is None
+    workers = command.children(recursive=True)
+    command.kill()
+    command.wait()
+    assert workers
+    eventually(
+        lambda: all(not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE for worker in workers),
+        20,
+    )
+    assert not (project.path / "outputs/default/lora_adapter").exists()
+
+    assert "Resuming after step" in project.materialize().stdout
+    whole = Project(tmp_path / "whole", project.model).recipe(**settings).build()
+    weights = "adapter_model.safetensors"
+    assert project.manifest("lora_adapter")["files"][weights] == whole.manifest["files"][weights]
+
+
+def test_faults_are_plain_and_one_broken_recipe_leaves_the_others(project):
+    project.write("data/a.jsonl", [*ORDERS[:3], {"prompt": "x", "completion": ""}])
+    project.recipe().recipe("typo", train={"step": 1}).recipe("good", data={"allow_bad_rows": 0.5})
+    for selection, message in (
+        ("typo/lora_adapter", "did you mean `train.steps`"),
+        ("lora_adapter", "data/a.jsonl, row 4"),
+    ):
+        error = project.materialize(selection, status=1).stderr
+        assert message in error
+        assert "Traceback" not in error
+        assert "Stack Trace" not in error
+    project.materialize("good/training_set")
+    assert project.manifest("training_set", "good")["metrics"]["train_rows"] == 3

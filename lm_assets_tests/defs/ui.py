@@ -1,0 +1,103 @@
+"""`dagster dev` on loopback, with its daemon, and a real browser on it."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import time
+import urllib.request
+from contextlib import contextmanager, suppress
+
+import psutil
+from playwright.sync_api import sync_playwright
+
+from lm_assets_tests.project import BIN, program
+
+_QUIET = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--disable-quic",
+    "--no-first-run",
+]
+
+
+def eventually(condition, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(1)
+    return result
+
+
+class Ui:
+    def __init__(self, address, page):
+        self.address, self.page = address, page
+
+    def query(self, text):
+        body = json.dumps({"query": text}).encode()
+        request = urllib.request.Request(
+            f"{self.address}/graphql", body, {"Content-Type": "application/json"}
+        )
+        with urllib.request.urlopen(request) as response:
+            return json.load(response)["data"]
+
+    def is_up(self):
+        with suppress(OSError):
+            return self.statuses()
+
+    def statuses(self):
+        nodes = self.query("{assetNodes {assetKey {path} staleStatus}}")["assetNodes"]
+        return {"/".join(node["assetKey"]["path"]): node["staleStatus"] for node in nodes}
+
+    def runs(self):
+        return self.query("{runsOrError {... on Runs {results {id status}}}}")["runsOrError"]["results"]
+
+    def idle(self):
+        return all(run["status"] in ("SUCCESS", "FAILURE") for run in self.runs())
+
+    def asset(self, name, fields):
+        return self.query(
+            f'{{assetNodeOrError(assetKey: {{path: ["{name}"]}}) {{... on AssetNode {{{fields}}}}}}}'
+        )["assetNodeOrError"]
+
+    def materializations(self, name):
+        """Oldest first."""
+        return self.asset(name, "assetMaterializations {partition runId}")["assetMaterializations"][::-1]
+
+    def open(self, path):
+        self.page.goto(self.address + path)
+
+
+@contextmanager
+def running_ui(folder):
+    browser_path = program("chromium", "chromium-browser", "google-chrome")
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    address = f"http://127.0.0.1:{port}"
+    with (folder / "ui.log").open("w") as log:
+        server = psutil.Popen(
+            [BIN / "dagster", "dev", "-h", "127.0.0.1", "-p", str(port)],
+            cwd=folder,
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            env=os.environ,
+        )
+    try:
+        with sync_playwright() as playwright:
+            browser = playwright.chromium.launch(executable_path=browser_path, args=_QUIET)
+            page = browser.new_page(viewport={"width": 1800, "height": 1000})
+            page.set_default_timeout(90_000)
+            page.route(
+                lambda url: not url.startswith((address, "data:", "blob:")), lambda route: route.abort()
+            )
+            ui = Ui(address, page)
+            eventually(ui.is_up)
+            yield ui
+    finally:
+        started = [server, *server.children(recursive=True)]
+        server.send_signal(signal.SIGINT)
+        for survivor in psutil.wait_procs(started, timeout=20)[1]:
+            survivor.kill()
