@@ -39,7 +39,7 @@ class Daemon:
             runs.append(
                 (
                     last.to_user_string(),
-                    [event.partition for event in events if event.partition],
+                    sorted(event.partition for event in events if event.partition),
                     result.success,
                 )
             )

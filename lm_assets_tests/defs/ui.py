@@ -20,6 +20,7 @@ _QUIET = [
     "--disable-sync",
     "--disable-quic",
     "--no-first-run",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
 
 
@@ -90,9 +91,6 @@ def running_ui(folder):
             browser = playwright.chromium.launch(executable_path=browser_path, args=_QUIET)
             page = browser.new_page(viewport={"width": 1800, "height": 1000})
             page.set_default_timeout(90_000)
-            page.route(
-                lambda url: not url.startswith((address, "data:", "blob:")), lambda route: route.abort()
-            )
             ui = Ui(address, page)
             eventually(ui.is_up)
             yield ui
