@@ -51,7 +51,8 @@ def main() -> None:
                 command, env=os.environ | environment, check=True, capture_output=True, text=True
             )
             peer = json.loads(output.stdout.splitlines()[-1])
-            name = f"Trainer + peft, micro-batches of {micro_batch}{', our allocator settings' if environment else ''}"
+            name = f"Trainer + peft, micro-batches of {micro_batch}"
+            name += ", our allocator settings" if environment else ""
             ratio = ours["tokens_per_second"] / peer["tokens_per_second"]
             print(
                 f"| {name} | {peer['tokens_per_second']:.0f} | {peer['peak_memory_gb']:.1f} | {ratio:.2f} |",

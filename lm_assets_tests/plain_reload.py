@@ -1,4 +1,4 @@
-"""Run as a script: scores results with plain transformers and peft, in a process that cannot import lm_assets."""
+"""Scores results with plain transformers and peft, in a process that cannot import lm_assets."""
 
 import json
 import sys

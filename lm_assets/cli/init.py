@@ -19,8 +19,7 @@ def run(folder: Path, example: str | None) -> None:
     if recipe_files(folder)["default"] != [BUILT_IN_DEFAULT]:
         name = example or name
     files = {
-        "dagster.yaml": (SCAFFOLD / "dagster.yaml").read_bytes(),
-        "workspace.yaml": (SCAFFOLD / "workspace.yaml").read_bytes(),
+        **{name: (SCAFFOLD / name).read_bytes() for name in ("dagster.yaml", "workspace.yaml", "dg.toml")},
         ".gitignore": (SCAFFOLD / "gitignore").read_bytes(),
         "recipe.schema.json": (json.dumps(json_schema(), indent=2) + "\n").encode(),
     }

@@ -97,7 +97,8 @@ class ChatTemplate:
             without = [{key: value for key, value in m.items() if key != "tool_calls"} for m in messages]
             if self.render(without, tools) == text:
                 raise BadRow(
-                    "the chat template leaves out its tool calls; set `data.template` to `chatml` or `default`"
+                    "the chat template leaves out its tool calls; "
+                    "set `data.template` to `chatml` or `default`"
                 )
         return messages, text
 

@@ -40,9 +40,11 @@ class Documents:
         for member, part in self.parts():
             # A first token has nothing before it to be predicted from.
             doubtful = np.flatnonzero(self.overlong[part] | (self.chat[part] & (self.targets[part] == 1)))
-            shard = Shard(member.shard) if len(doubtful) else None
-            for index in doubtful if shard else ():
-                mask = shard.document(index, end=max_length)[1]  # type: ignore[union-attr]
+            if not len(doubtful):
+                continue
+            shard = Shard(member.shard)
+            for index in doubtful.tolist():
+                mask = shard.document(index, end=max_length)[1]
                 self.targets[part.start + index] = mask.sum() if mask[1:].any() else 0
 
     def parts(self) -> Iterator[tuple[Member, slice]]:
@@ -117,7 +119,8 @@ def _hold_out(hashes: NDArray[np.uint64], fates: NDArray[np.uint8], validation: 
         highest = np.partition(hashes[training], validation - 1)[validation - 1]
     elif training.any():
         raise UserError(
-            f"data.validation: holds out {validation:,} rows, but there are only {training.sum():,}; lower it."
+            f"data.validation: holds out {validation:,} rows, but there are only {training.sum():,}; "
+            "lower it."
         )
     else:
         return

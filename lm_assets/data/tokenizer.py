@@ -44,7 +44,8 @@ def load_tokenizer(folder: Path, setup: TokenizerSetup) -> Any:
         ) from None
     if not hasattr(tokenizer, "backend_tokenizer") or tokenizer.eos_token_id is None:
         raise UserError(
-            "The model's tokenizer needs a tokenizer.json and an EOS token; name another in `model.tokenizer`."
+            "The model's tokenizer needs a tokenizer.json and an EOS token; "
+            "name another in `model.tokenizer`."
         )
     tokenizer.add_tokens(setup.add_tokens, special_tokens=True)
     if setup.template is not None and not setup.built_in:

@@ -12,9 +12,9 @@ from lm_assets.errors import UserError
 _TRUNCATED_SHARE = 0.05
 _CHECKS = {
     "rejected_share": "No row was rejected. `lm-assets inspect RECIPE --removed` lists any that were.",
-    "truncated_share": f"At most {_TRUNCATED_SHARE:.0%} of the rows were cut or dropped at `data.max_length`.",
+    "truncated_share": f"At most {_TRUNCATED_SHARE:.0%} of rows were cut or dropped at `data.max_length`.",
     "duplicates": "No training row repeats another. `data.deduplicate` removes them.",
-    "validation_overlap": "No validation row is also a training row. `data.deduplicate` removes those copies.",
+    "validation_overlap": "No validation row is also a training row. `data.deduplicate` removes such rows.",
     "no_target": "Every row has a token to train on within `data.max_length`.",
 }
 

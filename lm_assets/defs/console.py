@@ -41,7 +41,7 @@ class _Console(logging.Handler):
             )
 
 
-@dg.logger(description="Prints progress and errors as plain lines.")
+@dg.logger({}, description="Prints progress and errors as plain lines.")
 def console(context: dg.InitLoggerContext) -> logging.Logger:
     logger = logging.Logger("lm_assets")
     logger.addHandler(_Console())

@@ -17,7 +17,8 @@ Rows = dict[str, torch.Tensor]
 
 def from_pass(folder: Path, adapter: Adapter) -> Rows:
     spectra, stored = read_spectra(folder), load_file(folder / COMPONENTS)
-    ranks, rows = allocate(spectra, adapter), {}
+    ranks = allocate(spectra, adapter)
+    rows: Rows = {}
     for entry in spectra:
         components = stored[entry["layers"][0]]
         values = torch.tensor(entry["singular_values"])[:, None]

@@ -36,7 +36,8 @@ def run_pass(
     sizes = {owner: 4 * widths(layers[owner])[0] ** 2 for owner in sharing}
     rounds = within_budget(sizes, eva.memory_gb)
     progress = Progress(log, "EVA", len(rounds) * len(batches))
-    spectra, components = [], {}
+    spectra: list[dict[str, Any]] = []
+    components = {}
     for done, owners in enumerate(rounds):
         moments = {owner: Moments(widths(layers[owner])[0], network.device) for owner in owners}
         active = dict(moments)

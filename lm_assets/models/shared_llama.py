@@ -48,11 +48,8 @@ class SharedLlamaForCausalLM(LlamaForCausalLM):
                 for name in names:
                     if name not in self.shared:
                         self.shared[name] = getattr(block, name)
-                    setattr(
-                        block,
-                        name,
-                        SharedProjection(self.shared[name], config.shared_rank, config.shared_alpha),
-                    )
+                    matrix = getattr(self.shared, name)
+                    setattr(block, name, SharedProjection(matrix, config.shared_rank, config.shared_alpha))
         self.post_init()
 
     @torch.no_grad()

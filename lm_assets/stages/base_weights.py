@@ -25,7 +25,7 @@ def node(graph: "Graph") -> Node:
 
     def build(work: Work) -> dict[str, Any]:
         for name, path in (files.small_files() | files.weights()).items():
-            # A user may overwrite their own files in place, so those are copied. The Hub's cache is immutable.
+            # A user may overwrite their own files in place, so those are copied. Hub files never change.
             _place(path, work.folder / name, link=not files.local)
         if any(file_stamp(path) != stamp for path, stamp in stamps.items()):
             raise UserError(f"model.name: {files.name} changed while it was being read; run again.")

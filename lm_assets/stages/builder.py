@@ -46,7 +46,8 @@ class Builder:
             else:
                 waiting.setdefault((node.recipe, node.partition), []).append(node)
         sizes = [chain[0].source_bytes for chain in waiting.values()]
-        progress, errors = Progress(self.log, "Files", len(waiting)), {}
+        progress = Progress(self.log, "Files", len(waiting))
+        errors: dict[str | None, None] = {}
         spread = sum(sizes) > WORTH_PROCESSES
 
         def build_file(chain: list[Node]) -> str | None:

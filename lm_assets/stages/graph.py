@@ -87,7 +87,7 @@ class Graph:
 
     @cached_property
     def tokenizing(self) -> Tokenizing:
-        """A recipe that starts from another derives its tokenizer, so its data builds before that one trains."""
+        """Derived from the parent recipe, if any, so that data builds before the parent trains."""
         name = self.recipe.data.template
         template = template_source(self.store.project, name) if name else None
         built_in = (name or "").lower() in TEMPLATE_NAMES

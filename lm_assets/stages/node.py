@@ -71,7 +71,7 @@ def with_upstream(nodes: Iterable[Node]) -> list[Node]:
 
 
 def settings_of(prefix: str, section: Any, keys: Iterable[str]) -> dict[str, Any]:
-    """Some of a section's values by dotted key. Defaults are left out, so a new key changes no fingerprint."""
+    """A section's values by dotted key. Defaults are left out, so a new key changes no fingerprint."""
     values, defaults = asdict(section), type(section).__dataclass_fields__
     return {
         f"{prefix}.{key}": _plain(values[key])

@@ -49,7 +49,7 @@ def _changes(node: Node, last: dict[str, Any] | None) -> list[str]:
         )
         changes.append(f"{key} changed from {old} to {new}")
     files = [
-        f"{name} was {'added' if name not in last['files'] else 'removed' if name not in node.files else 'edited'}"
+        f"{name} was {_fate(name, last['files'], node.files)}"
         for name in _differing(last["files"], node.files)
     ]
     if files:
@@ -64,6 +64,10 @@ def _changes(node: Node, last: dict[str, Any] | None) -> list[str]:
     return changes + [_INPUTS.get(key, f"{key} changed") for key in inputs]
 
 
+def _fate(name: str, old: dict[str, Any], new: dict[str, Any]) -> str:
+    return "added" if name not in old else "edited" if name in new else "removed"
+
+
 def _differing(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     return [key for key in old | new if old.get(key) != new.get(key)]
 
@@ -75,7 +79,7 @@ def _length(graph: Graph, node: Node) -> list[str]:
     index = graph.store.find("training_set", graph.node("training_set").fingerprint)
     if not index and train.epochs:
         return []
-    size = (index.metrics["train_examples"], index.metrics["tokens"]) if index else (1, graph.max_length)
-    budget = Budget(train, *size, graph.max_length)
+    sizes = index.metrics if index else {"train_examples": 1, "tokens": graph.max_length}
+    budget = Budget(train, sizes["train_examples"], sizes["tokens"], graph.max_length)
     proviso = " if examples are full blocks" if train.tokens and not index else ""
     return [f"{budget.steps:,} steps with {budget.warmup:,} of warmup{proviso}"]

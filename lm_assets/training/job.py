@@ -42,7 +42,7 @@ class Job:
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Job":
-        sections = {
+        sections: dict[str, Any] = {
             "model": Model.from_json(values["model"]),
             "train": Train.from_json(values["train"]),
             "adapter": values["adapter"] and Adapter.from_json(values["adapter"]),

@@ -72,8 +72,8 @@ class Loop:
             if step - resumed_at > _UNTIMED_STEPS or (step == steps and not history.timed_tokens):
                 history.timed_tokens += tokens
                 history.timed_seconds += time.perf_counter() - started
-            values["train/tokens_per_second"] = tokens / (time.perf_counter() - started)
-            detail = f"step {step} of {steps}, loss {history.losses[-1]:.4f}, {values['train/tokens_per_second']:,.0f} tokens/s"
+            speed = values["train/tokens_per_second"] = tokens / (time.perf_counter() - started)
+            detail = f"step {step} of {steps}, loss {history.losses[-1]:.4f}, {speed:,.0f} tokens/s"
             progress.update(step, detail, force=step in (resumed_at + 1, steps))
 
             if len(self.held_out) and (step % validate_every == 0 or step == steps):
@@ -104,8 +104,9 @@ class Loop:
         )
         if not math.isfinite(loss + norm):
             raise UserError(
-                f"Step {step} has a loss of {loss:.4g} and a gradient norm of {norm:.4g}, so it was not applied "
-                "and training has stopped. Lower `train.learning_rate`, or set `train.precision: fp32`."
+                f"Step {step} has a loss of {loss:.4g} and a gradient norm of {norm:.4g}, "
+                "so it was not applied and training has stopped. "
+                "Lower `train.learning_rate`, or set `train.precision: fp32`."
             )
         rate = learning_rate(self.train, step, self.budget.steps, self.budget.warmup)
         for group in self.optimizer.param_groups:

@@ -49,7 +49,7 @@ class Trackers:
         identity = read_json(self.run / "wandb.json") or {"id": uuid.uuid4().hex[:12]}
         write_json(self.run / "wandb.json", identity)
         settings = {"init_timeout": _PATIENCE_SECONDS, "console": "off", "silent": True}
-        options = {
+        options: dict[str, Any] = {
             "project": self.tracking.project,
             "name": self.name,
             "dir": self.run,

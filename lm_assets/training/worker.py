@@ -43,7 +43,8 @@ def main() -> None:
         send(error=str(error))
     except torch.OutOfMemoryError:
         send(
-            error="Out of memory. Lower `train.micro_batch_tokens`, or set `train.gradient_checkpointing: true`."
+            error="Out of memory. Lower `train.micro_batch_tokens`, "
+            "or set `train.gradient_checkpointing: true`."
         )
     sys.stderr.flush()
     os._exit(0)  # A tracker's threads could otherwise hold the process open.

@@ -38,7 +38,8 @@ TEMPLATES = {
     ),
     "moves the system message to the last question": (
         "{% for m in messages[1:] if messages[0].role == 'system' %}{% if m.role == 'user' %}[INST]"
-        "{{ messages[0].content if loop.revindex <= 2 }}{{ m.content }}[/INST]{% else %}{{ m.content }}</s>{% endif %}"
+        "{{ messages[0].content if loop.revindex <= 2 }}{{ m.content }}[/INST]"
+        "{% else %}{{ m.content }}</s>{% endif %}"
         "{% else %}{% for m in messages %}{{ m.content }}</s>{% endfor %}{% endfor %}",
         ["é</s>", "é again</s>"],
     ),

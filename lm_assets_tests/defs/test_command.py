@@ -75,3 +75,10 @@ def test_faults_are_plain_and_one_broken_recipe_leaves_the_others(project):
         assert "Stack Trace" not in error
     project.materialize("good/training_set")
     assert project.manifest("training_set", "good")["metrics"]["train_rows"] == 3
+
+
+def test_dg_launches_assets_in_a_new_project(project, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    project.recipe().run("lm-assets", "init")
+    project.run("dg", "launch", "--assets", "training_set")
+    assert project.manifest("training_set")["metrics"]["train_rows"] == len(ORDERS) - 16

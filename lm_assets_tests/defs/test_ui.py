@@ -67,7 +67,8 @@ def test_ui_follows_the_files_and_trains(project):
         names = ", ".join(f'"{key}"' for key in chosen)
         before = len(ui.materializations("packed_shards"))
         ui.query(
-            f'mutation {{launchPartitionBackfill(backfillParams: {{assetSelection: [{{path: ["packed_shards"]}}], partitionNames: [{names}]}}) {{__typename}}}}'
+            'mutation {launchPartitionBackfill(backfillParams: {assetSelection: [{path: ["packed_shards"]}], '
+            f"partitionNames: [{names}]}}) {{__typename}}}}"
         )
         eventually(lambda: len(ui.materializations("packed_shards")) == before + 2 and ui.idle())
         assert sorted(

@@ -3,6 +3,7 @@ import socket
 from pathlib import Path
 
 import pytest
+import wandb
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto.wandb_internal_pb2 import Record
 
@@ -34,6 +35,7 @@ def test_resumed_run_continues_in_both_trackers(project, in_process, monkeypatch
     with pytest.raises(KeyboardInterrupt):
         project.build()
     result = project.build()
+    wandb.teardown()  # Later tests' workers would otherwise inherit this process's wandb service.
     links, expected = result.metrics["trackers"], losses(result)["train"]
 
     board = EventAccumulator(links["tensorboard"]).Reload()
