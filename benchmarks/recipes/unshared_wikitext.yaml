@@ -1,0 +1,3 @@
+extends: shared_wikitext
+model:
+  config: {model_type: llama}

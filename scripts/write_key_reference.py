@@ -1,0 +1,48 @@
+"""Writes docs/keys.md from the recipe schema."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from lm_assets.recipe.loader import json_schema
+
+PAGE = Path(__file__).parent.parent / "docs" / "keys.md"
+SECTIONS = {
+    "Model": "model",
+    "Data": "data",
+    "Source": "data.sources[]",
+    "Columns": "data.sources[].columns",
+    "Adapter": "adapter",
+    "Eva": "adapter.eva",
+    "AdaLora": "adapter.adalora",
+    "Train": "train",
+    "Galore": "train.galore",
+    "Tracking": "tracking",
+}
+
+
+def table(section: dict[str, Any]) -> Iterator[str]:
+    yield "| Key | Default | Meaning |\n|-|-|-|"
+    for key, entry in section["properties"].items():
+        forms = [entry, entry.get("items", {}), *entry.get("anyOf", ())]
+        choices = [f"`{choice}`" for form in forms for choice in form.get("enum", ())]
+        meaning = entry.get("description", "See below.") + (f" Choices: {', '.join(choices)}." if choices else "")
+        default = entry.get("default")
+        shown = "" if default is None or isinstance(default, list | dict) else json.dumps(default).strip('"')
+        shown = json.dumps(default) if default and isinstance(default, list) else shown
+        yield f"| `{key}` | {f'`{shown}`' if shown else ''} | {meaning} |"
+
+
+def page() -> str:
+    schema = json_schema()
+    lines = ["# Recipe keys", "", "`scripts/write_key_reference.py` writes this page from the schema.", ""]
+    lines += table(schema)
+    for name, path in SECTIONS.items():
+        section = schema["$defs"][name].get("anyOf", [schema["$defs"][name]])[-1]
+        lines += ["", f"## `{path}`", "", section["description"], "", *table(section)]
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
