@@ -57,9 +57,14 @@ def main() -> None:
             recipe = {"model": {"name": MODEL}, "data": {"sources": ["rows.jsonl"]}}
             (project / "recipes/default.yaml").write_text(json.dumps(recipe))
             seconds, peak = measure(project)
-            metrics = json.loads((project / "outputs/default/training_set/manifest.json").read_text())["metrics"]
+            metrics = json.loads((project / "outputs/default/training_set/manifest.json").read_text())[
+                "metrics"
+            ]
         tokens = metrics["tokens"] + metrics["validation_tokens"]
-        print(f"| {megabytes:,} | {metrics['rows_read']:,} | {tokens:,} | {seconds:.0f} | {peak:.2f} |", flush=True)
+        print(
+            f"| {megabytes:,} | {metrics['rows_read']:,} | {tokens:,} | {seconds:.0f} | {peak:.2f} |",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

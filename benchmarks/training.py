@@ -39,7 +39,9 @@ def main() -> None:
 
         print(f"\n{ours['device']}, {ours['precision']}\n| | Tokens/s | Peak GB | Our speed over it |")
         print(f"| lm_assets | {ours['tokens_per_second']:.0f} | {ours['peak_memory_gb']:.1f} | |", flush=True)
-        allocator = {key: value for key, value in WORKER_ENVIRONMENT.items() if key.startswith("MALLOC")}
+        allocator = {
+            key: value for key, value in WORKER_ENVIRONMENT.items() if "MALLOC" in f"{key}{value}".upper()
+        }
         for micro_batch, environment in ((1, {}), (4, {}), (1, allocator), (4, allocator)):
             command = [sys.executable, Path(__file__).with_name("peer_trainer.py"), MODEL, examples.name]
             command += [

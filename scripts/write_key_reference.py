@@ -27,7 +27,9 @@ def table(section: dict[str, Any]) -> Iterator[str]:
     for key, entry in section["properties"].items():
         forms = [entry, entry.get("items", {}), *entry.get("anyOf", ())]
         choices = [f"`{choice}`" for form in forms for choice in form.get("enum", ())]
-        meaning = entry.get("description", "See below.") + (f" Choices: {', '.join(choices)}." if choices else "")
+        meaning = entry.get("description", "See below.") + (
+            f" Choices: {', '.join(choices)}." if choices else ""
+        )
         default = entry.get("default")
         shown = "" if default is None or isinstance(default, list | dict) else json.dumps(default).strip('"')
         shown = json.dumps(default) if default and isinstance(default, list) else shown
