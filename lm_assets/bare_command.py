@@ -1,5 +1,6 @@
 """Defaults for `dagster asset ...`, which reads no project file. A .pth file calls this as it starts."""
 
+import warnings
 from collections.abc import MutableMapping
 
 _MODULE = "lm_assets.definitions"
@@ -15,6 +16,8 @@ def apply(argv: list[str], environment: MutableMapping[str, str]) -> None:
         for command in ("MATERIALIZE", "LIST"):
             environment[f"DAGSTER_CLI_ASSET_{command}_MODULE_NAME"] = _MODULE
     ours = not located or any(word.endswith(_MODULE) for word in argv)
+    if ours:
+        warnings.filterwarnings("ignore", "Function `asset_materialize_command` is superseded")
     if ours and not any(word.startswith(("-c", "--config")) for word in argv[2:]):
         # Only run config can choose a logger, and Dagster's own prints a traceback for a typo.
         environment.setdefault("DAGSTER_CLI_ASSET_MATERIALIZE_CONFIG_JSON", '{"loggers": {"console": {}}}')

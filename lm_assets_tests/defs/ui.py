@@ -89,7 +89,8 @@ def running_ui(folder):
     try:
         with sync_playwright() as playwright:
             browser = playwright.chromium.launch(executable_path=browser_path, args=_QUIET)
-            page = browser.new_page(viewport={"width": 1800, "height": 1000})
+            # Wide enough that the graph's nodes show their statuses.
+            page = browser.new_page(viewport={"width": 3000, "height": 1200})
             page.set_default_timeout(90_000)
             ui = Ui(address, page)
             eventually(ui.is_up)
