@@ -75,6 +75,10 @@ def _file_assets(catalogue: Catalogue) -> dg.AssetsDefinition:
             for gone in wanted - {entry.file.partition for entry in entries}:
                 context.log.warning(f"{gone} is no longer one of the recipe's files.")
             yield from _built(context, graph, Builder(graph.store, context.log.info), nodes, set(nodes))
+        whole, shards = context.run.asset_selection, catalogue.key("packed_shards")
+        if shards in context.selected_asset_keys and (not whole or catalogue.key("training_set") in whole):
+            # Dagster skips the rest of the run without an output. The next op puts the versions right.
+            yield dg.MaterializeResult(asset_key=shards)
 
     return files
 

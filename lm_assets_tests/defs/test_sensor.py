@@ -110,3 +110,12 @@ def test_checks_warn_of_faults_in_the_data(project, daemon):
     project.recipe(adapter={"init": "default"}, data={"allow_bad_rows": 0.2, "validation": ["held.jsonl"]})
     daemon.settle()
     assert list(passed().values()) == [False] * 5
+
+
+@pytest.mark.parametrize("last", ["data/a.jsonl", "data/c.jsonl"])
+def test_one_run_of_every_asset_trains_and_leaves_the_sensor_idle(project, daemon, last):
+    tags = {"dagster/asset_partition_range_start": "data/a.jsonl", "dagster/asset_partition_range_end": last}
+    job = daemon.definitions.get_repository_def().get_job("__ASSET_JOB")
+    job.execute_in_process(instance=daemon.instance, tags=tags)
+    assert project.manifest("lora_adapter")["metrics"]["steps"] == 8
+    assert daemon.settle() == []
