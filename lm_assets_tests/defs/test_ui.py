@@ -76,3 +76,11 @@ def test_ui_follows_the_files_and_trains(project):
         ) == sorted(chosen)
         time.sleep(QUIET_SECONDS + 2)
         assert all_fresh(ui)
+
+        ui.open("/asset-groups/")
+        ui.page.get_by_role("button", name="Materialize all").click()
+        ui.page.get_by_role("dialog").get_by_text("All", exact=True).click()
+        ui.page.get_by_role("button", name="Launch").click()
+        eventually(lambda: ui.materializations("merged_model") and ui.idle())
+        assert all_fresh(ui)
+        assert {run["status"] for run in ui.runs()} == {"SUCCESS"}
