@@ -1,4 +1,6 @@
 import json
+import runpy
+from pathlib import Path
 
 import jsonschema
 import pytest
@@ -79,3 +81,8 @@ def test_editor_schema_accepts_what_we_ship(path):
 def test_editor_schema_refuses_an_unknown_key():
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate({"train": {"step": 1}}, json_schema())
+
+
+def test_the_key_reference_is_current():
+    script = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "write_key_reference.py"))
+    assert script["PAGE"].read_text() == script["page"](), "Run scripts/write_key_reference.py."
