@@ -1,16 +1,27 @@
 """Chooses the number format for this machine."""
 
 from functools import cache
+from pathlib import Path
+
+_CPU_FEATURES = ("avx512_bf16", "amx_bf16")
+_CPU_INFO = Path("/proc/cpuinfo")
+# NVIDIA's driver, AMD's, and WSL's.
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 
 
 @cache
 def resolve_precision(precision: str) -> str:
     if precision != "auto":
         return precision
+    return "bf16" if _has_native_bf16() else "fp32"
+
+
+def _has_native_bf16() -> bool:
+    if _CPU_INFO.exists() and not any(Path(driver).exists() for driver in _GPU_DRIVERS):
+        # Importing torch would take most of the time of a plan, or of a run with nothing to do.
+        return not set(_CPU_INFO.read_text().split()).isdisjoint(_CPU_FEATURES)
     import torch
 
     if torch.cuda.is_available():
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        native = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
-    return "bf16" if native else "fp32"
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return any(torch.cpu.get_capabilities().get(name) for name in _CPU_FEATURES)
