@@ -1,6 +1,7 @@
 """The `lm-assets` command. Each subcommand imports what it needs, so that `--help` is instant."""
 
 import argparse
+import io
 import os
 import sys
 from importlib import import_module
@@ -55,6 +56,8 @@ def _count(written: str) -> int:
 
 def main(argv: list[str] | None = None) -> int:
     arguments = vars(parser().parse_args(argv))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         import_module(f"lm_assets.cli.{arguments.pop('command')}").run(**arguments)
         sys.stdout.flush()

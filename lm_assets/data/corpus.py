@@ -55,6 +55,8 @@ def write_corpus(
     except BadFile as fault:
         raise UserError(f"{file.name}: {fault}.") from None
     rejections.check(kept + rejections.count)
+    if not kept:
+        log(f"{file.name} holds no records, so nothing in it is used.")
     return {"rows_kept": kept, "rows_rejected": rejections.count, "rows_empty": empty}
 
 

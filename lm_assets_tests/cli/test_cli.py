@@ -61,3 +61,17 @@ def test_errors_go_to_standard_error(cli):
     output = cli("plan", "defualt", status=1)
     assert output.out == ""
     assert "did you mean `default`" in output.err
+
+
+def test_inspect_escapes_what_the_terminal_cannot_show(project, monkeypatch):
+    project.write("data/a.jsonl", [{"prompt": "Drink?", "completion": "café"}])
+    project.recipe(data={"validation": 0})
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    assert "caf\\xe9" in project.run("lm-assets", "inspect").stdout
+
+
+def test_a_file_without_records_is_pointed_out(cli, project):
+    project.write("data/a.jsonl", ORDERS[:20])
+    project.write("data/failed export.jsonl", "")
+    project.recipe()
+    assert "data/failed export.jsonl holds no records" in cli("inspect").err
