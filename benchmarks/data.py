@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 BIN = Path(sys.executable).parent
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL = "HuggingFaceTB/SmolLM2-135M"
 
 
 def write_rows(gsm8k: Path, shape: str, megabytes: int, path: Path) -> None:

@@ -49,7 +49,11 @@ class Shard:
 
 def read_columns(folder: Path, names: list[str]) -> list[NDArray]:
     """Reads without mapping, so that the tokens stay out of this process's memory."""
-    wanted = pa.ipc.IpcReadOptions(included_fields=[SCHEMA.get_field_index(name) for name in names])
+    columns = [[np.empty(0, SCHEMA.field(name).type.to_pandas_dtype())] for name in names]
     with pa.OSFile(str(folder / TOKENS)) as file:
-        table = pa.ipc.open_file(file, options=wanted).read_all()
-    return [table[name].to_numpy() for name in names]
+        reader = pa.ipc.open_file(file)
+        for batch in map(reader.get_batch, range(reader.num_record_batches)):
+            for parts, name in zip(columns, names, strict=True):
+                # A view would keep the whole batch alive.
+                parts.append(batch[name].to_numpy(zero_copy_only=False, writable=True))
+    return [np.concatenate(parts) for parts in columns]
