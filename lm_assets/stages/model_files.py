@@ -2,7 +2,7 @@
 
 import json
 import os
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from functools import cached_property
@@ -119,11 +119,14 @@ class ModelFiles:
         return f"{self.name}@{self.revision or 'main'}"
 
     def _download(self, revision: str | None, patterns: tuple[str, ...]) -> Path:
-        from huggingface_hub import snapshot_download
-        from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
+        from huggingface_hub import hf_hub_download, snapshot_download
+        from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, RevisionNotFoundError
         from huggingface_hub.utils import disable_progress_bars
 
         try:
+            # The commit is the one that `from_pretrained` gets. A mirror's listing may name another.
+            with suppress(EntryNotFoundError), disable_progress_bars():
+                revision = Path(hf_hub_download(self.name, "config.json", revision=revision)).parent.name
             with nullcontext() if patterns in _WEIGHTS else disable_progress_bars():
                 return Path(snapshot_download(self.name, revision=revision, allow_patterns=list(patterns)))
         except GatedRepoError:
