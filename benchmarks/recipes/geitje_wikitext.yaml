@@ -2,13 +2,13 @@ extends: geitje
 model: {name: HuggingFaceTB/SmolLM2-135M}
 data:
   sources: [data/wikitext2/valid.txt]
-  validation: 100
+  validation: 40
   max_length: 512
 train:
-  tokens: 61440
-  batch_size: 4
+  tokens: 20480
+  batch_size: 2
   learning_rate: 1e-4
   gradient_checkpointing: false
-  checkpoint_every: 30
-  validate_every: 30
+  checkpoint_every: 20
+  validate_every: 20
 tracking: {trackers: []}

@@ -3,7 +3,7 @@ model: {name: HuggingFaceTB/SmolLM2-135M}
 data:
   sources: [data/self_instruct/alpaca_format.json]
 train:
-  steps: 20
+  steps: 12
   batch_size: 8
   learning_rate: 1e-4
   warmup: 2

@@ -13,7 +13,7 @@ data:
   validation: 100
   max_length: 128
 train:
-  epochs: 1
+  steps: 120
   batch_size: 8
   learning_rate: 3e-3
   warmup: 20

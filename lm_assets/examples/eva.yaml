@@ -8,5 +8,5 @@ data:
 adapter:
   eva: {tokens: 4096}
 train:
-  steps: 40
+  steps: 24
   learning_rate: 2e-3

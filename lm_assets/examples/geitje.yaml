@@ -7,12 +7,12 @@ data:
   max_length: 128
   validation: 24
 train:
-  tokens: 10240
+  tokens: 6144
   batch_size: 4
   learning_rate: 1e-4
   optimizer: adamw # The preset's adamw_8bit needs bitsandbytes.
   gradient_checkpointing: false
   checkpoint_every: 50
-  validate_every: 10
+  validate_every: 6
 tracking:
   trackers: []

@@ -6,10 +6,10 @@ data:
   sources: [bundled:orders.jsonl]
   validation: 24
 train:
-  steps: 30
+  steps: 16
   batch_size: 8
   learning_rate: 2e-4
-  warmup: 3
+  warmup: 2
   gradient_checkpointing: false
 tracking:
   trackers: []

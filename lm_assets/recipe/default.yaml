@@ -10,6 +10,6 @@ adapter:
   init: eva
   eva: {tokens: 2048}
 train:
-  steps: 40
+  steps: 24
   batch_size: 8
   learning_rate: 1e-3
