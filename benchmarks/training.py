@@ -6,9 +6,10 @@ import os
 import subprocess
 import sys
 import tempfile
+from itertools import product
 from pathlib import Path
 
-from lm_assets.stages.launch import WORKER_ENVIRONMENT
+from lm_assets.stages.launch import ALLOCATOR_ENVIRONMENT
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 BIN = Path(sys.executable).parent
@@ -39,10 +40,7 @@ def main() -> None:
 
         print(f"\n{ours['device']}, {ours['precision']}\n| | Tokens/s | Peak GB | Our speed over it |")
         print(f"| lm_assets | {ours['tokens_per_second']:.0f} | {ours['peak_memory_gb']:.1f} | |", flush=True)
-        allocator = {
-            key: value for key, value in WORKER_ENVIRONMENT.items() if "MALLOC" in f"{key}{value}".upper()
-        }
-        for micro_batch, environment in ((1, {}), (4, {}), (1, allocator), (4, allocator)):
+        for environment, micro_batch in product(({}, ALLOCATOR_ENVIRONMENT), (1, 4)):
             command = [sys.executable, Path(__file__).with_name("peer_trainer.py"), MODEL, examples.name]
             command += [
                 f"--steps={options.peer_steps}",

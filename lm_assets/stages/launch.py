@@ -16,12 +16,14 @@ from lm_assets.errors import UserError
 from lm_assets.progress import Log
 from lm_assets.training.job import Job
 
-WORKER_ENVIRONMENT = {
+ALLOCATOR_ENVIRONMENT = {
     # glibc otherwise hands each large tensor back to the kernel, and faults it in again a moment later.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(4 << 30),
     # Its caches of small blocks otherwise pin the gaps between tensors apart, and the heap grows each step.
     "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
+}
+WORKER_ENVIRONMENT = ALLOCATOR_ENVIRONMENT | {
     "TRANSFORMERS_VERBOSITY": "error",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "HF_HUB_OFFLINE": "1",  # All that a worker needs is on disk, but bitsandbytes looks for kernels online.
