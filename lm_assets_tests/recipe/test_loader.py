@@ -1,6 +1,5 @@
 import json
 import runpy
-from pathlib import Path
 
 import jsonschema
 import pytest
@@ -9,6 +8,7 @@ from ruamel.yaml import YAML
 from lm_assets.cli.main import EXAMPLES
 from lm_assets.errors import UserError
 from lm_assets.recipe.loader import BUILT_IN_DEFAULT, PRESETS, json_schema, load_recipe
+from lm_assets_tests.project import ROOT
 
 LEAST = "model: {name: m}\ndata: {sources: [a.jsonl]}\n"
 
@@ -84,5 +84,5 @@ def test_editor_schema_refuses_an_unknown_key():
 
 
 def test_the_key_reference_is_current():
-    script = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "write_key_reference.py"))
+    script = runpy.run_path(str(ROOT / "scripts" / "write_key_reference.py"))
     assert script["PAGE"].read_text() == script["page"](), "Run scripts/write_key_reference.py."
