@@ -115,6 +115,10 @@ def _whole_asset(catalogue: Catalogue, asset: str) -> dg.AssetsDefinition:
         result, built = builder.results[node], node in builder.built
         if "train_loss" in result.metrics:
             context.log.info(summary(result.metrics, graph.store.output_path(graph.name, asset), built))
+            if graph.recipe.sweep:
+                context.log.info(
+                    f"To build the sweep: dagster asset materialize --select tag:sweep={graph.name}"
+                )
         elif not built:
             context.log.info(f"{node.label} is up to date.")
         yield dg.Output(
@@ -131,5 +135,6 @@ def _whole_asset(catalogue: Catalogue, asset: str) -> dg.AssetsDefinition:
         keys_by_output_name={"result": spec.key},
         group_name=spec.group_name,
         descriptions_by_output_name={"result": spec.description or ""},
+        tags_by_output_name={"result": spec.tags},
         code_versions_by_output_name={"result": spec.code_version},
     )

@@ -40,10 +40,12 @@ class Catalogue:
     project: Path
     name: str
     lineage: list[Recipe]
+    sweep: str | None = None
+    """The recipe that this is a variant of."""
 
     @classmethod
-    def load(cls, project: Path, name: str) -> "Catalogue":
-        return cls(project, name, list(lineage(project, name).values()))
+    def load(cls, project: Path, name: str, sweep: str | None = None) -> "Catalogue":
+        return cls(project, name, list(lineage(project, name).values()), sweep)
 
     def graph(self) -> Graph:
         """Resolved afresh, since files and recipes change under a running server."""
@@ -75,8 +77,14 @@ class Catalogue:
                 code_version=hash_value(self._settings(asset))[:12],
                 partitions_def=self.partitions if asset in PARTITIONED else None,
                 skippable=asset in PARTITIONED,
+                tags={"sweep": self.sweep[:63]} if self.sweep and asset == self._scored else {},
             )
         return specs
+
+    @property
+    def _scored(self) -> str:
+        """The asset that gives a variant all the figures that it is compared by."""
+        return self.lineage[0].result_asset
 
     def has_gpu_upstream(self, asset: str) -> bool:
         own = asset_inputs(self.lineage)[asset]

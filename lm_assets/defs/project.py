@@ -14,14 +14,14 @@ from lm_assets.defs.console import console
 from lm_assets.defs.sensor import files_sensor
 from lm_assets.errors import UserError
 from lm_assets.progress import printable
-from lm_assets.recipe.loader import recipe_files, valid_name
+from lm_assets.recipe.loader import recipe_names, valid_name
 
 
 def project_definitions(project: Path) -> dg.Definitions:
     warnings.filterwarnings("ignore", category=dg.BetaWarning, module="lm_assets")
     parts: dict[str, list[Any]] = {"assets": [], "asset_checks": [], "sensors": []}
     taken: dict[str, str] = {}
-    for name in recipe_files(project):
+    for name, sweep in recipe_names(project).items():
         if (twin := taken.setdefault(identifier(name), name)) != name:
             print(
                 f"recipes/{name}.yaml: Dagster cannot tell its name from `{twin}`; rename it.",
@@ -29,7 +29,7 @@ def project_definitions(project: Path) -> dg.Definitions:
             )
             continue
         try:
-            catalogue = Catalogue.load(project, name)
+            catalogue = Catalogue.load(project, name, sweep)
         except UserError as error:
             if valid_name(name):
                 parts["assets"] += broken_recipe_assets(name, str(error))

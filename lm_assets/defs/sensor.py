@@ -23,12 +23,15 @@ _RECIPE = "lm_assets/recipe"
 
 
 def files_sensor(catalogue: Catalogue) -> dg.SensorDefinition:
+    # The sweep's own sensor builds the data, and each variant's would only start a run to find it there.
+    idle = catalogue.sweep and not catalogue.lineage[0].retrain
+
     @dg.sensor(
         name=f"{identifier(catalogue.name)}_follow_files",
         description="Rebuilds the data assets when source files appear, change or go.",
         asset_selection=[spec.key for spec in catalogue.specs.values()],
         minimum_interval_seconds=10,
-        default_status=dg.DefaultSensorStatus.RUNNING,
+        default_status=dg.DefaultSensorStatus["STOPPED" if idle else "RUNNING"],
     )
     def follow_files(context: dg.SensorEvaluationContext) -> dg.RunRequest | dg.SkipReason:
         # A tick reorders partitions, which would change the range of a backfill that has yet to read it.

@@ -1,8 +1,10 @@
 """Finds a project's recipes, follows `extends`, and validates the result."""
 
 import re
+from contextlib import suppress
+from copy import deepcopy
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from lm_assets.errors import UserError, first_line
-from lm_assets.recipe import rules
+from lm_assets.recipe import rules, sweeps
 from lm_assets.recipe.schema import Recipe
 from lm_assets.recipe.spelling import KeyFault, nearest, tidy
 
@@ -44,26 +46,53 @@ def valid_name(name: str) -> bool:
     return re.fullmatch(r"[A-Za-z0-9_]+([.-][A-Za-z0-9_]+)*", name) is not None
 
 
-def load_recipe(project: Path, name: str) -> Recipe:
+def recipe_names(project: Path) -> dict[str, str | None]:
+    """Each recipe, and each variant with the recipe whose sweep it belongs to. A file keeps its name."""
     files = recipe_files(project)
-    if name not in files:
+    names: dict[str, str | None] = dict.fromkeys(files)
+    for name in files:
+        with suppress(UserError):  # Loading that recipe says what is wrong.
+            names |= {variant: name for variant in _variants(name, files) if variant not in names}
+    return names
+
+
+def variant_names(project: Path, name: str) -> list[str]:
+    return [variant for variant, sweep in recipe_names(project).items() if sweep == name]
+
+
+def load_recipe(project: Path, name: str) -> Recipe:
+    files, names = recipe_files(project), {name: None}
+    if name not in files and name not in (names := recipe_names(project)):  # type: ignore[assignment]
         raise UserError(
-            f"There is no recipes/{name}.yaml; did you mean `{nearest(name, files)}`? "
+            f"There is no recipes/{name}.yaml; did you mean `{nearest(name, names)}`? "
             f"The recipes are {', '.join(files)}."
         )
-    if not valid_name(name):
-        raise UserError(f"recipes/{files[name][0].name}: rename it, using only letters, digits, _ and -.")
-    layers = _layers(name, files)
+    file = names[name] or name
+    if not valid_name(file):
+        raise UserError(f"recipes/{files[file][0].name}: rename it, using only letters, digits, _ and -.")
+    layers, variants = _layers(file, files), _variants(file, files)
+    if taken := variants.keys() & files.keys():
+        raise UserError(
+            f"{layers[0][0]}: sweep: a variant has the name of recipes/{min(taken)}.yaml; rename one."
+        )
+    label, own = layers[0]
+    swept = variants.get(name) or [
+        sweeps.nested(key, values[0]) for key, values in own.get("sweep", {}).items() if not _sets(own, key)
+    ]
+    # A sweep's own file may set a key that only some of its variants use.
+    checked = swept if name in variants else [own]
+    layers = [*((f"{label}: sweep", values) for values in reversed(swept)), *layers]
     merged: dict[str, Any] = {}
     for _, values in reversed(layers):
         merged = _merge(merged, values)
+    merged["sweep"] = {} if name in variants else own.get("sweep", {})
     try:
         recipe = _with_defaults(_validator().validate_python({"model": {}, "data": {}} | merged))
     except ValidationError as error:
         faults = dict(_fault(detail) for detail in reversed(error.errors()))
     else:
-        own = layers[0][1]
-        faults = dict(chain(rules.unused(recipe, lambda key: _sets(own, key)), rules.impossible(recipe)))
+        idle = rules.unused(recipe, lambda key: any(_sets(values, key) for values in checked))
+        faults = dict(chain(idle, rules.impossible(recipe)))
     if faults:
         raise UserError(
             "\n".join(f"{_origin(layers, key)}: {key}: {problem}." for key, problem in faults.items())
@@ -98,6 +127,14 @@ def _with_defaults(recipe: Recipe) -> Recipe:
     return replace(recipe, train=train, adapter=adapter)
 
 
+def _variants(name: str, files: dict[str, list[Path]]) -> dict[str, list[dict[str, Any]]]:
+    label = f"recipes/{files[name][0].name}"
+    try:
+        return sweeps.variants(name, _read(files[name][0], label).get("sweep", {}))
+    except KeyFault as fault:
+        raise UserError(f"{label}: {fault}.") from None
+
+
 def _layers(name: str, files: dict[str, list[Path]]) -> list[Layer]:
     """The recipe's own file first, then each one that it extends."""
     presets = {path.stem: [path] for path in PRESETS.glob("*.yaml")}
@@ -129,7 +166,7 @@ def _read(path: Path, label: str) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_RECIPE_BYTES:
             raise UserError(f"{label}: is over {MAX_RECIPE_BYTES:,} bytes, too large for a recipe.")
-        return tidy(Recipe, YAML(typ="safe", pure=True).load(path.read_bytes()) or {})
+        return deepcopy(_parse(path.read_bytes()))
     except KeyFault as fault:
         raise UserError(f"{label}: {fault}") from None
     except MarkedYAMLError as error:
@@ -142,6 +179,14 @@ def _read(path: Path, label: str) -> dict[str, Any]:
         raise UserError(f"{label}: not valid YAML ({first_line(error)}). Save it as UTF-8 text.") from None
     except OSError as error:
         raise UserError(f"{label}: cannot be read ({error.strerror}).") from None
+
+
+@lru_cache(maxsize=1024)
+def _parse(content: bytes) -> dict[str, Any]:
+    values = tidy(Recipe, YAML(typ="safe", pure=True).load(content) or {})
+    if sweep := values.pop("sweep", None):
+        values["sweep"] = dict(sweeps.axes(sweep))
+    return values
 
 
 def _merge(inherited: dict[str, Any], own: dict[str, Any], at: str = "") -> dict[str, Any]:

@@ -334,6 +334,8 @@ class Recipe(Section):
     """`null` trains every weight."""
     train: Train = Train()
     tracking: Tracking = Tracking()
+    sweep: dict[str, Any] = field(default_factory=dict)
+    """Dotted keys, each with a list of values. Every combination becomes a variant, with its own assets."""
     retrain: bool = False
     """Lets the sensor retrain when the data changes. Otherwise the model only shows as stale."""
     extends: str | None = None

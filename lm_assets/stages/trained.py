@@ -8,6 +8,7 @@ from lm_assets.errors import UserError
 from lm_assets.recipe.schema import Recipe
 from lm_assets.stages import launch
 from lm_assets.stages.node import Node, Work, settings_of
+from lm_assets.store.hashing import hash_value
 from lm_assets.store.store import Result
 from lm_assets.training.checkpoints import Checkpoints
 
@@ -47,16 +48,24 @@ def node(graph: "Graph") -> Node:
             raise UserError(f"adapter.eva.file: there is no file {folders['svd_file']}; mend the path.")
         inputs["svd_file"] = store.file_hashes.of(folders["svd_file"])
 
+    # In bf16, an adapter's frozen base is rounded and a fully trained one is not.
+    form = [graph.precision, recipe.adapter is None, recipe.model.quantize]
+    start = hash_value([inputs["base_weights"], inputs["training_set"], form])
+
     def build(work: Work) -> dict[str, Any]:
         base = work.result(needs["base_weights"]).path
         if "svd_checkpoint" in needs:
             folders["svd"] = work.result(needs["svd_checkpoint"]).path
         job = graph.job("train", work, base=base, run=store.run_folder(work.fingerprint), **folders)
-        job = replace(job, base_name=str(base))
+        job = replace(job, base_name=str(base), baseline=store.baseline(start))
         if not graph.parent and recipe.model.init == "pretrained" and not graph.model_files.local:
             job = replace(job, base_name=graph.model_files.name, base_revision=graph.model_files.commit)
         sample = work.result(needs["training_set"]).metrics["sample"]
-        return launch.run_job(job, work.log, recipe.train.processes) | {"sample": sample}
+        metrics = launch.run_job(job, work.log, recipe.train.processes)
+        if "base_val_loss" in metrics and not job.baseline:
+            answer = metrics.get("held_out", {}).get("before")
+            store.set_baseline(start, {"loss": metrics["base_val_loss"], "answer": answer})
+        return metrics | {"sample": sample}
 
     def after(result: Result) -> None:
         Checkpoints(store.run_folder(result.manifest["fingerprint"])).keep(recipe.train.keep_checkpoints)

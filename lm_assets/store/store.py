@@ -130,6 +130,13 @@ class Store:
         if self.pin(name) is None:
             self._write(self._pin_path(name), {"name": name, **pin})
 
+    def baseline(self, fingerprint: str) -> dict[str, Any] | None:
+        """What an untrained model scored, which every run on the same model and data starts from."""
+        return (self._read(self._baseline_path(fingerprint)) or {}).get("figures")
+
+    def set_baseline(self, fingerprint: str, figures: dict[str, Any]) -> None:
+        self._write(self._baseline_path(fingerprint), {"figures": figures})
+
     @cached_property
     def file_hashes(self) -> FileHashes:
         return FileHashes((self._read(self.root / "file_hashes.json") or {}).get("files", {}))
@@ -144,6 +151,9 @@ class Store:
 
     def _builds_path(self, recipe: str, suffix: str) -> Path:
         return self.root / "builds" / f"{recipe}{suffix}"
+
+    def _baseline_path(self, fingerprint: str) -> Path:
+        return self.root / "baselines" / f"{fingerprint}.json"
 
     def _pin_path(self, name: str) -> Path:
         return self.root / "pins" / f"{hash_value(name)}.json"

@@ -39,6 +39,8 @@ class Job:
     name: str = ""
     base_name: str = ""
     base_revision: str | None = None
+    baseline: dict[str, Any] | None = None
+    """The base's validation loss and held-out answer, where another run has found them."""
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Job":

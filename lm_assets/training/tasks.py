@@ -74,6 +74,9 @@ def train(job: Job, ranks: Ranks, log: Log) -> Metrics:
     )
     if saved:
         log(f"Resuming after step {history.step}.")
+    elif job.baseline:
+        history.base_val_loss, history.answer_before = job.baseline["loss"], job.baseline["answer"]
+        log(f"Validation before training: loss {history.base_val_loss:.4f}, known from an earlier run")
     elif len(held_out):
         history.base_val_loss = validation_loss(network, held_out, ranks, log)
         log(f"Validation before training: loss {history.base_val_loss:.4f}")

@@ -1,0 +1,87 @@
+"""Turns a recipe's `sweep` into variants, each with a name and the settings that it overrides."""
+
+import math
+import re
+import zlib
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
+
+from lm_assets.recipe.schema import Recipe
+from lm_assets.recipe.spelling import KeyFault, tidy
+
+MAX_VARIANTS = 256
+_LABEL_LENGTH = 24
+_SHORT = {"learning_rate": "lr", "batch_size": "batch", "max_length": "length"}
+
+
+def axes(sweep: Any, at: str = "") -> Iterator[tuple[str, list[Any]]]:
+    """Each dotted key, with its values in canonical spelling. Keys may also be nested."""
+    if not isinstance(sweep, dict) or not sweep:
+        raise KeyFault(
+            f"sweep.{at}".rstrip("."), "expected keys with lists of values, such as `train.seed: [0, 1]`"
+        )
+    for written, values in sweep.items():
+        key = at + str(written).strip().lower().replace("-", "_")
+        if key.partition(".")[0] in ("sweep", "extends", "version"):
+            raise KeyFault(f"sweep.{key}", "cannot be swept; write a recipe for each value")
+        if isinstance(values, dict):
+            yield from axes(values, f"{key}.")
+        elif isinstance(values, list) and values:
+            yield key, [_tidied(key, value) for value in values]
+        else:
+            raise KeyFault(f"sweep.{key}", f"expected a list of values in brackets, not {values!r}")
+
+
+def variants(name: str, sweep: dict[str, list[Any]]) -> dict[str, list[dict[str, Any]]]:
+    """A name comes from the variant's own values, so a longer list renames nothing."""
+    count = math.prod(map(len, sweep.values()))
+    if count > MAX_VARIANTS:
+        raise KeyFault("sweep", f"has {count:,} variants, and the limit is {MAX_VARIANTS}; list fewer values")
+    choices = []
+    for key, values in sweep.items():
+        labelled = {_label(key, value): nested(key, value) for value in values}
+        if len(labelled) < len(values):
+            raise KeyFault(f"sweep.{key}", "lists a value twice; keep one")
+        choices.append(labelled.items())
+    return {
+        "-".join([name, *(label for label, _ in chosen)]): [values for _, values in chosen]
+        for chosen in (product(*choices) if sweep else ())
+    }
+
+
+def nested(key: str, value: Any) -> dict[str, Any]:
+    for part in reversed(key.split(".")):
+        value = {part: value}
+    return value
+
+
+def _tidied(key: str, value: Any) -> Any:
+    try:
+        found: Any = tidy(Recipe, nested(key, value))
+    except KeyFault as fault:
+        raise KeyFault("sweep", str(fault)) from None
+    for part in key.split("."):
+        found = found[part]
+    return found
+
+
+def _label(key: str, value: Any) -> str:
+    spelt = _spelt(key.rpartition(".")[2], value)
+    label = "_".join(re.findall(r"[A-Za-z0-9]+(?:[.-][A-Za-z0-9]+)*", spelt))
+    if label == spelt and 0 < len(label) <= _LABEL_LENGTH:
+        return label
+    return f"{label[-_LABEL_LENGTH:].lstrip('._-')}_{zlib.crc32(spelt.encode(errors='replace')):08x}"
+
+
+def _spelt(key: str, value: Any) -> str:
+    if isinstance(value, dict):
+        return "_".join(_spelt(str(inner), item) for inner, item in value.items())
+    if isinstance(value, list):
+        return "_".join(_spelt(key, item) for item in value)
+    if isinstance(value, str):
+        return value
+    key = _SHORT.get(key, key)
+    if value is None or isinstance(value, bool):
+        return key if value else f"no_{key}"
+    return f"{key}{value}"
