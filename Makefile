@@ -5,7 +5,7 @@ export PATH := $(BIN):$(PATH)
 export DAGSTER_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo ui test lint
+.PHONY: demo ui test lint bench faults gpu
 
 demo: .venv/installed
 	$(BIN)/dagster asset materialize --select lora_adapter
@@ -31,3 +31,7 @@ lint: .venv/installed-dev
 .venv/installed-dev: .venv/installed
 	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
 	touch $@
+
+# For a GPU machine that has torch, transformers, peft, accelerate, pyarrow and pytest. It installs nothing.
+gpu:
+	PYTHONPATH=$(CURDIR) $(PYTHON) benchmarks/gpu.py $(PARTS)

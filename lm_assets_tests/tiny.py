@@ -20,6 +20,8 @@ _LLAMA = {
 CONFIGS = {
     "llama": _LLAMA | {"tie_word_embeddings": True},
     "qwen2": _LLAMA,
+    "qwen3": _LLAMA
+    | {"head_dim": 16, "use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1},
     "mistral": _LLAMA | {"sliding_window": 6},
     "granite": _LLAMA | {"logits_scaling": 4.0},
     "gemma2": _LLAMA

@@ -12,8 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from lm_assets.errors import UserError
 from lm_assets.models.eva_components import Rows
-from lm_assets.models.fused_lora import fuse_lora
-from lm_assets.models.fused_norm import fuse_norms
+from lm_assets.models.fused_blocks import fuse
 from lm_assets.models.targets import matching, widths
 from lm_assets.recipe.schema import Adapter
 
@@ -70,8 +69,7 @@ class Adapted:
         self._initial = {
             name: [f.clone() for f in self._factors(layer)[:2]] for name, layer in subtracted.items()
         }
-        fuse_lora(model)
-        fuse_norms(model)
+        fuse(model)
 
     @torch.no_grad()
     def correct_quantization(self, original: Callable[[str], Any]) -> None:

@@ -1,9 +1,9 @@
 """Attention over examples that lie end to end, in which none sees another."""
 
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache
 from importlib.util import find_spec
-from itertools import accumulate
+from inspect import signature
 from typing import Any, NamedTuple
 
 import torch
@@ -21,12 +21,8 @@ _FASTER_WRITTEN_OUT = range(65, 513)
 @dataclass
 class Boundaries:
     lengths: list[int]
-    device: torch.device
+    edges: torch.Tensor
     windows_seen: set[int | None] = field(default_factory=set)
-
-    @cached_property
-    def edges(self) -> torch.Tensor:
-        return torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32, device=self.device)
 
 
 class Options(NamedTuple):
@@ -120,7 +116,15 @@ def _variable_length(parts: list[torch.Tensor], boundaries: Boundaries, options:
         )
     from torch.nn.attention.varlen import varlen_attn
 
-    return varlen_attn(*shared, scale=scale, window_size=reach, enable_gqa=True)  # type: ignore[return-value]
+    return varlen_attn(*shared, scale=scale, window_size=reach, **_grouping())  # type: ignore[return-value]
+
+
+@cache
+def _grouping() -> dict[str, Any]:
+    """GPU images often have an older torch, whose kernel takes fewer key heads without being told."""
+    from torch.nn.attention.varlen import varlen_attn
+
+    return {"enable_gqa": True} if "enable_gqa" in signature(varlen_attn).parameters else {}
 
 
 @cache

@@ -1,6 +1,6 @@
 """Lays examples out as micro-batches: end to end, or padded for models that need that."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ class MicroBatch:
     predicting: torch.Tensor
     """The positions whose next token is a target."""
     labels: torch.Tensor
+    examples: int
 
 
 def group(segments: list[Segment], budget: int, packed: bool) -> list[list[Segment]]:
@@ -52,16 +53,26 @@ def lay_out(segments: list[Segment], packed: bool, device: torch.device) -> Micr
         filled[start : start + length], predicts[start : start + length - 1] = 1, segment.mask[1:]
 
     def tensor(array: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(array).to(device, non_blocking=True)
+        # From pinned memory, the copy runs behind the host's back.
+        host = torch.from_numpy(array)
+        return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
 
     inputs: dict[str, Any] = {"input_ids": tensor(ids).view(shape), "use_cache": False}
     if packed:
         inputs["position_ids"] = tensor(positions).view(shape)
-        inputs["boundaries"] = Boundaries([*lengths, filler] if filler else lengths, device)
+        pieces = [*lengths, filler] if filler else lengths
+        inputs["boundaries"] = Boundaries(pieces, tensor(np.cumsum([0, *pieces], dtype=np.int32)))
     else:
         inputs["attention_mask"] = tensor(filled).view(shape)
     predicting = np.flatnonzero(predicts)
-    return MicroBatch(inputs, tensor(np.flatnonzero(filled)), tensor(predicting), tensor(ids[predicting + 1]))
+    real, labels = tensor(np.flatnonzero(filled)), tensor(ids[predicting + 1])
+    return MicroBatch(inputs, real, tensor(predicting), labels, len(segments))
+
+
+def idle_batch(packed: bool, device: torch.device) -> MicroBatch:
+    """It counts for nothing, and keeps a rank in step with those that have more work."""
+    batch = lay_out([Segment(np.zeros(2, np.int64), np.zeros(2, bool))], packed, device)
+    return replace(batch, real=batch.real[:0])
 
 
 def count_targets(segments: list[Segment]) -> int:

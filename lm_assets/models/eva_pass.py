@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 from lm_assets.data.index import Examples, Segment
 from lm_assets.data.order import shuffled
 from lm_assets.errors import UserError
+from lm_assets.models.batches import lay_out
 from lm_assets.models.eva_ranks import COMPONENTS, SPECTRA
 from lm_assets.models.moments import Moments
 from lm_assets.models.network import Network
@@ -28,8 +29,20 @@ class _Enough(Exception):
 
 @torch.no_grad()
 def run_pass(
-    network: Network, layers: dict[str, Any], examples: Examples, eva: Eva, count: int, folder: Path, log: Log
+    network: Network,
+    layers: dict[str, Any],
+    examples: Examples,
+    eva: Eva,
+    count: int,
+    folder: Path,
+    log: Log,
+    add_up: Callable[[list[torch.Tensor]], None],
 ) -> dict[str, Any]:
+    """Each rank takes a share of every batch, and `add_up` sums tensors over the ranks."""
+
+    def pooled(layer: Moments) -> Moments:
+        return layer.pooled(add_up) if network.size > 1 else layer
+
     batches = list(_batches(examples, eva))
     tokens = sum(_usable(segment, eva) for batch in batches for segment in batch)
     sharing = _sharing_inputs(network, layers, batches[0][:1])
@@ -49,9 +62,9 @@ def run_pass(
                 layer.batches = number
                 if (
                     eva.convergence
-                    and layer.settle() >= eva.convergence
+                    and layer.settle(seen := pooled(layer)) >= eva.convergence
                     and number > eva.min_batches
-                    and layer.rows > count
+                    and seen.rows > count
                 ):
                     del active[owner]
             progress.update(done * len(batches) + number)
@@ -59,7 +72,7 @@ def run_pass(
                 break
         active.clear()
         for owner in owners:
-            layer = moments.pop(owner)
+            layer = pooled(moments.pop(owner))
             singular_values, components[owner], variance = layer.principal(count)
             spectra.append(
                 {
@@ -72,8 +85,9 @@ def run_pass(
                     "singular_values": singular_values.tolist(),
                 }
             )
-    save_file(components, folder / COMPONENTS)
-    (folder / SPECTRA).write_text(json.dumps(spectra))
+    if network.rank == 0:
+        save_file(components, folder / COMPONENTS)
+        (folder / SPECTRA).write_text(json.dumps(spectra))
     metrics = {
         "layers": len(layers),
         "decompositions": len(spectra),
@@ -126,7 +140,9 @@ def _sharing_inputs(
         for name, layer in layers.items():
             record = partial(lambda name, _, args: inputs.update({name: inputs.get(name, args[0])}), name)
             hooks.enter_context(layer.register_forward_pre_hook(record))
-        network.decode(next(network.micro_batches([Segment(s.ids[:32], s.mask[:32]) for s in segments])))
+        network.decode(
+            lay_out([Segment(s.ids[:32], s.mask[:32]) for s in segments], network.packed, network.device)
+        )
     if idle := [name for name in layers if name not in inputs]:
         raise UserError(
             f"EVA sees no input reach {idle[0]}; add it to `adapter.ignore`, or use another `init`."
@@ -151,7 +167,7 @@ def _observe(
             rows = rows[batch.predicting + 1 if label_mask else batch.real]
         with torch.autocast(network.device.type, enabled=False):
             add(rows)
-        if layer is last:
+        if layer is last and not network.sharded:  # A sharded block must run to its end.
             raise _Enough
 
     with ExitStack() as hooks:

@@ -11,7 +11,8 @@ from lm_assets.models import shared_llama  # noqa: F401
 from lm_assets.recipe.spelling import nearest
 
 
-def load_model(folder: Path, dtype: torch.dtype, device: torch.device, quantize: str = "none") -> Any:
+def load_model(folder: Path, dtype: torch.dtype | str, device: torch.device, quantize: str = "none") -> Any:
+    """With the dtype `auto`, on the CPU, the weights stay mapped from their files."""
     options: dict[str, Any] = {}
     if quantize == "4bit":
         options["quantization_config"] = BitsAndBytesConfig(

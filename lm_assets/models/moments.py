@@ -1,5 +1,8 @@
 """Principal components from a running sum and Gram matrix."""
 
+from collections.abc import Callable
+from copy import copy
+
 import torch
 
 from lm_assets.errors import UserError
@@ -28,9 +31,20 @@ class Moments:
         self.total += rows.sum(0)
         self.gram.addmm_(rows.T, rows)
 
-    def settle(self) -> float:
-        """The lowest cosine between a leading component and its value at the last call."""
-        previous, self._leading = self._leading, self._iterate(2 * _WATCHED, 4, self._leading)[1]
+    def pooled(self, add_up: Callable[[list[torch.Tensor]], None]) -> "Moments":
+        """What all the ranks have seen. Each measures from an origin of its own, so they move to the mean."""
+        origin = self.total * 0 if self._origin is None else self._origin
+        rows, mean = torch.tensor(self.rows, device=origin.device), self.total + self.rows * origin
+        add_up([rows, mean])
+        shift, together = origin - mean / max(int(rows), 1), copy(self)
+        together.rows, together.total = int(rows), self.total + self.rows * shift
+        together.gram = self.gram.addr(self.total, shift).addr_(shift, together.total)
+        add_up([together.total, together.gram])
+        return together
+
+    def settle(self, seen: "Moments") -> float:
+        """The lowest cosine between a leading component of `seen` and its value at the last call."""
+        previous, self._leading = self._leading, seen._iterate(2 * _WATCHED, 4, self._leading)[1]
         cosines = torch.zeros(1) if previous is None else (previous * self._leading).sum(0)[:_WATCHED].abs()
         self.cosine = float(cosines.min())
         return self.cosine

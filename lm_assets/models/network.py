@@ -11,24 +11,41 @@ import torch
 from lm_assets.data.index import Segment
 from lm_assets.errors import UserError
 from lm_assets.models import attention
-from lm_assets.models.batches import MicroBatch, group, lay_out
+from lm_assets.models.batches import MicroBatch, group, idle_batch, lay_out
+from lm_assets.models.sharding import is_sharded
 
 Head = Callable[[torch.Tensor], torch.Tensor]
 
 
 class Network:
-    def __init__(self, model: Any, precision: str, max_length: int, micro_batch_tokens: int | None) -> None:
-        self.model, self.precision = model, precision
+    def __init__(
+        self,
+        model: Any,
+        precision: str,
+        max_length: int,
+        micro_batch_tokens: int | None,
+        rank: int = 0,
+        size: int = 1,
+    ) -> None:
+        self.model, self.precision, self.max_length = model, precision, max_length
+        self.rank, self.size = rank, size
         self.device: torch.device = model.device
         self.micro_batch_tokens = micro_batch_tokens or (1024 if self.device.type == "cpu" else 8192)
         self.decoder = model.get_decoder()
+        self.sharded = any(map(is_sharded, model.parameters()))
         self._own_attention = model.config._attn_implementation
         self.packed = False
         self._choose_layout(max_length)
 
-    def micro_batches(self, segments: list[Segment]) -> Iterator[MicroBatch]:
-        for members in group(segments, self.micro_batch_tokens, self.packed):
+    def micro_batches(self, segments: list[Segment], budget: int | None = None) -> Iterator[MicroBatch]:
+        """This rank's share. With sharded weights, every rank gets as many as the busiest."""
+        budget = budget or self.micro_batch_tokens
+        ordered = sorted(segments, key=lambda segment: -len(segment.ids))
+        shares = [group(ordered[rank :: self.size], budget, self.packed) for rank in range(self.size)]
+        for members in shares[self.rank]:
             yield lay_out(members, self.packed, self.device)
+        for _ in range(len(shares[self.rank]), max(map(len, shares)) if self.sharded else 0):
+            yield idle_batch(self.packed, self.device)
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bf16")

@@ -15,6 +15,8 @@ def impossible(recipe: Recipe) -> Iterator[Fault]:
     yield from _model(recipe)
     yield from _data(recipe)
     yield from _train(recipe)
+    if recipe.train.sharding == "fsdp":
+        yield from _sharding(recipe)
     if recipe.adapter:
         yield from _adapter(recipe.adapter, recipe.model.quantize != "none")
 
@@ -130,6 +132,25 @@ def _train(recipe: Recipe) -> Iterator[Fault]:
     for key in ("keep_best", "patience"):
         if getattr(train, key) and not (recipe.data.validation and train.validate_every):
             yield f"train.{key}", "needs `data.validation` and `train.validate_every`"
+
+
+def _sharding(recipe: Recipe) -> Iterator[Fault]:
+    if recipe.train.processes < 2:
+        yield "train.sharding", "needs two or more `train.processes`; raise that, or remove the key"
+    adapter = recipe.adapter
+    for key, needs_whole in (
+        ("model.quantize", recipe.model.quantize != "none"),
+        ("train.optimizer", recipe.train.optimizer != "adamw"),
+        ("model.add_tokens", adapter and recipe.model.add_tokens),
+        ("adapter.type", adapter and adapter.type == "dora"),
+        ("adapter.init", adapter and adapter.initialisation in ("pissa", "olora")),
+        ("adapter.also_train", adapter and adapter.also_train),
+    ):
+        if needs_whole:
+            yield (
+                key,
+                "this choice needs whole weights in each process; change it, or remove `train.sharding`",
+            )
 
 
 def _adapter(adapter: Adapter, quantized: bool) -> Iterator[Fault]:

@@ -295,9 +295,11 @@ class Train(Section):
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """`auto` is bf16 where the device computes it natively."""
     processes: int = limits(1, ge=1)
-    """Data-parallel processes on this machine."""
+    """Processes that share each step's examples. On GPUs, each takes one."""
+    sharding: Literal["none", "fsdp"] = "none"
+    """`fsdp` also spreads the blocks' weights, gradients and optimizer state over the processes."""
     micro_batch_tokens: int | None = limits(None, ge=1)
-    """Tokens in one forward pass. Lower it to save memory. Defaults to 1024, and on a GPU 8192."""
+    """Tokens in one forward pass. Lower it to save memory. Defaults to 1024, and on a GPU to what fits."""
     gradient_checkpointing: bool = False
     """Recomputes activations, to save memory."""
     checkpoint_every: float = limits(50, gt=0)

@@ -1,96 +1,125 @@
 """Runs a job in worker processes, so that its memory is returned and a crash takes nothing else down."""
 
-import json
 import os
 import queue
-import subprocess
-import sys
 import tempfile
 import threading
-from contextlib import suppress
-from dataclasses import asdict
-from typing import Any
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import replace
+from typing import Any, Protocol
 
 from lm_assets.data.parallel import cores
 from lm_assets.errors import UserError
 from lm_assets.progress import Log
+from lm_assets.stages.process import WorkerProcess
 from lm_assets.training.job import Job
 
-ALLOCATOR_ENVIRONMENT = {
-    # glibc otherwise hands each large tensor back to the kernel, and faults it in again a moment later.
-    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(4 << 30),
-    # Its caches of small blocks otherwise pin the gaps between tensors apart, and the heap grows each step.
-    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
-}
-WORKER_ENVIRONMENT = ALLOCATOR_ENVIRONMENT | {
-    "TRANSFORMERS_VERBOSITY": "error",
-    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    "HF_HUB_OFFLINE": "1",  # All that a worker needs is on disk, but bitsandbytes looks for kernels online.
-    "WANDB_ERROR_REPORTING": "false",
-    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-}
+_RESUME = "The same command carries on from the last checkpoint."
+# When a rank dies, the others fail for want of it. Its own end is the news, and may come a moment later.
+_ECHO_SECONDS = 2
 
 
-def run_job(job: Job, log: Log, processes: int = 1) -> dict[str, Any]:
+class Worker(Protocol):
+    def messages(self) -> Iterator[dict[str, Any]]:
+        """Ends with the one that gives its exit status."""
+
+    def ask_to_stop(self) -> None: ...
+
+
+Team = Callable[[Job, int], AbstractContextManager[list[Worker]]]
+"""Starts a job's ranks, and ends them all on leaving."""
+
+
+class WorkerLost(UserError):
+    """It ended without a word, as when its machine is taken away."""
+
+
+@contextmanager
+def local_team(job: Job, size: int) -> Iterator[list[Worker]]:
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as started:
+        workers: list[Worker] = []
+        for rank in range(size):
+            settings = {"WORLD_SIZE": str(size)}
+            if size > 1:
+                settings |= {
+                    "RANK": str(rank),
+                    "LOCAL_RANK": str(rank),
+                    "LOCAL_WORLD_SIZE": str(size),
+                    "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, cores() // size))),
+                    # Meeting through a file opens no port to the network.
+                    "LM_ASSETS_RENDEZVOUS": f"file://{scratch}/rendezvous",
+                }
+            workers.append(worker := WorkerProcess(job, settings, "127.0.0.1"))
+            started.callback(worker.end)
+        yield workers
+
+
+def run_job(job: Job, log: Log, processes: int = 1, team: Team = local_team) -> dict[str, Any]:
+    while True:
+        with team(job, processes) as workers:
+            outcome = _follow(workers, log)
+        if "metrics" in outcome:
+            return outcome["metrics"]
+        log(f"Memory ran out. Starting again in micro-batches of {outcome['micro_batch_tokens']:,} tokens.")
+        job = replace(job, train=replace(job.train, **outcome))
+
+
+def _follow(workers: list[Worker], log: Log) -> dict[str, Any]:
     messages: queue.Queue[tuple[int, dict[str, Any]]] = queue.Queue()
-    workers: list[subprocess.Popen[bytes]] = []
 
-    def listen(rank: int, worker: Any) -> None:
-        for line in worker.stdout:
-            with suppress(ValueError):  # A killed worker's last line may be cut short.
-                messages.put((rank, json.loads(line)))
-        messages.put((rank, {"exit": worker.wait()}))
+    def listen(rank: int) -> None:
+        for message in workers[rank].messages():
+            messages.put((rank, message))
 
-    with tempfile.TemporaryDirectory() as scratch:
-        try:
-            for rank in range(processes):
-                worker = _start(job, rank, processes, scratch)
-                workers.append(worker)
-                threading.Thread(target=listen, args=(rank, worker), daemon=True).start()
-            results: dict[int, dict[str, Any]] = {}
-            while len(results) < processes:
-                rank, message = messages.get()
-                if "log" in message:
-                    log(message["log"])
-                elif "metrics" in message:
-                    results[rank] = message["metrics"]
-                elif "error" in message:
-                    raise UserError(message["error"])
-                elif rank not in results:
-                    raise UserError(_death(message["exit"]))
+    def until(seconds: float) -> Iterator[tuple[int, dict[str, Any]]]:
+        deadline = time.monotonic() + seconds
+        with suppress(queue.Empty):
+            while True:
+                yield messages.get(timeout=max(deadline - time.monotonic(), 0))
+
+    for rank in range(len(workers)):
+        threading.Thread(target=listen, args=(rank,), daemon=True).start()
+    results: dict[int, dict[str, Any]] = {}
+    try:
+        while len(results) < len(workers):
+            rank, message = messages.get()
+            if "log" in message:
+                log(message["log"])
+            elif "metrics" in message:
+                results[rank] = message
+            elif rank not in results:
+                break
+        else:
             return results[0]
-        finally:
-            for worker in workers:
-                worker.kill()
-                worker.wait()
-                with suppress(OSError):
-                    worker.stdin.close()  # type: ignore[union-attr]
+    except BaseException:  # Ctrl-C, SIGTERM or a cancel. A second one ends the wait.
+        for worker in workers:
+            worker.ask_to_stop()
+        running = set(range(len(workers))) - results.keys()
+        for rank, message in until(float(os.environ.get("LM_ASSETS_GRACE_SECONDS", 60))):
+            if "error" in message and rank == 0:
+                log(message["error"])
+            if "log" not in message and not (running := running - {rank}):
+                break
+        raise
 
-
-def _start(job: Job, rank: int, processes: int, scratch: str) -> subprocess.Popen[bytes]:
-    environment = WORKER_ENVIRONMENT | dict(os.environ) | {"WORLD_SIZE": str(processes)}
-    environment.pop("LOCAL_RANK", None)
-    if processes > 1:
-        environment.setdefault("OMP_NUM_THREADS", str(max(1, cores() // processes)))
-        environment |= {
-            "RANK": str(rank),
-            "LOCAL_RANK": str(rank),
-            "LOCAL_WORLD_SIZE": str(processes),
-            "MASTER_ADDR": "127.0.0.1",
-            "LM_ASSETS_RENDEZVOUS": os.path.join(scratch, "rendezvous"),
-        }
-    # -P keeps a project's own files, such as a `tokenizers.py`, from standing in for a library.
-    command = [sys.executable, "-P", "-m", "lm_assets.training.worker"]
-    worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
-    assert worker.stdin
-    worker.stdin.write(json.dumps(asdict(job)).encode() + b"\n")
-    worker.stdin.flush()
-    return worker
-
-
-def _death(status: int) -> str:
-    cause = f"ended with status {status}; its own error is above"
-    if status < 0:
-        cause = f"was killed by signal {-status}; if memory ran out, lower `train.micro_batch_tokens`"
-    return f"A worker {cause}. The same command carries on from the last checkpoint."
+    crashed = {rank}
+    for other, later in until(_ECHO_SECONDS) if "crash" in message and len(workers) > 1 else ():
+        if "crash" in later:
+            crashed.add(other)
+        elif "log" not in later and other not in crashed:
+            message = later
+            break
+    if "micro_batch_tokens" in message:
+        return message
+    if "error" in message:
+        raise UserError(message["error"])
+    if "crash" in message:
+        raise UserError(f"{message['crash']}A worker failed with the error above. {_RESUME}")
+    if message["exit"] < 0:
+        raise WorkerLost(
+            f"A worker was killed by signal {-message['exit']}; if memory ran out, "
+            f"lower `train.micro_batch_tokens`. {_RESUME}"
+        )
+    raise WorkerLost(f"A worker ended with status {message['exit']}. {_RESUME}")

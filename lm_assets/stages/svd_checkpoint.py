@@ -30,7 +30,8 @@ def node(graph: "Graph") -> Node:
     settings = pass_settings(graph.recipe) | {"train.precision": graph.precision}
 
     def build(work: Work) -> dict[str, Any]:
-        return launch.run_job(graph.job("decompose", work, base=work.result(base).path), work.log)
+        job = graph.job("decompose", work, base=work.result(base).path)
+        return launch.run_job(job, work.log, graph.recipe.train.processes)
 
     inputs = {"base_weights": base.fingerprint, "training_set": data.fingerprint}
     return Node(graph.name, "svd_checkpoint", 1, settings, inputs, build, [base, data], gpu=True)

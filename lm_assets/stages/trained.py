@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 # These change how a run goes, and its result only by rounding.
 _NOT_IN_FINGERPRINT = {
     *("processes", "micro_batch_tokens", "gradient_checkpointing", "checkpoint_every", "keep_checkpoints"),
-    *("memory_gb", "file"),
+    *("sharding", "memory_gb", "file"),
 }
 
 

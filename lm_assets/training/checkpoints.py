@@ -1,62 +1,128 @@
-"""Checkpoints: each is whole or is passed over."""
+"""Checkpoints: each is whole or is passed over. They lie in a run's folder, or in object storage."""
 
+import re
 import shutil
+import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lm_assets.errors import UserError
 from lm_assets.progress import Log
-from lm_assets.store.atomic import aside, publish_folder, read_json, write_json
-from lm_assets.store.hashing import hash_file
+from lm_assets.store.atomic import publish_folder, read_json, write_json
+from lm_assets.store.hashing import hash_file, hash_value
+from lm_assets.store.remote import Remote
 
-FORMAT_VERSION = 1
+if TYPE_CHECKING:
+    from lm_assets.training.ranks import Ranks
+
+FORMAT_VERSION = 2
 _STATE = "state.json"
 
 
 class Checkpoints:
-    def __init__(self, run: Path) -> None:
+    def __init__(self, run: Path, url: str | None = None) -> None:
         self.folder = run / "checkpoints"
+        self.remote = Remote(f"{url}/checkpoints") if url else None
 
-    def save(self, step: int, state: dict[str, Any], tensors: dict[str, Any]) -> None:
-        """Each entry of `tensors` becomes a file."""
+    def save(self, step: int, state: dict[str, Any], tensors: dict[str, Any], ranks: "Ranks | None") -> None:
+        """Each entry of `tensors` becomes a file. Given `ranks`, all of them call this with their parts."""
+        name, files = f"step-{step:08d}", {}
+        draft = self.folder / f".{name}"
+        try:
+            for kind, value in tensors.items():
+                part = f"{kind}.{ranks.rank}" if ranks else kind
+                files[part] = _write(value, path := draft / f"{part}.pt")
+                if self.remote:
+                    self.remote.upload(path, f"{name}/{path.name}")
+                    path.unlink()
+        except OSError as error:
+            shutil.rmtree(draft, ignore_errors=True)
+            raise UserError(
+                f"Step {step} could not be saved ({error.strerror}). Make room on the disk; "
+                "the same command then carries on from the last checkpoint."
+            ) from None
+        if ranks:
+            files = {part: digest for own in ranks.gather(files) for part, digest in own.items()}
+            if not ranks.leads:
+                return
+        saved = {"format_version": FORMAT_VERSION, "files": files, "state": state, "hash": hash_value(state)}
+        if self.remote:
+            return self.remote.write_json(f"{name}/{_STATE}", saved)
+        write_json(draft / _STATE, saved)
+        shutil.rmtree(self.folder / name, ignore_errors=True)  # Only a damaged one is ever in the way.
+        publish_folder(draft, self.folder / name)
+
+    def latest(self, log: Log) -> tuple[dict[str, Any], list[dict[str, Any]]] | None:
+        """The state, and the tensors of each rank that saved a part."""
         import torch
 
-        final = self.folder / f"step-{step:08d}"
-        draft = aside(final)
-        draft.mkdir(parents=True)
-        for name, value in tensors.items():
-            with (draft / f"{name}.pt").open("wb") as file:
-                torch.save(value, file)
-        files = {name: hash_file(draft / f"{name}.pt") for name in tensors}
-        write_json(draft / _STATE, {"format_version": FORMAT_VERSION, "files": files, "state": state})
-        shutil.rmtree(final, ignore_errors=True)  # Only a damaged one is ever in the way.
-        publish_folder(draft, final)
-
-    def latest(self, log: Log) -> tuple[dict[str, Any], dict[str, Any]] | None:
-        import torch
-
-        for path in self._newest_first():
-            saved = read_json(path / _STATE)
-            if saved and saved["format_version"] > FORMAT_VERSION:
-                raise UserError(f"{path} was written by a newer lm_assets; upgrade to resume from it.")
-            files = {name: path / f"{name}.pt" for name in saved["files"]} if saved else {}
-            if saved and all(
-                f.exists() and hash_file(f) == saved["files"][name] for name, f in files.items()
-            ):
-                return saved["state"], {
-                    name: torch.load(f, "cpu", weights_only=True) for name, f in files.items()
-                }
-            log(f"Passing over the damaged checkpoint {path.name}.")
+        for name in self.names():
+            with self.opened(name) as whole:
+                if whole:
+                    parts: dict[int, dict[str, Any]] = {}
+                    for part, path in whole[1].items():
+                        kind, _, rank = part.partition(".")
+                        loaded = torch.load(path, "cpu", weights_only=True, mmap=bool(rank))
+                        parts.setdefault(int(rank or 0), {})[kind] = loaded
+                    return whole[0], [parts[rank] for rank in sorted(parts)]
+            log(f"Passing over the damaged checkpoint {name}.")
         return None
+
+    @contextmanager
+    def opened(self, name: str) -> Iterator[tuple[dict[str, Any], dict[str, Path]] | None]:
+        """Its state and its files, or None unless all of it is as it was written."""
+        folder = self.folder / name
+        saved = self.remote.read_json(f"{name}/{_STATE}") if self.remote else read_json(folder / _STATE)
+        if not (isinstance(saved, dict) and {"format_version", "files", "state"} <= saved.keys()):
+            yield None
+            return
+        if saved["format_version"] > FORMAT_VERSION:
+            raise UserError(f"{folder} was written by a newer lm_assets; upgrade to resume from it.")
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with (
+            tempfile.TemporaryDirectory(prefix=".", dir=self.folder)
+            if self.remote
+            else nullcontext(folder) as at
+        ):
+            files = {part: Path(at, f"{part}.pt") for part in saved["files"]}
+            for path in files.values():
+                with suppress(FileNotFoundError):
+                    if self.remote:
+                        self.remote.download(f"{name}/{path.name}", path)
+            # Version 1 has no hash of its state.
+            whole = saved["format_version"] == 1 or saved.get("hash") == hash_value(saved["state"])
+            whole &= all(f.exists() and hash_file(f) == saved["files"][part] for part, f in files.items())
+            yield (saved["state"], files) if whole else None
+
+    def names(self) -> list[str]:
+        """Newest first."""
+        if self.remote:
+            found = [key.removesuffix(f"/{_STATE}") for key in self.remote.listing()]
+        else:
+            found = [path.name for path in self.folder.glob("*")]
+        return sorted((name for name in found if re.fullmatch(r"step-\d{8}", name)), reverse=True)
 
     def keep(self, count: int | str, up_to: float = float("inf")) -> None:
         """Keeps the newest `count`. One past the step `up_to` is damaged, or the run would be there."""
-        usable = [path for path in self._newest_first() if int(path.name.removeprefix("step-")) <= up_to]
+        usable = [name for name in self.names() if int(name.removeprefix("step-")) <= up_to]
         kept = usable if isinstance(count, str) else usable[:count]
+        if self.remote:
+            for name in {key.partition("/")[0] for key in self.remote.listing()}.difference(kept):
+                self.remote.remove(name)
         for path in self.folder.glob("*"):
-            if path not in kept:
+            if path.name not in kept:
                 shutil.rmtree(path, ignore_errors=True)
 
-    def _newest_first(self) -> Iterator[Path]:
-        return iter(sorted(self.folder.glob("step-" + "[0-9]" * 8), reverse=True))
+
+def _write(value: Any, path: Path) -> str:
+    import torch
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        try:
+            torch.save(value, file)
+        except RuntimeError as error:  # torch meets a full disk again as it closes the file.
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+    return hash_file(path)

@@ -39,6 +39,8 @@ class Job:
     name: str = ""
     base_name: str = ""
     base_revision: str | None = None
+    run_url: str | None = None
+    """Where checkpoints go, if not into the folder `run`."""
     baseline: dict[str, Any] | None = None
     """The base's validation loss and held-out answer, where another run has found them."""
 

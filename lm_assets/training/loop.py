@@ -2,44 +2,32 @@
 
 import math
 import time
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 
-from lm_assets.data.index import Examples, Segment
+from lm_assets.data.index import Examples
 from lm_assets.data.order import Budget
 from lm_assets.errors import UserError
-from lm_assets.models.batches import count_targets
 from lm_assets.models.network import Network
 from lm_assets.progress import Log, Progress
 from lm_assets.recipe.schema import Train
+from lm_assets.training import stopping
 from lm_assets.training.checkpoints import Checkpoints
 from lm_assets.training.history import History, perplexity
-from lm_assets.training.loss import summed_loss, validation_loss
-from lm_assets.training.optimizers import create_optimizer, learning_rate
+from lm_assets.training.loss import validation_loss
+from lm_assets.training.optimizers import learning_rate
 from lm_assets.training.pruning import Pruner
 from lm_assets.training.ranks import Ranks
+from lm_assets.training.step import Step, TooLarge, add_gradients, out_of_memory
 from lm_assets.training.trackers import Trackers
+from lm_assets.training.weights import Weights
 
 _UNTIMED_STEPS = 2
-
-
-def seed_all(*parts: int) -> None:
-    torch.manual_seed(int(np.random.SeedSequence(parts).generate_state(1)[0]))
-
-
-def add_gradients(
-    network: Network, segments: list[Segment], ranks: Ranks, *seed: int
-) -> tuple[float, int, int]:
-    """This rank's part of a step. Returns the whole step's mean loss, tokens and targets."""
-    tokens, targets = map(int, ranks.total(sum(len(s.ids) for s in segments), count_targets(segments)))
-    loss = torch.zeros((), dtype=torch.float64)
-    for number, batch in enumerate(network.micro_batches(segments)):
-        seed_all(*seed, ranks.rank, number)
-        loss = loss + summed_loss(network, batch, targets)
-    return ranks.total(loss)[0] / max(targets, 1), tokens, targets
 
 
 @dataclass
@@ -57,68 +45,111 @@ class Loop:
     log: Log
 
     def __post_init__(self) -> None:
-        self.weights = {name: p for name, p in self.network.model.named_parameters() if p.requires_grad}
-        self.optimizer = create_optimizer(self.network.model, self.train)
-        self.best_weights: dict[str, torch.Tensor] = {}
+        self.weights = Weights(self.network.model, self.train, self.ranks)
+        self._writer = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
 
     def run(self) -> None:
         history, train, steps = self.history, self.train, self.budget.steps
         resumed_at = history.step
         progress = Progress(self.log, "Training", steps, resumed_at)
         validate_every = self.budget.interval(train.validate_every or steps)
-        while history.step < steps and not history.out_of_patience(train):
-            step, started = history.step + 1, time.perf_counter()
-            values, tokens = self._step(step)
-            if step - resumed_at > _UNTIMED_STEPS or (step == steps and not history.timed_tokens):
-                history.timed_tokens += tokens
-                history.timed_seconds += time.perf_counter() - started
-            speed = values["train/tokens_per_second"] = tokens / (time.perf_counter() - started)
-            detail = f"step {step} of {steps}, loss {history.losses[-1]:.4f}, {speed:,.0f} tokens/s"
-            progress.update(step, detail, force=step in (resumed_at + 1, steps))
+        coming = self._coming()
+        with stopping.deferred():
+            while history.step < steps and not history.out_of_patience(train):
+                step, started = history.step + 1, time.perf_counter()
+                work = next(coming)
+                values, stop = self._record(step, work, self.apply(step, work))
+                if step - resumed_at > _UNTIMED_STEPS or (step == steps and not history.timed_tokens):
+                    history.timed_tokens += work.tokens
+                    history.timed_seconds += time.perf_counter() - started
+                speed = values["train/tokens_per_second"] = work.tokens / (time.perf_counter() - started)
+                detail = f"step {step} of {steps}, loss {history.losses[-1]:.4f}, {speed:,.0f} tokens/s"
+                progress.update(step, detail, force=step in (resumed_at + 1, steps))
 
-            if len(self.held_out) and (step % validate_every == 0 or step == steps):
-                values |= self._validate(step)
-            if step % self.trackers.tracking.every == 0 or "validation/loss" in values:
-                self.trackers.report(values, step)
-            if step % self.budget.interval(train.checkpoint_every) == 0:
-                self._save(step)
+                if len(self.held_out) and (step % validate_every == 0 or step == steps):
+                    values |= self._validate(step)
+                if step % self.trackers.tracking.every == 0 or "validation/loss" in values:
+                    self.trackers.report(values, step)
+                if stop or step % self.budget.interval(train.checkpoint_every) == 0:
+                    self._save(step)
+                if stop:
+                    self._finish_writing()
+                    raise UserError(
+                        f"Stopped after saving step {step}. The same command carries on from there."
+                    )
+            self._finish_writing()
         if not history.timed_tokens:  # It stopped early, within the untimed steps.
             history.timed_tokens, history.timed_seconds = history.tokens, time.monotonic() - progress.started
         if history.step < steps:
             self.log(
                 f"Stopped early at step {history.step}: the best validation was at step {history.best[0]}."
             )
-        self._load_weights(self.best_weights)
+        self.weights.load(self.weights.best)
 
-    def _step(self, step: int) -> tuple[dict[str, float], int]:
+    def prepare(self, step: int) -> Step:
+        indices = self.budget.examples(step)
+        return Step.of(self.network, [segment for index in indices for segment in self.examples[index]])
+
+    def apply(self, step: int, work: Step) -> torch.Tensor:
+        """Takes a step without waiting for the device. Gives its loss, the votes to stop, and its norm."""
         self.network.model.train()
-        mine = self.budget.examples(step)[self.ranks.rank :: self.ranks.size]
-        segments = [segment for index in mine for segment in self.examples[index]]
-        loss, tokens, targets = add_gradients(self.network, segments, self.ranks, self.train.seed, step)
-        parameters = list(self.weights.values())
-        self.ranks.sum_gradients(parameters)
+        loss = self._add_gradients(step, work)
+        self.weights.sum_gradients()
         if self.pruner:
             self.pruner.add_penalty_gradient()
-        norm = float(
-            torch.nn.utils.clip_grad_norm_(parameters, self.train.max_grad_norm or math.inf, foreach=True)
-        )
+        self.ranks.add_up([shared := torch.stack([loss, torch.full_like(loss, stopping.asked.is_set())])])
+        outcome = torch.cat([shared, self.weights.clip()[None]])
+        self.weights.update(self._rate(step), broken=~outcome.isfinite().all())
+        if self.pruner and outcome.isfinite().all():
+            self.pruner.prune(step)
+        self.weights.forget_gradients()
+        return outcome
+
+    def _coming(self) -> Iterator[Step]:
+        """Each step is read and sent to the device while the one before it runs."""
+        with ThreadPoolExecutor(1) as reader:
+            ahead = reader.submit(self.prepare, self.history.step + 1)
+            for following in range(self.history.step + 2, self.budget.steps + 2):
+                current = ahead.result()
+                ahead = reader.submit(self.prepare, following)
+                yield current
+
+    def _add_gradients(self, step: int, work: Step) -> torch.Tensor:
+        network = self.network
+        while True:
+            if work.budget != network.micro_batch_tokens:
+                work = Step.of(network, work.segments)
+            try:
+                return add_gradients(network, work, self.train.seed, step)
+            except (RuntimeError, MemoryError) as error:
+                divisible = [len(batch.real) for batch in work.batches if batch.examples > 1]
+                if not (out_of_memory(error) and divisible):
+                    raise
+            smaller = max(divisible) // 2
+            if network.sharded:
+                raise TooLarge(smaller)
+            self.log(f"Memory ran out, so step {step} is repeated in micro-batches of {smaller:,} tokens.")
+            network.micro_batch_tokens = self.history.micro_batch_tokens = smaller
+            self.weights.forget_gradients()
+
+    def _rate(self, step: int) -> float:
+        return learning_rate(self.train, step, self.budget.steps, self.budget.warmup)
+
+    def _record(self, step: int, work: Step, outcome: torch.Tensor) -> tuple[dict[str, float], bool]:
+        loss, votes, norm = outcome.tolist()
         if not math.isfinite(loss + norm):
+            self._finish_writing()
             raise UserError(
                 f"Step {step} has a loss of {loss:.4g} and a gradient norm of {norm:.4g}, "
                 "so it was not applied and training has stopped. "
                 "Lower `train.learning_rate`, or set `train.precision: fp32`."
             )
-        rate = learning_rate(self.train, step, self.budget.steps, self.budget.warmup)
-        for group in self.optimizer.param_groups:
-            group["lr"] = rate
-        self.optimizer.step()
-        if self.pruner:
-            self.pruner.prune(step)
-        self.optimizer.zero_grad()
         self.history.losses.append(loss)
-        self.history.tokens += tokens
-        self.history.trained_tokens += targets
-        return {"train/loss": loss, "train/learning_rate": rate, "train/gradient_norm": norm}, tokens
+        self.history.tokens += work.tokens
+        self.history.trained_tokens += work.targets
+        values = {"train/loss": loss, "train/learning_rate": self._rate(step), "train/gradient_norm": norm}
+        return values, votes > 0
 
     def _validate(self, step: int) -> dict[str, float]:
         loss = validation_loss(self.network, self.held_out, self.ranks, self.log)
@@ -127,33 +158,34 @@ class Loop:
         self.log(f"Validation after step {step}: loss {loss:.4f}, perplexity {perplexity(loss):.4g}")
         self.history.validations.append((step, loss))
         if self.train.keep_best and self.history.best[0] == step:
-            self.best_weights = {name: p.detach().to("cpu", copy=True) for name, p in self.weights.items()}
+            self.weights.mark_best()
         return {"validation/loss": loss, "validation/perplexity": perplexity(loss)}
 
     def _save(self, step: int) -> None:
-        if not self.ranks.leads:
+        in_parts, kept = self.network.sharded, self.train.keep_checkpoints
+        if not (in_parts or self.ranks.leads):
             return
-        tensors = {
-            "weights": {name: parameter.data for name, parameter in self.weights.items()},
-            "best_weights": self.best_weights,
-            "optimizer": self.optimizer.state_dict(),
-            "pruner": self.pruner.state_dict() if self.pruner else {},
-        }
-        self.checkpoints.save(step, asdict(self.history), tensors)
-        kept = self.train.keep_checkpoints
-        # Two, so that damage to the newest costs only the steps between them.
-        self.checkpoints.keep(kept if isinstance(kept, str) else max(kept, 2), up_to=step)
+        self._finish_writing()
+        tensors = self.weights.state(in_parts) | {"pruner": self.pruner.state_dict() if self.pruner else {}}
+        state = asdict(self.history)
 
-    def restore(self, tensors: dict[str, Any]) -> None:
-        self._load_weights(tensors["weights"])
-        self.best_weights = tensors["best_weights"]
-        self.optimizer.load_state_dict(tensors["optimizer"])
-        for state in self.optimizer.state.values():
-            if getattr(projector := state.get("projector"), "ortho_matrix", None) is not None:
-                projector.ortho_matrix = projector.ortho_matrix.to(self.network.device)  # GaLore's
+        def write() -> None:
+            self.checkpoints.save(step, state, tensors, self.ranks if in_parts else None)
+            if self.ranks.leads:
+                # Two, so that damage to the newest costs only the steps between them.
+                self.checkpoints.keep(kept if isinstance(kept, str) else max(kept, 2), up_to=step)
+
+        # The ranks meet to finish a save in parts, and GaLore's state holds objects that steps change.
+        if self.network.device.type == "cpu" or in_parts or self.train.optimizer == "galore":
+            return write()
+        tensors = tree_map_only(torch.Tensor, lambda tensor: tensor.to("cpu", copy=True), tensors)
+        self._writing = self._writer.submit(write)
+
+    def _finish_writing(self) -> None:
+        if self._writing:
+            self._writing.result()
+
+    def restore(self, parts: list[dict[str, Any]]) -> None:
+        self.weights.restore(parts)
         if self.pruner:
-            self.pruner.load_state_dict(tensors["pruner"])
-
-    def _load_weights(self, weights: dict[str, torch.Tensor]) -> None:
-        for name, value in weights.items():
-            self.weights[name].data.copy_(value)
+            self.pruner.load_state_dict(parts[0]["pruner"])

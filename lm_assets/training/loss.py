@@ -19,13 +19,17 @@ def summed_loss(network: Network, batch: MicroBatch, step_targets: int | None = 
     """Given the whole step's count of targets, this also adds the micro-batch's share of the gradient."""
     total = torch.zeros((), dtype=torch.float64, device=network.device)
     if not len(batch.labels):
+        if network.sharded:  # The other ranks need this one's part of each block.
+            hidden, _ = network.decode(batch)
+            if step_targets:
+                hidden.backward(torch.zeros_like(hidden))
         return total
     hidden, head = network.decode(batch)
     chosen = pad(hidden[batch.predicting], (0, 0, 0, -len(batch.labels) % SHAPE_STEP))
     (chunk, strip), gradients = _ROWS[network.device.type], []
     for rows, labels in zip(chosen.detach().split(chunk), batch.labels.split(chunk), strict=True):
         logits = head(rows.requires_grad_(step_targets is not None))
-        at_logits = torch.zeros_like(logits) if step_targets else None
+        at_logits = torch.empty_like(logits) if step_targets else None
         for start in range(0, len(labels), strip):
             answers = labels[start : start + strip, None]
             scores = logits.detach()[start : start + len(answers)].log_softmax(1, dtype=torch.float32)
@@ -35,6 +39,7 @@ def summed_loss(network: Network, batch: MicroBatch, step_targets: int | None = 
                 errors = scores.exp_().scatter_add_(1, answers, scores.new_full(answers.shape, -1.0))
                 at_logits[start : start + len(answers)] = errors.div_(step_targets)
         if at_logits is not None:
+            at_logits[len(labels) :].zero_()
             logits.backward(at_logits)
             gradients.append(rows.grad)
     if gradients and chosen.requires_grad:
@@ -45,15 +50,14 @@ def summed_loss(network: Network, batch: MicroBatch, step_targets: int | None = 
 @torch.no_grad()
 def validation_loss(network: Network, examples: Examples, ranks: Ranks, log: Log) -> float:
     network.model.eval()
-    mine = range(ranks.rank, len(examples), ranks.size)
-    progress, loss, targets = Progress(log, "Validating", len(mine)), torch.zeros((), dtype=torch.float64), 0
-    for start in range(0, len(mine), _VALIDATION_BATCH):
-        segments = [
-            segment for index in mine[start : start + _VALIDATION_BATCH] for segment in examples[index]
-        ]
+    progress, size = Progress(log, "Validating", len(examples)), _VALIDATION_BATCH * ranks.size
+    loss, targets = torch.zeros((), dtype=torch.float64, device=network.device), 0
+    for start in range(0, len(examples), size):
+        indices = range(start, min(start + size, len(examples)))
+        segments = [segment for index in indices for segment in examples[index]]
         for batch in network.micro_batches(segments):
-            loss = loss + summed_loss(network, batch)
+            loss += summed_loss(network, batch)
         targets += count_targets(segments)
-        progress.update(start + _VALIDATION_BATCH)
-    all_loss, all_targets = ranks.total(loss, targets)
-    return all_loss / all_targets
+        progress.update(start + size)
+    ranks.add_up([loss])
+    return float(loss) / targets

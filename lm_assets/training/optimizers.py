@@ -19,8 +19,7 @@ def learning_rate(train: Train, step: int, steps: int, warmup: int) -> float:
     return floor + (peak - floor) * left[train.schedule]
 
 
-def create_optimizer(model: Any, train: Train) -> torch.optim.Optimizer:
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+def create_optimizer(model: Any, trainable: list[torch.Tensor], train: Train) -> torch.optim.Optimizer:
     linear = [layer.weight for layer in linear_layers(model).values()] if train.optimizer == "galore" else []
     projected = {id(weight) for weight in linear if min(weight.shape) > train.galore.rank}
     projection = {

@@ -1,14 +1,20 @@
 """This process's place among those that train together."""
 
+import json
 import os
 import resource
 import sys
 from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as distributed
 
 from lm_assets.errors import UserError
+
+# A rank may wait for another that is fetching a model. The launcher sees a dead one at once.
+_PATIENCE = timedelta(hours=2)
 
 
 @dataclass(frozen=True)
@@ -22,14 +28,11 @@ class Ranks:
         from accelerate import Accelerator
 
         gpus, size = torch.cuda.device_count(), int(os.environ["WORLD_SIZE"])
-        if 0 < gpus < size:
-            raise UserError(f"train.processes: is {size}, but this machine has {gpus} GPUs; lower it.")
+        if 0 < gpus < (here := int(os.environ.get("LOCAL_WORLD_SIZE", 1))):
+            raise UserError(f"train.processes: is {here}, but this machine has {gpus} GPUs; lower it.")
         if size > 1:
-            # Meeting through a file opens no port to the network.
-            meeting = f"file://{os.environ['LM_ASSETS_RENDEZVOUS']}"
-            distributed.init_process_group(
-                "nccl" if gpus else "gloo", meeting, world_size=size, rank=int(os.environ["RANK"])
-            )
+            backend, meeting = "nccl" if gpus else "gloo", os.environ["LM_ASSETS_RENDEZVOUS"]
+            distributed.init_process_group(backend, meeting, _PATIENCE, size, int(os.environ["RANK"]))
         accelerator = Accelerator(cpu=not gpus)
         if accelerator.num_processes != size:
             raise RuntimeError(f"accelerate started {accelerator.num_processes} of {size} processes")
@@ -46,19 +49,24 @@ class Ranks:
             return f"{self.size} x {torch.cuda.get_device_name(self.device)}"
         return f"the CPU ({self.size} x {torch.get_num_threads()} threads)"
 
-    def total(self, *values: float | torch.Tensor) -> list[float]:
-        sums = torch.stack([torch.as_tensor(v, dtype=torch.float64, device=self.device) for v in values])
+    def add_up(self, tensors: list[Any]) -> None:
+        """Each becomes its sum over the ranks."""
         if self.size > 1:
-            distributed.all_reduce(sums)
-        return sums.tolist()
-
-    def sum_gradients(self, parameters: list[torch.nn.Parameter]) -> None:
-        for parameter in parameters:
-            if parameter.grad is None:  # It had no part in this rank's examples.
-                parameter.grad = torch.zeros_like(parameter)
-        if self.size > 1:
-            for pending in [distributed.all_reduce(p.grad, async_op=True) for p in parameters]:
+            for pending in [distributed.all_reduce(tensor, async_op=True) for tensor in tensors]:
                 pending.wait()
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value. It travels as JSON, so that nothing from the network is unpickled."""
+        if self.size == 1:
+            return [value]
+        own = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+        lengths = torch.zeros(self.size, dtype=torch.int64, device=self.device)
+        lengths[self.rank] = len(own)
+        self.add_up([lengths])
+        rows = torch.zeros(self.size, int(lengths.max()), dtype=torch.uint8, device=self.device)
+        rows[self.rank, : len(own)] = own
+        self.add_up([rows])
+        return [json.loads(bytes(row).rstrip(b"\0")) for row in rows.tolist()]
 
     def peak_memory_gb(self) -> float:
         """The largest that this process has been: on its GPU if it has one, else resident."""

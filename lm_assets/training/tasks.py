@@ -17,16 +17,18 @@ from lm_assets.models.eva_ranks import components_to_store
 from lm_assets.models.export import generation_config, save_merged
 from lm_assets.models.loading import fit_vocabulary, load_model, random_model
 from lm_assets.models.network import Network
+from lm_assets.models.sharding import local, save_gathered, shard
 from lm_assets.models.targets import target_layers
 from lm_assets.progress import Log
 from lm_assets.training.checkpoints import Checkpoints
 from lm_assets.training.history import History
 from lm_assets.training.job import Job
-from lm_assets.training.loop import Loop, seed_all
+from lm_assets.training.loop import Loop
 from lm_assets.training.loss import validation_loss
 from lm_assets.training.pruning import Pruner
 from lm_assets.training.ranks import Ranks
 from lm_assets.training.sampling import HeldOutPrompt
+from lm_assets.training.step import fitting_budget, seed_all
 from lm_assets.training.trackers import Trackers
 
 Metrics = dict[str, Any]
@@ -49,7 +51,14 @@ def decompose(job: Job, ranks: Ranks, log: Log) -> Metrics:
     network = _network(job, job.load_tokenizer(), ranks, log)
     layers, count = target_layers(network.model, job.adapter), components_to_store(job.adapter)
     metrics = run_pass(
-        network, layers, job.data.examples("train"), job.adapter.eva, count, Path(job.output), log
+        network,
+        layers,
+        job.data.examples("train"),
+        job.adapter.eva,
+        count,
+        Path(job.output),
+        log,
+        ranks.add_up,
     )
     return metrics | _machine(job, ranks)
 
@@ -64,9 +73,9 @@ def train(job: Job, ranks: Ranks, log: Log) -> Metrics:
     generation = generation_config(model, tokenizer, job.data.conversations)
     targets = target_layers(model, job.adapter) if job.adapter else {}
     rows = _eva_rows(job, model, targets)
-    prompt = HeldOutPrompt.find(held_out) if ranks.leads else None
+    prompt = HeldOutPrompt.find(held_out) if ranks.leads or network.sharded else None
 
-    checkpoints = Checkpoints(job.folder("run"))
+    checkpoints = Checkpoints(job.folder("run"), job.run_url)
     saved = checkpoints.latest(log)
     history = History(**saved[0]) if saved else History(network.micro_batch_tokens)
     network.micro_batch_tokens = history.micro_batch_tokens = (
@@ -86,6 +95,9 @@ def train(job: Job, ranks: Ranks, log: Log) -> Metrics:
     adapted = _adapt(job, model, tokenizer, targets, rows, budget.steps) if job.adapter else None
     if job.train.gradient_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
+    if ranks.device.type == "cuda" and not (saved or job.train.micro_batch_tokens):
+        network.micro_batch_tokens = history.micro_batch_tokens = min(ranks.gather(fitting_budget(network)))
+        log(f"Micro-batches hold up to {network.micro_batch_tokens:,} tokens.")
     pruner = Pruner(adapted) if adapted and adapted.adapter.type == "adalora" else None
     settings = {key: value for key, value in asdict(job).items() if key in ("model", "adapter", "train")}
     trackers = Trackers(job.tracking, job.folder("run"), job.name, settings, log)
@@ -96,7 +108,7 @@ def train(job: Job, ranks: Ranks, log: Log) -> Metrics:
     if saved:
         loop.restore(saved[1])
         del saved
-    trainable = sum(parameter.numel() for parameter in loop.weights.values())
+    trainable = sum(parameter.numel() for parameter in loop.weights.parameters.values())
     log(
         f"{budget.steps:,} steps ({budget.warmup:,} of warmup) of {job.train.batch_size} examples, "
         f"from {len(examples):,}; {trainable:,} trainable parameters."
@@ -107,23 +119,37 @@ def train(job: Job, ranks: Ranks, log: Log) -> Metrics:
         loop.run()
     finally:
         trackers.finish()
+    output, after = (
+        Path(job.output),
+        prompt.answer(network, tokenizer, generation.eos_token_id) if prompt else None,
+    )
+    held = ranks.gather(sum(local(parameter).numel() for parameter in model.parameters()))
+    if network.sharded and not adapted:
+        with network.ordinary():
+            save_gathered(model, output if ranks.leads else None)
     if not ranks.leads:
         return {}
 
     metrics = (
-        history.metrics(job.train) | resumed | {"trainable_parameters": trainable, "trackers": trackers.links}
+        history.metrics(job.train)
+        | resumed
+        | {
+            "trainable_parameters": trainable,
+            "trackers": trackers.links,
+            "parameters_per_process": held,
+            "micro_batch_tokens": history.micro_batch_tokens,
+        }
     )
     if prompt:
         metrics["held_out"] = {
             "prompt": tokenizer.decode(prompt.prompt, skip_special_tokens=True),
             "reference": tokenizer.decode(prompt.reference, skip_special_tokens=True),
             "before": history.answer_before,
-            "after": prompt.answer(network, tokenizer, generation.eos_token_id),
+            "after": after,
         }
-    output = Path(job.output)
     if adapted:
         metrics["ranks"] = adapted.save(output, job.base_name, job.base_revision)
-    else:
+    elif not network.sharded:
         with network.ordinary():
             model.save_pretrained(output)
     if rows:
@@ -141,10 +167,16 @@ def _network(job: Job, tokenizer: Any, ranks: Ranks, log: Log) -> Network:
     assert job.data
     frozen_in_bf16 = job.adapter and job.train.precision == "bf16"
     dtype = torch.bfloat16 if frozen_in_bf16 else torch.float32
-    model = load_model(job.folder("base"), dtype, ranks.device, job.model.quantize)
+    sharded = job.train.sharding == "fsdp"
+    start = ("auto", torch.device("cpu")) if sharded else (dtype, ranks.device)
+    model = load_model(job.folder("base"), *start, job.model.quantize)
     checked_length(job.data.max_length, model.config.to_dict())
     fit_vocabulary(model, tokenizer, job.tokenizer.add_tokens)
-    network = Network(model, job.train.precision, job.data.max_length, job.train.micro_batch_tokens)
+    if sharded:
+        shard(model.requires_grad_(not job.adapter), dtype, ranks.device)
+    network = Network(
+        model, job.train.precision, job.data.max_length, job.train.micro_batch_tokens, ranks.rank, ranks.size
+    )
     layout = (
         "packed batches" if network.packed else "padded batches, since this architecture cannot be packed"
     )

@@ -9,11 +9,9 @@ from torch.nn.utils.rnn import pad_sequence
 from lm_assets.data.index import Segment
 from lm_assets.models import attention
 from lm_assets.models.batches import lay_out
-from lm_assets.models.fused_lora import fuse_lora
-from lm_assets.models.fused_norm import fuse_norms
+from lm_assets.models.fused_blocks import fuse
 from lm_assets.models.network import Network
-from lm_assets.training.loop import add_gradients
-from lm_assets.training.ranks import Ranks
+from lm_assets.training.step import Step, add_gradients
 from lm_assets_tests import tiny
 
 CPU = torch.device("cpu")
@@ -29,6 +27,10 @@ def segments(*shapes):
     return [
         Segment(chance.randint(0, tiny.VOCABULARY, n), np.arange(n) >= n - targets) for n, targets in shapes
     ]
+
+
+def step_loss(network, examples):
+    return add_gradients(network, Step.of(network, examples), 0).item()
 
 
 def padded_loss(model, examples):
@@ -62,16 +64,15 @@ def test_step_equals_a_plain_padded_step(kind, adapted, device):
             get_peft_model(
                 copy, LoraConfig(r=4, lora_alpha=8, target_modules="all-linear", init_lora_weights=False)
             )
-        fuse_lora(model)
-        fuse_norms(model)
+        fuse(model)
     examples = segments((23, 9), (5, 1), (120, 110), (40, 40), (170, 160), (64, 30))
 
-    loss, tokens, _ = add_gradients(network, examples, Ranks(torch.device(device)), 0)
+    loss = step_loss(network, examples)
     expected = padded_loss(plain, examples)
     expected.backward()
 
     assert network.packed == (kind != "bloom")
-    assert tokens == 422
+    assert Step.of(network, examples).tokens == 422
     assert loss == pytest.approx(expected.item(), abs=1e-5)
     assert_same_gradients(model, plain)
 
@@ -80,12 +81,43 @@ def test_step_equals_a_plain_padded_step(kind, adapted, device):
 def test_bf16_step_is_close_to_fp32(device):
     plain = tiny.model("llama", max_position_embeddings=1024).to(device)
     model, examples = deepcopy(plain), segments((23, 9), (70, 40), (200, 30), (600, 50))
-    loss = add_gradients(Network(model, "bf16", 1024, None), examples, Ranks(torch.device(device)), 0)[0]
+    loss = step_loss(Network(model, "bf16", 1024, None), examples)
     expected = padded_loss(plain, examples)
     expected.backward()
     assert loss == pytest.approx(expected.item(), rel=0.001)
     for ours, exact in zip(model.parameters(), plain.parameters(), strict=True):
         assert (ours.grad - exact.grad).norm() < 0.05 * exact.grad.norm()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "qwen3"])
+def test_uneven_ranks_and_layers_without_an_adapter(kind, precision, device):
+    """As EVA leaves them. In bf16 on a GPU, this runs the compiled kernels and variable-length attention."""
+    plain = tiny.model(kind, "eager").to(device, torch.bfloat16).float()
+    model = deepcopy(plain)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(torch.bfloat16 if precision == "bf16" else torch.float32)
+    network = Network(model, precision, 256, 300)
+    ranks = {"q_proj": 3, "v_proj": 13, "up_proj": 8, "0.mlp.down_proj": 1, "1.self_attn.o_proj": 5}
+    for copy in (plain, model):
+        get_peft_model(copy, LoraConfig(target_modules=list(ranks), rank_pattern=ranks, lora_alpha=2))
+        torch.manual_seed(1)
+        for parameter in copy.parameters():
+            if parameter.requires_grad:
+                parameter.data.normal_(std=0.05)
+    fuse(model)
+    examples = segments((23, 9), (120, 110), (40, 40), (170, 160), (64, 30))
+
+    loss, expected = step_loss(network, examples), padded_loss(plain, examples)
+    expected.backward()
+
+    assert loss == pytest.approx(expected.item(), rel=2e-3 if precision == "bf16" else 1e-6)
+    for ours, exact in zip(model.parameters(), plain.parameters(), strict=True):
+        if exact.requires_grad:
+            assert (ours.grad - exact.grad).norm() < (
+                0.06 if precision == "bf16" else 1e-4
+            ) * exact.grad.norm()
 
 
 def test_micro_batches_are_weighed_by_their_targets():
@@ -94,7 +126,7 @@ def test_micro_batches_are_weighed_by_their_targets():
     network = Network(model, "fp32", 256, 10)
     one, nine = (padded_loss(plain, [example]).item() for example in examples)
 
-    loss = add_gradients(network, examples, Ranks(CPU), 0)[0]
+    loss = step_loss(network, examples)
     padded_loss(plain, examples).backward()
 
     assert len(list(network.micro_batches(examples))) == 2
@@ -138,12 +170,13 @@ def test_head_sees_only_target_positions_in_chunks():
     model, seen = tiny.model("llama"), []
     network = Network(model, "fp32", 256, 2000)
     model.lm_head.register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[1]))
-    add_gradients(network, segments(*[(200, 64)] * 5), Ranks(CPU), 0)
+    step_loss(network, segments(*[(200, 64)] * 5))
     assert seen == [256, 64]
 
 
 def test_gpu_kernel_is_given_each_example_boundary(monkeypatch):
     calls = []
+    attention._grouping()  # It looks at the real kernel, once.
     monkeypatch.setattr(attention, "_has_flash", lambda: False)
     monkeypatch.setattr(
         "torch.nn.attention.varlen.varlen_attn", lambda *args, **options: calls.append((args, options))

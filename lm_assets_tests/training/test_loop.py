@@ -141,15 +141,19 @@ def test_checkpoint_retention(project, in_process, keep, left):
 
 
 def test_non_finite_loss_is_never_applied(project, in_process, monkeypatch):
-    real, updates = loop.summed_loss, []
-    monkeypatch.setattr(
-        loop, "summed_loss", lambda *args: real(*args) * (math.nan if len(updates) == 2 else 1)
-    )
-    real_rate = loop.learning_rate
-    monkeypatch.setattr(loop, "learning_rate", lambda *args: updates.append(args[1]) or real_rate(*args))
+    real, loops = loop.add_gradients, []
+
+    def poisoned(network, work, seed, step):
+        loops.append({name: p.clone() for name, p in network.model.named_parameters()})
+        loops.append(network.model)
+        return real(network, work, seed, step) * (math.nan if step == 3 else 1)
+
+    monkeypatch.setattr(loop, "add_gradients", poisoned)
     with pytest.raises(UserError, match="Step 3 has a loss of nan"):
         project.recipe(adapter=PLAIN, train={"checkpoint_every": 1}).build()
-    assert updates == [1, 2]
+    before, model = loops[-2:]
+    assert all(torch.equal(before[name], p) for name, p in model.named_parameters())
+    assert not all(torch.equal(loops[-4][name], p) for name, p in model.named_parameters())
     assert checkpoints(project)[-1].name.endswith("2")
 
 

@@ -1,0 +1,113 @@
+"""Runs lm_assets and its peers in turn on the same work, each in a process of its own, and prints a table."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from lm_assets.training.environment import ALLOCATOR
+
+Work = dict[str, Any]
+
+_LOSS_TOLERANCE = {"fp32": 0.001, "bf16": 0.01}
+_PEERS = {"trainer": "Trainer", "trl": "TRL's SFTTrainer"}
+
+
+def matmul_rate(precision: str) -> float:
+    """Operations a second in large products. It runs apart, so that this process holds no device memory."""
+    return float(subprocess.check_output([sys.executable, __file__, precision]))
+
+
+def useful_operations(config: Work, rows: list[Work], lora: bool) -> float:
+    """For each token: two for each weight forward, two backward, and two more where the weight is trained."""
+    width, layers = config["hidden_size"], config["num_hidden_layers"]
+    narrow = width * config["num_key_value_heads"] // config["num_attention_heads"]
+    blocks = layers * width * (2 * width + 2 * narrow + 3 * config["intermediate_size"])
+    tokens = sum(len(row["input_ids"]) for row in rows)
+    targets = sum(label >= 0 for row in rows for label in row["labels"][1:])
+    attention = 6 * layers * width * sum(len(row["input_ids"]) ** 2 for row in rows)
+    return (
+        (4 if lora else 6) * (blocks * tokens + width * config["vocab_size"] * targets) + attention
+    ) / tokens
+
+
+def turn(work: Work) -> Work | None:
+    """None where it ran out of memory."""
+    command = [sys.executable, Path(__file__).with_name("contender.py")]
+    environment = os.environ | (ALLOCATOR if work.get("allocator") else {})
+    done = subprocess.run(command, input=json.dumps(work), env=environment, capture_output=True, text=True)
+    if done.returncode and "OutOfMemoryError" not in done.stderr:
+        sys.exit(done.stderr)
+    figures = None if done.returncode else json.loads(done.stdout.splitlines()[-1])
+    print(f"  {label(work)}: {figures or 'out of memory'}", file=sys.stderr, flush=True)
+    return figures
+
+
+def label(work: Work) -> str:
+    if work["trainer"] == "lm_assets":
+        return "lm_assets"
+    options = {"flat": "padding-free", "compile": "compiled", "allocator": "our allocator settings"}
+    name = _PEERS[work["trainer"]] + (" + peft" if work["lora"] else "")
+    chosen = [text for key, text in options.items() if work.get(key)]
+    return ", ".join([name, f"micro-batches of {work['micro_batch']}", *chosen])
+
+
+def contest(title: str, work: Work, config: Work, peers: list[Work], repeats: int, allocator: bool) -> None:
+    """Each of `peers` is tried once, and each trainer's fastest goes on to the repeats."""
+    tried = [(entry, [figures]) for entry in peers if (figures := turn(work | entry))]
+    tried.sort(key=lambda pair: pair[1][0]["speed"])
+    entries = [({"trainer": "lm_assets", "allocator": True}, [])]
+    entries += {entry["trainer"]: (entry, runs) for entry, runs in tried}.values()
+    entries += [(entry | {"allocator": True}, []) for entry, _ in entries[1:] if allocator]
+    rates = []
+    for done in range(repeats):
+        rates.append(matmul_rate(work["precision"]))
+        for entry, runs in entries:
+            if len(runs) <= done:
+                runs.append(turn(work | entry))
+
+    own, operations = entries[0][1], useful_operations(config, work["rows"], work["lora"])
+    print(f"\n{title}, {work['precision']}. Matrix products run at {median(rates) / 1e9:,.0f} GFLOP/s.\n")
+    print(
+        "| Trainer | Tokens/s | Range | Peak GB | Share of that rate | Our speed over it |\n" + "|-" * 6 + "|"
+    )
+    worst = 0.0
+    for entry, runs in entries:
+        speeds = [run["speed"] for run in runs]
+        share = median(speeds) * operations / median(rates)
+        print(
+            f"| {label(work | entry)} | {median(speeds):,.0f} | {min(speeds):,.0f} to {max(speeds):,.0f} "
+            f"| {median(run['peak_gb'] for run in runs):.1f} | {share:.0%} "
+            f"| {median(run['speed'] for run in own) / median(speeds):.2f} |"
+        )
+        pairs = [pair for run in runs for pair in zip(run["losses"], own[0]["losses"], strict=True)]
+        worst = max(worst, *(abs(theirs / ours - 1) for theirs, ours in pairs))
+    useful = median(run["speed"] for run in own) * operations
+    print(
+        f"\nlm_assets does {useful / 1e9:,.0f} useful GFLOP/s. Losses differ by {worst:.3%} at most.",
+        flush=True,
+    )
+    if not worst <= _LOSS_TOLERANCE[work["precision"]]:
+        sys.exit("The losses disagree, so the trainers did not do the same work.")
+
+
+def _measure_rate(precision: str) -> float:
+    import torch
+
+    gpu = torch.cuda.is_available()
+    size, dtype = 8192 if gpu else 2048, torch.bfloat16 if precision == "bf16" else torch.float32
+    left, right = torch.randn(2, size, size, device="cuda" if gpu else "cpu").to(dtype)
+    float((left @ right)[0, 0])
+    count, started = 0, time.perf_counter()
+    while time.perf_counter() - started < 2:  # Long enough for a GPU's clock to settle.
+        float((left @ right)[0, 0])
+        count += 1
+    return count * 2 * size**3 / (time.perf_counter() - started)
+
+
+if __name__ == "__main__":
+    print(_measure_rate(sys.argv[1]))

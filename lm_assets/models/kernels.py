@@ -1,0 +1,59 @@
+"""The work between a block's matrix products. On a GPU, each function is compiled into one kernel."""
+
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any
+
+import torch
+from torch.nn.functional import silu
+
+
+def _compiled_on_gpu(function: Callable[..., Any]) -> Callable[..., Any]:
+    @cache
+    def compiled() -> Callable[..., Any]:
+        torch._dynamo.config.suppress_errors = True  # Without Triton or a C compiler, it runs as written.
+        return torch.compile(function, dynamic=True)
+
+    @wraps(function)
+    def run(*tensors: torch.Tensor) -> Any:
+        if not (tensors[0].is_cuda and tensors[0].dtype == torch.bfloat16):
+            return function(*tensors)
+        with torch.autocast("cuda", enabled=False):
+            return compiled()(*(tensor.detach() for tensor in tensors))
+
+    return run
+
+
+@_compiled_on_gpu
+def norm(x: torch.Tensor, weight: torch.Tensor, epsilon: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    wide = x.float()
+    inverse = (wide.square().mean(-1, keepdim=True) + epsilon).rsqrt()
+    return (wide * inverse).to(x.dtype).mul_(weight), inverse
+
+
+@_compiled_on_gpu
+def norm_gradient(
+    x: torch.Tensor, weight: torch.Tensor, inverse: torch.Tensor, gradient: torch.Tensor
+) -> torch.Tensor:
+    unit, at_unit = x * inverse, (gradient * weight).float()
+    along = (at_unit * unit).mean(-1, keepdim=True)
+    return at_unit.addcmul_(unit, along, value=-1).mul_(inverse).to(x.dtype)
+
+
+@_compiled_on_gpu
+def rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    """Takes (tokens, heads, width). The first half of `sin` has its sign turned already."""
+    return x.unflatten(-1, (2, -1)).flip(-2).flatten(-2).mul_(sin).addcmul_(x, cos)
+
+
+@_compiled_on_gpu
+def swiglu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    return silu(gate).mul_(up)
+
+
+@_compiled_on_gpu
+def swiglu_gradient(gate: torch.Tensor, up: torch.Tensor, gradient: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """The product again, which is cheaper to compute than to keep, then the gradients at its two inputs."""
+    opened = silu(gate)
+    at_up = opened * gradient
+    return opened.mul_(up), torch.ops.aten.silu_backward(gradient * up, gate), at_up

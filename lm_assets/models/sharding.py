@@ -1,0 +1,86 @@
+"""Spreads a model's blocks over the ranks with FSDP2. Embeddings, the head and adapters stay whole."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from lm_assets.errors import UserError
+
+_FILE_BYTES = 1 << 30
+
+
+def shard(model: Any, dtype: torch.dtype, device: torch.device) -> None:
+    """`model` is mapped from its files, so that only one whole block is in memory at a time."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    blocks = [
+        module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())
+    ]
+    if not blocks or model.config.model_type == "shared_llama":
+        raise UserError(f"train.sharding: a `{model.config.model_type}` cannot be sharded; remove the key.")
+    mesh = init_device_mesh(device.type, (torch.distributed.get_world_size(),))
+    for block in blocks:
+        _convert(block, dtype, device)
+        sharded = fully_shard(block, mesh=mesh, reshard_after_forward=True)
+        # The loss is already divided by the whole step's count of targets.
+        sharded.set_gradient_divide_factor(1.0)
+        sharded.set_force_sum_reduction_for_comms(True)
+    _convert(model, dtype, device)
+    model.config.dtype = dtype
+
+
+def _convert(module: Any, dtype: torch.dtype, device: torch.device) -> None:
+    for parameter in module.parameters():
+        if not is_sharded(parameter):
+            parameter.data = parameter.data.to(device, dtype, copy=True)
+    for buffer in module.buffers():  # These keep their type: rotary frequencies need fp32.
+        buffer.data = buffer.data.to(device)
+
+
+def is_sharded(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, "to_local")
+
+
+def local(tensor: Any) -> torch.Tensor:
+    """This rank's rows of a sharded tensor, in the same memory. Any other tensor is returned as it is."""
+    return tensor.detach().to_local() if is_sharded(tensor) else tensor
+
+
+def rows_of(whole: torch.Tensor, rank: int, size: int) -> torch.Tensor:
+    """The rows that FSDP2 gives a rank."""
+    each = -(-len(whole) // size)
+    return whole[rank * each : (rank + 1) * each]
+
+
+@torch.no_grad()
+def save_gathered(model: Any, folder: Path | None) -> None:
+    """Every rank calls this, and the one with a folder writes it, a file at a time."""
+    seen: set[int] = set()
+    files: list[dict[str, Any]] = [{}]
+    sizes = [0]
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if id(tensor) not in seen:  # A tied head is saved once, as the embedding.
+            seen.add(id(tensor))
+            if sizes[-1] > _FILE_BYTES:
+                files.append({})
+                sizes.append(0)
+            files[-1][name] = tensor
+            sizes[-1] += tensor.numel() * tensor.element_size()
+    places = {}
+    for number, tensors in enumerate(files, 1):
+        file, gathered = f"model-{number:05d}-of-{len(files):05d}.safetensors", {}
+        for name, tensor in tensors.items():
+            whole, places[name] = tensor.full_tensor() if is_sharded(tensor) else tensor, file
+            if folder:
+                gathered[name] = whole.detach().cpu().contiguous()
+        if folder:
+            save_file(gathered, folder / file, metadata={"format": "pt"})
+    if folder:
+        index = {"metadata": {"total_size": sum(sizes)}, "weight_map": places}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+        model.config.architectures = [type(model).__name__]
+        model.config.save_pretrained(folder)

@@ -1,0 +1,15 @@
+"""The environment variables that a worker starts with, unless the user has set them."""
+
+ALLOCATOR = {
+    # glibc otherwise hands each large tensor back to the kernel, and faults it in again a moment later.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(4 << 30),
+    # Its caches of small blocks otherwise pin the gaps between tensors apart, and the heap grows each step.
+    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
+}
+WORKER = ALLOCATOR | {
+    "TRANSFORMERS_VERBOSITY": "error",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "WANDB_ERROR_REPORTING": "false",
+}

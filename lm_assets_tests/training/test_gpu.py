@@ -1,0 +1,125 @@
+"""The loop on a GPU. Like the code that it tests, this needs neither Dagster nor pydantic."""
+
+import threading
+
+import pytest
+import torch
+
+from lm_assets.data.order import Budget
+from lm_assets.models.adapters import Adapted
+from lm_assets.models.eva_pass import run_pass
+from lm_assets.models.eva_ranks import read_spectra
+from lm_assets.models.network import Network
+from lm_assets.models.targets import target_layers
+from lm_assets.recipe.schema import Adapter, Eva, Tracking, Train
+from lm_assets.training.checkpoints import Checkpoints
+from lm_assets.training.history import History
+from lm_assets.training.loop import Loop
+from lm_assets.training.ranks import Ranks
+from lm_assets.training.step import fitting_budget
+from lm_assets.training.trackers import Trackers
+from lm_assets_tests import tiny
+from lm_assets_tests.models.test_packed_forward import segments
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+EXAMPLES = [[segment] for segment in segments(*[(100 + 2 * n, 60) for n in range(64)])]
+WIDE = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8, "num_hidden_layers": 8}
+
+
+def new_loop(folder, device="cuda", lora=True, log=print, config=None, **settings):
+    precision = "bf16" if device == "cuda" else "fp32"
+    model = tiny.model("llama", **config or {})
+    if lora and device == "cuda":
+        for parameter in model.parameters():
+            parameter.data = parameter.data.bfloat16()
+    train = Train(**{"steps": 6, "batch_size": 8, "learning_rate": 1e-3, "checkpoint_every": 4} | settings)
+    network = Network(model.to(device), precision, 256, train.micro_batch_tokens)
+    if lora:
+        torch.manual_seed(0)
+        adapter = Adapter(init="default")
+        Adapted(model, adapter, target_layers(model, adapter), None, [], 0)
+    budget, history = Budget(train, len(EXAMPLES), 1, 1), History(network.micro_batch_tokens)
+    trackers, ranks = Trackers(Tracking(), folder, "", {}, log), Ranks(network.device)
+    return Loop(
+        network,
+        train,
+        budget,
+        EXAMPLES,
+        EXAMPLES[:8],
+        None,
+        history,
+        Checkpoints(folder),
+        trackers,
+        ranks,
+        log,
+    )
+
+
+@pytest.fixture
+def little_memory():
+    torch.cuda.empty_cache()
+    total = torch.cuda.mem_get_info()[1]
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 1.2e9) / total)
+    yield
+    torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
+def test_cuda_run_follows_the_cpu_run(tmp_path, lora):
+    on_gpu, on_cpu = (new_loop(tmp_path / device, device, lora) for device in ("cuda", "cpu"))
+    on_gpu.run()
+    on_cpu.run()
+    assert on_gpu.history.losses == pytest.approx(on_cpu.history.losses, rel=2e-3)
+    assert on_gpu.history.validations[0][1] == pytest.approx(on_cpu.history.validations[0][1], rel=2e-3)
+
+
+@pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
+def test_cuda_step_never_waits_for_the_device(tmp_path, lora):
+    loop = new_loop(tmp_path, lora=lora, micro_batch_tokens=500)
+    loop.apply(1, loop.prepare(1))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        outcome = loop.apply(2, loop.prepare(2))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert 5 < outcome[0] < 8
+
+
+def test_cuda_checkpoint_is_written_in_the_background_and_resumes(tmp_path, monkeypatch):
+    real, writers = Checkpoints.save, []
+    monkeypatch.setattr(
+        Checkpoints, "save", lambda *a: writers.append(threading.current_thread()) or real(*a)
+    )
+    whole, resumed = new_loop(tmp_path), new_loop(tmp_path)
+    whole.run()
+    assert len(writers) == 1 and writers[0] is not threading.main_thread()
+    state, parts = resumed.checkpoints.latest(print)
+    resumed.history = History(**state)
+    resumed.restore(parts)
+    resumed.run()
+    for name, weight in whole.weights.held.items():
+        assert (resumed.weights.held[name] - weight).norm() < 0.02 * weight.norm()
+
+
+def test_cuda_step_is_repeated_in_smaller_pieces_when_memory_runs_out(tmp_path, request):
+    settings, lines = {"config": WIDE, "steps": 2, "batch_size": 64}, []
+    roomy = new_loop(tmp_path / "roomy", **settings)
+    roomy.run()
+    assert fitting_budget(roomy.network) == 16384
+    cramped = new_loop(tmp_path / "cramped", log=lines.append, **settings)
+    request.getfixturevalue("little_memory")
+    cramped.run()
+    assert any("Memory ran out" in line for line in lines)
+    assert cramped.history.micro_batch_tokens < 4096
+    assert cramped.history.losses == pytest.approx(roomy.history.losses, rel=2e-3)
+
+
+def test_cuda_eva_finds_the_cpu_spectra(tmp_path):
+    spectra = []
+    for device in ("cuda", "cpu"):
+        model = tiny.model("llama").to(device)
+        network, eva = Network(model, "fp32", 256, None), Eva(tokens=4000, convergence=0.9999)
+        run_pass(network, target_layers(model, Adapter()), EXAMPLES, eva, 8, tmp_path, print, None)
+        spectra.append([value for entry in read_spectra(tmp_path) for value in entry["singular_values"]])
+    assert spectra[0] == pytest.approx(spectra[1], rel=1e-3)
