@@ -6,6 +6,8 @@ os.environ.update(
     DAGSTER_DISABLE_TELEMETRY="1",
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_DISABLE_PROGRESS_BARS="1",
+    RAY_USAGE_STATS_ENABLED="0",
+    AWS_EC2_METADATA_DISABLED="true",
 )
 os.environ.pop("DAGSTER_HOME", None)
 

@@ -1,10 +1,13 @@
 """A project folder to test in."""
 
+import io
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+from contextlib import chdir, redirect_stderr, redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 
@@ -12,12 +15,13 @@ import pytest
 import torch
 
 from lm_assets.cli.init import SCAFFOLD
+from lm_assets.cli.main import main
 from lm_assets.data.sources import SAMPLES
 from lm_assets.stages.builder import Builder
 from lm_assets.stages.graph import Graph
 from lm_assets.stages.inspection import Inspection
 from lm_assets.stages.plan import plan
-from lm_assets.store.store import Store
+from lm_assets.store.shared import open_store
 from lm_assets.training.job import Job
 from lm_assets.training.ranks import Ranks
 from lm_assets.training.tasks import TASKS
@@ -38,6 +42,10 @@ def program(*names):
     if found := next(filter(None, map(shutil.which, names)), None):
         return found
     (pytest.fail if os.environ.get("CI") else pytest.skip)(f"install {names[0]} to run this test")
+
+
+def path_without(name):
+    return os.pathsep.join(folder for folder in os.get_exec_path() if not Path(folder, name).exists())
 
 
 def merged(base, changes):
@@ -75,7 +83,7 @@ class Project:
         return self
 
     def graph(self, name="default"):
-        return Graph(Store(self.path), name)
+        return Graph(open_store(self.path), name)
 
     def build(self, name="default", asset=None):
         graph = self.graph(name)
@@ -113,6 +121,13 @@ class Project:
         assert done.returncode == status, done.stdout + done.stderr
         return done
 
+    def command(self, *arguments, status=0):
+        """`lm-assets`, in this process."""
+        out, err = io.StringIO(), io.StringIO()
+        with chdir(self.path), redirect_stdout(out), redirect_stderr(err):
+            assert main(list(arguments)) == status, err.getvalue()
+        return out.getvalue() + (err.getvalue() if status else "")
+
     def materialize(self, selection="lora_adapter", *arguments, **options):
         return self.run("dagster", "asset", "materialize", "--select", selection, *arguments, **options)
 
@@ -127,6 +142,19 @@ def trained_text(tokenizer, example):
             stretches[-1].append(token)
         previous = on
     return [tokenizer.decode(stretch) for stretch in stretches]
+
+
+def losses(result):
+    return json.loads((result.path / "losses.json").read_text())
+
+
+def json_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def code_blocks(page, language):
+    """A docs page's blocks in that language, in order."""
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
 
 
 def reload_plainly(scratch, requests):

@@ -19,6 +19,9 @@ SECTIONS = {
     "Train": "train",
     "Galore": "train.galore",
     "Tracking": "tracking",
+    "Evaluation": "evaluation[]",
+    "Gguf": "gguf",
+    "Hub": "hub",
 }
 
 

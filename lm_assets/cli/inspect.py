@@ -16,13 +16,13 @@ from lm_assets.progress import printable
 from lm_assets.stages.graph import Graph
 from lm_assets.stages.inspection import Inspection
 from lm_assets.stages.training_set import tokens_per_source
-from lm_assets.store.store import Store
+from lm_assets.store.shared import open_store
 
 _TOKENS_SHOWN = 600
 
 
 def run(recipe: str, json: bool, removed: bool, limit: int | None) -> None:
-    graph = Graph(Store(Path.cwd()), recipe)
+    graph = Graph(open_store(Path.cwd()), recipe)
     inspection = Inspection(graph, lambda line: print(printable(line), file=sys.stderr))
     if json:
         for entry in islice(inspection.removed() if removed else inspection.examples(), limit):

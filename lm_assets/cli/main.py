@@ -32,14 +32,42 @@ def parser() -> argparse.ArgumentParser:
     )
     plan = command("plan", "Say what a build would do, and why. Nothing is built.")
     inspect = command("inspect", "Show what is trained on. The data stages are built if needed.")
-    for reader in (plan, inspect):
+    chat = command("chat", "Talk to a trained model. Answers are greedy, so they repeat exactly.")
+    compare = command(
+        "compare", "Show the settings and scores in which models differ, and plot their losses."
+    )
+    trace = command("trace", "Go from a model back to its files and rows, or from a file to its models.")
+    command("verify", "Read the whole store back, and name what is damaged. The next build replaces it.")
+    gc = command("gc", "List what no current output or running job needs. With --delete, remove it.")
+    for reader in (plan, inspect, chat):
         reader.add_argument(
             "recipe", nargs="?", default="default", type=_recipe_name, help="default: default"
         )
     plan.add_argument("--json", action="store_true", help="print a JSON list")
+    plan.add_argument("--estimate", action="store_true", help="show only the tokens, steps, memory and time")
     inspect.add_argument("--json", action="store_true", help="print every entry, as JSON lines")
     inspect.add_argument("--removed", action="store_true", help="show the rows left out, with reasons")
     inspect.add_argument("--limit", type=_count, metavar="N", help="show only the first N")
+    chat.add_argument("--prompt", metavar="TEXT", help="answer this, and end")
+    chat.add_argument("--system", metavar="TEXT", help="a system message")
+    chat.add_argument("--base", action="store_true", help="also show the untrained model's answer")
+    chat.add_argument(
+        "--max-tokens", type=_count, default=256, metavar="N", help="in an answer; default: 256"
+    )
+    compare.add_argument(
+        "recipes",
+        nargs="*",
+        type=_recipe_name,
+        metavar="recipe",
+        help="or a sweep; default: all that are built",
+    )
+    compare.add_argument(
+        "--plot", type=Path, default="outputs/compare.png", metavar="FILE", help="default: %(default)s"
+    )
+    trace.add_argument("subject", help="a recipe, an output folder, a model's fingerprint, or a source file")
+    for lister in (compare, trace):
+        lister.add_argument("--json", action="store_true", help="print a JSON list")
+    gc.add_argument("--delete", action="store_true", help="remove what is listed")
     return top
 
 

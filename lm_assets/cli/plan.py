@@ -6,13 +6,13 @@ from pathlib import Path
 from lm_assets.progress import printable
 from lm_assets.stages.graph import Graph
 from lm_assets.stages.plan import plan
-from lm_assets.store.store import Store
+from lm_assets.store.shared import open_store
 
 _FILES_LISTED = 20
 
 
-def run(recipe: str, json: bool) -> None:
-    entries = plan(Graph(Store(Path.cwd()), recipe))
+def run(recipe: str, json: bool, estimate: bool = False) -> None:
+    entries = plan(Graph(open_store(Path.cwd()), recipe))
     if json:
         print(dumps(entries, indent=2))
         return

@@ -75,9 +75,13 @@ def load_format(name: str, code: str | None) -> Format:
 
 
 def apply_format(name: str, code: str | None, row: Any) -> list[Record]:
+    return to_records(formatted(name, code, row))
+
+
+def formatted(name: str, code: str | None, row: Any) -> Any:
     function = load_format(name, code)
     try:
-        result = function(row)
+        return function(row)
     except BadRow:
         raise
     except KeyError as error:
@@ -86,4 +90,3 @@ def apply_format(name: str, code: str | None, row: Any) -> list[Record]:
         raise BadRow(
             f"the format `{name}` fails on it ({type(error).__name__}: {first_line(error)}); mend either"
         ) from None
-    return to_records(result)

@@ -79,6 +79,15 @@ class Examples:
             return [Segment(np.concatenate(ids), np.concatenate(mask))]
         return segments
 
+    def documents(self, indices: NDArray) -> NDArray:
+        """The numbers of the documents that these examples hold a part of."""
+        blocks = (indices[indices >= len(self.pieces)] - len(self.pieces)) * self.max_length
+        opened = np.zeros(len(self.edges) + 1, np.int64)
+        np.add.at(opened, self.edges.searchsorted(blocks, "right") - 1, 1)
+        np.add.at(opened, self.edges.searchsorted(blocks + self.max_length), -1)
+        in_blocks = self.stream[np.cumsum(opened)[: len(self.stream)] > 0]
+        return np.concatenate([self.pieces[indices[indices < len(self.pieces)], 0], in_blocks])
+
     def _segment(self, document: int, start: int, end: int) -> Segment:
         member = int(self.starts.searchsorted(document, "right")) - 1
         return Segment(*self._shard(member).document(document - int(self.starts[member]), start, end))

@@ -14,7 +14,7 @@ _COMPLETIONS = ("output", "completion", "answer", "response", "solution")
 _INPUTS = ("input", "context")
 _SYSTEMS = ("system", "system_prompt")
 _TEXTS = ("text", "content")
-_ABSENT = object()
+ABSENT = object()
 
 
 @lru_cache(maxsize=4096)
@@ -47,11 +47,11 @@ def to_records(value: Any, columns: Columns | None = None) -> list[Record]:
         return [r for item in instances for r in to_records(rest | (item if isinstance(item, dict) else {}))]
 
     named = vars(columns or _recognise(tuple(value)))
-    fields = {role: _field(value, name) for role, name in named.items() if name}
+    fields = {role: field_of(value, name) for role, name in named.items() if name}
     for role in ("text", "messages", "prompt", "completion"):
-        if fields.get(role) is _ABSENT:
+        if fields.get(role) is ABSENT:
             raise BadRow(f"has no field `{named[role]}`; its fields are {_listed(value)}. Mend `columns`")
-    fields = {role: item for role, item in fields.items() if item is not _ABSENT}
+    fields = {role: item for role, item in fields.items() if item is not ABSENT}
     texts = {role: as_text(fields.get(role), named[role]) for role in ("text", "system", "input")}
     if "text" in fields:
         return to_records(texts["text"])
@@ -90,7 +90,7 @@ def _listed(keys: Any) -> str:
     return ", ".join(str(key)[:40] for key in list(keys)[:30])
 
 
-def _field(value: Any, name: str) -> Any:
+def field_of(value: Any, name: str) -> Any:
     if isinstance(value, dict):
         if name in value:
             return value[name]
@@ -100,9 +100,9 @@ def _field(value: Any, name: str) -> Any:
     elif isinstance(value, list) and name.isdecimal() and int(name) < len(value):
         return value[int(name)]
     head, dot, tail = name.partition(".")
-    if not dot or (inner := _field(value, head)) is _ABSENT:
-        return _ABSENT
-    return _field(as_structure(inner, head), tail)
+    if not dot or (inner := field_of(value, head)) is ABSENT:
+        return ABSENT
+    return field_of(as_structure(inner, head), tail)
 
 
 def _history(history: Any) -> list[Message]:

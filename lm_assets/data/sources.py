@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from lm_assets.data.objects import StoredObject, matching_objects
 from lm_assets.errors import UserError, first_line
 from lm_assets.recipe.schema import Data, Source
 
@@ -47,6 +48,8 @@ class SourceFile:
     source: Source
     split: Literal["train", "validation"] | None
     excludes: bool = False
+    stored: StoredObject | None = None
+    """Where it is in object storage. `path` then gives only its type."""
 
     @property
     def partition(self) -> str:
@@ -72,22 +75,8 @@ def source_files(project: Path, data: Data) -> list[SourceFile]:
         for source in sources:
             if not source.columns and not source.format:
                 source = replace(source, format=data.format)
-            matches = list(_matches(project, source.path))
-            if not matches:
-                raise UserError(
-                    f"data.{key}: `{source.path}` matches no data file. Paths start at {project}, "
-                    f"and the types read are {', '.join(KINDS)}."
-                )
-            kinds = {file_kind(path)[0] for path, _ in matches}
-            for option, types in _OPTIONS.items():
-                if getattr(source, option) and not kinds & types:
-                    raise UserError(
-                        f"data.{key}: `{option}` applies only to {', '.join(sorted(types))} files, "
-                        f"and `{source.path}` has none; remove the key."
-                    )
-            for path, name in matches:
-                identity = (os.path.realpath(path), source.sheet)
-                file = SourceFile(path, f"{name}#{source.sheet}" if source.sheet else name, source, "train")
+            for file in files_of(project, source, f"data.{key}"):
+                identity = (file.name if file.stored else os.path.realpath(file.path), source.sheet)
                 if key == "validation":
                     file = replace(file, split="validation")
                 elif key == "exclude":
@@ -97,8 +86,34 @@ def source_files(project: Path, data: Data) -> list[SourceFile]:
     return list(found.values())
 
 
+def files_of(project: Path, source: Source, key: str) -> list[SourceFile]:
+    """`key` is where the recipe names the source."""
+    written, sheet = source.path.strip(), f"#{source.sheet}" if source.sheet else ""
+    if "://" in written and not written.startswith("hf://"):
+        files = [
+            SourceFile(Path(stored.url), stored.url + sheet, source, "train", stored=stored)
+            for stored in matching_objects(written)
+            if stored.url == written or _is_data(Path(stored.url))
+        ]
+    else:
+        files = [SourceFile(path, name + sheet, source, "train") for path, name in _matches(project, written)]
+    if not files:
+        raise UserError(
+            f"{key}: `{source.path}` matches no data file. Paths start at {project}, "
+            f"and the types read are {', '.join(KINDS)}."
+        )
+    kinds = {file_kind(file.path)[0] for file in files}
+    for option, types in _OPTIONS.items():
+        if getattr(source, option) and not kinds & types:
+            raise UserError(
+                f"{key}: `{option}` applies only to {', '.join(sorted(types))} files, "
+                f"and `{source.path}` has none; remove the key."
+            )
+    return files
+
+
 def _matches(project: Path, written: str) -> Iterator[tuple[Path, str]]:
-    root, prefix, pattern = project, "", os.path.expanduser(written.strip())
+    root, prefix, pattern = project, "", os.path.expanduser(written)
     if pattern.startswith("bundled:"):
         root, prefix, pattern = SAMPLES, "bundled:", pattern.removeprefix("bundled:")
     elif pattern.startswith("hf://"):

@@ -18,6 +18,7 @@ class TokenizerSetup:
     """Jinja source, or None for the tokenizer's own."""
     built_in: bool
     bos: str
+    trust_remote_code: bool = False
 
 
 def template_source(project: Path, name: str) -> str:
@@ -37,7 +38,7 @@ def load_tokenizer(folder: Path, setup: TokenizerSetup) -> Any:
     from transformers import AutoTokenizer
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=setup.trust_remote_code)
     except Exception as error:
         raise UserError(
             f"The model's tokenizer cannot be loaded ({first_line(error)}); name one in `model.tokenizer`."

@@ -11,11 +11,14 @@ from lm_assets.defs.gpu_pool import GPU_OP, watch_pool
 from lm_assets.defs.metadata import describe
 from lm_assets.defs.reporting import report
 from lm_assets.errors import UserError
+from lm_assets.evaluation.scores import table
 from lm_assets.stages.builder import Builder
+from lm_assets.stages.gguf_model import missing_tools
 from lm_assets.stages.graph import Graph
-from lm_assets.stages.layout import ON_GPU, PARTITIONED
+from lm_assets.stages.layout import EXPORTS, ON_GPU, PARTITIONED
 from lm_assets.stages.node import Node, with_upstream
 from lm_assets.stages.summary import summary
+from lm_assets.text_tables import aligned
 
 _AFTER = {"after": dg.In(dg.Nothing)}
 _NOTHING = dg.Out(dg.Nothing)
@@ -43,7 +46,7 @@ def broken_recipe_assets(name: str, message: str) -> list[dg.AssetsDefinition]:
             descriptions_by_output_name={"result": f"This recipe has a fault:\n\n{description}"},
         )
 
-    return [stand_in(asset) for asset in ("base_weights", "training_set", *ON_GPU, "merged_model")]
+    return [stand_in(asset) for asset in ("base_weights", "training_set", *ON_GPU, "evaluation", *EXPORTS)]
 
 
 def _built(
@@ -83,21 +86,38 @@ def _file_assets(catalogue: Catalogue) -> dg.AssetsDefinition:
     return files
 
 
+def _materializes_all(context: dg.OpExecutionContext) -> bool:
+    """It takes that to name an asset as early as `base_weights` beside an export."""
+    selection = context.run.asset_selection
+    return not selection or any(key.path[-1] == "base_weights" for key in selection)
+
+
 def _whole_asset(catalogue: Catalogue, asset: str) -> dg.AssetsDefinition:
     """Several ops, since Dagster reads an op's provenance before it runs, and pools bind whole ops."""
     spec, name = catalogue.specs[asset], f"{identifier(catalogue.name)}_{asset}"
     inputs = {f"input_{number}": dep.asset_key for number, dep in enumerate(spec.deps)}
+    optional = asset == "gguf_model"
 
     def upstream(context: dg.OpExecutionContext, wanted: Callable[[Node], bool]) -> Iterator[Any]:
         with plain_failures():
             graph = catalogue.graph()
+            if (
+                optional
+                and _materializes_all(context)
+                and (advice := missing_tools(graph.recipe.gguf.quantize))
+            ):
+                return context.log.warning(f"Passed over: {advice}")
             nodes = list(filter(wanted, with_upstream(graph.node(asset).needs)))
             yield from _built(context, graph, Builder(graph.store, context.log.info), nodes)
         yield dg.Output(None)
 
-    @dg.op(name=f"{name}_inputs", ins={key: dg.In(dg.Nothing) for key in inputs}, out=_NOTHING)
+    @dg.op(
+        name=f"{name}_inputs",
+        ins={key: dg.In(dg.Nothing) for key in inputs},
+        out=dg.Out(dg.Nothing, is_required=not optional),
+    )
     def build_inputs(context: dg.OpExecutionContext) -> Iterator[Any]:
-        watch_pool(context.instance, context.run_id)
+        watch_pool(context.instance, context.run_id, context.job_def.executor_def.name == "in_process")
         yield from upstream(context, lambda node: not any(need.gpu for need in with_upstream([node])))
 
     @dg.op(name=f"{name}_gpu_inputs", ins=_AFTER, out=_NOTHING, **GPU_OP)
@@ -119,6 +139,10 @@ def _whole_asset(catalogue: Catalogue, asset: str) -> dg.AssetsDefinition:
                 context.log.info(
                     f"To build the sweep: dagster asset materialize --select tag:sweep={graph.name}"
                 )
+        elif asset == "evaluation":
+            context.log.info(aligned(table(result.metrics["results"])))
+        elif asset in EXPORTS and asset != "hub_upload":
+            context.log.info(f"{node.label} is in {graph.store.output_path(graph.name, asset)}")
         elif not built:
             context.log.info(f"{node.label} is up to date.")
         yield dg.Output(

@@ -9,10 +9,10 @@ import dagster as dg
 from lm_assets.recipe.schema import Recipe
 from lm_assets.stages import trained
 from lm_assets.stages.graph import Graph
-from lm_assets.stages.layout import ON_GPU, PARTITIONED, asset_inputs, handed_on, lineage
+from lm_assets.stages.layout import EXPORTS, ON_GPU, PARTITIONED, asset_inputs, handed_on, lineage
 from lm_assets.stages.svd_checkpoint import pass_settings
 from lm_assets.store.hashing import hash_value
-from lm_assets.store.store import Store
+from lm_assets.store.shared import open_store
 
 _DESCRIPTIONS = {
     "raw_corpus": "One source file as clean records, with its rejected rows.",
@@ -23,6 +23,10 @@ _DESCRIPTIONS = {
     "lora_adapter": "The trained adapter, as a plain peft folder.",
     "trained_model": "The trained model, as a transformers folder.",
     "merged_model": "The result folded into a plain transformers model.",
+    "evaluation": "The result's scores beside the base's, with every prediction.",
+    "serving_adapter": "The adapter with one rank and no scale, for vLLM and llama.cpp.",
+    "gguf_model": "The model as GGUF, for llama.cpp, with a Modelfile for Ollama.",
+    "hub_upload": "A commit of the result to the Hugging Face Hub.",
 }
 
 
@@ -45,11 +49,13 @@ class Catalogue:
 
     @classmethod
     def load(cls, project: Path, name: str, sweep: str | None = None) -> "Catalogue":
-        return cls(project, name, list(lineage(project, name).values()), sweep)
+        recipes = list(lineage(project, name).values())
+        asset_inputs(recipes)  # It refuses an upload of an asset that is not there.
+        return cls(project, name, recipes, sweep)
 
     def graph(self) -> Graph:
         """Resolved afresh, since files and recipes change under a running server."""
-        return Graph(Store(self.project), self.name)
+        return Graph(open_store(self.project), self.name)
 
     def key(self, asset: str) -> dg.AssetKey:
         return asset_key(self.name, asset)
@@ -84,11 +90,12 @@ class Catalogue:
     @property
     def _scored(self) -> str:
         """The asset that gives a variant all the figures that it is compared by."""
-        return self.lineage[0].result_asset
+        return "evaluation" if self.lineage[0].evaluation else self.lineage[0].result_asset
 
     def has_gpu_upstream(self, asset: str) -> bool:
         own = asset_inputs(self.lineage)[asset]
-        return any(name in ON_GPU for name in own) or (len(self.lineage) > 1 and asset != "training_set")
+        trained = asset in EXPORTS or any(name in ON_GPU for name in own)
+        return trained or (len(self.lineage) > 1 and asset != "training_set")
 
     def _settings(self, asset: str) -> object:
         """An edit to this part of the recipe makes the asset show as stale."""
@@ -101,4 +108,7 @@ class Catalogue:
             "base_weights": [model.name, model.revision, model.init, model.config],
             "svd_checkpoint": pass_settings(recipe),
             recipe.result_asset: trained.settings(recipe),
+            "evaluation": [asdict(entry) for entry in recipe.evaluation],
+            "gguf_model": asdict(recipe.gguf),
+            "hub_upload": recipe.hub and asdict(recipe.hub),
         }.get(asset)

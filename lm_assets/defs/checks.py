@@ -1,4 +1,4 @@
-"""Asset checks on the training set. They warn, and stop nothing."""
+"""Asset checks. Those on the training set warn, and those on the evaluation block what follows."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,6 +8,8 @@ import dagster as dg
 from lm_assets.defs.catalogue import Catalogue, identifier
 from lm_assets.defs.console import plain_failures
 from lm_assets.errors import UserError
+from lm_assets.evaluation import scores
+from lm_assets.store.result import Result
 
 _TRUNCATED_SHARE = 0.05
 _CHECKS = {
@@ -44,14 +46,35 @@ def data_checks(catalogue: Catalogue) -> dg.AssetChecksDefinition:
 
     @dg.multi_asset_check(name=f"{identifier(catalogue.name)}_data_checks", specs=specs, can_subset=True)
     def checks(context: dg.AssetCheckExecutionContext) -> Iterator[dg.AssetCheckResult]:
-        with plain_failures():
-            graph = catalogue.graph()
-            result = graph.store.find("training_set", graph.node("training_set").fingerprint)
-            if not result:
-                raise UserError("The data has changed since training_set was built; materialize it again.")
+        result = _current(catalogue, "training_set")
         selected = {check.name for check in context.selected_asset_check_keys}
         for verdict in verdicts(result.metrics):
             if verdict["check_name"] in selected:
                 yield dg.AssetCheckResult(asset_key=key, **verdict)
 
     return checks
+
+
+def threshold_checks(catalogue: Catalogue) -> dg.AssetChecksDefinition:
+    key, entries = catalogue.key("evaluation"), catalogue.lineage[0].evaluation
+    names = [name for entry in entries for name in scores.check_names(entry).values()]
+    specs = [dg.AssetCheckSpec(name, asset=key, blocking=True) for name in names]
+
+    @dg.multi_asset_check(name=f"{identifier(catalogue.name)}_thresholds", specs=specs, can_subset=True)
+    def checks(context: dg.AssetCheckExecutionContext) -> Iterator[dg.AssetCheckResult]:
+        results = _current(catalogue, "evaluation").metrics["results"]
+        selected = {check.name for check in context.selected_asset_check_keys}
+        for name, passed, reason in scores.verdicts(entries, results):
+            if name in selected:
+                (context.log.info if passed else context.log.error)(f"{reason}.")
+                yield dg.AssetCheckResult(asset_key=key, check_name=name, passed=passed, description=reason)
+
+    return checks
+
+
+def _current(catalogue: Catalogue, asset: str) -> Result:
+    with plain_failures():
+        graph = catalogue.graph()
+        if result := graph.store.find(asset, graph.node(asset).fingerprint):
+            return result
+        raise UserError(f"Its inputs have changed since {asset} was built; materialize it again.")

@@ -26,6 +26,10 @@ class _Console(logging.Handler):
         if event := getattr(record, "dagster_event", None) or meta.get("dagster_event"):
             if event.is_step_failure:
                 data = event.event_specific_data
+                if data.error and data.error.cls_name == "DagsterAssetCheckFailedError":
+                    return  # The check has given its reason.
+                if data.error and data.error.cls_name == "DagsterExecutionInterruptedError":
+                    return print("Stopped. The same command carries on.", file=sys.stderr)
                 text = (
                     data.user_failure_data.description
                     if data.user_failure_data

@@ -16,11 +16,12 @@ _OWNER = "lm_assets/process"
 _POLL_SECONDS = 3
 
 
-def watch_pool(instance: dg.DagsterInstance, run_id: str) -> None:
+def watch_pool(instance: dg.DagsterInstance, run_id: str, whole_run: bool) -> None:
     """A run that is killed keeps its slot for ever, so each run frees those of the dead while it lives."""
     if not instance.event_log_storage.supports_global_concurrency_limits:
         return
-    instance.add_run_tags(run_id, {_OWNER: _identity(psutil.Process())})
+    if whole_run:  # Under another executor, this process ends while its run goes on.
+        instance.add_run_tags(run_id, {_OWNER: _identity(psutil.Process())})
     _free_slots_of_the_dead(instance)
 
     def watch() -> None:

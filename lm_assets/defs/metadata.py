@@ -1,7 +1,6 @@
 """A result's metrics, as the UI shows them."""
 
 import json
-import re
 from contextlib import suppress
 from typing import Any
 
@@ -9,12 +8,14 @@ import dagster as dg
 
 from lm_assets.defs import pictures
 from lm_assets.errors import UserError
+from lm_assets.evaluation.scores import SIDES, table
 from lm_assets.models.eva_ranks import allocate, read_spectra
 from lm_assets.progress import printable
 from lm_assets.stages.graph import Graph
 from lm_assets.stages.node import Node
 from lm_assets.stages.training_set import tokens_per_source
-from lm_assets.store.store import Result
+from lm_assets.store.result import Result
+from lm_assets.text_tables import fenced, markdown
 
 
 def describe(graph: Graph, node: Node, result: Result, built: bool) -> dict[str, Any]:
@@ -22,7 +23,7 @@ def describe(graph: Graph, node: Node, result: Result, built: bool) -> dict[str,
     shown: dict[str, Any] = {
         key: value for key, value in metrics.items() if isinstance(value, int | float | str)
     }
-    shown |= {"reused": not built, "path": dg.MetadataValue.path(result.path)}
+    shown |= {"reused": not built, "path": dg.MetadataValue.path(result.location)}
     if metrics.get("sample"):
         shown["sample"] = dg.MetadataValue.md(marked_markdown(metrics["sample"]))
     if node.asset == "training_set":
@@ -40,6 +41,13 @@ def describe(graph: Graph, node: Node, result: Result, built: bool) -> dict[str,
             shown[name] = (
                 dg.MetadataValue.url(link) if link.startswith("http") else dg.MetadataValue.path(link)
             )
+    if node.asset == "evaluation":
+        shown["scores"] = dg.MetadataValue.md(markdown(table(metrics["results"])))
+        for label, found in metrics["results"].items():
+            name, score = next(iter(found["scores"].items()))
+            shown |= {f"{label} {name} ({side})": float(score[side]["value"]) for side in SIDES}
+    if node.asset == "hub_upload":
+        shown["url"] = dg.MetadataValue.url(metrics["url"])
     if "ranks" in metrics:
         shown["rank_per_layer"] = pictures.rank_map(metrics["ranks"])
     if "held_out" in metrics:
@@ -54,6 +62,4 @@ def marked_markdown(stretches: list[tuple[str, bool]]) -> str:
         for text, trained in stretches
         for line in printable(text).replace("\n", "↵\n").removesuffix("\n").split("\n")
     ]
-    body = "\n".join(lines)
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", body))])
-    return f"Lines marked + are trained on.\n\n{fence}diff\n{body}\n{fence}"
+    return "Lines marked + are trained on.\n\n" + fenced("\n".join(lines), "diff")

@@ -9,7 +9,7 @@ import dagster as dg
 
 from lm_assets.defs.assets import broken_recipe_assets, recipe_assets
 from lm_assets.defs.catalogue import Catalogue, identifier
-from lm_assets.defs.checks import data_checks
+from lm_assets.defs.checks import data_checks, threshold_checks
 from lm_assets.defs.console import console
 from lm_assets.defs.sensor import files_sensor
 from lm_assets.errors import UserError
@@ -18,7 +18,13 @@ from lm_assets.recipe.loader import recipe_names, valid_name
 
 
 def project_definitions(project: Path) -> dg.Definitions:
-    warnings.filterwarnings("ignore", category=dg.BetaWarning, module="lm_assets")
+    # Workers are processes of their own already, and must end with the process that the user can stop.
+    ours = dg.Definitions(executor=dg.in_process_executor, loggers={"console": console})
+    return dg.Definitions.merge(recipe_definitions(project), ours)
+
+
+def recipe_definitions(project: Path) -> dg.Definitions:
+    warnings.filterwarnings("ignore", category=dg.BetaWarning, module="lm_assets|dagster.*antlr")
     parts: dict[str, list[Any]] = {"assets": [], "asset_checks": [], "sensors": []}
     taken: dict[str, str] = {}
     for name, sweep in recipe_names(project).items():
@@ -38,6 +44,7 @@ def project_definitions(project: Path) -> dg.Definitions:
             continue
         parts["assets"] += recipe_assets(catalogue)
         parts["asset_checks"].append(data_checks(catalogue))
+        if catalogue.lineage[0].has_thresholds:
+            parts["asset_checks"].append(threshold_checks(catalogue))
         parts["sensors"].append(files_sensor(catalogue))
-    # Workers are processes of their own already, and must end with the process that the user can stop.
-    return dg.Definitions(**parts, executor=dg.in_process_executor, loggers={"console": console})  # type: ignore[arg-type]
+    return dg.Definitions(**parts)  # type: ignore[arg-type]

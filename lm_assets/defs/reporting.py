@@ -2,12 +2,14 @@
 
 from collections.abc import Collection, Iterator
 from itertools import groupby
+from typing import Any
 
 import dagster as dg
 
 from lm_assets.defs.catalogue import Catalogue
 from lm_assets.defs.checks import verdicts
 from lm_assets.defs.metadata import describe
+from lm_assets.evaluation import scores
 from lm_assets.stages.builder import Builder
 from lm_assets.stages.graph import Graph
 from lm_assets.stages.node import Node
@@ -62,7 +64,7 @@ def report(
     for owner in owners:
         catalogue = Catalogue(owner.store.project, owner.name, owner.lineage)
         order = list(catalogue.specs)
-        nodes = [node for node in builder.results if node.recipe == owner.name and node is not skip]
+        nodes = [n for n in builder.results if n.recipe == owner.name and n is not skip and not n.hidden]
         for asset, group in groupby(
             sorted(nodes, key=lambda node: order.index(node.asset)), lambda node: node.asset
         ):
@@ -83,10 +85,18 @@ def report(
                     result = builder.results[node]
                     metadata = describe(owner, node, result, node in builder.built)
                     yield dg.AssetMaterialization(spec.key, None, metadata, node.partition or None, tags)
-                    for verdict in verdicts(result.metrics) if asset == "training_set" else ():
+                    for verdict in _verdicts(owner, node, result.metrics):
                         instance.report_runless_asset_event(
                             dg.AssetCheckEvaluation(asset_key=spec.key, **verdict)
                         )
+
+
+def _verdicts(graph: Graph, node: Node, metrics: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    if node.asset == "training_set":
+        yield from verdicts(metrics)
+    if node.asset == "evaluation":
+        for name, passed, reason in scores.verdicts(graph.recipe.evaluation, metrics["results"]):
+            yield {"check_name": name, "passed": passed, "description": reason}
 
 
 def _input_version(key: dg.AssetKey) -> str:

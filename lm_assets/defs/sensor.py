@@ -124,6 +124,8 @@ class _Tick:
 
 
 def _is_quiet(file: SourceFile) -> bool:
+    if file.stored:  # An object appears whole.
+        return True
     try:
         return abs(time.time() - file.path.stat().st_ctime) > QUIET_SECONDS
     except OSError:

@@ -8,47 +8,40 @@ from peft import PeftModel
 from torch import nn
 from transformers import AutoTokenizer, GenerationConfig
 
-from lm_assets.data.chat import ChatTemplate
-from lm_assets.models.loading import fit_vocabulary, load_model
+from lm_assets.models.loading import fit_vocabulary, load_model, load_result
+from lm_assets.recipe.schema import Model
+
+_CPU = torch.device("cpu")
 
 
-def generation_config(model: Any, tokenizer: Any, conversations: bool) -> Any:
-    """The model's own, made to stop also at the token that ends a turn in training."""
-    config = GenerationConfig.from_dict(model.generation_config.to_dict())
-    own = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
-    stops = [tokenizer.eos_token_id, *own]
-    if conversations:
-        marker = ChatTemplate.of(tokenizer).ending[0]
-        stops += [
-            index
-            for token, index in tokenizer.get_added_vocab().items()
-            if token.strip() and marker.endswith(token)
-        ]
-    config.eos_token_id = [stop for stop in dict.fromkeys(stops) if stop is not None]
-    config._from_model_config = False
-    return config
-
-
-def save_merged(base: Path, trained: Path, quantize: str, added: list[str], folder: Path) -> dict[str, Any]:
+@torch.no_grad()
+def save_merged(
+    base: Path, trained: Path, source: Model, added: list[str], probe: str, folder: Path
+) -> dict[str, Any]:
     """Folds an adapter into its base, or a shared-weight Llama into a plain one."""
-    cpu, tokenizer = torch.device("cpu"), AutoTokenizer.from_pretrained(trained, trust_remote_code=False)
-    if (trained / "adapter_config.json").exists():
-        model = load_model(base, torch.float32, cpu, quantize)
-        if quantize != "none":
-            # The adapter was trained against the rounded weights, so it is added to those.
-            rounded, model = model, load_model(base, torch.float32, cpu)
-            _copy_rounded(rounded, model)
+    trusted = source.trust_remote_code
+    tokenizer = AutoTokenizer.from_pretrained(trained, trust_remote_code=trusted)
+    ids = torch.tensor([tokenizer.encode(probe)[:64]])
+    model = load_result(base, trained, source, tokenizer, added, torch.float32, _CPU).eval()
+    before = model(input_ids=ids).logits
+    if not isinstance(model, PeftModel):
+        model = model.to_llama()
+    elif source.quantize == "none":
+        model = model.merge_and_unload()
+    else:
+        # The adapter was trained against the rounded weights, so it is added to those.
+        rounded, model = model.unload(), load_model(base, torch.float32, _CPU, trusted=trusted)
+        _copy_rounded(rounded, model)
         fit_vocabulary(model, tokenizer, added)
         model = PeftModel.from_pretrained(model, trained).merge_and_unload()
-    else:
-        model = load_model(trained, torch.float32, cpu).to_llama()
+    drift = float((model.eval()(input_ids=ids).logits - before).abs().max())
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     if model.config.tie_word_embeddings and not torch.equal(embedding.weight, head.weight):
         model.config.tie_word_embeddings = False  # Loading would replace the trained head with the embedding.
     model.generation_config = GenerationConfig.from_pretrained(trained)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    return {"parameters": model.num_parameters()}
+    return {"parameters": model.num_parameters(), "logit_drift": drift}
 
 
 def _copy_rounded(rounded: Any, model: Any) -> None:

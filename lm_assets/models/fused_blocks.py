@@ -99,10 +99,13 @@ def _attention(module: Any, inputs: Projections, window: int | None, **arguments
     half = module.head_dim // 2
     sin = torch.cat([-sin[..., :half], sin[..., half:]], -1)
     parts = _Rotate.apply(query, cos, sin), _Rotate.apply(key, cos, sin), value
+    query, key, value = (part.transpose(0, 1).unsqueeze(0) for part in parts)
     mixed, _ = packed_attention(
         module,
-        *(part.transpose(0, 1).unsqueeze(0) for part in parts),
-        attention_mask=arguments.get("attention_mask"),
+        query,
+        key,
+        value,
+        arguments.get("attention_mask"),
         boundaries=arguments["boundaries"],
         dropout=module.attention_dropout if module.training else 0.0,
         scaling=module.scaling,

@@ -4,14 +4,28 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
+from peft import PeftModel
+from transformers import (
+    CONFIG_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    BitsAndBytesConfig,
+    GenerationConfig,
+)
 
 from lm_assets.errors import UserError, first_line
 from lm_assets.models import shared_llama  # noqa: F401
+from lm_assets.recipe.schema import Model
 from lm_assets.recipe.spelling import nearest
 
 
-def load_model(folder: Path, dtype: torch.dtype | str, device: torch.device, quantize: str = "none") -> Any:
+def load_model(
+    folder: Path,
+    dtype: torch.dtype | str,
+    device: torch.device,
+    quantize: str = "none",
+    trusted: bool = False,
+) -> Any:
     """With the dtype `auto`, on the CPU, the weights stay mapped from their files."""
     options: dict[str, Any] = {}
     if quantize == "4bit":
@@ -23,13 +37,19 @@ def load_model(folder: Path, dtype: torch.dtype | str, device: torch.device, qua
             folder,
             dtype=dtype,
             device_map={"": device},
-            trust_remote_code=False,
+            trust_remote_code=trusted,
+            weights_only=True,
             output_loading_info=True,
             **options,
         )
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise UserError(
+                "model: comes with Python code of its own, which was not run. "
+                "Read it, and if you trust it set `model.trust_remote_code: true`."
+            ) from None
         raise UserError(
             f"model: cannot be loaded as a causal language model ({first_line(error)}); name another."
         ) from None
@@ -45,6 +65,25 @@ def load_model(folder: Path, dtype: torch.dtype | str, device: torch.device, qua
     return model
 
 
+def load_result(
+    base: Path,
+    trained: Path | None,
+    source: Model,
+    tokenizer: Any,
+    added: list[str],
+    dtype: torch.dtype,
+    device: torch.device,
+) -> Any:
+    """The base alone, the base with a trained adapter, or a fully trained model."""
+    adapter = trained and (trained / "adapter_config.json").exists()
+    folder = base if adapter else trained or base
+    model = load_model(folder, dtype, device, source.quantize, source.trust_remote_code)
+    fit_vocabulary(model, tokenizer, added)
+    if trained:
+        model.generation_config = GenerationConfig.from_pretrained(trained)
+    return PeftModel.from_pretrained(model, trained) if adapter else model
+
+
 def fit_vocabulary(model: Any, tokenizer: Any, added: list[str]) -> None:
     rows = model.get_input_embeddings().num_embeddings
     if tokenizer.vocab_size > rows:
@@ -58,7 +97,9 @@ def fit_vocabulary(model: Any, tokenizer: Any, added: list[str]) -> None:
             model.resize_token_embeddings(len(tokenizer))
 
 
-def random_model(folder: Path, overrides: dict[str, Any], tokenizer: Any, seed: int) -> Any:
+def random_model(
+    folder: Path, overrides: dict[str, Any], tokenizer: Any, seed: int, trusted: bool = False
+) -> Any:
     overrides = dict(overrides)
     kind = overrides.pop("model_type", None)
     if kind is not None and kind not in CONFIG_MAPPING:
@@ -68,7 +109,7 @@ def random_model(folder: Path, overrides: dict[str, Any], tokenizer: Any, seed: 
         )
     try:
         start = (
-            CONFIG_MAPPING[kind]() if kind else AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            CONFIG_MAPPING[kind]() if kind else AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
         )
         known = [*start.to_dict(), *start.attribute_map]
         if unknown := [key for key in overrides if key not in known]:
@@ -87,7 +128,9 @@ def random_model(folder: Path, overrides: dict[str, Any], tokenizer: Any, seed: 
         values |= {"pad_token_id": None, "vocab_size": max(len(tokenizer), values.get("vocab_size", 0))}
         values |= {start.attribute_map.get(key, key): value for key, value in overrides.items()}
         torch.manual_seed(seed)
-        return AutoModelForCausalLM.from_config(type(start).from_dict(values), dtype=torch.float32)
+        return AutoModelForCausalLM.from_config(
+            type(start).from_dict(values), dtype=torch.float32, trust_remote_code=trusted
+        )
     except UserError:
         raise
     except Exception as error:

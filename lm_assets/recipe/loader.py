@@ -14,8 +14,8 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from lm_assets.errors import UserError, first_line
-from lm_assets.recipe import rules, sweeps
-from lm_assets.recipe.schema import Recipe
+from lm_assets.recipe import rules, settings, sweeps
+from lm_assets.recipe.schema import Recipe, Section
 from lm_assets.recipe.spelling import KeyFault, nearest, tidy
 
 PRESETS = Path(__file__).parent / "presets"
@@ -28,7 +28,7 @@ _SUPERSEDES = {
     "train.epochs": ("steps", "tokens"),
     "train.tokens": ("steps", "epochs"),
     "model.name": ("recipe", "revision"),
-    "model.recipe": ("name", "revision", "tokenizer", "init", "config"),
+    "model.recipe": ("name", "revision", "tokenizer", "init", "config", "trust_remote_code"),
 }
 
 Layer = tuple[str, dict[str, Any]]
@@ -100,6 +100,20 @@ def load_recipe(project: Path, name: str) -> Recipe:
     return recipe
 
 
+def load_settings(project: Path) -> settings.Settings:
+    if not (path := project / settings.FILE).exists():
+        return settings.Settings()
+    try:
+        found = TypeAdapter(settings.Settings).validate_python(_read(path, settings.FILE, settings.Settings))
+    except ValidationError as error:
+        raise UserError(f"{settings.FILE}: {': '.join(_fault(error.errors()[0]))}.") from None
+    if found.store and "://" not in found.store:
+        raise UserError(f"{settings.FILE}: store: write it as s3://BUCKET/FOLDER, or remove the key.")
+    if found.ray and not found.store:
+        raise UserError(f"{settings.FILE}: ray: the nodes share results through object storage; set `store`.")
+    return found
+
+
 def json_schema() -> dict[str, Any]:
     """The schema for editors. Nothing is required there, since any key may come from `extends`."""
     schema = _validator().json_schema()
@@ -162,11 +176,11 @@ def _layers(name: str, files: dict[str, list[Path]]) -> list[Layer]:
             )
 
 
-def _read(path: Path, label: str) -> dict[str, Any]:
+def _read(path: Path, label: str, section: type[Section] = Recipe) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_RECIPE_BYTES:
             raise UserError(f"{label}: is over {MAX_RECIPE_BYTES:,} bytes, too large for a recipe.")
-        return deepcopy(_parse(path.read_bytes()))
+        return deepcopy(_parse(path.read_bytes(), section))  # type: ignore[arg-type]
     except KeyFault as fault:
         raise UserError(f"{label}: {fault}") from None
     except MarkedYAMLError as error:
@@ -182,8 +196,8 @@ def _read(path: Path, label: str) -> dict[str, Any]:
 
 
 @lru_cache(maxsize=1024)
-def _parse(content: bytes) -> dict[str, Any]:
-    values = tidy(Recipe, YAML(typ="safe", pure=True).load(content) or {})
+def _parse(content: bytes, section: type[Section]) -> dict[str, Any]:
+    values = tidy(section, YAML(typ="safe", pure=True).load(content) or {})
     if sweep := values.pop("sweep", None):
         values["sweep"] = dict(sweeps.axes(sweep))
     return values

@@ -4,6 +4,7 @@ These are plain dataclasses so that a worker can use them without pydantic. The 
 them; `limits` and `__pydantic_config__` are inert until it does.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, ClassVar, Literal, Self, get_args, get_type_hints
@@ -69,6 +70,8 @@ class Model(Section):
     """Special tokens to add to the vocabulary. Their embeddings are trained."""
     quantize: Literal["none", "4bit"] = "none"
     """`4bit` holds the frozen weights as NF4 (QLoRA). Needs bitsandbytes."""
+    trust_remote_code: bool = False
+    """Runs the Python files that come with the model. Read them first, and set `revision`."""
 
 
 @dataclass(frozen=True)
@@ -327,6 +330,68 @@ class Tracking(Section):
 
 
 @dataclass(frozen=True)
+class Evaluation(Section):
+    """One way to score the trained model beside its base."""
+
+    name: str | None = None
+    """Names its scores, checks and file of predictions. Defaults to the source's or the task's name."""
+    source: Source | None = None
+    """The rows to score. Defaults to the validation split."""
+    metric: Literal["loss", "exact_match", "gsm8k", "math", "multiple_choice"] = "loss"
+    """`loss` also gives perplexity, and the others give accuracy."""
+    task: str | None = None
+    """A task of lm-evaluation-harness, or your own YAML file for it, in place of `source` and `metric`."""
+    shots: int | None = limits(None, ge=0)
+    """Solved examples that come before each of the task's questions."""
+    limit: int | None = limits(None, ge=1)
+    """Scores only the first rows."""
+    prompt: str | None = None
+    """Words around each question, which stands in for `{question}`."""
+    cue: str = ""
+    """The start of the reply, which the model continues."""
+    max_new_tokens: int | None = limits(None, ge=1)
+    """Defaults to 64 for `exact_match`, 512 for `gsm8k` and 2048 for `math`."""
+    choices: str | None = None
+    """The field that lists a question's choices, where it is not recognised."""
+    at_least: float | None = None
+    """Nothing is exported if the score is below this."""
+    at_most: float | None = None
+    """Nothing is exported if the score is above this."""
+    no_worse_than_base: bool = False
+    """Nothing is exported if the base scores better."""
+
+    @property
+    def label(self) -> str:
+        named = self.task or (self.source.path if self.source else "validation")
+        stem = named.rstrip("/").rpartition("/")[2].partition(".")[0]
+        return "_".join(re.findall("[A-Za-z0-9]+", self.name or stem))[:100] or self.metric
+
+
+@dataclass(frozen=True)
+class Gguf(Section):
+    """The export for llama.cpp and Ollama."""
+
+    quantize: Literal["f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0", "q3_k_m"] = "q8_0"
+    """The number format of the weights."""
+
+
+@dataclass(frozen=True)
+class Hub(Section):
+    """An upload to the Hugging Face Hub. The token comes from `hf auth login`, or from HF_TOKEN."""
+
+    repo: str
+    """The repository, as `OWNER/NAME`. It is created if it must be."""
+    private: bool = True
+    """An existing repository that is otherwise is refused."""
+    asset: (
+        Literal["lora_adapter", "serving_adapter", "trained_model", "merged_model", "gguf_model"] | None
+    ) = None
+    """What to upload. Defaults to the plain transformers model."""
+    checkpoints: bool = False
+    """Also uploads the checkpoints that `train.keep_checkpoints` kept."""
+
+
+@dataclass(frozen=True)
 class Recipe(Section):
     """An lm_assets recipe."""
 
@@ -336,6 +401,11 @@ class Recipe(Section):
     """`null` trains every weight."""
     train: Train = Train()
     tracking: Tracking = Tracking()
+    evaluation: tuple[Evaluation, ...] = ()
+    """How the result is scored. Defaults to the loss on the validation split."""
+    gguf: Gguf = Gguf()
+    hub: Hub | None = None
+    """Gives the recipe a `hub_upload` asset."""
     sweep: dict[str, Any] = field(default_factory=dict)
     """Dotted keys, each with a list of values. Every combination becomes a variant, with its own assets."""
     retrain: bool = False
@@ -348,3 +418,11 @@ class Recipe(Section):
     @property
     def result_asset(self) -> str:
         return "lora_adapter" if self.adapter else "trained_model"
+
+    @property
+    def evaluations(self) -> tuple[Evaluation, ...]:
+        return self.evaluation or ((Evaluation(),) if self.data.validation else ())
+
+    @property
+    def has_thresholds(self) -> bool:
+        return any(e.no_worse_than_base or {e.at_least, e.at_most} != {None} for e in self.evaluation)

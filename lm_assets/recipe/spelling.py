@@ -79,6 +79,8 @@ def _value(hint: Any, value: Any, path: str) -> Any:
         return tidy(section, value, path)
     if isinstance(value, bool) and bool not in options:
         raise KeyFault(path, f"expected {'a number' if numeric else 'a name'}, not {str(value).lower()}")
+    if path.endswith((".at_least", ".at_most")) and value == "100%":
+        return 1.0
     if numeric and isinstance(value, str) and (number := _number(value)) is not None:
         return number
     if sequence and not (numeric and isinstance(value, int | float)):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from lm_assets.errors import UserError
 from lm_assets.stages import launch
+from lm_assets.stages.card import CARD
 from lm_assets.stages.layout import handed_on
 from lm_assets.stages.node import Node, Work
 from lm_assets.store.hashing import file_stamp, hash_value
@@ -24,8 +25,12 @@ def node(graph: "Graph") -> Node:
     stamps = {path: file_stamp(path) for path in files.weights().values()} if files.local else {}
 
     def build(work: Work) -> dict[str, Any]:
-        for name, path in (files.small_files() | files.weights()).items():
-            # A user may overwrite their own files in place, so those are copied. Hub files never change.
+        # Hub weights are links into the Hub's cache, so damage to the stored ones is damage to that too.
+        damaged = graph.store.result_path("base_weights", work.fingerprint).exists()
+        for name, path in files.small_files().items():
+            _place(path, work.folder / name, link=False)
+        for name, path in files.weights(afresh=damaged).items():
+            # A user may overwrite their own files in place, so those are copied.
             _place(path, work.folder / name, link=not files.local)
         if any(file_stamp(path) != stamp for path, stamp in stamps.items()):
             raise UserError(f"model.name: {files.name} changed while it was being read; run again.")
@@ -39,7 +44,7 @@ def _from_recipe(graph: "Graph", parent: "Graph") -> Node:
 
     def build(work: Work) -> dict[str, Any]:
         result = work.result(source)
-        for name in result.manifest["files"].keys() - {"losses.json"}:
+        for name in result.manifest["files"].keys() - {"losses.json", CARD}:
             _place(result.path / name, work.folder / name, link=True)
         return _size(work.folder)
 

@@ -1,18 +1,23 @@
 """Builds what the store lacks, and reuses the rest."""
 
-import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
+from operator import attrgetter
+from pathlib import Path
 
 from lm_assets.data.parallel import WORTH_PROCESSES, cores
 from lm_assets.errors import UserError
 from lm_assets.progress import Log, Progress, duration
-from lm_assets.stages.node import Node, Work, with_upstream
-from lm_assets.store.store import Result, Store
+from lm_assets.recipe.loader import load_settings
+from lm_assets.stages.node import Node, Work, build_into, with_upstream
+from lm_assets.store.result import Damaged, Result
+from lm_assets.store.store import Store
 
 _ERRORS_SHOWN = 10
 _FILES_NAMED = 20
+_TASKS_IN_FLIGHT = 256
+_DATA = ("training_set", "questions")
 _ANNOUNCED = ("rows_kept", "train_rows", "validation_rows", "rows_rejected", "rows_truncated", "tokens")
 
 
@@ -22,19 +27,35 @@ class Builder:
         self.results: dict[Node, Result] = {}
         """All that is done, in order. It stands even where a later build fails."""
         self.built: set[Node] = set()
+        self.cluster = load_settings(store.project).ray
 
     def ensure(self, targets: Iterable[Node]) -> None:
-        nodes = [node for node in with_upstream(targets) if node not in self.results]
+        nodes = with_upstream(targets)
+        try:
+            with self.store.claim(node.fingerprint for node in nodes):
+                try:
+                    self._all(nodes)
+                except Damaged as error:
+                    self.log(str(error))
+                    self.results.clear()
+                    self._all(nodes)
+        except OSError as error:
+            raise UserError(f"The store cannot be used ({error}). Nothing built before is lost.") from None
+
+    def _all(self, wanted: list[Node]) -> None:
+        nodes = [node for node in wanted if node not in self.results]
         try:
             # Every file comes first, so that a fault in the data is found before any model is trained.
             self._files([node for node in nodes if node.partition])
-            for node in sorted(nodes, key=lambda node: node.asset != "training_set"):
+            for node in sorted(nodes, key=lambda node: node.asset not in _DATA):
                 if not node.partition:
+                    node.gate(self.results.__getitem__)
                     self._one(node, spread=False, announce=True)
-                    self.store.set_output(node.recipe, node.asset, self.results[node].path)
+                    if not node.hidden:
+                        self.store.set_output(node.recipe, node.asset, self.results[node].path)
         finally:
-            done = sorted((node for node in nodes if node in self.results), key=lambda node: node.recipe)
-            for recipe, own in groupby(done, key=lambda node: node.recipe):
+            done = [node for node in nodes if node in self.results and not node.hidden]
+            for recipe, own in groupby(sorted(done, key=attrgetter("recipe")), attrgetter("recipe")):
                 self.store.record_builds(recipe, [node.record() for node in own])
             self.store.save_file_hashes()
 
@@ -42,7 +63,7 @@ class Builder:
         waiting: dict[tuple[str, str], list[Node]] = {}
         for node in nodes:
             if result := self.store.find(node.asset, node.fingerprint):
-                self.results[node] = result
+                self.results[node] = self.store.share(result)
             else:
                 waiting.setdefault((node.recipe, node.partition), []).append(node)
         sizes = [chain[0].source_bytes for chain in waiting.values()]
@@ -54,11 +75,13 @@ class Builder:
             try:
                 for node in chain:
                     self._one(node, spread, announce=len(waiting) <= _FILES_NAMED)
+            except Damaged:
+                raise
             except UserError as error:
                 return str(error)
             return None
 
-        threads = ThreadPoolExecutor(cores())
+        threads = ThreadPoolExecutor(_TASKS_IN_FLIGHT if self.cluster else cores())
         try:
             for done, error in enumerate(threads.map(build_file, waiting.values()), 1):
                 errors[error] = None
@@ -80,27 +103,25 @@ class Builder:
                 node.fingerprint, lambda: self.log(f"Waiting for another build of {node.label}.")
             ):
                 result = self.store.find(node.asset, node.fingerprint) or self._build(node, spread, announce)
-        self.results[node] = result
+        self.results[node] = self.store.share(result)
 
     def _build(self, node: Node, spread: bool, announce: bool) -> Result:
         if not node.partition:
             self.log(f"Building {node.label}.")
-        started = time.monotonic()
+        inputs = [self.results[need] for need in node.needs]
         try:
-            with self.store.draft(node.fingerprint) as folder:
-                metrics = node.build(
-                    Work(folder, node.fingerprint, self.results.__getitem__, self.log, spread)
-                )
-                seconds = time.monotonic() - started
-                identity = {
-                    key: getattr(node, key)
-                    for key in ("asset", "fingerprint", "version", "settings", "inputs")
-                }
-                result = self.store.publish(folder, identity | {"metrics": metrics | {"seconds": seconds}})
+            if self.cluster and node.portable:
+                from lm_assets.stages.ray_tasks import build_on_ray
+
+                result = build_on_ray(self.cluster, self.store, node, self.log)
+            else:
+                work = Work(Path(), node.fingerprint, self.results.__getitem__, self.log, spread, inputs)
+                result = build_into(self.store, node.identity, node.build, work)
         except OSError as error:
             raise UserError(
                 f"{node.label} could not be stored ({error}). Nothing built before is lost."
             ) from None
+        metrics, seconds = result.metrics, result.metrics["seconds"]
         node.after(result)
         self.built.add(node)
         if announce:

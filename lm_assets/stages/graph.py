@@ -9,14 +9,22 @@ from typing import Any
 from lm_assets.data import molecules
 from lm_assets.data.sources import SourceFile, source_files
 from lm_assets.data.tokenizer import TEMPLATE_NAMES, TokenizerSetup, template_source
+from lm_assets.errors import UserError
 from lm_assets.models.context import checked_length
 from lm_assets.models.precision import resolve_precision
+from lm_assets.recipe.loader import load_settings
 from lm_assets.recipe.schema import Model
+from lm_assets.recipe.settings import Ray
 from lm_assets.stages import (
     base_weights,
+    evaluation,
+    gguf_model,
+    hub_upload,
+    launch,
     merged_model,
     packed_shards,
     raw_corpus,
+    serving_adapter,
     svd_checkpoint,
     trained,
     training_set,
@@ -35,7 +43,11 @@ _STAGES: dict[str, Callable[["Graph"], Node]] = {
     "svd_checkpoint": svd_checkpoint.node,
     "lora_adapter": trained.node,
     "trained_model": trained.node,
+    "evaluation": evaluation.node,
     "merged_model": merged_model.node,
+    "serving_adapter": serving_adapter.node,
+    "gguf_model": gguf_model.node,
+    "hub_upload": hub_upload.node,
 }
 
 
@@ -49,6 +61,8 @@ class Graph:
         self._nodes: dict[str, Node] = {}
 
     def node(self, asset: str) -> Node:
+        if asset not in (whole := [name for name in self.layout if name in _STAGES]):
+            raise UserError(f"The recipe `{self.name}` has no `{asset}` to build; it has {', '.join(whole)}.")
         if asset not in self._nodes:
             self._nodes[asset] = _STAGES[asset](self)
         return self._nodes[asset]
@@ -72,6 +86,7 @@ class Graph:
     def model(self) -> Model:
         """With the tokens that its record formats need."""
         data, model = self.recipe.data, self.recipe.model
+        model = replace(model, trust_remote_code=any(r.model.trust_remote_code for r in self.lineage))
         formats = [
             (source.format or data.format or "").lower() for source in data.sources if not source.columns
         ]
@@ -83,15 +98,18 @@ class Graph:
 
     @cached_property
     def model_files(self) -> ModelFiles:
-        return ModelFiles(self.store, "model.name", self.model.name or "", self.model.revision)
+        return ModelFiles(
+            self.store, "model.name", self.model.name or "", self.model.revision, self.model.trust_remote_code
+        )
 
     @cached_property
     def tokenizing(self) -> Tokenizing:
         """Derived from the parent recipe, if any, so that data builds before the parent trains."""
         name = self.recipe.data.template
         template = template_source(self.store.project, name) if name else None
+        trusted = self.model.trust_remote_code
         built_in = (name or "").lower() in TEMPLATE_NAMES
-        setup = TokenizerSetup(list(self.model.add_tokens), template, built_in, self.recipe.data.bos)
+        setup = TokenizerSetup(list(self.model.add_tokens), template, built_in, self.recipe.data.bos, trusted)
         if self.parent:
             inherited = self.parent.tokenizing.setup
             setup = replace(
@@ -102,7 +120,8 @@ class Graph:
             return Tokenizing(self.parent.tokenizing.files, setup)
         named = self.model.tokenizer
         return Tokenizing(
-            ModelFiles(self.store, "model.tokenizer", named) if named else self.model_files, setup
+            ModelFiles(self.store, "model.tokenizer", named, None, trusted) if named else self.model_files,
+            setup,
         )
 
     @cached_property
@@ -118,7 +137,21 @@ class Graph:
 
     @property
     def precision(self) -> str:
-        return resolve_precision(self.recipe.train.precision)
+        precision = self.recipe.train.precision
+        on_gpus = self.cluster and self.cluster.device == "gpu"
+        return "bf16" if on_gpus and precision == "auto" else resolve_precision(precision)
+
+    @cached_property
+    def cluster(self) -> Ray | None:
+        return load_settings(self.store.project).ray
+
+    def run(self, job: Job, work: Work, processes: int = 1) -> dict[str, Any]:
+        """Runs the job of a node that is tagged for the GPU, wherever the project says."""
+        if not self.cluster:
+            return launch.run_job(job, work.log, processes)
+        from lm_assets.stages.ray_jobs import run_on_ray
+
+        return run_on_ray(self.cluster, self.store, job, work.log, processes)
 
     def job(self, task: str, work: Work, **folders: Path) -> Job:
         recipe = self.recipe

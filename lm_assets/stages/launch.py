@@ -36,21 +36,21 @@ class WorkerLost(UserError):
     """It ended without a word, as when its machine is taken away."""
 
 
+def rank_settings(rank: int, size: int, local_rank: int, local_size: int, meeting: str) -> dict[str, str]:
+    places = {"RANK": rank, "LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": local_size}
+    settings = {"WORLD_SIZE": size} | (places | {"LM_ASSETS_RENDEZVOUS": meeting} if size > 1 else {})
+    return {key: str(value) for key, value in settings.items()}
+
+
 @contextmanager
 def local_team(job: Job, size: int) -> Iterator[list[Worker]]:
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as started:
         workers: list[Worker] = []
         for rank in range(size):
-            settings = {"WORLD_SIZE": str(size)}
+            # Meeting through a file opens no port to the network.
+            settings = rank_settings(rank, size, rank, size, f"file://{scratch}/rendezvous")
             if size > 1:
-                settings |= {
-                    "RANK": str(rank),
-                    "LOCAL_RANK": str(rank),
-                    "LOCAL_WORLD_SIZE": str(size),
-                    "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, cores() // size))),
-                    # Meeting through a file opens no port to the network.
-                    "LM_ASSETS_RENDEZVOUS": f"file://{scratch}/rendezvous",
-                }
+                settings["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", str(max(1, cores() // size)))
             workers.append(worker := WorkerProcess(job, settings, "127.0.0.1"))
             started.callback(worker.end)
         yield workers

@@ -7,7 +7,9 @@ from lm_assets.recipe.loader import load_recipe
 from lm_assets.recipe.schema import Recipe
 
 PARTITIONED = ("raw_corpus", "packed_shards")
-ON_GPU = ("svd_checkpoint", "lora_adapter", "trained_model")
+TRAINED = ("lora_adapter", "trained_model")
+ON_GPU = ("svd_checkpoint", *TRAINED)
+EXPORTS = ("merged_model", "serving_adapter", "gguf_model", "hub_upload")
 
 
 def lineage(project: Path, name: str) -> dict[str, Recipe]:
@@ -40,9 +42,28 @@ def asset_inputs(recipes: list[Recipe]) -> dict[str, list[str]]:
         inputs["svd_checkpoint"] = trained_from
         trained_from = [*trained_from, "svd_checkpoint"]
     inputs[recipe.result_asset] = trained_from
+    if recipe.evaluations:
+        inputs["evaluation"] = [recipe.result_asset]
+    passed = ["evaluation"] if recipe.has_thresholds else []
     if recipe.adapter or _shares_weights(recipes):
-        inputs["merged_model"] = [recipe.result_asset]
+        inputs["merged_model"] = [recipe.result_asset, *passed]
+    if _servable(recipe):
+        inputs["serving_adapter"] = ["lora_adapter", *passed]
+    plain = "merged_model" if "merged_model" in inputs else "trained_model"
+    inputs["gguf_model"] = [plain, *passed]
+    if recipe.hub:
+        if (uploaded := recipe.hub.asset or plain) not in inputs:
+            raise UserError(f"hub.asset: this recipe has no `{uploaded}`; use `{plain}`, or remove the key.")
+        inputs["hub_upload"] = [uploaded, *(["evaluation"] if recipe.evaluation else [])]
     return inputs
+
+
+def _servable(recipe: Recipe) -> bool:
+    """Servers apply only low-rank updates to linear layers."""
+    adapter, data = recipe.adapter, recipe.data
+    formats = {(source.format or data.format or "").lower() for source in data.sources}
+    adds_tokens = recipe.model.add_tokens or "chemlactica" in formats
+    return bool(adapter and adapter.type != "dora" and not adapter.also_train and not adds_tokens)
 
 
 def handed_on(recipes: list[Recipe]) -> str:

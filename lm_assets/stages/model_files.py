@@ -18,11 +18,16 @@ _TOKENIZER = (
     *("special_tokens_map.json", "added_tokens.json", "chat_template.*", "additional_chat_templates/*"),
 )
 _CONFIG = ("config.json", "generation_config.json")
+_CODE = ("*.py",)
 # The first kind that a model has is the one used.
 _WEIGHTS = (
     ("model*.safetensors", "model.safetensors.index.json"),
     ("pytorch_model*.bin", "pytorch_model.bin.index.json"),
 )
+
+
+def small_files(folder: Path) -> dict[str, Path]:
+    return _matching(folder, _TOKENIZER + _CONFIG + _CODE)
 
 
 def _matching(folder: Path, patterns: tuple[str, ...]) -> dict[str, Path]:
@@ -37,6 +42,7 @@ class ModelFiles:
     """The recipe key that named it."""
     name: str
     revision: str | None = None
+    with_code: bool = False
 
     @cached_property
     def local(self) -> Path | None:
@@ -60,9 +66,9 @@ class ModelFiles:
         """A Hub model's is pinned in the store, so later builds need no network and cannot drift."""
         if not self.local and (pin := self.store.pin(self._pin_name)):
             return pin
-        folder = self.local or self._download(self.revision, _TOKENIZER + _CONFIG)
+        folder = self.local or self._download(self.revision, self._small)
         digest = self.store.file_hashes.of if self.local else hash_file
-        files = {name: digest(path) for name, path in _matching(folder, _TOKENIZER + _CONFIG).items()}
+        files = {name: digest(path) for name, path in _matching(folder, self._small).items()}
         try:
             config = json.loads((folder / "config.json").read_bytes()) if "config.json" in files else None
         except ValueError as error:
@@ -106,19 +112,23 @@ class ModelFiles:
         return self._download(self.commit, names)
 
     def small_files(self) -> dict[str, Path]:
-        return _matching(self.folder(), _TOKENIZER + _CONFIG)
+        return _matching(self.folder(), self._small)
 
-    def weights(self) -> dict[str, Path]:
+    def weights(self, afresh: bool = False) -> dict[str, Path]:
         for patterns in _WEIGHTS:
-            if found := _matching(self.local or self._download(self.commit, patterns), patterns):
+            if found := _matching(self.local or self._download(self.commit, patterns, afresh), patterns):
                 return found
         raise UserError(f"{self.key}: {self.name} has no weights; name another, or set `model.init: random`.")
 
     @property
-    def _pin_name(self) -> str:
-        return f"{self.name}@{self.revision or 'main'}"
+    def _small(self) -> tuple[str, ...]:
+        return _TOKENIZER + _CONFIG + (_CODE if self.with_code else ())
 
-    def _download(self, revision: str | None, patterns: tuple[str, ...]) -> Path:
+    @property
+    def _pin_name(self) -> str:
+        return f"{self.name}@{self.revision or 'main'}" + (" with its code" if self.with_code else "")
+
+    def _download(self, revision: str | None, patterns: tuple[str, ...], afresh: bool = False) -> Path:
         from huggingface_hub import hf_hub_download, snapshot_download
         from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, RevisionNotFoundError
         from huggingface_hub.utils import disable_progress_bars
@@ -128,7 +138,11 @@ class ModelFiles:
             with suppress(EntryNotFoundError), disable_progress_bars():
                 revision = Path(hf_hub_download(self.name, "config.json", revision=revision)).parent.name
             with nullcontext() if patterns in _WEIGHTS else disable_progress_bars():
-                return Path(snapshot_download(self.name, revision=revision, allow_patterns=list(patterns)))
+                return Path(
+                    snapshot_download(
+                        self.name, revision=revision, allow_patterns=list(patterns), force_download=afresh
+                    )
+                )
         except GatedRepoError:
             advice = (
                 f"is gated; accept its terms at https://huggingface.co/{self.name}, then run `hf auth login`"

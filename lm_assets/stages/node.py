@@ -1,14 +1,16 @@
 """One result that a recipe needs: what identifies it, and how to build it."""
 
+import time
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from lm_assets.progress import Log
 from lm_assets.store.hashing import hash_value
-from lm_assets.store.store import Result
+from lm_assets.store.result import Result
+from lm_assets.store.store import Store
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,11 @@ class Work:
     log: Log
     spread: bool
     """Whether there is enough data waiting to be worth more processes."""
+    inputs: list[Result]
+    """The results of the node's `needs`."""
+
+
+Build = Callable[[Work], dict[str, Any]]
 
 
 @dataclass(eq=False)
@@ -31,7 +38,7 @@ class Node:
     """Raised when the stage would give another result for the same inputs."""
     settings: dict[str, Any]
     inputs: dict[str, Any]
-    build: Callable[[Work], dict[str, Any]]
+    build: Build
     needs: list["Node"] = field(default_factory=list)
     partition: str = ""
     source_bytes: int = 0
@@ -40,6 +47,12 @@ class Node:
     """The source files behind it, by name. These are recorded, and are not in the fingerprint."""
     after: Callable[[Result], None] = lambda result: None
     """Runs once the result is published."""
+    gate: Callable[[Callable[["Node"], Result]], None] = lambda result: None
+    """Raises where the result must be neither built nor handed out."""
+    portable: Callable[[], Build] | None = None
+    """Gives a build that another machine can run."""
+    hidden: bool = False
+    """It is stored, but is no asset of the graph."""
 
     @cached_property
     def fingerprint(self) -> str:
@@ -50,9 +63,20 @@ class Node:
         name = self.asset if self.recipe == "default" else f"{self.recipe}/{self.asset}"
         return f"{name}[{self.partition}]" if self.partition else name
 
+    @property
+    def identity(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in ("asset", "fingerprint", "version", "settings", "inputs")}
+
     def record(self) -> dict[str, Any]:
-        keys = ("asset", "partition", "fingerprint", "version", "settings", "inputs", "files")
-        return {key: getattr(self, key) for key in keys}
+        return self.identity | {"partition": self.partition, "files": self.files}
+
+
+def build_into(store: Store, identity: dict[str, Any], build: Build, work: Work) -> Result:
+    """The caller holds the fingerprint's lock."""
+    started = time.monotonic()
+    with store.draft(identity["fingerprint"]) as folder:
+        metrics = build(replace(work, folder=folder)) | {"seconds": time.monotonic() - started}
+        return store.share(store.publish(folder, identity | {"metrics": metrics}))
 
 
 def with_upstream(nodes: Iterable[Node]) -> list[Node]:

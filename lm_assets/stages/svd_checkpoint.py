@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING, Any
 
 from lm_assets.models.eva_ranks import components_to_store
 from lm_assets.recipe.schema import Recipe
-from lm_assets.stages import launch
 from lm_assets.stages.node import Node, Work, settings_of
 
 if TYPE_CHECKING:
@@ -31,7 +30,7 @@ def node(graph: "Graph") -> Node:
 
     def build(work: Work) -> dict[str, Any]:
         job = graph.job("decompose", work, base=work.result(base).path)
-        return launch.run_job(job, work.log, graph.recipe.train.processes)
+        return graph.run(job, work, graph.recipe.train.processes)
 
     inputs = {"base_weights": base.fingerprint, "training_set": data.fingerprint}
     return Node(graph.name, "svd_checkpoint", 1, settings, inputs, build, [base, data], gpu=True)

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from lm_assets.errors import UserError
 from lm_assets.recipe.schema import Recipe
-from lm_assets.stages import launch
+from lm_assets.stages.card import write_card
 from lm_assets.stages.node import Node, Work, settings_of
 from lm_assets.store.hashing import hash_value
-from lm_assets.store.store import Result
+from lm_assets.store.result import Result
+from lm_assets.store.store import Store
 from lm_assets.training.checkpoints import Checkpoints
 
 if TYPE_CHECKING:
@@ -58,17 +59,19 @@ def node(graph: "Graph") -> Node:
             folders["svd"] = work.result(needs["svd_checkpoint"]).path
         job = graph.job("train", work, base=base, run=store.run_folder(work.fingerprint), **folders)
         job = replace(job, base_name=str(base), baseline=store.baseline(start))
+        job = replace(job, run_url=store.run_url(work.fingerprint))
         if not graph.parent and recipe.model.init == "pretrained" and not graph.model_files.local:
             job = replace(job, base_name=graph.model_files.name, base_revision=graph.model_files.commit)
         sample = work.result(needs["training_set"]).metrics["sample"]
-        metrics = launch.run_job(job, work.log, recipe.train.processes)
+        metrics = graph.run(job, work, recipe.train.processes)
         if "base_val_loss" in metrics and not job.baseline:
             answer = metrics.get("held_out", {}).get("before")
             store.set_baseline(start, {"loss": metrics["base_val_loss"], "answer": answer})
+        write_card(graph, work, training=metrics)
         return metrics | {"sample": sample}
 
     def after(result: Result) -> None:
-        Checkpoints(store.run_folder(result.manifest["fingerprint"])).keep(recipe.train.keep_checkpoints)
+        checkpoints_of(store, result.fingerprint).keep(recipe.train.keep_checkpoints)
 
     resolved = settings(recipe) | {"train.precision": graph.precision}
     return Node(
@@ -82,6 +85,10 @@ def node(graph: "Graph") -> Node:
         gpu=True,
         after=after,
     )
+
+
+def checkpoints_of(store: Store, fingerprint: str) -> Checkpoints:
+    return Checkpoints(store.run_folder(fingerprint), store.run_url(fingerprint))
 
 
 def _require_extras(recipe: Recipe) -> None:

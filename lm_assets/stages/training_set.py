@@ -7,7 +7,7 @@ from lm_assets.data.indexing import write_index
 from lm_assets.data.selection import Member
 from lm_assets.data.sources import SourceFile
 from lm_assets.stages.node import Node, Work, settings_of
-from lm_assets.store.store import Result
+from lm_assets.store.result import Result
 from lm_assets.training.job import TrainingSet
 
 if TYPE_CHECKING:

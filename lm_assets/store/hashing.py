@@ -3,6 +3,7 @@
 import hashlib
 import json
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -41,3 +42,13 @@ class FileHashes:
             if settled:
                 self.known[str(path)], self.changed = (stamp, digest), True
         return digest
+
+    def of_object(self, url: str, version: str, read: Callable[[], str]) -> str:
+        """For an object in storage, whose version changes with its content."""
+        if self.known.get(url, (None,))[0] != version:
+            self.known[url], self.changed = (version, read()), True
+        return self.known[url][1]
+
+    def forget(self, folder: Path) -> None:
+        self.known = {name: known for name, known in self.known.items() if not name.startswith(f"{folder}/")}
+        self.changed = True

@@ -1,6 +1,7 @@
 """A folder in object storage, through fsspec. Nothing here renames, and transient errors are retried."""
 
 import errno
+import hashlib
 import json
 import os
 import time
@@ -41,12 +42,12 @@ class Remote:
     def write_json(self, key: str, value: Any, only_if_new: bool = False) -> None:
         content, mode = json.dumps(value, indent=2).encode(), "create" if only_if_new else "overwrite"
         try:
-            self._patiently(lambda: self.files.pipe_file(self._at(key), content, mode=mode))
+            self._writing(lambda: self.files.pipe_file(self._at(key), content, mode=mode))
         except FileExistsError:
             return
 
     def upload(self, path: Path, key: str) -> None:
-        self._patiently(lambda: self.files.put_file(str(path), self._at(key)))
+        self._writing(lambda: self.files.put_file(str(path), self._at(key)))
 
     def download(self, key: str, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -57,6 +58,13 @@ class Remote:
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
+
+    def sha256(self, key: str) -> str:
+        def read() -> str:
+            with self.files.open(self._at(key), block_size=1 << 24) as stream:
+                return hashlib.file_digest(stream, "sha256").hexdigest()
+
+        return self._patiently(read)
 
     def listing(self, key: str = "") -> dict[str, dict[str, Any]]:
         """Every object at or under `key`, by its name from there. fsspec follows the listing's pages."""
@@ -75,6 +83,14 @@ class Remote:
 
     def _at(self, key: str) -> str:
         return f"{self.root}/{key}".rstrip("/")
+
+    def _writing(self, action: Callable[[], Any]) -> None:
+        try:
+            self._patiently(action)
+        except FileNotFoundError as error:
+            raise UserError(
+                f"{self.url}: cannot be written ({first_line(error)}); create the bucket."
+            ) from None
 
     def _patiently(self, action: Callable[[], Answer]) -> Answer:
         deadline, pause = time.monotonic() + PATIENCE_SECONDS, 0.5

@@ -1,5 +1,6 @@
 """Checkpoints: each is whole or is passed over. They lie in a run's folder, or in object storage."""
 
+import json
 import re
 import shutil
 import tempfile
@@ -95,6 +96,11 @@ class Checkpoints:
             whole = saved["format_version"] == 1 or saved.get("hash") == hash_value(saved["state"])
             whole &= all(f.exists() and hash_file(f) == saved["files"][part] for part, f in files.items())
             yield (saved["state"], files) if whole else None
+
+    def state_file(self, name: str) -> bytes:
+        if self.remote:
+            return json.dumps(self.remote.read_json(f"{name}/{_STATE}")).encode()
+        return (self.folder / name / _STATE).read_bytes()
 
     def names(self) -> list[str]:
         """Newest first."""

@@ -8,6 +8,8 @@ from lm_assets.data.index import Examples
 from lm_assets.data.tokenizer import TokenizerSetup, load_tokenizer
 from lm_assets.recipe.schema import Adapter, Model, Tracking, Train
 
+QUESTIONS, PREDICTIONS = "questions.jsonl", "predictions.jsonl"
+
 
 @dataclass(frozen=True)
 class TrainingSet:
@@ -33,7 +35,7 @@ class Job:
     adapter: Adapter | None
     tokenizer: TokenizerSetup
     folders: dict[str, str]
-    """Whichever of `base`, `tokenizer`, `svd`, `svd_file`, `run` and `trained` the task reads."""
+    """What the task reads, by name, such as `base` and `tokenizer`."""
     data: TrainingSet | None = None
     tracking: Tracking = field(default_factory=Tracking)
     name: str = ""
@@ -43,6 +45,8 @@ class Job:
     """Where checkpoints go, if not into the folder `run`."""
     baseline: dict[str, Any] | None = None
     """The base's validation loss and held-out answer, where another run has found them."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """What only this task needs."""
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Job":

@@ -3,10 +3,12 @@
 import json
 import os
 import resource
+import socket
 import sys
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
+from urllib.parse import urlsplit
 
 import torch
 import torch.distributed as distributed
@@ -32,7 +34,8 @@ class Ranks:
             raise UserError(f"train.processes: is {here}, but this machine has {gpus} GPUs; lower it.")
         if size > 1:
             backend, meeting = "nccl" if gpus else "gloo", os.environ["LM_ASSETS_RENDEZVOUS"]
-            distributed.init_process_group(backend, meeting, _PATIENCE, size, int(os.environ["RANK"]))
+            rank = int(os.environ["RANK"])
+            distributed.init_process_group(backend, None, _PATIENCE, size, rank, _store(meeting, rank, size))
         accelerator = Accelerator(cpu=not gpus)
         if accelerator.num_processes != size:
             raise RuntimeError(f"accelerate started {accelerator.num_processes} of {size} processes")
@@ -77,3 +80,14 @@ class Ranks:
             * (1 if sys.platform == "darwin" else 1024)
             / 1e9
         )
+
+
+def _store(meeting: str, rank: int, size: int) -> Any:
+    place = urlsplit(meeting)
+    if place.scheme == "file":
+        return distributed.FileStore(meeting.removeprefix("file://"), size)
+    # Left to itself, torch would listen on every address of the machine.
+    listener = socket.create_server((place.hostname, place.port)).detach() if rank == 0 else None
+    return distributed.TCPStore(
+        place.hostname or "", place.port or 0, size, rank == 0, _PATIENCE, master_listen_fd=listener
+    )

@@ -3,9 +3,9 @@
 from typing import Any
 
 import numpy as np
-import torch
 
 from lm_assets.data.index import Examples
+from lm_assets.models.generating import greedy_batch
 from lm_assets.models.network import Network
 
 _MOST_TOKENS = 96
@@ -26,17 +26,7 @@ class HeldOutPrompt:
                 return cls(segment.ids[:start].tolist(), segment.ids[start : start + length].tolist(), room)
         return None
 
-    @torch.no_grad()
     def answer(self, network: Network, tokenizer: Any, stops: list[int]) -> str:
-        ids = torch.tensor([self.prompt], device=network.device)
         with network.ordinary() as model:
-            generated = model.eval().generate(
-                input_ids=ids,
-                attention_mask=torch.ones_like(ids),
-                max_new_tokens=self.room,
-                do_sample=False,
-                use_cache=True,
-                eos_token_id=stops,
-                pad_token_id=stops[0],
-            )
-        return tokenizer.decode(generated[0, len(self.prompt) :], skip_special_tokens=True)
+            (written,) = greedy_batch(model, [self.prompt], self.room, stops)
+        return tokenizer.decode(written, skip_special_tokens=True)

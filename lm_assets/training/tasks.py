@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import asdict
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +15,20 @@ from lm_assets.models.adapters import Adapted
 from lm_assets.models.context import checked_length
 from lm_assets.models.eva_pass import run_pass
 from lm_assets.models.eva_ranks import components_to_store
-from lm_assets.models.export import generation_config, save_merged
+from lm_assets.models.export import save_merged
+from lm_assets.models.generating import generation_config
 from lm_assets.models.loading import fit_vocabulary, load_model, random_model
 from lm_assets.models.network import Network
 from lm_assets.models.sharding import local, save_gathered, shard
 from lm_assets.models.targets import target_layers
 from lm_assets.progress import Log
 from lm_assets.training.checkpoints import Checkpoints
+from lm_assets.training.harness import harness
 from lm_assets.training.history import History
 from lm_assets.training.job import Job
 from lm_assets.training.loop import Loop
 from lm_assets.training.loss import validation_loss
+from lm_assets.training.predicting import predict
 from lm_assets.training.pruning import Pruner
 from lm_assets.training.ranks import Ranks
 from lm_assets.training.sampling import HeldOutPrompt
@@ -36,14 +40,16 @@ Metrics = dict[str, Any]
 
 def initialise(job: Job, ranks: Ranks, log: Log) -> Metrics:
     tokenizer = job.load_tokenizer()
-    model = random_model(job.folder("base"), job.model.config, tokenizer, job.train.seed)
+    model = random_model(
+        job.folder("base"), job.model.config, tokenizer, job.train.seed, job.model.trust_remote_code
+    )
     model.save_pretrained(job.output)
     return {"parameters": model.num_parameters()}
 
 
 def merge(job: Job, ranks: Ranks, log: Log) -> Metrics:
-    added = job.tokenizer.add_tokens
-    return save_merged(job.folder("base"), job.folder("trained"), job.model.quantize, added, Path(job.output))
+    base, trained, added = job.folder("base"), job.folder("trained"), job.tokenizer.add_tokens
+    return save_merged(base, trained, job.model, added, job.options["probe"], Path(job.output))
 
 
 def decompose(job: Job, ranks: Ranks, log: Log) -> Metrics:
@@ -168,8 +174,9 @@ def _network(job: Job, tokenizer: Any, ranks: Ranks, log: Log) -> Network:
     frozen_in_bf16 = job.adapter and job.train.precision == "bf16"
     dtype = torch.bfloat16 if frozen_in_bf16 else torch.float32
     sharded = job.train.sharding == "fsdp"
-    start = ("auto", torch.device("cpu")) if sharded else (dtype, ranks.device)
-    model = load_model(job.folder("base"), *start, job.model.quantize)
+    stored: torch.dtype | str = "auto" if sharded else dtype
+    device = torch.device("cpu") if sharded else ranks.device
+    model = load_model(job.folder("base"), stored, device, job.model.quantize, job.model.trust_remote_code)
     checked_length(job.data.max_length, model.config.to_dict())
     fit_vocabulary(model, tokenizer, job.tokenizer.add_tokens)
     if sharded:
@@ -207,7 +214,9 @@ def _adapt(
     adapted = Adapted(model, job.adapter, targets, rows, new_tokens, steps)
     if job.adapter.initialisation == "loftq":
         adapted.correct_quantization(
-            load_model(job.folder("base"), model.dtype, torch.device("cpu")).get_submodule
+            load_model(
+                job.folder("base"), model.dtype, torch.device("cpu"), trusted=job.model.trust_remote_code
+            ).get_submodule
         )
     return adapted
 
@@ -218,9 +227,10 @@ def _machine(job: Job, ranks: Ranks) -> Metrics:
         "processes": ranks.size,
         "precision": job.train.precision,
         "peak_memory_gb": ranks.peak_memory_gb(),
+        "libraries": {name: version(name) for name in ("torch", "transformers", "peft", "accelerate")},
     }
 
 
 TASKS: dict[str, Callable[[Job, Ranks, Log], Metrics]] = {
-    task.__name__: task for task in (initialise, decompose, train, merge)
+    task.__name__: task for task in (initialise, decompose, train, merge, predict, harness)
 }

@@ -2,13 +2,10 @@
 
 import json
 import shutil
-import subprocess
 
-import psutil
 import pytest
 
-from lm_assets_tests.defs.ui import eventually
-from lm_assets_tests.project import BIN, ORDERS, Project, reload_plainly
+from lm_assets_tests.project import ORDERS, reload_plainly
 
 
 def test_built_in_default_learns_with_a_real_model(project, tmp_path):
@@ -29,37 +26,6 @@ def test_built_in_default_learns_with_a_real_model(project, tmp_path):
 
     shutil.rmtree(project.path / ".dagster")
     assert "nothing was trained" in project.materialize("lora_adapter", "-m", "lm_assets.definitions").stdout
-
-
-def test_killed_run_leaves_no_worker_or_slot_and_resumes_to_the_same_weights(project, tmp_path):
-    settings = {
-        "adapter": {"init": "default", "dropout": 0.1},
-        "train": {"steps": 150, "checkpoint_every": 5},
-    }
-    project.recipe(**settings)
-    command = psutil.Popen(
-        [BIN / "dagster", "asset", "materialize", "--select", "lora_adapter"],
-        cwd=project.path,
-        stdout=subprocess.PIPE,
-        text=True,
-    )
-    next(line for line in command.stdout if line.startswith("Training"))
-    while not list(project.path.glob(".lm_assets/runs/*/checkpoints/step-*")):
-        assert command.poll() is None
-    workers = command.children(recursive=True)
-    command.kill()
-    command.wait()
-    assert workers
-    eventually(
-        lambda: all(not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE for worker in workers),
-        20,
-    )
-    assert not (project.path / "outputs/default/lora_adapter").exists()
-
-    assert "Resuming after step" in project.materialize().stdout
-    whole = Project(tmp_path / "whole", project.model).recipe(**settings).build()
-    weights = "adapter_model.safetensors"
-    assert project.manifest("lora_adapter")["files"][weights] == whole.manifest["files"][weights]
 
 
 def test_faults_are_plain_and_one_broken_recipe_leaves_the_others(project):

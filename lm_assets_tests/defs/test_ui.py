@@ -2,7 +2,7 @@ import time
 
 from lm_assets.defs.sensor import QUIET_SECONDS
 from lm_assets_tests.defs.ui import eventually, running_ui
-from lm_assets_tests.project import ORDERS
+from lm_assets_tests.project import ORDERS, path_without
 
 NAMES = ["data/one/same.jsonl", "data/two/same.jsonl", "data/café, menu [v2].jsonl", "data/a...b|c.jsonl"]
 KEYS = [*NAMES[:2], "data/café%2C menu %5Bv2%5D.jsonl", "data/a%2E..b%7Cc.jsonl"]
@@ -18,10 +18,12 @@ def all_fresh(ui):
     return {statuses[name] for name in TRAINED} | {*files[0], *files[1]} == {"FRESH"}
 
 
-def test_ui_follows_the_files_and_trains(project):
+def test_ui_follows_the_files_and_trains(project, monkeypatch):
+    # Without llama.cpp, "Materialize all" passes over gguf_model.
+    monkeypatch.setenv("PATH", path_without("convert_hf_to_gguf.py"))
     for number, name in enumerate(NAMES):
         project.write(name, ORDERS[number * 20 : number * 20 + 20])
-    project.recipe(data={"validation": 0.1}).materialize()
+    project.recipe(data={"validation": 0.1}, evaluation=[{"no_worse_than_base": True}]).materialize()
 
     with running_ui(project.path) as ui:
         (command_line_run,) = ui.runs()
@@ -83,4 +85,7 @@ def test_ui_follows_the_files_and_trains(project):
         ui.page.get_by_role("button", name="Launch").click()
         eventually(lambda: ui.materializations("merged_model") and ui.idle())
         assert all_fresh(ui)
+        assert {ui.statuses()[name] for name in ("evaluation", "merged_model", "serving_adapter")} == {
+            "FRESH"
+        }
         assert {run["status"] for run in ui.runs()} == {"SUCCESS"}

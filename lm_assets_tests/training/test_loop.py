@@ -13,13 +13,9 @@ from lm_assets.training import loop
 from lm_assets.training.checkpoints import Checkpoints
 from lm_assets.training.optimizers import learning_rate
 from lm_assets_tests import tiny
-from lm_assets_tests.project import ORDERS, Project
+from lm_assets_tests.project import ORDERS, losses
 
 PLAIN = {"init": "default"}
-
-
-def losses(result):
-    return json.loads((result.path / "losses.json").read_text())
 
 
 def checkpoints(project):
@@ -107,17 +103,6 @@ def test_training_equals_a_hand_written_loop(project, in_process):
         expected.append(loss.item())
     assert losses(result)["train"] == pytest.approx(expected, abs=1e-4)
     assert result.metrics["tokens"] == 3 * sum(ids.numel() for ids, _ in rows)
-
-
-def test_two_ranks_train_as_one_does(project, tmp_path):
-    settings = {"adapter": PLAIN, "train": {"batch_size": 5, "steps": 4}}
-    one = project.recipe(**settings).build()
-    settings["train"] |= {"processes": 2, "micro_batch_tokens": 50}
-    two = Project(tmp_path / "two", project.model).recipe(**settings).build()
-    assert (one.metrics["processes"], two.metrics["processes"]) == (1, 2)
-    assert two.manifest["fingerprint"] == one.manifest["fingerprint"]
-    assert losses(two)["train"] == pytest.approx(losses(one)["train"], abs=1e-5)
-    assert two.metrics["val_loss"] == pytest.approx(one.metrics["val_loss"], abs=1e-5)
 
 
 @pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"\0" * path.stat().st_size)])

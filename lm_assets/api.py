@@ -1,0 +1,41 @@
+"""For notebooks and other Dagster projects. These four functions and `Result` are the Python surface.
+
+A fault that the user can mend is raised as `lm_assets.errors.UserError`.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from lm_assets.stages.builder import Builder
+from lm_assets.stages.graph import Graph
+from lm_assets.store.result import Result
+from lm_assets.store.shared import open_store
+
+__all__ = ["Result", "build", "definitions", "load", "load_model"]
+
+
+def build(asset: str | None = None, recipe: str = "default", project: str | Path = ".") -> Result:
+    """Builds what is missing or outdated upstream, then the asset. The default is the trained one."""
+    graph = Graph(open_store(Path(project).resolve()), recipe)
+    node, builder = graph.node(asset or graph.recipe.result_asset), Builder(graph.store, print)
+    builder.ensure([node])
+    return builder.results[node]
+
+
+def load(asset: str, recipe: str = "default", project: str | Path = ".") -> Result:
+    """The current output, with its `path`, `fingerprint`, `metrics` and `manifest`. Nothing is built."""
+    return open_store(Path(project).resolve()).output(recipe, asset)
+
+
+def load_model(recipe: str = "default", project: str | Path = ".") -> tuple[Any, Any]:
+    """The recipe's current trained model and its tokenizer. An adapter comes as a PeftModel."""
+    from lm_assets.stages.loaded import load_output
+
+    return load_output(open_store(Path(project).resolve()), recipe)
+
+
+def definitions(project: str | Path = ".") -> Any:
+    """The project's assets, checks and sensors, for `dagster.Definitions.merge`. They choose no executor."""
+    from lm_assets.defs.project import recipe_definitions
+
+    return recipe_definitions(Path(project).resolve())

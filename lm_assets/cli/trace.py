@@ -1,0 +1,39 @@
+"""`lm-assets trace`."""
+
+from json import dumps
+from pathlib import Path
+from typing import Any
+
+from lm_assets.progress import printable
+from lm_assets.stages.tracing import Tracer
+from lm_assets.store.shared import open_store
+
+_RANGES_SHOWN = 8
+_STATES = {"current": "the current model", "earlier": "an earlier model", "removed": "no longer stored"}
+_FILES = {"edited": "  (edited since)", "gone": "  (no longer there)"}
+
+
+def run(subject: str, json: bool) -> None:
+    models = Tracer(open_store(Path.cwd())).trace(subject)
+    if json:
+        print(dumps(models, indent=2))
+    else:
+        print(printable("\n\n".join(map(_shown, models)) or f"No model has seen {subject}."))
+
+
+def _shown(model: dict[str, Any]) -> str:
+    lines = [
+        f"{model['recipe']}/{model['asset']} {model['fingerprint']}: "
+        f"{_STATES[model['state']]}, built {model['built']}"
+    ]
+    for file in model["files"]:
+        lines.append(f"  {file['name']}  sha256 {file['sha256'][:12]}{_FILES.get(file['now'], '')}")
+        for key, label in (("trained_rows", "trained on"), ("validation_rows", "validated on")):
+            if ranges := file.get(key):
+                count = sum(last - first + 1 for first, last in ranges)
+                listed = [f"{a}-{b}" if a < b else str(a) for a, b in ranges[:_RANGES_SHOWN]]
+                more = ", ... (--json lists all)" if ranges[_RANGES_SHOWN:] else ""
+                lines.append(f"    {label} {count:,} rows: {', '.join(listed)}{more}")
+    if model["starts_from"]:
+        lines.append("  starts from " + _shown(model["starts_from"]).replace("\n", "\n  "))
+    return "\n".join(lines)

@@ -1,0 +1,48 @@
+"""Source files in object storage."""
+
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from lm_assets.store.remote import Remote
+
+
+@dataclass(frozen=True)
+class StoredObject:
+    url: str
+    size: int
+    version: str
+    """Changes whenever the object does."""
+
+    def sha256(self) -> str:
+        return Remote(self.url).sha256("")
+
+    @contextmanager
+    def downloaded(self, scratch: Path) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(dir=scratch) as folder:
+            path = Path(folder, self.url.rpartition("/")[2])
+            Remote(self.url).download("", path)
+            yield path
+
+
+def matching_objects(pattern: str) -> list[StoredObject]:
+    """The object of that name, those in that folder, or those that the glob matches."""
+    from fsspec.utils import glob_translate
+
+    folder, glob = pattern.rstrip("/"), None
+    found = Remote(folder).listing() if "*" not in pattern else {}
+    if not found and (wild := re.search(r"/[^/]*[*?\[]", folder)):
+        folder, glob = folder[: wild.start()], glob_translate(folder[wild.start() + 1 :])
+        found = Remote(folder).listing()
+    objects = []
+    for name, entry in sorted(found.items()):
+        parts = name.split("/")
+        leading = ("/".join(parts[:end]) for end in range(1, len(parts) + 1))
+        hidden = any(part.startswith((".", "__")) for part in parts[:-1])
+        if not hidden and (glob is None or any(re.match(glob, path) for path in leading)):
+            version = [entry.get(key) for key in ("ETag", "etag", "generation", "mtime", "size")]
+            objects.append(StoredObject(f"{folder}/{name}".rstrip("/"), entry["size"], str(version)))
+    return objects

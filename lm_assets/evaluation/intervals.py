@@ -1,0 +1,35 @@
+"""Scores with 95% confidence intervals, over the examples that were asked."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+Z = 1.959964
+
+Score = dict[str, Any]
+"""`value`, `low` and `high`. One example gives no interval, and then those two are None."""
+
+
+def around(value: float, error: float | None) -> Score:
+    low, high = (None, None) if error is None else (value - Z * error, value + Z * error)
+    return {"value": value, "low": low, "high": high}
+
+
+def proportion(right: Sequence[float]) -> Score:
+    """Wilson's interval, which stays honest at 0% and 100%."""
+    count, share = len(right), sum(right) / len(right)
+    middle, scale = share + Z**2 / (2 * count), 1 + Z**2 / count
+    reach = Z * math.sqrt(share * (1 - share) / count + (Z / (2 * count)) ** 2)
+    return {"value": share, "low": max((middle - reach) / scale, 0), "high": min((middle + reach) / scale, 1)}
+
+
+def ratio(totals: Sequence[float], sizes: Sequence[float]) -> Score:
+    """The sum of `totals` over that of `sizes`. What is sampled is examples, and not their tokens."""
+    tops, bottoms, count = np.array(totals, float), np.array(sizes, float), len(totals)
+    value = float(tops.sum() / bottoms.sum())
+    if count < 2:
+        return around(value, None)
+    spread = np.square(tops - value * bottoms).sum() * count / (count - 1)
+    return around(value, float(np.sqrt(spread) / bottoms.sum()))

@@ -1,0 +1,96 @@
+"""Turns rows into what a model is asked. Each question has the tokens that it `asks` with."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lm_assets.data import corpus
+from lm_assets.data.chat import ChatTemplate
+from lm_assets.data.formats import formatted
+from lm_assets.data.json_rows import JsonLine
+from lm_assets.data.limits import BadFile, BadRow
+from lm_assets.data.readers import read_rows
+from lm_assets.data.shards import Shard
+from lm_assets.data.sources import SourceFile
+from lm_assets.errors import UserError
+from lm_assets.evaluation.answers import RULES
+from lm_assets.evaluation.choices import multiple_choice
+from lm_assets.recipe.schema import Evaluation
+
+Question = dict[str, Any]
+
+_NEW_TOKENS = {"exact_match": 64, "gsm8k": 512, "math": 2048}
+
+
+def for_loss(folder: Path, chosen: NDArray | None, max_length: int) -> Iterator[Question]:
+    """As validation does: a conversation is cut at `max_length`, and a text is scored in windows."""
+    shard = Shard(folder)
+    rows, chats = shard.column("row"), shard.column("chat")
+    for index in range(len(rows)) if chosen is None else np.flatnonzero(chosen).tolist():
+        ids, mask = shard.document(index, end=max_length if chats[index] else None)
+        windows = [slice(at, at + max_length) for at in range(0, len(ids), max_length)]
+        segments = [[ids[w].tolist(), mask[w].astype(int).tolist()] for w in windows if mask[w][1:].any()]
+        if segments:
+            yield {"row": int(rows[index]), "asks": {"segments": segments}}
+
+
+def for_generation(
+    name: str, records: Path, hashes: set[int] | None, entry: Evaluation, tokenizer: Any, context: int
+) -> Iterator[Question]:
+    template, rule = ChatTemplate.of(tokenizer), RULES[entry.metric]
+    for row, digest, record in corpus.read_records(records):
+        if hashes is not None and digest not in hashes:
+            continue
+        try:
+            if not record.messages:
+                raise BadRow("is a text, with no answer to score; use `metric: loss`, or name its `columns`")
+            last = max(at for at, message in enumerate(record.messages) if message["role"] == "assistant")
+            messages, reference = record.messages[:last], record.messages[last]["content"]
+            if not messages:
+                raise BadRow("has nothing before its answer; add a question")
+            if (expected := rule.reference(reference)) is None:
+                marker = "a number after `#### `" if entry.metric == "gsm8k" else "a `\\boxed{}`"
+                raise BadRow(f"its answer lacks {marker}; add one, or use `metric: exact_match`")
+            if entry.prompt:
+                asked = entry.prompt.replace("{question}", messages[-1]["content"])
+                messages[-1] = {"role": messages[-1]["role"], "content": asked}
+            prompt = template.render(messages, record.tools, prompt=True) + entry.cue
+            ids = tokenizer.encode(prompt, add_special_tokens=False)
+            if len(ids) >= context:
+                raise BadRow(f"has {len(ids):,} tokens, which fill the model's context; shorten it")
+        except BadRow as fault:
+            raise UserError(f"{name}, row {row}: {fault}.") from None
+        room = min(entry.max_new_tokens or _NEW_TOKENS[entry.metric], context - len(ids))
+        yield {"row": row, "prompt": prompt, "reference": expected, "asks": {"ids": ids, "room": room}}
+
+
+def for_choices(
+    file: SourceFile, code: str | None, entry: Evaluation, tokenizer: Any, context: int
+) -> Iterator[Question]:
+    """Tokens are split between question and choice as lm-evaluation-harness splits them."""
+    row, source = 0, file.source
+    try:
+        for row, (_, written) in enumerate(read_rows(file.path, source, lambda _: None), 1):
+            if isinstance(written, BadRow):
+                raise written
+            value = written.parse() if isinstance(written, JsonLine) else written
+            if not (value := formatted(source.format, code, value) if source.format else value):
+                continue
+            question = multiple_choice(value, entry)
+            prompt = (entry.prompt or "Question: {question}\nAnswer:").replace("{question}", question.text)
+            start, segments = tokenizer.encode(prompt.rstrip()), []
+            for choice in question.choices:
+                ending = tokenizer.encode(f"{prompt} {choice}")[len(start) :]
+                if not 0 < len(ending) < context:
+                    raise BadRow("has a choice that is longer than the model's context, or has no token")
+                ids, mask = start + ending, [0] * len(start) + [1] * len(ending)
+                segments.append([ids[-context:], mask[-context:]])
+            shown = {"row": row, "prompt": prompt, "choices": question.choices, "reference": question.answer}
+            yield shown | {"asks": {"segments": segments}}
+    except BadRow as fault:
+        raise UserError(f"{file.name}, row {row}: {fault}.") from None
+    except BadFile as fault:
+        raise UserError(f"{file.name}: {fault}.") from None

@@ -1,0 +1,99 @@
+"""Scores the trained model's predictions beside the base's, and holds the scores against thresholds."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lm_assets.evaluation.answers import RULES
+from lm_assets.evaluation.intervals import Score, around, proportion, ratio
+from lm_assets.recipe.schema import Evaluation
+from lm_assets.training.history import perplexity
+
+SIDES = ("base", "trained")
+
+Row = dict[str, Any]
+"""A question, with each side's prediction."""
+
+
+def judged(metric: str, question: Row, prediction: Row) -> Row:
+    if metric == "loss":
+        return {"summed_loss": sum(prediction["losses"])}
+    if metric == "multiple_choice":
+        likelihoods = -np.array(prediction["losses"])
+        per_character = likelihoods / [len(choice) for choice in question["choices"]]
+        return {
+            "log_likelihoods": likelihoods.tolist(),
+            "right": int(likelihoods.argmax()) == question["reference"],
+            "right_per_character": int(per_character.argmax()) == question["reference"],
+        }
+    answer = RULES[metric].prediction(prediction["text"])
+    return {"text": prediction["text"], "answer": answer, "right": answer == question["reference"]}
+
+
+def summary(metric: str, rows: list[Row]) -> dict[str, Any]:
+    """The first of its `scores` is the one that thresholds apply to."""
+    if metric == "loss":
+        loss = _paired(rows, "summed_loss", [row["targets"] for row in rows])
+        raised = {side: {k: v and perplexity(v) for k, v in loss[side].items()} for side in SIDES}
+        scores = {"loss": loss, "perplexity": raised}
+    else:
+        kinds = {"accuracy": "right", "accuracy_per_character": "right_per_character"}
+        scores = {name: _paired(rows, key, None) for name, key in kinds.items() if key in rows[0]["base"]}
+    return {"examples": len(rows), "higher_is_better": metric != "loss", "scores": scores}
+
+
+def _paired(rows: list[Row], key: str, sizes: list[int] | None) -> dict[str, Score]:
+    values = {side: [float(row[side][key]) for row in rows] for side in SIDES}
+    scores = {side: ratio(own, sizes) if sizes else proportion(own) for side, own in values.items()}
+    changes = np.subtract(values["trained"], values["base"]).tolist()
+    return scores | {"change": ratio(changes, sizes or [1] * len(rows))}
+
+
+def harness_summary(sides: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    scores = {
+        name: {side: around(*sides[side]["scores"][name]) for side in SIDES}
+        for name in sides["trained"]["scores"]
+    }
+    return {key: sides["trained"][key] for key in ("examples", "higher_is_better")} | {"scores": scores}
+
+
+class Verdict(NamedTuple):
+    check: str
+    passed: bool
+    reason: str
+
+
+def check_names(entry: Evaluation) -> dict[str, str]:
+    """From the key of each threshold that is set."""
+    wanted = {"at_least": entry.at_least is not None, "at_most": entry.at_most is not None}
+    wanted["no_worse_than_base"] = entry.no_worse_than_base
+    return {key: f"{entry.label}_{key}" for key, is_set in wanted.items() if is_set}
+
+
+def verdicts(entries: tuple[Evaluation, ...], results: dict[str, Any]) -> Iterator[Verdict]:
+    for entry in entries:
+        result = results[entry.label]
+        name, score = next(iter(result["scores"].items()))
+        value, base = score["trained"]["value"], score["base"]["value"]
+        for key, check in check_names(entry).items():
+            bound = base if key == "no_worse_than_base" else getattr(entry, key)
+            floor = result["higher_is_better"] if key == "no_worse_than_base" else key == "at_least"
+            wanted = f"{'at least' if floor else 'at most'} {bound:.4g}"
+            wanted += ", as the base's is" if key == "no_worse_than_base" else ""
+            passed = value >= bound if floor else value <= bound
+            yield Verdict(check, passed, f"{entry.label}: {name} is {value:.4g}, and must be {wanted}")
+
+
+def table(results: dict[str, Any]) -> list[list[str]]:
+    def shown(score: Score | None) -> str:
+        if not score:
+            return ""
+        interval = "" if score["low"] is None else f" ({score['low']:.4g} to {score['high']:.4g})"
+        return f"{score['value']:.4g}{interval}"
+
+    return [["Evaluation", "Examples", "Score", "Base", "Trained", "Change"]] + [
+        [label, f"{result['examples']:,}", name, *(shown(score.get(key)) for key in (*SIDES, "change"))]
+        for label, result in results.items()
+        for name, score in result["scores"].items()
+    ]

@@ -1,0 +1,116 @@
+"""A store in object storage, with the project's own store as its cache.
+
+Storage cannot rename. A result's files go up under their hashes, where no other build of it can overwrite
+them, and the result exists once its manifest does. Of two machines that publish at once, the first wins.
+"""
+
+import socket
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lm_assets.recipe.loader import load_settings
+from lm_assets.store.hashing import hash_value
+from lm_assets.store.remote import Remote
+from lm_assets.store.result import MANIFEST, Damaged, Result, sound_manifest
+from lm_assets.store.store import FORMAT_VERSION, Store, readable
+
+
+def open_store(project: Path) -> Store:
+    url = load_settings(project).store
+    return SharedStore(project, url) if url else Store(project)
+
+
+class SharedStore(Store):
+    def __init__(self, project: Path, url: str) -> None:
+        super().__init__(project)
+        self.remote = Remote(url)
+        self.url = self.remote.url
+        self.claims = f"claims/{hash_value([socket.gethostname(), str(project.resolve())])}"
+        """Where this project folder says what it needs."""
+
+    def find(self, asset: str, fingerprint: str) -> Result | None:
+        manifest = self.shared_manifest(asset, fingerprint)
+        if manifest:
+            sizes = {key: entry["size"] for key, entry in self.remote.listing(_key(manifest)).items()}
+            if all(
+                sizes.get(_object(name, file)) == file["bytes"] for name, file in manifest["files"].items()
+            ):
+                return Result(self.result_path(asset, fingerprint), manifest, partial(self._fetch, manifest))
+        return super().find(asset, fingerprint)
+
+    def shared_manifest(self, asset: str, fingerprint: str) -> dict[str, Any] | None:
+        key = f"results/{asset}/{fingerprint}/{MANIFEST}"
+        manifest = readable(self.remote.read_json(key), f"{self.url}/{key}")
+        return manifest if sound_manifest(manifest, fingerprint) and manifest["asset"] == asset else None
+
+    def manifest(self, asset: str, fingerprint: str) -> dict[str, Any] | None:
+        return super().manifest(asset, fingerprint) or self.shared_manifest(asset, fingerprint)
+
+    def share(self, result: Result) -> Result:
+        if result.fetch:
+            return result
+        manifest, key = result.manifest, _key(result.manifest)
+        for name, file in manifest["files"].items():
+            self.remote.upload(result.path / name, f"{key}/{_object(name, file)}")
+        for only_if_new in (True, False):  # The second time, a damaged one is in the way.
+            self.remote.write_json(f"{key}/{MANIFEST}", manifest, only_if_new)
+            if (found := self.find(manifest["asset"], result.fingerprint)) and found.fetch:
+                return found
+        raise Damaged(f"{self.url}/{key} is not as it was just written; check the storage, and run again.")
+
+    def altered_objects(self, manifest: dict[str, Any]) -> Iterator[str]:
+        for name, file in manifest["files"].items():
+            with suppress(FileNotFoundError):
+                if self.remote.sha256(f"{_key(manifest)}/{_object(name, file)}") == file["sha256"]:
+                    continue
+            yield name
+
+    def withdraw(self, asset: str, fingerprint: str) -> None:
+        self.remote.remove(f"results/{asset}/{fingerprint}/{MANIFEST}")
+
+    @contextmanager
+    def claim(self, fingerprints: Iterable[str]) -> Iterator[None]:
+        """In storage, a claim stands until this project's own `gc`: no other can tell if it has lapsed."""
+        needed = sorted(fingerprints)
+        with super().claim(needed):
+            self.announce(needed)
+            yield
+
+    def announce(self, fingerprints: list[str]) -> str:
+        key = f"{self.claims}/{hash_value(fingerprints)}.json"
+        self.remote.write_json(key, {"format_version": FORMAT_VERSION, "fingerprints": fingerprints})
+        return key
+
+    def _fetch(self, manifest: dict[str, Any]) -> None:
+        asset, fingerprint = manifest["asset"], manifest["fingerprint"]
+        with self.lock(name := f"fetch-{fingerprint}"):
+            if (cached := super().find(asset, fingerprint)) and cached.manifest == manifest:
+                return
+            with self.draft(name) as folder:
+                for name, file in manifest["files"].items():
+                    with suppress(FileNotFoundError):
+                        self.remote.download(f"{_key(manifest)}/{_object(name, file)}", folder / name)
+                for name in self.damaged_files(folder, manifest):
+                    self.withdraw(asset, fingerprint)
+                    raise Damaged(
+                        f"{self.url}/{_key(manifest)}: {name} is damaged. The next build replaces it."
+                    )
+                self._place(folder, manifest)
+
+    def _note(self, key: str) -> Any:
+        return readable(self.remote.read_json(key), f"{self.url}/{key}") or super()._note(key)
+
+    def _set_note(self, key: str, value: dict[str, Any]) -> None:
+        self.remote.write_json(key, {"format_version": FORMAT_VERSION, **value}, only_if_new=True)
+        super()._set_note(key, value)
+
+
+def _key(manifest: dict[str, Any]) -> str:
+    return f"results/{manifest['asset']}/{manifest['fingerprint']}"
+
+
+def _object(name: str, file: dict[str, Any]) -> str:
+    return f"{file['sha256'][:16]}/{name}"

@@ -1,0 +1,36 @@
+"""Reads every stored result back, and names what is damaged."""
+
+from collections.abc import Iterator
+
+from lm_assets.progress import Log, Progress
+from lm_assets.store.result import MANIFEST
+from lm_assets.store.shared import SharedStore
+from lm_assets.store.store import Store
+
+
+def damaged_results(store: Store, log: Log) -> Iterator[str]:
+    """Afterwards, no build takes one of these for whole, even where a file's stamp has not changed."""
+    stored = store.stored()
+    progress = Progress(log, "Verifying", len(stored))
+    store.file_hashes.forget(store.root / "results")
+    for done, (asset, fingerprint) in enumerate(stored, 1):
+        folder, manifest = store.result_path(asset, fingerprint), Store.manifest(store, asset, fingerprint)
+        names = list(store.damaged_files(folder, manifest)) if manifest else [MANIFEST]
+        yield from (str((folder / name).relative_to(store.project)) for name in names if folder.exists())
+        progress.update(done)
+    if stored:
+        store.save_file_hashes()
+    if isinstance(store, SharedStore):
+        yield from _damaged_objects(store, log)
+
+
+def _damaged_objects(store: SharedStore, log: Log) -> Iterator[str]:
+    keys = [key.split("/") for key in store.remote.listing("results")]
+    stored = [key[:2] for key in keys if key[2:] == [MANIFEST]]
+    progress = Progress(log, f"Verifying {store.url}", len(stored))
+    for done, (asset, fingerprint) in enumerate(stored, 1):
+        manifest = store.shared_manifest(asset, fingerprint)
+        if names := list(store.altered_objects(manifest)) if manifest else [MANIFEST]:
+            store.withdraw(asset, fingerprint)
+            yield from (f"{store.url}/results/{asset}/{fingerprint}/{name}" for name in names)
+        progress.update(done)

@@ -1,0 +1,85 @@
+"""The Hub's real client, against a stand-in on loopback."""
+
+import base64
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from lm_assets.errors import UserError
+
+TOKEN = "hf_madeUpForThisTest"
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_POST(self):
+        hub, body = self.server, self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        answer, status = {}, 200
+        if "validate-yaml" in self.path:
+            pass
+        elif hub.refuses or self.headers["Authorization"] != f"Bearer {TOKEN}":
+            answer, status = {"error": f"{self.headers['Authorization']} may not write"}, 400
+        elif self.path.endswith("/repos/create"):
+            asked = json.loads(body)
+            hub.repo.setdefault("private", asked.get("private") or asked.get("visibility") == "private")
+            answer = {"url": f"{hub.url}/us/model"}
+        elif "/preupload/" in self.path:
+            modes = {"uploadMode": "regular", "shouldIgnore": False}
+            answer = {"files": [{"path": file["path"]} | modes for file in json.loads(body)["files"]]}
+        elif "/commit/" in self.path:
+            lines = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
+            hub.commits.append({line["path"]: base64.b64decode(line["content"]) for line in lines})
+            answer = {"commitUrl": f"{hub.url}/us/model/commit/{'c' * 40}", "commitOid": "c" * 40}
+        else:
+            answer = {"id": "us/model"} | hub.repo
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.end_headers()
+        self.wfile.write(json.dumps(answer).encode())
+
+    do_GET = do_POST
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.url, server.repo, server.commits = f"http://127.0.0.1:{server.server_port}", {}, []
+        server.refuses = False
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.url)
+        for name, value in {"HF_ENDPOINT": server.url, "HF_TOKEN": TOKEN, "HF_HOME": tmp_path / "hf"}.items():
+            monkeypatch.setenv(name, str(value))
+        yield server
+        server.shutdown()
+
+
+def test_upload_is_private_happens_once_and_leaves_no_token(project, hub, in_process):
+    with pytest.raises(UserError, match="has no `hub_upload`"):
+        project.recipe().build(asset="hub_upload")
+    train = {"keep_checkpoints": 1, "checkpoint_every": 4}
+    project.recipe(adapter={"init": "default"}, train=train, hub={"repo": "us/model", "checkpoints": True})
+    merged = project.build(asset="merged_model").path
+    done = project.materialize("hub_upload")
+    project.build(asset="hub_upload")
+    (files,) = hub.commits
+    assert hub.repo == {"private": True}
+    assert files["model.safetensors"] == (merged / "model.safetensors").read_bytes()
+    assert {"README.md", "tokenizer.json", "checkpoints/step-00000008/state.json"} <= files.keys()
+    assert project.manifest("hub_upload")["metrics"]["commit"] == "c" * 40
+    kept = [path.read_bytes() for path in project.path.rglob("*") if path.is_file()]
+    assert not any(
+        TOKEN.encode() in text for text in [*kept, *files.values(), (done.stdout + done.stderr).encode()]
+    )
+
+
+def test_public_repository_and_refused_token_are_explained(project, hub, in_process):
+    project.recipe(adapter={"init": "default"}, hub={"repo": "us/model", "asset": "lora_adapter"})
+    hub.repo["private"] = False
+    with pytest.raises(UserError, match="exists and is public"):
+        project.build(asset="hub_upload")
+    hub.refuses = True
+    with pytest.raises(UserError, match="could not be uploaded") as refusal:
+        project.build(asset="hub_upload")
+    assert TOKEN not in str(refusal.value)
+    assert not hub.commits
