@@ -32,6 +32,19 @@ lint: .venv/installed-dev
 	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
+.venv/installed-bench: .venv/installed
+	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[bench]'
+	touch $@
+
+bench: .venv/installed-bench
+	@test -d "$(DATA)" || { echo "Run: make bench DATA=FOLDER, a folder that holds gsm8k/ and wikitext2/" >&2; exit 1; }
+	$(BIN)/python benchmarks/training.py "$(DATA)"
+	$(BIN)/python benchmarks/eva.py "$(DATA)"
+	$(BIN)/python benchmarks/tokenizing.py "$(DATA)"
+
 # For a GPU machine that has torch, transformers, peft, accelerate, pyarrow and pytest. It installs nothing.
 gpu:
 	PYTHONPATH=$(CURDIR) $(PYTHON) benchmarks/gpu.py $(PARTS)
+
+faults: .venv/installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m lm_assets_tests.faults

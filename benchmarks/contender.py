@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from peft import LoraConfig, get_peft_model
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 UNTIMED = 2
@@ -26,6 +27,15 @@ def load(work: Work) -> Any:
         return AutoModelForCausalLM.from_pretrained(work["model"], dtype=dtype).to(DEVICE)
     with DEVICE:
         return AutoModelForCausalLM.from_config(LlamaConfig(**work["model"]), dtype=dtype)
+
+
+def padded(batch: list[Work]) -> Work:
+    ids, labels = ([torch.tensor(row[key]) for row in batch] for key in ("input_ids", "labels"))
+    return {
+        "input_ids": pad_sequence(ids, True),
+        "attention_mask": pad_sequence([torch.ones_like(row) for row in ids], True),
+        "labels": pad_sequence(labels, True, -100),
+    }
 
 
 def ours(work: Work, rows: list[Work], scratch: Path) -> tuple[float, list[float]]:
@@ -66,7 +76,6 @@ def ours(work: Work, rows: list[Work], scratch: Path) -> tuple[float, list[float
 
 def peer(work: Work, rows: list[Work], scratch: Path) -> tuple[float, list[float]]:
     import transformers
-    from torch.nn.utils.rnn import pad_sequence
 
     size, model, marks = work["batch"], load(work), []
     model.config.use_cache = False
@@ -82,14 +91,6 @@ def peer(work: Work, rows: list[Work], scratch: Path) -> tuple[float, list[float
             if DEVICE.type == "cuda":
                 torch.cuda.synchronize()
             marks.append(time.perf_counter())
-
-    def padded(batch: list[Work]) -> Work:
-        ids, labels = ([torch.tensor(row[key]) for row in batch] for key in ("input_ids", "labels"))
-        return {
-            "input_ids": pad_sequence(ids, True),
-            "attention_mask": pad_sequence([torch.ones_like(row) for row in ids], True),
-            "labels": pad_sequence(labels, True, -100),
-        }
 
     settings = {
         "output_dir": str(scratch),

@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from lm_assets.models.costs import Shape, operations_per_token
 from lm_assets.training.environment import ALLOCATOR
 
 Work = dict[str, Any]
@@ -23,16 +24,11 @@ def matmul_rate(precision: str) -> float:
 
 
 def useful_operations(config: Work, rows: list[Work], lora: bool) -> float:
-    """For each token: two for each weight forward, two backward, and two more where the weight is trained."""
-    width, layers = config["hidden_size"], config["num_hidden_layers"]
-    narrow = width * config["num_key_value_heads"] // config["num_attention_heads"]
-    blocks = layers * width * (2 * width + 2 * narrow + 3 * config["intermediate_size"])
+    """For each token."""
     tokens = sum(len(row["input_ids"]) for row in rows)
     targets = sum(label >= 0 for row in rows for label in row["labels"][1:])
-    attention = 6 * layers * width * sum(len(row["input_ids"]) ** 2 for row in rows)
-    return (
-        (4 if lora else 6) * (blocks * tokens + width * config["vocab_size"] * targets) + attention
-    ) / tokens
+    length = sum(len(row["input_ids"]) ** 2 for row in rows) / tokens
+    return operations_per_token(Shape.of({"model_type": "llama"} | config), lora, length, targets / tokens)
 
 
 def turn(work: Work) -> Work | None:

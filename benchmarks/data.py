@@ -2,18 +2,14 @@
 
 import argparse
 import json
-import subprocess
 import sys
-import tempfile
 import time
 from contextlib import suppress
 from itertools import cycle
 from pathlib import Path
 
 import psutil
-
-BIN = Path(sys.executable).parent
-MODEL = "HuggingFaceTB/SmolLM2-135M"
+from scratch import BIN, project
 
 
 def write_rows(gsm8k: Path, shape: str, megabytes: int, path: Path) -> None:
@@ -26,11 +22,11 @@ def write_rows(gsm8k: Path, shape: str, megabytes: int, path: Path) -> None:
                 return
 
 
-def measure(project: Path) -> tuple[float, float]:
+def measure(folder: Path) -> tuple[float, float]:
     """Seconds, and the highest sum of resident memory over the command's processes, in GB."""
     started, peak = time.perf_counter(), 0
     command = psutil.Popen(
-        [BIN / "dagster", "asset", "materialize", "--select", "training_set"], cwd=project, stdout=sys.stderr
+        [BIN / "dagster", "asset", "materialize", "--select", "training_set"], cwd=folder, stdout=sys.stderr
     )
     while command.poll() is None:
         with suppress(psutil.NoSuchProcess):
@@ -44,22 +40,16 @@ def measure(project: Path) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("gsm8k", type=Path, help="GSM8K's train.jsonl")
+    parser.add_argument("data", type=Path, help="a folder that holds gsm8k/train.jsonl")
     parser.add_argument("--shape", choices=["text", "chat"], default="text")
     parser.add_argument("--megabytes", type=int, nargs="+", default=[100, 300, 1000])
     options = parser.parse_args()
     print("| MB | Rows | Tokens | Seconds | Peak GB |")
     for megabytes in options.megabytes:
-        with tempfile.TemporaryDirectory() as scratch:
-            project = Path(scratch)
-            subprocess.run([BIN / "lm-assets", "init", project], check=True, stdout=subprocess.DEVNULL)
-            write_rows(options.gsm8k, options.shape, megabytes, project / "rows.jsonl")
-            recipe = {"model": {"name": MODEL}, "data": {"sources": ["rows.jsonl"]}}
-            (project / "recipes/default.yaml").write_text(json.dumps(recipe))
-            seconds, peak = measure(project)
-            metrics = json.loads((project / "outputs/default/training_set/manifest.json").read_text())[
-                "metrics"
-            ]
+        with project({"sources": ["rows.jsonl"]}) as made:
+            write_rows(options.data / "gsm8k/train.jsonl", options.shape, megabytes, made.root / "rows.jsonl")
+            seconds, peak = measure(made.root)
+            metrics = made.metrics("training_set")
         tokens = metrics["tokens"] + metrics["validation_tokens"]
         print(
             f"| {megabytes:,} | {metrics['rows_read']:,} | {tokens:,} | {seconds:.0f} | {peak:.2f} |",

@@ -1,63 +1,40 @@
-"""The main job on GSM8K, then a few steps of Trainer + peft on the same examples, one after another."""
+"""LoRA on GSM8K and full training on WikiText-2, with SmolLM2-135M, against Trainer and TRL."""
 
 import argparse
 import json
-import os
-import subprocess
-import sys
-import tempfile
-from itertools import product
 from pathlib import Path
 
-from lm_assets.stages.launch import ALLOCATOR_ENVIRONMENT
+from contest import contest
+from huggingface_hub import hf_hub_download
+from scratch import MODEL, project
 
-MODEL = "HuggingFaceTB/SmolLM2-135M"
-BIN = Path(sys.executable).parent
+from lm_assets.models.precision import resolve_precision
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("gsm8k", type=Path, help="GSM8K's train.jsonl")
-    parser.add_argument("--steps", type=int, default=60)
-    parser.add_argument("--peer-steps", type=int, default=7)
+    parser.add_argument("data", type=Path, help="a folder that holds gsm8k/ and wikitext2/")
+    parser.add_argument("parts", nargs="*", help="lora or full; default: both")
+    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--precision", choices=["auto", "fp32", "bf16"], default="auto")
     options = parser.parse_args()
-    recipe = {
-        "model": {"name": MODEL},
-        "data": {"sources": [str(options.gsm8k.resolve())], "max_length": 512, "validation": 64},
-        "adapter": {"rank": 16, "alpha": 16, "init": "eva"},
-        "train": {"steps": options.steps, "batch_size": 16, "learning_rate": 5e-4},
-    }
-    with tempfile.TemporaryDirectory() as scratch:
-        project = Path(scratch)
-        subprocess.run([BIN / "lm-assets", "init", project], check=True, stdout=subprocess.DEVNULL)
-        (project / "recipes/default.yaml").write_text(json.dumps(recipe))
-        subprocess.run(
-            [BIN / "dagster", "asset", "materialize", "--select", "lora_adapter"], cwd=project, check=True
-        )
-        ours = json.loads((project / "outputs/default/lora_adapter/manifest.json").read_text())["metrics"]
-        with (project / "examples.jsonl").open("w") as examples:
-            subprocess.run([BIN / "lm-assets", "inspect", "--json"], cwd=project, stdout=examples, check=True)
-
-        print(f"\n{ours['device']}, {ours['precision']}\n| | Tokens/s | Peak GB | Our speed over it |")
-        print(f"| lm_assets | {ours['tokens_per_second']:.0f} | {ours['peak_memory_gb']:.1f} | |", flush=True)
-        for environment, micro_batch in product(({}, ALLOCATOR_ENVIRONMENT), (1, 4)):
-            command = [sys.executable, Path(__file__).with_name("peer_trainer.py"), MODEL, examples.name]
-            command += [
-                f"--steps={options.peer_steps}",
-                f"--micro-batch={micro_batch}",
-                f"--precision={ours['precision']}",
+    config = json.loads(Path(hf_hub_download(MODEL, "config.json")).read_text())
+    for part in options.parts or ["lora", "full"]:
+        if lora := part == "lora":
+            title, source, batch, rate = "LoRA on GSM8K", "gsm8k/train.jsonl", 16, 5e-4
+            peers = [
+                {"trainer": name, "micro_batch": size} for name in ("trainer", "trl") for size in (1, 2, 4)
             ]
-            output = subprocess.run(
-                command, env=os.environ | environment, check=True, capture_output=True, text=True
-            )
-            peer = json.loads(output.stdout.splitlines()[-1])
-            name = f"Trainer + peft, micro-batches of {micro_batch}"
-            name += ", our allocator settings" if environment else ""
-            ratio = ours["tokens_per_second"] / peer["tokens_per_second"]
-            print(
-                f"| {name} | {peer['tokens_per_second']:.0f} | {peer['peak_memory_gb']:.1f} | {ratio:.2f} |",
-                flush=True,
-            )
+            peers += [{"trainer": "trl", "micro_batch": 2, "flat": True}]
+        else:
+            title, source, batch, rate = "Full training on WikiText-2", "wikitext2/valid.txt", 4, 5e-5
+            peers = [{"trainer": "trainer", "micro_batch": size} for size in (1, 2, 4)]
+        with project({"sources": [str(options.data.resolve() / source)], "max_length": 512}) as made:
+            rows = made.rows(batch * options.steps) if lora else made.blocks(batch * options.steps, 512)
+        work = {"model": MODEL, "rows": rows, "batch": batch, "rate": rate, "lora": lora}
+        work["precision"] = resolve_precision(options.precision)
+        contest(title, work, config, peers, options.repeats, allocator=True)
 
 
 if __name__ == "__main__":

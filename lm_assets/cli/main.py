@@ -43,7 +43,7 @@ def parser() -> argparse.ArgumentParser:
         reader.add_argument(
             "recipe", nargs="?", default="default", type=_recipe_name, help="default: default"
         )
-    plan.add_argument("--json", action="store_true", help="print a JSON list")
+    plan.add_argument("--json", action="store_true", help="print JSON")
     plan.add_argument("--estimate", action="store_true", help="show only the tokens, steps, memory and time")
     inspect.add_argument("--json", action="store_true", help="print every entry, as JSON lines")
     inspect.add_argument("--removed", action="store_true", help="show the rows left out, with reasons")

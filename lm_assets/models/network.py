@@ -12,6 +12,7 @@ from lm_assets.data.index import Segment
 from lm_assets.errors import UserError
 from lm_assets.models import attention
 from lm_assets.models.batches import MicroBatch, group, idle_batch, lay_out
+from lm_assets.models.costs import CPU_MICRO_BATCH
 from lm_assets.models.sharding import is_sharded
 
 Head = Callable[[torch.Tensor], torch.Tensor]
@@ -30,7 +31,9 @@ class Network:
         self.model, self.precision, self.max_length = model, precision, max_length
         self.rank, self.size = rank, size
         self.device: torch.device = model.device
-        self.micro_batch_tokens = micro_batch_tokens or (1024 if self.device.type == "cpu" else 8192)
+        self.micro_batch_tokens = micro_batch_tokens or (
+            CPU_MICRO_BATCH if self.device.type == "cpu" else 8192
+        )
         self.decoder = model.get_decoder()
         self.sharded = any(map(is_sharded, model.parameters()))
         self._own_attention = model.config._attn_implementation

@@ -16,9 +16,13 @@ def resolve_precision(precision: str) -> str:
     return "bf16" if _has_native_bf16() else "fp32"
 
 
+def may_have_gpu() -> bool:
+    """Told without torch, whose import would take most of the time of a plan or a run with nothing to do."""
+    return not _CPU_INFO.exists() or any(Path(driver).exists() for driver in _GPU_DRIVERS)
+
+
 def _has_native_bf16() -> bool:
-    if _CPU_INFO.exists() and not any(Path(driver).exists() for driver in _GPU_DRIVERS):
-        # Importing torch would take most of the time of a plan, or of a run with nothing to do.
+    if not may_have_gpu():
         return not set(_CPU_INFO.read_text().split()).isdisjoint(_CPU_FEATURES)
     import torch
 

@@ -100,6 +100,8 @@ class Remote:
             except _FINAL:
                 raise
             except Exception as error:
+                if "(PreconditionFailed)" in str(error.__cause__):  # s3fs knows only Amazon's wording of it.
+                    raise FileExistsError(self.url) from None
                 if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
                     raise UserError(
                         f"{self.url}: access is refused ({first_line(error)}); check AWS_ACCESS_KEY_ID and "

@@ -24,11 +24,11 @@ _QUIET = [
 ]
 
 
-def eventually(condition, seconds=240):
+def eventually(condition, seconds=240, pause=1):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(1)
+        time.sleep(pause)
     return result
 
 

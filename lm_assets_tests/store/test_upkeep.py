@@ -75,7 +75,7 @@ def test_gc_keeps_outputs_and_stopped_runs_and_removes_the_rest(project, monkeyp
     before, listed = sorted(project.path.glob(".lm_assets/results/*/*/*")), project.command("gc")
     assert old.fingerprint in listed
     assert sorted(project.path.glob(".lm_assets/results/*/*/*")) == before
-    assert "Removed 4 folders" in project.command("gc", "--delete")  # Its records, shard, index and adapter.
+    assert "Removed 5 folders" in project.command("gc", "--delete")  # Four results, and its run.
     assert not old.path.exists()
     assert "nothing to remove" in project.command("gc")
     traced = json.loads(project.command("trace", old.fingerprint, "--json"))[0]
@@ -114,7 +114,7 @@ def test_two_runs_in_a_new_project_build_each_result_once_while_gc_runs(project,
     ]
     while any(command.poll() is None for command in commands):
         assert "nothing to remove" in project.command("gc", "--delete")
-        time.sleep(0.5)
+        time.sleep(1)
     output = "".join(command.stdout.read() for command in commands)
     assert [command.returncode for command in commands] == [0, 0], output
     built = [

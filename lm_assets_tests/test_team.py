@@ -1,0 +1,166 @@
+"""docs/team.md, followed with real servers."""
+
+import json
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import psycopg2
+import pytest
+from ruamel.yaml import YAML
+from s3fs import S3FileSystem
+
+from lm_assets.errors import UserError
+from lm_assets.store.remote import Remote
+from lm_assets.store.shared import open_store
+from lm_assets_tests import services
+from lm_assets_tests.defs.ui import eventually
+from lm_assets_tests.project import BIN, ORDERS, Project, code_blocks, losses
+
+pytestmark = [pytest.mark.usefixtures("in_process"), pytest.mark.filterwarnings("ignore")]
+
+FILES = {"a.jsonl": ORDERS[:60], "b c.jsonl": ORDERS[60:120]}
+
+
+@pytest.fixture
+def s3(tmp_path, monkeypatch):
+    (tmp_path / "s3").mkdir()
+    server = services.S3(tmp_path / "s3")
+    for name, value in server.environment.items():
+        monkeypatch.setenv(name, value)
+    S3FileSystem.clear_instance_cache()
+    try:
+        server.start()
+        server.files = Remote("s3://models").files
+        server.files.mkdir("models")
+        for name, rows in FILES.items():
+            server.files.pipe(f"models/data/{name}", "\n".join(map(json.dumps, rows)).encode() + b"\n")
+        yield server
+    finally:
+        server.stop()
+
+
+def test_main_job_on_two_ray_nodes_matches_a_local_run_through_a_kill_and_a_restart(
+    project, s3, tmp_path, monkeypatch
+):
+    settings, changes, storage = (YAML(typ="safe").load(block) for block in code_blocks("team.md", "yaml"))
+    start_ray, build = code_blocks("team.md", "sh")
+    (port,), train = services.free_ports(1), {"steps": 40, "checkpoint_every": 5, "learning_rate": 1e-3}
+    local = Project(tmp_path / "local", project.model)
+    for name, rows in FILES.items():
+        local.write(f"data/{name}", rows)
+    expected = local.recipe(data={"validation": 8}, train=train).build()
+
+    settings["ray"]["address"] = f"{services.RAY_NODES[0]}:{port}"
+    project.write("lm_assets.yaml", json.dumps(settings))
+    project.write("dagster.yaml", json.dumps(YAML(typ="safe").load(project.path / "dagster.yaml") | storage))
+    project.recipe(data=changes["data"] | {"validation": 8}, train=train | changes["train"])
+
+    with services.postgres() as database, services.ray_nodes(tmp_path, start_ray, port) as (nodes, sockets):
+        for name, value in (
+            services.RAY_ON_LOOPBACK | {"DAGSTER_PG_URL": database, "RAY_TMPDIR": sockets}
+        ).items():
+            monkeypatch.setenv(name, value)
+        log = tmp_path / "log"
+        with log.open("w") as file:
+            program, *arguments = build.split()
+            command = subprocess.Popen(
+                [BIN / program, *arguments], cwd=project.path, stdout=file, stderr=file
+            )
+        try:
+
+            def saved(step):
+                assert command.poll() is None, log.read_text()
+                return s3.files.exists(
+                    f"models/store/runs/{expected.fingerprint}/checkpoints/step-{step:08d}/state.json"
+                )
+
+            eventually(lambda: saved(5), 400, pause=0.1)
+            workers = [
+                [p for p in node.children(recursive=True) if "lm_assets.training.worker" in p.cmdline()]
+                for node in nodes
+            ]
+            assert list(map(len, workers)) == [1, 1]
+            workers[1][0].kill()
+            eventually(
+                lambda: "Resuming after step" in log.read_text() or command.poll() is not None, 200, pause=0.1
+            )
+            s3.stop()
+            assert command.poll() is None, log.read_text()
+            s3.start()
+            assert command.wait(400) == 0, log.read_text()
+        finally:
+            command.kill()
+        with psycopg2.connect(database) as connection, connection.cursor() as cursor:
+            cursor.execute("select status from runs")
+            assert cursor.fetchall() == [("SUCCESS",)]
+            cursor.execute("select count(*) from event_logs where event like '%step 40 of 40, loss%'")
+            assert cursor.fetchone()[0] >= 1
+
+    result = open_store(project.path).output("default", "lora_adapter")
+    assert "A worker was lost" in log.read_text()
+    assert (result.fingerprint, result.metrics["processes"]) == (expected.fingerprint, 2)
+    assert result.metrics["resumed_from_step"] >= 5
+    assert losses(result)["train"] == pytest.approx(losses(expected)["train"], abs=1e-5)
+    assert result.metrics["val_loss"] == pytest.approx(expected.metrics["val_loss"], abs=1e-5)
+    # The records were made on the nodes, and each node fetched the shards into a cache of its own.
+    assert len({path.name for path in tmp_path.glob("node*/.cache/*/*/.lm_assets/results/raw_corpus/*")}) == 2
+    assert len(list(tmp_path.glob("node*/.cache/*/*/.lm_assets/results/packed_shards/*"))) == 4
+
+
+def test_two_machines_share_a_store_that_notices_damage_and_keeps_what_each_needs(project, s3, tmp_path):
+    other, settings = Project(tmp_path / "other", project.model), {"adapter": {"init": "default"}}
+    settings["data"] = {"sources": ["s3://models/data"], "validation": 8}
+    first = project.recipe(**settings).build()
+    for each in (project, other):
+        each.write("lm_assets.yaml", "store: s3://models/store")
+    project.build()
+    assert project.built == []  # What it had is uploaded.
+    assert other.recipe(**settings).build().manifest == first.manifest
+    assert other.built == []
+    assert (other.path / "outputs/default/lora_adapter/adapter_model.safetensors").exists()
+
+    shard = s3.files.glob("models/store/results/packed_shards/*/*/tokens.arrow")[0]
+    s3.files.pipe(shard, s3.files.cat(shard)[::-1])
+    second = other.recipe(**settings, train={"seed": 1}).build()
+    assert [label.partition("[")[0] for label in other.built] == ["lora_adapter", "packed_shards"]
+    (weights,) = s3.files.glob(f"models/store/results/lora_adapter/{second.fingerprint}/*/*.safetensors")
+    s3.files.pipe(weights, s3.files.cat(weights)[::-1])
+    assert f"{second.fingerprint}/adapter_model.safetensors" in project.command("verify", status=1)
+    other.build()
+    assert "is whole" in project.command("verify")
+
+    third = other.recipe(**settings, train={"seed": 2}).build()
+    assert "s3://" not in project.command("gc", "--delete")
+    other.command("gc", "--delete")
+    found = [
+        open_store(other.path).shared_manifest("lora_adapter", r.fingerprint) for r in (first, second, third)
+    ]
+    assert found == [first.manifest, None, third.manifest]
+
+    # Of two that publish one fingerprint, both end with the first's files.
+    results = []
+    for each in (project, other):
+        store = open_store(each.path)
+        with store.draft("f") as folder:
+            (folder / "part").write_text(each.path.name)
+            results.append(store.share(store.publish(folder, {"asset": "thing", "fingerprint": "f"})))
+    assert [(result.path / "part").read_text() for result in results] == ["project", "project"]
+
+    with ThreadPoolExecutor(8) as threads:  # More than a listing's page.
+        list(threads.map(lambda n: s3.files.pipe(f"models/many/{n}.txt", b"x"), range(1010)))
+    assert len(project.recipe(data={"sources": ["s3://models/many/*.txt"]}).graph().sources) == 1010
+    with pytest.raises(UserError, match="matches no data file"):
+        project.recipe(data={"sources": ["s3://models/data/*.csv"]}).build()
+
+
+@pytest.mark.parametrize(
+    ("written", "message"),
+    [
+        ("stor: s3://a/b", "did you mean `store`"),
+        ("store: /mnt/a", "s3://BUCKET"),
+        ("ray: {address: auto}", "set `store`"),
+    ],
+)
+def test_faulty_settings_are_refused(project, written, message):
+    project.recipe().write("lm_assets.yaml", written)
+    assert message in project.command("plan", status=1)
