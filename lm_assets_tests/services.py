@@ -90,7 +90,7 @@ def postgres():
         try:
             ready = [initdb.with_name("pg_isready"), "-q", "-h", "127.0.0.1", "-p", str(port)]
             eventually(lambda: subprocess.call(ready) == 0, 60)
-            yield f"postgresql://test@127.0.0.1:{port}/postgres"
+            yield f"postgresql+psycopg2://test@127.0.0.1:{port}/postgres"
         finally:
             server.send_signal(2)
             server.wait()

@@ -90,7 +90,7 @@ def test_main_job_on_two_ray_nodes_matches_a_local_run_through_a_kill_and_a_rest
             assert command.wait(400) == 0, log.read_text()
         finally:
             command.kill()
-        with psycopg2.connect(database) as connection, connection.cursor() as cursor:
+        with psycopg2.connect(database.replace("+psycopg2", "")) as connection, connection.cursor() as cursor:
             cursor.execute("select status from runs")
             assert cursor.fetchall() == [("SUCCESS",)]
             cursor.execute("select count(*) from event_logs where event like '%step 40 of 40, loss%'")

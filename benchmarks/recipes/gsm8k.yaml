@@ -5,7 +5,7 @@ data:
   max_length: 512
   validation: 64
 adapter: {rank: 16, alpha: 16}
-train: {steps: 24, batch_size: 8, warmup: 2}
+train: {steps: 24, batch_size: 4, warmup: 2}
 sweep:
   train.seed: [0, 1, 2]
   adapter:
