@@ -2,7 +2,9 @@
 
 import json
 import os
+import shutil
 import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -41,3 +43,9 @@ def publish_folder(draft: Path, final: Path) -> None:
     final.parent.mkdir(parents=True, exist_ok=True)
     draft.rename(final)
     sync(final.parent)
+
+
+def remove_folder(path: Path) -> None:
+    """It is hidden first, so that a kill leaves no half of it under its own name."""
+    with suppress(FileNotFoundError):
+        shutil.rmtree(path if path.name.startswith(".") else path.rename(aside(path)), ignore_errors=True)

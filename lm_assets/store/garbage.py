@@ -2,12 +2,12 @@
 
 import json
 import re
-import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from lm_assets.store.atomic import remove_folder
 from lm_assets.store.result import MANIFEST
 from lm_assets.store.shared import SharedStore
 from lm_assets.store.store import COLLECTING, Store
@@ -30,8 +30,7 @@ def collect(store: Store, wanted: Iterable[str], delete: bool) -> list[Garbage]:
             size = sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
             found.append(Garbage(str(path.relative_to(store.project)), size))
             if delete:
-                (path / MANIFEST).unlink(missing_ok=True)  # So that half of a result is never found.
-                shutil.rmtree(path)
+                remove_folder(path)
         if delete:
             hashes = store.file_hashes
             hashes.known = {k: v for k, v in hashes.known.items() if "://" in k or Path(k).exists()}

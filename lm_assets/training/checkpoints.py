@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from lm_assets.errors import UserError
 from lm_assets.progress import Log
-from lm_assets.store.atomic import publish_folder, read_json, write_json
+from lm_assets.store.atomic import publish_folder, read_json, remove_folder, write_json
 from lm_assets.store.hashing import hash_file, hash_value
 from lm_assets.store.remote import Remote
 
@@ -116,10 +116,11 @@ class Checkpoints:
         kept = usable if isinstance(count, str) else usable[:count]
         if self.remote:
             for name in {key.partition("/")[0] for key in self.remote.listing()}.difference(kept):
+                self.remote.remove(f"{name}/{_STATE}")
                 self.remote.remove(name)
-        for path in self.folder.glob("*"):
+        for path in list(self.folder.glob("*")):
             if path.name not in kept:
-                shutil.rmtree(path, ignore_errors=True)
+                remove_folder(path)
 
 
 def _write(value: Any, path: Path) -> str:

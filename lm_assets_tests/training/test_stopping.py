@@ -140,3 +140,19 @@ def test_stop_in_the_middle_of_a_later_epoch_changes_nothing(project, tmp_path, 
     assert resumed.metrics["resumed_from_step"] == 7
     for name in ("losses.json", "model.safetensors"):
         assert resumed.manifest["files"][name] == expected.manifest["files"][name]
+
+
+def test_kill_while_an_old_checkpoint_is_deleted_leaves_no_half_of_it(tmp_path, monkeypatch):
+    def killed(path, **_):
+        next(path.glob("*.pt")).unlink()
+        raise KeyboardInterrupt
+
+    kept = Checkpoints(tmp_path)
+    for number in (1, 2):
+        kept.save(number, {}, {"weights": torch.ones(1)}, None)
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr("shutil.rmtree", killed)
+        kept.keep(1)
+    assert kept.names() == ["step-00000002"]
+    kept.keep(1)
+    assert [path.name for path in kept.folder.iterdir()] == ["step-00000002"]
