@@ -1,4 +1,5 @@
 import os
+from unittest.mock import patch
 
 os.environ.update(
     WANDB_MODE="offline",
@@ -18,6 +19,9 @@ from lm_assets.stages import launch
 from lm_assets_tests import tiny
 from lm_assets_tests.project import Project, run_here
 
+with patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
+    import bitsandbytes  # noqa: F401  On some CPUs, it looks online as it loads.
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
@@ -35,3 +39,13 @@ def project(tmp_path, llama):
 @pytest.fixture
 def in_process(monkeypatch):
     monkeypatch.setattr(launch, "run_job", run_here)
+
+
+def pytest_collection_modifyitems(items):
+    """Each of two cores starts on half of the list. The longest tests go first, so that none is left over."""
+    firsts = [
+        [item for item in items if item.path.name == name] for name in ("test_ui.py", "test_command.py")
+    ]
+    rest = [item for item in items if not any(item in group for group in firsts)]
+    middle = len(items) // 2 - len(firsts[0])
+    items[:] = [*firsts[0], *rest[:middle], *firsts[1], *rest[middle:]]

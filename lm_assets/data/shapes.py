@@ -31,6 +31,8 @@ def known_fields(columns: Columns | None) -> set[str]:
 
 def to_records(value: Any, columns: Columns | None = None) -> list[Record]:
     """The records in one row: none if it is empty, and several only for Self-Instruct's `instances`."""
+    if not columns and isinstance(value, dict) and len(value) == 1 and isinstance(value.get("text"), str):
+        value = value["text"]  # The usual row of a large corpus, spared the search for its shape.
     if isinstance(value, str) and not columns:
         return [Record(text=value)] if value.strip() else []
     if isinstance(value, list) and value:

@@ -20,6 +20,9 @@ def watch_pool(instance: dg.DagsterInstance, run_id: str, whole_run: bool) -> No
     """A run that is killed keeps its slot for ever, so each run frees those of the dead while it lives."""
     if not instance.event_log_storage.supports_global_concurrency_limits:
         return
+    name = f"pool-watch-{run_id}"
+    if any(thread.name == name for thread in threading.enumerate()):  # Each asset of a run calls this.
+        return
     if whole_run:  # Under another executor, this process ends while its run goes on.
         instance.add_run_tags(run_id, {_OWNER: _identity(psutil.Process())})
     _free_slots_of_the_dead(instance)
@@ -30,7 +33,7 @@ def watch_pool(instance: dg.DagsterInstance, run_id: str, whole_run: bool) -> No
                 _free_slots_of_the_dead(instance)
                 time.sleep(_POLL_SECONDS)
 
-    threading.Thread(target=watch, daemon=True).start()
+    threading.Thread(target=watch, name=name, daemon=True).start()
 
 
 def _identity(process: psutil.Process) -> str:

@@ -89,7 +89,7 @@ def memory_bytes(
         weights -= moments * shape.in_blocks * (train.optimizer == "galore")
 
     outputs = sum(outputs for _, outputs in shape.matrices)
-    kept = size * (outputs + 3 * shape.width)
+    kept: float = size * (outputs + 3 * shape.width)
     if not adapter or adapter.dropout or adapter.type in ("dora", "adalora") or quantized:
         kept += size * sum(inputs for inputs, _ in shape.matrices) + 16 * shape.width  # Blocks are not fused.
     if size == 2 and not gpu:

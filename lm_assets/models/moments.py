@@ -9,6 +9,7 @@ from lm_assets.errors import UserError
 
 _EXACT_WIDTH = 2048
 _WATCHED = 16
+_NARROWEST_BAND = 192
 
 
 class Moments:
@@ -29,7 +30,13 @@ class Moments:
         rows = rows - self._origin
         self.rows += len(rows)
         self.total += rows.sum(0)
-        self.gram.addmm_(rows.T, rows)
+        # The matrix is symmetric, so each band is computed from the diagonal on, and mirrored.
+        band = max(len(self.gram) // 8, _NARROWEST_BAND)
+        for start in range(0, len(self.gram), band):
+            end = start + band
+            part = rows[:, start:end].T @ rows[:, start:]
+            self.gram[start:end, start:] += part
+            self.gram[end:, start:end] += part[:, band:].T
 
     def pooled(self, add_up: Callable[[list[torch.Tensor]], None]) -> "Moments":
         """What all the ranks have seen. Each measures from an origin of its own, so they move to the mean."""

@@ -48,7 +48,9 @@ def estimate(graph: Graph) -> Estimate:
 
     torch = None if graph.cluster else _torch_with_gpu()
     gpu = graph.cluster.device == "gpu" if graph.cluster else bool(torch)
-    longest = min(graph.max_length, sizes["length_histogram"]["edges"][-1]) if index else graph.max_length
+    longest = (
+        min(graph.max_length, index.metrics["length_histogram"]["edges"][-1]) if index else graph.max_length
+    )
     # A GPU's micro-batch is sized to what is left, so there it takes only the longest example.
     wanted = train.micro_batch_tokens or (0 if gpu else CPU_MICRO_BATCH)
     at_once = max(min(wanted, length * train.batch_size / train.processes), longest)

@@ -1,6 +1,7 @@
 """A recipe's current model in this process, as it was trained: the recipe may have changed since."""
 
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from transformers import AutoTokenizer
@@ -30,5 +31,6 @@ def load_output(store: Store, recipe: str, untrained: bool = False) -> tuple[Any
     shard = data and store.manifest("packed_shards", data["inputs"]["packed_shards"][0][0])
     added = shard["settings"]["model.add_tokens"] if shard else settings.get("model.add_tokens", [])
     folder = None if untrained else trained.path
-    model = load_result(base.path, folder, source, tokenizer, added, dtype, torch.device(device))
+    with patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):  # bitsandbytes looks online as it loads.
+        model = load_result(base.path, folder, source, tokenizer, added, dtype, torch.device(device))
     return model.eval(), tokenizer

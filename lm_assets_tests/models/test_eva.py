@@ -9,6 +9,7 @@ from lm_assets.errors import UserError
 from lm_assets.models import eva_components, moments
 from lm_assets.models.eva_pass import within_budget
 from lm_assets.models.eva_ranks import allocate, read_spectra
+from lm_assets.models.moments import Moments
 from lm_assets.recipe.schema import Adapter, Eva
 from lm_assets_tests.project import ORDERS
 
@@ -219,3 +220,11 @@ def test_targets_leave_out_the_head_and_what_is_ignored(project):
         "up_proj",
     }
     assert "svd_checkpoint" in project.recipe(adapter={"targets": ["q_proj"]}).to_build()
+
+
+@pytest.mark.parametrize("width", [192, 500])
+def test_gram_matrix_made_in_bands_is_the_whole_one(width):
+    rows, moments = torch.randn(40, width, generator=torch.Generator().manual_seed(0)), Moments(width, "cpu")
+    moments.add(rows)
+    centred = rows - rows.mean(0)
+    torch.testing.assert_close(moments.gram, centred.T @ centred, atol=1e-4, rtol=0)
