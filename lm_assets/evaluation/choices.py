@@ -65,8 +65,9 @@ def _position(answer: Any, choices: list[str], labels: list[str]) -> int:
     if written in labels[: len(choices)]:
         return labels.index(written)
     texts, readings = [choice.strip().lower() for choice in choices], set()
-    if written.isdecimal() and len(written) < 9 and int(written) < len(choices):
-        readings.add(int(written))
+    number = written.removesuffix(".0")  # As pandas writes a column that has a gap.
+    if number.isdecimal() and len(number) < 9 and int(number) < len(choices):
+        readings.add(int(number))
     if written in texts and not (readings and isinstance(answer, int)):
         readings.add(texts.index(written))
     if (letter := written.strip("().")) in list(ascii_lowercase[: len(choices)]):

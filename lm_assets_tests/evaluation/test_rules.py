@@ -85,6 +85,7 @@ def test_intervals_equal_hand_arithmetic():
     "row",
     [
         {"question": "Q", "choices": ["x", "y"], "answer": 1},
+        {"question": "Q", "choices": ["x", "y"], "answer": 1.0},
         {"Question": "Q", "Options": '["x", "y"]', "Answer": " b"},
         {"question": "Q", "A": "x", "B": "y", "C": "", "answer": "Y"},
         {"question": "Q", "option a": "x", "option b": "y", "correct": "(B)"},
