@@ -80,7 +80,7 @@ SAVED = {
     "array.json": json.dumps(ROWS, indent=2),
     "wrapped.json": json.dumps({"version": "1", "data": ROWS}, indent=2),
     "pretty.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
-    "a.jsonl.gz": gzip.compress(LINES.encode()),
+    "a.jsonl.gz": gzip.compress(LINES.encode(), mtime=0),
     "a.csv.zst": pa.compress(table(HEADED).encode(), "zstd", asbytes=True),
     "clean.csv": table(HEADED),
     "semicolons.csv": "sep=;\n" + table(HEADED, delimiter=";"),
