@@ -87,9 +87,9 @@ def _file_assets(catalogue: Catalogue) -> dg.AssetsDefinition:
 
 
 def _materializes_all(context: dg.OpExecutionContext) -> bool:
-    """It takes that to name an asset as early as `base_weights` beside an export."""
+    """A backfill of everything builds the exports in a run that starts at `training_set`."""
     selection = context.run.asset_selection
-    return not selection or any(key.path[-1] == "base_weights" for key in selection)
+    return not selection or any(key.path[-1] == "training_set" for key in selection)
 
 
 def _whole_asset(catalogue: Catalogue, asset: str) -> dg.AssetsDefinition:

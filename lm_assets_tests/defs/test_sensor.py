@@ -3,7 +3,7 @@ import pytest
 
 from lm_assets.defs import sensor
 from lm_assets.defs.project import project_definitions
-from lm_assets_tests.project import ORDERS
+from lm_assets_tests.project import ORDERS, path_without
 
 pytestmark = [pytest.mark.usefixtures("in_process"), pytest.mark.filterwarnings("ignore")]
 
@@ -113,7 +113,8 @@ def test_checks_warn_of_faults_in_the_data(project, daemon):
 
 
 @pytest.mark.parametrize("last", ["data/a.jsonl", "data/c.jsonl"])
-def test_one_run_of_every_asset_trains_and_leaves_the_sensor_idle(project, daemon, last):
+def test_one_run_of_every_asset_trains_and_leaves_the_sensor_idle(project, daemon, last, monkeypatch):
+    monkeypatch.setenv("PATH", path_without("convert_hf_to_gguf.py"))
     tags = {"dagster/asset_partition_range_start": "data/a.jsonl", "dagster/asset_partition_range_end": last}
     job = daemon.definitions.get_repository_def().get_job("__ASSET_JOB")
     job.execute_in_process(instance=daemon.instance, tags=tags)
