@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from lm_assets.data import corpus, shards
 from lm_assets.data.chat import ChatTemplate
@@ -100,8 +101,22 @@ def _tokenize(records: Path, pickled: bytes, group: int) -> tuple[pa.RecordBatch
 
     plain, fast_texts = encoder.ids(texts)
     conversations, fast_chats = encoder.masked(rendered, spans) if rendered else ([], 0)
-    opening, closing = np.array(packer.opening, np.uint32), np.array(packer.closing, np.uint32)
-    framed = (np.concatenate([opening, ids, closing]) for ids in plain)
-    kinds = {False: ((ids, np.ones(len(ids), bool)) for ids in framed), True: iter(conversations)}
-    documents = [next(kinds[chat]) for chat in chats]
-    return shards.shard_batch(rows, hashes, chats, documents), rejected, fast_texts + fast_chats
+    kinds = {False: iter(plain), True: (ids for ids, _ in conversations)}
+    documents, masks = [next(kinds[chat]) for chat in chats], [mask for _, mask in conversations]
+    framed = _framed(packer, np.array(chats), documents, masks)
+    return shards.shard_batch(rows, hashes, chats, *framed), rejected, fast_texts + fast_chats
+
+
+def _framed(
+    packer: Packer, chats: NDArray[np.bool_], documents: list[NDArray], chat_masks: list[NDArray]
+) -> tuple[NDArray, NDArray, NDArray]:
+    """The lengths, and all ids and masks end to end, with each text between its opening and closing."""
+    lengths = np.array([len(ids) for ids in documents], np.int32)
+    ends, marks = np.cumsum(lengths), packer.opening + packer.closing
+    places = np.stack([ends - lengths] * len(packer.opening) + [ends] * len(packer.closing), 1)[~chats]
+    ids = np.insert(np.concatenate(documents), places.ravel(), np.tile(marks, len(places)))
+    lengths[~chats] += len(marks)
+    mask = np.ones(len(ids), bool)
+    if chat_masks:
+        mask[np.repeat(chats, lengths)] = np.concatenate(chat_masks)
+    return lengths, ids, mask

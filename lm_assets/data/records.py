@@ -11,7 +11,7 @@ from lm_assets.data.limits import BadRow
 Message = dict[str, Any]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Record:
     text: str | None = None
     messages: list[Message] | None = None

@@ -22,11 +22,9 @@ SCHEMA = pa.schema(
 
 
 def shard_batch(
-    rows: list[int], hashes: list[int], chats: list[bool], documents: list[tuple[NDArray, NDArray]]
+    rows: list[int], hashes: list[int], chats: list[bool], lengths: NDArray, ids: NDArray, mask: NDArray
 ) -> pa.RecordBatch:
-    lengths = np.array([len(ids) for ids, _ in documents], np.int32)
     offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
-    ids, mask = (np.concatenate(part) for part in zip(*documents, strict=True))
     targets = np.diff(np.concatenate([[0], np.cumsum(mask, dtype=np.int32)])[offsets]).astype(np.int32)
     lists = [pa.LargeListArray.from_arrays(offsets, values) for values in (ids, mask)]
     return pa.record_batch([rows, hashes, chats, lengths, targets, *lists], schema=SCHEMA)

@@ -28,9 +28,9 @@ def packed(files, length, **options):
         for number, documents in enumerate(files):
             (folder := Path(scratch) / str(number)).mkdir()
             rows = list(range(len(documents)))
-            arrays = [(np.array(ids, np.uint32), np.ones(len(ids), bool)) for ids in documents]
+            ids, lengths = np.concatenate(documents).astype(np.uint32), np.int32(list(map(len, documents)))
             with pa.ipc.new_file(folder / shards.TOKENS, shards.SCHEMA) as out:
-                out.write_batch(shards.shard_batch(rows, rows, [False] * len(rows), arrays))
+                out.write_batch(shards.shard_batch(rows, rows, [False] * len(rows), lengths, ids, ids >= 0))
             members.append(Member(str(number), folder, folder, "train", 1, False))
         data = Data((), validation=0, **options)
         write_index(members, data, length, Path(scratch), print)
