@@ -17,15 +17,15 @@ from scratch import MODEL, Project, project
 from lm_assets.data.parallel import cores
 
 FILES = 100
+TOKENIZER = "tokenizer.json"
 
 
 def datatrove(source: Path, output: Path) -> None:
     from datatrove.executor import LocalPipelineExecutor
     from datatrove.pipeline.readers import JsonlReader
     from datatrove.pipeline.tokens import DocumentTokenizer
-    from huggingface_hub import hf_hub_download
 
-    tokenizer = hf_hub_download(MODEL, "tokenizer.json")
+    tokenizer = str(source.with_name(TOKENIZER))
     writer = DocumentTokenizer(str(output), tokenizer, eos_token="<|endoftext|>", shuffle_documents=False)
     steps = [JsonlReader(str(source)), writer]
     LocalPipelineExecutor(steps, tasks=cores(), logging_dir=str(output / "logs")).run()
@@ -33,10 +33,9 @@ def datatrove(source: Path, output: Path) -> None:
 
 def datasets_map(source: Path, output: Path) -> None:
     from datasets import load_dataset
-    from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(str(source.with_name(TOKENIZER)))
 
     def tokenize(texts: list[str]) -> dict[str, list[list[int]]]:
         return {"input_ids": [[*encoding.ids, 0] for encoding in tokenizer.encode_batch_fast(texts)]}
@@ -51,6 +50,13 @@ def datasets_map(source: Path, output: Path) -> None:
 
 
 PEERS = {"datatrove": datatrove, "datasets.map": datasets_map}
+
+
+def save_tokenizer(path: Path) -> None:
+    """As transformers loads it, which splits spaces before digits otherwise than the model's own file."""
+    from transformers import AutoTokenizer
+
+    AutoTokenizer.from_pretrained(MODEL).backend_tokenizer.save(str(path))
 
 
 def digest(who: str, folder: Path) -> str:
@@ -111,6 +117,7 @@ def main() -> None:
         write_rows(options.data / "gsm8k/train.jsonl", "text", options.megabytes, whole)
         lines = whole.read_text().splitlines(keepends=True)
         source.mkdir()
+        save_tokenizer(source.with_name(TOKENIZER))
         for _ in range(options.repeats):
             for number in range(FILES):
                 (source / f"{number:03d}.jsonl").write_text("".join(lines[number::FILES]))
