@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Executor, Future
 from typing import TypeVar
 
 import loky
@@ -18,12 +18,16 @@ def cores() -> int:
     return loky.cpu_count()
 
 
+def processes() -> Executor:
+    one_thread = {"RAYON_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1"}
+    return loky.get_reusable_executor(cores(), env=one_thread)
+
+
 def ordered_map(work: Callable[[Task], Outcome], tasks: Iterable[Task], spread: bool) -> Iterator[Outcome]:
     if not spread or cores() == 1:
         yield from map(work, tasks)
         return
-    one_thread = {"RAYON_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1"}
-    pool = loky.get_reusable_executor(cores(), env=one_thread)
+    pool = processes()
     pending: deque[Future[Outcome]] = deque()
     for task in tasks:
         pending.append(pool.submit(work, task))

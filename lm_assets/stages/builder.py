@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
@@ -11,6 +12,7 @@ from lm_assets.errors import UserError
 from lm_assets.progress import Log, Progress, duration
 from lm_assets.recipe.loader import load_settings
 from lm_assets.stages.node import Node, Work, build_into, with_upstream
+from lm_assets.stages.small_files import in_another_process
 from lm_assets.store.result import Damaged, Result
 from lm_assets.store.store import Store
 
@@ -81,7 +83,8 @@ class Builder:
                 return str(error)
             return None
 
-        threads = ThreadPoolExecutor(_TASKS_IN_FLIGHT if self.cluster else cores())
+        # With twice the threads, the processes have work while results are hashed and published.
+        threads = ThreadPoolExecutor(_TASKS_IN_FLIGHT if self.cluster else cores() * (1 + spread))
         try:
             for done, error in enumerate(threads.map(build_file, waiting.values()), 1):
                 errors[error] = None
@@ -116,7 +119,9 @@ class Builder:
                 result = build_on_ray(self.cluster, self.store, node, self.log)
             else:
                 work = Work(Path(), node.fingerprint, self.results.__getitem__, self.log, spread, inputs)
-                result = build_into(self.store, node.identity, node.build, work)
+                whole = spread and node.source_bytes <= WORTH_PROCESSES and cores() > 1
+                build = partial(in_another_process, node) if whole else node.build
+                result = build_into(self.store, node.identity, build, work)
         except OSError as error:
             raise UserError(
                 f"{node.label} could not be stored ({error}). Nothing built before is lost."

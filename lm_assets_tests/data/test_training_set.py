@@ -190,12 +190,21 @@ def test_bad_rows_stop_their_own_file_unless_allowed(project):
     assert project.manifest("training_set")["metrics"]["rows_rejected"] == 1
 
 
-def test_processes_give_the_same_shards_as_one(project, tmp_path, monkeypatch):
+@pytest.mark.parametrize("worth", [0, 100_000], ids=["in chunks", "whole files"])
+def test_processes_give_the_same_shards_as_one(project, tmp_path, monkeypatch, worth):
     other = Project(tmp_path / "other", project.model)
     for each in (project, other):
         each.write("data/a.jsonl", [{"text": f"line {n}"} if n % 9 else ORDERS[n % 400] for n in range(9000)])
         each.write("data/empty.jsonl", "")
+        each.write("data/small.jsonl", [{"text": "small"}, *ORDERS[:20]])
     expected = project.recipe().examples()
-    monkeypatch.setattr(builder, "WORTH_PROCESSES", 0)
+    monkeypatch.setattr(builder, "WORTH_PROCESSES", worth)
     assert other.recipe().examples() == expected
-    assert [example["row"] for example in expected] == list(range(1, 9001))
+    assert [example["row"] for example in expected if example["source"] == "data/a.jsonl"] == list(
+        range(1, 9001)
+    )
+
+    other.write("data/a.jsonl", [{"text": f"row {n}"} for n in range(9000)])
+    other.write("data/small.jsonl", '{"text": "sound"}\n{"text": "cut\n')
+    with pytest.raises(UserError, match=r"data/small\.jsonl.*not valid JSON"):
+        other.examples()
