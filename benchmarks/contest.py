@@ -10,7 +10,7 @@ from statistics import median
 from typing import Any
 
 from lm_assets.models.costs import Shape, operations_per_token
-from lm_assets.training.environment import ALLOCATOR
+from lm_assets.training.environment import ALLOCATOR, FULL_TRAINING
 
 Work = dict[str, Any]
 
@@ -34,7 +34,8 @@ def useful_operations(config: Work, rows: list[Work], lora: bool) -> float:
 def turn(work: Work) -> Work | None:
     """None where it ran out of memory."""
     command = [sys.executable, Path(__file__).with_name("contender.py")]
-    environment = os.environ | (ALLOCATOR if work.get("allocator") else {})
+    allocator = ALLOCATOR | ({} if work["lora"] else FULL_TRAINING)
+    environment = os.environ | (allocator if work.get("allocator") else {})
     done = subprocess.run(command, input=json.dumps(work), env=environment, capture_output=True, text=True)
     if done.returncode and "OutOfMemoryError" not in done.stderr:
         sys.exit(done.stderr)

@@ -92,10 +92,12 @@ def memory_bytes(
     kept: float = size * (outputs + 3 * shape.width)
     if not adapter or adapter.dropout or adapter.type in ("dora", "adalora") or quantized:
         kept += size * sum(inputs for inputs, _ in shape.matrices) + 16 * shape.width  # Blocks are not fused.
+    if adapter and adapter.type == "dora":
+        kept += 2 * size * outputs  # The base's and the adapter's outputs, each to be scaled.
     if size == 2 and not gpu:
         kept += size * shape.heads * min(length, 512)  # Attention's weights.
     per_token = shape.layers * kept
     if train.gradient_checkpointing:
         per_token = 2 * kept + shape.layers * 4 * shape.width
-    logits = shape.vocabulary * (2048 * 8 if gpu else 256 * 3 * size)
+    logits = shape.vocabulary * (2048 * 8 if gpu else (256 if adapter else 1024) * 3 * size)
     return _RUNTIME_BYTES + weights + _SLACK * per_token * tokens + logits

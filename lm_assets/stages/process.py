@@ -11,14 +11,14 @@ from typing import Any
 
 import psutil
 
-from lm_assets.training.environment import WORKER
+from lm_assets.training.environment import FULL_TRAINING, WORKER
 from lm_assets.training.job import Job
 
 
 class WorkerProcess:
     def __init__(self, job: Job, settings: dict[str, str], address: str) -> None:
         """The other ranks reach it at `address`."""
-        environment = dict(WORKER)
+        environment = WORKER | (FULL_TRAINING if job.task == "train" and not job.adapter else {})
         for name, addresses in psutil.net_if_addrs().items():
             if any(own.address == address for own in addresses):
                 environment["GLOO_SOCKET_IFNAME"] = name

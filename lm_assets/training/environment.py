@@ -10,6 +10,8 @@ ALLOCATOR = {
     "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128",
     "LRU_CACHE_CAPACITY": "128",
 }
+# A trained head's gradient and logits are past the highest threshold that glibc allows.
+FULL_TRAINING = {"MALLOC_MMAP_MAX_": "0"}
 WORKER = ALLOCATOR | {
     "TRANSFORMERS_VERBOSITY": "error",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",

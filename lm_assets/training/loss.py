@@ -12,6 +12,8 @@ from lm_assets.training.ranks import Ranks
 
 # Rows through the head at once, and rows of its logits held in fp32 at once.
 _ROWS = {"cpu": (256, 16), "cuda": (2048, 2048)}
+# Each chunk gives a trained head a whole gradient to add, so there it pays to have fewer.
+_TRAINED_HEAD_ROWS = 1024
 _VALIDATION_BATCH = 32
 
 
@@ -27,6 +29,8 @@ def summed_loss(network: Network, batch: MicroBatch, step_targets: int | None = 
     hidden, head = network.decode(batch)
     chosen = pad(hidden[batch.predicting], (0, 0, 0, -len(batch.labels) % SHAPE_STEP))
     (chunk, strip), gradients = _ROWS[network.device.type], []
+    if step_targets and any(p.requires_grad for p in network.model.get_output_embeddings().parameters()):
+        chunk = max(chunk, _TRAINED_HEAD_ROWS)
     for rows, labels in zip(chosen.detach().split(chunk), batch.labels.split(chunk), strict=True):
         logits = head(rows.requires_grad_(step_targets is not None))
         at_logits = torch.empty_like(logits) if step_targets else None
