@@ -6,9 +6,6 @@ ALLOCATOR = {
     "MALLOC_TRIM_THRESHOLD_": str(4 << 30),
     # Its caches of small blocks otherwise pin the gaps between tensors apart, and the heap grows each step.
     "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
-    # oneDNN, and torch around it, otherwise keep a kernel and its buffers for each of 1,024 shapes.
-    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128",
-    "LRU_CACHE_CAPACITY": "128",
 }
 # A trained head's gradient and logits are past the highest threshold that glibc allows.
 FULL_TRAINING = {"MALLOC_MMAP_MAX_": "0"}
