@@ -166,12 +166,14 @@ def test_eos_is_a_target_though_it_is_also_the_pad_token(packed):
     assert batch.inputs["input_ids"].flatten()[batch.predicting].tolist() == [5, 6, 7]
 
 
-def test_head_sees_only_target_positions_in_chunks():
+@pytest.mark.parametrize(("trained", "chunks"), [(False, [256] * 4 + [64]), (True, [1024, 64])])
+def test_head_sees_only_target_positions_in_chunks(trained, chunks):
     model, seen = tiny.model("llama"), []
-    network = Network(model, "fp32", 256, 2000)
+    model.lm_head.requires_grad_(trained)
+    network = Network(model, "fp32", 256, 4000)
     model.lm_head.register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[1]))
-    step_loss(network, segments(*[(200, 64)] * 5))
-    assert seen == [256, 64]
+    step_loss(network, segments(*[(200, 64)] * 17))
+    assert seen == chunks
 
 
 def test_gpu_kernel_is_given_each_example_boundary(monkeypatch):
