@@ -1,6 +1,7 @@
 """Lays examples out as micro-batches: end to end, or padded for models that need that."""
 
 from dataclasses import dataclass, replace
+from heapq import heapreplace
 from typing import Any
 
 import numpy as np
@@ -24,10 +25,11 @@ class MicroBatch:
 
 
 def group(segments: list[Segment], budget: int, packed: bool) -> list[list[Segment]]:
-    """First fit, longest first. A segment over the budget goes alone."""
+    """First fit, longest first, then evened out if that fits too. A segment over the budget goes alone."""
+    ordered = sorted(segments, key=lambda segment: -len(segment.ids))
     groups: list[list[Segment]] = []
     used: list[int] = []
-    for segment in sorted(segments, key=lambda segment: -len(segment.ids)):
+    for segment in ordered:
         for index, members in enumerate(groups):
             cost = len(segment.ids if packed else members[0].ids)
             if used[index] + cost <= budget:
@@ -37,6 +39,19 @@ def group(segments: list[Segment], budget: int, packed: bool) -> list[list[Segme
         else:
             groups.append([segment])
             used.append(len(segment.ids))
+    return (packed and _evenly(ordered, len(groups), budget)) or groups
+
+
+def _evenly(ordered: list[Segment], count: int, budget: int) -> list[list[Segment]] | None:
+    """Groups of like size lower the peak of memory, and need fewer kernels on a CPU."""
+    groups: list[list[Segment]] = [[] for _ in range(count)]
+    used = [(0, index) for index in range(count)]
+    for segment in ordered:
+        tokens, index = used[0]
+        if tokens and tokens + len(segment.ids) > budget:
+            return None
+        groups[index].append(segment)
+        heapreplace(used, (tokens + len(segment.ids), index))
     return groups
 
 

@@ -39,6 +39,8 @@ def load_model(
             device_map={"": device},
             trust_remote_code=trusted,
             weights_only=True,
+            # They are code from the Hub, and each call of `train()` would put them in place of our own.
+            use_kernels=False,
             output_loading_info=True,
             **options,
         )

@@ -1,6 +1,7 @@
 """The summed token loss. The head runs on target positions only, a chunk at a time."""
 
 import torch
+from torch.autograd.graph import get_gradient_edge
 from torch.nn.functional import pad
 
 from lm_assets.data.index import Examples
@@ -33,18 +34,20 @@ def summed_loss(network: Network, batch: MicroBatch, step_targets: int | None = 
         chunk = max(chunk, _TRAINED_HEAD_ROWS)
     for rows, labels in zip(chosen.detach().split(chunk), batch.labels.split(chunk), strict=True):
         logits = head(rows.requires_grad_(step_targets is not None))
-        at_logits = torch.empty_like(logits) if step_targets else None
+        # Each strip is overwritten with its gradient while it is still in the cache. The edge is taken first,
+        # since autograd would go back through a changed view by way of a copy.
+        held, edge = logits.detach(), get_gradient_edge(logits) if step_targets else None
         for start in range(0, len(labels), strip):
             answers = labels[start : start + strip, None]
-            scores = logits.detach()[start : start + len(answers)].log_softmax(1, dtype=torch.float32)
+            scores = held[start : start + len(answers)].log_softmax(1, dtype=torch.float32)
             total -= scores.gather(1, answers).sum()
-            if at_logits is not None and step_targets:
+            if step_targets:
                 # The gradient of cross-entropy: each probability, less one for the right answer.
                 errors = scores.exp_().scatter_add_(1, answers, scores.new_full(answers.shape, -1.0))
-                at_logits[start : start + len(answers)] = errors.div_(step_targets)
-        if at_logits is not None:
-            at_logits[len(labels) :].zero_()
-            logits.backward(at_logits)
+                held[start : start + len(answers)] = errors.div_(step_targets)
+        if edge:
+            held[len(labels) :].zero_()
+            torch.autograd.backward(edge, held)
             gradients.append(rows.grad)
     if gradients and chosen.requires_grad:
         chosen.backward(torch.cat(gradients))  # type: ignore[arg-type]

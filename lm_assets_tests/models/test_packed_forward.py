@@ -8,8 +8,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from lm_assets.data.index import Segment
 from lm_assets.models import attention
-from lm_assets.models.batches import lay_out
+from lm_assets.models.batches import group, lay_out
 from lm_assets.models.fused_blocks import fuse
+from lm_assets.models.loading import load_model
 from lm_assets.models.network import Network
 from lm_assets.training.step import Step, add_gradients
 from lm_assets_tests import tiny
@@ -118,6 +119,29 @@ def test_uneven_ranks_and_layers_without_an_adapter(kind, precision, device):
             assert (ours.grad - exact.grad).norm() < (
                 0.06 if precision == "bf16" else 1e-4
             ) * exact.grad.norm()
+
+
+def test_a_loaded_model_keeps_its_fused_norms_and_takes_no_code_from_the_hub(tmp_path):
+    model = load_model(tiny.save(tmp_path), torch.float32, CPU).requires_grad_(False)
+    fuse(model)
+    fused = model.model.norm.forward
+    model.train().eval()
+    assert model.model.norm.forward is fused
+    assert not model.use_kernels
+
+
+@pytest.mark.parametrize(
+    ("lengths", "sizes"),
+    [
+        ([40, 30, 20, 10, 10, 10], [60, 60]),
+        ([50, 50, 34, 33, 33], [100, 100]),  # Evened out, one would hold 116.
+        ([150, 60, 30, 20, 10], [150, 60, 60]),
+        ([], []),
+    ],
+)
+def test_micro_batches_are_even_and_within_the_budget(lengths, sizes):
+    groups = group(segments(*[(length, 1) for length in lengths]), 100, packed=True)
+    assert [sum(len(segment.ids) for segment in members) for members in groups] == sizes
 
 
 def test_micro_batches_are_weighed_by_their_targets():
