@@ -10,7 +10,7 @@ sweep:
   train.seed: [0, 1, 2]
   adapter:
     - {init: default}
-    - {init: eva}
+    - {init: eva, eva: {tokens: 16384}}
     - {init: pissa}
     - {type: dora, init: default}
   train.learning_rate: [1e-3, 4e-3]

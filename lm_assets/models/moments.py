@@ -4,12 +4,15 @@ from collections.abc import Callable
 from copy import copy
 
 import torch
+from torch.nn.functional import pad
 
 from lm_assets.errors import UserError
+from lm_assets.models.attention import SHAPE_STEP
 
 _EXACT_WIDTH = 2048
 _WATCHED = 16
 _NARROWEST_BAND = 192
+_HUGE = 4
 
 
 class Moments:
@@ -25,21 +28,40 @@ class Moments:
         if not len(rows):
             return
         if self._origin is None:
-            # Measured from near the mean, the variance is not lost in fp32's rounding of a large mean.
-            self._origin = rows.float().mean(0)
-        rows = rows - self._origin
+            # Measured from near the mean, the variance is not lost in the rounding of a large mean.
+            self._origin = rows.float().median(0).values
+        fast_in_bf16, rows = rows.is_cpu and rows.dtype == torch.bfloat16, rows - self._origin
         self.rows += len(rows)
         self.total += rows.sum(0)
-        # The matrix is symmetric, so each band is computed from the diagonal on, and mirrored.
+        if fast_in_bf16:
+            # A few tokens have huge activations, and the rounding of their products would drown the others'.
+            sizes = torch.linalg.vector_norm(rows, dim=1)
+            huge = sizes > _HUGE * sizes.median()
+            self._add_products(rows[huge])
+            rows = pad(
+                rows.index_fill_(0, huge.nonzero()[:, 0], 0).bfloat16(), (0, 0, 0, -len(rows) % SHAPE_STEP)
+            )
+        self._add_products(rows)
+
+    def _add_products(self, rows: torch.Tensor) -> None:
+        """The matrix is symmetric, so each band is computed from the diagonal on."""
+        for start, end in self._bands() if len(rows) else []:
+            if rows.dtype == self.gram.dtype:
+                self.gram[start:end, start:].addmm_(rows[:, start:end].T, rows[:, start:])
+            else:
+                self.gram[start:end, start:] += rows[:, start:end].T @ rows[:, start:]
+
+    def _mirror(self) -> None:
+        for start, end in self._bands():
+            self.gram[end:, start:end] = self.gram[start:end, end:].T
+
+    def _bands(self) -> list[tuple[int, int]]:
         band = max(len(self.gram) // 8, _NARROWEST_BAND)
-        for start in range(0, len(self.gram), band):
-            end = start + band
-            part = rows[:, start:end].T @ rows[:, start:]
-            self.gram[start:end, start:] += part
-            self.gram[end:, start:end] += part[:, band:].T
+        return [(start, start + band) for start in range(0, len(self.gram), band)]
 
     def pooled(self, add_up: Callable[[list[torch.Tensor]], None]) -> "Moments":
         """What all the ranks have seen. Each measures from an origin of its own, so they move to the mean."""
+        self._mirror()
         origin = self.total * 0 if self._origin is None else self._origin
         rows, mean = torch.tensor(self.rows, device=origin.device), self.total + self.rows * origin
         add_up([rows, mean])
@@ -51,6 +73,7 @@ class Moments:
 
     def settle(self, seen: "Moments") -> float:
         """The lowest cosine between a leading component of `seen` and its value at the last call."""
+        seen._mirror()
         previous, self._leading = self._leading, seen._iterate(2 * _WATCHED, 4, self._leading)[1]
         cosines = torch.zeros(1) if previous is None else (previous * self._leading).sum(0)[:_WATCHED].abs()
         self.cosine = float(cosines.min())
@@ -62,6 +85,7 @@ class Moments:
             raise UserError(
                 "EVA met activations that are not finite; check the model, or set `train.precision: fp32`."
             )
+        self._mirror()
         rows, width = max(self.rows, 1), len(self.gram)
         if width <= _EXACT_WIDTH:
             values, vectors = torch.linalg.eigh(self.gram - torch.outer(self.total, self.total / rows))

@@ -176,7 +176,7 @@ class Eva(Section):
     """Copies only this many components into each layer; other rows stay random."""
     label_mask: bool = False
     """Looks only at the positions that are trained on."""
-    tokens: int = limits(16384, ge=2)
+    tokens: int = limits(40960, ge=2)
     """The pass ends once it has seen this many tokens, or all the data."""
     batch_size: int = limits(16, ge=1)
     """Examples between looks at the budget and at convergence."""

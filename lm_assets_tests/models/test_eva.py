@@ -66,6 +66,17 @@ def test_iteration_finds_the_leading_components_of_a_wide_layer_with_a_large_mea
     assert torch.linalg.svdvals(statistics.principal(32)[1].double() @ exact.T).min() > 0.999
 
 
+def test_bf16_rows_give_the_exact_components_beside_a_few_huge_tokens():
+    torch.manual_seed(0)
+    rows = torch.randn(3000, 400) * torch.arange(1, 401) ** -0.7 + 3
+    rows[::200, 100:104] = torch.tensor([900.0, -600, 300, 150])
+    rows, statistics = rows.bfloat16(), moments.Moments(400, torch.device("cpu"))
+    for part in rows.split(700):
+        statistics.add(part)
+    exact = torch.linalg.svd(rows.double() - rows.double().mean(0), full_matrices=False).Vh[:8]
+    assert torch.linalg.svdvals(statistics.principal(8)[1].double() @ exact.T).min() > 0.999
+
+
 def test_batches_smaller_than_the_rank_still_count_and_too_little_data_is_named(project):
     project.write("data/a.jsonl", [{"text": "latte mocha"}] * 2)
     project.recipe(data={"packing": "windows"}, adapter={"rank": 16, "eva": {"rho": 2, "batch_size": 1}})
@@ -226,5 +237,6 @@ def test_targets_leave_out_the_head_and_what_is_ignored(project):
 def test_gram_matrix_made_in_bands_is_the_whole_one(width):
     rows, moments = torch.randn(40, width, generator=torch.Generator().manual_seed(0)), Moments(width, "cpu")
     moments.add(rows)
-    centred = rows - rows.mean(0)
-    torch.testing.assert_close(moments.gram, centred.T @ centred, atol=1e-4, rtol=0)
+    values, components, _ = moments.principal(39)
+    scatter, centred = components.T * values.square() @ components, rows - rows.mean(0)
+    torch.testing.assert_close(scatter, centred.T @ centred, atol=1e-3, rtol=0)
