@@ -24,7 +24,8 @@ def load(work: Work) -> Any:
     dtype = torch.bfloat16 if work["lora"] and work["precision"] == "bf16" else torch.float32
     torch.manual_seed(0)
     if isinstance(work["model"], str):
-        return AutoModelForCausalLM.from_pretrained(work["model"], dtype=dtype).to(DEVICE)
+        options = {"use_kernels": False} if work["trainer"] == "lm_assets" else {}  # As `load_model` has it.
+        return AutoModelForCausalLM.from_pretrained(work["model"], dtype=dtype, **options).to(DEVICE)
     with DEVICE:
         return AutoModelForCausalLM.from_config(LlamaConfig(**work["model"]), dtype=dtype)
 

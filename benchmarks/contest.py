@@ -9,6 +9,8 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+import numpy as np
+
 from lm_assets.models.costs import Shape, operations_per_token
 from lm_assets.training.environment import ALLOCATOR, FULL_TRAINING
 
@@ -35,7 +37,7 @@ def turn(work: Work) -> Work | None:
     """None where it ran out of memory."""
     command = [sys.executable, Path(__file__).with_name("contender.py")]
     allocator = ALLOCATOR | ({} if work["lora"] else FULL_TRAINING)
-    environment = os.environ | (allocator if work.get("allocator") else {})
+    environment = os.environ | {"HF_HUB_OFFLINE": "1"} | (allocator if work.get("allocator") else {})
     done = subprocess.run(command, input=json.dumps(work), env=environment, capture_output=True, text=True)
     if done.returncode and "OutOfMemoryError" not in done.stderr:
         sys.exit(done.stderr)
@@ -72,7 +74,6 @@ def contest(title: str, work: Work, config: Work, peers: list[Work], repeats: in
     print(
         "| Trainer | Tokens/s | Range | Peak GB | Share of that rate | Our speed over it |\n" + "|-" * 6 + "|"
     )
-    worst = 0.0
     for entry, runs in entries:
         speeds = [run["speed"] for run in runs]
         share = median(speeds) * operations / median(rates)
@@ -81,14 +82,27 @@ def contest(title: str, work: Work, config: Work, peers: list[Work], repeats: in
             f"| {median(run['peak_gb'] for run in runs):.1f} | {share:.0%} "
             f"| {median(run['speed'] for run in own) / median(speeds):.2f} |"
         )
-        pairs = [pair for run in runs for pair in zip(run["losses"], own[0]["losses"], strict=True)]
-        worst = max(worst, *(abs(theirs / ours - 1) for theirs, ours in pairs))
     useful = median(run["speed"] for run in own) * operations
-    print(
-        f"\nlm_assets does {useful / 1e9:,.0f} useful GFLOP/s. Losses differ by {worst:.3%} at most.",
-        flush=True,
-    )
-    if not worst <= _LOSS_TOLERANCE[work["precision"]]:
+    print(f"\nlm_assets does {useful / 1e9:,.0f} useful GFLOP/s.", flush=True)
+    for trainer in dict.fromkeys(entry["trainer"] for entry, _ in entries[1:]):
+        alike = [(entry, runs) for entry, runs in entries if entry["trainer"] == trainer]
+        check_losses(work | alike[0][0], own, [run for _, runs in alike for run in runs])
+
+
+def check_losses(work: Work, own: list[Work], theirs: list[Work]) -> None:
+    """In bf16, peft rounds much of a young adapter's term away. A peer that drifts is run again in fp32."""
+
+    def apart(runs: list[Work], steps: int | None = None) -> float:
+        losses = [(a["losses"][:steps], b["losses"][:steps]) for a in runs for b in own]
+        return float(np.max([np.abs(np.divide(a, b) - 1) for a, b in losses]))
+
+    tolerance, worst = _LOSS_TOLERANCE[work["precision"]], apart(theirs)
+    print(f"{_PEERS[work['trainer']]}'s losses differ from ours by {worst:.3%} at most.", flush=True)
+    drifts = work["lora"] and work["precision"] == "bf16" and apart(theirs, 1) <= tolerance < worst
+    if drifts and (exact := turn(work | {"precision": "fp32"})):
+        worst = apart([exact])
+        print(f"Its losses in fp32 differ from ours in bf16 by {worst:.3%} at most.", flush=True)
+    if not worst <= tolerance:
         sys.exit("The losses disagree, so the trainers did not do the same work.")
 
 
