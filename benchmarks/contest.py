@@ -90,7 +90,7 @@ def contest(title: str, work: Work, config: Work, peers: list[Work], repeats: in
 
 
 def check_losses(work: Work, own: list[Work], theirs: list[Work]) -> None:
-    """In bf16, peft rounds much of a young adapter's term away. A peer that drifts is run again in fp32."""
+    """In bf16, a LoRA peer's losses can drift from its own in fp32. It is then run again in fp32."""
 
     def apart(runs: list[Work], steps: int | None = None) -> float:
         losses = [(a["losses"][:steps], b["losses"][:steps]) for a in runs for b in own]
