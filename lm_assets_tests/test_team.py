@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import psycopg2
@@ -19,6 +20,23 @@ from lm_assets_tests.project import BIN, ORDERS, Project, code_blocks, losses
 pytestmark = [pytest.mark.usefixtures("in_process"), pytest.mark.filterwarnings("ignore")]
 
 FILES = {"a.jsonl": ORDERS[:60], "b c.jsonl": ORDERS[60:120]}
+
+# Only a slow file reports progress, and those above are quick.
+TASK_THAT_LOGS = """
+from pathlib import Path
+from lm_assets.recipe.settings import Ray
+from lm_assets.stages.node import Node
+from lm_assets.stages.ray_tasks import build_on_ray
+from lm_assets.store.shared import open_store
+
+def build(work):
+    work.log("half")
+    work.log("all")
+    return dict(rows=2)
+
+node = Node("default", "thing", 1, dict(), dict(), build, portable=lambda: build)
+print(build_on_ray(Ray(address={address!r}), open_store(Path.cwd()), node, print).metrics["rows"])
+"""
 
 
 @pytest.fixture
@@ -90,6 +108,8 @@ def test_main_job_on_two_ray_nodes_matches_a_local_run_through_a_kill_and_a_rest
             assert command.wait(400) == 0, log.read_text()
         finally:
             command.kill()
+        said = project.run(sys.executable, "-c", TASK_THAT_LOGS.format(address=settings["ray"]["address"]))
+        assert said.stdout.splitlines()[-3:] == ["half", "all", "2"]
         with psycopg2.connect(database.replace("+psycopg2", "")) as connection, connection.cursor() as cursor:
             cursor.execute("select status from runs")
             assert cursor.fetchall() == [("SUCCESS",)]

@@ -44,5 +44,6 @@ def _build(url: str, identity: dict[str, Any], build: Build, needs: list[tuple[s
     with ThreadPoolExecutor(1) as thread:
         running = thread.submit(run)
         running.add_done_callback(lambda _: lines.put(None))
-        yield from iter(lines.get, None)
+        while (line := lines.get()) is not None:  # Ray sends values in, which `yield from` would pass on.
+            yield line
         running.result()
