@@ -1,9 +1,11 @@
 """What a run prints: progress and plain errors. Dagster's own events stay in the UI's log."""
 
 import logging
+import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import TextIO
 
 import dagster as dg
 
@@ -19,7 +21,25 @@ def plain_failures() -> Iterator[None]:
         raise dg.Failure(str(error), allow_retries=False) from None
 
 
+class _Terminal:
+    """A standard stream as it is before the run starts.
+
+    Dagster then points the stream at a file, and echoes that through a `tail` which can lose the last lines.
+    """
+
+    def __init__(self, stream: TextIO) -> None:
+        self.encoding, self.file = stream.encoding, os.fdopen(os.dup(stream.fileno()), "wb", buffering=0)
+
+    def print(self, text: str) -> None:
+        with suppress(OSError):  # A closed pipe or terminal must not end the run.
+            self.file.write(f"{printable(text)}\n".encode(self.encoding, "backslashreplace"))
+
+
 class _Console(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.out, self.err = _Terminal(sys.stdout), _Terminal(sys.stderr)
+
     def emit(self, record: logging.LogRecord) -> None:
         meta = getattr(record, "dagster_meta", {})
         text = meta.get("orig_message", record.getMessage())
@@ -29,7 +49,7 @@ class _Console(logging.Handler):
                 if data.error and data.error.cls_name == "DagsterAssetCheckFailedError":
                     return  # The check has given its reason.
                 if data.error and data.error.cls_name == "DagsterExecutionInterruptedError":
-                    return print("Stopped. The same command carries on.", file=sys.stderr)
+                    return self.err.print("Stopped. The same command carries on.")
                 text = (
                     data.user_failure_data.description
                     if data.user_failure_data
@@ -38,11 +58,7 @@ class _Console(logging.Handler):
             elif "blocked by limit for pool" not in text:
                 return
         if record.levelno >= logging.INFO or event:
-            print(
-                printable(text),
-                file=sys.stderr if record.levelno >= logging.WARNING else sys.stdout,
-                flush=True,
-            )
+            (self.err if record.levelno >= logging.WARNING else self.out).print(text)
 
 
 @dg.logger({}, description="Prints progress and errors as plain lines.")

@@ -2,10 +2,11 @@
 
 import json
 import shutil
+import subprocess
 
 import pytest
 
-from lm_assets_tests.project import ORDERS, reload_plainly
+from lm_assets_tests.project import BIN, ORDERS, reload_plainly
 
 
 def test_built_in_default_learns_with_a_real_model(project, tmp_path):
@@ -28,7 +29,11 @@ def test_built_in_default_learns_with_a_real_model(project, tmp_path):
     assert "nothing was trained" in project.materialize("lora_adapter", "-m", "lm_assets.definitions").stdout
 
 
-def test_faults_are_plain_and_one_broken_recipe_leaves_the_others(project):
+def test_faults_are_plain_and_one_broken_recipe_leaves_the_others(project, monkeypatch):
+    # Dagster echoes a run's output through `tail`, and on a busy machine ends it before it has echoed all.
+    tail = project.write("slow/tail", "#!/bin/sh\nexec sleep 600\n")
+    tail.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tail.parent), prepend=":")
     project.write("data/a.jsonl", [*ORDERS[:3], {"prompt": "x", "completion": ""}])
     project.recipe().recipe("typo", train={"step": 1}).recipe("good", data={"allow_bad_rows": 0.5})
     for selection, message in (
@@ -39,7 +44,10 @@ def test_faults_are_plain_and_one_broken_recipe_leaves_the_others(project):
         assert message in error
         assert "Traceback" not in error
         assert "Stack Trace" not in error
-    project.materialize("good/training_set")
+    unread = [BIN / "dagster", "asset", "materialize", "--select", "good/training_set"]
+    with subprocess.Popen(unread, cwd=project.path, stdout=subprocess.PIPE) as command:
+        command.stdout.close()  # As `| head` does.
+    assert command.returncode == 0
     assert project.manifest("training_set", "good")["metrics"]["train_rows"] == 3
 
 
