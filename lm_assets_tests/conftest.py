@@ -42,10 +42,12 @@ def in_process(monkeypatch):
 
 
 def pytest_collection_modifyitems(items):
-    """Each of two cores starts on half of the list. The longest tests go first, so that none is left over."""
-    firsts = [
-        [item for item in items if item.path.name == name] for name in ("test_ui.py", "test_command.py")
-    ]
+    """Each of two cores starts on half of the list. The longest tests go first, so that none is left over.
+
+    So do those that share a costly fixture, which a core would build again if it took over some of them.
+    """
+    starts = [("test_ui.py",), ("test_command.py", "test_every_method.py")]
+    firsts = [[item for item in items if item.path.name in names] for names in starts]
     rest = [item for item in items if not any(item in group for group in firsts)]
     middle = len(items) // 2 - len(firsts[0])
     items[:] = [*firsts[0], *rest[:middle], *firsts[1], *rest[middle:]]
