@@ -47,7 +47,10 @@ def test_faults_are_plain_and_one_broken_recipe_leaves_the_others(project, monke
     unread = [BIN / "dagster", "asset", "materialize", "--select", "good/training_set"]
     with subprocess.Popen(unread, cwd=project.path, stdout=subprocess.PIPE) as command:
         command.stdout.close()  # As `| head` does.
-    assert command.returncode == 0
+        try:
+            assert command.wait(900) == 0
+        finally:
+            command.kill()
     assert project.manifest("training_set", "good")["metrics"]["train_rows"] == 3
 
 
