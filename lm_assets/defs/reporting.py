@@ -1,10 +1,12 @@
 """Tells Dagster what the store holds, with the provenance that makes it show as fresh."""
 
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
 import dagster as dg
+from sqlalchemy.exc import IntegrityError
 
 from lm_assets.defs.catalogue import Catalogue
 from lm_assets.defs.checks import verdicts
@@ -23,7 +25,16 @@ def sync_partitions(instance: dg.DagsterInstance, catalogue: Catalogue, keys: li
     for gone in known.difference(keys):
         instance.delete_dynamic_partition(catalogue.partitions_name, gone)
     if new := [key for key in keys if key not in known]:
-        instance.add_dynamic_partitions(catalogue.partitions_name, new)
+        add_partitions(instance, catalogue.partitions_name, new)
+
+
+def add_partitions(instance: dg.DagsterInstance, name: str, keys: list[str]) -> None:
+    # Dagster looks, then inserts, and another run can add a key in between. Each clash settles a key.
+    for _ in keys:
+        with suppress(IntegrityError):
+            instance.add_dynamic_partitions(name, keys)
+            return
+    instance.add_dynamic_partitions(name, keys)
 
 
 def latest_tags(

@@ -11,7 +11,7 @@ import psutil
 
 from lm_assets.data.sources import SourceFile
 from lm_assets.defs.catalogue import Catalogue, identifier
-from lm_assets.defs.reporting import DATA_VERSION, latest_tags, sync_partitions
+from lm_assets.defs.reporting import DATA_VERSION, add_partitions, latest_tags, sync_partitions
 from lm_assets.errors import UserError
 from lm_assets.stages.graph import Graph
 from lm_assets.stages.layout import PARTITIONED
@@ -108,7 +108,7 @@ class _Tick:
         if list(self.instance.get_dynamic_partitions(name)[-len(keys) :]) != keys:
             for key in keys:
                 self.instance.delete_dynamic_partition(name, key)
-            self.instance.add_dynamic_partitions(name, keys)
+            add_partitions(self.instance, name, keys)
         tags = {"dagster/asset_partition_range_start": keys[0], "dagster/asset_partition_range_end": keys[-1]}
         return self._request(nodes, list(PARTITIONED), tags)
 

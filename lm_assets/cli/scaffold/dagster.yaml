@@ -1,7 +1,10 @@
 # The command line and the UI both read this file when DAGSTER_HOME is unset, so they share one history.
 storage:
-  sqlite:
-    base_dir: .dagster
+  custom: # SQLite, safe for first runs that start together
+    module: lm_assets.defs.history
+    class: History
+    config:
+      base_dir: .dagster
 local_artifact_storage:
   module: dagster._core.storage.root
   class: LocalArtifactStorage
