@@ -6,6 +6,8 @@ from pathlib import Path
 from dagster._core.storage.sqlite_storage import DagsterSqliteStorage, SqliteStorageConfig
 from dagster._serdes import ConfigurableClassData
 
+from lm_assets.store.atomic import publish_folder
+
 _FOLDERS = ("history", "schedules")
 
 
@@ -32,7 +34,7 @@ def _create(base: Path) -> None:
         DagsterSqliteStorage(draft).dispose()
         for name in _FOLDERS:
             try:
-                Path(draft, name).rename(base / name)
+                publish_folder(Path(draft, name), base / name)
             except OSError:
                 # A folder that holds anything cannot be replaced, so the first run's stays.
                 if not (base / name).is_dir():

@@ -13,9 +13,9 @@ RUNS = 3
 FILES = [f"data/{number}.jsonl" for number in range(20)]
 
 
-def start_together(barrier, folder):
+def start_together(barrier):
     barrier.wait(300)
-    with dg.DagsterInstance.from_config(folder) as instance:
+    with dg.DagsterInstance.from_config(".") as instance:
         for file in FILES:
             barrier.wait(30)
             add_partitions(instance, "files", [file])
@@ -26,7 +26,7 @@ def test_runs_that_start_together_make_one_history(project, monkeypatch):
     monkeypatch.chdir(project.path)
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(RUNS, context) as pool:
-        list(pool.map(start_together, [manager.Barrier(RUNS)] * RUNS, ["."] * RUNS))
+        list(pool.map(start_together, [manager.Barrier(RUNS)] * RUNS))
     with dg.DagsterInstance.from_config(".") as instance:
         assert instance.get_dynamic_partitions("files") == FILES
         assert len(instance.fetch_materializations(dg.AssetKey("shared"), limit=10).records) == RUNS
