@@ -1,6 +1,7 @@
 """One trainer's turn: reads the work as JSON, trains on its rows in order, and prints its figures as JSON."""
 
 import json
+import os
 import resource
 import sys
 import tempfile
@@ -93,6 +94,9 @@ def peer(work: Work, rows: list[Work], scratch: Path) -> tuple[float, list[float
                 torch.cuda.synchronize()
             marks.append(time.perf_counter())
 
+    if work.get("compile"):  # Block by block and for any length, which is the quickest to compile.
+        os.environ.update(ACCELERATE_DYNAMO_USE_REGIONAL_COMPILATION="1", ACCELERATE_DYNAMO_USE_DYNAMIC="1")
+    torch.backends.cuda.enable_cudnn_sdp(work.get("cudnn", True))
     settings = {
         "output_dir": str(scratch),
         "max_steps": len(steps),
@@ -123,6 +127,7 @@ def peer(work: Work, rows: list[Work], scratch: Path) -> tuple[float, list[float
     trainer.train()
     tokens = sum(len(row["input_ids"]) for row in rows[UNTIMED * size :])
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    print("Seconds a step:", np.diff(marks).round(3), file=sys.stderr)
     return tokens / (marks[-1] - marks[UNTIMED - 1]), losses
 
 

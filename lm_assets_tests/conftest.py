@@ -2,6 +2,7 @@ import os
 from unittest.mock import patch
 
 os.environ.update(
+    CUDA_VISIBLE_DEVICES="",  # These tests hold the CPU to exact figures. `make gpu` runs the GPU's.
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
     DAGSTER_DISABLE_TELEMETRY="1",

@@ -172,5 +172,6 @@ def reload_plainly(scratch, requests):
 def run_here(job, log, processes=1):
     """Stands in for a worker, which takes seconds to start."""
     assert processes == 1
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     job = Job.from_json(json.loads(json.dumps(asdict(job))))
-    return json.loads(json.dumps(TASKS[job.task](job, Ranks(torch.device("cpu")), log)))
+    return json.loads(json.dumps(TASKS[job.task](job, Ranks(device), log)))

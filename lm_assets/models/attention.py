@@ -61,7 +61,7 @@ def packed_attention(
         and (_has_flash() or not (softcap or dropout))
     ):
         flat = [part[0].transpose(0, 1).to(dtype) for part in (query, key, value)]
-        return _variable_length(flat, boundaries, options)[None], None
+        return _repeatable(_variable_length(flat, boundaries, options))[None], None
 
     parts = [part.transpose(1, 2).to(dtype).split(boundaries.lengths, 1) for part in (query, key, value)]
     with torch.autocast(query.device.type, enabled=False):
@@ -81,9 +81,22 @@ def _one_example(parts: list[torch.Tensor], options: Options) -> torch.Tensor:
         parts = [part.float() for part in parts]
     slides = options.window and options.window < length
     bias = _bias(length, options.window, parts[0]) if slides else None
-    return scaled_dot_product_attention(
+    mixed = scaled_dot_product_attention(
         parts[0], parts[1], parts[2], bias, options.dropout, not slides, scale=options.scale, enable_gqa=True
     )
+    return _repeatable(mixed) if mixed.is_cuda else mixed
+
+
+def _repeatable(output: torch.Tensor) -> torch.Tensor:
+    """A GPU's attention adds up its gradient in any order unless it is told not to, so no two runs agree.
+
+    Only this step is told, since torch would otherwise refuse every operation that has no such mode.
+    """
+    if step := output.grad_fn:
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+        step.register_prehook(lambda _: torch.use_deterministic_algorithms(True))
+        step.register_hook(lambda *_: torch.use_deterministic_algorithms(False))
+    return output
 
 
 def _written_out(parts: list[torch.Tensor], options: Options) -> torch.Tensor:
@@ -112,7 +125,7 @@ def _variable_length(parts: list[torch.Tensor], boundaries: Boundaries, options:
         from flash_attn import flash_attn_varlen_func
 
         return flash_attn_varlen_func(
-            *shared, dropout, scale, True, window_size=reach, softcap=softcap or 0.0
+            *shared, dropout, scale, True, window_size=reach, softcap=softcap or 0.0, deterministic=True
         )
     from torch.nn.attention.varlen import varlen_attn
 

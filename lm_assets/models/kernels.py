@@ -1,4 +1,4 @@
-"""The work between a block's matrix products. On a GPU, each function is compiled into one kernel."""
+"""The work between the matrix products. On a GPU, each function is compiled into one kernel."""
 
 from collections.abc import Callable
 from functools import cache, wraps
@@ -12,14 +12,19 @@ def _compiled_on_gpu(function: Callable[..., Any]) -> Callable[..., Any]:
     @cache
     def compiled() -> Callable[..., Any]:
         torch._dynamo.config.suppress_errors = True  # Without Triton or a C compiler, it runs as written.
-        return torch.compile(function, dynamic=True)
+        # Left to choose by timing, the compiler would add in another order from one run to the next.
+        return torch.compile(function, dynamic=False, options={"deterministic": True})
 
     @wraps(function)
     def run(*tensors: torch.Tensor) -> Any:
         if not (tensors[0].is_cuda and tensors[0].dtype == torch.bfloat16):
             return function(*tensors)
-        with torch.autocast("cuda", enabled=False):
-            return compiled()(*(tensor.detach() for tensor in tensors))
+        plain = [tensor.detach() for tensor in tensors]
+        for tensor in plain:
+            if tensor.ndim > 1:  # Its rows are tokens. Widths are fixed, which lets a kernel load wide words.
+                torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        with torch.autocast("cuda", enabled=False), torch.no_grad():
+            return compiled()(*plain)
 
     return run
 
@@ -57,3 +62,15 @@ def swiglu_gradient(gate: torch.Tensor, up: torch.Tensor, gradient: torch.Tensor
     opened = silu(gate)
     at_up = opened * gradient
     return opened.mul_(up), torch.ops.aten.silu_backward(gradient * up, gate), at_up
+
+
+@_compiled_on_gpu
+def cross_entropy(
+    logits: torch.Tensor, answers: torch.Tensor, share: torch.Tensor
+) -> tuple[torch.Tensor, ...]:
+    """Each row's loss, and `share` of its gradient. A row whose answer is -1 counts for nothing."""
+    wide, counted = logits.float(), answers >= 0
+    right = torch.arange(logits.shape[1], device=logits.device) == answers
+    whole = wide.logsumexp(1, keepdim=True)
+    losses = (whole - wide.gather(1, answers.clamp(min=0))) * counted
+    return losses, (((wide - whole).exp() - right.float()) * (share * counted)).to(logits.dtype)

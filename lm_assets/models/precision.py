@@ -1,5 +1,6 @@
 """Chooses the number format for this machine."""
 
+import os
 from functools import cache
 from pathlib import Path
 
@@ -18,7 +19,8 @@ def resolve_precision(precision: str) -> str:
 
 def may_have_gpu() -> bool:
     """Told without torch, whose import would take most of the time of a plan or a run with nothing to do."""
-    return not _CPU_INFO.exists() or any(Path(driver).exists() for driver in _GPU_DRIVERS)
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not _CPU_INFO.exists() or (not hidden and any(Path(driver).exists() for driver in _GPU_DRIVERS))
 
 
 def _has_native_bf16() -> bool:

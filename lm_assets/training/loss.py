@@ -5,14 +5,15 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn.functional import pad
 
 from lm_assets.data.index import Examples
+from lm_assets.models import kernels
 from lm_assets.models.attention import SHAPE_STEP
 from lm_assets.models.batches import MicroBatch, count_targets
 from lm_assets.models.network import Network
 from lm_assets.progress import Log, Progress
 from lm_assets.training.ranks import Ranks
 
-# Rows through the head at once, and rows of its logits held in fp32 at once.
-_ROWS = {"cpu": (256, 16), "cuda": (2048, 2048)}
+# Rows through the head at once, and rows of its logits that a CPU holds in fp32 at once.
+_ROWS, _STRIP = {"cpu": 256, "cuda": 2048}, 16
 # Each chunk gives a trained head a whole gradient to add, so there it pays to have fewer.
 _TRAINED_HEAD_ROWS = 1024
 _VALIDATION_BATCH = 32
@@ -29,29 +30,45 @@ def summed_loss(network: Network, batch: MicroBatch, step_targets: int | None = 
         return total
     hidden, head = network.decode(batch)
     chosen = pad(hidden[batch.predicting], (0, 0, 0, -len(batch.labels) % SHAPE_STEP))
-    (chunk, strip), gradients = _ROWS[network.device.type], []
+    chunk, gradients = _ROWS[network.device.type], []
     if step_targets and any(p.requires_grad for p in network.model.get_output_embeddings().parameters()):
         chunk = max(chunk, _TRAINED_HEAD_ROWS)
     for rows, labels in zip(chosen.detach().split(chunk), batch.labels.split(chunk), strict=True):
         logits = head(rows.requires_grad_(step_targets is not None))
-        # Each strip is overwritten with its gradient while it is still in the cache. The edge is taken first,
-        # since autograd would go back through a changed view by way of a copy.
-        held, edge = logits.detach(), get_gradient_edge(logits) if step_targets else None
-        for start in range(0, len(labels), strip):
-            answers = labels[start : start + strip, None]
-            scores = held[start : start + len(answers)].log_softmax(1, dtype=torch.float32)
-            total -= scores.gather(1, answers).sum()
-            if step_targets:
-                # The gradient of cross-entropy: each probability, less one for the right answer.
-                errors = scores.exp_().scatter_add_(1, answers, scores.new_full(answers.shape, -1.0))
-                held[start : start + len(answers)] = errors.div_(step_targets)
+        # The edge is taken first, since autograd would go back through a changed view by way of a copy.
+        edge = get_gradient_edge(logits) if step_targets else None
+        loss, errors = (_at_once if logits.is_cuda else _in_strips)(logits.detach(), labels, step_targets)
+        total += loss
         if edge:
-            held[len(labels) :].zero_()
-            torch.autograd.backward(edge, held)
+            torch.autograd.backward(edge, errors)
             gradients.append(rows.grad)
     if gradients and chosen.requires_grad:
         chosen.backward(torch.cat(gradients))  # type: ignore[arg-type]
     return total
+
+
+def _at_once(logits: torch.Tensor, labels: torch.Tensor, targets: int | None) -> tuple[torch.Tensor, ...]:
+    """The summed loss, and its gradient over `targets`. Rows past the labels are filler."""
+    answers = pad(labels, (0, len(logits) - len(labels)), value=-1)[:, None]
+    share = torch.full((), 1 / (targets or 1), device=logits.device)
+    losses, errors = kernels.cross_entropy(logits, answers, share)
+    return losses.sum(), errors
+
+
+def _in_strips(logits: torch.Tensor, labels: torch.Tensor, targets: int | None) -> tuple[torch.Tensor, ...]:
+    """The same, with each strip overwritten by its gradient while it is still in the cache."""
+    total = torch.zeros((), dtype=torch.float64)
+    for strip, answers in zip(
+        logits[: len(labels)].split(_STRIP), labels[:, None].split(_STRIP), strict=True
+    ):
+        scores = strip.log_softmax(1, dtype=torch.float32)
+        total -= scores.gather(1, answers).sum()
+        if targets:
+            # The gradient of cross-entropy: each probability, less one for the right answer.
+            errors = scores.exp_().scatter_add_(1, answers, scores.new_full(answers.shape, -1.0))
+            strip.copy_(errors.div_(targets))
+    logits[len(labels) :].zero_()
+    return total, logits
 
 
 @torch.no_grad()

@@ -10,6 +10,7 @@ from lm_assets.models.adapters import Adapted
 from lm_assets.models.eva_pass import run_pass
 from lm_assets.models.eva_ranks import read_spectra
 from lm_assets.models.network import Network
+from lm_assets.models.sharding import shard
 from lm_assets.models.targets import target_layers
 from lm_assets.recipe.schema import Adapter, Eva, Tracking, Train
 from lm_assets.training.checkpoints import Checkpoints
@@ -27,26 +28,30 @@ EXAMPLES = [[segment] for segment in segments(*[(100 + 2 * n, 60) for n in range
 WIDE = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8, "num_hidden_layers": 8}
 
 
-def new_loop(folder, device="cuda", lora=True, log=print, config=None, **settings):
+def new_loop(
+    folder, device="cuda", lora=True, log=print, config=None, examples=EXAMPLES, sharded=False, **settings
+):
     precision = "bf16" if device == "cuda" else "fp32"
     model = tiny.model("llama", **config or {})
     if lora and device == "cuda":
         for parameter in model.parameters():
             parameter.data = parameter.data.bfloat16()
     train = Train(**{"steps": 6, "batch_size": 8, "learning_rate": 1e-3, "checkpoint_every": 4} | settings)
-    network = Network(model.to(device), precision, 256, train.micro_batch_tokens)
+    if sharded:
+        shard(model.requires_grad_(not lora), model.dtype, torch.device(device, 0))
+    network = Network(model if sharded else model.to(device), precision, 256, train.micro_batch_tokens)
     if lora:
         torch.manual_seed(0)
         adapter = Adapter(init="default")
         Adapted(model, adapter, target_layers(model, adapter), None, [], 0)
-    budget, history = Budget(train, len(EXAMPLES), 1, 1), History(network.micro_batch_tokens)
+    budget, history = Budget(train, len(examples), 1, 1), History(network.micro_batch_tokens)
     trackers, ranks = Trackers(Tracking(), folder, "", {}, log), Ranks(network.device)
     return Loop(
         network,
         train,
         budget,
-        EXAMPLES,
-        EXAMPLES[:8],
+        examples,
+        examples[:8],
         None,
         history,
         Checkpoints(folder),
@@ -100,6 +105,33 @@ def test_cuda_checkpoint_is_written_in_the_background_and_resumes(tmp_path, monk
     resumed.run()
     for name, weight in whole.weights.held.items():
         assert (resumed.weights.held[name] - weight).norm() < 0.02 * weight.norm()
+
+
+@pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
+def test_cuda_runs_on_long_examples_agree_bit_for_bit(tmp_path, lora):
+    """Past one block of keys, attention's backward pass adds in any order unless it is told not to."""
+    long = [[segment] for segment in segments(*[(1000 + 50 * n, 900) for n in range(16)])]
+    config = WIDE | {"num_hidden_layers": 2}
+    one, two = (new_loop(tmp_path / name, lora=lora, config=config, examples=long) for name in "ab")
+    one.run()
+    two.run()
+    torch.testing.assert_close(one.weights.held, two.weights.held, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
+def test_cuda_blocks_sharded_over_one_rank_train_as_whole_ones_do(tmp_path, monkeypatch, lora):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("nccl", f"file://{tmp_path}/meeting", rank=0, world_size=1)
+    try:
+        split = new_loop(tmp_path / "split", lora=lora, sharded=True)
+        split.network.micro_batch_tokens = fitting_budget(split.network)
+        split.run()
+    finally:
+        torch.distributed.destroy_process_group()
+    whole = new_loop(tmp_path / "whole", lora=lora)
+    whole.run()
+    assert split.network.sharded
+    assert split.history.losses == pytest.approx(whole.history.losses, rel=1e-3)
 
 
 def test_cuda_step_is_repeated_in_smaller_pieces_when_memory_runs_out(tmp_path, request):
