@@ -27,8 +27,12 @@ def load(work: Work) -> Any:
     if isinstance(work["model"], str):
         options = {"use_kernels": False} if work["trainer"] == "lm_assets" else {}  # As `load_model` has it.
         return AutoModelForCausalLM.from_pretrained(work["model"], dtype=dtype, **options).to(DEVICE)
-    with DEVICE:
-        return AutoModelForCausalLM.from_config(LlamaConfig(**work["model"]), dtype=dtype)
+    options = {"attn_implementation": "flex_attention"} if work.get("flex") else {}
+    with DEVICE:  # It is drawn in bf16, so that both precisions get the same weights.
+        model = AutoModelForCausalLM.from_config(
+            LlamaConfig(**work["model"]), dtype=torch.bfloat16, **options
+        )
+    return model.float() if dtype == torch.float32 else model
 
 
 def padded(batch: list[Work]) -> Work:
@@ -96,7 +100,7 @@ def peer(work: Work, rows: list[Work], scratch: Path) -> tuple[float, list[float
 
     if work.get("compile"):  # Block by block and for any length, which is the quickest to compile.
         os.environ.update(ACCELERATE_DYNAMO_USE_REGIONAL_COMPILATION="1", ACCELERATE_DYNAMO_USE_DYNAMIC="1")
-    torch.backends.cuda.enable_cudnn_sdp(work.get("cudnn", True))
+    torch.backends.cuda.enable_cudnn_sdp(False)  # As for us: it builds a kernel for each new length.
     settings = {
         "output_dir": str(scratch),
         "max_steps": len(steps),
@@ -127,7 +131,6 @@ def peer(work: Work, rows: list[Work], scratch: Path) -> tuple[float, list[float
     trainer.train()
     tokens = sum(len(row["input_ids"]) for row in rows[UNTIMED * size :])
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-    print("Seconds a step:", np.diff(marks).round(3), file=sys.stderr)
     return tokens / (marks[-1] - marks[UNTIMED - 1]), losses
 
 

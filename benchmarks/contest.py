@@ -49,18 +49,23 @@ def turn(work: Work) -> Work | None:
 def label(work: Work) -> str:
     if work["trainer"] == "lm_assets":
         return "lm_assets"
-    options = {"flat": "padding-free", "compile": "compiled", "allocator": "our allocator settings"}
+    options = {
+        "flat": "padding-free",
+        "flex": "flex attention",
+        "compile": "compiled",
+        "allocator": "our allocator settings",
+    }
     name = _PEERS[work["trainer"]] + (" + peft" if work["lora"] else "")
     chosen = [text for key, text in options.items() if work.get(key)]
     return ", ".join([name, f"micro-batches of {work['micro_batch']}", *chosen])
 
 
 def contest(title: str, work: Work, config: Work, peers: list[Work], repeats: int, allocator: bool) -> None:
-    """Each of `peers` is tried once, and each trainer's fastest goes on to the repeats."""
+    """Each of `peers` is tried once, and each trainer's fastest, compiled and not, goes on to the repeats."""
     tried = [(entry, [figures]) for entry in peers if (figures := turn(work | entry))]
     tried.sort(key=lambda pair: pair[1][0]["speed"])
     entries = [({"trainer": "lm_assets", "allocator": True}, [])]
-    entries += {entry["trainer"]: (entry, runs) for entry, runs in tried}.values()
+    entries += {(entry["trainer"], entry.get("compile")): (entry, runs) for entry, runs in tried}.values()
     entries += [(entry | {"allocator": True}, []) for entry, _ in entries[1:] if allocator]
     rates = []
     for done in range(repeats):
@@ -99,7 +104,8 @@ def check_losses(work: Work, own: list[Work], theirs: list[Work]) -> None:
     tolerance, worst = _LOSS_TOLERANCE[work["precision"]], apart(theirs)
     print(f"{_PEERS[work['trainer']]}'s losses differ from ours by {worst:.3%} at most.", flush=True)
     drifts = work["lora"] and work["precision"] == "bf16" and apart(theirs, 1) <= tolerance < worst
-    if drifts and (exact := turn(work | {"precision": "fp32"})):
+    plain = {"precision": "fp32", "micro_batch": 2, "flat": False, "flex": False, "compile": False}
+    if drifts and (exact := turn(work | plain)):
         worst = apart([exact])
         print(f"Its losses in fp32 differ from ours in bf16 by {worst:.3%} at most.", flush=True)
     if not worst <= tolerance:

@@ -13,7 +13,25 @@ MODELS = {
     | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},
     "8B": _LLAMA | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
 }
-TESTS = ["lm_assets_tests/models/test_packed_forward.py", "lm_assets_tests/training/test_gpu.py"]
+# On the 8B, twice these micro-batches would not fit in 80 GB.
+PEERS = {
+    "1B": [
+        {"micro_batch": 16},
+        {"micro_batch": 16, "flat": True},
+        {"micro_batch": 32, "compile": True},
+        {"micro_batch": 32, "compile": True, "flat": True, "flex": True},
+    ],
+    "8B": [
+        {"micro_batch": 8},
+        {"micro_batch": 16, "flat": True},
+        {"micro_batch": 16, "compile": True},
+        {"micro_batch": 16, "compile": True, "flat": True, "flex": True},
+    ],
+}
+TESTS = [
+    f"lm_assets_tests/{name}.py"
+    for name in ("models/test_packed_forward", "training/test_gpu", "training/test_gpu_recipes")
+]
 BATCH = 64
 
 
@@ -30,7 +48,7 @@ def rows(count: int) -> list[Work]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help="some of tests, 1B and 8B; default: all")
-    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     for part in options.parts or ["tests", *MODELS]:
@@ -40,8 +58,7 @@ def main() -> None:
             continue
         work = {"model": MODELS[part], "rows": rows(BATCH * options.steps), "batch": BATCH}
         work |= {"lora": True, "precision": "bf16", "rate": 1e-4}
-        peers = [{"trainer": "trainer", "micro_batch": size} for size in (8, 16, 32)]
-        peers += [{"trainer": "trainer", "micro_batch": 16, "flat": True}]
+        peers = [{"trainer": "trainer"} | entry for entry in PEERS[part]]
         contest(f"LoRA on the {part} Llama", work, MODELS[part], peers, options.repeats, allocator=False)
 
 

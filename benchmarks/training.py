@@ -30,6 +30,7 @@ def main() -> None:
         else:
             title, source, batch, rate = "Full training on WikiText-2", "wikitext2/valid.txt", 4, 5e-5
             peers = [{"trainer": "trainer", "micro_batch": size} for size in (1, 2, 4)]
+        peers += [{"trainer": "trainer", "micro_batch": size, "compile": True} for size in (1, 4)]
         with project({"sources": [str(options.data.resolve() / source)], "max_length": 512}) as made:
             rows = made.rows(batch * options.steps) if lora else made.blocks(batch * options.steps, 512)
         work = {"model": MODEL, "rows": rows, "batch": batch, "rate": rate, "lora": lora}

@@ -60,7 +60,8 @@ def packed_attention(
         and kernel_fits
         and (_has_flash() or not (softcap or dropout))
     ):
-        flat = [part[0].transpose(0, 1).to(dtype) for part in (query, key, value)]
+        # The gradient of `squeeze` is a view, where that of an index is a copy.
+        flat = [part.squeeze(0).transpose(0, 1).to(dtype) for part in (query, key, value)]
         return _repeatable(_variable_length(flat, boundaries, options))[None], None
 
     parts = [part.transpose(1, 2).to(dtype).split(boundaries.lengths, 1) for part in (query, key, value)]
@@ -102,7 +103,7 @@ def _repeatable(output: torch.Tensor) -> torch.Tensor:
 def _written_out(parts: list[torch.Tensor], options: Options) -> torch.Tensor:
     _, heads, length, width = parts[0].shape
     size = length + -length % SHAPE_STEP  # No token attends to the filler, which comes after it.
-    query, key, value = (pad(part[0], (0, 0, 0, size - length)) for part in parts)
+    query, key, value = (pad(part.squeeze(0), (0, 0, 0, size - length)) for part in parts)
     scores = (query * options.scale).reshape(len(key), -1, width) @ key.transpose(1, 2)
     if options.softcap:
         scores = torch.tanh(scores / options.softcap) * options.softcap

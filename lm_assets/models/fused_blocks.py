@@ -91,7 +91,7 @@ class _Rotate(torch.autograd.Function):
 def _attention(module: Any, inputs: Projections, window: int | None, **arguments: Any) -> Any:
     if "boundaries" not in arguments:  # It is generating.
         return type(module).forward(module, **arguments)
-    x = arguments["hidden_states"][0]
+    x = arguments["hidden_states"].squeeze(0)
     query, key, value = (part.view(len(x), -1, module.head_dim) for part in inputs(x))
     if hasattr(module, "q_norm"):
         query, key = module.q_norm(query), module.k_norm(key)

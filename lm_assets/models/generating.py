@@ -4,6 +4,7 @@ from itertools import takewhile
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import GenerationConfig
 
 from lm_assets.data.chat import ChatTemplate
@@ -30,6 +31,8 @@ def generation_config(model: Any, tokenizer: Any, conversations: bool) -> Any:
     return config
 
 
+# Not cuDNN's attention, which would build a kernel for each new length, and so for each token.
+@sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 @torch.no_grad()
 def greedy_batch(
     model: Any, prompts: list[list[int]], room: int, stops: list[int], streamer: Any = None

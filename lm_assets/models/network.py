@@ -34,6 +34,7 @@ class Network:
         self.micro_batch_tokens = micro_batch_tokens or (
             CPU_MICRO_BATCH if self.device.type == "cpu" else 8192
         )
+        torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a kernel for each new length.
         self.decoder = model.get_decoder()
         self.sharded = any(map(is_sharded, model.parameters()))
         self._own_attention = model.config._attn_implementation
