@@ -18,6 +18,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--precision", choices=["auto", "fp32", "bf16"], default="auto")
+    parser.add_argument("--compiled", action="store_true", help="only the peers that use torch.compile")
     options = parser.parse_args()
     config = json.loads(Path(hf_hub_download(MODEL, "config.json")).read_text())
     for part in options.parts or ["lora", "full"]:
@@ -30,7 +31,8 @@ def main() -> None:
         else:
             title, source, batch, rate = "Full training on WikiText-2", "wikitext2/valid.txt", 4, 5e-5
             peers = [{"trainer": "trainer", "micro_batch": size} for size in (1, 2, 4)]
-        peers += [{"trainer": "trainer", "micro_batch": size, "compile": True} for size in (1, 4)]
+        compiled = [{"trainer": "trainer", "micro_batch": size, "compile": True} for size in (1, 4)]
+        peers = compiled if options.compiled else peers + compiled
         with project({"sources": [str(options.data.resolve() / source)], "max_length": 512}) as made:
             rows = made.rows(batch * options.steps) if lora else made.blocks(batch * options.steps, 512)
         work = {"model": MODEL, "rows": rows, "batch": batch, "rate": rate, "lora": lora}
