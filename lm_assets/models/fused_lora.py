@@ -61,7 +61,8 @@ class Projections:
             narrow = x @ down.T
             kept = [narrow, down, *ups]
             for at, part, up in zip(self.adapted, narrow.split(self.widths, 1), ups, strict=True):
-                outputs[at] = _added(part, up, x, self.bases[at])
+                # The large product comes last, since it has time to spare for reading what it adds to.
+                outputs[at] = linear(part, up, self.bases[at].bias).addmm_(x, self.bases[at].weight.T)
         return [
             outputs[at] if at in outputs else linear(x, base.weight, base.bias)
             for at, base in enumerate(self.bases)
@@ -92,15 +93,6 @@ class Projections:
             at_up = (kept[0][:, start : start + width].T @ gradients[at])[:rank].T
             ups.append(at_up.to(torch.float32, copy=True, memory_format=torch.contiguous_format).mul_(scale))
         return downs + ups
-
-
-def _added(narrow: torch.Tensor, up: torch.Tensor, x: torch.Tensor, base: Any) -> torch.Tensor:
-    """The large product comes last, since it has time to spare for reading what it adds to."""
-    if not x.is_cuda:
-        return linear(narrow, up, base.bias).addmm_(x, base.weight.T)
-    # Given a beta of 1, cuBLAS rounds the product to bf16 before it adds, and a young adapter's term is lost.
-    bias = None if base.bias is None else base.bias / 2
-    return linear(narrow, up / 2, bias).addmm_(x, base.weight.T, beta=2)
 
 
 def _aligned(factor: torch.Tensor, dimension: int) -> torch.Tensor:

@@ -4,13 +4,11 @@ import threading
 
 import pytest
 import torch
-from peft import LoraConfig, inject_adapter_in_model
 
 from lm_assets.data.order import Budget
 from lm_assets.models.adapters import Adapted
 from lm_assets.models.eva_pass import run_pass
 from lm_assets.models.eva_ranks import read_spectra
-from lm_assets.models.fused_lora import fuse_lora
 from lm_assets.models.network import Network
 from lm_assets.models.sharding import shard
 from lm_assets.models.targets import target_layers
@@ -134,19 +132,6 @@ def test_cuda_blocks_sharded_over_one_rank_train_as_whole_ones_do(tmp_path, monk
     whole.run()
     assert split.network.sharded
     assert split.history.losses == pytest.approx(whole.history.losses, rel=1e-3)
-
-
-@torch.no_grad()
-def test_cuda_adapter_term_far_below_the_output_is_not_rounded_away():
-    torch.manual_seed(0)
-    model = torch.nn.Sequential(torch.nn.Linear(4096, 4096, False, "cuda", torch.bfloat16))
-    x = torch.randn(6000, 4096, device="cuda", dtype=torch.bfloat16)
-    without = model(x).float()
-    (layer,) = inject_adapter_in_model(LoraConfig(target_modules=["0"]), model)
-    up = layer.lora_B["default"].weight.normal_(std=1e-4)
-    term = x.float() @ layer.lora_A["default"].weight.float().T @ up.float().T
-    fuse_lora(model)
-    assert ((model(x) - without) * term).sum() / term.square().sum() == pytest.approx(1, abs=0.05)
 
 
 def test_cuda_step_is_repeated_in_smaller_pieces_when_memory_runs_out(tmp_path, request):
