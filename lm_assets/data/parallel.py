@@ -1,10 +1,9 @@
 """Spreads a stream of work over the cores, keeping its order and little of it in memory."""
 
-import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import loky
 
@@ -22,18 +21,6 @@ def cores() -> int:
 def processes() -> Executor:
     one_thread = {"RAYON_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1"}
     return loky.get_reusable_executor(cores(), env=one_thread)
-
-
-def without_torch(work: Callable[..., Outcome], *arguments: Any) -> Outcome:
-    """In a process of its own. transformers loads torch wherever it finds it, which takes seconds."""
-    with loky.ProcessPoolExecutor(
-        1, initializer=_hide_torch, env={"TRANSFORMERS_VERBOSITY": "error"}
-    ) as pool:
-        return pool.submit(work, *arguments).result()
-
-
-def _hide_torch() -> None:
-    sys.modules["torch"] = None  # type: ignore[assignment]
 
 
 def ordered_map(work: Callable[[Task], Outcome], tasks: Iterable[Task], spread: bool) -> Iterator[Outcome]:

@@ -1,11 +1,10 @@
 """A recipe's tokenizer: where it comes from, what the recipe does to it, and what identifies it."""
 
-import sys
+import pickle
 import threading
 from dataclasses import dataclass, field
 from typing import Any
 
-from lm_assets.data.parallel import without_torch
 from lm_assets.data.tokenizer import TokenizerSetup, load_tokenizer
 from lm_assets.recipe.schema import Data
 from lm_assets.stages.model_files import ModelFiles
@@ -34,14 +33,9 @@ class Tokenizing:
         return load_tokenizer(self.files.folder(), self.setup)
 
     def packer(self, data: Data) -> bytes:
-        from lm_assets.data.packing import pickled_packer
-
         with _LOADING:
             if not self._packer:
-                request = (self.files.folder(), self.setup, data)
-                # A model's own code may need torch, and once torch is loaded there is nothing to save.
-                if self.setup.trust_remote_code or "torch" in sys.modules:
-                    self._packer = pickled_packer(*request)
-                else:
-                    self._packer = without_torch(pickled_packer, *request)
+                from lm_assets.data.packing import Packer
+
+                self._packer = pickle.dumps(Packer.of(self.load(), data))
         return self._packer
