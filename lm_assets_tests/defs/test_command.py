@@ -4,9 +4,28 @@ import json
 import shutil
 import subprocess
 
+import numpy as np
 import pytest
+import torch
+from peft import PeftModel
 
+from lm_assets.data.index import Segment
+from lm_assets.models.batches import count_targets
+from lm_assets.models.fused_blocks import fuse
+from lm_assets.models.loading import load_model
+from lm_assets.models.network import Network
+from lm_assets.training.loss import summed_loss
 from lm_assets_tests.project import BIN, ORDERS, reload_plainly
+
+
+@torch.no_grad()
+def own_loss(base, folder, examples, precision):
+    model = load_model(base, torch.bfloat16 if precision == "bf16" else torch.float32, torch.device("cpu"))
+    network = Network(model, precision, 512, None)
+    fuse(PeftModel.from_pretrained(model, folder))
+    segments = [Segment(np.array(row["input_ids"]), np.array(row["loss_mask"], bool)) for row in examples]
+    total = sum(summed_loss(network, batch) for batch in network.micro_batches(segments))
+    return float(total) / count_targets(segments)
 
 
 def test_built_in_default_learns_with_a_real_model(project, tmp_path):
@@ -23,7 +42,10 @@ def test_built_in_default_learns_with_a_real_model(project, tmp_path):
     scores = reload_plainly(
         tmp_path, {"it": {"folder": folder, "base": base, "quantized": False, "examples": held_out}}
     )
-    assert scores["it"]["loss"] == pytest.approx(metrics["val_loss"], abs=1e-3)
+    # Over so few targets, bf16's rounding moves even peft's loss by 1%. So like is compared with like.
+    own = {kind: own_loss(base, folder, held_out, kind) for kind in {"fp32", metrics["precision"]}}
+    assert own["fp32"] == pytest.approx(scores["it"]["loss"], abs=1e-5)
+    assert own[metrics["precision"]] == pytest.approx(metrics["val_loss"], abs=1e-3)
 
     shutil.rmtree(project.path / ".dagster")
     assert "nothing was trained" in project.materialize("lora_adapter", "-m", "lm_assets.definitions").stdout
