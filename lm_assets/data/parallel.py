@@ -1,14 +1,21 @@
 """Spreads a stream of work over the cores, keeping its order and little of it in memory."""
 
+import os
+import signal
+import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import TypeVar
 
 import loky
 
 # Below this many bytes, starting the processes takes longer than the work.
 WORTH_PROCESSES = 8_000_000
+_ONE_THREAD = {"RAYON_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1"}
+# loky keeps a pool for each thread that asks for one, so one thread asks for all.
+_ASKER = ThreadPoolExecutor(1)
 
 Task = TypeVar("Task")
 Outcome = TypeVar("Outcome")
@@ -19,8 +26,21 @@ def cores() -> int:
 
 
 def processes() -> Executor:
-    one_thread = {"RAYON_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1"}
-    return loky.get_reusable_executor(cores(), env=one_thread)
+    """One for each core, shared by every thread."""
+    options = {"env": _ONE_THREAD, "initializer": _follow, "initargs": (os.getpid(),)}
+    return _ASKER.submit(loky.get_reusable_executor, cores(), **options).result()
+
+
+def _follow(parent: int) -> None:
+    """The parent decides what Ctrl-C ends, and this process ends with it."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def ordered_map(work: Callable[[Task], Outcome], tasks: Iterable[Task], spread: bool) -> Iterator[Outcome]:

@@ -1,7 +1,7 @@
 """Builds what the store lacks, and reuses the rest."""
 
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import BrokenExecutor, ThreadPoolExecutor
 from functools import partial
 from itertools import groupby
 from operator import attrgetter
@@ -125,6 +125,11 @@ class Builder:
         except OSError as error:
             raise UserError(
                 f"{node.label} could not be stored ({error}). Nothing built before is lost."
+            ) from None
+        except BrokenExecutor:
+            raise UserError(
+                "A process that reads the data was killed, most likely for want of memory. Nothing built is "
+                "lost; run again, with fewer processes if need be, as in `LOKY_MAX_CPU_COUNT=2`."
             ) from None
         metrics, seconds = result.metrics, result.metrics["seconds"]
         node.after(result)
