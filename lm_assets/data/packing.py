@@ -17,7 +17,7 @@ from lm_assets.data.limits import BadRow
 from lm_assets.data.marking import marked
 from lm_assets.data.parallel import ordered_map
 from lm_assets.data.rejections import Rejections, rejection
-from lm_assets.data.tokenizer import starts_with_bos
+from lm_assets.data.tokenizer import TokenizerSetup, load_tokenizer, starts_with_bos
 from lm_assets.errors import UserError
 from lm_assets.progress import Progress
 from lm_assets.recipe.schema import Data
@@ -45,6 +45,10 @@ class Packer:
         opening = [tokenizer.bos_token_id] if starts_with_bos(tokenizer, data.bos) else []
         description = tokenizer.backend_tokenizer.to_str()
         return cls(description, ChatTemplate.of(tokenizer), opening, [separator], data.train_on)
+
+
+def pickled_packer(folder: Path, setup: TokenizerSetup, data: Data) -> bytes:
+    return pickle.dumps(Packer.of(load_tokenizer(folder, setup), data))
 
 
 def write_shard(

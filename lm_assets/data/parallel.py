@@ -2,12 +2,13 @@
 
 import os
 import signal
+import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import loky
 
@@ -29,6 +30,21 @@ def processes() -> Executor:
     """One for each core, shared by every thread."""
     options = {"env": _ONE_THREAD, "initializer": _follow, "initargs": (os.getpid(),)}
     return _ASKER.submit(loky.get_reusable_executor, cores(), **options).result()
+
+
+def without_torch(work: Callable[..., Outcome], *arguments: Any) -> Outcome:
+    """In a process of its own. transformers loads torch wherever it finds it, which takes seconds."""
+    quiet = {"TRANSFORMERS_VERBOSITY": "error"}
+    pool = loky.ProcessPoolExecutor(1, initializer=_hide_torch, initargs=(os.getpid(),), env=quiet)
+    try:
+        return pool.submit(work, *arguments).result()
+    finally:
+        pool.shutdown(wait=False)
+
+
+def _hide_torch(parent: int) -> None:
+    _follow(parent)
+    sys.modules["torch"] = None  # type: ignore[assignment]
 
 
 def _follow(parent: int) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from peft import PeftModel
+from transformers import AutoTokenizer
 
 from lm_assets.data.index import Segment
 from lm_assets.models.batches import count_targets
@@ -81,3 +82,19 @@ def test_dg_launches_assets_in_a_new_project(project, tmp_path, monkeypatch):
     project.recipe().run("lm-assets", "init")
     project.run("dg", "launch", "--assets", "training_set")
     assert project.manifest("training_set")["metrics"]["train_rows"] == len(ORDERS) - 16
+
+
+def test_text_is_tokenized_without_torch_to_the_ids_that_transformers_gives(project, monkeypatch):
+    texts = [row["prompt"] for row in ORDERS[:5]]
+    project.write("data/a.jsonl", [{"text": text} for text in texts])
+    project.recipe(model={"name": "HuggingFaceTB/SmolLM2-135M"})
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    imported = {
+        line.rpartition("|")[2].strip() for line in project.materialize("training_set").stderr.splitlines()
+    }
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M")
+    assert "fastokens" in imported
+    assert "torch._C" not in imported
+    assert [token for example in project.examples() for token in example["input_ids"]] == [
+        token for text in texts for token in (*tokenizer.encode(text), tokenizer.eos_token_id)
+    ]
