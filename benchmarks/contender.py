@@ -45,16 +45,15 @@ def padded(batch: list[Work]) -> Work:
 
 
 def ours(work: Work, rows: list[Work], scratch: Path) -> tuple[float, list[float]]:
-    from lm_assets.data.index import Segment
-    from lm_assets.data.order import Budget
-    from lm_assets.models.adapters import Adapted
+    from lm_assets.data.dataset.index import Segment
+    from lm_assets.data.dataset.order import Budget
+    from lm_assets.models.adapters.adapted import Adapted
     from lm_assets.models.network import Network
     from lm_assets.models.targets import target_layers
     from lm_assets.recipe.schema import Adapter, Tracking, Train
     from lm_assets.training.checkpoints import Checkpoints
-    from lm_assets.training.history import History
     from lm_assets.training.loop import Loop
-    from lm_assets.training.ranks import Ranks
+    from lm_assets.training.run_state import RunState
     from lm_assets.training.step import fitting_budget
     from lm_assets.training.trackers import Trackers
 
@@ -72,12 +71,12 @@ def ours(work: Work, rows: list[Work], scratch: Path) -> tuple[float, list[float
     if DEVICE.type == "cuda" and not work.get("tokens"):
         network.micro_batch_tokens = fitting_budget(network)
     examples: Any = [[Segment(np.array(row["input_ids"]), np.array(row["labels"]) >= 0)] for row in rows]
-    budget, history, none = Budget(train, len(rows), 1, 1), History(network.micro_batch_tokens), []
+    budget, state, none = Budget(train, len(rows), 1, 1), RunState(network.micro_batch_tokens), []
     budget.examples = lambda step: list(range(len(rows)))[(step - 1) * size : step * size]
     trackers = Trackers(Tracking(), scratch, "", {}, print)
-    parts = (None, history, Checkpoints(scratch), trackers, Ranks(DEVICE), print)
+    parts = (None, state, Checkpoints(scratch), trackers, print)
     Loop(network, train, budget, examples, none, *parts).run()
-    return history.timed_tokens / history.timed_seconds, history.losses
+    return state.timed_tokens / state.timed_seconds, state.losses
 
 
 def peer(work: Work, rows: list[Work], scratch: Path) -> tuple[float, list[float]]:

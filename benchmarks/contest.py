@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from lm_assets.models.costs import Shape, operations_per_token
-from lm_assets.training.environment import ALLOCATOR, FULL_TRAINING
+from lm_assets.worker.environment import ALLOCATOR, FULL_TRAINING
 
 Work = dict[str, Any]
 

@@ -18,7 +18,7 @@ from scratch import MODEL, project
 from transformers import AutoModelForCausalLM
 
 from lm_assets.models.precision import resolve_precision
-from lm_assets.training.environment import ALLOCATOR
+from lm_assets.worker.environment import ALLOCATOR
 
 Rows = list[dict[str, list[int]]]
 RANK = 16
@@ -33,11 +33,11 @@ def load() -> Any:
 
 def ours(rows: Rows, saved: Path) -> float:
     """The pass, and the adapter that is made from it."""
-    from lm_assets.data.index import Segment
-    from lm_assets.models import eva_components
-    from lm_assets.models.adapters import Adapted
-    from lm_assets.models.eva_pass import run_pass
-    from lm_assets.models.eva_ranks import components_to_store
+    from lm_assets.data.dataset.index import Segment
+    from lm_assets.models.adapters.adapted import Adapted
+    from lm_assets.models.eva import components
+    from lm_assets.models.eva.allocation import components_to_store
+    from lm_assets.models.eva.svd_pass import run_pass
     from lm_assets.models.network import Network
     from lm_assets.models.targets import target_layers
     from lm_assets.recipe.schema import Adapter
@@ -45,8 +45,8 @@ def ours(rows: Rows, saved: Path) -> float:
     examples: Any = [[Segment(np.array(row["input_ids"]), np.array(row["labels"]) >= 0)] for row in rows]
     model, adapter, started = load(), Adapter(rank=RANK), time.perf_counter()
     layers, network = target_layers(model, adapter), Network(model, PRECISION, 512, None)
-    run_pass(network, layers, examples, adapter.eva, components_to_store(adapter), saved.parent, print, print)
-    Adapted(model, adapter, layers, eva_components.from_pass(saved.parent, adapter), [], 0)
+    run_pass(network, layers, examples, adapter.eva, components_to_store(adapter), saved.parent, print)
+    Adapted(model, adapter, layers, components.from_pass(saved.parent, adapter), [], 0)
     return _ended(model, started, saved)
 
 

@@ -6,8 +6,9 @@ A fault that the user can mend is raised as `lm_assets.errors.UserError`.
 from pathlib import Path
 from typing import Any
 
-from lm_assets.stages.builder import Builder
-from lm_assets.stages.graph import Graph
+from lm_assets.assets.kinds import open_graph
+from lm_assets.engine.builder import Builder
+from lm_assets.store.outputs import current_output
 from lm_assets.store.result import Result
 from lm_assets.store.shared import open_store
 
@@ -16,7 +17,7 @@ __all__ = ["Result", "build", "definitions", "load", "load_model"]
 
 def build(asset: str | None = None, recipe: str = "default", project: str | Path = ".") -> Result:
     """Builds what is missing or outdated upstream, then the asset. The default is the trained one."""
-    graph = Graph(open_store(Path(project).resolve()), recipe)
+    graph = open_graph(open_store(Path(project).resolve()), recipe)
     node, builder = graph.node(asset or graph.recipe.result_asset), Builder(graph.store, print)
     builder.ensure([node])
     return builder.results[node]
@@ -24,12 +25,12 @@ def build(asset: str | None = None, recipe: str = "default", project: str | Path
 
 def load(asset: str, recipe: str = "default", project: str | Path = ".") -> Result:
     """The current output, with its `path`, `fingerprint`, `metrics` and `manifest`. Nothing is built."""
-    return open_store(Path(project).resolve()).output(recipe, asset)
+    return current_output(open_store(Path(project).resolve()), recipe, asset)
 
 
 def load_model(recipe: str = "default", project: str | Path = ".") -> tuple[Any, Any]:
     """The recipe's current trained model and its tokenizer. An adapter comes as a PeftModel."""
-    from lm_assets.stages.loaded import load_output
+    from lm_assets.assets.current_model import load_output
 
     return load_output(open_store(Path(project).resolve()), recipe)
 

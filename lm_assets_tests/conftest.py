@@ -1,5 +1,4 @@
 import os
-from unittest.mock import patch
 
 os.environ.update(
     CUDA_VISIBLE_DEVICES="",  # These tests hold the CPU to exact figures. `make gpu` runs the GPU's.
@@ -16,11 +15,12 @@ os.environ.pop("DAGSTER_HOME", None)
 import pytest
 from hypothesis import settings
 
-from lm_assets.stages import launch
+from lm_assets.backends.local import LocalBackend
+from lm_assets.models.loading import offline
 from lm_assets_tests import tiny
 from lm_assets_tests.project import Project, run_here
 
-with patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
+with offline():
     import bitsandbytes  # noqa: F401  On some CPUs, it looks online as it loads.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -39,7 +39,7 @@ def project(tmp_path, llama):
 
 @pytest.fixture
 def in_process(monkeypatch):
-    monkeypatch.setattr(launch, "run_job", run_here)
+    monkeypatch.setattr(LocalBackend, "run", run_here)
 
 
 def pytest_collection_modifyitems(items):

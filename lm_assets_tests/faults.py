@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from lm_assets.stages.node import with_upstream
+from lm_assets.engine.node import with_upstream
 from lm_assets.store.hashing import hash_file
 from lm_assets_tests import tiny
 from lm_assets_tests.defs.ui import eventually
@@ -38,7 +38,9 @@ class Faults:
     def __init__(self, folder, model, seed):
         self.folder, self.model, self.chance = folder, model, random.Random(seed)
         self.whole = Project(folder / "whole", model).recipe(**RECIPE)
-        nodes = with_upstream([self.whole.graph().node("lora_adapter")])
+        scout = Project(folder / "scout", model).recipe(**RECIPE)
+        scout.build(asset="training_set")  # What follows it is named by what it holds.
+        nodes = with_upstream([scout.graph().node("lora_adapter")])
         self.fingerprints = {node.asset: node.fingerprint for node in nodes}
         self.lengths, command, last = Counter(), self.start(self.whole), time.monotonic()
         while command.poll() is None:

@@ -3,28 +3,27 @@
 import io
 import json
 import os
+import pickle
 import re
 import shutil
 import subprocess
 import sys
 from contextlib import chdir, redirect_stderr, redirect_stdout
-from dataclasses import asdict
 from pathlib import Path
 
 import pytest
 import torch
 
+from lm_assets.assets.kinds import open_graph
 from lm_assets.cli.init import SCAFFOLD
 from lm_assets.cli.main import main
-from lm_assets.data.sources import SAMPLES
-from lm_assets.stages.builder import Builder
-from lm_assets.stages.graph import Graph
-from lm_assets.stages.inspection import Inspection
-from lm_assets.stages.plan import plan
+from lm_assets.data.readers.sources import SAMPLES
+from lm_assets.engine.builder import Builder
+from lm_assets.models.process_group import ProcessGroup
+from lm_assets.reports.inspection import Inspection
+from lm_assets.reports.plan import plan
 from lm_assets.store.shared import open_store
-from lm_assets.training.job import Job
-from lm_assets.training.ranks import Ranks
-from lm_assets.training.tasks import TASKS
+from lm_assets.worker.tasks.dispatch import run_task
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
@@ -83,7 +82,7 @@ class Project:
         return self
 
     def graph(self, name="default"):
-        return Graph(open_store(self.path), name)
+        return open_graph(open_store(self.path), name)
 
     def build(self, name="default", asset=None):
         graph = self.graph(name)
@@ -169,9 +168,8 @@ def reload_plainly(scratch, requests):
     return json.loads(exchange.read_text())
 
 
-def run_here(job, log, processes=1):
+def run_here(backend, job, log, processes=1):
     """Stands in for a worker, which takes seconds to start."""
     assert processes == 1
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    job = Job.from_json(json.loads(json.dumps(asdict(job))))
-    return json.loads(json.dumps(TASKS[job.task](job, Ranks(device), log)))
+    return json.loads(json.dumps(run_task(pickle.loads(pickle.dumps(job)), ProcessGroup(device), log)))

@@ -11,6 +11,7 @@ from ruamel.yaml import YAML
 from s3fs import S3FileSystem
 
 from lm_assets.errors import UserError
+from lm_assets.store.outputs import current_output
 from lm_assets.store.remote import Remote
 from lm_assets.store.shared import open_store
 from lm_assets_tests import services
@@ -25,8 +26,8 @@ FILES = {"a.jsonl": ORDERS[:60], "b c.jsonl": ORDERS[60:120]}
 TASK_THAT_LOGS = """
 from pathlib import Path
 from lm_assets.recipe.settings import Ray
-from lm_assets.stages.node import Node
-from lm_assets.stages.ray_tasks import build_on_ray
+from lm_assets.backends.backend import FileTask
+from lm_assets.backends.ray.files import build_on_ray
 from lm_assets.store.shared import open_store
 
 def build(work):
@@ -34,8 +35,8 @@ def build(work):
     work.log("all")
     return dict(rows=2)
 
-node = Node("default", "thing", 1, dict(), dict(), build, portable=lambda: build)
-print(build_on_ray(Ray(address={address!r}), open_store(Path.cwd()), node, print).metrics["rows"])
+task = FileTask("thing", dict(asset="thing", fingerprint="f"), build, [], 0, True, False)
+print(build_on_ray(Ray(address={address!r}), open_store(Path.cwd()), task, print).metrics["rows"])
 """
 
 
@@ -94,7 +95,7 @@ def test_main_job_on_two_ray_nodes_matches_a_local_run_through_a_kill_and_a_rest
 
             eventually(lambda: saved(5), 400, pause=0.1)
             workers = [
-                [p for p in node.children(recursive=True) if "lm_assets.training.worker" in p.cmdline()]
+                [p for p in node.children(recursive=True) if "lm_assets.worker.main" in p.cmdline()]
                 for node in nodes
             ]
             assert list(map(len, workers)) == [1, 1]
@@ -116,7 +117,7 @@ def test_main_job_on_two_ray_nodes_matches_a_local_run_through_a_kill_and_a_rest
             cursor.execute("select count(*) from event_logs where event like '%step 40 of 40, loss%'")
             assert cursor.fetchone()[0] >= 1
 
-    result = open_store(project.path).output("default", "lora_adapter")
+    result = current_output(open_store(project.path), "default", "lora_adapter")
     assert "A worker was lost" in log.read_text()
     assert (result.fingerprint, result.metrics["processes"]) == (expected.fingerprint, 2)
     assert result.metrics["resumed_from_step"] >= 5
@@ -168,7 +169,7 @@ def test_two_machines_share_a_store_that_notices_damage_and_keeps_what_each_need
 
     with ThreadPoolExecutor(8) as threads:  # More than a listing's page.
         list(threads.map(lambda n: s3.files.pipe(f"models/many/{n}.txt", b"x"), range(1010)))
-    assert len(project.recipe(data={"sources": ["s3://models/many/*.txt"]}).graph().sources) == 1010
+    assert len(project.recipe(data={"sources": ["s3://models/many/*.txt"]}).graph().resolved.sources) == 1010
     with pytest.raises(UserError, match="matches no data file"):
         project.recipe(data={"sources": ["s3://models/data/*.csv"]}).build()
 

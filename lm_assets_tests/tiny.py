@@ -6,7 +6,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from lm_assets.data.sources import SAMPLES
+from lm_assets.data.readers.sources import SAMPLES
 
 VOCABULARY = 512
 _LLAMA = {

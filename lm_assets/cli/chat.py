@@ -12,13 +12,13 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 from transformers import TextStreamer
 
-from lm_assets.data.chat import ChatTemplate
+from lm_assets.assets.current_model import load_output
 from lm_assets.data.limits import BadRow
+from lm_assets.data.tokenizing.chat_template import ChatTemplate
 from lm_assets.errors import UserError
+from lm_assets.inference.generating import greedy_batch, stop_tokens
 from lm_assets.models.context import context_length
-from lm_assets.models.generating import greedy_batch, stop_tokens
 from lm_assets.progress import printable
-from lm_assets.stages.loaded import load_output
 from lm_assets.store.shared import open_store
 
 

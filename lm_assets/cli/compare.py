@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from lm_assets.errors import UserError
-from lm_assets.stages.comparison import Compared, compare
+from lm_assets.reports.comparison import Compared, compare
 from lm_assets.store.shared import open_store
 from lm_assets.text_tables import aligned
 

@@ -1,41 +1,47 @@
 """`lm-assets gc`."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
+from lm_assets.assets.kinds import trained_assets
 from lm_assets.errors import UserError
 from lm_assets.progress import printable
-from lm_assets.recipe.loader import recipe_names
-from lm_assets.stages.graph import Graph
-from lm_assets.stages.node import with_upstream
+from lm_assets.reports.wanted import wanted_fingerprints
 from lm_assets.store.garbage import collect
+from lm_assets.store.runs import UnfinishedRun, unfinished_runs
 from lm_assets.store.shared import open_store
-from lm_assets.store.store import Store
+
+_SHORTEST_PREFIX = 6
 
 
-def run(delete: bool) -> None:
-    store = open_store(Path.cwd())
-    garbage = collect(store, set(_wanted(store)), delete)
-    for entry in garbage:
-        print(printable(f"{entry.bytes / 1e6:>10,.1f} MB  {entry.place}"))
-    amount = f"{len(garbage):,} folders, {sum(entry.bytes for entry in garbage) / 1e6:,.1f} MB"
-    if not garbage:
+def run(delete: bool, abandon: list[str], abandon_after: int | None) -> None:
+    store, models = open_store(Path.cwd()), trained_assets()
+    starts = tuple(start.lower() for start in abandon)
+    unfinished = [run.fingerprint for run in unfinished_runs(store, models)] if starts else []
+    for start in starts:
+        if len(start) < _SHORTEST_PREFIX or sum(own.startswith(start) for own in unfinished) != 1:
+            raise UserError(
+                f"--abandon: `{start}` does not name one unfinished run; give at least {_SHORTEST_PREFIX} "
+                "digits of a fingerprint that `lm-assets gc` lists."
+            )
+
+    def abandoned(run: UnfinishedRun) -> bool:
+        return run.fingerprint.startswith(starts) or (abandon_after is not None and run.days >= abandon_after)
+
+    found = collect(store, set(wanted_fingerprints(store)), models, abandoned, delete)
+    for kept in found.unfinished:
+        owner = f" of `{kept.record['recipe']}`" if kept.record else ""
+        print(
+            f"Kept the unfinished run {kept.fingerprint[:12]}{owner}, at step {kept.step:,}, "
+            f"saved {kept.days:,.0f} days ago. `--abandon {kept.fingerprint[:12]}` lets it go."
+        )
+    for place, names in found.edited.items():
+        print(printable(f"Kept {place}, for what was changed in it: {', '.join(names[:10])}."))
+    for place, size in found.garbage.items():
+        print(printable(f"{size / 1e6:>10,.1f} MB  {place}"))
+    amount = f"{len(found.garbage):,} folders, {sum(found.garbage.values()) / 1e6:,.1f} MB"
+    if not found.garbage:
         print("There is nothing to remove.")
     elif delete:
         print(f"Removed {amount}.")
     else:
-        print(f"Nothing was removed. `lm-assets gc --delete` removes these {amount}.")
-
-
-def _wanted(store: Store) -> Iterator[str]:
-    """What each recipe would use if it were built now, such as the checkpoints of a run that was stopped."""
-    for name in recipe_names(store.project):
-        if not (builds := store.last_builds(name)):
-            continue
-        try:
-            graph = Graph(store, name)
-            last = graph.node("evaluation" if "evaluation" in graph.layout else graph.recipe.result_asset)
-            yield from (node.fingerprint for node in with_upstream([last]))
-        except UserError:  # Its data may only be out of reach, so keep all that may be its own.
-            yield from (record["fingerprint"] for asset in builds.values() for record in asset.values())
-            yield from (path.name for path in store.root.glob("runs/*"))
+        print(f"Nothing was removed. With `--delete`, `lm-assets gc` removes these {amount}.")

@@ -10,19 +10,19 @@ from pathlib import Path
 
 import numpy as np
 
-from lm_assets.data.index import REMOVALS
-from lm_assets.data.marking import marked
+from lm_assets.assets.kinds import open_graph
+from lm_assets.assets.training_set import tokens_per_source
+from lm_assets.data.dataset.index import REMOVALS
+from lm_assets.data.tokenizing.marking import marked
 from lm_assets.progress import printable
-from lm_assets.stages.graph import Graph
-from lm_assets.stages.inspection import Inspection
-from lm_assets.stages.training_set import tokens_per_source
+from lm_assets.reports.inspection import Inspection
 from lm_assets.store.shared import open_store
 
 _TOKENS_SHOWN = 600
 
 
 def run(recipe: str, json: bool, removed: bool, limit: int | None) -> None:
-    graph = Graph(open_store(Path.cwd()), recipe)
+    graph = open_graph(open_store(Path.cwd()), recipe)
     inspection = Inspection(graph, lambda line: print(printable(line), file=sys.stderr))
     if json:
         for entry in islice(inspection.removed() if removed else inspection.examples(), limit):
@@ -47,7 +47,7 @@ def _show_removed(inspection: Inspection, limit: int) -> None:
 def _show_examples(inspection: Inspection, limit: int) -> None:
     colour = (sys.stdout.isatty() or os.environ.get("FORCE_COLOR")) and not os.environ.get("NO_COLOR")
     start, end = ("\x1b[1;32m", "\x1b[0m") if colour else ("⟦", "⟧")
-    decode = partial(inspection.graph.tokenizing.load().decode, skip_special_tokens=False)
+    decode = partial(inspection.graph.resolved.tokenizer.load().decode, skip_special_tokens=False)
     for example in islice(inspection.examples(), limit):
         ids, mask = (np.array(example[key][:_TOKENS_SHOWN]) for key in ("input_ids", "loss_mask"))
         size = len(example["input_ids"])

@@ -38,12 +38,13 @@ def parser() -> argparse.ArgumentParser:
     )
     trace = command("trace", "Go from a model back to its files and rows, or from a file to its models.")
     command("verify", "Read the whole store back, and name what is damaged. The next build replaces it.")
-    gc = command("gc", "List what no current output or running job needs. With --delete, remove it.")
+    gc = command("gc", "List what no output or unfinished run needs. With --delete, remove it.")
     for reader in (plan, inspect, chat):
         reader.add_argument(
             "recipe", nargs="?", default="default", type=_recipe_name, help="default: default"
         )
     plan.add_argument("--json", action="store_true", help="print JSON")
+    plan.add_argument("--asset", metavar="NAME", help="plan this asset; default: the trained one")
     plan.add_argument("--estimate", action="store_true", help="show only the tokens, steps, memory and time")
     inspect.add_argument("--json", action="store_true", help="print every entry, as JSON lines")
     inspect.add_argument("--removed", action="store_true", help="show the rows left out, with reasons")
@@ -68,6 +69,12 @@ def parser() -> argparse.ArgumentParser:
     for lister in (compare, trace):
         lister.add_argument("--json", action="store_true", help="print a JSON list")
     gc.add_argument("--delete", action="store_true", help="remove what is listed")
+    gc.add_argument(
+        "--abandon", action="append", default=[], metavar="FINGERPRINT", help="let this unfinished run go"
+    )
+    gc.add_argument(
+        "--abandon-after", type=_count, metavar="DAYS", help="let unfinished runs go that are this old"
+    )
     return top
 
 

@@ -6,24 +6,24 @@ from json import dumps
 from pathlib import Path
 from typing import Any
 
+from lm_assets.assets.kinds import open_graph
 from lm_assets.progress import duration, printable
-from lm_assets.stages import estimate as estimating
-from lm_assets.stages.graph import Graph
-from lm_assets.stages.plan import plan
+from lm_assets.reports import estimate as estimating
+from lm_assets.reports.plan import plan
 from lm_assets.store.shared import open_store
 
 _FILES_LISTED = 20
 
 
-def run(recipe: str, json: bool, estimate: bool) -> None:
-    graph = Graph(open_store(Path.cwd()), recipe)
+def run(recipe: str, json: bool, estimate: bool, asset: str | None) -> None:
+    graph = open_graph(open_store(Path.cwd()), recipe)
     if json:
-        print(dumps(asdict(estimating.estimate(graph)) if estimate else plan(graph), indent=2))
+        print(dumps(asdict(estimating.estimate(graph)) if estimate else plan(graph, asset), indent=2))
         return
     if not estimate:
-        entries = plan(graph)
+        entries = plan(graph, asset)
         print(printable("\n".join(_actions(entries))))
-        if entries[-1]["action"] == "reuse":
+        if not any(e["asset"] == graph.recipe.result_asset and e["action"] == "build" for e in entries):
             return
         print()
     print("\n".join(_costs(estimating.estimate(graph))))

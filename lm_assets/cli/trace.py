@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lm_assets.progress import printable
-from lm_assets.stages.tracing import Tracer
+from lm_assets.reports.trace import Tracer
 from lm_assets.store.shared import open_store
 
 _RANGES_SHOWN = 8
@@ -34,6 +34,7 @@ def _shown(model: dict[str, Any]) -> str:
                 listed = [f"{a}-{b}" if a < b else str(a) for a, b in ranges[:_RANGES_SHOWN]]
                 more = ", ... (--json lists all)" if ranges[_RANGES_SHOWN:] else ""
                 lines.append(f"    {label} {count:,} rows: {', '.join(listed)}{more}")
+    lines += [f"  gave {asset} {fingerprint}" for asset, fingerprint in model["derived"].items()]
     if model["starts_from"]:
         lines.append("  starts from " + _shown(model["starts_from"]).replace("\n", "\n  "))
     return "\n".join(lines)

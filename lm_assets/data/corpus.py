@@ -4,21 +4,21 @@ import json
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from lm_assets.data.formats import apply_format, load_format
-from lm_assets.data.json_rows import JsonLine
 from lm_assets.data.limits import BadFile, BadRow
-from lm_assets.data.lines import Row
 from lm_assets.data.parallel import ordered_map
-from lm_assets.data.readers import read_rows
-from lm_assets.data.records import Record
+from lm_assets.data.readers.json_rows import JsonLine
+from lm_assets.data.readers.lines import Row
+from lm_assets.data.readers.rows import read_rows
+from lm_assets.data.readers.sources import SourceFile
+from lm_assets.data.records.formats import apply_format, load_format
+from lm_assets.data.records.record import Record
+from lm_assets.data.records.shapes import to_records
 from lm_assets.data.rejections import Rejections, rejection
-from lm_assets.data.shapes import to_records
-from lm_assets.data.sources import SourceFile
 from lm_assets.errors import UserError
 from lm_assets.progress import Log, Progress
 from lm_assets.recipe.schema import Source
@@ -34,9 +34,15 @@ _CHUNK_ROWS = 4_000
 Chunk = list[tuple[int, Row]]
 
 
+class CorpusMetrics(TypedDict):
+    rows_kept: int
+    rows_rejected: int
+    rows_empty: int
+
+
 def write_corpus(
     file: SourceFile, format_code: str | None, allow_bad_rows: float, folder: Path, log: Log, spread: bool
-) -> dict[str, Any]:
+) -> CorpusMetrics:
     if file.source.format:
         load_format(file.source.format, format_code)
     progress = Progress(log, f"Reading {file.name}", file.path.stat().st_size)

@@ -5,27 +5,26 @@ from typing import Any
 
 import dagster as dg
 
+from lm_assets.assets.kinds import KINDS
 from lm_assets.defs.catalogue import Catalogue, asset_key, identifier
 from lm_assets.defs.console import plain_failures
 from lm_assets.defs.gpu_pool import GPU_OP, watch_pool
 from lm_assets.defs.metadata import describe
-from lm_assets.defs.reporting import report
+from lm_assets.defs.reporting import refresh, report
+from lm_assets.engine.builder import Builder
+from lm_assets.engine.graph import Graph
+from lm_assets.engine.kind import AssetKind
+from lm_assets.engine.node import Node, with_upstream
 from lm_assets.errors import UserError
-from lm_assets.evaluation.scores import table
-from lm_assets.stages.builder import Builder
-from lm_assets.stages.gguf_model import missing_tools
-from lm_assets.stages.graph import Graph
-from lm_assets.stages.layout import EXPORTS, ON_GPU, PARTITIONED
-from lm_assets.stages.node import Node, with_upstream
-from lm_assets.stages.summary import summary
-from lm_assets.text_tables import aligned
 
 _AFTER = {"after": dg.In(dg.Nothing)}
 _NOTHING = dg.Out(dg.Nothing)
 
 
 def recipe_assets(catalogue: Catalogue) -> list[dg.AssetsDefinition]:
-    whole = [_whole_asset(catalogue, asset) for asset in catalogue.specs if asset not in PARTITIONED]
+    whole = [
+        _whole_asset(catalogue, asset) for asset in catalogue.specs if asset not in catalogue.partitioned
+    ]
     return [_file_assets(catalogue), *whole]
 
 
@@ -46,7 +45,7 @@ def broken_recipe_assets(name: str, message: str) -> list[dg.AssetsDefinition]:
             descriptions_by_output_name={"result": f"This recipe has a fault:\n\n{description}"},
         )
 
-    return [stand_in(asset) for asset in ("base_weights", "training_set", *ON_GPU, "evaluation", *EXPORTS)]
+    return [stand_in(kind.name) for kind in KINDS if not kind.partitioned]
 
 
 def _built(
@@ -64,7 +63,7 @@ def _built(
 def _file_assets(catalogue: Catalogue) -> dg.AssetsDefinition:
     @dg.multi_asset(
         name=f"{identifier(catalogue.name)}_read_and_tokenize",
-        specs=[catalogue.specs[asset] for asset in PARTITIONED],
+        specs=[catalogue.specs[asset] for asset in catalogue.partitioned],
         can_subset=True,
         backfill_policy=dg.BackfillPolicy.single_run(),
     )
@@ -72,10 +71,12 @@ def _file_assets(catalogue: Catalogue) -> dg.AssetsDefinition:
         # Events, not outputs: an output would give every partition the same data version.
         with plain_failures():
             graph, wanted = catalogue.graph(), set(context.partition_keys)
-            entries = [graph.file_nodes(file) for file in graph.sources if file.partition in wanted]
-            nodes = [node for entry in entries for node in (entry.corpus, entry.shard)]
-            nodes = [node for node in nodes if catalogue.key(node.asset) in context.selected_asset_keys]
-            for gone in wanted - {entry.file.partition for entry in entries}:
+            sources = [file for file in graph.resolved.sources if file.partition in wanted]
+            assets = [
+                name for name in catalogue.partitioned if catalogue.key(name) in context.selected_asset_keys
+            ]
+            nodes = [graph.file_node(asset, file) for file in sources for asset in assets]
+            for gone in wanted - {file.partition for file in sources}:
                 context.log.warning(f"{gone} is no longer one of the recipe's files.")
             yield from _built(context, graph, Builder(graph.store, context.log.info), nodes, set(nodes))
         whole, shards = context.run.asset_selection, catalogue.key("packed_shards")
@@ -96,16 +97,13 @@ def _whole_asset(catalogue: Catalogue, asset: str) -> dg.AssetsDefinition:
     """Several ops, since Dagster reads an op's provenance before it runs, and pools bind whole ops."""
     spec, name = catalogue.specs[asset], f"{identifier(catalogue.name)}_{asset}"
     inputs = {f"input_{number}": dep.asset_key for number, dep in enumerate(spec.deps)}
-    optional = asset == "gguf_model"
+    kind = catalogue.loaded.kinds[asset]
+    optional = type(kind).unavailable is not AssetKind.unavailable
 
     def upstream(context: dg.OpExecutionContext, wanted: Callable[[Node], bool]) -> Iterator[Any]:
         with plain_failures():
             graph = catalogue.graph()
-            if (
-                optional
-                and _materializes_all(context)
-                and (advice := missing_tools(graph.recipe.gguf.quantize))
-            ):
+            if _materializes_all(context) and (advice := kind.unavailable(graph.recipe)):
                 return context.log.warning(f"Passed over: {advice}")
             nodes = list(filter(wanted, with_upstream(graph.node(asset).needs)))
             yield from _built(context, graph, Builder(graph.store, context.log.info), nodes)
@@ -124,7 +122,7 @@ def _whole_asset(catalogue: Catalogue, asset: str) -> dg.AssetsDefinition:
     def build_gpu_inputs(context: dg.OpExecutionContext) -> Iterator[Any]:
         yield from upstream(context, lambda node: True)
 
-    @dg.op(name=f"{name}_build", ins=_AFTER, out=_NOTHING, **(GPU_OP if asset in ON_GPU else {}))
+    @dg.op(name=f"{name}_build", ins=_AFTER, out=_NOTHING, **(GPU_OP if kind.gpu else {}))
     def build(context: dg.OpExecutionContext) -> Iterator[Any]:
         with plain_failures():
             graph = catalogue.graph()
@@ -133,25 +131,19 @@ def _whole_asset(catalogue: Catalogue, asset: str) -> dg.AssetsDefinition:
         if builder.built - {node}:  # A file changed between the ops.
             yield from report(context.instance, graph, builder, skip=node)
         result, built = builder.results[node], node in builder.built
-        if "train_loss" in result.metrics:
-            context.log.info(summary(result.metrics, graph.store.output_path(graph.name, asset), built))
-            if graph.recipe.sweep:
-                context.log.info(
-                    f"To build the sweep: dagster asset materialize --select tag:sweep={graph.name}"
-                )
-        elif asset == "evaluation":
-            context.log.info(aligned(table(result.metrics["results"])))
-        elif asset in EXPORTS and asset != "hub_upload":
-            context.log.info(f"{node.label} is in {graph.store.output_path(graph.name, asset)}")
-        elif not built:
-            context.log.info(f"{node.label} is up to date.")
+        if summary := kind.summary(graph, result, built):
+            context.log.info(summary)
         yield dg.Output(
-            None, metadata=describe(graph, node, result, built), data_version=dg.DataVersion(node.fingerprint)
+            None, metadata=describe(graph, result, built), data_version=dg.DataVersion(node.fingerprint)
         )
+        if node.contents:
+            yield from refresh(context.instance, graph, node)
 
     def wiring(**upstream_assets: Any) -> Any:
         ready = build_inputs(**upstream_assets)
-        return build(after=build_gpu_inputs(after=ready) if catalogue.has_gpu_upstream(asset) else ready)
+        return build(
+            after=build_gpu_inputs(after=ready) if catalogue.loaded.has_gpu_upstream(asset) else ready
+        )
 
     return dg.AssetsDefinition.from_graph(
         dg.graph(name=name, ins={key: dg.GraphIn() for key in inputs})(wiring),

@@ -9,7 +9,7 @@ import dagster as dg
 
 from lm_assets.defs.assets import broken_recipe_assets, recipe_assets
 from lm_assets.defs.catalogue import Catalogue, identifier
-from lm_assets.defs.checks import data_checks, threshold_checks
+from lm_assets.defs.checks import recipe_checks
 from lm_assets.defs.console import console
 from lm_assets.defs.sensor import files_sensor
 from lm_assets.errors import UserError
@@ -43,8 +43,6 @@ def recipe_definitions(project: Path) -> dg.Definitions:
                 print(printable(str(error)), file=sys.stderr)
             continue
         parts["assets"] += recipe_assets(catalogue)
-        parts["asset_checks"].append(data_checks(catalogue))
-        if catalogue.lineage[0].has_thresholds:
-            parts["asset_checks"].append(threshold_checks(catalogue))
+        parts["asset_checks"] += recipe_checks(catalogue)
         parts["sensors"].append(files_sensor(catalogue))
     return dg.Definitions(**parts)  # type: ignore[arg-type]

@@ -3,18 +3,17 @@
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import groupby
-from typing import Any
 
 import dagster as dg
 from sqlalchemy.exc import IntegrityError
 
 from lm_assets.defs.catalogue import Catalogue
-from lm_assets.defs.checks import verdicts
+from lm_assets.defs.checks import outcomes
 from lm_assets.defs.metadata import describe
-from lm_assets.evaluation import scores
-from lm_assets.stages.builder import Builder
-from lm_assets.stages.graph import Graph
-from lm_assets.stages.node import Node
+from lm_assets.engine.builder import Builder
+from lm_assets.engine.graph import Graph
+from lm_assets.engine.node import Node
+from lm_assets.errors import UserError
 
 DATA_VERSION = "dagster/data_version"
 _CODE_VERSION = "dagster/code_version"
@@ -73,41 +72,48 @@ def report(
     while owners[0].parent:
         owners.insert(0, owners[0].parent)
     for owner in owners:
-        catalogue = Catalogue(owner.store.project, owner.name, owner.lineage)
+        catalogue = Catalogue(owner)
         order = list(catalogue.specs)
         nodes = [n for n in builder.results if n.recipe == owner.name and n is not skip and not n.hidden]
         for asset, group in groupby(
             sorted(nodes, key=lambda node: order.index(node.asset)), lambda node: node.asset
         ):
             same_asset, spec = list(group), catalogue.specs[asset]
-            if asset == "raw_corpus":
-                sync_partitions(instance, catalogue, [file.partition for file in owner.sources])
+            if asset == catalogue.partitioned[0]:
+                sync_partitions(instance, catalogue, [file.partition for file in owner.resolved.sources])
             known = latest_tags(instance, spec.key, {node.partition for node in same_asset})
             provenance = _provenance(instance, spec)
             for node in same_asset:
                 tags = provenance | {DATA_VERSION: node.fingerprint}
-                if asset == "packed_shards":
-                    tags[_input_version(catalogue.key("raw_corpus"))] = node.needs[0].fingerprint
+                for need in node.needs if node.partition else ():
+                    tags[_input_version(catalogue.key(need.asset))] = need.fingerprint
                 if (
                     node in always
                     or node in builder.built
-                    or _outdated(known.get(node.partition, {}), tags, asset)
+                    or _outdated(known.get(node.partition, {}), tags, node)
                 ):
                     result = builder.results[node]
-                    metadata = describe(owner, node, result, node in builder.built)
+                    metadata = describe(owner, result, node in builder.built)
                     yield dg.AssetMaterialization(spec.key, None, metadata, node.partition or None, tags)
-                    for verdict in _verdicts(owner, node, result.metrics):
+                    for outcome in outcomes(owner, result):
                         instance.report_runless_asset_event(
-                            dg.AssetCheckEvaluation(asset_key=spec.key, **verdict)
+                            dg.AssetCheckEvaluation(asset_key=spec.key, **outcome)
                         )
 
 
-def _verdicts(graph: Graph, node: Node, metrics: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    if node.asset == "training_set":
-        yield from verdicts(metrics)
-    if node.asset == "evaluation":
-        for name, passed, reason in scores.verdicts(graph.recipe.evaluation, metrics["results"]):
-            yield {"check_name": name, "passed": passed, "description": reason}
+def refresh(instance: dg.DagsterInstance, graph: Graph, changed: Node) -> Iterator[dg.AssetMaterialization]:
+    """Dagster takes all that follows a new result for stale. This reports again what has stayed the same."""
+    catalogue = Catalogue(graph)
+    for asset in (name for name, inputs in graph.layout.items() if changed.asset in inputs):
+        spec = catalogue.specs[asset]
+        if not (known := latest_tags(instance, spec.key, {""}).get("")):
+            continue
+        with suppress(UserError):  # Its own run says what is wrong.
+            node = graph.node(asset)
+            if (result := node.stored()) and known.get(DATA_VERSION) == node.fingerprint:
+                tags = _provenance(instance, spec) | {DATA_VERSION: node.fingerprint}
+                if _outdated(known, tags, node):
+                    yield dg.AssetMaterialization(spec.key, None, describe(graph, result, False), None, tags)
 
 
 def _input_version(key: dg.AssetKey) -> str:
@@ -127,8 +133,9 @@ def _provenance(instance: dg.DagsterInstance, spec: dg.AssetSpec) -> dict[str, s
     return tags
 
 
-def _outdated(known: dict[str, str], tags: dict[str, str], asset: str) -> bool:
+def _outdated(known: dict[str, str], tags: dict[str, str], node: Node) -> bool:
     """Dagster judges a partitioned input by where its events stand, and any other by its version."""
-    by_position = "dagster/input_event_pointer/" if asset == "training_set" else "dagster/input_data_version/"
+    gathers_files = not node.partition and any(need.partition for need in node.needs)
+    by_position = "dagster/input_event_pointer/" if gathers_files else "dagster/input_data_version/"
     compared = [key for key in tags if key in (DATA_VERSION, _CODE_VERSION) or key.startswith(by_position)]
     return any(known.get(key) != tags[key] for key in compared)

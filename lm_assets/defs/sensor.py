@@ -9,13 +9,12 @@ from typing import Any
 import dagster as dg
 import psutil
 
-from lm_assets.data.sources import SourceFile
+from lm_assets.data.readers.sources import SourceFile
 from lm_assets.defs.catalogue import Catalogue, identifier
 from lm_assets.defs.reporting import DATA_VERSION, add_partitions, latest_tags, sync_partitions
+from lm_assets.engine.graph import Graph
+from lm_assets.engine.node import Node
 from lm_assets.errors import UserError
-from lm_assets.stages.graph import Graph
-from lm_assets.stages.layout import PARTITIONED
-from lm_assets.stages.node import Node
 from lm_assets.store.hashing import hash_value
 
 QUIET_SECONDS = 10
@@ -24,7 +23,7 @@ _RECIPE = "lm_assets/recipe"
 
 def files_sensor(catalogue: Catalogue) -> dg.SensorDefinition:
     # The sweep's own sensor builds the data, and each variant's would only start a run to find it there.
-    idle = catalogue.sweep and not catalogue.lineage[0].retrain
+    idle = catalogue.sweep and not catalogue.loaded.recipe.retrain
 
     @dg.sensor(
         name=f"{identifier(catalogue.name)}_follow_files",
@@ -62,8 +61,8 @@ class _Tick:
 
     def decide(self) -> dg.RunRequest | dg.SkipReason:
         graph = self.graph
-        quiet = {file.partition: file for file in graph.sources if _is_quiet(file)}
-        shards = [graph.file_nodes(file).shard for file in quiet.values()]
+        quiet = {file.partition: file for file in graph.resolved.sources if _is_quiet(file)}
+        shards = [graph.file_node(self.catalogue.partitioned[-1], file) for file in quiet.values()]
         graph.store.save_file_hashes()
         behind = self._behind(shards)
         due = [node for node in behind if self.asked.get(node.label) != node.fingerprint]
@@ -72,11 +71,13 @@ class _Tick:
         known = set(self.instance.get_dynamic_partitions(self.catalogue.partitions_name))
         ready = known | {node.partition for node in {*shards} - {*behind} | {*due}}
         sync_partitions(
-            self.instance, self.catalogue, [f.partition for f in graph.sources if f.partition in ready]
+            self.instance,
+            self.catalogue,
+            [f.partition for f in graph.resolved.sources if f.partition in ready],
         )
         if due:
             return self._backfill(due)
-        if behind or len(quiet) < len(graph.sources):
+        if behind or len(quiet) < len(graph.resolved.sources):
             return dg.SkipReason("Waiting for files that are being written, are being built, or have failed.")
 
         for asset in ["training_set", *([graph.recipe.result_asset] if graph.recipe.retrain else [])]:
@@ -96,7 +97,7 @@ class _Tick:
         behind = []
         for node in nodes:
             current = known.get(node.partition, {}).get(DATA_VERSION) == node.fingerprint
-            if current and self.graph.store.find(node.asset, node.fingerprint):
+            if current and node.stored():
                 self.asked.pop(node.label, None)
             else:
                 behind.append(node)
@@ -110,7 +111,7 @@ class _Tick:
                 self.instance.delete_dynamic_partition(name, key)
             add_partitions(self.instance, name, keys)
         tags = {"dagster/asset_partition_range_start": keys[0], "dagster/asset_partition_range_end": keys[-1]}
-        return self._request(nodes, list(PARTITIONED), tags)
+        return self._request(nodes, self.catalogue.partitioned, tags)
 
     def _request(self, nodes: list[Node], assets: list[str], tags: dict[str, str]) -> dg.RunRequest:
         self.requests += 1

@@ -33,3 +33,7 @@ def ratio(totals: Sequence[float], sizes: Sequence[float]) -> Score:
         return around(value, None)
     spread = np.square(tops - value * bottoms).sum() * count / (count - 1)
     return around(value, float(np.sqrt(spread) / bottoms.sum()))
+
+
+def perplexity(loss: float) -> float:
+    return math.exp(min(loss, 700))

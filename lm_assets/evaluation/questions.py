@@ -8,15 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm_assets.data import corpus
-from lm_assets.data.chat import ChatTemplate
-from lm_assets.data.formats import formatted
-from lm_assets.data.json_rows import JsonLine
 from lm_assets.data.limits import BadFile, BadRow
-from lm_assets.data.readers import read_rows
-from lm_assets.data.shards import Shard
-from lm_assets.data.sources import SourceFile
+from lm_assets.data.readers.json_rows import JsonLine
+from lm_assets.data.readers.rows import read_rows
+from lm_assets.data.readers.sources import SourceFile
+from lm_assets.data.records.formats import formatted
+from lm_assets.data.tokenizing.chat_template import ChatTemplate
+from lm_assets.data.tokenizing.shards import Shard
 from lm_assets.errors import UserError
-from lm_assets.evaluation.answers import RULES
+from lm_assets.evaluation.answer_rules import RULES
 from lm_assets.evaluation.choices import multiple_choice
 from lm_assets.recipe.schema import Evaluation
 

@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lm_assets.evaluation.answers import RULES
-from lm_assets.evaluation.intervals import Score, around, proportion, ratio
+from lm_assets.evaluation.answer_rules import RULES
+from lm_assets.evaluation.intervals import Score, around, perplexity, proportion, ratio
 from lm_assets.recipe.schema import Evaluation
-from lm_assets.training.history import perplexity
 
 SIDES = ("base", "trained")
 

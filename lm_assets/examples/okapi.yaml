@@ -1,4 +1,5 @@
 # Okapi: instruction tuning of every weight. The sample is model-written.
+version: 2
 extends: okapi
 model:
   name: HuggingFaceTB/SmolLM2-135M

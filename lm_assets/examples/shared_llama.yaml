@@ -1,4 +1,5 @@
 # A tiny shared-weight Llama pretrained from scratch. The sample is model-written.
+version: 2
 extends: shared_llama
 model:
   name: HuggingFaceTB/SmolLM2-135M # Only its tokenizer is used.

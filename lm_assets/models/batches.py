@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from lm_assets.data.index import Segment
-from lm_assets.models.attention import SHAPE_STEP, Boundaries
+from lm_assets.data.dataset.index import Segment
+from lm_assets.models.kernels.attention import SHAPE_STEP, Boundaries
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class MicroBatch:
     examples: int
 
 
-def group(segments: list[Segment], budget: int, packed: bool) -> list[list[Segment]]:
+def micro_batch_groups(segments: list[Segment], budget: int, packed: bool) -> list[list[Segment]]:
     """First fit, longest first, then evened out if that fits too. A segment over the budget goes alone."""
     ordered = sorted(segments, key=lambda segment: -len(segment.ids))
     groups: list[list[Segment]] = []
@@ -85,7 +85,7 @@ def lay_out(segments: list[Segment], packed: bool, device: torch.device) -> Micr
 
 
 def idle_batch(packed: bool, device: torch.device) -> MicroBatch:
-    """It counts for nothing, and keeps a rank in step with those that have more work."""
+    """It counts for nothing, and keeps a process in step with those that have more work."""
     batch = lay_out([Segment(np.zeros(2, np.int64), np.zeros(2, bool))], packed, device)
     return replace(batch, real=batch.real[:0])
 

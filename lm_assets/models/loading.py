@@ -1,9 +1,12 @@
 """Loads a base model, or creates one with random weights."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import constants
 from peft import PeftModel
 from transformers import (
     CONFIG_MAPPING,
@@ -65,6 +68,16 @@ def load_model(
             # bitsandbytes would repack the weights at the first validation, in a form with no backward pass.
             module.support_avx512bf16_for_cpu = False
     return model
+
+
+@contextmanager
+def offline() -> Iterator[None]:
+    """Keeps the Hub's client off the network, where bitsandbytes looks for a kernel as it loads."""
+    before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
+    try:
+        yield
+    finally:
+        constants.HF_HUB_OFFLINE = before
 
 
 def load_result(

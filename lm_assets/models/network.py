@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from lm_assets.data.index import Segment
+from lm_assets.data.dataset.index import Segment
 from lm_assets.errors import UserError
-from lm_assets.models import attention
-from lm_assets.models.batches import MicroBatch, group, idle_batch, lay_out
+from lm_assets.models import fallbacks
+from lm_assets.models.batches import MicroBatch, idle_batch, lay_out, micro_batch_groups
 from lm_assets.models.costs import CPU_MICRO_BATCH
+from lm_assets.models.kernels import attention
+from lm_assets.models.process_group import ProcessGroup
 from lm_assets.models.sharding import is_sharded
 
 Head = Callable[[torch.Tensor], torch.Tensor]
@@ -25,12 +27,11 @@ class Network:
         precision: str,
         max_length: int,
         micro_batch_tokens: int | None,
-        rank: int = 0,
-        size: int = 1,
+        group: ProcessGroup | None = None,
     ) -> None:
         self.model, self.precision, self.max_length = model, precision, max_length
-        self.rank, self.size = rank, size
         self.device: torch.device = model.device
+        self.group = group or ProcessGroup(self.device)
         self.micro_batch_tokens = micro_batch_tokens or (
             CPU_MICRO_BATCH if self.device.type == "cpu" else 8192
         )
@@ -42,13 +43,14 @@ class Network:
         self._choose_layout(max_length)
 
     def micro_batches(self, segments: list[Segment], budget: int | None = None) -> Iterator[MicroBatch]:
-        """This rank's share. With sharded weights, every rank gets as many as the busiest."""
+        """This process's share. With sharded weights, each gets as many as the busiest."""
         budget = budget or self.micro_batch_tokens
         ordered = sorted(segments, key=lambda segment: -len(segment.ids))
-        shares = [group(ordered[rank :: self.size], budget, self.packed) for rank in range(self.size)]
-        for members in shares[self.rank]:
+        size = self.group.world_size
+        shares = [micro_batch_groups(ordered[first::size], budget, self.packed) for first in range(size)]
+        for members in (own := shares[self.group.process_rank]):
             yield lay_out(members, self.packed, self.device)
-        for _ in range(len(shares[self.rank]), max(map(len, shares)) if self.sharded else 0):
+        for _ in range(len(own), max(map(len, shares)) if self.sharded else 0):
             yield idle_batch(self.packed, self.device)
 
     def autocast(self) -> AbstractContextManager[Any]:
@@ -130,3 +132,4 @@ class Network:
             self._pack(False)
         if not agrees(after(first)[0], tolerance):
             raise UserError(f"model: the `{config.model_type}` architecture is not supported; name another.")
+        fallbacks.note("packing", "this architecture cannot be packed, so its batches are padded")

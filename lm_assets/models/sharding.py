@@ -1,4 +1,4 @@
-"""Spreads a model's blocks over the ranks with FSDP2. Embeddings, the head and adapters stay whole."""
+"""Spreads a model's blocks over the processes with FSDP2. Embeddings, the head and adapters stay whole."""
 
 import json
 from pathlib import Path
@@ -46,19 +46,19 @@ def is_sharded(tensor: torch.Tensor) -> bool:
 
 
 def local(tensor: Any) -> torch.Tensor:
-    """This rank's rows of a sharded tensor, in the same memory. Any other tensor is returned as it is."""
+    """This process's rows of a sharded tensor, in the same memory. Any other tensor is returned as it is."""
     return tensor.detach().to_local() if is_sharded(tensor) else tensor
 
 
-def rows_of(whole: torch.Tensor, rank: int, size: int) -> torch.Tensor:
-    """The rows that FSDP2 gives a rank."""
-    each = -(-len(whole) // size)
-    return whole[rank * each : (rank + 1) * each]
+def rows_of(whole: torch.Tensor, process_rank: int, world_size: int) -> torch.Tensor:
+    """The rows that FSDP2 gives a process."""
+    each = -(-len(whole) // world_size)
+    return whole[process_rank * each : (process_rank + 1) * each]
 
 
 @torch.no_grad()
 def save_gathered(model: Any, folder: Path | None) -> None:
-    """Every rank calls this, and the one with a folder writes it, a file at a time."""
+    """Every process calls this, and the one with a folder writes it, a file at a time."""
     seen: set[int] = set()
     files: list[dict[str, Any]] = [{}]
     sizes = [0]

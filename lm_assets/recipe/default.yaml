@@ -1,4 +1,5 @@
 # Teaches a small model to turn a coffee order into a ticket. The sample is model-written.
+version: 2
 model:
   name: HuggingFaceTB/SmolLM2-135M
 data:

@@ -20,6 +20,7 @@ from lm_assets.recipe.spelling import KeyFault, nearest, tidy
 
 PRESETS = Path(__file__).parent / "presets"
 BUILT_IN_DEFAULT = Path(__file__).parent / "default.yaml"
+VERSION_2 = Path(__file__).parent / "version_2.yaml"
 MAX_RECIPE_BYTES = 1_000_000
 
 # Setting a key on the left discards what was inherited for those on the right.
@@ -85,6 +86,8 @@ def load_recipe(project: Path, name: str) -> Recipe:
     merged: dict[str, Any] = {}
     for _, values in reversed(layers):
         merged = _merge(merged, values)
+    if merged.get("version") == 2:
+        merged = _merge(_read(VERSION_2, "the defaults of version 2"), merged)
     merged["sweep"] = {} if name in variants else own.get("sweep", {})
     try:
         recipe = _with_defaults(_validator().validate_python({"model": {}, "data": {}} | merged))
@@ -164,6 +167,8 @@ def _layers(name: str, files: dict[str, list[Path]]) -> list[Layer]:
         if label in (seen := [earlier for earlier, _ in layers]):
             raise UserError(f"{seen[-1]}: extends: goes in a circle ({' > '.join([*seen, label])}).")
         layers.append((label, _read(path, label)))
+        if path == BUILT_IN_DEFAULT and len(layers) > 1:
+            del layers[-1][1]["version"]  # An upgrade must not change the version of a user's recipe.
         parent = layers[-1][1].get("extends")
         if parent is None:
             return layers

@@ -94,7 +94,7 @@ def _value(hint: Any, value: Any, path: str) -> Any:
                 f"`{value}` is not a choice; did you mean `{nearest(choice, names)}`? "
                 f"The choices are {', '.join(names)}",
             )
-        return choice
+        return choices[names.index(choice)]
     if str in options and type(value) is int:
         return str(value)
     return value

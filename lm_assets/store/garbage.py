@@ -1,47 +1,70 @@
-"""Finds and removes what no current output and no running job needs."""
+"""Finds and removes what nothing needs. Whatever is in doubt is kept."""
 
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from lm_assets.store.atomic import remove_folder
+from lm_assets.store.outputs import current_outputs
+from lm_assets.store.records import all_builds, last_builds, recorded_recipes
 from lm_assets.store.result import MANIFEST
+from lm_assets.store.runs import UnfinishedRun, unfinished_runs
 from lm_assets.store.shared import SharedStore
 from lm_assets.store.store import COLLECTING, Store
 
 
-@dataclass(frozen=True)
-class Garbage:
-    place: str
-    bytes: int
+@dataclass
+class Collection:
+    garbage: dict[str, int] = field(default_factory=dict)
+    """The bytes in each place."""
+    unfinished: list[UnfinishedRun] = field(default_factory=list)
+    """Those that are kept."""
+    edited: dict[str, list[str]] = field(default_factory=dict)
+    """Results that are kept only for what a user changed or saved in them."""
 
 
-def collect(store: Store, wanted: Iterable[str], delete: bool) -> list[Garbage]:
-    """Also keeps the `wanted` fingerprints. No build can start while this runs."""
+def collect(
+    store: Store,
+    wanted: Iterable[str],
+    models: list[str],
+    abandoned: Callable[[UnfinishedRun], bool],
+    delete: bool,
+) -> Collection:
+    """Keeps what is `wanted`, outputs, running jobs and unfinished runs. No build starts meanwhile."""
+    found = Collection()
     if not store.root.exists():
-        return []
-    with store.lock(COLLECTING):
-        kept = _with_inputs(store, {*wanted, *_running(store, delete), *store.outputs().values()})
-        found = []
+        return found
+    with store.lock(COLLECTING) if delete or store.writable else nullcontext():
+        running = set(_running(store, delete))
+        runs = [run for run in unfinished_runs(store, models) if run.fingerprint not in running]
+        found.unfinished = [run for run in runs if not abandoned(run)]
+        roots = {*wanted, *running, *current_outputs(store).values(), *_resumable(store, found.unfinished)}
+        kept = _with_inputs(store, roots)
+        for asset, fingerprint in store.stored():
+            folder = store.result_path(asset, fingerprint)
+            if fingerprint not in kept and folder.is_dir() and (names := store.foreign_files(folder)):
+                found.edited[store.shown(folder)] = names
+        if found.edited:
+            kept = _with_inputs(store, roots | {Path(place).name for place in found.edited})
+        kept -= {run.fingerprint for run in runs if run not in found.unfinished}
         for path in [*_unneeded(store, kept)]:
-            size = sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
-            found.append(Garbage(str(path.relative_to(store.project)), size))
+            found.garbage[store.shown(path)] = sum(f.stat().st_size for f in path.rglob("*") if f.is_file())
             if delete:
                 remove_folder(path)
         if delete:
-            hashes = store.file_hashes
-            hashes.known = {k: v for k, v in hashes.known.items() if "://" in k or Path(k).exists()}
-            hashes.changed = True
-            store.save_file_hashes()
-        return found + (_collect_shared(store, kept, delete) if isinstance(store, SharedStore) else [])
+            _trim_caches(store)
+        if isinstance(store, SharedStore):
+            found.garbage |= _collect_shared(store, kept, delete)
+    return found
 
 
 def _running(store: Store, delete: bool) -> Iterator[str]:
     for claim in store.root.glob("claims/*"):
-        if store.is_locked(claim.name):
+        if not store.writable or store.is_locked(claim.name):
             try:
                 yield from claim.read_text().split()
             except FileNotFoundError:  # It has just ended, and its outputs are read after this.
@@ -51,33 +74,62 @@ def _running(store: Store, delete: bool) -> Iterator[str]:
             (store.root / "locks" / claim.name).unlink(missing_ok=True)
 
 
+def _resumable(store: Store, runs: list[UnfinishedRun]) -> Iterator[str]:
+    """The runs and their inputs. Where those are not known, they may be any recipe's latest."""
+    for run in runs:
+        yield run.fingerprint
+        yield from _fingerprints_in(run.record)
+    for recipe in recorded_recipes(store) if not all(run.record for run in runs) else ():
+        yield from _fingerprints_in(last_builds(store, recipe))
+
+
+def _fingerprints_in(value: object) -> list[str]:
+    return re.findall(r'"([0-9a-f]{32})"', json.dumps(value))
+
+
 def _with_inputs(store: Store, roots: set[str]) -> set[str]:
-    inputs = {record["fingerprint"]: record["inputs"] for record in store.history()}
+    """What each was built from, and what each recipe last found it to equal."""
+    latest = {(record["recipe"], record["fingerprint"]): record["inputs"] for record in all_builds(store)}
+    inputs: dict[str, list[object]] = {}
+    for (_, fingerprint), own in latest.items():
+        inputs.setdefault(fingerprint, []).append(own)
     for asset, fingerprint in store.stored():
         if manifest := store.manifest(asset, fingerprint):
-            inputs[fingerprint] = manifest["inputs"]
+            inputs.setdefault(fingerprint, []).append(manifest["inputs"])
     kept, pending = set(), list(roots)
     while pending:
         if (fingerprint := pending.pop()) not in kept:
             kept.add(fingerprint)
-            pending += re.findall(r'"([0-9a-f]{32})"', json.dumps(inputs.get(fingerprint)))
+            pending += _fingerprints_in(inputs.get(fingerprint))
     return kept
 
 
 def _unneeded(store: Store, kept: set[str]) -> Iterator[Path]:
-    for path in sorted([*store.root.glob("results/*/*"), *store.root.glob("runs/*")]):
+    # Runs go first: without its result, a finished one would pass for unfinished.
+    for path in [*sorted(store.root.glob("runs/*")), *sorted(store.root.glob("results/*/*"))]:
         if path.is_dir() and path.name not in kept:
             yield path
-    for path in sorted(store.root.glob("drafts/*")):
+    for path in sorted(store.root.glob("drafts/*")) if store.writable else ():
         if path.name.removeprefix("fetch-") not in kept and not store.is_locked(path.name):
             yield path
 
 
-def _collect_shared(store: SharedStore, kept: set[str], delete: bool) -> list[Garbage]:
+def _trim_caches(store: Store) -> None:
+    hashes = store.file_hashes
+    hashes.known = {
+        name: known for name, known in hashes.known.items() if "://" in name or Path(name).exists()
+    }
+    hashes.changed = True
+    store.save_file_hashes()
+    manifests = filter(None, (Store.manifest(store, *entry) for entry in store.stored()))
+    store.spares.remove_all_but({file["sha256"] for own in manifests for file in own["files"].values()})
+
+
+def _collect_shared(store: SharedStore, kept: set[str], delete: bool) -> dict[str, int]:
     remote = store.remote
     # Listed before the claims are read, so that whatever a job publishes from now on is not here.
     objects = {
-        f"{top}/{key}": entry for top in ("results", "runs") for key, entry in remote.listing(top).items()
+        f"{top}/{key}": entry for top in ("runs", "results") for key, entry in remote.listing(top).items()
     }
     own, claimed = store.announce(sorted(kept)) if delete else None, set(kept)
     for claim in (f"claims/{key}" for key in remote.listing("claims")):
@@ -93,4 +145,4 @@ def _collect_shared(store: SharedStore, kept: set[str], delete: bool) -> list[Ga
     for folder in sizes if delete else ():
         remote.remove(f"{folder}/{MANIFEST}")
         remote.remove(folder)
-    return [Garbage(f"{store.url}/{folder}", size) for folder, size in sizes.items()]
+    return {f"{store.url}/{folder}": size for folder, size in sizes.items()}

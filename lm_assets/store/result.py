@@ -11,6 +11,8 @@ from lm_assets.errors import UserError
 from lm_assets.store.hashing import hash_value
 
 MANIFEST = "manifest.json"
+CARD = "README.md"
+"""A model card is the user's to edit, since nothing is built from it."""
 
 
 class Damaged(UserError):
@@ -23,6 +25,8 @@ class Result:
     """Where its files are, or will be once they are fetched."""
     manifest: dict[str, Any]
     fetch: Callable[[], None] | None = field(default=None, compare=False, repr=False)
+    altered: tuple[str, ...] = field(default=(), compare=False)
+    """Files that have changed since it was built, none of which calls for a build."""
 
     @cached_property
     def path(self) -> Path:
@@ -31,7 +35,8 @@ class Result:
         return self.location
 
     @property
-    def metrics(self) -> dict[str, Any]:
+    def metrics(self) -> Any:
+        """A dictionary, of the type that its kind of asset declares."""
         return self.manifest["metrics"]
 
     @property
@@ -39,13 +44,17 @@ class Result:
         return self.manifest["fingerprint"]
 
 
+def signed(manifest: dict[str, Any]) -> dict[str, Any]:
+    rest = {key: value for key, value in manifest.items() if key != "hash"}
+    return rest | {"hash": hash_value(rest)}
+
+
 def sound_manifest(manifest: Any, fingerprint: str) -> bool:
     """Also refuses a file name that would lead out of the result's folder."""
     if not (isinstance(manifest, dict) and isinstance(manifest.get("files"), dict)):
         return False
-    rest = {key: value for key, value in manifest.items() if key != "hash"}
     return (
         manifest.get("fingerprint") == fingerprint
-        and manifest.get("hash") in (None, hash_value(rest))  # It is optional in this format.
+        and manifest.get("hash") in (None, signed(manifest)["hash"])  # It is optional in this format.
         and not any(re.search(r"(^|/)(\.\.)?(/|$)", name) for name in manifest["files"])
     )

@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from lm_assets.recipe.loader import load_settings
-from lm_assets.store.hashing import hash_value
+from lm_assets.store.documents import readable, stamped
+from lm_assets.store.hashing import hash_file, hash_value
 from lm_assets.store.remote import Remote
-from lm_assets.store.result import MANIFEST, Damaged, Result, sound_manifest
-from lm_assets.store.store import FORMAT_VERSION, Store, readable
+from lm_assets.store.result import MANIFEST, Damaged, Result, signed, sound_manifest
+from lm_assets.store.store import Hold, Store
 
 
 def open_store(project: Path) -> Store:
@@ -52,7 +53,7 @@ class SharedStore(Store):
     def share(self, result: Result) -> Result:
         if result.fetch:
             return result
-        manifest, key = result.manifest, _key(result.manifest)
+        manifest, key = _as_it_is(result), _key(result.manifest)
         for name, file in manifest["files"].items():
             self.remote.upload(result.path / name, f"{key}/{_object(name, file)}")
         for only_if_new in (True, False):  # The second time, a damaged one is in the way.
@@ -72,22 +73,26 @@ class SharedStore(Store):
         self.remote.remove(f"results/{asset}/{fingerprint}/{MANIFEST}")
 
     @contextmanager
-    def claim(self, fingerprints: Iterable[str]) -> Iterator[None]:
+    def claim(self) -> Iterator[Hold]:
         """In storage, a claim stands until this project's own `gc`: no other can tell if it has lapsed."""
-        needed = sorted(fingerprints)
-        with super().claim(needed):
-            self.announce(needed)
-            yield
+        with super().claim() as hold_here:
+
+            def hold(fingerprints: Iterable[str]) -> None:
+                hold_here(needed := sorted(fingerprints))
+                self.announce(needed)
+
+            yield hold
 
     def announce(self, fingerprints: list[str]) -> str:
         key = f"{self.claims}/{hash_value(fingerprints)}.json"
-        self.remote.write_json(key, {"format_version": FORMAT_VERSION, "fingerprints": fingerprints})
+        self.remote.write_json(key, stamped({"fingerprints": fingerprints}))
         return key
 
     def _fetch(self, manifest: dict[str, Any]) -> None:
         asset, fingerprint = manifest["asset"], manifest["fingerprint"]
         with self.lock(name := f"fetch-{fingerprint}"):
             if (cached := super().find(asset, fingerprint)) and cached.manifest == manifest:
+                self.mend(cached)
                 return
             with self.draft(name) as folder:
                 for name, file in manifest["files"].items():
@@ -100,12 +105,21 @@ class SharedStore(Store):
                     )
                 self._place(folder, manifest)
 
-    def _note(self, key: str) -> Any:
-        return readable(self.remote.read_json(key), f"{self.url}/{key}") or super()._note(key)
+    def note(self, key: str) -> Any:
+        return readable(self.remote.read_json(f"{key}.json"), f"{self.url}/{key}.json") or super().note(key)
 
-    def _set_note(self, key: str, value: dict[str, Any]) -> None:
-        self.remote.write_json(key, {"format_version": FORMAT_VERSION, **value}, only_if_new=True)
-        super()._set_note(key, value)
+    def set_note(self, key: str, value: dict[str, Any]) -> None:
+        self.remote.write_json(f"{key}.json", stamped(value), only_if_new=True)
+        super().set_note(key, value)
+
+
+def _as_it_is(result: Result) -> dict[str, Any]:
+    """Its manifest, taking in a card that was edited or deleted."""
+    files = {name: file for name, file in result.manifest["files"].items() if name not in result.altered}
+    for name in result.altered:
+        if (path := result.path / name).exists():
+            files[name] = {"bytes": path.stat().st_size, "sha256": hash_file(path)}
+    return signed(result.manifest | {"files": files}) if result.altered else result.manifest
 
 
 def _key(manifest: dict[str, Any]) -> str:

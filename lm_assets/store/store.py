@@ -1,30 +1,34 @@
-"""The store: immutable results by fingerprint, and the records that give them names."""
+"""The store: immutable results by fingerprint."""
 
 import json
 import os
 import shutil
+import tempfile
+import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from datetime import UTC, datetime
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from lm_assets.errors import UserError
-from lm_assets.store.atomic import aside, publish_folder, read_json, write_json
+from lm_assets.store.atomic import publish_folder, remove_folder, write_json
+from lm_assets.store.documents import now, read_document, stamped, write_document
 from lm_assets.store.hashing import FileHashes, hash_file, hash_value
-from lm_assets.store.result import MANIFEST, Result, sound_manifest
+from lm_assets.store.result import CARD, MANIFEST, Result, signed, sound_manifest
+from lm_assets.store.spares import Spares, copy_file
 
-FORMAT_VERSION = 1
 COLLECTING = "collecting"
 """The lock that `gc` holds."""
 
+Hold = Callable[[Iterable[str]], None]
+
 
 class Store:
-    """Reading creates nothing, so a plan leaves no trace."""
+    """Reading creates nothing, so a plan leaves no trace, and a store that is read-only can be used."""
 
     url: str | None = None
     """Where the results lie, if this folder is only their cache."""
@@ -32,13 +36,43 @@ class Store:
     def __init__(self, project: Path) -> None:
         self.project = project
         self.root = project / ".lm_assets"
+        self.spares = Spares(self.root / "spares")
+        self.notices: list[str] = []
+        """What was done with a user's files, for the log."""
+
+    @cached_property
+    def writable(self) -> bool:
+        return not self.root.exists() or os.access(self.root, os.W_OK)
 
     def find(self, asset: str, fingerprint: str) -> Result | None:
-        """The result, unless it was never built or is damaged. A file is read only if its stamp changed."""
+        """The result, unless it must be built. A file is read only if its stamp changed."""
         path = self.result_path(asset, fingerprint)
-        manifest = self._read(path / MANIFEST)
-        whole = sound_manifest(manifest, fingerprint) and not any(self.damaged_files(path, manifest))
-        return Result(path, manifest) if whole else None
+        if not (manifest := Store.manifest(self, asset, fingerprint)):
+            return None
+        altered = tuple(self.damaged_files(path, manifest))
+        usable = all(name == CARD or self.spares.find(manifest["files"][name]["sha256"]) for name in altered)
+        return Result(path, manifest, altered=altered) if usable else None
+
+    def mend(self, result: Result) -> Result:
+        """Puts back each changed small file, and keeps the user's version. A card stays as edited."""
+        left = []
+        for name in result.altered:
+            path, spare = result.location / name, self.spares.find(result.manifest["files"][name]["sha256"])
+            if not spare or (name == CARD and path.exists()):
+                left.append(name)
+                self.notices.append(
+                    f"{self.shown(path)} was changed. It stays so, and nothing is built for it."
+                )
+                continue
+            with self.lock(result.fingerprint):
+                self._set_aside(result.location, [name] if path.exists() else [])
+                copy_file(spare, path)
+        return replace(result, altered=tuple(left))
+
+    def keep_spares(self, result: Result) -> None:
+        for name, file in result.manifest["files"].items() if self.writable else ():
+            if name not in result.altered:
+                self.spares.keep(result.path / name, file["sha256"])
 
     def damaged_files(self, folder: Path, manifest: dict[str, Any]) -> Iterator[str]:
         for name, file in manifest["files"].items():
@@ -48,12 +82,19 @@ class Store:
                     continue
             yield name
 
-    def stored(self) -> list[tuple[str, str]]:
+    def foreign_files(self, folder: Path) -> list[str]:
+        """What a result's folder holds that its build did not write. Without a manifest, that may be all."""
+        manifest = Store.manifest(self, *folder.parts[-2:])
+        own = {MANIFEST, *manifest["files"]} - {*self.damaged_files(folder, manifest)} if manifest else set()
+        names = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
+        return sorted(name for name in names if name not in own)
+
+    def stored(self, asset: str = "*") -> list[tuple[str, str]]:
         """The asset and fingerprint of each result on this machine, whole or not."""
-        return sorted((path.parent.name, path.name) for path in self.root.glob("results/*/[!.]*"))
+        return sorted((path.parent.name, path.name) for path in self.root.glob(f"results/{asset}/[!.]*"))
 
     def manifest(self, asset: str, fingerprint: str) -> dict[str, Any] | None:
-        manifest = self._read(self.result_path(asset, fingerprint) / MANIFEST)
+        manifest = read_document(self.result_path(asset, fingerprint) / MANIFEST)
         return manifest if sound_manifest(manifest, fingerprint) else None
 
     def share(self, result: Result) -> Result:
@@ -61,16 +102,23 @@ class Store:
         return result
 
     @contextmanager
-    def claim(self, fingerprints: Iterable[str]) -> Iterator[None]:
-        """Keeps `gc` from these results for as long as this process lives."""
+    def claim(self) -> Iterator[Hold]:
+        """Gives a function that keeps `gc` from some fingerprints, until the context or the process ends."""
         name = f"claim-{uuid.uuid4().hex}"
         path = self.root / "claims" / name
+        if not self.writable:
+            yield lambda fingerprints: None
+            return
+
+        def hold(fingerprints: Iterable[str]) -> None:
+            with self.lock(COLLECTING):
+                path.parent.mkdir(exist_ok=True)
+                with path.open("a") as held:
+                    held.writelines(f"{fingerprint}\n" for fingerprint in fingerprints)
+
         try:
             with self.lock(name):
-                with self.lock(COLLECTING):
-                    path.parent.mkdir(exist_ok=True)
-                    path.write_text("\n".join(fingerprints))
-                yield
+                yield hold
         finally:
             path.unlink(missing_ok=True)
             (self.root / "locks" / name).unlink(missing_ok=True)
@@ -96,6 +144,13 @@ class Store:
         finally:
             lock.release()
 
+    def build(self, identity: dict[str, Any], build: Callable[[Path], Mapping[str, Any]]) -> Result:
+        """`build` fills a folder and gives the metrics. The caller holds the fingerprint's lock."""
+        started = time.monotonic()
+        with self.draft(identity["fingerprint"]) as folder:
+            metrics = {**build(folder), "seconds": time.monotonic() - started}
+            return self.share(self.publish(folder, identity | {"metrics": metrics}))
+
     @contextmanager
     def draft(self, fingerprint: str) -> Iterator[Path]:
         """An empty folder to build in. The caller holds the fingerprint's lock."""
@@ -113,128 +168,71 @@ class Store:
             for path in sorted(draft.rglob("*"))
             if path.is_file()
         }
-        manifest = {"format_version": FORMAT_VERSION, **manifest, "created": _now(), "files": files}
-        manifest = json.loads(json.dumps(manifest))  # As it will be read back.
-        return self._place(draft, manifest | {"hash": hash_value(manifest)})
+        manifest = stamped({**manifest, "created": now(), "files": files})
+        return self._place(draft, signed(json.loads(json.dumps(manifest))))  # As it will be read back.
 
     def _place(self, draft: Path, manifest: dict[str, Any]) -> Result:
         write_json(draft / MANIFEST, manifest)
         final = self.result_path(manifest["asset"], manifest["fingerprint"])
-        shutil.rmtree(final, ignore_errors=True)  # Only a damaged result is ever in the way.
+        if final.exists():  # It is damaged, or was edited through its link.
+            self._set_aside(final, self.foreign_files(final))
+            remove_folder(final)
         publish_folder(draft, final)
         return Result(final, manifest)
+
+    def _set_aside(self, folder: Path, names: list[str]) -> None:
+        if not names:
+            return
+        (self.root / "kept").mkdir(exist_ok=True)
+        kept = Path(
+            tempfile.mkdtemp(prefix=f"{folder.parent.name}-{folder.name[:8]}-", dir=self.root / "kept")
+        )
+        for name in names:
+            (kept / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).rename(kept / name)
+        self.notices.append(
+            f"{self.shown(folder)} was changed ({', '.join(names[:10])}), and is now as it was built. "
+            f"What was changed is kept in {self.shown(kept)}."
+        )
+
+    def shown(self, path: Path) -> str:
+        """As seen from the project folder."""
+        return str(path.relative_to(self.project))
+
+    def result_path(self, asset: str, fingerprint: str) -> Path:
+        return self.root / "results" / asset / fingerprint
 
     def run_url(self, fingerprint: str) -> str | None:
         return self.url and f"{self.url}/runs/{fingerprint}"
 
     def run_folder(self, fingerprint: str) -> Path:
-        """Holds a model's checkpoints, tracker files and cached answers. It survives a failed build."""
+        """Holds a model's checkpoints, tracker files and cached predictions. It survives a failed build."""
         return self.root / "runs" / fingerprint
 
-    def output_path(self, recipe: str, asset: str) -> Path:
-        return self.project / "outputs" / recipe / asset
+    def note(self, key: str) -> Any:
+        """A small fact that is worked out once and then stands, such as a pin. `key` is its path."""
+        return read_document(self.root / f"{key}.json")
 
-    def outputs(self) -> dict[tuple[str, str], str]:
-        """The fingerprint that each recipe's assets point to."""
-        links = (path for path in self.project.glob("outputs/*/[!.]*") if path.is_symlink())
-        return {(link.parent.name, link.name): link.readlink().name for link in sorted(links)}
+    def set_note(self, key: str, value: dict[str, Any]) -> None:
+        if self.writable:
+            write_document(self.root / f"{key}.json", value)
 
-    def output(self, recipe: str, asset: str) -> Result:
-        link = self.output_path(recipe, asset)
-        if link.is_symlink() and (result := self.find(asset, link.readlink().name)):
-            return result
-        key = asset if recipe == "default" else f"{recipe}/{asset}"
-        state = "is missing or damaged" if link.is_symlink() else "has not been built"
-        raise UserError(f"{key} {state}; run `dagster asset materialize --select {key}`.")
-
-    def set_output(self, recipe: str, asset: str, target: Path) -> None:
-        link = self.output_path(recipe, asset)
-        if link.exists() and not link.is_symlink():
-            # Copying a project can turn our link into a folder, which may since have been edited.
-            link.rename(aside(link).with_name(f"{link.name}.kept-{_now().replace(':', '')}"))
-        link.parent.mkdir(parents=True, exist_ok=True)
-        draft = aside(link)
-        draft.symlink_to(os.path.relpath(target.resolve(), link.parent.resolve()), target_is_directory=True)
-        draft.replace(link)
-
-    def last_builds(self, recipe: str) -> dict[str, Any]:
-        """Each asset's latest record, by partition ("" where it has none)."""
-        return (self._read(self._builds_path(recipe, ".json")) or {}).get("assets", {})
-
-    def record_builds(self, recipe: str, records: list[dict[str, Any]]) -> None:
-        """Notes what a recipe's assets now are. File names live here, since no fingerprint holds them."""
-        with self.lock(f"builds-{recipe}"):
-            assets = self.last_builds(recipe)
-            new = [r for r in records if assets.get(r["asset"], {}).get(r["partition"]) != r]
-            if not new:
-                return
-            for record in new:
-                assets.setdefault(record["asset"], {})[record["partition"]] = record
-            path, stamp = self._builds_path(recipe, ".history.jsonl"), {"format_version": FORMAT_VERSION}
-            path.parent.mkdir(exist_ok=True)
-            with path.open("a") as history:
-                # A kill may have cut the last line short, so these start on a new one.
-                history.write("\n" if history.tell() else "")
-                history.writelines(json.dumps(stamp | {"time": _now()} | record) + "\n" for record in new)
-            self._write(self._builds_path(recipe, ".json"), {"assets": assets})
-
-    def history(self) -> Iterator[dict[str, Any]]:
-        """Every record that a recipe's asset has had, with the `recipe`. Each recipe's are in order."""
-        for path in sorted(self.root.glob("builds/*.history.jsonl")):
-            with path.open("rb") as lines:
-                for line in lines:
-                    with suppress(ValueError):
-                        yield json.loads(line) | {"recipe": path.name.removesuffix(".history.jsonl")}
+    def notes(self, folder: str) -> list[str]:
+        """The names of those on this machine."""
+        return sorted(path.stem for path in self.root.glob(f"{folder}/[!.]*.json"))
 
     def pin(self, name: str) -> dict[str, Any] | None:
-        return self._note(f"pins/{hash_value(name)}.json")
+        return self.note(f"pins/{hash_value(name)}")
 
     def set_pin(self, name: str, pin: dict[str, Any]) -> None:
         if self.pin(name) is None:
-            self._set_note(f"pins/{hash_value(name)}.json", {"name": name, **pin})
-
-    def baseline(self, fingerprint: str) -> dict[str, Any] | None:
-        """What an untrained model scored, which every run on the same model and data starts from."""
-        return (self._note(f"baselines/{fingerprint}.json") or {}).get("figures")
-
-    def set_baseline(self, fingerprint: str, figures: dict[str, Any]) -> None:
-        self._set_note(f"baselines/{fingerprint}.json", {"figures": figures})
+            self.set_note(f"pins/{hash_value(name)}", {"name": name, **pin})
 
     @cached_property
     def file_hashes(self) -> FileHashes:
-        return FileHashes((self._read(self.root / "file_hashes.json") or {}).get("files", {}))
+        return FileHashes((read_document(self.root / "file_hashes.json") or {}).get("files", {}))
 
     def save_file_hashes(self) -> None:
-        if self.file_hashes.changed:
-            self._write(self.root / "file_hashes.json", {"files": self.file_hashes.known})
+        if self.file_hashes.changed and self.writable:
+            write_document(self.root / "file_hashes.json", {"files": self.file_hashes.known})
             self.file_hashes.changed = False
-
-    def result_path(self, asset: str, fingerprint: str) -> Path:
-        return self.root / "results" / asset / fingerprint
-
-    def _builds_path(self, recipe: str, suffix: str) -> Path:
-        return self.root / "builds" / f"{recipe}{suffix}"
-
-    def _note(self, key: str) -> Any:
-        return self._read(self.root / key)
-
-    def _set_note(self, key: str, value: dict[str, Any]) -> None:
-        self._write(self.root / key, value)
-
-    def _write(self, path: Path, value: dict[str, Any]) -> None:
-        write_json(path, {"format_version": FORMAT_VERSION, **value})
-
-    def _read(self, path: Path) -> Any:
-        return readable(read_json(path), str(path))
-
-
-def readable(value: Any, place: str) -> Any:
-    if not isinstance(value, dict):
-        return None
-    if isinstance(version := value.get("format_version"), int) and version > FORMAT_VERSION:
-        raise UserError(f"{place} was written by a newer lm_assets; upgrade to read it.")
-    return value
-
-
-def _now() -> str:
-    return datetime.now(UTC).isoformat(timespec="seconds")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from lm_assets.progress import Log, Progress
-from lm_assets.store.result import MANIFEST
+from lm_assets.store.result import CARD, MANIFEST
 from lm_assets.store.shared import SharedStore
 from lm_assets.store.store import Store
 
@@ -16,7 +16,11 @@ def damaged_results(store: Store, log: Log) -> Iterator[str]:
     for done, (asset, fingerprint) in enumerate(stored, 1):
         folder, manifest = store.result_path(asset, fingerprint), Store.manifest(store, asset, fingerprint)
         names = list(store.damaged_files(folder, manifest)) if manifest else [MANIFEST]
-        yield from (str((folder / name).relative_to(store.project)) for name in names if folder.exists())
+        for name in names if folder.exists() else ():
+            if name == CARD:
+                log(f"{store.shown(folder / name)} was changed, which does a model card no harm.")
+            else:
+                yield store.shown(folder / name)
         progress.update(done)
     if stored:
         store.save_file_hashes()

@@ -1,1 +1,1 @@
-"""The worker process and its one training loop."""
+"""The one training loop, with its optimizers, checkpoints and trackers."""

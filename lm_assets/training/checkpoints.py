@@ -15,8 +15,8 @@ from lm_assets.store.atomic import publish_folder, read_json, remove_folder, wri
 from lm_assets.store.hashing import hash_file, hash_value
 from lm_assets.store.remote import Remote
 
-if TYPE_CHECKING:
-    from lm_assets.training.ranks import Ranks
+if TYPE_CHECKING:  # It imports torch.
+    from lm_assets.models.process_group import ProcessGroup
 
 FORMAT_VERSION = 2
 _STATE = "state.json"
@@ -27,13 +27,15 @@ class Checkpoints:
         self.folder = run / "checkpoints"
         self.remote = Remote(f"{url}/checkpoints") if url else None
 
-    def save(self, step: int, state: dict[str, Any], tensors: dict[str, Any], ranks: "Ranks | None") -> None:
-        """Each entry of `tensors` becomes a file. Given `ranks`, all of them call this with their parts."""
+    def save(
+        self, step: int, state: dict[str, Any], tensors: dict[str, Any], group: "ProcessGroup | None"
+    ) -> None:
+        """Each entry of `tensors` becomes a file. Given a `group`, all of it calls this with its parts."""
         name, files = f"step-{step:08d}", {}
         draft = self.folder / f".{name}"
         try:
             for kind, value in tensors.items():
-                part = f"{kind}.{ranks.rank}" if ranks else kind
+                part = f"{kind}.{group.process_rank}" if group else kind
                 files[part] = _write(value, path := draft / f"{part}.pt")
                 if self.remote:
                     self.remote.upload(path, f"{name}/{path.name}")
@@ -44,9 +46,9 @@ class Checkpoints:
                 f"Step {step} could not be saved ({error.strerror}). Make room on the disk; "
                 "the same command then carries on from the last checkpoint."
             ) from None
-        if ranks:
-            files = {part: digest for own in ranks.gather(files) for part, digest in own.items()}
-            if not ranks.leads:
+        if group:
+            files = {part: digest for own in group.all_gather(files) for part, digest in own.items()}
+            if not group.is_main:
                 return
         saved = {"format_version": FORMAT_VERSION, "files": files, "state": state, "hash": hash_value(state)}
         if self.remote:
@@ -56,7 +58,7 @@ class Checkpoints:
         publish_folder(draft, self.folder / name)
 
     def latest(self, log: Log) -> tuple[dict[str, Any], list[dict[str, Any]]] | None:
-        """The state, and the tensors of each rank that saved a part."""
+        """The state, and the tensors of each process that saved a part."""
         import torch
 
         for name in self.names():
@@ -64,10 +66,10 @@ class Checkpoints:
                 if whole:
                     parts: dict[int, dict[str, Any]] = {}
                     for part, path in whole[1].items():
-                        kind, _, rank = part.partition(".")
-                        loaded = torch.load(path, "cpu", weights_only=True, mmap=bool(rank))
-                        parts.setdefault(int(rank or 0), {})[kind] = loaded
-                    return whole[0], [parts[rank] for rank in sorted(parts)]
+                        kind, _, owner = part.partition(".")
+                        loaded = torch.load(path, "cpu", weights_only=True, mmap=bool(owner))
+                        parts.setdefault(int(owner or 0), {})[kind] = loaded
+                    return whole[0], [parts[owner] for owner in sorted(parts)]
             log(f"Passing over the damaged checkpoint {name}.")
         return None
 
@@ -81,7 +83,8 @@ class Checkpoints:
             return
         if saved["format_version"] > FORMAT_VERSION:
             raise UserError(f"{folder} was written by a newer lm_assets; upgrade to resume from it.")
-        self.folder.mkdir(parents=True, exist_ok=True)
+        if self.remote:
+            self.folder.mkdir(parents=True, exist_ok=True)
         with (
             tempfile.TemporaryDirectory(prefix=".", dir=self.folder)
             if self.remote

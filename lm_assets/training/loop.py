@@ -10,22 +10,23 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from lm_assets.data.index import Examples
-from lm_assets.data.order import Budget
+from lm_assets.data.dataset.index import Examples
+from lm_assets.data.dataset.order import Budget
 from lm_assets.errors import UserError
+from lm_assets.evaluation.intervals import perplexity
+from lm_assets.inference.scoring import validation_loss
+from lm_assets.models.adapters.pruning import Pruner
 from lm_assets.models.network import Network
 from lm_assets.progress import Log, Progress
 from lm_assets.recipe.schema import Train
 from lm_assets.training import stopping
+from lm_assets.training.checkpoint_tensors import CheckpointTensors
 from lm_assets.training.checkpoints import Checkpoints
-from lm_assets.training.history import History, perplexity
-from lm_assets.training.loss import validation_loss
-from lm_assets.training.optimizers import learning_rate
-from lm_assets.training.pruning import Pruner
-from lm_assets.training.ranks import Ranks
+from lm_assets.training.optimizers import create_optimizer, learning_rate, step_optimizer
+from lm_assets.training.parameters import TrainableParameters
+from lm_assets.training.run_state import RunState
 from lm_assets.training.step import Step, TooLarge, add_gradients, out_of_memory
 from lm_assets.training.trackers import Trackers
-from lm_assets.training.weights import Weights
 
 _UNTIMED_STEPS = 2
 
@@ -38,33 +39,35 @@ class Loop:
     examples: Examples
     held_out: Examples
     pruner: Pruner | None
-    history: History
+    state: RunState
     checkpoints: Checkpoints
     trackers: Trackers
-    ranks: Ranks
     log: Log
 
     def __post_init__(self) -> None:
-        self.weights = Weights(self.network.model, self.train, self.ranks)
+        self.group = self.network.group
+        self.parameters = TrainableParameters(self.network.model, self.group)
+        self.optimizer = create_optimizer(self.network.model, list(self.parameters.held.values()), self.train)
+        self._tensors = CheckpointTensors(self.parameters, self.optimizer)
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
     def run(self) -> None:
-        history, train, steps = self.history, self.train, self.budget.steps
-        resumed_at = history.step
+        state, train, steps = self.state, self.train, self.budget.steps
+        resumed_at = state.step
         progress = Progress(self.log, "Training", steps, resumed_at)
         validate_every = self.budget.interval(train.validate_every or steps)
-        coming = self._coming()
+        prefetched = self._prefetch()
         with stopping.deferred():
-            while history.step < steps and not history.out_of_patience(train):
-                step, started = history.step + 1, time.perf_counter()
-                work = next(coming)
+            while state.step < steps and not state.out_of_patience(train):
+                step, started = state.step + 1, time.perf_counter()
+                work = next(prefetched)
                 values, stop = self._record(step, work, self.apply(step, work))
-                if step - resumed_at > _UNTIMED_STEPS or (step == steps and not history.timed_tokens):
-                    history.timed_tokens += work.tokens
-                    history.timed_seconds += time.perf_counter() - started
+                if step - resumed_at > _UNTIMED_STEPS or (step == steps and not state.timed_tokens):
+                    state.timed_tokens += work.tokens
+                    state.timed_seconds += time.perf_counter() - started
                 speed = values["train/tokens_per_second"] = work.tokens / (time.perf_counter() - started)
-                detail = f"step {step} of {steps}, loss {history.losses[-1]:.4f}, {speed:,.0f} tokens/s"
+                detail = f"step {step} of {steps}, loss {state.losses[-1]:.4f}, {speed:,.0f} tokens/s"
                 progress.update(step, detail, force=step in (resumed_at + 1, steps))
 
                 if len(self.held_out) and (step % validate_every == 0 or step == steps):
@@ -79,13 +82,11 @@ class Loop:
                         f"Stopped after saving step {step}. The same command carries on from there."
                     )
             self._finish_writing()
-        if not history.timed_tokens:  # It stopped early, within the untimed steps.
-            history.timed_tokens, history.timed_seconds = history.tokens, time.monotonic() - progress.started
-        if history.step < steps:
-            self.log(
-                f"Stopped early at step {history.step}: the best validation was at step {history.best[0]}."
-            )
-        self.weights.load(self.weights.best)
+        if not state.timed_tokens:  # It stopped early, within the untimed steps.
+            state.timed_tokens, state.timed_seconds = state.tokens, time.monotonic() - progress.started
+        if state.step < steps:
+            self.log(f"Stopped early at step {state.step}: the best validation was at step {state.best[0]}.")
+        self.parameters.load(self.parameters.best)
 
     def prepare(self, step: int) -> Step:
         indices = self.budget.examples(step)
@@ -95,22 +96,22 @@ class Loop:
         """Takes a step without waiting for the device. Gives its loss, the votes to stop, and its norm."""
         self.network.model.train()
         loss = self._add_gradients(step, work)
-        self.weights.sum_gradients()
+        self.parameters.all_reduce_gradients()
         if self.pruner:
             self.pruner.add_penalty_gradient()
-        self.ranks.add_up([shared := torch.stack([loss, torch.full_like(loss, stopping.asked.is_set())])])
-        outcome = torch.cat([shared, self.weights.clip()[None]])
-        self.weights.update(self._rate(step), broken=~outcome.isfinite().all())
+        self.group.all_reduce([shared := torch.stack([loss, torch.full_like(loss, stopping.asked.is_set())])])
+        outcome = torch.cat([shared, self.parameters.clip_grad_norm(self.train.max_grad_norm)[None]])
+        step_optimizer(self.optimizer, self._rate(step), broken=~outcome.isfinite().all())
         if self.pruner and outcome.isfinite().all():
             self.pruner.prune(step)
-        self.weights.forget_gradients()
+        self.parameters.zero_grad()
         return outcome
 
-    def _coming(self) -> Iterator[Step]:
+    def _prefetch(self) -> Iterator[Step]:
         """Each step is read and sent to the device while the one before it runs."""
         with ThreadPoolExecutor(1) as reader:
-            ahead = reader.submit(self.prepare, self.history.step + 1)
-            for following in range(self.history.step + 2, self.budget.steps + 2):
+            ahead = reader.submit(self.prepare, self.state.step + 1)
+            for following in range(self.state.step + 2, self.budget.steps + 2):
                 current = ahead.result()
                 ahead = reader.submit(self.prepare, following)
                 yield current
@@ -130,8 +131,8 @@ class Loop:
             if network.sharded:
                 raise TooLarge(smaller)
             self.log(f"Memory ran out, so step {step} is repeated in micro-batches of {smaller:,} tokens.")
-            network.micro_batch_tokens = self.history.micro_batch_tokens = smaller
-            self.weights.forget_gradients()
+            network.micro_batch_tokens = self.state.micro_batch_tokens = smaller
+            self.parameters.zero_grad()
 
     def _rate(self, step: int) -> float:
         return learning_rate(self.train, step, self.budget.steps, self.budget.warmup)
@@ -145,37 +146,37 @@ class Loop:
                 "so it was not applied and training has stopped. "
                 "Lower `train.learning_rate`, or set `train.precision: fp32`."
             )
-        self.history.losses.append(loss)
-        self.history.tokens += work.tokens
-        self.history.trained_tokens += work.targets
+        self.state.losses.append(loss)
+        self.state.tokens += work.tokens
+        self.state.trained_tokens += work.targets
         values = {"train/loss": loss, "train/learning_rate": self._rate(step), "train/gradient_norm": norm}
         return values, votes > 0
 
     def _validate(self, step: int) -> dict[str, float]:
-        loss = validation_loss(self.network, self.held_out, self.ranks, self.log)
+        loss = validation_loss(self.network, self.held_out, self.log)
         if not math.isfinite(loss):
             raise UserError(f"The validation loss after step {step} is {loss}; lower `train.learning_rate`.")
         self.log(f"Validation after step {step}: loss {loss:.4f}, perplexity {perplexity(loss):.4g}")
-        self.history.validations.append((step, loss))
-        if self.train.keep_best and self.history.best[0] == step:
-            self.weights.mark_best()
+        self.state.validations.append((step, loss))
+        if self.train.keep_best and self.state.best[0] == step:
+            self.parameters.mark_best()
         return {"validation/loss": loss, "validation/perplexity": perplexity(loss)}
 
     def _save(self, step: int) -> None:
         in_parts, kept = self.network.sharded, self.train.keep_checkpoints
-        if not (in_parts or self.ranks.leads):
+        if not (in_parts or self.group.is_main):
             return
         self._finish_writing()
-        tensors = self.weights.state(in_parts) | {"pruner": self.pruner.state_dict() if self.pruner else {}}
-        state = asdict(self.history)
+        tensors = self._tensors.state(in_parts) | {"pruner": self.pruner.state_dict() if self.pruner else {}}
+        saved = asdict(self.state)
 
         def write() -> None:
-            self.checkpoints.save(step, state, tensors, self.ranks if in_parts else None)
-            if self.ranks.leads:
+            self.checkpoints.save(step, saved, tensors, self.group if in_parts else None)
+            if self.group.is_main:
                 # Two, so that damage to the newest costs only the steps between them.
                 self.checkpoints.keep(kept if isinstance(kept, str) else max(kept, 2), up_to=step)
 
-        # The ranks meet to finish a save in parts, and GaLore's state holds objects that steps change.
+        # A save in parts ends in an all-gather, and GaLore's state holds objects that steps change.
         if self.network.device.type == "cpu" or in_parts or self.train.optimizer == "galore":
             return write()
         tensors = tree_map_only(torch.Tensor, lambda tensor: tensor.to("cpu", copy=True), tensors)
@@ -186,6 +187,6 @@ class Loop:
             self._writing.result()
 
     def restore(self, parts: list[dict[str, Any]]) -> None:
-        self.weights.restore(parts)
+        self._tensors.restore(parts)
         if self.pruner:
             self.pruner.load_state_dict(parts[0]["pruner"])

@@ -51,3 +51,14 @@ def create_optimizer(model: Any, trainable: list[torch.Tensor], train: Train) ->
         torch.serialization.add_safe_globals([GaLoreProjector])  # Its checkpoints hold these.
         return GaLoreAdamW(groups, no_deprecation_warning=True, **shared)
     return torch.optim.AdamW(groups, fused=True, **shared)
+
+
+def step_optimizer(optimizer: torch.optim.Optimizer, rate: float, broken: torch.Tensor) -> None:
+    """Changes nothing where `broken` is true. The fused optimizer reads that on the device."""
+    for group in optimizer.param_groups:
+        group["lr"] = rate
+    if optimizer.defaults.get("fused"):
+        optimizer.found_inf = broken.float()  # type: ignore[attr-defined]
+    elif broken:
+        return
+    optimizer.step()

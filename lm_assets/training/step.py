@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from lm_assets.data.index import Segment
+from lm_assets.data.dataset.index import Segment
 from lm_assets.models.batches import MicroBatch, count_targets, lay_out
+from lm_assets.models.loss import chunked_loss
 from lm_assets.models.network import Network
-from lm_assets.training.loss import summed_loss
 
 _PROBE_TOKENS = 512
 _MOST_TOKENS = 16384
@@ -18,12 +18,12 @@ _OPTIMIZER_BYTES, _LOGIT_BYTES = 8, 2048 * 8
 
 
 class TooLarge(Exception):
-    """Memory ran out where the ranks cannot repeat a step alone. They must start again, with this budget."""
+    """Memory ran out where a process cannot repeat a step alone. All must start again, with this budget."""
 
 
 @dataclass(frozen=True)
 class Step:
-    """The counts are of the whole step, and the micro-batches are this rank's."""
+    """The counts are of the whole step, and the micro-batches are this process's."""
 
     segments: list[Segment]
     tokens: int
@@ -45,11 +45,11 @@ def seed_all(*parts: int) -> None:
 
 
 def add_gradients(network: Network, step: Step, *seed: int) -> torch.Tensor:
-    """Returns this rank's part of the step's mean loss, without waiting for the device."""
+    """Returns this process's part of the step's mean loss, without waiting for the device."""
     loss = torch.zeros((), dtype=torch.float64, device=network.device)
     for number, batch in enumerate(step.batches):
-        seed_all(*seed, network.rank, number)
-        loss += summed_loss(network, batch, max(step.targets, 1))
+        seed_all(*seed, network.group.process_rank, number)
+        loss += chunked_loss(network, batch, max(step.targets, 1)).total
     return loss / max(step.targets, 1)
 
 
@@ -71,6 +71,6 @@ def fitting_budget(network: Network) -> int:
     trained = sum(p.grad.numel() for p in model.parameters() if p.grad is not None)
     free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
     free -= torch.cuda.memory_allocated(device) + _LOGIT_BYTES * model.config.get_text_config().vocab_size
-    free -= _OPTIMIZER_BYTES * trained // (network.size if network.sharded else 1)
+    free -= _OPTIMIZER_BYTES * trained // (network.group.world_size if network.sharded else 1)
     model.zero_grad()
     return int(np.clip(_SHARE_OF_MEMORY * free / per_token, 256, _MOST_TOKENS))

@@ -7,7 +7,7 @@ import dagster as dg
 import pytest
 
 from lm_assets import api
-from lm_assets.data.order import Budget
+from lm_assets.data.dataset.order import Budget
 from lm_assets.errors import UserError
 from lm_assets.recipe.loader import variant_names
 from lm_assets.store.hashing import hash_file

@@ -3,10 +3,10 @@ import re
 
 import pytest
 
-from lm_assets.data.formats import apply_format
 from lm_assets.data.limits import BadRow
-from lm_assets.data.molecules import TAGS, tagged
-from lm_assets.data.shapes import to_records
+from lm_assets.data.records.formats import apply_format
+from lm_assets.data.records.molecules import TAGS, tagged
+from lm_assets.data.records.shapes import to_records
 from lm_assets.errors import UserError
 from lm_assets_tests import tiny
 

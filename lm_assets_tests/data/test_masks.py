@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from lm_assets.data.encoder import Encoder
+from lm_assets.data.tokenizing.encoder import Encoder
 from lm_assets.errors import UserError
 from lm_assets_tests import tiny
 from lm_assets_tests.project import public_data, trained_text
@@ -166,7 +166,7 @@ def test_public_chats_match_apply_chat_template(project, name):
     }
     found = project.recipe(model={"name": INSTRUCT}, data=data).examples()
     tokenizer = AutoTokenizer.from_pretrained(INSTRUCT)
-    template = project.graph().tokenizing.setup.template
+    template = project.graph().resolved.tokenizer.setup.template
     for row, example in zip(rows, found, strict=True):
         messages = row.get("messages") or [
             {"role": ROLES[t["from"]], "content": t["value"]} for t in row["conversations"]

@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from lm_assets.data import parallel
 from lm_assets.data.parallel import cores, ordered_map
 from lm_assets.errors import UserError
-from lm_assets.stages import builder
 from lm_assets_tests.defs.ui import eventually
 from lm_assets_tests.faults import gone
 
@@ -44,7 +44,7 @@ def test_processes_end_with_a_killed_parent():
 
 
 def test_killed_process_is_explained_and_the_next_build_works(project, monkeypatch):
-    monkeypatch.setattr(builder, "WORTH_PROCESSES", 0)
+    monkeypatch.setattr(parallel, "WORTH_PROCESSES", 0)
     project.write("data/a.jsonl", [{"text": "One row."}])
     project.write("dies.py", "import os\n\ndef rows(row):\n    os.kill(os.getpid(), 9)\n")
     with pytest.raises(UserError, match="was killed"):

@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lm_assets.data.corpus import read_records, write_corpus
-from lm_assets.data.sources import SourceFile
+from lm_assets.data.readers.sources import SourceFile
 from lm_assets.errors import UserError
 from lm_assets.recipe.schema import Columns, Source
 from lm_assets_tests.project import BIN, public_data

@@ -1,7 +1,7 @@
 import numpy as np
 import pyarrow as pa
 
-from lm_assets.data.shards import SCHEMA, TOKENS, read_columns, shard_batch
+from lm_assets.data.tokenizing.shards import SCHEMA, TOKENS, read_columns, shard_batch
 
 
 def test_columns_are_read_without_keeping_the_tokens(tmp_path):

@@ -7,14 +7,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lm_assets.data import shards
-from lm_assets.data.index import Examples
-from lm_assets.data.indexing import write_index
-from lm_assets.data.selection import Member
+from lm_assets.assets.training_set import tokens_per_source
+from lm_assets.data import parallel
+from lm_assets.data.dataset.index import Examples
+from lm_assets.data.dataset.indexing import write_index
+from lm_assets.data.dataset.selection import Member
+from lm_assets.data.tokenizing import shards
 from lm_assets.errors import UserError
 from lm_assets.recipe.schema import Data
-from lm_assets.stages import builder
-from lm_assets.stages.training_set import tokens_per_source
 from lm_assets_tests import tiny
 from lm_assets_tests.project import ORDERS, Project
 
@@ -198,7 +198,7 @@ def test_processes_give_the_same_shards_as_one(project, tmp_path, monkeypatch, w
         each.write("data/empty.jsonl", "")
         each.write("data/small.jsonl", [{"text": "small"}, *ORDERS[:20]])
     expected = project.recipe().examples()
-    monkeypatch.setattr(builder, "WORTH_PROCESSES", worth)
+    monkeypatch.setattr(parallel, "WORTH_PROCESSES", worth)
     assert other.recipe().examples() == expected
     assert [example["row"] for example in expected if example["source"] == "data/a.jsonl"] == list(
         range(1, 9001)

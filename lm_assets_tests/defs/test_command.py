@@ -10,12 +10,12 @@ import torch
 from peft import PeftModel
 from transformers import AutoTokenizer
 
-from lm_assets.data.index import Segment
+from lm_assets.data.dataset.index import Segment
 from lm_assets.models.batches import count_targets
-from lm_assets.models.fused_blocks import fuse
+from lm_assets.models.kernels.fused_blocks import fuse
 from lm_assets.models.loading import load_model
+from lm_assets.models.loss import chunked_loss
 from lm_assets.models.network import Network
-from lm_assets.training.loss import summed_loss
 from lm_assets_tests.project import BIN, ORDERS, reload_plainly
 
 
@@ -25,7 +25,7 @@ def own_loss(base, folder, examples, precision):
     network = Network(model, precision, 512, None)
     fuse(PeftModel.from_pretrained(model, folder))
     segments = [Segment(np.array(row["input_ids"]), np.array(row["loss_mask"], bool)) for row in examples]
-    total = sum(summed_loss(network, batch) for batch in network.micro_batches(segments))
+    total = sum(chunked_loss(network, batch).total for batch in network.micro_batches(segments))
     return float(total) / count_targets(segments)
 
 

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from lm_assets.data.limits import BadRow
-from lm_assets.evaluation.answers import RULES
+from lm_assets.evaluation.answer_rules import RULES
 from lm_assets.evaluation.choices import multiple_choice
 from lm_assets.evaluation.intervals import proportion, ratio
 from lm_assets.recipe.schema import Evaluation

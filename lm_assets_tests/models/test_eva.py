@@ -6,10 +6,10 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from lm_assets.errors import UserError
-from lm_assets.models import eva_components, moments
-from lm_assets.models.eva_pass import within_budget
-from lm_assets.models.eva_ranks import allocate, read_spectra
-from lm_assets.models.moments import Moments
+from lm_assets.models.eva import components, moments
+from lm_assets.models.eva.allocation import allocate, read_spectra
+from lm_assets.models.eva.moments import Moments
+from lm_assets.models.eva.svd_pass import within_budget
 from lm_assets.recipe.schema import Adapter, Eva
 from lm_assets_tests.project import ORDERS
 
@@ -155,7 +155,7 @@ def test_shaping_does_not_compound_over_layers_that_share_an_input(project, opti
     values = torch.tensor(
         next(e for e in read_spectra(result.path) if Q in e["layers"])["singular_values"][:4]
     )
-    rows = eva_components.from_pass(result.path, Adapter(rank=4, eva=Eva(rho=1, **{option: True})))
+    rows = components.from_pass(result.path, Adapter(rank=4, eva=Eva(rho=1, **{option: True})))
     for layer in (Q, K):
         torch.testing.assert_close(
             rows[layer].norm(dim=1), values**-0.5 if option == "whiten" else values / values[0]

@@ -6,10 +6,10 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch.nn.utils.rnn import pad_sequence
 
-from lm_assets.data.index import Segment
-from lm_assets.models import attention
-from lm_assets.models.batches import group, lay_out
-from lm_assets.models.fused_blocks import fuse
+from lm_assets.data.dataset.index import Segment
+from lm_assets.models.batches import lay_out, micro_batch_groups
+from lm_assets.models.kernels import attention
+from lm_assets.models.kernels.fused_blocks import fuse
 from lm_assets.models.loading import load_model
 from lm_assets.models.network import Network
 from lm_assets.training.step import Step, add_gradients
@@ -140,7 +140,7 @@ def test_a_loaded_model_keeps_its_fused_norms_and_takes_no_code_from_the_hub(tmp
     ],
 )
 def test_micro_batches_are_even_and_within_the_budget(lengths, sizes):
-    groups = group(segments(*[(length, 1) for length in lengths]), 100, packed=True)
+    groups = micro_batch_groups(segments(*[(length, 1) for length in lengths]), 100, packed=True)
     assert [sum(len(segment.ids) for segment in members) for members in groups] == sizes
 
 

@@ -35,7 +35,7 @@ def load(project, text):
         ("extends: okapy", "did you mean `okapi`"),
         ("extends: mine", "goes in a circle"),
         ("train:\n\tsteps: 1", "line 4: not valid YAML"),
-        ("version: 2", "version: should be 1"),
+        ("version: 3", "version: should be 1 or 2"),
     ],
 )
 def test_fault_names_the_file_the_key_and_the_fix(project, text, message):

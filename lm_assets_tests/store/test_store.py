@@ -3,6 +3,7 @@ import json
 import pytest
 
 from lm_assets.errors import UserError
+from lm_assets.store.outputs import output_path, set_output
 from lm_assets.store.store import Store
 
 IDENTITY = {"asset": "thing", "fingerprint": "f"}
@@ -25,10 +26,10 @@ def test_failed_build_leaves_nothing_to_find(tmp_path):
 
 def test_output_that_a_user_replaced_is_kept(tmp_path):
     store = Store(tmp_path)
-    store.output_path("r", "thing").mkdir(parents=True)
-    (store.output_path("r", "thing") / "notes").write_text("mine")
-    store.set_output("r", "thing", publish(store).path)
-    assert (store.output_path("r", "thing") / "part").read_text() == "whole"
+    output_path(store, "r", "thing").mkdir(parents=True)
+    (output_path(store, "r", "thing") / "notes").write_text("mine")
+    set_output(store, "r", publish(store))
+    assert (output_path(store, "r", "thing") / "part").read_text() == "whole"
     assert [path.read_text() for path in tmp_path.glob("outputs/r/thing.kept-*/notes")] == ["mine"]
 
 

@@ -33,7 +33,7 @@ def test_damage_is_named_and_just_that_is_replaced(project, damage):
     assert "is whole" in project.command("verify")
     graph = project.graph()
     for node, name in (
-        (graph.files[0].shard, "tokens.arrow"),
+        (graph.file_node("packed_shards", graph.resolved.sources[0]), "tokens.arrow"),
         (graph.node("svd_checkpoint"), "components.safetensors"),
         (graph.node("training_set"), "manifest.json"),
         (graph.node("lora_adapter"), "adapter_model.safetensors"),

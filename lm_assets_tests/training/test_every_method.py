@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from lm_assets.stages import launch
+from lm_assets.backends.local import LocalBackend
 from lm_assets.training.checkpoints import Checkpoints
 from lm_assets.training.loop import Loop
 from lm_assets_tests import tiny
@@ -89,7 +89,7 @@ def runs(tmp_path_factory, llama):
                 raise Stop
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(launch, "run_job", run_here)
+            patch.setattr(LocalBackend, "run", run_here)
             patch.setattr(Loop, "run", run)
             entry["whole"] = whole.build()
             patch.setattr(Checkpoints, "save", save)

@@ -5,18 +5,17 @@ import threading
 import pytest
 import torch
 
-from lm_assets.data.order import Budget
-from lm_assets.models.adapters import Adapted
-from lm_assets.models.eva_pass import run_pass
-from lm_assets.models.eva_ranks import read_spectra
+from lm_assets.data.dataset.order import Budget
+from lm_assets.models.adapters.adapted import Adapted
+from lm_assets.models.eva.allocation import read_spectra
+from lm_assets.models.eva.svd_pass import run_pass
 from lm_assets.models.network import Network
 from lm_assets.models.sharding import shard
 from lm_assets.models.targets import target_layers
 from lm_assets.recipe.schema import Adapter, Eva, Tracking, Train
 from lm_assets.training.checkpoints import Checkpoints
-from lm_assets.training.history import History
 from lm_assets.training.loop import Loop
-from lm_assets.training.ranks import Ranks
+from lm_assets.training.run_state import RunState
 from lm_assets.training.step import fitting_budget
 from lm_assets.training.trackers import Trackers
 from lm_assets_tests import tiny
@@ -44,8 +43,8 @@ def new_loop(
         torch.manual_seed(0)
         adapter = Adapter(init="default")
         Adapted(model, adapter, target_layers(model, adapter), None, [], 0)
-    budget, history = Budget(train, len(examples), 1, 1), History(network.micro_batch_tokens)
-    trackers, ranks = Trackers(Tracking(), folder, "", {}, log), Ranks(network.device)
+    budget, state = Budget(train, len(examples), 1, 1), RunState(network.micro_batch_tokens)
+    trackers = Trackers(Tracking(), folder, "", {}, log)
     return Loop(
         network,
         train,
@@ -53,10 +52,9 @@ def new_loop(
         examples,
         examples[:8],
         None,
-        history,
+        state,
         Checkpoints(folder),
         trackers,
-        ranks,
         log,
     )
 
@@ -75,8 +73,8 @@ def test_cuda_run_follows_the_cpu_run(tmp_path, lora):
     on_gpu, on_cpu = (new_loop(tmp_path / device, device, lora) for device in ("cuda", "cpu"))
     on_gpu.run()
     on_cpu.run()
-    assert on_gpu.history.losses == pytest.approx(on_cpu.history.losses, rel=2e-3)
-    assert on_gpu.history.validations[0][1] == pytest.approx(on_cpu.history.validations[0][1], rel=2e-3)
+    assert on_gpu.state.losses == pytest.approx(on_cpu.state.losses, rel=2e-3)
+    assert on_gpu.state.validations[0][1] == pytest.approx(on_cpu.state.validations[0][1], rel=2e-3)
 
 
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
@@ -100,11 +98,11 @@ def test_cuda_checkpoint_is_written_in_the_background_and_resumes(tmp_path, monk
     whole.run()
     assert len(writers) == 1 and writers[0] is not threading.main_thread()
     state, parts = resumed.checkpoints.latest(print)
-    resumed.history = History(**state)
+    resumed.state = RunState(**state)
     resumed.restore(parts)
     resumed.run()
-    for name, weight in whole.weights.held.items():
-        assert (resumed.weights.held[name] - weight).norm() < 0.02 * weight.norm()
+    for name, weight in whole.parameters.held.items():
+        assert (resumed.parameters.held[name] - weight).norm() < 0.02 * weight.norm()
 
 
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
@@ -115,13 +113,13 @@ def test_cuda_runs_on_long_examples_agree_bit_for_bit(tmp_path, lora):
     one, two = (new_loop(tmp_path / name, lora=lora, config=config, examples=long) for name in "ab")
     one.run()
     two.run()
-    torch.testing.assert_close(one.weights.held, two.weights.held, atol=0, rtol=0)
+    torch.testing.assert_close(one.parameters.held, two.parameters.held, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
 def test_cuda_blocks_sharded_over_one_rank_train_as_whole_ones_do(tmp_path, monkeypatch, lora):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
-    torch.distributed.init_process_group("nccl", f"file://{tmp_path}/meeting", rank=0, world_size=1)
+    torch.distributed.init_process_group("nccl", f"file://{tmp_path}/rendezvous", rank=0, world_size=1)
     try:
         split = new_loop(tmp_path / "split", lora=lora, sharded=True)
         split.network.micro_batch_tokens = fitting_budget(split.network)
@@ -131,7 +129,7 @@ def test_cuda_blocks_sharded_over_one_rank_train_as_whole_ones_do(tmp_path, monk
     whole = new_loop(tmp_path / "whole", lora=lora)
     whole.run()
     assert split.network.sharded
-    assert split.history.losses == pytest.approx(whole.history.losses, rel=1e-3)
+    assert split.state.losses == pytest.approx(whole.state.losses, rel=1e-3)
 
 
 def test_cuda_step_is_repeated_in_smaller_pieces_when_memory_runs_out(tmp_path, request):
@@ -143,8 +141,8 @@ def test_cuda_step_is_repeated_in_smaller_pieces_when_memory_runs_out(tmp_path, 
     request.getfixturevalue("little_memory")
     cramped.run()
     assert any("Memory ran out" in line for line in lines)
-    assert cramped.history.micro_batch_tokens < 4096
-    assert cramped.history.losses == pytest.approx(roomy.history.losses, rel=2e-3)
+    assert cramped.state.micro_batch_tokens < 4096
+    assert cramped.state.losses == pytest.approx(roomy.state.losses, rel=2e-3)
 
 
 def test_cuda_eva_finds_the_cpu_spectra(tmp_path):
@@ -152,6 +150,6 @@ def test_cuda_eva_finds_the_cpu_spectra(tmp_path):
     for device in ("cuda", "cpu"):
         model = tiny.model("llama").to(device)
         network, eva = Network(model, "fp32", 256, None), Eva(tokens=4000, convergence=0.9999)
-        run_pass(network, target_layers(model, Adapter()), EXAMPLES, eva, 8, tmp_path, print, None)
+        run_pass(network, target_layers(model, Adapter()), EXAMPLES, eva, 8, tmp_path, print)
         spectra.append([value for entry in read_spectra(tmp_path) for value in entry["singular_values"]])
     assert spectra[0] == pytest.approx(spectra[1], rel=1e-3)

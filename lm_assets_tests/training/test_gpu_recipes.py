@@ -6,8 +6,8 @@ from safetensors.torch import load_file
 
 pytest.importorskip("lm_assets_tests.project", reason="needs lm_assets and its dependencies installed")
 
-from lm_assets.stages import launch
-from lm_assets.stages.estimate import estimate
+from lm_assets.backends.local import LocalBackend
+from lm_assets.reports.estimate import estimate
 from lm_assets.training.checkpoints import Checkpoints
 from lm_assets_tests import tiny
 from lm_assets_tests.project import Project, losses, merged, reload_plainly, run_here
@@ -36,7 +36,7 @@ def test_cuda_method_learns_resumes_and_reloads_on_a_cpu(tmp_path, monkeypatch, 
         if step == 7:
             raise Stop
 
-    monkeypatch.setattr(launch, "run_job", run_here)
+    monkeypatch.setattr(LocalBackend, "run", run_here)
     whole = first.build()
     monkeypatch.setattr(Checkpoints, "save", save)
     with pytest.raises(Stop):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from lm_assets.data.order import Budget
+from lm_assets.data.dataset.order import Budget
 from lm_assets.errors import UserError
 from lm_assets.recipe.schema import Train
 from lm_assets.training import loop

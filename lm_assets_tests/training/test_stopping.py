@@ -10,8 +10,8 @@ import psutil
 import pytest
 import torch
 
+from lm_assets.backends.local import LocalBackend
 from lm_assets.errors import UserError
-from lm_assets.stages import launch
 from lm_assets.training import checkpoints as checkpointing
 from lm_assets.training import step
 from lm_assets.training.checkpoints import Checkpoints
@@ -38,7 +38,7 @@ def started(project, **train):
         arguments = ["asset", "materialize", "--select", "lora_adapter"]
         command = psutil.Popen([BIN / "dagster", *arguments], cwd=project.path, stdout=file, stderr=file)
     eventually(lambda: "Training:" in log.read_text() or command.poll() is not None, pause=0.1)
-    return command, [p for p in command.children() if "lm_assets.training.worker" in p.cmdline()], log
+    return command, [p for p in command.children() if "lm_assets.worker.main" in p.cmdline()], log
 
 
 def saved_step(project):
@@ -79,7 +79,7 @@ def test_step_that_runs_out_of_memory_is_repeated_in_smaller_parts(
 ):
     expected, real = (
         Project(tmp_path / "roomy", project.model).recipe(adapter=PLAIN).build(),
-        step.summed_loss,
+        step.chunked_loss,
     )
 
     def cramped(network, batch, targets):
@@ -88,7 +88,7 @@ def test_step_that_runs_out_of_memory_is_repeated_in_smaller_parts(
             raise torch.OutOfMemoryError
         return loss
 
-    monkeypatch.setattr(step, "summed_loss", cramped)
+    monkeypatch.setattr(step, "chunked_loss", cramped)
     result = project.recipe(adapter=PLAIN).build()
     assert result.metrics["micro_batch_tokens"] <= 100
     assert losses(result)["train"] == pytest.approx(losses(expected)["train"], abs=1e-5)
@@ -124,7 +124,7 @@ def test_full_disk_is_explained_and_the_run_carries_on(project, in_process, monk
 
 
 def test_stop_in_the_middle_of_a_later_epoch_changes_nothing(project, tmp_path, monkeypatch):
-    monkeypatch.setattr(launch, "run_job", run_here)
+    monkeypatch.setattr(LocalBackend, "run", run_here)
     whole = Project(tmp_path / "whole", project.model)
     for each in (project, whole):
         each.write("data/a.jsonl", [{"prompt": f"Row {n}", "completion": "x" * n} for n in range(1, 11)])

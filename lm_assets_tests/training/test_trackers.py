@@ -1,6 +1,5 @@
 import json
 import socket
-from pathlib import Path
 
 import pytest
 import wandb
@@ -38,9 +37,9 @@ def test_resumed_run_continues_in_both_trackers(project, in_process, monkeypatch
     wandb.teardown()  # Later tests' workers would otherwise inherit this process's wandb service.
     links, expected = result.metrics["trackers"], losses(result)["train"]
 
-    board = EventAccumulator(links["tensorboard"]).Reload()
+    board = EventAccumulator(str(project.path / links["tensorboard"])).Reload()
     assert [event.value for event in board.Scalars("train/loss")] == pytest.approx(expected)
-    files = sorted(Path(links["wandb"]).parent.glob("offline-run-*/*.wandb"))
+    files = sorted((project.path / links["wandb"]).parent.glob("offline-run-*/*.wandb"))
     records = [record for file in files for record in wandb_records(file)]
     rows = [
         {i.key or i.nested_key[0]: json.loads(i.value_json) for i in r.history.item}

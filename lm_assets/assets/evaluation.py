@@ -1,0 +1,104 @@
+"""evaluation: the trained model's scores beside the base's, with every prediction."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypedDict
+
+from lm_assets.assets import predictions, questions
+from lm_assets.assets.card import write_card
+from lm_assets.engine.kind import AssetKind, Nodes, Shown, Verdict
+from lm_assets.engine.node import Content, Node, Work
+from lm_assets.engine.resolved import ResolvedRecipe
+from lm_assets.evaluation import scores
+from lm_assets.recipe import schema
+from lm_assets.recipe.fingerprinting import own_keys, settings_of
+from lm_assets.recipe.schema import Recipe
+from lm_assets.store.result import Result
+from lm_assets.text_tables import aligned, markdown
+from lm_assets.worker.job import PREDICTIONS, QUESTIONS
+
+
+class EvaluationMetrics(TypedDict):
+    results: dict[str, Any]
+    """By each entry's label: its `examples`, `scores` and whether `higher_is_better`."""
+
+
+class Evaluation(AssetKind[EvaluationMetrics]):
+    name = "evaluation"
+    description = "The result's scores beside the base's, with every prediction."
+    on_request = checks_block = True
+
+    def inputs(self, lineage: list[Recipe]) -> list[str] | None:
+        return [lineage[0].result_asset] if lineage[0].evaluations else None
+
+    def definition(self, resolved: ResolvedRecipe) -> list[Any]:
+        entries = [
+            [repr(entry.source), settings_of("evaluation", entry, own_keys("evaluation", entry))]
+            for entry in resolved.recipe.evaluation
+        ]
+        return [*super().definition(resolved), entries]
+
+    def node(self, graph: Nodes) -> Node:
+        recipe = graph.resolved.recipe
+        parts: dict[schema.Evaluation, dict[str, Node]] = {}
+        for entry in recipe.evaluations:
+            asked = None if entry.task else questions.node(graph, entry)
+            parts[entry] = {side: predictions.node(graph, entry, side, asked) for side in scores.SIDES}
+            parts[entry] |= {"questions": asked} if asked else {}
+
+        def build(work: Work) -> EvaluationMetrics:
+            results = {
+                entry.label: _score(
+                    entry, {name: work.result(part) for name, part in own.items()}, work.folder
+                )
+                for entry, own in parts.items()
+            }
+            write_card(graph, work, results)
+            return {"results": results}
+
+        scored = {
+            entry.label: [Content(part) if part.contents else part for part in own.values()]
+            for entry, own in parts.items()
+        }
+        inputs = {recipe.result_asset: graph.node(recipe.result_asset), "predictions": scored}
+        return self.new_node(graph, build, inputs)
+
+    def checks(self, recipe: Recipe) -> dict[str, str | None]:
+        return {name: None for entry in recipe.evaluation for name in scores.check_names(entry).values()}
+
+    def verdicts(self, recipe: Recipe, metrics: EvaluationMetrics) -> Iterator[Verdict]:
+        return (Verdict(*verdict) for verdict in scores.verdicts(recipe.evaluation, metrics["results"]))
+
+    def metadata(self, graph: Nodes, result: Result) -> dict[str, Any]:
+        shown: dict[str, Any] = {"scores": Shown("md", markdown(scores.table(result.metrics["results"])))}
+        for label, found in result.metrics["results"].items():
+            name, score = next(iter(found["scores"].items()))
+            shown |= {f"{label} {name} ({side})": float(score[side]["value"]) for side in scores.SIDES}
+        return shown
+
+    def summary(self, graph: Nodes, result: Result, built: bool) -> str:
+        return aligned(scores.table(result.metrics["results"]))
+
+
+def _score(entry: schema.Evaluation, parts: dict[str, Result], folder: Path) -> dict[str, Any]:
+    if entry.task:
+        for side, result in parts.items():
+            shutil.copyfile(result.path / PREDICTIONS, folder / f"{entry.label}.{side}.jsonl")
+        return scores.harness_summary({side: result.metrics for side, result in parts.items()})
+    rows = _lines(parts["questions"].path / QUESTIONS)
+    for row in rows:
+        asks = row.pop("asks")
+        if entry.metric == "loss":
+            row["targets"] = sum(sum(mask[1:]) for _, mask in asks["segments"])
+    for side in scores.SIDES:
+        for row, prediction in zip(rows, _lines(parts[side].path / PREDICTIONS), strict=True):
+            row[side] = scores.judged(entry.metric, row, prediction)
+    (folder / f"{entry.label}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return scores.summary(entry.metric, rows)
+
+
+def _lines(path: Path) -> list[dict[str, Any]]:
+    with path.open() as lines:
+        return list(map(json.loads, lines))

@@ -1,0 +1,126 @@
+"""hub_upload: one commit to a Hub repository, and a receipt for it. The token stays with the Hub's client."""
+
+import json
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, TypedDict
+
+from lm_assets.assets.card import write_card
+from lm_assets.assets.export import Export
+from lm_assets.assets.merged_model import plain_model
+from lm_assets.assets.serving_adapter import ServingAdapter
+from lm_assets.assets.trained import checkpoints_of
+from lm_assets.engine.kind import AssetKind, Nodes, Shown
+from lm_assets.engine.node import Node, Work
+from lm_assets.errors import UserError, first_line
+from lm_assets.recipe.fingerprinting import settings_of
+from lm_assets.recipe.schema import Hub, Recipe
+from lm_assets.store.result import CARD, Result
+
+
+class UploadMetrics(TypedDict):
+    url: str
+    commit: str
+    files: int
+
+
+class HubUpload(Export[UploadMetrics]):
+    name = "hub_upload"
+    description = "A commit of the result to the Hugging Face Hub."
+
+    def source(self, lineage: list[Recipe]) -> str | None:
+        if not (hub := lineage[0].hub):
+            return None
+        plain = plain_model(lineage)
+        served = ["serving_adapter"] if ServingAdapter().source(lineage) else []
+        if hub.asset not in (None, plain, lineage[0].result_asset, "gguf_model", *served):
+            raise UserError(f"hub.asset: this recipe has no `{hub.asset}`; use `{plain}`, or remove the key.")
+        return hub.asset or plain
+
+    def inputs(self, lineage: list[Recipe]) -> list[str] | None:
+        source = self.source(lineage)
+        return [source, *(["evaluation"] if lineage[0].evaluation else [])] if source else None
+
+    def settings(self, recipe: Recipe) -> dict[str, Any]:
+        assert recipe.hub
+        return settings_of("hub", recipe.hub, Hub.keys())
+
+    def node(self, graph: Nodes) -> Node:
+        from huggingface_hub import constants
+
+        hub = graph.resolved.recipe.hub
+        assert hub
+        scored = graph.node("evaluation") if graph.resolved.recipe.evaluation else None
+
+        def build(work: Work) -> UploadMetrics:
+            write_card(graph, work, work.result(scored).metrics["results"] if scored else None)
+            source = work.result(self.source_node(graph))
+            files = _files(source) | {CARD: work.folder / CARD}
+            with ExitStack() as opened:
+                files |= _checkpoints(graph, work, opened) if hub.checkpoints else {}
+                commit = _upload(hub, files, f"Upload {source.manifest['asset']} {source.fingerprint}")
+            url = f"{constants.ENDPOINT}/{hub.repo}"
+            work.log(f"Uploaded {len(files):,} files to {url}")
+            return {"url": url, "commit": commit, "files": len(files)}
+
+        inputs = {"evaluation": scored} if scored else {}
+        return self.export_node(graph, build, inputs, {"endpoint": constants.ENDPOINT})
+
+    def metadata(self, graph: Nodes, result: Result) -> dict[str, Any]:
+        return {"url": Shown("url", result.metrics["url"])}
+
+    def summary(self, graph: Nodes, result: Result, built: bool) -> str | None:
+        return AssetKind.summary(self, graph, result, built)
+
+
+def _files(source: Result) -> dict[str, Path | bytes]:
+    files: dict[str, Path | bytes] = {name: source.path / name for name in source.manifest["files"]}
+    if (name := "adapter_config.json") in files:
+        config = json.loads((source.path / name).read_bytes())
+        if not config.get("revision"):  # Its base is a folder of the store, which means nothing on the Hub.
+            files[name] = json.dumps(config | {"base_model_name_or_path": None}, indent=2).encode()
+    return files
+
+
+def _checkpoints(graph: Nodes, work: Work, opened: ExitStack) -> dict[str, Path | bytes]:
+    trained = work.result(graph.node(graph.resolved.recipe.result_asset))
+    kept = checkpoints_of(
+        graph.resolved.store, trained.manifest["inputs"].get("weights", trained.fingerprint)
+    )
+    found = {name: opened.enter_context(kept.opened(name)) for name in kept.names()}
+    if not found or not all(found.values()):
+        raise UserError(
+            "hub.checkpoints: this model was trained without keeping a checkpoint, or one is "
+            "damaged; remove the key, or train again with another `train.seed`."
+        )
+    files: dict[str, Path | bytes] = {}
+    for name, whole in found.items():
+        assert whole
+        files |= {f"checkpoints/{name}/{path.name}": path for path in whole[1].values()}
+        files[f"checkpoints/{name}/state.json"] = kept.state_file(name)
+    return files
+
+
+def _upload(hub: Hub, files: dict[str, Path | bytes], message: str) -> str:
+    from huggingface_hub import CommitOperationAdd, HfApi, get_token
+
+    if not (token := get_token()):
+        raise UserError("hub: there is no token to upload with; run `hf auth login`, or set HF_TOKEN.")
+    api = HfApi()
+    try:
+        api.create_repo(hub.repo, private=hub.private, exist_ok=True)
+        if bool(api.repo_info(hub.repo).private) != hub.private:
+            raise UserError(
+                f"hub.repo: {hub.repo} exists and is {'public' if hub.private else 'private'}, so nothing "
+                f"was uploaded; name another, or set `hub.private: {str(not hub.private).lower()}`."
+            )
+        additions = [CommitOperationAdd(name, content) for name, content in files.items()]
+        return api.create_commit(hub.repo, additions, commit_message=message).oid
+    except UserError:
+        raise
+    except Exception as error:
+        cause = first_line(Exception(str(error).replace(token, "[token]")))
+        raise UserError(
+            f"hub: {hub.repo} could not be uploaded ({cause}); check the name, the network, "
+            "and that the token may write to it."
+        ) from None

@@ -1,0 +1,44 @@
+"""Every kind of asset, each after those that it is built from."""
+
+from typing import Any
+
+from lm_assets.assets import (
+    base_weights,
+    evaluation,
+    gguf_model,
+    hub_upload,
+    merged_model,
+    packed_shards,
+    raw_corpus,
+    serving_adapter,
+    svd_checkpoint,
+    trained,
+    training_set,
+)
+from lm_assets.engine.graph import Graph
+from lm_assets.engine.kind import AssetKind
+from lm_assets.engine.resolved import ResolvedRecipe
+from lm_assets.store.store import Store
+
+KINDS: list[AssetKind[Any]] = [
+    base_weights.BaseWeights(),
+    raw_corpus.RawCorpus(),
+    packed_shards.PackedShards(),
+    training_set.TrainingSet(),
+    svd_checkpoint.SvdCheckpoint(),
+    trained.LoraAdapter(),
+    trained.TrainedModel(),
+    evaluation.Evaluation(),
+    merged_model.MergedModel(),
+    serving_adapter.ServingAdapter(),
+    gguf_model.GgufModel(),
+    hub_upload.HubUpload(),
+]
+
+
+def open_graph(store: Store, recipe: str) -> Graph:
+    return Graph(ResolvedRecipe(store, recipe), KINDS)
+
+
+def trained_assets() -> list[str]:
+    return [kind.name for kind in KINDS if kind.trained]

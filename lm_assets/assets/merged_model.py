@@ -1,0 +1,43 @@
+"""merged_model: a recipe's result as a plain transformers model."""
+
+from lm_assets.assets.card import write_card
+from lm_assets.assets.export import Export
+from lm_assets.backends.local import LocalBackend
+from lm_assets.engine.kind import Nodes
+from lm_assets.engine.node import Node, Work
+from lm_assets.recipe.schema import Recipe
+from lm_assets.worker.job import MergeTask
+from lm_assets.worker.metrics import MergeMetrics
+
+
+class MergedModel(Export[MergeMetrics]):
+    """Raising its version retrains every recipe that starts from an adapter."""
+
+    name = "merged_model"
+    description = "The result folded into a plain transformers model."
+
+    def source(self, lineage: list[Recipe]) -> str | None:
+        return lineage[0].result_asset if plain_model(lineage) == self.name else None
+
+    def node(self, graph: Nodes) -> Node:
+        def build(work: Work) -> MergeMetrics:
+            base, trained = work.result(graph.node("base_weights")), work.result(self.source_node(graph))
+            task = MergeTask(
+                trained.path, "".join(text for text, _ in trained.metrics["sample"]) or "A probe."
+            )
+            write_card(graph, work)
+            job = graph.resolved.job(task, work.folder, base.path)
+            return LocalBackend(graph.resolved.store).run(job, work.log)
+
+        return self.export_node(graph, build)
+
+
+def plain_model(lineage: list[Recipe]) -> str:
+    """The asset that holds the first recipe's result as a plain transformers model."""
+    return "merged_model" if lineage[0].adapter or shares_weights(lineage) else "trained_model"
+
+
+def shares_weights(lineage: list[Recipe]) -> bool:
+    origin = lineage[-1].model
+    shared = origin.init == "random" and origin.config.get("model_type") == "shared_llama"
+    return shared and not any(recipe.adapter for recipe in lineage)

@@ -1,0 +1,71 @@
+"""packed_shards: one source file as tokens."""
+
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from lm_assets.assets.pictures import sample_metadata
+from lm_assets.backends.backend import FileBuild, FileWork
+from lm_assets.data.readers.sources import SourceFile
+from lm_assets.data.rejections import Rejections
+from lm_assets.data.tokenizing.shards import ShardMetrics
+from lm_assets.data.tokenizing.tokenizer import template_source
+from lm_assets.engine.kind import AssetKind, Nodes
+from lm_assets.engine.node import FileStage, Node
+from lm_assets.engine.resolved import ResolvedRecipe
+from lm_assets.errors import UserError
+from lm_assets.progress import Progress
+from lm_assets.recipe.fingerprinting import settings_of
+from lm_assets.recipe.schema import Recipe
+from lm_assets.store.result import Result
+
+
+class PackedShards(AssetKind[ShardMetrics]):
+    name = "packed_shards"
+    description = "One source file as tokens and a loss mask. It uses only the base's tokenizer."
+    version = 2
+    named_by = ("data.template", "data.bos", "model.add_tokens", "model.tokenizer")
+    partitioned = True
+    counted = ("rows_rejected", "tokens")
+
+    def inputs(self, lineage: list[Recipe]) -> list[str]:
+        return ["raw_corpus", "base_weights"]
+
+    def settings(self, recipe: Recipe) -> dict[str, Any]:
+        return settings_of("data", recipe.data, ("train_on", "separator"))
+
+    def definition(self, resolved: ResolvedRecipe) -> list[Any]:
+        template = None
+        with suppress(UserError):  # A build says what is wrong with it.
+            if name := resolved.recipe.data.template:
+                template = template_source(resolved.store.project, name)
+        return [*super().definition(resolved), template]
+
+    def file_node(self, graph: Nodes, file: SourceFile, hidden: bool) -> Node:
+        data, tokenizer = graph.resolved.recipe.data, graph.resolved.tokenizer
+        corpus = graph.file_node("raw_corpus", file, hidden)
+        assert isinstance(corpus.build, FileStage)
+
+        def prepare() -> FileBuild:
+            return partial(_tokenize, file.name, tokenizer.pickled(data), data.allow_bad_rows)
+
+        stage = FileStage(prepare, corpus.build.source_bytes, portable=True)
+        inputs = {"raw_corpus": corpus, **tokenizer.inputs, **tokenizer.code}
+        return self.new_node(
+            graph, stage, inputs, tokenizer.settings, partition=file.partition, hidden=hidden
+        )
+
+    def metadata(self, graph: Nodes, result: Result) -> dict[str, Any]:
+        return sample_metadata(result.metrics.get("sample"))
+
+
+def _tokenize(name: str, tokenizer: bytes, allow_bad_rows: float, work: FileWork) -> ShardMetrics:
+    from lm_assets.data.tokenizing.shard_writer import write_shard
+
+    (records,) = work.inputs
+    kept, rejected = records.metrics["rows_kept"], records.metrics["rows_rejected"]
+    rejections = Rejections(work.folder, name, allow_bad_rows)
+    progress = Progress(work.log, f"Tokenizing {name}", kept)
+    metrics = write_shard(records.path, tokenizer, work.folder, rejections, progress, work.spread)
+    rejections.check(kept + rejected, earlier=rejected)
+    return metrics

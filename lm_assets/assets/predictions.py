@@ -1,0 +1,80 @@
+"""One model's side of one evaluation. The base's names no recipe, so all recipes share it."""
+
+from importlib import metadata
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from lm_assets.backends.local import LocalBackend
+from lm_assets.data.readers.snapshot import Snapshot
+from lm_assets.data.readers.sources import files_of
+from lm_assets.engine.kind import Nodes
+from lm_assets.engine.node import Content, Node, Work
+from lm_assets.errors import UserError, first_line
+from lm_assets.recipe.fingerprinting import settings_of
+from lm_assets.recipe.schema import Evaluation, Source
+from lm_assets.store.hashing import hash_value
+from lm_assets.store.store import Store
+from lm_assets.worker.job import HarnessTask, PredictTask
+from lm_assets.worker.metrics import HarnessMetrics, PredictMetrics
+
+VERSION = 1
+
+
+def node(graph: Nodes, entry: Evaluation, side: str, questions: Node | None) -> Node:
+    """Without `questions`, it runs the entry's harness task."""
+    resolved, tokenizer = graph.resolved, graph.resolved.tokenizer
+    models = {"base": graph.node("base_weights")}
+    if side == "trained":
+        models["trained"] = graph.node(resolved.recipe.result_asset)
+    form = tokenizer.settings | tokenizer.inputs | {"train.precision": resolved.precision}
+    form |= settings_of("model", resolved.model, ("quantize",))
+    inputs: dict[str, Any] = models | ({"questions": Content(questions)} if questions else {})
+    own_task = (entry.task or "").lower().endswith((".yaml", ".yml"))
+    if entry.task:
+        options = {"task": entry.task, "shots": entry.shots, "limit": entry.limit}
+        files = _task_files(resolved.store, entry.task) if own_task else None
+        inputs["task"] = [options, _harness_version(), files]
+
+    def build(work: Work) -> PredictMetrics | HarnessMetrics:
+        work.log(f"Scoring the {side} model on {entry.label}.")
+        base = work.result(models["base"]).path
+        trained = work.result(models["trained"]).path if side == "trained" else None
+        if questions:
+            run = resolved.run_folder(models[side].fingerprint)
+            cached_as = hash_value(form | ({"version": VERSION} if VERSION > 1 else {}))
+            asking = PredictTask(trained, work.result(questions).path, run, cached_as)
+            return resolved.backend.run(resolved.job(asking, work.folder, base), work.log)
+        project = resolved.store.project if own_task else None  # Its files are on this machine alone.
+        task = HarnessTask(trained, entry.task or "", entry.shots, entry.limit, project)
+        backend = LocalBackend(resolved.store) if own_task else resolved.backend
+        return backend.run(resolved.job(task, work.folder, base), work.log)
+
+    identity = (resolved.store, resolved.name, "predictions", VERSION, form, inputs)
+    return Node(*identity, build, gpu=True, hidden=True)
+
+
+def _harness_version() -> str:
+    try:
+        return metadata.version("lm_eval")
+    except metadata.PackageNotFoundError:
+        raise UserError(
+            "evaluation: `task` needs lm-evaluation-harness; run `pip install lm-eval`."
+        ) from None
+
+
+def _task_files(store: Store, task: str) -> list[str]:
+    """The hashes of a task's own file, and of the local data that it names."""
+    path = store.project / task
+    try:
+        pending = [(YAML(pure=True).load(path).get("dataset_kwargs") or {}).get("data_files") or []]
+    except Exception as error:
+        raise UserError(f"evaluation: the task {task} cannot be read ({first_line(error)}).") from None
+    hashes = [store.file_hashes.of(file) for file in [path, *sorted(path.parent.glob("*.py"))]]
+    for named in pending:
+        if not isinstance(named, str):
+            pending += named.values() if isinstance(named, dict) else named
+        elif "://" not in named:
+            files = files_of(store.project, Source(named), f"evaluation: {task}")
+            hashes += [Snapshot.take(store, file).digest for file in files]
+    return hashes

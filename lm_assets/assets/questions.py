@@ -1,0 +1,106 @@
+"""What one entry of `evaluation` asks, as tokens. It is stored, and is no asset of its own."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any, TypedDict
+
+import numpy as np
+
+from lm_assets.assets.training_set import FileNodes, members
+from lm_assets.data.dataset.index import Fate
+from lm_assets.data.readers.snapshot import Snapshot
+from lm_assets.data.readers.sources import file_kind, files_of
+from lm_assets.data.tokenizing.shards import read_columns
+from lm_assets.engine.contents import Contents
+from lm_assets.engine.kind import Nodes
+from lm_assets.engine.node import Node, Work
+from lm_assets.errors import UserError
+from lm_assets.evaluation import questions
+from lm_assets.models.context import context_length
+from lm_assets.recipe.fingerprinting import settings_of
+from lm_assets.recipe.schema import Evaluation
+from lm_assets.store.hashing import hash_value
+from lm_assets.worker.job import QUESTIONS
+
+VERSION = 2
+_KEYS = ("metric", "limit", "prompt", "cue", "max_new_tokens", "choices")
+
+Asked = Iterator[tuple[str, Iterator[questions.Question]]]
+"""Each file's name and questions."""
+
+
+class QuestionMetrics(TypedDict):
+    examples: int
+    digest: str
+
+
+def node(graph: Nodes, entry: Evaluation) -> Node:
+    resolved, tokenizer = graph.resolved, graph.resolved.tokenizer
+    context = context_length(resolved.config) or 1 << 20
+    files = files_of(resolved.store.project, entry.source, "evaluation") if entry.source else []
+    settings = settings_of("evaluation", entry, _KEYS) | tokenizer.settings
+    settings["length"] = resolved.max_length if entry.metric == "loss" else context
+    inputs: dict[str, Any] = tokenizer.inputs | tokenizer.code
+    snapshots, entries = [], []
+    if entry.source and entry.metric == "multiple_choice":
+        snapshots = [Snapshot.take(resolved.store, file) for file in files]
+        inputs["files"] = [[s.digest, file_kind(s.file.path), hash_value(s.format_code)] for s in snapshots]
+        settings |= settings_of("source", entry.source, ("columns", "format", "encoding", "sheet"))
+    else:
+        entries = [FileNodes.of(graph, file, hidden=True) for file in files]
+        inputs["data"] = [own.shard for own in entries] or [graph.node("training_set")]
+
+    def each_file(work: Work) -> Asked:
+        loaded = None if entry.metric == "loss" else tokenizer.load()
+        for snapshot in snapshots:
+            with snapshot.opened(work.folder) as file:
+                yield (
+                    file.name,
+                    iter([*questions.for_choices(file, snapshot.format_code, entry, loaded, context)]),
+                )
+        for own, chosen in [(own, None) for own in entries] if files else _held_out(graph, work):
+            shard, name = work.result(own.shard).path, own.file.name
+            if entry.metric == "loss":
+                yield name, questions.for_loss(shard, chosen, resolved.max_length)
+                continue
+            hashes = None if chosen is None else set(read_columns(shard, ["hash"])[0][chosen].tolist())
+            records = work.result(own.corpus).path
+            yield name, questions.for_generation(name, records, hashes, entry, loaded, context)
+
+    def build(work: Work) -> QuestionMetrics:
+        asked, count = ({"source": name} | question for name, own in each_file(work) for question in own), 0
+        with (work.folder / QUESTIONS).open("w") as out:
+            for question in islice(asked, entry.limit):
+                out.write(json.dumps(question) + "\n")
+                count += 1
+        if not count:
+            raise UserError(
+                f"evaluation: `{entry.label}` has no row to score; check its source or the split."
+            )
+        return {"examples": count, "digest": _digest(work.folder, entry.metric)}
+
+    contents = Contents(
+        lambda old: _digest(old.path, old.manifest["settings"].get("evaluation.metric", "loss"))
+    )
+    identity = (resolved.store, resolved.name, "questions", VERSION, settings, inputs)
+    return Node(*identity, build, hidden=True, contents=contents)
+
+
+def _held_out(graph: Nodes, work: Work) -> Iterator[tuple[FileNodes, Any]]:
+    """Each file of the training set, with a mask of its documents that are in the validation split."""
+    index = work.result(graph.node("training_set"))
+    fates, starts = (np.load(index.path / f"{name}.npy", "r") for name in ("fates", "starts"))
+    for place, own in enumerate(members(graph, index)):
+        yield own, fates[starts[place] : starts[place + 1]] == Fate.VALIDATION
+
+
+def _digest(folder: Path, metric: str) -> str:
+    """Of all but the names of the files."""
+    digest = hashlib.sha256(metric.encode())
+    with (folder / QUESTIONS).open() as lines:
+        for line in lines:
+            digest.update(json.dumps(json.loads(line) | {"source": None}, sort_keys=True).encode())
+    return digest.hexdigest()[:32]

@@ -1,0 +1,35 @@
+"""serving_adapter: the adapter in the form that vLLM and llama.cpp read correctly."""
+
+import shutil
+
+from lm_assets.assets.card import write_card
+from lm_assets.assets.export import Export
+from lm_assets.engine.kind import Nodes
+from lm_assets.engine.node import Node, Work
+from lm_assets.models.export.one_rank import ServingMetrics, write_one_rank
+from lm_assets.models.file_patterns import small_files
+from lm_assets.recipe.schema import Recipe
+
+
+class ServingAdapter(Export[ServingMetrics]):
+    name = "serving_adapter"
+    description = "The adapter with one rank and no scale, for vLLM and llama.cpp."
+
+    def source(self, lineage: list[Recipe]) -> str | None:
+        """Servers apply only low-rank updates to linear layers."""
+        model, adapter, data = lineage[0].model, lineage[0].adapter, lineage[0].data
+        formats = {(source.format or data.format or "").lower() for source in data.sources}
+        adds_tokens = model.add_tokens or "chemlactica" in formats
+        servable = adapter and adapter.type != "dora" and not adapter.also_train and not adds_tokens
+        return "lora_adapter" if servable else None
+
+    def node(self, graph: Nodes) -> Node:
+        def build(work: Work) -> ServingMetrics:
+            adapter = work.result(self.source_node(graph)).path
+            for name, path in small_files(adapter).items():
+                (work.folder / name).parent.mkdir(exist_ok=True)
+                shutil.copyfile(path, work.folder / name)
+            write_card(graph, work)
+            return write_one_rank(adapter, work.folder)
+
+        return self.export_node(graph, build)

@@ -1,0 +1,198 @@
+"""lora_adapter and trained_model: one training run."""
+
+import json
+import os
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from lm_assets.assets import pictures
+from lm_assets.assets.base_weights import copy_result
+from lm_assets.assets.card import write_card
+from lm_assets.assets.svd_checkpoint import SvdCheckpoint
+from lm_assets.assets.training_set import first_shard, for_worker
+from lm_assets.assets.training_summary import training_summary
+from lm_assets.engine.kind import AssetKind, Nodes, Shown
+from lm_assets.engine.node import Content, Node, Work
+from lm_assets.engine.resolved import ResolvedRecipe
+from lm_assets.errors import UserError
+from lm_assets.recipe.fingerprinting import own_keys, settings_of
+from lm_assets.recipe.schema import Recipe
+from lm_assets.store.hashing import hash_value
+from lm_assets.store.outputs import output_path
+from lm_assets.store.result import CARD, Result
+from lm_assets.store.runs import record_run
+from lm_assets.store.store import Store
+from lm_assets.training.checkpoints import Checkpoints
+from lm_assets.worker.job import Baseline, TrainTask
+from lm_assets.worker.metrics import TrainingMetrics
+
+
+class TrainedMetrics(TrainingMetrics):
+    sample: list[tuple[str, bool]]
+
+
+class _Trained(AssetKind[TrainedMetrics]):
+    """Raising its version retrains every model. A change of behaviour is a new key instead."""
+
+    named_by = ("adapter.eva.file",)
+    gpu = trained = True
+    counted = ("tokens",)
+
+    def inputs(self, lineage: list[Recipe]) -> list[str] | None:
+        if lineage[0].result_asset != self.name:
+            return None
+        return [
+            "base_weights",
+            "training_set",
+            *(["svd_checkpoint"] if SvdCheckpoint().inputs(lineage) else []),
+        ]
+
+    def settings(self, recipe: Recipe) -> dict[str, Any]:
+        train, adapter = recipe.train, recipe.adapter
+        if not (train.keep_best or train.patience):
+            train = replace(train, validate_every=None)
+        sections: dict[str, Any] = {"train": train, "train.galore": train.galore}
+        if adapter:
+            eva = replace(adapter.eva, file=None)
+            sections |= {"adapter": adapter, "adapter.eva": eva, "adapter.adalora": adapter.adalora}
+        found = settings_of("model", recipe.model, ("quantize", "add_tokens"))
+        for prefix, section in sections.items():
+            found |= settings_of(prefix, section, own_keys(prefix, section))
+        return found
+
+    def node(self, graph: Nodes) -> Node:
+        resolved, recipe, store = graph.resolved, graph.resolved.recipe, graph.resolved.store
+        _require_extras(recipe)
+        inputs: dict[str, Any] = {asset: graph.node(asset) for asset in self.inputs(resolved.lineage) or ()}
+        inputs["training_set"] = Content(inputs["training_set"])
+        if svd_file := _svd_file(resolved):
+            inputs["svd_file"] = store.file_hashes.of(svd_file)
+
+        def build(work: Work) -> TrainedMetrics:
+            if weights := node.identity["inputs"].get("weights"):
+                return _with_new_tokenizer(graph, weights, work)
+            record_run(store, work.fingerprint, {"recipe": resolved.name, "inputs": node.identity["inputs"]})
+            return self._train(graph, work)
+
+        def reissue(stored: Result) -> dict[str, Any]:
+            """The same tokens give the same weights, but the result also holds the template."""
+            now, shard = resolved.tokenizer.inputs, first_shard(store, stored.manifest)
+            then = shard and {key: value for key, value in shard["inputs"].items() if key in now}
+            return {"weights": stored.fingerprint, **now} if shard and then != now else {}
+
+        def after(result: Result) -> None:
+            checkpoints_of(store, result.fingerprint).keep(recipe.train.keep_checkpoints)
+
+        settings = {"train.precision": resolved.precision}
+        node = self.new_node(graph, build, inputs, settings, reissue=reissue, after=after)
+        return node
+
+    def _train(self, graph: Nodes, work: Work) -> TrainedMetrics:
+        resolved, recipe, store = graph.resolved, graph.resolved.recipe, graph.resolved.store
+        base, data = work.result(graph.node("base_weights")), graph.node("training_set")
+        # In bf16, an adapter's frozen base is rounded and a fully trained one is not.
+        form = [
+            resolved.precision,
+            self.name,
+            self.version,
+            recipe.model.quantize,
+            resolved.tokenizer.settings,
+        ]
+        start = f"baselines/{hash_value([base.fingerprint, data.content, form, resolved.tokenizer.inputs])}"
+        known = (store.note(start) or {}).get("figures")
+        on_hub = not resolved.parent and recipe.model.init == "pretrained" and not resolved.model_files.local
+        task = TrainTask(
+            for_worker(graph, work),
+            resolved.run_folder(work.fingerprint),
+            recipe.tracking,
+            resolved.name,
+            base_name=resolved.model_files.name if on_hub else store.shown(base.path),
+            base_revision=resolved.model_files.commit if on_hub else None,
+            baseline=known and Baseline(**known),
+            svd=work.result(graph.node("svd_checkpoint")).path if SvdCheckpoint().inputs([recipe]) else None,
+            svd_file=_svd_file(resolved),
+        )
+        metrics = resolved.backend.run(
+            resolved.job(task, work.folder, base.path), work.log, recipe.train.processes
+        )
+        if "base_val_loss" in metrics and not known:
+            answer = metrics["held_out"]["before"] if "held_out" in metrics else None
+            store.set_note(start, {"figures": vars(Baseline(metrics["base_val_loss"], answer))})
+        metrics["trackers"] = {name: _portable(link) for name, link in metrics["trackers"].items()}
+        write_card(graph, work, training=metrics)
+        return {**metrics, "sample": work.result(data).metrics["sample"]}
+
+    def metadata(self, graph: Nodes, result: Result) -> dict[str, Any]:
+        metrics: TrainedMetrics = result.metrics
+        shown = pictures.sample_metadata(metrics["sample"])
+        shown["loss_curve"] = pictures.loss_curve(json.loads((result.path / "losses.json").read_bytes()))
+        for name, link in metrics["trackers"].items():
+            online = link.startswith("http")
+            shown[name] = Shown("url", link) if online else Shown("path", graph.resolved.store.project / link)
+        if "ranks" in metrics:
+            shown["rank_per_layer"] = pictures.rank_map(metrics["ranks"])
+        if "held_out" in metrics:
+            shown["held_out"] = Shown("json", metrics["held_out"])
+        return shown
+
+    def summary(self, graph: Nodes, result: Result, built: bool) -> str:
+        resolved = graph.resolved
+        lines = training_summary(result.metrics, built and "weights" not in result.manifest["inputs"])
+        output = output_path(resolved.store, resolved.name, self.name)
+        lines.append(f"The {'adapter' if resolved.recipe.adapter else 'model'} is in {output}")
+        if resolved.recipe.sweep:
+            lines.append(f"To build the sweep: dagster asset materialize --select tag:sweep={resolved.name}")
+        return "\n".join(lines)
+
+
+class LoraAdapter(_Trained):
+    name = "lora_adapter"
+    description = "The trained adapter, as a plain peft folder."
+
+
+class TrainedModel(_Trained):
+    name = "trained_model"
+    description = "The trained model, as a transformers folder."
+
+
+def checkpoints_of(store: Store, fingerprint: str) -> Checkpoints:
+    return Checkpoints(store.run_folder(fingerprint), store.run_url(fingerprint))
+
+
+def _with_new_tokenizer(graph: Nodes, weights: str, work: Work) -> TrainedMetrics:
+    resolved = graph.resolved
+    if not (found := resolved.store.find(resolved.recipe.result_asset, weights)):
+        raise UserError("The weights that this result reuses have just been removed; run again.")
+    work.log("The tokens are unchanged, so the same weights get the new template or tokenizer.")
+    copy_result(resolved.store.mend(found), work.folder, without={CARD})
+    resolved.tokenizer.load().save_pretrained(work.folder)
+    write_card(graph, work, training=found.metrics)
+    return found.metrics
+
+
+def _svd_file(resolved: ResolvedRecipe) -> Path | None:
+    adapter = resolved.recipe.adapter
+    if not (adapter and adapter.uses_svd and adapter.eva.file):
+        return None
+    if not (path := resolved.store.project / adapter.eva.file).is_file():
+        raise UserError(f"adapter.eva.file: there is no file {path}; mend the path.")
+    return path
+
+
+def _portable(link: str) -> str:
+    """A tracker's address, or its folder as seen from the project's."""
+    _, store, rest = link.rpartition(f"{os.sep}.lm_assets{os.sep}")
+    return store[1:] + rest
+
+
+def _require_extras(recipe: Recipe) -> None:
+    for key, wanted, module, extra in (
+        ("model.quantize", recipe.model.quantize != "none", "bitsandbytes", "bitsandbytes"),
+        ("train.optimizer", recipe.train.optimizer == "adamw_8bit", "bitsandbytes", "bitsandbytes"),
+        ("train.optimizer", recipe.train.optimizer == "galore", "galore_torch", "galore-torch"),
+        ("tracking.trackers", "tensorboard" in recipe.tracking.trackers, "tensorboard", "tensorboard"),
+    ):
+        if wanted and not find_spec(module):
+            raise UserError(f"{key}: needs {extra}; run `pip install {extra}`, or change the key.")

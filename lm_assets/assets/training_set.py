@@ -1,0 +1,189 @@
+"""training_set: which shards, with what weights, and an index over them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NotRequired
+
+from lm_assets.assets import first_release, pictures
+from lm_assets.assets.packed_shards import PackedShards
+from lm_assets.assets.raw_corpus import RawCorpus
+from lm_assets.data.dataset.indexing import IndexMetrics, write_index
+from lm_assets.data.dataset.selection import Member
+from lm_assets.data.readers.sources import SourceFile
+from lm_assets.engine.contents import Contents
+from lm_assets.engine.kind import AssetKind, Nodes, Shown, Verdict
+from lm_assets.engine.node import Node, Work
+from lm_assets.engine.resolved import ResolvedRecipe
+from lm_assets.recipe.fingerprinting import settings_of
+from lm_assets.recipe.schema import Recipe
+from lm_assets.store.result import Result
+from lm_assets.store.store import Store
+from lm_assets.worker import job
+
+_KEYS = ("overlong", "packing", "min_window", "attention", "deduplicate", "min_tokens", "max_tokens", "order")
+_TRUNCATED_SHARE = 0.05
+_CHECKS: dict[str, str | None] = {
+    "rejected_share": "No row was rejected. `lm-assets inspect RECIPE --removed` lists any that were.",
+    "truncated_share": f"At most {_TRUNCATED_SHARE:.0%} of rows were cut or dropped at `data.max_length`.",
+    "duplicates": "No training row repeats another. `data.deduplicate` removes them.",
+    "validation_overlap": "No validation row is also a training row. `data.deduplicate` removes such rows.",
+    "no_target": "Every row has a token to train on within `data.max_length`.",
+}
+
+
+class TrainingSetMetrics(IndexMetrics):
+    files: int
+    rows_read: int
+    rows_rejected: int
+    sample: list[tuple[str, bool]]
+    fallbacks: NotRequired[dict[str, str]]
+
+
+@dataclass(frozen=True)
+class FileNodes:
+    file: SourceFile
+    corpus: Node
+    shard: Node
+
+    @classmethod
+    def of(cls, graph: Nodes, file: SourceFile, hidden: bool = False) -> "FileNodes":
+        return cls(file, *(graph.file_node(asset, file, hidden) for asset in ("raw_corpus", "packed_shards")))
+
+    @property
+    def use(self) -> list[Any]:
+        return [self.file.split or "unused", self.file.source.weight, self.file.excludes]
+
+
+class TrainingSet(AssetKind[TrainingSetMetrics]):
+    name = "training_set"
+    description = "Which records are trained on and which are held out, as an index over the shards."
+    version = 2
+    named_by = ("data.sources", "data.validation", "data.exclude", "data.max_length")
+    counted = ("train_rows", "validation_rows", "rows_rejected", "rows_truncated", "tokens")
+
+    def inputs(self, lineage: list[Recipe]) -> list[str]:
+        return ["packed_shards"]
+
+    def settings(self, recipe: Recipe) -> dict[str, Any]:
+        data = recipe.data
+        held_out = {} if isinstance(data.validation, tuple) else {"data.validation": data.validation or 0}
+        return settings_of("data", data, _KEYS) | held_out
+
+    def definition(self, resolved: ResolvedRecipe) -> list[Any]:
+        """With those of its files, since Dagster does not pass staleness on."""
+        return [
+            super().definition(resolved),
+            RawCorpus().definition(resolved),
+            PackedShards().definition(resolved),
+        ]
+
+    def node(self, graph: Nodes) -> Node:
+        resolved, entries = graph.resolved, _listed(graph)
+        in_source_order = [FileNodes.of(graph, file) for file in resolved.sources]
+        contents = Contents(
+            partial(first_release.training_set_digest, resolved.store),
+            partial(first_release.training_set_fingerprint, graph, resolved.sources),
+        )
+        return self.new_node(
+            graph,
+            partial(_build, resolved, entries),
+            {"packed_shards": [[entry.shard, *entry.use] for entry in entries]},
+            {"data.max_length": resolved.max_length},
+            waits_for=[entry.shard for entry in in_source_order],
+            files={entry.file.name: entry.corpus.inputs["file"] for entry in in_source_order},
+            contents=contents,
+        )
+
+    def checks(self, recipe: Recipe) -> dict[str, str | None]:
+        return _CHECKS
+
+    def verdicts(self, recipe: Recipe, metrics: TrainingSetMetrics) -> Iterator[Verdict]:
+        removed = metrics["rows_removed"]
+        counts = {
+            "rejected_share": metrics["rows_rejected"],
+            "truncated_share": metrics["rows_truncated"] + removed["overlong"],
+            "duplicates": metrics["duplicates_kept"],
+            "validation_overlap": metrics["validation_overlap"],
+            "no_target": removed["no_target"],
+        }
+        for name, count in counts.items():
+            share = count / metrics["rows_read"]
+            allowed = _TRUNCATED_SHARE if name == "truncated_share" else 0
+            yield Verdict(name, share <= allowed, figures={"rows": count, "share": share})
+
+    def counts(self, metrics: TrainingSetMetrics) -> list[str]:
+        removed = [f"{count:,} removed ({why})" for why, count in metrics["rows_removed"].items() if count]
+        return super().counts(metrics) + removed
+
+    def metadata(self, graph: Nodes, result: Result) -> dict[str, Any]:
+        metrics: TrainingSetMetrics = result.metrics
+        return {
+            **pictures.sample_metadata(metrics["sample"]),
+            **{f"removed_{why}": count for why, count in metrics["rows_removed"].items() if count},
+            "tokens_per_source": Shown("json", tokens_per_source(graph, result)),
+            "token_lengths": pictures.length_histogram(metrics["length_histogram"], metrics["max_length"]),
+        }
+
+
+def _listed(graph: Nodes) -> list[FileNodes]:
+    """In an order that follows content, so that a rename changes nothing."""
+    files = graph.resolved.sources
+    if graph.resolved.recipe.data.order == "files":
+        return [FileNodes.of(graph, file) for file in first_release.file_order(graph, files)]
+    entries = [FileNodes.of(graph, file) for file in files]
+    return sorted(entries, key=lambda entry: [entry.shard.fingerprint, *entry.use])
+
+
+def _build(resolved: ResolvedRecipe, entries: list[FileNodes], work: Work) -> TrainingSetMetrics:
+    data, results = resolved.recipe.data, [(work.result(e.corpus), work.result(e.shard)) for e in entries]
+    parts = [
+        Member(e.file.name, corpus.path, shard.path, e.file.split, e.file.source.weight, e.file.excludes)
+        for e, (corpus, shard) in zip(entries, results, strict=True)
+    ]
+    metrics = write_index(parts, data, resolved.max_length, work.folder, work.log)
+    if data.validation and not metrics["validation_examples"]:
+        work.log("No row fell into the validation split; set `data.validation` to a row count to get one.")
+    fallbacks = {}
+    if slow := sum(shard.metrics["documents"] - shard.metrics["fast_documents"] for _, shard in results):
+        fallbacks["fast tokenizer"] = f"`tokenizers` took {slow:,} documents, which is slower"
+        work.log(f"No fast tokenizer: {fallbacks['fast tokenizer']}.")
+    return {
+        **metrics,
+        "files": len(entries),
+        "rows_read": sum(c.metrics["rows_kept"] + c.metrics["rows_rejected"] for c, _ in results),
+        "rows_rejected": sum(result.metrics["rows_rejected"] for pair in results for result in pair),
+        "sample": next((shard.metrics["sample"] for _, shard in results if "sample" in shard.metrics), []),
+        "fallbacks": fallbacks,
+    }
+
+
+def in_index_order(listed: list[Any], index: Result) -> list[Any]:
+    """`listed` has an entry for each of its inputs."""
+    return [listed[place] for place in index.metrics.get("order", range(len(listed)))]
+
+
+def members(graph: Nodes, index: Result) -> list[FileNodes]:
+    return in_index_order(_listed(graph), index)
+
+
+def first_shard(store: Store, model: dict[str, Any]) -> dict[str, Any] | None:
+    """From a model's manifest to that of one of its shards, which says how it was tokenized."""
+    index = store.manifest("training_set", model["inputs"]["training_set"])
+    return index and store.manifest("packed_shards", index["inputs"]["packed_shards"][0][0])
+
+
+def for_worker(graph: Nodes, work: Work) -> job.TrainingSet:
+    resolved, index = graph.resolved, work.result(graph.node("training_set"))
+    shards = [work.result(entry.shard).path for entry in members(graph, index)]
+    sizes = index.metrics["tokens"], index.metrics["has_conversations"]
+    return job.TrainingSet(index.path, shards, resolved.max_length, resolved.recipe.data.attention, *sizes)
+
+
+def tokens_per_source(graph: Nodes, index: Result) -> dict[str, int]:
+    """Training tokens in an epoch, for each entry of `data.sources`."""
+    totals: dict[str, int] = {}
+    for entry, tokens in zip(members(graph, index), index.metrics["tokens_per_member"], strict=True):
+        if entry.file.split == "train":
+            totals[entry.file.source.path] = totals.get(entry.file.source.path, 0) + tokens
+    return dict(sorted(totals.items()))

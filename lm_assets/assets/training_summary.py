@@ -1,0 +1,32 @@
+"""The few lines that end a training run."""
+
+from typing import cast
+
+from lm_assets.progress import printable
+from lm_assets.worker.metrics import TrainingMetrics
+
+_SHOWN = 300
+
+
+def training_summary(metrics: TrainingMetrics, trained: bool) -> list[str]:
+    lines = [] if trained else ["Nothing has changed, so nothing was trained."]
+    lines.append(
+        f"{metrics['steps']:,} steps at {metrics['tokens_per_second']:,.0f} tokens/s, in "
+        f"{metrics['peak_memory_gb']:.1f} GB. Training loss {metrics['train_loss']:.4f}."
+    )
+    if "val_loss" in metrics:
+        lines.append(
+            f"Validation loss: {metrics['base_val_loss']:.4f} before, {metrics['val_loss']:.4f} after"
+        )
+    labels = {
+        "prompt": "Held-out prompt",
+        "reference": "Its reference",
+        "before": "Answer before",
+        "after": "Answer after",
+    }
+    for key, text in cast(dict[str, str | None], metrics.get("held_out", {})).items():
+        shown = printable((text or "").strip()).replace("\n", "\\n")
+        shown = shown[-_SHOWN:] if key == "prompt" else shown[:_SHOWN]
+        lines.append(f"{labels[key] + ':':<17}{shown}")
+    lines += [f"{name}: {link}" for name, link in metrics["trackers"].items()]
+    return lines

@@ -1,0 +1,85 @@
+"""What the engine asks of the place where work runs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from lm_assets.backends.supervision import Worker, WorkerLost, follow
+from lm_assets.models.precision import resolve_precision
+from lm_assets.progress import Log
+from lm_assets.store.result import Result
+from lm_assets.store.store import Store
+from lm_assets.worker.job import Job, Metrics, Task
+from lm_assets.worker.messages import Finished
+
+
+@dataclass(frozen=True)
+class FileWork:
+    """What the build of one source file's result is given."""
+
+    folder: Path
+    inputs: list[Result]
+    log: Log
+    spread: bool
+    """Whether there is enough data waiting to be worth more processes."""
+
+
+FileBuild = Callable[[FileWork], Mapping[str, Any]]
+"""It can be pickled."""
+
+
+@dataclass(frozen=True)
+class FileTask:
+    label: str
+    identity: dict[str, Any]
+    build: FileBuild
+    inputs: list[Result]
+    source_bytes: int
+    portable: bool
+    """Whether another machine can reach what it reads."""
+    spread: bool
+
+
+class Backend(ABC):
+    """A new one starts workers and builds files. Following, stopping and restarting a job are shared."""
+
+    restarts = 0
+    """How often a job whose worker is lost is started again."""
+    remote_device: str | None = None
+    """`gpu` or `cpu`, where jobs do not run on this machine."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+
+    @abstractmethod
+    def start(self, job: Job[Any], processes: int, log: Log) -> AbstractContextManager[list[Worker]]:
+        """Gets the job's files to its workers and starts them. Leaving the context ends them all."""
+
+    @abstractmethod
+    def build_file(self, task: FileTask, log: Log) -> Result:
+        """Builds and publishes it. The caller holds its lock."""
+
+    @abstractmethod
+    def files_at_once(self, spread: bool) -> int: ...
+
+    def precision(self, wanted: str) -> str:
+        return "bf16" if wanted == "auto" and self.remote_device == "gpu" else resolve_precision(wanted)
+
+    def run(self, job: Job[Task[Metrics]], log: Log, processes: int = 1) -> Metrics:
+        restarts = self.restarts
+        while True:
+            try:
+                with self.start(job, processes, log) as workers:
+                    outcome = follow(workers, log)
+            except WorkerLost:
+                if (restarts := restarts - 1) < 0:
+                    raise
+                log("A worker was lost. Starting again from the last checkpoint.")
+                continue
+            if isinstance(outcome, Finished):
+                return outcome.metrics
+            log(f"Memory ran out. Starting again in micro-batches of {outcome.micro_batch_tokens:,} tokens.")
+            job = replace(job, train=replace(job.train, micro_batch_tokens=outcome.micro_batch_tokens))

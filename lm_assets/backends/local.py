@@ -1,0 +1,53 @@
+"""Runs work on this machine, in other processes, so that its memory is returned and a crash ends only it."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from lm_assets.backends.backend import Backend, FileBuild, FileTask, FileWork
+from lm_assets.backends.supervision import Worker
+from lm_assets.backends.worker_process import WorkerProcess, group_settings
+from lm_assets.data import parallel
+from lm_assets.progress import Log
+from lm_assets.store.result import Result
+from lm_assets.worker.job import Job
+
+
+class LocalBackend(Backend):
+    @contextmanager
+    def start(self, job: Job[Any], processes: int, log: Log) -> Iterator[list[Worker]]:
+        threads = os.environ.get("OMP_NUM_THREADS", str(max(1, parallel.cores() // processes)))
+        with tempfile.TemporaryDirectory() as scratch, ExitStack() as started:
+            workers: list[Worker] = []
+            for place in range(processes):
+                # A rendezvous through a file opens no port to the network.
+                settings = group_settings(place, processes, place, processes, f"file://{scratch}/rendezvous")
+                settings |= {"OMP_NUM_THREADS": threads} if processes > 1 else {}
+                workers.append(worker := WorkerProcess(job, settings, "127.0.0.1"))
+                started.callback(worker.end)
+            yield workers
+
+    def files_at_once(self, spread: bool) -> int:
+        """With twice the threads, the processes have work while results are hashed and published."""
+        return parallel.cores() * (1 + spread)
+
+    def build_file(self, task: FileTask, log: Log) -> Result:
+        def build(folder: Path) -> Mapping[str, Any]:
+            if not task.spread or task.source_bytes > parallel.WORTH_PROCESSES or parallel.cores() == 1:
+                return task.build(FileWork(folder, task.inputs, log, task.spread))
+            # A small file is built whole in another process, so that its rows never cross between processes.
+            inputs = [Result(result.path, result.manifest) for result in task.inputs]
+            metrics, lines = parallel.processes().submit(_build_whole, task.build, folder, inputs).result()
+            for line in lines:
+                log(line)
+            return metrics
+
+        return self.store.build(task.identity, build)
+
+
+def _build_whole(build: FileBuild, folder: Path, inputs: list[Result]) -> tuple[Mapping[str, Any], list[str]]:
+    lines: list[str] = []
+    return build(FileWork(folder, inputs, lines.append, False)), lines

@@ -1,0 +1,102 @@
+"""Follows a job's workers: passes on their log, stops them when asked, and says why one failed."""
+
+import os
+import queue
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Protocol
+
+from lm_assets.errors import UserError
+from lm_assets.progress import Log
+from lm_assets.worker.messages import Crashed, Exited, Finished, LogLine, Message, OutOfMemory, Refused
+
+_RESUME = "The same command carries on from the last checkpoint."
+# When a worker dies, the others fail for want of it. Its own end is the news, and may come a moment later.
+_ECHO_SECONDS = 2
+
+
+class Worker(Protocol):
+    def messages(self) -> Iterator[Message]:
+        """Ends with `Exited`."""
+
+    def ask_to_stop(self) -> None: ...
+
+
+class WorkerLost(UserError):
+    """It ended without a word, as when its machine is taken away."""
+
+
+class _Inbox:
+    """Every worker's messages, each with its process rank."""
+
+    def __init__(self, workers: list[Worker]) -> None:
+        self.queue: queue.Queue[tuple[int, Message]] = queue.Queue()
+        for sender, worker in enumerate(workers):
+            threading.Thread(target=self._listen, args=(sender, worker), daemon=True).start()
+
+    def within(self, seconds: float) -> Iterator[tuple[int, Message]]:
+        deadline = time.monotonic() + seconds
+        with suppress(queue.Empty):
+            while True:
+                yield self.queue.get(timeout=max(deadline - time.monotonic(), 0))
+
+    def _listen(self, sender: int, worker: Worker) -> None:
+        for message in worker.messages():
+            self.queue.put((sender, message))
+
+
+def follow(workers: list[Worker], log: Log) -> Finished | OutOfMemory:
+    inbox = _Inbox(workers)
+    finished: dict[int, Finished] = {}
+    try:
+        while len(finished) < len(workers):
+            sender, message = inbox.queue.get()
+            if isinstance(message, LogLine):
+                log(message.text)
+            elif isinstance(message, Finished):
+                finished[sender] = message
+            elif sender not in finished:
+                break
+        else:
+            return finished[0]
+    except BaseException:  # Ctrl-C, SIGTERM or a cancel. A second one ends the wait.
+        _stop(workers, set(range(len(workers))) - finished.keys(), inbox, log)
+        raise
+
+    match _first_cause(sender, message, inbox) if len(workers) > 1 else message:
+        case OutOfMemory() as smaller:
+            return smaller
+        case Refused(text):
+            raise UserError(text)
+        case Crashed(traceback):
+            raise UserError(f"{traceback}A worker failed with the error above. {_RESUME}")
+        case Exited(status) if status < 0:
+            raise WorkerLost(
+                f"A worker was killed by signal {-status}; if memory ran out, "
+                f"lower `train.micro_batch_tokens`. {_RESUME}"
+            )
+        case Exited(status):
+            raise WorkerLost(f"A worker ended with status {status}. {_RESUME}")
+    raise AssertionError(message)
+
+
+def _stop(workers: list[Worker], running: set[int], inbox: _Inbox, log: Log) -> None:
+    for worker in workers:
+        worker.ask_to_stop()
+    for sender, message in inbox.within(float(os.environ.get("LM_ASSETS_GRACE_SECONDS", 60))):
+        if isinstance(message, Refused) and sender == 0:
+            log(message.text)
+        if not isinstance(message, LogLine) and not (running := running - {sender}):
+            return
+
+
+def _first_cause(sender: int, message: Message, inbox: _Inbox) -> Message:
+    crashed = {sender}
+    for other, later in inbox.within(_ECHO_SECONDS) if isinstance(message, Crashed) else ():
+        if isinstance(later, Crashed | Finished):
+            crashed.add(other)
+        elif not isinstance(later, LogLine) and other not in crashed:
+            return later
+    return message

@@ -1,0 +1,1 @@
+"""From shards to the examples of a step."""

@@ -1,0 +1,93 @@
+"""Reads a training set: an index over shards that copies no token.
+
+A split has pieces (a conversation, or a window of a document) and a stream (documents end to end,
+cut into blocks). Its examples are the pieces, then the blocks.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lm_assets.data.tokenizing.shards import Shard
+
+
+class Fate(IntEnum):
+    """These numbers are stored."""
+
+    TRAIN = 0
+    VALIDATION = 1
+    UNUSED = 2
+    TOO_SHORT = 3
+    TOO_LONG = 4
+    OVERLONG = 5
+    NO_TARGET = 6
+    OVERLAPS_EVALUATION = 7
+    DUPLICATE = 8
+    NEAR_DUPLICATE = 9
+    NOT_SAMPLED = 10
+
+
+REMOVALS = {
+    Fate.TOO_SHORT: "fewer tokens than `data.min_tokens` or `data.min_window`",
+    Fate.TOO_LONG: "more tokens than `data.max_tokens`",
+    Fate.OVERLONG: "longer than `data.max_length`",
+    Fate.NO_TARGET: "no token to train on within `data.max_length`",
+    Fate.OVERLAPS_EVALUATION: "overlaps a record in `data.exclude`",
+    Fate.DUPLICATE: "repeats another record",
+    Fate.NEAR_DUPLICATE: "nearly repeats another record",
+    Fate.NOT_SAMPLED: "outside the share that its source's `weight` keeps",
+}
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Tokens that attend to each other and to nothing else."""
+
+    ids: NDArray[np.int64]
+    mask: NDArray[np.bool_]
+
+
+class Examples:
+    def __init__(self, folder: Path, shards: list[Path], split: str, max_length: int, attention: str) -> None:
+        self.max_length, self.attention = max_length, attention
+        self.starts = np.load(folder / "starts.npy")
+        self.pieces, self.stream, self.edges = (
+            np.load(folder / f"{split}_{name}.npy", mmap_mode="r") for name in ("pieces", "stream", "edges")
+        )
+        self._shard = lru_cache(maxsize=2048)(lambda index: Shard(shards[index]))
+
+    def __len__(self) -> int:
+        return len(self.pieces) - (-int(self.edges[-1]) // self.max_length)
+
+    def __getitem__(self, index: int) -> list[Segment]:
+        if not 0 <= index < len(self):
+            raise IndexError(index)
+        if index < len(self.pieces):
+            return [self._segment(*self.pieces[index].tolist())]
+        start = (index - len(self.pieces)) * self.max_length
+        end = min(start + self.max_length, int(self.edges[-1]))
+        segments = []
+        for at in range(self.edges.searchsorted(start, "right") - 1, self.edges.searchsorted(end)):
+            edge = int(self.edges[at])
+            segments.append(self._segment(int(self.stream[at]), max(start - edge, 0), end - edge))
+        if self.attention == "block":
+            ids, mask = zip(*((segment.ids, segment.mask) for segment in segments), strict=True)
+            return [Segment(np.concatenate(ids), np.concatenate(mask))]
+        return segments
+
+    def documents(self, indices: NDArray) -> NDArray:
+        """The numbers of the documents that these examples hold a part of."""
+        blocks = (indices[indices >= len(self.pieces)] - len(self.pieces)) * self.max_length
+        opened = np.zeros(len(self.edges) + 1, np.int64)
+        np.add.at(opened, self.edges.searchsorted(blocks, "right") - 1, 1)
+        np.add.at(opened, self.edges.searchsorted(blocks + self.max_length), -1)
+        in_blocks = self.stream[np.cumsum(opened)[: len(self.stream)] > 0]
+        return np.concatenate([self.pieces[indices[indices < len(self.pieces)], 0], in_blocks])
+
+    def _segment(self, document: int, start: int, end: int) -> Segment:
+        member = int(self.starts.searchsorted(document, "right")) - 1
+        return Segment(*self._shard(member).document(document - int(self.starts[member]), start, end))

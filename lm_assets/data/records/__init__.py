@@ -1,0 +1,1 @@
+"""From a row's fields to a document or a conversation."""

@@ -1,0 +1,87 @@
+"""The shard format: one file's documents as tokens, end to end, in memory-mappable Arrow."""
+
+from itertools import pairwise
+from pathlib import Path
+from typing import NotRequired, TypedDict
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+TOKENS = "tokens.arrow"
+SCHEMA = pa.schema(
+    [
+        ("row", pa.int64()),
+        ("hash", pa.uint64()),
+        ("chat", pa.bool_()),
+        ("length", pa.int32()),
+        ("targets", pa.int32()),
+        ("token_hash", pa.uint64()),
+        ("input_ids", pa.large_list(pa.uint32())),
+        ("loss_mask", pa.large_list(pa.bool_())),
+    ],
+    metadata={"format_version": "2"},  # Version 1 has no `token_hash`.
+)
+
+
+class ShardMetrics(TypedDict):
+    documents: int
+    fast_documents: int
+    tokens: int
+    trained_tokens: int
+    rows_rejected: int
+    trained_share: NotRequired[float]
+    sample: NotRequired[list[tuple[str, bool]]]
+
+
+def shard_batch(
+    rows: list[int], hashes: list[int], chats: list[bool], lengths: NDArray, ids: NDArray, mask: NDArray
+) -> pa.RecordBatch:
+    offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+    targets = np.diff(np.concatenate([[0], np.cumsum(mask, dtype=np.int32)])[offsets]).astype(np.int32)
+    lists = [pa.LargeListArray.from_arrays(offsets, values) for values in (ids, mask)]
+    columns = [rows, hashes, chats, lengths, targets, _token_hashes(offsets, ids, mask), *lists]
+    return pa.record_batch(columns, schema=SCHEMA)
+
+
+def _token_hashes(offsets: NDArray, ids: NDArray, mask: NDArray) -> NDArray[np.uint64]:
+    """Of each document's ids and mask. Models are found by these, so the way that they are made is fixed."""
+    from xxhash import xxh3_64_intdigest
+
+    marked = (ids.astype("<u4") | (mask.astype("<u4") << 31)).data
+    return np.array([xxh3_64_intdigest(marked[a:b]) for a, b in pairwise(offsets.tolist())], np.uint64)
+
+
+def _column(batch: pa.RecordBatch, name: str) -> NDArray:
+    if name == "token_hash" and name not in batch.schema.names:
+        ids, mask = (batch[key].values.to_numpy(zero_copy_only=False) for key in ("input_ids", "loss_mask"))
+        return _token_hashes(batch["input_ids"].offsets.to_numpy(), ids, mask)
+    return batch[name].to_numpy(
+        zero_copy_only=False, writable=True
+    )  # A view would keep the whole batch alive.
+
+
+class Shard:
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / TOKENS
+        with pa.memory_map(str(self.path)) as mapped:
+            self.table = pa.ipc.open_file(mapped).read_all()
+
+    def column(self, name: str) -> NDArray:
+        return self.table[name].to_numpy()
+
+    def document(self, index: int, start: int = 0, end: int | None = None) -> tuple[NDArray, NDArray]:
+        """The ids and loss mask of part of a document."""
+        ids, mask = (self.table[name][index].values[start:end] for name in ("input_ids", "loss_mask"))
+        return ids.to_numpy().astype(np.int64), mask.to_numpy(zero_copy_only=False)
+
+
+def read_columns(folder: Path, names: list[str]) -> list[NDArray]:
+    """Reads without mapping, so that the tokens stay out of this process's memory."""
+    columns = [[np.empty(0, SCHEMA.field(name).type.to_pandas_dtype())] for name in names]
+    with pa.OSFile(str(folder / TOKENS)) as file:
+        reader = pa.ipc.open_file(file)
+        for batch in map(reader.get_batch, range(reader.num_record_batches)):
+            for parts, name in zip(columns, names, strict=True):
+                parts.append(_column(batch, name))
+    return [np.concatenate(parts) for parts in columns]

@@ -1,0 +1,73 @@
+"""Loads the tokenizer as a recipe sets it up. Tokenizing and training share this, so they cannot differ."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lm_assets.errors import UserError, first_line
+from lm_assets.recipe.spelling import nearest
+
+TEMPLATES = Path(__file__).parent / "templates"
+TEMPLATE_NAMES = ("default", "plain", "chatml", "alpaca", "metamath")
+
+
+@dataclass(frozen=True)
+class TokenizerSetup:
+    add_tokens: list[str]
+    template: str | None
+    """Jinja source, or None for the tokenizer's own."""
+    built_in: str | None
+    """The template's name, if it is one of ours."""
+    bos: str
+    trust_remote_code: bool = False
+
+
+def template_source(project: Path, name: str) -> str:
+    if name.lower() == "metamath":
+        return template_source(project, "alpaca").replace("### Response:\\n", "### Response: ")
+    path = TEMPLATES / f"{name.lower()}.jinja" if name.lower() in TEMPLATE_NAMES else project / name
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError):
+        raise UserError(
+            f"data.template: `{name}` is neither a UTF-8 file nor one of {', '.join(TEMPLATE_NAMES)}; "
+            f"did you mean `{nearest(name, TEMPLATE_NAMES)}`?"
+        ) from None
+
+
+def load_tokenizer(folder: Path, setup: TokenizerSetup) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=setup.trust_remote_code)
+    except Exception as error:
+        raise UserError(
+            f"The model's tokenizer cannot be loaded ({first_line(error)}); name one in `model.tokenizer`."
+        ) from None
+    if not hasattr(tokenizer, "backend_tokenizer") or tokenizer.eos_token_id is None:
+        raise UserError(
+            "The model's tokenizer needs a tokenizer.json and an EOS token; "
+            "name another in `model.tokenizer`."
+        )
+    tokenizer.add_tokens(setup.add_tokens, special_tokens=True)
+    if setup.template is not None and not setup.built_in:
+        tokenizer.chat_template = setup.template
+    elif setup.template or not tokenizer.chat_template:
+        template = setup.template or template_source(TEMPLATES, "default")
+        if "<|im_end|>" in template and "<|im_end|>" not in tokenizer.get_vocab():
+            raise UserError(
+                "data.template: `chatml` needs tokens that the model lacks; "
+                "set `model.add_tokens: ['<|im_start|>', '<|im_end|>']`."
+            )
+        tokenizer.chat_template = (
+            "{{- bos_token }}" if starts_with_bos(tokenizer, setup.bos) else ""
+        ) + template
+    return tokenizer
+
+
+def starts_with_bos(tokenizer: Any, policy: str) -> bool:
+    if policy == "always" and tokenizer.bos_token_id is None:
+        raise UserError("data.bos: the tokenizer has no BOS token; set `data.bos: auto`.")
+    if policy == "auto":
+        return tokenizer.bos_token_id is not None and tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
+    return policy == "always"

@@ -1,0 +1,151 @@
+"""Builds what the store lacks, and reuses the rest."""
+
+from collections.abc import Iterable
+from concurrent.futures import BrokenExecutor, ThreadPoolExecutor
+from itertools import groupby
+from operator import attrgetter
+
+from lm_assets.backends.backend import FileTask
+from lm_assets.backends.choice import open_backend
+from lm_assets.data import parallel
+from lm_assets.engine.contents import note_digest
+from lm_assets.engine.node import FileStage, Node, Work, with_upstream
+from lm_assets.errors import UserError
+from lm_assets.progress import Log, Progress, duration
+from lm_assets.store.outputs import set_output
+from lm_assets.store.records import record_builds
+from lm_assets.store.result import Damaged, Result
+from lm_assets.store.store import Hold, Store
+
+_ERRORS_SHOWN = 10
+_FILES_NAMED = 20
+
+
+class Builder:
+    def __init__(self, store: Store, log: Log) -> None:
+        self.store, self.log, self.backend = store, log, open_backend(store)
+        self.results: dict[Node, Result] = {}
+        """All that is done, in order. It stands even where a later build fails."""
+        self.built: set[Node] = set()
+
+    def ensure(self, targets: Iterable[Node]) -> None:
+        nodes = with_upstream(targets)
+        try:
+            with self.store.claim() as hold:
+                try:
+                    self._all(nodes, hold)
+                except Damaged as error:
+                    self.log(str(error))
+                    self.results.clear()
+                    self._all(nodes, hold)
+        except OSError as error:
+            raise UserError(f"The store cannot be used ({error}). Nothing built before is lost.") from None
+
+    def _all(self, wanted: list[Node], hold: Hold) -> None:
+        nodes = [node for node in wanted if node not in self.results]
+        unheld = set(nodes)
+
+        def hold_what_is_known() -> None:
+            if known := {node for node in unheld if not node.pending}:
+                hold([node.fingerprint for node in known])
+                unheld.difference_update(known)
+
+        try:
+            # Data comes first, so that a fault in it is found before any model is downloaded or trained.
+            hold_what_is_known()
+            self._files([node for node in nodes if node.partition])
+            for node in with_upstream([*(node for node in nodes if node.contents), *nodes]):
+                if node not in self.results:
+                    hold_what_is_known()
+                    self._whole(node)
+        finally:
+            done = [node for node in nodes if node in self.results and not node.hidden]
+            for recipe, own in groupby(sorted(done, key=attrgetter("recipe")), attrgetter("recipe")):
+                record_builds(self.store, recipe, [node.record() for node in own])
+            self.store.save_file_hashes()
+            self._give_notices()
+
+    def _whole(self, node: Node) -> None:
+        node.gate(self.results.__getitem__)
+        result = self._one(node, spread=False, announce=True)
+        if node.contents:
+            note_digest(self.store, result)
+        if not node.hidden:
+            set_output(self.store, node.recipe, result)
+            self.store.keep_spares(result)
+        self._give_notices()
+
+    def _files(self, nodes: list[Node]) -> None:
+        waiting: dict[tuple[str, str], list[Node]] = {}
+        for node in nodes:
+            if result := node.stored():
+                self._use(node, result)
+            else:
+                waiting.setdefault((node.recipe, node.partition), []).append(node)
+        stages = [chain[0].build for chain in waiting.values()]
+        spread = sum(s.source_bytes for s in stages if isinstance(s, FileStage)) > parallel.WORTH_PROCESSES
+        progress = Progress(self.log, "Files", len(waiting))
+        errors: dict[str | None, None] = {}
+
+        def build_file(chain: list[Node]) -> str | None:
+            try:
+                for node in chain:
+                    self._one(node, spread, announce=len(waiting) <= _FILES_NAMED)
+            except Damaged:
+                raise
+            except UserError as error:
+                return str(error)
+            return None
+
+        threads = ThreadPoolExecutor(self.backend.files_at_once(spread))
+        try:
+            for done, error in enumerate(threads.map(build_file, waiting.values()), 1):
+                errors[error] = None
+                progress.update(done, f"{done:,} of {len(waiting):,}")
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+        if messages := [error for error in errors if error]:
+            more = [f"{len(messages) - _ERRORS_SHOWN} more files failed."] if messages[_ERRORS_SHOWN:] else []
+            raise UserError("\n".join(messages[:_ERRORS_SHOWN] + more))
+
+    def _one(self, node: Node, spread: bool, announce: bool) -> Result:
+        if not (result := node.stored()):
+            waiting = f"Waiting for another build of {node.label}."
+            with self.store.lock(node.fingerprint, lambda: self.log(waiting)):
+                result = node.stored() or self._build(node, spread, announce)
+        return self._use(node, result)
+
+    def _use(self, node: Node, result: Result) -> Result:
+        self.results[node] = self.store.share(self.store.mend(result))
+        return self.results[node]
+
+    def _build(self, node: Node, spread: bool, announce: bool) -> Result:
+        try:
+            if isinstance(build := node.build, FileStage):
+                inputs = [self.results[need] for need in node.needs]
+                sizes = (build.source_bytes, build.portable, spread)
+                task = FileTask(node.label, node.identity, build.prepare(), inputs, *sizes)
+                result = self.backend.build_file(task, self.log)
+            else:
+                self.log(f"Building {node.label}.")
+                given = (node.fingerprint, self.results.__getitem__, self.log)
+                result = self.store.build(node.identity, lambda folder: build(Work(folder, *given)))
+        except OSError as error:
+            raise UserError(
+                f"{node.label} could not be stored ({error}). Nothing built before is lost."
+            ) from None
+        except BrokenExecutor:
+            raise UserError(
+                "A process that reads the data was killed, most likely for want of memory. Nothing built is "
+                "lost; run again, with fewer processes if need be, as in `LOKY_MAX_CPU_COUNT=2`."
+            ) from None
+        node.after(result)
+        self.built.add(node)
+        if announce:
+            counts, took = ", ".join(node.counts(result.metrics)), duration(result.metrics["seconds"])
+            self.log(f"Built {node.label} in {took}" + (f": {counts}." if counts else "."))
+        return result
+
+    def _give_notices(self) -> None:
+        while self.store.notices:
+            self.log(self.store.notices.pop(0))

@@ -1,0 +1,126 @@
+"""What one kind of asset is. The graph, the plan, the trace and the Dagster layer all read it from here."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
+
+from lm_assets.data.readers.sources import SourceFile
+from lm_assets.engine.node import Build, FileStage, Node
+from lm_assets.engine.resolved import ResolvedRecipe
+from lm_assets.recipe.schema import Recipe
+from lm_assets.store.hashing import hash_value
+from lm_assets.store.result import Result
+
+Metrics = TypeVar("Metrics", bound=Mapping[str, Any])
+
+
+class Nodes(Protocol):
+    """A recipe's graph, as one kind of asset sees it."""
+
+    resolved: ResolvedRecipe
+
+    def node(self, asset: str) -> Node:
+        """A name of the form `RECIPE/ASSET` is of the recipe that this one starts from."""
+
+    def file_node(self, asset: str, file: SourceFile, hidden: bool = False) -> Node: ...
+
+
+@dataclass(frozen=True)
+class Shown:
+    """A value that the UI shows as more than text or a number."""
+
+    form: Literal["md", "json", "url", "path"]
+    value: Any
+
+
+class Verdict(NamedTuple):
+    check: str
+    passed: bool
+    reason: str | None = None
+    figures: Mapping[str, float] = {}
+
+
+class AssetKind(Generic[Metrics]):
+    """A subclass gives `name`, `description`, `inputs` and `node`. The rest is optional."""
+
+    name: str
+    description: str
+    version = 1
+    """Raised when it would give another result for the same inputs."""
+    named_by: tuple[str, ...] = ()
+    """The recipe keys that name what it reads. Their content is in its fingerprint, and they are not."""
+    gpu = False
+    partitioned = False
+    """It has a result for each source file, which `file_node` describes."""
+    trained = False
+    """It is the result of a training run."""
+    on_request = False
+    """A plan leaves it out, unless it is asked for."""
+    checks_block = False
+    counted: tuple[str, ...] = ()
+    """The metrics that the log gives once it is built."""
+
+    def inputs(self, lineage: list[Recipe]) -> list[str] | None:
+        """The assets that it is built from, or None where the first recipe has no such asset."""
+        raise NotImplementedError
+
+    def settings(self, recipe: Recipe) -> dict[str, Any]:
+        """The recipe's values that are in its fingerprint."""
+        return {}
+
+    def node(self, graph: Nodes) -> Node:
+        raise NotImplementedError
+
+    def file_node(self, graph: Nodes, file: SourceFile, hidden: bool) -> Node:
+        raise NotImplementedError
+
+    def new_node(
+        self,
+        graph: Nodes,
+        build: Build | FileStage,
+        inputs: dict[str, Any] | None = None,
+        settings: dict[str, Any] | None = None,
+        **others: Any,
+    ) -> Node:
+        """`inputs` defaults to the assets that it is built from. `settings` adds what had to be resolved."""
+        resolved = graph.resolved
+        if inputs is None:
+            inputs = {asset: graph.node(asset) for asset in self.inputs(resolved.lineage) or ()}
+        own = self.settings(resolved.recipe) | (settings or {})
+        identity = (resolved.store, resolved.name, self.name, self.version, own, inputs)
+        return Node(*identity, build, gpu=self.gpu, counts=self.counts, **others)
+
+    def definition(self, resolved: ResolvedRecipe) -> list[Any]:
+        """The part of its fingerprint that is known without reading data or a model."""
+        names = [repr(reduce(_part, key.split("."), resolved.recipe)) for key in self.named_by]
+        return [self.version, self.settings(resolved.recipe), names]
+
+    def code_version(self, resolved: ResolvedRecipe) -> str:
+        return hash_value(self.definition(resolved))[:12]
+
+    def unavailable(self, recipe: Recipe) -> str | None:
+        """What to install, if this machine cannot build it. A run of every asset then passes over it."""
+        return None
+
+    def checks(self, recipe: Recipe) -> dict[str, str | None]:
+        """Each check's name and description."""
+        return {}
+
+    def verdicts(self, recipe: Recipe, metrics: Metrics) -> Iterator[Verdict]:
+        return iter(())
+
+    def counts(self, metrics: Metrics) -> list[str]:
+        return [f"{metrics[key]:,} {key.replace('_', ' ')}" for key in self.counted if metrics.get(key)]
+
+    def metadata(self, graph: Nodes, result: Result) -> dict[str, Any]:
+        """What the UI shows besides its plain metrics: text, numbers and `Shown` values."""
+        return {}
+
+    def summary(self, graph: Nodes, result: Result, built: bool) -> str | None:
+        """The lines that end its run."""
+        return None if built else f"{graph.node(self.name).label} is up to date."
+
+
+def _part(section: Any, key: str) -> Any:
+    return getattr(section, key, None)

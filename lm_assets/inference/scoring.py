@@ -1,0 +1,39 @@
+"""A model's loss on given tokens."""
+
+import torch
+
+from lm_assets.data.dataset.index import Examples, Segment
+from lm_assets.models.batches import count_targets, lay_out, micro_batch_groups
+from lm_assets.models.loss import chunked_loss
+from lm_assets.models.network import Network
+from lm_assets.progress import Log, Progress
+
+_VALIDATION_BATCH = 32
+
+
+@torch.no_grad()
+def validation_loss(network: Network, examples: Examples, log: Log) -> float:
+    """The mean over all targets. Each process takes a share."""
+    network.model.eval()
+    progress, size = Progress(log, "Validating", len(examples)), _VALIDATION_BATCH * network.group.world_size
+    loss, targets = torch.zeros((), dtype=torch.float64, device=network.device), 0
+    for start in range(0, len(examples), size):
+        indices = range(start, min(start + size, len(examples)))
+        segments = [segment for index in indices for segment in examples[index]]
+        for batch in network.micro_batches(segments):
+            loss += chunked_loss(network, batch).total
+        targets += count_targets(segments)
+        progress.update(start + size)
+    network.group.all_reduce([loss])
+    return float(loss) / targets
+
+
+@torch.no_grad()
+def segment_losses(network: Network, segments: list[Segment]) -> list[float]:
+    """The sum over each segment's targets."""
+    sums: dict[int, float] = {}
+    for members in micro_batch_groups(segments, network.micro_batch_tokens, network.packed):
+        each = chunked_loss(network, lay_out(members, network.packed, network.device)).each
+        parts = each.double().split([count_targets([segment]) for segment in members])
+        sums |= {id(segment): float(part.sum()) for segment, part in zip(members, parts, strict=True)}
+    return [sums[id(segment)] for segment in segments]

@@ -1,0 +1,1 @@
+"""Adapters: putting them on a model, pruning them and saving them."""

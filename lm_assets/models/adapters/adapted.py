@@ -1,0 +1,194 @@
+"""Puts an adapter on a model, initialises it, and saves it as a plain peft folder."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import AdaLoraConfig, LoraConfig, get_peft_model, get_peft_model_state_dict
+from safetensors.torch import save_file
+from transformers.pytorch_utils import Conv1D
+
+from lm_assets.errors import UserError
+from lm_assets.models.eva.components import Rows
+from lm_assets.models.kernels.fused_blocks import fuse
+from lm_assets.models.targets import matching, widths
+from lm_assets.recipe.schema import Adapter
+
+_SUBTRACTS_FROM_BASE = ("pissa", "olora")
+
+
+class Adapted:
+    """Changes `model` in place, so whatever already runs it now runs the adapter too."""
+
+    def __init__(
+        self,
+        model: Any,
+        adapter: Adapter,
+        targets: dict[str, Any],
+        rows: Rows | None,
+        new_tokens: list[int],
+        steps: int,
+    ) -> None:
+        self.adapter = adapter
+        ranks = {name: adapter.rank for name in targets}
+        if rows is not None and adapter.redistributes:
+            ranks = {name: len(rows[name]) for name in targets if name in rows}
+        if adapter.initialisation in (*_SUBTRACTS_FROM_BASE, "loftq"):
+            ranks = {name: min(rank, *widths(targets[name])) for name, rank in ranks.items()}
+        self.untargeted = [name for name in targets if name not in ranks]
+        alphas = {name: self._alpha(rank) for name, rank in ranks.items()}
+        whole = sorted(matching("also_train", adapter.also_train, dict(model.named_modules())))
+        self.shared = {
+            "task_type": "CAUSAL_LM",
+            "lora_dropout": adapter.dropout,
+            "fan_in_fan_out": any(isinstance(layer, Conv1D) for layer in targets.values()),
+            "modules_to_save": whole or None,
+            "trainable_token_indices": _token_rows(model, new_tokens, whole),
+        }
+        if adapter.type == "adalora":
+            config = AdaLoraConfig(target_modules=list(ranks), **_pruning(adapter, steps), **self.shared)
+        else:
+            special = {
+                "gaussian": "gaussian",
+                "olora": "olora",
+                "pissa": f"pissa_niter_{adapter.niter}" if adapter.niter else "pissa",
+            }
+            config = self._lora_config(ranks, alphas, special.get(adapter.initialisation, True))
+        self.peft = get_peft_model(model, config)
+        self.layers = {name: model.get_submodule(name) for name in ranks}
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.data = parameter.data.float()
+        if rows is not None and adapter.initialisation == "eva":
+            for name, layer in self.layers.items():
+                copied = rows[name][: adapter.eva.init_components]
+                layer.lora_A["default"].weight.data[: len(copied)] = copied
+        subtracted = self.layers if adapter.initialisation in _SUBTRACTS_FROM_BASE else {}
+        self._initial = {
+            name: [f.clone() for f in self._factors(layer)[:2]] for name, layer in subtracted.items()
+        }
+        fuse(model)
+
+    @torch.no_grad()
+    def correct_quantization(self, original: Callable[[str], Any]) -> None:
+        """LoftQ with one iteration: the adapter starts as what rounding to 4 bits took away."""
+        from bitsandbytes.functional import dequantize_4bit
+
+        for name, layer in self.layers.items():
+            rounded = dequantize_4bit(
+                layer.base_layer.weight.data, layer.base_layer.weight.quant_state
+            ).float()
+            exact = original(name).weight.T if isinstance(original(name), Conv1D) else original(name).weight
+            left, values, right = torch.linalg.svd(exact.to(rounded) - rounded, full_matrices=False)
+            rank, scale = layer.r["default"], layer.scaling["default"]
+            root = (values[:rank] / scale).sqrt()
+            down, up = root[:, None] * right[:rank], left[:, :rank] * root
+            layer.lora_A["default"].weight.copy_(down)
+            layer.lora_B["default"].weight.copy_(up)
+            if self.adapter.type == "dora":
+                layer.lora_magnitude_vector["default"].weight.copy_((rounded + scale * up @ down).norm(dim=1))
+
+    def save(self, folder: Path, base: str, revision: str | None) -> dict[str, int]:
+        """Whatever the training form, this is a LoRA or DoRA on the untouched base. Returns the ranks."""
+        self.peft.peft_config["default"].rank_pattern = None if self.adapter.type == "adalora" else {}
+        weights = get_peft_model_state_dict(self.peft, save_embedding_layers=False)
+        weights = {
+            key: value for key, value in weights.items() if not any(f".lora_{x}" in key for x in "ABE")
+        }
+        ranks, alphas, trained = {}, {}, dict.fromkeys(self.untargeted, 0)
+        for name, layer in self.layers.items():
+            down, up, scale = self._factors(layer)
+            trained[name] = len(down)
+            if name in self._initial:
+                down, up = (
+                    torch.cat([down, self._initial[name][0]]),
+                    torch.cat([up, -self._initial[name][1]], 1),
+                )
+            if len(down):
+                ranks[name] = len(down)
+                alphas[name] = round(
+                    scale * (math.sqrt(len(down)) if self.adapter.type == "rslora" else len(down)), 10
+                )
+                weights |= {
+                    f"base_model.model.{name}.lora_{x}.weight": w for x, w in (("A", down), ("B", up))
+                }
+        config = self._lora_config(ranks, alphas, True)
+        config.base_model_name_or_path, config.revision, config.inference_mode = base, revision, True
+        config.save_pretrained(folder)
+        tensors = {
+            key: value.detach().cpu().clone(memory_format=torch.contiguous_format)
+            for key, value in weights.items()
+        }
+        save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+        return trained
+
+    def _alpha(self, rank: int) -> float:
+        if self.adapter.eva.alpha_scaling == "constant":
+            return self.adapter.alpha
+        return self.adapter.alpha * (rank / self.adapter.rank) ** (
+            0.5 if self.adapter.type == "rslora" else 1
+        )
+
+    def _lora_config(self, ranks: dict[str, int], alphas: dict[str, float], init: Any) -> Any:
+        rank, alpha = self.adapter.rank, self.adapter.alpha
+        if len(pairs := {(ranks[name], alphas[name]) for name in ranks}) == 1:
+            rank, alpha = pairs.pop()
+        return LoraConfig(
+            target_modules=list(ranks),
+            r=rank,
+            lora_alpha=int(alpha) if alpha % 1 == 0 else alpha,
+            rank_pattern={name: own for name, own in ranks.items() if own != rank},
+            alpha_pattern={name: own for name, own in alphas.items() if own != alpha},
+            use_dora=self.adapter.type == "dora",
+            use_rslora=self.adapter.type == "rslora",
+            init_lora_weights=init,
+            **self.shared,
+        )
+
+    def _factors(self, layer: Any) -> tuple[torch.Tensor, torch.Tensor, float]:
+        scale = layer.scaling["default"]
+        if self.adapter.type != "adalora":
+            return layer.lora_A["default"].weight.data, layer.lora_B["default"].weight.data, scale
+        down, up, values = (getattr(layer, f"lora_{x}")["default"].data for x in "ABE")
+        alive = values[:, 0] != 0
+        if not any(other.lora_E["default"].any() for other in self.layers.values()):
+            alive = ~alive  # Nothing has been learned yet, and peft cannot load an adapter with no layer.
+        return (down * values)[alive], up[:, alive], scale / (float(layer.ranknum["default"]) + 1e-5)
+
+
+def _token_rows(model: Any, tokens: list[int], whole: list[str]) -> dict[str, list[int]] | None:
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    tied = head.weight is embedding.weight
+    names = [name for name, module in model.named_modules() if module is embedding or module is head]
+    if tokens and tied and len(set(names) & set(whole)) == 1:
+        raise UserError(
+            f"adapter.also_train: with `model.add_tokens`, name both {' and '.join(names)}, or neither."
+        )
+    rows = {
+        name: tokens
+        for name in names
+        if name not in whole and not (tied and model.get_submodule(name) is head)
+    }
+    return rows if tokens and rows else None
+
+
+def _pruning(adapter: Adapter, steps: int) -> dict[str, Any]:
+    schedule = adapter.adalora
+    final = steps // 10 if schedule.final_steps is None else schedule.final_steps
+    warmup = final // 4 if schedule.warmup_steps is None else schedule.warmup_steps
+    if warmup + final >= steps - 1:
+        raise UserError(
+            f"adapter.adalora: {steps} steps leave none for pruning between `warmup_steps` ({warmup}) "
+            f"and `final_steps` ({final}); train for longer, or lower them."
+        )
+    return {
+        "init_r": schedule.initial_rank or max(round(1.5 * adapter.rank), adapter.rank + 1),
+        "target_r": adapter.rank,
+        "lora_alpha": adapter.alpha,
+        "tinit": warmup,
+        "tfinal": final,
+        "deltaT": schedule.interval,
+        "total_step": steps,
+    }

@@ -1,0 +1,1 @@
+"""Explained Variance Adaptation."""

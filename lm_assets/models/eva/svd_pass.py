@@ -1,0 +1,177 @@
+"""EVA's pass over the data: the principal components of each target layer's input."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from lm_assets.data.dataset.index import Examples, Segment
+from lm_assets.data.dataset.order import shuffled
+from lm_assets.errors import UserError
+from lm_assets.models.batches import lay_out
+from lm_assets.models.eva.allocation import COMPONENTS, SPECTRA
+from lm_assets.models.eva.moments import Moments
+from lm_assets.models.network import Network
+from lm_assets.models.targets import widths
+from lm_assets.progress import Log, Progress
+from lm_assets.recipe.schema import Eva
+
+
+class _Enough(Exception):
+    """Ends a forward pass once the last layer of interest has been seen."""
+
+
+@torch.no_grad()
+def run_pass(
+    network: Network,
+    layers: dict[str, Any],
+    examples: Examples,
+    eva: Eva,
+    count: int,
+    folder: Path,
+    log: Log,
+) -> dict[str, Any]:
+    """Each process takes a share of every batch."""
+
+    def pooled(layer: Moments) -> Moments:
+        return layer.pooled(network.group.all_reduce) if network.group.world_size > 1 else layer
+
+    batches = list(_batches(examples, eva))
+    tokens = sum(_usable(segment, eva) for batch in batches for segment in batch)
+    sharing = _sharing_inputs(network, layers, batches[0][:1])
+    sizes = {owner: 4 * widths(layers[owner])[0] ** 2 for owner in sharing}
+    rounds = within_budget(sizes, eva.memory_gb)
+    progress = Progress(log, "EVA", len(rounds) * len(batches))
+    spectra: list[dict[str, Any]] = []
+    components = {}
+    for done, owners in enumerate(rounds):
+        moments = {owner: Moments(widths(layers[owner])[0], network.device) for owner in owners}
+        active = dict(moments)
+        for number, batch in enumerate(batches, 1):
+            _observe(
+                network, {name: (layers[name], m.add) for name, m in active.items()}, batch, eva.label_mask
+            )
+            for owner, layer in list(active.items()):
+                layer.batches = number
+                if (
+                    eva.convergence
+                    and layer.settle(seen := pooled(layer)) >= eva.convergence
+                    and number > eva.min_batches
+                    and seen.rows > count
+                ):
+                    del active[owner]
+            progress.update(done * len(batches) + number)
+            if not active:
+                break
+        active.clear()
+        for owner in owners:
+            layer = pooled(moments.pop(owner))
+            singular_values, components[owner], variance = layer.principal(count)
+            spectra.append(
+                {
+                    "layers": sharing[owner],
+                    "width": components[owner].shape[1],
+                    "tokens": layer.rows,
+                    "batches": layer.batches,
+                    "cosine": layer.cosine,
+                    "total_variance": variance,
+                    "singular_values": singular_values.tolist(),
+                }
+            )
+    if network.group.is_main:
+        save_file(components, folder / COMPONENTS)
+        (folder / SPECTRA).write_text(json.dumps(spectra))
+    metrics = {
+        "layers": len(layers),
+        "decompositions": len(spectra),
+        "components": count,
+        "tokens": min(tokens, max(entry["tokens"] for entry in spectra)),
+        "batches": max(entry["batches"] for entry in spectra),
+        "passes": len(rounds),
+        "statistics_gb": max(sum(sizes[owner] for owner in owners) for owners in rounds) / 1e9,
+    }
+    if eva.convergence:
+        metrics["converged"] = sum(entry["cosine"] >= eva.convergence for entry in spectra)
+        metrics["lowest_cosine"] = min(entry["cosine"] for entry in spectra)
+    return metrics
+
+
+def within_budget(sizes: dict[str, int], memory_gb: float) -> list[list[str]]:
+    """Consecutive layers whose Gram matrices fit the budget together."""
+    rounds: list[list[str]] = []
+    room = 0.0
+    for name, size in sizes.items():
+        if size > memory_gb * 1e9:
+            raise UserError(f"adapter.eva.memory_gb: {name} alone needs {size / 1e9:.2g} GB; raise it.")
+        if size > room:
+            rounds.append([])
+            room = memory_gb * 1e9
+        rounds[-1].append(name)
+        room -= size
+    return rounds
+
+
+def _usable(segment: Segment, eva: Eva) -> int:
+    return int(segment.mask[1:].sum()) if eva.label_mask else len(segment.ids)
+
+
+def _batches(examples: Examples, eva: Eva) -> Iterator[list[Segment]]:
+    """Never more than one epoch, so the pass always ends."""
+    order, tokens = iter(shuffled(len(examples), eva.seed, 0)), 0
+    while tokens < eva.tokens and (indices := list(islice(order, eva.batch_size))):
+        batch = [segment for index in indices for segment in examples[int(index)]]
+        tokens += sum(_usable(segment, eva) for segment in batch)
+        yield batch
+
+
+def _sharing_inputs(
+    network: Network, layers: dict[str, Any], segments: list[Segment]
+) -> dict[str, list[str]]:
+    """Groups the layers that receive one tensor, such as q, k and v, under the first of them."""
+    inputs: dict[str, torch.Tensor] = {}
+    with ExitStack() as hooks:
+        for name, layer in layers.items():
+            record = partial(lambda name, _, args: inputs.update({name: inputs.get(name, args[0])}), name)
+            hooks.enter_context(layer.register_forward_pre_hook(record))
+        network.decode(
+            lay_out([Segment(s.ids[:32], s.mask[:32]) for s in segments], network.packed, network.device)
+        )
+    if idle := [name for name in layers if name not in inputs]:
+        raise UserError(
+            f"EVA sees no input reach {idle[0]}; add it to `adapter.ignore`, or use another `init`."
+        )
+    groups: dict[tuple[Any, ...], list[str]] = {}
+    for name, tensor in inputs.items():
+        groups.setdefault((tensor.data_ptr(), tensor.shape), []).append(name)
+    return {names[0]: names for names in groups.values()}
+
+
+def _observe(
+    network: Network,
+    watched: dict[str, tuple[Any, Callable[[torch.Tensor], None]]],
+    segments: list[Segment],
+    label_mask: bool,
+) -> None:
+    last = list(watched.values())[-1][0]
+
+    def hook(add: Callable[[torch.Tensor], None], layer: Any, args: tuple[torch.Tensor]) -> None:
+        rows = args[0].reshape(-1, args[0].shape[-1])
+        if len(rows) == batch.inputs["input_ids"].numel():  # An expert sees only the tokens sent to it.
+            rows = rows[batch.predicting + 1 if label_mask else batch.real]
+        with torch.autocast(network.device.type, enabled=False):
+            add(rows)
+        if layer is last and not network.sharded:  # A sharded block must run to its end.
+            raise _Enough
+
+    with ExitStack() as hooks:
+        for layer, add in watched.values():
+            hooks.enter_context(layer.register_forward_pre_hook(partial(hook, add)))
+        for batch in network.micro_batches(segments):
+            with suppress(_Enough):
+                network.decode(batch)

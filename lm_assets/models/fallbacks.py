@@ -1,0 +1,27 @@
+"""Where a fast path gave way to a slower one in this process. Each is said once."""
+
+from lm_assets.progress import Log
+
+_reasons: dict[str, str] = {}
+_logs: list[Log] = []
+
+
+def report_to(log: Log) -> None:
+    """A job calls this as it starts."""
+    _reasons.clear()
+    _logs[:] = [log]
+
+
+def note(path: str, reason: str) -> None:
+    if not taken(path):
+        _reasons[path] = reason
+        for log in _logs:
+            log(f"No {path}: {reason}.")
+
+
+def taken(path: str) -> bool:
+    return path in _reasons
+
+
+def reasons() -> dict[str, str]:
+    return dict(_reasons)

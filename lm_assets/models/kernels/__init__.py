@@ -1,0 +1,1 @@
+"""Attention over packed examples, and fused layers."""

@@ -1,0 +1,149 @@
+"""Attention over examples that lie end to end, in which none sees another."""
+
+from dataclasses import dataclass, field
+from functools import cache
+from importlib.util import find_spec
+from inspect import signature
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.functional import dropout as apply_dropout
+from torch.nn.functional import pad, scaled_dot_product_attention
+from transformers import AttentionInterface
+
+NAME = "lm_assets_packed"
+# The CPU's matrix library builds and keeps a kernel for each new shape, so lengths are rounded up to this.
+SHAPE_STEP = 32
+# At these lengths, plain bf16 matrix products beat the CPU's fused kernel, and their scores are still small.
+_FASTER_EAGER = range(65, 513)
+
+
+@dataclass
+class Boundaries:
+    lengths: list[int]
+    edges: torch.Tensor
+    windows_seen: set[int | None] = field(default_factory=set)
+
+
+class Options(NamedTuple):
+    scale: float
+    window: int | None
+    softcap: float | None
+    dropout: float
+
+
+def packed_attention(
+    module: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    *,
+    boundaries: Boundaries,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **others: Any,
+) -> tuple[torch.Tensor, None]:
+    """Takes (1, heads, tokens, width) and gives (1, tokens, heads, width), as transformers expects."""
+    extras = [name for name, item in others.items() if torch.is_tensor(item) and item.is_floating_point()]
+    if attention_mask is not None or extras:
+        raise NotImplementedError(f"attention with {extras or 'a mask of its own'}")
+    boundaries.windows_seen.add(sliding_window)
+    options = Options(scaling or query.shape[-1] ** -0.5, sliding_window, softcap, dropout)
+    dtype = value.dtype
+    kernel_fits = value.shape[-1] == query.shape[-1] and query.shape[-1] % 8 == 0 and query.shape[-1] <= 256
+    if (
+        query.is_cuda
+        and dtype == torch.bfloat16
+        and kernel_fits
+        and (_has_flash() or not (softcap or dropout))
+    ):
+        # The gradient of `squeeze` is a view, where that of an index is a copy.
+        flat = [part.squeeze(0).transpose(0, 1).to(dtype) for part in (query, key, value)]
+        return _repeatable(_variable_length(flat, boundaries, options))[None], None
+
+    parts = [part.transpose(1, 2).to(dtype).split(boundaries.lengths, 1) for part in (query, key, value)]
+    with torch.autocast(query.device.type, enabled=False):
+        outputs = [
+            _one_example([part.transpose(1, 2) for part in example], options).transpose(1, 2).to(dtype)
+            for example in zip(*parts, strict=True)
+        ]
+    return torch.cat(outputs, 1), None
+
+
+def _one_example(parts: list[torch.Tensor], options: Options) -> torch.Tensor:
+    query, length = parts[0], parts[0].shape[2]
+    slow_kernel = query.is_cpu and query.dtype == torch.bfloat16
+    if options.softcap or (slow_kernel and length in _FASTER_EAGER):
+        return _eager(parts, options)
+    if slow_kernel:
+        parts = [part.float() for part in parts]
+    slides = options.window and options.window < length
+    bias = _bias(length, options.window, parts[0]) if slides else None
+    mixed = scaled_dot_product_attention(
+        parts[0], parts[1], parts[2], bias, options.dropout, not slides, scale=options.scale, enable_gqa=True
+    )
+    return _repeatable(mixed) if mixed.is_cuda else mixed
+
+
+def _repeatable(output: torch.Tensor) -> torch.Tensor:
+    """A GPU's attention adds up its gradient in any order unless it is told not to, so no two runs agree.
+
+    Only this step is told, since torch would otherwise refuse every operation that has no such mode.
+    """
+    if step := output.grad_fn:
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+        step.register_prehook(lambda _: torch.use_deterministic_algorithms(True))
+        step.register_hook(lambda *_: torch.use_deterministic_algorithms(False))
+    return output
+
+
+def _eager(parts: list[torch.Tensor], options: Options) -> torch.Tensor:
+    _, heads, length, width = parts[0].shape
+    size = length + -length % SHAPE_STEP  # No token attends to the filler, which comes after it.
+    query, key, value = (pad(part.squeeze(0), (0, 0, 0, size - length)) for part in parts)
+    scores = (query * options.scale).reshape(len(key), -1, width) @ key.transpose(1, 2)
+    if options.softcap:
+        scores = torch.tanh(scores / options.softcap) * options.softcap
+    weights = (scores.view(heads, size, size) + _bias(size, options.window, scores)).softmax(-1)
+    mixed = apply_dropout(weights, options.dropout).view(len(key), -1, size) @ value
+    return mixed.view(1, heads, size, -1)[:, :, :length]
+
+
+def _bias(length: int, window: int | None, like: torch.Tensor) -> torch.Tensor:
+    blocked = like.new_full((length, length), -torch.inf)
+    return blocked.triu(1) + blocked.tril(-window) if window and window < length else blocked.triu_(1)
+
+
+def _variable_length(parts: list[torch.Tensor], boundaries: Boundaries, options: Options) -> torch.Tensor:
+    (query, key, value), (scale, window, softcap, dropout) = parts, options
+    edges, longest = boundaries.edges, max(boundaries.lengths)
+    shared = (query, key, value, edges, edges, longest, longest)
+    reach = (window - 1 if window else -1, 0)
+    if _has_flash():
+        from flash_attn import flash_attn_varlen_func
+
+        return flash_attn_varlen_func(
+            *shared, dropout, scale, True, window_size=reach, softcap=softcap or 0.0, deterministic=True
+        )
+    from torch.nn.attention.varlen import varlen_attn
+
+    return varlen_attn(*shared, scale=scale, window_size=reach, **_grouping())  # type: ignore[return-value]
+
+
+@cache
+def _grouping() -> dict[str, Any]:
+    """GPU images often have an older torch, whose kernel takes fewer key heads without being told."""
+    from torch.nn.attention.varlen import varlen_attn
+
+    return {"enable_gqa": True} if "enable_gqa" in signature(varlen_attn).parameters else {}
+
+
+@cache
+def _has_flash() -> bool:
+    return find_spec("flash_attn") is not None
+
+
+AttentionInterface.register(NAME, packed_attention)

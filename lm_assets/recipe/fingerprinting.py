@@ -1,0 +1,62 @@
+"""Which of a recipe's values go into a fingerprint, and in what form."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+from typing import Any
+
+from lm_assets.recipe.schema import Section
+
+RELEASED_DEFAULTS = json.loads(Path(__file__).with_name("released_defaults.json").read_bytes())
+"""What a key means where a stored manifest leaves it out. Entries are added, and never changed."""
+
+_ROUNDING = "changes how a run goes, and its result only by rounding"
+_THRESHOLD = "is checked against stored scores each time"
+HARMLESS = {
+    "train.processes": _ROUNDING,
+    "train.sharding": _ROUNDING,
+    "train.micro_batch_tokens": _ROUNDING,
+    "train.gradient_checkpointing": _ROUNDING,
+    "adapter.eva.memory_gb": _ROUNDING,
+    "train.checkpoint_every": "says when a run is saved",
+    "train.keep_checkpoints": "says which checkpoints outlive a run",
+    "tracking.trackers": "says where metrics go",
+    "tracking.every": "says where metrics go",
+    "tracking.project": "says where metrics go",
+    "evaluation.at_least": _THRESHOLD,
+    "evaluation.at_most": _THRESHOLD,
+    "evaluation.no_worse_than_base": _THRESHOLD,
+    "retrain": "says when the sensor asks for a build",
+    "sweep": "gives other keys their values",
+    "extends": "gives other keys their values",
+    "version": "gives other keys their defaults",
+}
+"""The keys that are in no fingerprint, each with the reason."""
+
+
+def settings_of(prefix: str, section: Section, keys: Iterable[str]) -> dict[str, Any]:
+    """A section's values by dotted key.
+
+    A value is left out where it is the key's released default. So a new key changes no fingerprint, and a
+    new default for an old key does.
+    """
+    assert is_dataclass(section)
+    unreleased = {entry.name: entry.default for entry in fields(section)}
+    defaults = unreleased | RELEASED_DEFAULTS.get(type(section).__name__, {})
+    values = {key: _plain(getattr(section, key)) for key in keys}
+    return {f"{prefix}.{key}": value for key, value in values.items() if value != _plain(defaults[key])}
+
+
+def own_keys(prefix: str, section: Section) -> list[str]:
+    """A section's keys that matter, without those of the sections inside it."""
+    keys = [key for key in section.keys() if not section.subsection(key)]  # noqa: SIM118
+    return [key for key in keys if f"{prefix}.{key}" not in HARMLESS]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Section):
+        return {key: _plain(item) for key, item in vars(value).items()}
+    if isinstance(value, tuple | list):
+        return [_plain(item) for item in value]
+    return int(value) if isinstance(value, float) and value % 1 == 0 else value

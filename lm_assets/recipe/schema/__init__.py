@@ -1,0 +1,34 @@
+"""Every recipe key, with its type, default and meaning.
+
+These are plain dataclasses so that a worker can use them without pydantic. The loader validates
+them; `limits` and `__pydantic_config__` are inert until it does. A default here is version 1's.
+"""
+
+from lm_assets.recipe.schema.adapter import AdaLora, Adapter, Eva
+from lm_assets.recipe.schema.data import Data
+from lm_assets.recipe.schema.evaluation import Evaluation
+from lm_assets.recipe.schema.export import Gguf, Hub
+from lm_assets.recipe.schema.model import Model
+from lm_assets.recipe.schema.recipe import Recipe
+from lm_assets.recipe.schema.section import Section, limits
+from lm_assets.recipe.schema.source import Columns, Source
+from lm_assets.recipe.schema.train import Galore, Tracking, Train
+
+__all__ = [
+    "AdaLora",
+    "Adapter",
+    "Columns",
+    "Data",
+    "Eva",
+    "Evaluation",
+    "Galore",
+    "Gguf",
+    "Hub",
+    "Model",
+    "Recipe",
+    "Section",
+    "Source",
+    "Tracking",
+    "Train",
+    "limits",
+]

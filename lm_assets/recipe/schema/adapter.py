@@ -1,0 +1,100 @@
+"""The adapter."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from lm_assets.recipe.schema.section import Section, limits
+
+
+@dataclass(frozen=True)
+class Eva(Section):
+    """Explained Variance Adaptation."""
+
+    rho: float = limits(2.0, ge=1)
+    """A layer's rank may grow to `rho` times `rank`."""
+    metric: Literal["ratio", "raw", "sum", "max"] = "ratio"
+    """How components of different layers are compared."""
+    redistribute: bool | None = None
+    """Moves rank between layers. Defaults to true with `init: eva`, and works with other inits too."""
+    alpha_scaling: Literal["proportional", "constant"] = "proportional"
+    """`proportional` gives every layer the same scale; `constant` gives every layer the same alpha."""
+    whiten: bool = False
+    """Divides each component by the root of its singular value."""
+    scale_by_singular_values: bool = False
+    """Multiplies each component by its singular value over the largest."""
+    init_components: int | None = limits(None, ge=1)
+    """Copies only this many components into each layer; other rows stay random."""
+    label_mask: bool = False
+    """Looks only at the positions that are trained on."""
+    tokens: int = limits(40960, ge=2)
+    """The pass ends once it has seen this many tokens, or all the data."""
+    batch_size: int = limits(16, ge=1)
+    """Examples between looks at the budget and at convergence."""
+    convergence: float | None = limits(None, gt=0, le=1)
+    """A layer is done once its leading components keep this cosine from one batch to the next."""
+    min_batches: int = limits(1, ge=1)
+    """No layer counts as converged until more batches than this have been seen."""
+    seed: int = limits(0, ge=0, lt=2**63)
+    """Chooses the examples of the pass."""
+    memory_gb: float = limits(4.0, gt=0)
+    """The budget for the pass's statistics. Layers are taken in groups that fit it."""
+    file: str | None = None
+    """A `*_svd.bin` file to take components and ranks from, in place of the pass."""
+
+
+@dataclass(frozen=True)
+class AdaLora(Section):
+    """AdaLoRA's pruning schedule. `adapter.rank` is the average rank at the end."""
+
+    initial_rank: int | None = limits(None, ge=1)
+    """Defaults to 1.5 times `rank`."""
+    warmup_steps: int | None = limits(None, ge=0)
+    """Steps before pruning starts. Defaults to a quarter of `final_steps`."""
+    final_steps: int | None = limits(None, ge=0)
+    """Steps after pruning ends. Defaults to a tenth of the run."""
+    interval: int = limits(10, ge=1)
+    """Steps between prunings."""
+    orthogonality: float = limits(0.1, ge=0)
+    """The weight of the orthogonality penalty."""
+
+
+@dataclass(frozen=True)
+class Adapter(Section):
+    """The adapter to train."""
+
+    type: Literal["lora", "rslora", "dora", "adalora"] = "lora"
+    """The kind of adapter."""
+    rank: int = limits(16, ge=1)
+    """The rank, or the average rank where it is redistributed."""
+    alpha: float = limits(16.0, gt=0)
+    """The update is scaled by alpha over rank; for rsLoRA, over its root."""
+    dropout: float = limits(0.0, ge=0, lt=1)
+    """Dropout on the adapter's input."""
+    init: Literal["eva", "default", "gaussian", "olora", "pissa", "loftq"] | None = None
+    """Defaults to `eva`; for AdaLoRA, to `default`."""
+    niter: int | None = limits(None, ge=1)
+    """For PiSSA: iterations of a fast SVD, in place of the exact one."""
+    targets: tuple[str, ...] = ()
+    """Layers to adapt, by dotted suffix. Defaults to every linear layer but the output head."""
+    ignore: tuple[str, ...] = ()
+    """Layers to take out of the targets, by dotted suffix."""
+    also_train: tuple[str, ...] = ()
+    """Modules to train in full and save with the adapter, by dotted suffix."""
+    eva: Eva = Eva()
+    adalora: AdaLora = AdaLora()
+
+    @property
+    def initialisation(self) -> str:
+        return self.init or ("default" if self.type == "adalora" else "eva")
+
+    @property
+    def redistributes(self) -> bool:
+        return self.initialisation == "eva" if self.eva.redistribute is None else self.eva.redistribute
+
+    @property
+    def uses_svd(self) -> bool:
+        return self.initialisation == "eva" or self.redistributes
+
+    @property
+    def max_rank(self) -> int:
+        return round(self.eva.rho * self.rank) if self.redistributes else self.rank

@@ -1,0 +1,49 @@
+"""What to train on."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from lm_assets.recipe.schema.section import Section, limits
+from lm_assets.recipe.schema.source import Source
+
+
+@dataclass(frozen=True)
+class Data(Section):
+    """What to train on."""
+
+    sources: tuple[Source, ...] = field(metadata={"min_length": 1})
+    """The training data."""
+    validation: int | float | tuple[Source, ...] = 0.05
+    """A share, a row count or a list of sources; 0 for none."""
+    max_length: int | None = limits(None, ge=2)
+    """Tokens in an example or block. Defaults to 1024, or the model's context if that is shorter."""
+    format: str | None = None
+    """The record format of sources that name none."""
+    template: str | None = None
+    """A built-in chat template or a Jinja file. Defaults to the tokenizer's own, else `default`."""
+    train_on: Literal["assistant", "last_turn", "all"] = "assistant"
+    """Which tokens of a conversation are targets."""
+    overlong: Literal["truncate", "drop", "error"] = "truncate"
+    """What happens to a conversation longer than `max_length`."""
+    packing: Literal["blocks", "windows"] = "blocks"
+    """Text is joined and cut into full blocks, or each document is cut into windows of its own."""
+    min_window: int = limits(2, ge=2)
+    """Shorter windows are left out."""
+    attention: Literal["document", "block"] = "document"
+    """With `block`, documents in one block attend to those before them."""
+    bos: Literal["auto", "always", "never"] = "auto"
+    """Whether a document starts with BOS. `auto` follows the tokenizer."""
+    separator: str = "eos"
+    """The token that ends a document: `eos`, `bos` or the token itself."""
+    allow_bad_rows: float = limits(0.0, ge=0, le=1)
+    """The share of a file's rows that may be rejected without stopping the build."""
+    deduplicate: Literal["none", "exact", "near"] = "none"
+    """Removes repeated records, across files."""
+    min_tokens: int | None = limits(None, ge=1)
+    """Removes records with fewer tokens."""
+    max_tokens: int | None = limits(None, ge=1)
+    """Removes records with more tokens, counted before truncation."""
+    exclude: tuple[Source, ...] = ()
+    """Evaluation sets. Records that overlap them are removed."""
+    order: Literal["files", "tokens"] = "files"
+    """What orders the files, and draws a source's share. With `tokens`, the way they were saved does not."""

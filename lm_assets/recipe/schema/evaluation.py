@@ -1,0 +1,46 @@
+"""How the result is scored."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from lm_assets.recipe.schema.section import Section, limits
+from lm_assets.recipe.schema.source import Source
+
+
+@dataclass(frozen=True)
+class Evaluation(Section):
+    """One way to score the trained model beside its base."""
+
+    name: str | None = None
+    """Names its scores, checks and file of predictions. Defaults to the source's or the task's name."""
+    source: Source | None = None
+    """The rows to score. Defaults to the validation split."""
+    metric: Literal["loss", "exact_match", "gsm8k", "math", "multiple_choice"] = "loss"
+    """`loss` also gives perplexity, and the others give accuracy."""
+    task: str | None = None
+    """A task of lm-evaluation-harness, or your own YAML file for it, in place of `source` and `metric`."""
+    shots: int | None = limits(None, ge=0)
+    """Solved examples that come before each of the task's questions."""
+    limit: int | None = limits(None, ge=1)
+    """Scores only the first rows."""
+    prompt: str | None = None
+    """Words around each question, which stands in for `{question}`."""
+    cue: str = ""
+    """The start of the reply, which the model continues."""
+    max_new_tokens: int | None = limits(None, ge=1)
+    """Defaults to 64 for `exact_match`, 512 for `gsm8k` and 2048 for `math`."""
+    choices: str | None = None
+    """The field that lists a question's choices, where it is not recognised."""
+    at_least: float | None = None
+    """Nothing is exported if the score is below this."""
+    at_most: float | None = None
+    """Nothing is exported if the score is above this."""
+    no_worse_than_base: bool = False
+    """Nothing is exported if the base scores better."""
+
+    @property
+    def label(self) -> str:
+        named = self.task or (self.source.path if self.source else "validation")
+        stem = named.rstrip("/").rpartition("/")[2].partition(".")[0]
+        return "_".join(re.findall("[A-Za-z0-9]+", self.name or stem))[:100] or self.metric

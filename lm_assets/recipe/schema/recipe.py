@@ -1,0 +1,49 @@
+"""A whole recipe."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from lm_assets.recipe.schema.adapter import Adapter
+from lm_assets.recipe.schema.data import Data
+from lm_assets.recipe.schema.evaluation import Evaluation
+from lm_assets.recipe.schema.export import Gguf, Hub
+from lm_assets.recipe.schema.model import Model
+from lm_assets.recipe.schema.section import Section
+from lm_assets.recipe.schema.train import Tracking, Train
+
+
+@dataclass(frozen=True)
+class Recipe(Section):
+    """An lm_assets recipe."""
+
+    model: Model
+    data: Data
+    adapter: Adapter | None = Adapter()
+    """`null` trains every weight."""
+    train: Train = Train()
+    tracking: Tracking = Tracking()
+    evaluation: tuple[Evaluation, ...] = ()
+    """How the result is scored. Defaults to the loss on the validation split."""
+    gguf: Gguf = Gguf()
+    hub: Hub | None = None
+    """Gives the recipe a `hub_upload` asset."""
+    sweep: dict[str, Any] = field(default_factory=dict)
+    """Dotted keys, each with a list of values. Every combination becomes a variant, with its own assets."""
+    retrain: bool = False
+    """Lets the sensor retrain when the data changes. Otherwise the model only shows as stale."""
+    extends: str | None = None
+    """A preset or another recipe, whose settings this one overrides."""
+    version: Literal[1, 2] = 1
+    """Chooses the defaults. A recipe that names no version keeps those of version 1."""
+
+    @property
+    def result_asset(self) -> str:
+        return "lora_adapter" if self.adapter else "trained_model"
+
+    @property
+    def evaluations(self) -> tuple[Evaluation, ...]:
+        return self.evaluation or ((Evaluation(),) if self.data.validation else ())
+
+    @property
+    def has_thresholds(self) -> bool:
+        return any(e.no_worse_than_base or {e.at_least, e.at_most} != {None} for e in self.evaluation)

@@ -1,0 +1,85 @@
+"""How to train."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from lm_assets.recipe.schema.section import Section, limits
+
+
+@dataclass(frozen=True)
+class Galore(Section):
+    """GaLore's projection of the gradients of linear layers, the output head aside."""
+
+    rank: int = limits(64, ge=1)
+    """The rank of the projection."""
+    update_gap: int = limits(100, ge=1)
+    """Steps between new projections."""
+    scale: float = limits(0.1, gt=0)
+    """The scale of projected updates."""
+
+
+@dataclass(frozen=True)
+class Train(Section):
+    """How to train. Give one of `steps`, `epochs` and `tokens`; the default is one epoch."""
+
+    steps: int | None = limits(None, ge=1)
+    """A budget in optimizer steps."""
+    epochs: float | None = limits(None, gt=0)
+    """A budget in passes over the training set."""
+    tokens: int | None = limits(None, ge=1)
+    """A budget in tokens, rounded down to whole steps."""
+    batch_size: int = limits(16, ge=1)
+    """Examples or blocks in a step, over all processes."""
+    drop_last: bool = False
+    """Leaves out the short last step of a budget in epochs."""
+    learning_rate: float | None = limits(None, gt=0)
+    """The peak rate. Defaults to 5e-4 for an adapter, else 5e-5."""
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """The rate after warmup."""
+    min_learning_rate: float = limits(0.0, ge=0)
+    """The floor that the rate decays to."""
+    warmup: float = limits(0.03, ge=0)
+    """Steps of linear warmup, or below 1 a share of the run."""
+    optimizer: Literal["adamw", "adamw_8bit", "galore"] = "adamw"
+    """`adamw_8bit` needs the bitsandbytes extra, and `galore` the galore extra."""
+    betas: tuple[float, float] = (0.9, 0.999)
+    """Adam's decay rates."""
+    weight_decay: float = limits(0.0, ge=0)
+    """Applies to matrices, not to biases and norms."""
+    max_grad_norm: float = limits(1.0, ge=0)
+    """Gradients are clipped to this norm; 0 turns that off."""
+    galore: Galore = Galore()
+    seed: int = limits(0, ge=0, lt=2**63)
+    """Seeds the initialisation, the order of examples and dropout."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """`auto` is bf16 where the device computes it natively."""
+    processes: int = limits(1, ge=1)
+    """Processes that share each step's examples. On GPUs, each takes one."""
+    sharding: Literal["none", "fsdp"] = "none"
+    """`fsdp` also spreads the blocks' weights, gradients and optimizer state over the processes."""
+    micro_batch_tokens: int | None = limits(None, ge=1)
+    """Tokens in one forward pass. Lower it to save memory. Defaults to 1024, and on a GPU to what fits."""
+    gradient_checkpointing: bool = False
+    """Recomputes activations, to save memory."""
+    checkpoint_every: float = limits(50, gt=0)
+    """Steps between checkpoints, or below 1 a share of the run."""
+    keep_checkpoints: int | Literal["all"] = 0
+    """How many of the newest checkpoints outlive the run."""
+    validate_every: float | None = limits(None, gt=0)
+    """Steps between validations, or below 1 a share of the run. The start and end are always validated."""
+    keep_best: bool = False
+    """The result is the weights with the lowest validation loss, not the last ones."""
+    patience: int | None = limits(None, ge=1)
+    """Stops after this many validations in a row without a new lowest loss."""
+
+
+@dataclass(frozen=True)
+class Tracking(Section):
+    """Where metrics go while a run trains. None of this affects the result."""
+
+    trackers: tuple[Literal["wandb", "tensorboard"], ...] = ()
+    """The trackers to report to."""
+    every: int = limits(1, ge=1)
+    """Steps between reports."""
+    project: str = "lm_assets"
+    """The Weights & Biases project."""

@@ -1,0 +1,108 @@
+"""The tokens, steps, memory and time of a recipe's training, before it runs."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from lm_assets.data.dataset.order import Budget
+from lm_assets.engine.graph import Graph
+from lm_assets.models.costs import CPU_MICRO_BATCH, Shape, memory_bytes, operations_per_token
+from lm_assets.models.precision import may_have_gpu
+
+# The share of large products' rate that a whole step reaches.
+_EFFICIENCY = 0.6
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+@dataclass
+class Estimate:
+    """What cannot be told is None."""
+
+    counted: bool
+    """Whether the training set is built. If not, every example counts as `data.max_length` tokens."""
+    steps: int | None = None
+    tokens: int | None = None
+    memory_gb: float | None = None
+    """What the device must hold: on a GPU one process's least, and on the CPU all the processes'."""
+    device_memory_gb: float | None = None
+    fits: bool | None = None
+    seconds: float | None = None
+
+
+def estimate(graph: Graph) -> Estimate:
+    recipe, resolved, remote = graph.recipe, graph.resolved, graph.resolved.backend.remote_device
+    train = replace(recipe.train, precision=resolved.precision)  # type: ignore[arg-type]
+    index = graph.node("training_set").stored()
+    sizes = (
+        index.metrics if index else {"train_examples": 1, "tokens": resolved.max_length, "trained_share": 1}
+    )
+    length, found = sizes["tokens"] / sizes["train_examples"], Estimate(counted=bool(index))
+    if index or not train.epochs:
+        budget = Budget(train, sizes["train_examples"], sizes["tokens"], resolved.max_length)
+        found.steps, found.tokens = budget.steps, round(budget.total * length)
+    if not (shape := Shape.of(resolved.config)):
+        return found
+
+    torch = None if remote else _torch_with_gpu()
+    gpu = remote == "gpu" if remote else bool(torch)
+    longest = (
+        min(resolved.max_length, index.metrics["length_histogram"]["edges"][-1])
+        if index
+        else resolved.max_length
+    )
+    # A GPU's micro-batch is sized to what is left, so there it takes only the longest example.
+    wanted = train.micro_batch_tokens or (0 if gpu else CPU_MICRO_BATCH)
+    at_once = max(min(wanted, length * train.batch_size / train.processes), longest)
+    memory = memory_bytes(shape, train, recipe.adapter, recipe.model.quantize != "none", at_once, length, gpu)
+    found.memory_gb = memory * (1 if gpu or remote else train.processes) / 1e9
+    if remote:  # This machine says nothing about the nodes.
+        return found
+    found.device_memory_gb = (torch.cuda.get_device_properties(0).total_memory if torch else _memory()) / 1e9
+    found.fits = found.memory_gb <= found.device_memory_gb
+    if found.tokens:
+        work = found.tokens * operations_per_token(
+            shape, bool(recipe.adapter), length, sizes["trained_share"]
+        )
+        rate = _gpu_rate(torch, train.precision) * train.processes if torch else _cpu_rate(train.precision)
+        found.seconds = work * (1.4 if train.gradient_checkpointing else 1) / (_EFFICIENCY * rate)
+    return found
+
+
+def _torch_with_gpu() -> Any:
+    if not may_have_gpu():
+        return None
+    import torch
+
+    return torch if torch.cuda.is_available() else None
+
+
+def _memory() -> int:
+    with suppress(OSError, ValueError):
+        return min(int(_CONTAINER_LIMIT.read_text()), psutil.virtual_memory().total)
+    return psutil.virtual_memory().total
+
+
+def _cpu_rate(precision: str) -> float:
+    """numpy loads in a moment but has no bf16, which runs at about twice the rate of fp32."""
+    matrix = np.ones((1024, 1024), np.float32)
+    return _rate(lambda: matrix.dot(matrix.copy()), 1024) * (2 if precision == "bf16" else 1)
+
+
+def _gpu_rate(torch: Any, precision: str) -> float:
+    matrix = torch.ones(4096, 4096, device="cuda", dtype=torch.bfloat16 if precision == "bf16" else None)
+    return _rate(lambda: float((matrix @ matrix)[0, 0]), 4096)
+
+
+def _rate(multiply: Callable[[], Any], size: int) -> float:
+    seconds = []
+    for _ in range(5):
+        started = time.perf_counter()
+        multiply()
+        seconds.append(time.perf_counter() - started)
+    return 2 * size**3 / min(seconds)

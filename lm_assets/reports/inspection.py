@@ -1,0 +1,56 @@
+"""Reads back what a recipe trains on, and what it leaves out."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from lm_assets.assets.training_set import FileNodes, members
+from lm_assets.data.dataset.index import REMOVALS, Fate
+from lm_assets.data.rejections import REJECTED
+from lm_assets.data.tokenizing.shards import Shard
+from lm_assets.engine.builder import Builder
+from lm_assets.engine.graph import Graph
+from lm_assets.progress import Log
+
+
+class Inspection:
+    """Builds the data stages if they are needed. Everything comes in source order."""
+
+    def __init__(self, graph: Graph, log: Log) -> None:
+        builder = Builder(graph.store, log)
+        builder.ensure([graph.node("training_set")])
+        self.graph, self.results = graph, builder.results
+        self.index = self.results[graph.node("training_set")]
+
+    def examples(self) -> Iterator[dict[str, Any]]:
+        for entry, shard, fates in self._files():
+            rows, chats = shard.column("row"), shard.column("chat")
+            for index in np.flatnonzero(fates <= Fate.VALIDATION).tolist():
+                ids, mask = shard.document(
+                    index, end=self.graph.resolved.max_length if chats[index] else None
+                )
+                yield {
+                    "source": entry.file.name,
+                    "row": int(rows[index]),
+                    "split": Fate(fates[index]).name.lower(),
+                    "input_ids": ids.tolist(),
+                    "loss_mask": mask.astype(int).tolist(),
+                }
+
+    def removed(self) -> Iterator[dict[str, Any]]:
+        for entry, shard, fates in self._files():
+            rows = shard.column("row")
+            found = [(int(rows[i]), REMOVALS[Fate(fates[i])]) for i in np.flatnonzero(fates > Fate.UNUSED)]
+            for node in (entry.corpus, entry.shard):
+                with (self.results[node].path / REJECTED).open() as lines:
+                    found += [(bad["row"], bad["reason"]) for bad in map(json.loads, lines)]
+            yield from ({"source": entry.file.name, "row": row, "reason": why} for row, why in sorted(found))
+
+    def _files(self) -> Iterator[tuple[FileNodes, Shard, np.ndarray]]:
+        fates, starts = (np.load(self.index.path / f"{name}.npy") for name in ("fates", "starts"))
+        places = {entry.file: place for place, entry in enumerate(members(self.graph, self.index))}
+        for file in self.graph.resolved.sources:
+            entry, place = FileNodes.of(self.graph, file), places[file]
+            yield entry, Shard(self.results[entry.shard].path), fates[starts[place] : starts[place + 1]]

@@ -1,0 +1,167 @@
+"""Says what a build would do, and why."""
+
+import json
+import re
+from functools import cache, partial
+from typing import Any
+
+from lm_assets.data.dataset.order import Budget
+from lm_assets.engine.graph import Graph
+from lm_assets.engine.node import Node, Pending, replace_nodes, with_upstream
+from lm_assets.store.records import Record, last_builds
+
+_INPUTS = {
+    "file": "the file's content changed",
+    "format": "the format's code changed",
+    "raw_corpus": "the file's records changed",
+    "model": "the model changed",
+    "tokenizer": "the tokenizer changed",
+    "tokenizer_code": "the tokenizer's code changed",
+    "template": "the chat template changed",
+    "svd_file": "the SVD file changed",
+    "libraries": "the code that tokenizes was upgraded",
+}
+_NAMED = 3
+_IF_THE_SAME = "the tokens come out the same"
+
+
+def plan(graph: Graph, asset: str | None = None) -> list[dict[str, Any]]:
+    """For one asset, or for all that are not built on request alone."""
+    usual = [
+        name for name in graph.layout if not (graph.kinds[name].on_request or graph.kinds[name].partitioned)
+    ]
+    targets = [asset] if asset else [graph.recipe.result_asset, *usual]
+    planner = _Planner(graph)
+    return [planner.entry(node) for node in with_upstream(map(graph.node, targets)) if not node.hidden]
+
+
+class _Planner:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._builds = cache(partial(last_builds, graph.store))
+        self._only_upgraded = cache(self._is_only_upgraded)
+
+    def entry(self, node: Node) -> dict[str, Any]:
+        action, reason = self._decide(node)
+        asset = node.asset if node.recipe == self.graph.name else f"{node.recipe}/{node.asset}"
+        return {"asset": asset, "partition": node.partition or None, "action": action, "reason": reason}
+
+    def _last(self, node: Node) -> Record | None:
+        return self._builds(node.recipe).get(node.asset, {}).get(node.partition)
+
+    def _decide(self, node: Node) -> tuple[str, str]:
+        last = self._last(node)
+        if stored := node.stored():
+            same = last and last["fingerprint"] == node.fingerprint
+            reasons = ["unchanged" if same else "the same result is already in the store"]
+            reasons += [f"{name} was edited, which calls for no build" for name in stored.altered]
+            return "reuse", "; ".join(reasons)
+        if (
+            last
+            and node.pending
+            and self._only_upgraded(node)
+            and node.store.find(node.asset, last["fingerprint"])
+        ):
+            return "reuse", f"unchanged, provided that {_IF_THE_SAME}"
+        if not node.pending and "weights" in node.identity["inputs"]:
+            return "build", "the template or tokenizer changed but the tokens did not, so nothing is trained"
+        reasons = self._changes(node, last) if last else ["a new file" if node.partition else "never built"]
+        if last and node.pending and not self._own_changes(node, last):
+            reasons.append(f"it is reused if {_IF_THE_SAME}")
+        return "build", "; ".join(reasons + _length(self.graph.owner(node), node))
+
+    def _changes(self, node: Node, last: Record) -> list[str]:
+        if not node.pending and last["fingerprint"] == node.fingerprint:
+            return ["its stored result is missing or damaged"]
+        changes = ["lm_assets builds it differently now"] if last["version"] != node.version else []
+        changes += self._changed_settings(node, last)
+        if files := _differing(last["files"], node.files):
+            changes += [f"{name} was {_fate(name, last['files'], node.files)}" for name in files[:_NAMED]]
+            return changes + ([f"so were {len(files) - _NAMED:,} more files"] if files[_NAMED:] else [])
+        inputs = _differing(_keyed(last), replace_nodes(node.inputs, _key))
+        inputs = ["raw_corpus"] if "raw_corpus" in inputs else inputs
+        return changes + [_INPUTS.get(key, f"{key} changed") for key in inputs]
+
+    def _changed_settings(self, node: Node, last: Record) -> list[str]:
+        changes, resolved = [], self.graph.owner(node).resolved
+        for key in _differing(last["settings"], node.settings):
+            old, new = (
+                json.dumps(side[key])[:60] if key in side else "its default"
+                for side in (last["settings"], node.settings)
+            )
+            changes.append(f"{key} changed from {old} to {new}")
+            if key == "train.precision" and resolved.recipe.train.precision == "auto":
+                on_gpus = resolved.backend.remote_device == "gpu"
+                changes[-1] += (
+                    f", which is what `auto` is on {'the GPUs of a cluster' if on_gpus else 'this machine'}"
+                )
+        return changes
+
+    def _own_changes(self, node: Node, last: Record) -> bool:
+        """Whether the user has changed anything of it, besides what is upstream."""
+        now = replace_nodes(node.inputs, lambda *_: "0" * 32)
+        built = {key for key in now if now[key] != node.inputs[key]}
+        old, new = (
+            {key: _without_hashes(value) if key in built else value for key, value in inputs.items()}
+            for inputs in (_keyed(last), now)
+        )
+        return last["settings"] != node.settings or bool(set(_differing(old, new)) - {"libraries"})
+
+    def _is_only_upgraded(self, node: Node) -> bool:
+        """Whether it differs from its last build by nothing but a new release of lm_assets or a library."""
+        if not (last := self._last(node)) or self._own_changes(node, last):
+            return False
+        used = set(re.findall("[0-9a-f]{32}", json.dumps([last["inputs"], last.get("contents")])))
+
+        def as_before(need: Node, by_content: bool) -> bool:
+            if _key(need, by_content) in used:
+                return True
+            before = self._last(need)
+            return bool(before and before["fingerprint"] in used and self._only_upgraded(need))
+
+        verdicts: list[bool] = []
+        replace_nodes(node.inputs, lambda need, by_content: verdicts.append(as_before(need, by_content)))
+        return all(verdicts)
+
+
+def _key(node: Node, by_content: bool) -> str | None:
+    """None where it is not known yet."""
+    try:
+        return node.content if by_content else node.fingerprint
+    except Pending:
+        return None
+
+
+def _keyed(record: Record) -> dict[str, Any]:
+    """Its inputs, as they went into its fingerprint."""
+    text = json.dumps(record["inputs"])
+    for fingerprint, content in record.get("contents", {}).items():
+        text = text.replace(fingerprint, content)
+    inputs = json.loads(text)
+    reissued = ("weights", "tokenizer", "template") if "weights" in inputs else ()
+    return {key: value for key, value in inputs.items() if key not in reissued}
+
+
+def _without_hashes(value: Any) -> str:
+    return re.sub("[0-9a-f]{32}", "", json.dumps(value))
+
+
+def _fate(name: str, old: dict[str, Any], new: dict[str, Any]) -> str:
+    return "added" if name not in old else "edited" if name in new else "removed"
+
+
+def _differing(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    return [key for key in old | new if old.get(key) != new.get(key)]
+
+
+def _length(graph: Graph, node: Node) -> list[str]:
+    train, max_length = graph.recipe.train, graph.resolved.max_length
+    if node.asset != graph.recipe.result_asset:
+        return []
+    index = graph.node("training_set").stored()
+    if not index and train.epochs:
+        return []
+    sizes = index.metrics if index else {"train_examples": 1, "tokens": max_length}
+    budget = Budget(train, sizes["train_examples"], sizes["tokens"], max_length)
+    proviso = " if examples are full blocks" if train.tokens and not index else ""
+    return [f"{budget.steps:,} steps with {budget.warmup:,} of warmup{proviso}"]

@@ -1,0 +1,37 @@
+"""What a run has done so far. It is saved with each checkpoint, and becomes the result's metrics."""
+
+import math
+from dataclasses import dataclass, field
+
+from lm_assets.recipe.schema import Train
+
+
+@dataclass
+class RunState:
+    micro_batch_tokens: int
+    losses: list[float] = field(default_factory=list)
+    """One for each step done."""
+    validations: list[tuple[int, float]] = field(default_factory=list)
+    base_val_loss: float | None = None
+    answer_before: str | None = None
+    tokens: int = 0
+    trained_tokens: int = 0
+    timed_tokens: int = 0
+    timed_seconds: float = 0.0
+
+    @property
+    def step(self) -> int:
+        return len(self.losses)
+
+    @property
+    def best(self) -> tuple[int, float]:
+        return min(self.validations, key=lambda entry: entry[1])
+
+    def out_of_patience(self, train: Train) -> bool:
+        worse = [step for step, _ in self.validations if step > self.best[0]] if train.patience else []
+        return len(worse) >= (train.patience or math.inf)
+
+    @property
+    def train_loss(self) -> float:
+        recent = self.losses[-max(1, self.step // 10) :]
+        return sum(recent) / len(recent)

@@ -1,0 +1,1 @@
+"""A job, its messages, and the process that runs it."""

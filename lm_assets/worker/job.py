@@ -1,0 +1,133 @@
+"""What a worker is asked to do, resolved down to folders and numbers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, is_dataclass, replace
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from lm_assets.data.dataset.index import Examples
+from lm_assets.data.tokenizing.tokenizer import TokenizerSetup, load_tokenizer
+from lm_assets.recipe.schema import Adapter, Model, Tracking, Train
+from lm_assets.worker import metrics
+
+QUESTIONS, PREDICTIONS = "questions.jsonl", "predictions.jsonl"
+
+Metrics = TypeVar("Metrics")
+
+
+class Task(Generic[Metrics]):
+    """What only one kind of job needs, and the type of the metrics that it gives."""
+
+
+@dataclass(frozen=True)
+class TrainingSet:
+    folder: Path
+    shards: list[Path]
+    max_length: int
+    attention: str
+    tokens: int
+    conversations: bool
+
+    def examples(self, split: str) -> Examples:
+        return Examples(self.folder, self.shards, split, self.max_length, self.attention)
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """Where a model's checkpoints and cached predictions go."""
+
+    path: Path
+    url: str | None
+    """The same in object storage, which is used if there is one."""
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """The base's validation loss and held-out answer."""
+
+    loss: float
+    answer: str | None
+
+
+@dataclass(frozen=True)
+class InitialiseTask(Task[metrics.InitialiseMetrics]):
+    pass
+
+
+@dataclass(frozen=True)
+class MergeTask(Task[metrics.MergeMetrics]):
+    trained: Path
+    probe: str
+
+
+@dataclass(frozen=True)
+class DecomposeTask(Task[metrics.SvdMetrics]):
+    data: TrainingSet
+
+
+@dataclass(frozen=True)
+class TrainTask(Task[metrics.TrainingMetrics]):
+    data: TrainingSet
+    run: RunFolder
+    tracking: Tracking
+    name: str
+    base_name: str
+    base_revision: str | None
+    baseline: Baseline | None
+    """Where another run has found it."""
+    svd: Path | None
+    svd_file: Path | None
+
+
+@dataclass(frozen=True)
+class PredictTask(Task[metrics.PredictMetrics]):
+    trained: Path | None
+    questions: Path
+    run: RunFolder
+    form: str
+    """Identifies all that a cached prediction depends on, besides its model and question."""
+
+
+@dataclass(frozen=True)
+class HarnessTask(Task[metrics.HarnessMetrics]):
+    trained: Path | None
+    name: str
+    shots: int | None
+    limit: int | None
+    project: Path | None
+    """Where a task of the user's own lies."""
+
+
+AnyTask = TypeVar("AnyTask", bound=Task[Any], covariant=True)
+
+
+@dataclass(frozen=True)
+class Job(Generic[AnyTask]):
+    task: AnyTask
+    output: Path
+    base: Path
+    tokenizer_folder: Path
+    tokenizer: TokenizerSetup
+    model: Model
+    train: Train
+    adapter: Adapter | None
+
+    def load_tokenizer(self) -> Any:
+        return load_tokenizer(self.tokenizer_folder, self.tokenizer)
+
+    def moved(
+        self, output: Path, read: Callable[[Path], Path], run: Callable[[Path], Path]
+    ) -> "Job[AnyTask]":
+        """The job as another machine sees it. `read` places what it reads, and `run` its run folder."""
+
+        def move(value: Any) -> Any:
+            if isinstance(value, RunFolder):
+                return replace(value, path=run(value.path))
+            if isinstance(value, Task | TrainingSet) and is_dataclass(value):
+                return replace(value, **{key: move(item) for key, item in vars(value).items()})
+            if isinstance(value, list):
+                return list(map(move, value))
+            return read(value) if isinstance(value, Path) else value
+
+        folders = {"base": read(self.base), "tokenizer_folder": read(self.tokenizer_folder)}
+        return replace(self, task=move(self.task), output=output, **folders)  # type: ignore[arg-type]

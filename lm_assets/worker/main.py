@@ -1,0 +1,62 @@
+"""A worker process: one job comes in on standard input, and messages go out as JSON lines."""
+
+import base64
+import logging
+import os
+import pickle
+import signal
+import sys
+import threading
+import traceback
+import warnings
+
+from lm_assets.errors import UserError, first_line
+from lm_assets.training import stopping
+from lm_assets.worker.messages import Crashed, Finished, LogLine, Message, OutOfMemory, Refused, encode
+
+
+def _obey_parent() -> None:
+    while os.read(0, 1):  # The parent holds this pipe open for as long as it lives, however it ends.
+        stopping.ask()
+    os._exit(1)
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C ends.
+    signal.signal(signal.SIGTERM, lambda *_: stopping.ask())
+    job = pickle.loads(base64.b64decode(sys.stdin.buffer.readline()))  # Only its parent can write here.
+    threading.Thread(target=_obey_parent, daemon=True).start()
+    channel = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # What libraries print must not be taken for a message.
+    if not sys.warnoptions:
+        warnings.simplefilter("ignore")
+        logging.disable(logging.WARNING)
+
+    def send(message: Message) -> None:
+        channel.write(encode(message))
+
+    from lm_assets.models.process_group import ProcessGroup
+    from lm_assets.training.step import TooLarge, out_of_memory
+    from lm_assets.worker.tasks.dispatch import run_task
+
+    try:
+        group = ProcessGroup.join()
+        send(Finished(run_task(job, group, lambda line: send(LogLine(line)) if group.is_main else None)))
+    except UserError as error:
+        send(Refused(str(error)))
+    except TooLarge as error:
+        send(OutOfMemory(error.args[0]))
+    except Exception as error:
+        if out_of_memory(error):
+            advice = "Set `train.gradient_checkpointing: true`, or lower `data.max_length`"
+            send(Refused(f"Out of memory. {advice}; the same command carries on from the last checkpoint."))
+        elif isinstance(error, OSError) or "os error" in str(error):
+            send(Refused(f"A file could not be used ({first_line(error)}). Nothing built before is lost."))
+        else:
+            send(Crashed(traceback.format_exc()))
+    sys.stderr.flush()
+    os._exit(0)  # A tracker's threads could otherwise hold the process open.
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,77 @@
+"""What each task reports. These become a result's `metrics`, so a key is never renamed.
+
+Results of an earlier release lack the keys that came later, which is why those are not required.
+"""
+
+from typing import NotRequired, TypedDict
+
+
+class Machine(TypedDict):
+    device: str
+    processes: int
+    precision: str
+    peak_memory_gb: float
+    libraries: dict[str, str]
+    fallbacks: NotRequired[dict[str, str]]
+
+
+class InitialiseMetrics(TypedDict):
+    parameters: int
+
+
+class MergeMetrics(TypedDict):
+    parameters: int
+    logit_drift: float
+
+
+class SvdMetrics(Machine):
+    layers: int
+    decompositions: int
+    components: int
+    tokens: int
+    batches: int
+    passes: int
+    statistics_gb: float
+    converged: NotRequired[int]
+    lowest_cosine: NotRequired[float]
+
+
+class HeldOut(TypedDict):
+    prompt: str
+    reference: str
+    before: str | None
+    after: str | None
+
+
+class TrainingMetrics(Machine):
+    steps: int
+    first_loss: float
+    train_loss: float
+    tokens: int
+    trained_tokens: int
+    tokens_per_second: float
+    trainable_parameters: int
+    parameters_per_process: list[int]
+    micro_batch_tokens: int
+    trackers: dict[str, str]
+    base_val_loss: NotRequired[float]
+    val_loss: NotRequired[float]
+    base_val_perplexity: NotRequired[float]
+    val_perplexity: NotRequired[float]
+    result_step: NotRequired[int]
+    resumed_from_step: NotRequired[int]
+    held_out: NotRequired[HeldOut]
+    ranks: NotRequired[dict[str, int]]
+
+
+class PredictMetrics(TypedDict):
+    examples: int
+    computed: int
+    fallbacks: NotRequired[dict[str, str]]
+
+
+class HarnessMetrics(TypedDict):
+    examples: int
+    higher_is_better: bool
+    scores: dict[str, list[float | None]]
+    """Each score, with its standard error."""

@@ -1,0 +1,24 @@
+"""Runs a job's task in this process."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lm_assets.models import fallbacks
+from lm_assets.models.process_group import ProcessGroup
+from lm_assets.progress import Log
+from lm_assets.worker import job as jobs
+from lm_assets.worker.tasks import decompose, harness, initialise, merge, predict, train
+
+_TASKS: dict[type, Callable[[jobs.Job[Any], ProcessGroup, Log], Any]] = {
+    jobs.InitialiseTask: initialise.run,
+    jobs.MergeTask: merge.run,
+    jobs.DecomposeTask: decompose.run,
+    jobs.TrainTask: train.run,
+    jobs.PredictTask: predict.run,
+    jobs.HarnessTask: harness.run,
+}
+
+
+def run_task(job: jobs.Job[Any], group: ProcessGroup, log: Log) -> Any:
+    fallbacks.report_to(log)
+    return _TASKS[type(job.task)](job, group, log)

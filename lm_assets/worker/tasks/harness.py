@@ -1,0 +1,55 @@
+"""Runs one of lm-evaluation-harness's tasks."""
+
+import json
+import os
+from typing import Any
+
+from lm_assets.errors import UserError, first_line
+from lm_assets.models.process_group import ProcessGroup
+from lm_assets.progress import Log
+from lm_assets.worker.job import PREDICTIONS, HarnessTask, Job
+from lm_assets.worker.metrics import HarnessMetrics
+from lm_assets.worker.tasks.setup import model_to_score
+
+
+def run(job: Job[HarnessTask], group: ProcessGroup, log: Log) -> HarnessMetrics:
+    from lm_eval import simple_evaluate
+    from lm_eval.models.huggingface import HFLM
+    from lm_eval.tasks import TaskManager
+
+    task, tokenizer = job.task.name, job.load_tokenizer()
+    scored = HFLM(model_to_score(job, job.task.trained, tokenizer, group), tokenizer=tokenizer, batch_size=8)
+    if job.task.project:
+        os.chdir(job.task.project)  # Its data files are named from there.
+    try:
+        found: Any = simple_evaluate(
+            scored,
+            tasks=[task],
+            num_fewshot=job.task.shots,
+            limit=job.task.limit,
+            task_manager=TaskManager(include_defaults=not job.task.project),
+            bootstrap_iters=1000,
+        )
+    except Exception as error:
+        raise UserError(
+            f"evaluation: the harness cannot run `{task}` ({type(error).__name__}: {first_line(error)}); "
+            "`lm-eval ls tasks` lists its tasks."
+        ) from None
+    with (job.output / PREDICTIONS).open("w") as file:
+        for name, samples in found["samples"].items():
+            file.writelines(json.dumps({"task": name} | sample, default=str) + "\n" for sample in samples)
+    tasks = sorted(found["results"], key=lambda name: name != task)
+    scores: dict[str, list[float | None]] = {}
+    directions = []
+    for name in tasks:
+        for key, value in found["results"][name].items():
+            metric, comma, cleaning = key.partition(",")
+            if comma and not metric.endswith("_stderr") and isinstance(value, int | float):
+                spread = found["results"][name].get(f"{metric}_stderr,{cleaning}")
+                label = f"{name} " * (len(tasks) > 1) + key.removesuffix(",none")
+                scores[label] = [value, spread if isinstance(spread, float) else None]
+                directions.append(found["higher_is_better"].get(name, {}).get(metric) is not False)
+    if not scores:
+        raise UserError(f"evaluation: the task `{task}` gives no score; name another.")
+    examples = sum(counts["effective"] for counts in found["n-samples"].values())
+    return {"examples": examples, "higher_is_better": directions[0], "scores": scores}

@@ -1,0 +1,51 @@
+"""Loads a job's model, and describes where it ran."""
+
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lm_assets.models import fallbacks
+from lm_assets.models.context import checked_length
+from lm_assets.models.loading import fit_vocabulary, load_model, load_result
+from lm_assets.models.network import Network
+from lm_assets.models.process_group import ProcessGroup
+from lm_assets.models.sharding import shard
+from lm_assets.progress import Log
+from lm_assets.worker.job import Job, TrainingSet
+from lm_assets.worker.metrics import Machine
+
+
+def training_network(
+    job: Job[Any], data: TrainingSet, tokenizer: Any, group: ProcessGroup, log: Log
+) -> Network:
+    frozen_in_bf16 = job.adapter and job.train.precision == "bf16"
+    dtype = torch.bfloat16 if frozen_in_bf16 else torch.float32
+    sharded = job.train.sharding == "fsdp"
+    stored: torch.dtype | str = "auto" if sharded else dtype
+    device = torch.device("cpu") if sharded else group.device
+    model = load_model(job.base, stored, device, job.model.quantize, job.model.trust_remote_code)
+    checked_length(data.max_length, model.config.to_dict())
+    fit_vocabulary(model, tokenizer, job.tokenizer.add_tokens)
+    if sharded:
+        shard(model.requires_grad_(not job.adapter), dtype, group.device)
+    log(f"Running on {group.description} in {job.train.precision}.")
+    return Network(model, job.train.precision, data.max_length, job.train.micro_batch_tokens, group)
+
+
+def model_to_score(job: Job[Any], trained: Path | None, tokenizer: Any, group: ProcessGroup) -> Any:
+    dtype = torch.bfloat16 if job.train.precision == "bf16" else torch.float32
+    added = job.tokenizer.add_tokens
+    return load_result(job.base, trained, job.model, tokenizer, added, dtype, group.device).eval()
+
+
+def machine(job: Job[Any], group: ProcessGroup) -> Machine:
+    return {
+        "device": group.description,
+        "processes": group.world_size,
+        "precision": job.train.precision,
+        "peak_memory_gb": group.peak_memory_gb(),
+        "libraries": {name: version(name) for name in ("torch", "transformers", "peft", "accelerate")},
+        "fallbacks": fallbacks.reasons(),
+    }

@@ -1,0 +1,171 @@
+"""One training run, from its base or its last checkpoint to its result."""
+
+import json
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from lm_assets.data.dataset.order import Budget
+from lm_assets.evaluation.intervals import perplexity
+from lm_assets.inference.generating import generation_config
+from lm_assets.inference.scoring import validation_loss
+from lm_assets.models.adapters.adapted import Adapted
+from lm_assets.models.adapters.pruning import Pruner
+from lm_assets.models.eva import components
+from lm_assets.models.loading import load_model
+from lm_assets.models.process_group import ProcessGroup
+from lm_assets.models.sharding import local, save_gathered
+from lm_assets.models.targets import target_layers
+from lm_assets.progress import Log
+from lm_assets.training.checkpoints import Checkpoints
+from lm_assets.training.held_out_prompt import HeldOutPrompt
+from lm_assets.training.loop import Loop
+from lm_assets.training.run_state import RunState
+from lm_assets.training.step import fitting_budget, seed_all
+from lm_assets.training.trackers import Trackers
+from lm_assets.worker.job import Job, TrainTask
+from lm_assets.worker.metrics import TrainingMetrics
+from lm_assets.worker.tasks.setup import machine, training_network
+
+
+def run(job: Job[TrainTask], group: ProcessGroup, log: Log) -> TrainingMetrics | None:
+    """Only the main process writes the result, and gives metrics."""
+    task, train, output = job.task, job.train, job.output
+    examples, held_out = task.data.examples("train"), task.data.examples("validation")
+    budget = Budget(train, len(examples), task.data.tokens, task.data.max_length)
+    tokenizer = job.load_tokenizer()
+    network = training_network(job, task.data, tokenizer, group, log)
+    model = network.model
+    generation = generation_config(model, tokenizer, task.data.conversations)
+    targets = target_layers(model, job.adapter) if job.adapter else {}
+    rows = _eva_rows(job, model, targets)
+    prompt = HeldOutPrompt.find(held_out) if group.is_main or network.sharded else None
+
+    def answer() -> str | None:
+        return prompt.answer(network, tokenizer, generation.eos_token_id) if prompt else None
+
+    checkpoints = Checkpoints(task.run.path, task.run.url)
+    saved = checkpoints.latest(log)
+    state = RunState(**saved[0]) if saved else RunState(network.micro_batch_tokens)
+    network.micro_batch_tokens = state.micro_batch_tokens = (
+        train.micro_batch_tokens or state.micro_batch_tokens
+    )
+    resumed_from = state.step
+    if saved:
+        log(f"Resuming after step {state.step}.")
+    elif task.baseline:
+        state.base_val_loss, state.answer_before = task.baseline.loss, task.baseline.answer
+        log(f"Validation before training: loss {state.base_val_loss:.4f}, known from an earlier run")
+    elif len(held_out):
+        state.base_val_loss = validation_loss(network, held_out, log)
+        log(f"Validation before training: loss {state.base_val_loss:.4f}")
+        state.answer_before = answer()
+
+    seed_all(train.seed)
+    adapted = _adapt(job, model, tokenizer, targets, rows, budget.steps) if job.adapter else None
+    if train.gradient_checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    if group.device.type == "cuda" and not (saved or train.micro_batch_tokens):
+        network.micro_batch_tokens = state.micro_batch_tokens = min(group.all_gather(fitting_budget(network)))
+        log(f"Micro-batches hold up to {network.micro_batch_tokens:,} tokens.")
+    pruner = Pruner(adapted) if adapted and adapted.adapter.type == "adalora" else None
+    settings = {
+        "model": asdict(job.model),
+        "adapter": job.adapter and asdict(job.adapter),
+        "train": asdict(train),
+    }
+    trackers = Trackers(task.tracking, task.run.path, task.name, settings, log)
+    loop = Loop(network, train, budget, examples, held_out, pruner, state, checkpoints, trackers, log)
+    if saved:
+        loop.restore(saved[1])
+        del saved
+    log(
+        f"{budget.steps:,} steps ({budget.warmup:,} of warmup) of {train.batch_size} examples, "
+        f"from {len(examples):,}; {loop.parameters.count:,} trainable parameters."
+    )
+    if group.is_main:
+        trackers.start(state.step + 1)
+    try:
+        loop.run()
+    finally:
+        trackers.finish()
+    after = answer()
+    held = group.all_gather(sum(local(parameter).numel() for parameter in model.parameters()))
+    if network.sharded and not adapted:
+        with network.ordinary():
+            save_gathered(model, output if group.is_main else None)
+    if not group.is_main:
+        return None
+
+    ranks = adapted.save(output, task.base_name, task.base_revision) if adapted else None
+    if not (adapted or network.sharded):
+        with network.ordinary():
+            model.save_pretrained(output)
+    if rows:
+        torch.save(rows, output / "eva_svd.bin")
+    tokenizer.save_pretrained(output)
+    generation.to_json_file(output / "generation_config.json")
+    start = [(0, state.base_val_loss)] if state.validations else []
+    losses = {"train": state.losses, "validation": start + state.validations}
+    (output / "losses.json").write_text(json.dumps(losses))
+
+    metrics = _metrics(job, loop, held)
+    if resumed_from:
+        metrics["resumed_from_step"] = resumed_from
+    if ranks:
+        metrics["ranks"] = ranks
+    if prompt:
+        metrics["held_out"] = {
+            "prompt": tokenizer.decode(prompt.prompt, skip_special_tokens=True),
+            "reference": tokenizer.decode(prompt.reference, skip_special_tokens=True),
+            "before": state.answer_before,
+            "after": after,
+        }
+    return metrics
+
+
+def _metrics(job: Job[TrainTask], loop: Loop, parameters_per_process: list[int]) -> TrainingMetrics:
+    state = loop.state
+    metrics: TrainingMetrics = {
+        "steps": state.step,
+        "first_loss": state.losses[0],
+        "train_loss": state.train_loss,
+        "tokens": state.tokens,
+        "trained_tokens": state.trained_tokens,
+        "tokens_per_second": state.timed_tokens / state.timed_seconds,
+        "trainable_parameters": loop.parameters.count,
+        "trackers": loop.trackers.links,
+        "parameters_per_process": parameters_per_process,
+        "micro_batch_tokens": state.micro_batch_tokens,
+        **machine(job, loop.group),
+    }
+    if state.validations and state.base_val_loss is not None:
+        metrics["result_step"], loss = state.best if job.train.keep_best else state.validations[-1]
+        metrics["base_val_loss"], metrics["val_loss"] = state.base_val_loss, loss
+        metrics["base_val_perplexity"] = perplexity(state.base_val_loss)
+        metrics["val_perplexity"] = perplexity(loss)
+    return metrics
+
+
+def _eva_rows(job: Job[TrainTask], model: Any, targets: dict[str, Any]) -> components.Rows | None:
+    if job.task.svd_file:
+        return components.from_file(job.task.svd_file, model, targets)
+    return components.from_pass(job.task.svd, job.adapter) if job.adapter and job.task.svd else None
+
+
+def _adapt(
+    job: Job[TrainTask],
+    model: Any,
+    tokenizer: Any,
+    targets: dict[str, Any],
+    rows: components.Rows | None,
+    steps: int,
+) -> Adapted:
+    assert job.adapter
+    new_tokens = tokenizer.convert_tokens_to_ids(list(dict.fromkeys(job.model.add_tokens)))
+    adapted = Adapted(model, job.adapter, targets, rows, new_tokens, steps)
+    if job.adapter.initialisation == "loftq":
+        exact = load_model(job.base, model.dtype, torch.device("cpu"), trusted=job.model.trust_remote_code)
+        adapted.correct_quantization(exact.get_submodule)
+    return adapted

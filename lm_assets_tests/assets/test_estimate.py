@@ -1,0 +1,44 @@
+import json
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from lm_assets.models.costs import Shape
+from lm_assets.reports import estimate
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen3", "gemma2", "gpt2", "gpt_neox", "bloom"])
+def test_parameters_are_those_that_transformers_makes(kind):
+    config = AutoConfig.for_model(kind)
+    with torch.device("meta"):
+        made = AutoModelForCausalLM.from_config(config).num_parameters()
+    assert Shape.of(config.to_dict()).parameters == pytest.approx(made, rel=0.01)
+
+
+def test_mixture_of_experts_gets_no_guess():
+    assert Shape.of(AutoConfig.for_model("mixtral").to_dict()) is None
+
+
+def test_estimate_gives_the_steps_and_tokens_of_the_run(project, in_process):
+    project.recipe(adapter={"init": "default"}, train={"steps": None, "epochs": 1, "batch_size": 64})
+    before = json.loads(project.command("plan", "--estimate", "--json"))
+    assert (before["counted"], before["steps"], before["fits"]) == (False, None, True)
+    assert not (project.path / ".lm_assets/results").exists()
+    project.build(asset="training_set")
+    text, metrics = project.command("plan"), project.build().metrics
+    assert f"Training takes {metrics['steps']} steps, about {metrics['tokens']:,} tokens" in text
+    assert "Warning" not in text
+    assert "Training takes" not in project.command("plan")
+
+
+def test_plan_warns_of_a_model_that_will_not_fit(project, monkeypatch):
+    monkeypatch.setattr(estimate, "_memory", lambda: 24e9)
+    monkeypatch.setattr(estimate, "may_have_gpu", lambda: False)
+    config = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "head_dim": 128}
+    config |= {"num_attention_heads": 32, "num_key_value_heads": 32}
+    project.recipe(model={"init": "random", "config": config}, adapter=None)
+    assert "will not fit in this device's 24.0 GB" in project.command("plan")
+    weights_gradients_and_moments = 16 * 32 * (4 * 4096**2 + 3 * 4096 * 11008) / 1e9
+    found = json.loads(project.command("plan", "--estimate", "--json"))["memory_gb"]
+    assert weights_gradients_and_moments < found < 1.5 * weights_gradients_and_moments
