@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from lm_assets.recipe import schema as sections
 from lm_assets.recipe.loader import json_schema
 
 PAGE = Path(__file__).parent.parent / "docs" / "keys.md"
@@ -25,7 +26,7 @@ SECTIONS = {
 }
 
 
-def table(section: dict[str, Any]) -> Iterator[str]:
+def table(section: dict[str, Any], version_2: dict[str, Any]) -> Iterator[str]:
     yield "| Key | Default | Meaning |\n|-|-|-|"
     for key, entry in section["properties"].items():
         forms = [entry, entry.get("items", {}), *entry.get("anyOf", ())]
@@ -36,16 +37,27 @@ def table(section: dict[str, Any]) -> Iterator[str]:
         default = entry.get("default")
         shown = "" if default is None or isinstance(default, list | dict) else json.dumps(default).strip('"')
         shown = json.dumps(default) if default and isinstance(default, list) else shown
-        yield f"| `{key}` | {f'`{shown}`' if shown else ''} | {meaning} |"
+        defaults = [f"`{shown}`"] if shown else []
+        defaults += (
+            [f"`{json.dumps(version_2[key]).strip(chr(34))}` in version 2"] if key in version_2 else []
+        )
+        yield f"| `{key}` | {'; '.join(defaults)} | {meaning} |"
 
 
 def page() -> str:
     schema = json_schema()
     lines = ["# Recipe keys", "", "`scripts/write_key_reference.py` writes this page from the schema.", ""]
-    lines += table(schema)
+    lines += table(schema, {})
     for name, path in SECTIONS.items():
         section = schema["$defs"][name].get("anyOf", [schema["$defs"][name]])[-1]
-        lines += ["", f"## `{path}`", "", section["description"], "", *table(section)]
+        lines += [
+            "",
+            f"## `{path}`",
+            "",
+            section["description"],
+            "",
+            *table(section, getattr(sections, name).VERSION_2),
+        ]
     return "\n".join(lines) + "\n"
 
 

@@ -23,7 +23,7 @@ class TokenLosses(NamedTuple):
     """One for each target, in the batch's order."""
 
 
-def chunked_loss(network: Network, batch: MicroBatch, step_targets: int | None = None) -> TokenLosses:
+def chunked_loss(network: Network, batch: MicroBatch, step_targets: float | None = None) -> TokenLosses:
     """Given the whole step's count of targets, this also adds the micro-batch's share of the gradient."""
     total = torch.zeros((), dtype=torch.float64, device=network.device)
     if not len(batch.labels):
@@ -54,7 +54,7 @@ def chunked_loss(network: Network, batch: MicroBatch, step_targets: int | None =
     return TokenLosses(total, torch.cat(each))
 
 
-def _at_once(logits: torch.Tensor, labels: torch.Tensor, targets: int | None) -> tuple[torch.Tensor, ...]:
+def _at_once(logits: torch.Tensor, labels: torch.Tensor, targets: float | None) -> tuple[torch.Tensor, ...]:
     """The summed loss, each row's, and the gradient over `targets`. Rows past the labels are filler."""
     answers = pad(labels, (0, len(logits) - len(labels)), value=-1)[:, None]
     share = torch.full((), 1 / (targets or 1), device=logits.device)
@@ -62,7 +62,7 @@ def _at_once(logits: torch.Tensor, labels: torch.Tensor, targets: int | None) ->
     return losses.sum(), losses[: len(labels), 0], errors
 
 
-def _in_strips(logits: torch.Tensor, labels: torch.Tensor, targets: int | None) -> tuple[torch.Tensor, ...]:
+def _in_strips(logits: torch.Tensor, labels: torch.Tensor, targets: float | None) -> tuple[torch.Tensor, ...]:
     """The same, with each strip overwritten by its gradient while it is still in the cache."""
     total, each = torch.zeros((), dtype=torch.float64), []
     for strip, answers in zip(

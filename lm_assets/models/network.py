@@ -14,6 +14,7 @@ from lm_assets.models import fallbacks
 from lm_assets.models.batches import MicroBatch, idle_batch, lay_out, micro_batch_groups
 from lm_assets.models.costs import CPU_MICRO_BATCH
 from lm_assets.models.kernels import attention
+from lm_assets.models.precision import torch_dtype
 from lm_assets.models.process_group import ProcessGroup
 from lm_assets.models.sharding import is_sharded
 
@@ -54,7 +55,7 @@ class Network:
             yield idle_batch(self.packed, self.device)
 
     def autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bf16")
+        return torch.autocast(self.device.type, torch_dtype(self.precision), enabled=self.precision != "fp32")
 
     def decode(self, batch: MicroBatch) -> tuple[torch.Tensor, Head]:
         """Every position's last hidden state, and a function from any of those to logits."""
@@ -110,7 +111,7 @@ class Network:
             # Weights that are not finite are the training loop's to report.
             return logits.shape == alone.shape and not (logits - alone).norm() > tolerance * alone.norm()
 
-        tolerance = 0.1 if self.precision == "bf16" else 1e-3
+        tolerance = 1e-3 if self.precision == "fp32" else 0.1
         if (
             self.model._supports_attention_backend
             and (getattr(config, "attention_chunk_size", 0) or max_length) >= max_length

@@ -14,13 +14,13 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from lm_assets.errors import UserError, first_line
-from lm_assets.recipe import rules, settings, sweeps
+from lm_assets.recipe import settings, sweeps
+from lm_assets.recipe.rules import recipe as rules
 from lm_assets.recipe.schema import Recipe, Section
 from lm_assets.recipe.spelling import KeyFault, nearest, tidy
 
 PRESETS = Path(__file__).parent / "presets"
 BUILT_IN_DEFAULT = Path(__file__).parent / "default.yaml"
-VERSION_2 = Path(__file__).parent / "version_2.yaml"
 MAX_RECIPE_BYTES = 1_000_000
 
 # Setting a key on the left discards what was inherited for those on the right.
@@ -87,7 +87,7 @@ def load_recipe(project: Path, name: str) -> Recipe:
     for _, values in reversed(layers):
         merged = _merge(merged, values)
     if merged.get("version") == 2:
-        merged = _merge(_read(VERSION_2, "the defaults of version 2"), merged)
+        merged = _with_version_2(Recipe, merged)
     merged["sweep"] = {} if name in variants else own.get("sweep", {})
     try:
         recipe = _with_defaults(_validator().validate_python({"model": {}, "data": {}} | merged))
@@ -130,6 +130,18 @@ def json_schema() -> dict[str, Any]:
 @cache
 def _validator() -> TypeAdapter[Recipe]:
     return TypeAdapter(Recipe)
+
+
+def _with_version_2(section: type[Section], values: Any) -> Any:
+    if isinstance(values, list):
+        return [_with_version_2(section, item) for item in values]
+    if not isinstance(values, dict):
+        return values
+    implied: dict[str, Any] = {key: {} for key, own in vars(section).items() if isinstance(own, Section)}
+    return {
+        key: _with_version_2(inner, value) if (inner := section.subsection(key)) else value
+        for key, value in (implied | section.VERSION_2 | values).items()
+    }
 
 
 def _with_defaults(recipe: Recipe) -> Recipe:

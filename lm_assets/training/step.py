@@ -44,12 +44,15 @@ def seed_all(*parts: int) -> None:
     torch.manual_seed(int(np.random.SeedSequence(parts).generate_state(1)[0]))
 
 
-def add_gradients(network: Network, step: Step, *seed: int) -> torch.Tensor:
-    """Returns this process's part of the step's mean loss, without waiting for the device."""
+def add_gradients(network: Network, step: Step, *seed: int, loss_scale: float = 1.0) -> torch.Tensor:
+    """Returns this process's part of the step's mean loss, without waiting for the device.
+
+    The gradients are `loss_scale` times their true size.
+    """
     loss = torch.zeros((), dtype=torch.float64, device=network.device)
     for number, batch in enumerate(step.batches):
         seed_all(*seed, network.group.process_rank, number)
-        loss += chunked_loss(network, batch, max(step.targets, 1)).total
+        loss += chunked_loss(network, batch, max(step.targets, 1) / loss_scale).total
     return loss / max(step.targets, 1)
 
 

@@ -84,7 +84,9 @@ def test_its_stopped_run_outlives_gc_and_ends_as_that_release_ended_it(frozen, t
     # Another kind of CPU rounds otherwise.
     expected = json.loads((tmp_path / "finished/losses.json").read_text())
     assert losses(result)["train"] == pytest.approx(expected["train"], abs=1e-4)
-    weights = [load_file(folder / "adapter_model.safetensors") for folder in (result.path, tmp_path / "finished")]
+    weights = [
+        load_file(folder / "adapter_model.safetensors") for folder in (result.path, tmp_path / "finished")
+    ]
     torch.testing.assert_close(*weights, atol=2e-5, rtol=0)
 
 

@@ -5,13 +5,14 @@ them; `limits` and `__pydantic_config__` are inert until it does. A default here
 """
 
 from lm_assets.recipe.schema.adapter import AdaLora, Adapter, Eva
+from lm_assets.recipe.schema.columns import Columns
 from lm_assets.recipe.schema.data import Data
 from lm_assets.recipe.schema.evaluation import Evaluation
 from lm_assets.recipe.schema.export import Gguf, Hub
 from lm_assets.recipe.schema.model import Model
 from lm_assets.recipe.schema.recipe import Recipe
 from lm_assets.recipe.schema.section import Section, limits
-from lm_assets.recipe.schema.source import Columns, Source
+from lm_assets.recipe.schema.source import Source
 from lm_assets.recipe.schema.train import Galore, Tracking, Train
 
 __all__ = [

@@ -1,7 +1,7 @@
 """What to train on."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import ClassVar, Literal
 
 from lm_assets.recipe.schema.section import Section, limits
 from lm_assets.recipe.schema.source import Source
@@ -11,10 +11,14 @@ from lm_assets.recipe.schema.source import Source
 class Data(Section):
     """What to train on."""
 
+    VERSION_2: ClassVar = {"order": "tokens"}
+
     sources: tuple[Source, ...] = field(metadata={"min_length": 1})
     """The training data."""
     validation: int | float | tuple[Source, ...] = 0.05
     """A share, a row count or a list of sources; 0 for none."""
+    limit: int | None = limits(None, ge=1)
+    """Reads only this many rows of each training file, for a quick try."""
     max_length: int | None = limits(None, ge=2)
     """Tokens in an example or block. Defaults to 1024, or the model's context if that is shorter."""
     format: str | None = None

@@ -15,6 +15,9 @@ class Section:
         "allow_inf_nan": False,
     }
 
+    VERSION_2: ClassVar[dict[str, Any]] = {}
+    """The defaults that `version: 2` changes. A preset's or a recipe's own value takes their place."""
+
     @classmethod
     def subsection(cls, key: str) -> "type[Section] | None":
         """The section that `key` holds, alone or in a list."""

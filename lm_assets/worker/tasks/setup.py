@@ -10,6 +10,7 @@ from lm_assets.models import fallbacks
 from lm_assets.models.context import checked_length
 from lm_assets.models.loading import fit_vocabulary, load_model, load_result
 from lm_assets.models.network import Network
+from lm_assets.models.precision import torch_dtype
 from lm_assets.models.process_group import ProcessGroup
 from lm_assets.models.sharding import shard
 from lm_assets.progress import Log
@@ -20,8 +21,7 @@ from lm_assets.worker.metrics import Machine
 def training_network(
     job: Job[Any], data: TrainingSet, tokenizer: Any, group: ProcessGroup, log: Log
 ) -> Network:
-    frozen_in_bf16 = job.adapter and job.train.precision == "bf16"
-    dtype = torch.bfloat16 if frozen_in_bf16 else torch.float32
+    dtype = torch_dtype(job.train.precision if job.adapter else "fp32")
     sharded = job.train.sharding == "fsdp"
     stored: torch.dtype | str = "auto" if sharded else dtype
     device = torch.device("cpu") if sharded else group.device
@@ -35,7 +35,7 @@ def training_network(
 
 
 def model_to_score(job: Job[Any], trained: Path | None, tokenizer: Any, group: ProcessGroup) -> Any:
-    dtype = torch.bfloat16 if job.train.precision == "bf16" else torch.float32
+    dtype = torch_dtype(job.train.precision)
     added = job.tokenizer.add_tokens
     return load_result(job.base, trained, job.model, tokenizer, added, dtype, group.device).eval()
 

@@ -1,0 +1,1 @@
+"""Combinations of keys that cannot work, or in which a key would do nothing."""

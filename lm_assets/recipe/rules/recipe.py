@@ -1,0 +1,20 @@
+"""Every rule, on a whole recipe."""
+
+from collections.abc import Callable, Iterator
+
+from lm_assets.recipe.rules import data, model, results, training
+from lm_assets.recipe.rules.faults import Fault
+from lm_assets.recipe.schema import Recipe
+
+
+def impossible(recipe: Recipe) -> Iterator[Fault]:
+    """Each key whose value cannot work beside the others, with the reason."""
+    for section in (model, data, training, results):
+        yield from section.impossible(recipe)
+
+
+def unused(recipe: Recipe, written: Callable[[str], bool]) -> Iterator[Fault]:
+    """Each key that the recipe's own file sets to no effect. Inherited keys may lie idle."""
+    for key, met, requirement in (*model.needs(recipe), *data.needs(recipe), *training.needs(recipe)):
+        if written(key) and not met:
+            yield key, f"has no effect here: it needs {requirement}. Set that, or remove the key"

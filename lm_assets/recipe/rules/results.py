@@ -1,0 +1,46 @@
+"""Rules for `evaluation` and the exports."""
+
+import re
+from collections.abc import Iterator
+
+from lm_assets.recipe.rules import source
+from lm_assets.recipe.rules.faults import Fault
+from lm_assets.recipe.schema import Evaluation, Recipe
+
+
+def impossible(recipe: Recipe) -> Iterator[Fault]:
+    for index, entry in enumerate(recipe.evaluation):
+        yield from ((f"evaluation.{index}.{key}", problem) for key, problem in _evaluation(entry, recipe))
+    if recipe.hub and not re.fullmatch(r"[\w.-]+/[\w.-]+", recipe.hub.repo, re.ASCII):
+        yield "hub.repo", "must be OWNER/NAME"
+    if recipe.hub and recipe.hub.checkpoints and not recipe.train.keep_checkpoints:
+        yield "hub.checkpoints", "needs `train.keep_checkpoints`; set that, or remove the key"
+
+
+def _evaluation(entry: Evaluation, recipe: Recipe) -> Iterator[Fault]:
+    choosing = entry.metric == "multiple_choice"
+    generating = not entry.task and not choosing and entry.metric != "loss"
+    if entry.task and (entry.source or entry.metric != "loss"):
+        yield "task", "cannot be combined with `source` or `metric`; keep one"
+    if not (entry.task or entry.source) and (choosing or not recipe.data.validation):
+        yield "source", f"is required {'for multiple choice' if choosing else 'without `data.validation`'}"
+    if entry.source:
+        yield from (
+            (f"source.{key}", problem) for key, problem in source.impossible(entry.source, trained=False)
+        )
+    for key, met, requirement in (
+        ("shots", entry.task, "a `task`"),
+        ("prompt", generating or choosing, "a `metric` that asks questions"),
+        ("cue", generating, "a `metric` that generates answers"),
+        ("max_new_tokens", generating, "a `metric` that generates answers"),
+        ("choices", choosing, "`metric: multiple_choice`"),
+    ):
+        if getattr(entry, key) not in (None, "") and not met:
+            yield key, f"has no effect here: it needs {requirement}. Set that, or remove the key"
+    if entry.prompt and "{question}" not in entry.prompt:
+        yield "prompt", "lacks `{question}`; put that where the question goes"
+    for key in ("at_least", "at_most") if generating or choosing else ():
+        if not 0 <= (getattr(entry, key) or 0) <= 1:
+            yield key, "is an accuracy, from 0 to 1; write it as 0.6 or 60%"
+    if [other.label for other in recipe.evaluation].count(entry.label) > 1:
+        yield "name", f"two entries are called `{entry.label}`; give each a `name` of its own"
