@@ -86,6 +86,18 @@ def source_files(project: Path, data: Data) -> list[SourceFile]:
     return list(found.values())
 
 
+def source_notices(project: Path, data: Data) -> list[str]:
+    """What the sources hold and is not read, as lines for the log."""
+    notices = []
+    for source in data.sources:
+        if (folder := project / source.path).is_dir():
+            skipped = [
+                path.name for path in sorted(folder.iterdir()) if path.is_file() and not _is_data(path)
+            ]
+            notices += [f"`{source.path}`: skipped {', '.join(skipped)}."] if skipped else []
+    return notices
+
+
 def files_of(project: Path, source: Source, key: str) -> list[SourceFile]:
     """`key` is where the recipe names the source."""
     written, sheet = source.path.strip(), f"#{source.sheet}" if source.sheet else ""
