@@ -65,8 +65,11 @@ class Backend(ABC):
     @abstractmethod
     def files_at_once(self, spread: bool) -> int: ...
 
-    def precision(self, wanted: str) -> str:
-        return "bf16" if wanted == "auto" and self.remote_device == "gpu" else resolve_precision(wanted)
+    def precision(self, wanted: str, older_gpus: str = "fp32") -> str:
+        """A cluster is not asked for its cards: they may change, and a plan must not need it to be up."""
+        if wanted == "auto" and self.remote_device == "gpu":
+            return "bf16"
+        return resolve_precision(wanted, older_gpus)
 
     def run(self, job: Job[Task[Metrics]], log: Log, processes: int = 1) -> Metrics:
         restarts = self.restarts

@@ -12,29 +12,45 @@ _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 
 
 @cache
-def resolve_precision(precision: str) -> str:
+def resolve_precision(precision: str, older_gpus: str = "fp32") -> str:
+    """`older_gpus` is what `auto` becomes on a CUDA GPU that has fast fp16 but no bf16."""
     if precision != "auto":
         return precision
-    return "bf16" if _has_native_bf16() else "fp32"
+    if not may_have_gpu():
+        return "fp32" if set(_CPU_INFO.read_text().split()).isdisjoint(_CPU_FEATURES) else "bf16"
+    import torch
+
+    if not torch.cuda.is_available():
+        return "bf16" if any(torch.cpu.get_capabilities().get(name) for name in _CPU_FEATURES) else "fp32"
+    if has_native_bf16():
+        return "bf16"
+    return older_gpus if torch.cuda.get_device_capability() >= (7, 0) else "fp32"
+
+
+def gpus_hidden() -> bool:
+    return os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
 
 
 def may_have_gpu() -> bool:
     """Told without torch, whose import would take most of the time of a plan or a run with nothing to do."""
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    return not _CPU_INFO.exists() or (not hidden and any(Path(driver).exists() for driver in _GPU_DRIVERS))
+    return not _CPU_INFO.exists() or (not gpus_hidden() and any(Path(d).exists() for d in _GPU_DRIVERS))
 
 
-def _has_native_bf16() -> bool:
-    if not may_have_gpu():
-        return not set(_CPU_INFO.read_text().split()).isdisjoint(_CPU_FEATURES)
+def has_native_bf16() -> bool:
+    """Of the current CUDA GPU."""
     import torch
 
-    if torch.cuda.is_available():
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return any(torch.cpu.get_capabilities().get(name) for name in _CPU_FEATURES)
+    return torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def torch_dtype(precision: str) -> Any:
     import torch
 
-    return {"fp32": torch.float32, "bf16": torch.bfloat16}[precision]
+    return {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
+
+
+def sum_dtype(device: Any) -> Any:
+    """The format that losses are added up in. Apple's GPUs have no float64."""
+    import torch
+
+    return torch.float32 if device.type == "mps" else torch.float64

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as distributed
 
 from lm_assets.errors import UserError
+from lm_assets.models.devices import default_device
 
 # A process may wait for another that is fetching a model. The launcher sees a dead one at once.
 _TIMEOUT = timedelta(hours=2)
@@ -40,7 +41,8 @@ class ProcessGroup:
         accelerator = Accelerator(cpu=not gpus)
         if accelerator.num_processes != size:
             raise RuntimeError(f"accelerate started {accelerator.num_processes} of {size} processes")
-        device = accelerator.device if gpus else torch.device("cpu")
+        # Processes cannot share Apple's one GPU.
+        device = accelerator.device if gpus else default_device() if size == 1 else torch.device("cpu")
         return cls(device, accelerator.process_index, size)
 
     @property
@@ -51,6 +53,8 @@ class ProcessGroup:
     def description(self) -> str:
         if self.device.type == "cuda":
             return f"{self.world_size} x {torch.cuda.get_device_name(self.device)}"
+        if self.device.type == "mps":
+            return "Apple's GPU (MPS)"
         return f"the CPU ({self.world_size} x {torch.get_num_threads()} threads)"
 
     def all_reduce(self, tensors: list[Any]) -> None:
@@ -76,6 +80,8 @@ class ProcessGroup:
         """The largest that this process has been: on its GPU if it has one, else resident."""
         if self.device.type == "cuda":
             return torch.cuda.max_memory_allocated(self.device) / 1e9
+        if self.device.type == "mps":  # torch keeps no peak there, but its allocator keeps what it has taken.
+            return torch.mps.driver_allocated_memory() / 1e9
         return (
             resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
             * (1 if sys.platform == "darwin" else 1024)

@@ -19,7 +19,7 @@ from lm_assets.models.adapters.pruning import Pruner
 from lm_assets.models.network import Network
 from lm_assets.progress import Log, Progress
 from lm_assets.recipe.schema import Train
-from lm_assets.training import stopping
+from lm_assets.training import loss_scale, stopping
 from lm_assets.training.checkpoint_tensors import CheckpointTensors
 from lm_assets.training.checkpoints import Checkpoints
 from lm_assets.training.optimizers import create_optimizer, learning_rate, step_optimizer
@@ -51,6 +51,8 @@ class Loop:
         self._tensors = CheckpointTensors(self.parameters, self.optimizer)
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
+        if self.train.precision == "fp16" and not self.state.loss_scale:
+            self.state.loss_scale = loss_scale.FIRST
 
     def run(self) -> None:
         state, train, steps = self.state, self.train, self.budget.steps
@@ -62,7 +64,7 @@ class Loop:
             while state.step < steps and not state.out_of_patience(train):
                 step, started = state.step + 1, time.perf_counter()
                 work = next(prefetched)
-                values, stop = self._record(step, work, self.apply(step, work))
+                values, stop = self._record(step, work, *self._apply_within_range(step, work))
                 if step - resumed_at > _UNTIMED_STEPS or (step == steps and not state.timed_tokens):
                     state.timed_tokens += work.tokens
                     state.timed_seconds += time.perf_counter() - started
@@ -97,6 +99,8 @@ class Loop:
         self.network.model.train()
         loss = self._add_gradients(step, work)
         self.parameters.all_reduce_gradients()
+        if self.state.loss_scale:
+            self.parameters.divide_gradients(self.state.loss_scale)
         if self.pruner:
             self.pruner.add_penalty_gradient()
         self.group.all_reduce([shared := torch.stack([loss, torch.full_like(loss, stopping.asked.is_set())])])
@@ -106,6 +110,13 @@ class Loop:
             self.pruner.prune(step)
         self.parameters.zero_grad()
         return outcome
+
+    def _apply_within_range(self, step: int, work: Step) -> tuple[float, float, float]:
+        """A step whose scaled gradients overflow is repeated, not skipped, so every example is trained on."""
+        while True:
+            loss, votes, norm = self.apply(step, work).tolist()
+            if math.isfinite(norm) or not (math.isfinite(loss) and loss_scale.lower(self.state)):
+                return loss, votes, norm
 
     def _prefetch(self) -> Iterator[Step]:
         """Each step is read and sent to the device while the one before it runs."""
@@ -117,12 +128,12 @@ class Loop:
                 yield current
 
     def _add_gradients(self, step: int, work: Step) -> torch.Tensor:
-        network = self.network
+        network, scale = self.network, self.state.loss_scale or 1.0
         while True:
             if work.budget != network.micro_batch_tokens:
                 work = Step.of(network, work.segments)
             try:
-                return add_gradients(network, work, self.train.seed, step)
+                return add_gradients(network, work, self.train.seed, step, loss_scale=scale)
             except (RuntimeError, MemoryError) as error:
                 divisible = [len(batch.real) for batch in work.batches if batch.examples > 1]
                 if not (out_of_memory(error) and divisible):
@@ -137,8 +148,9 @@ class Loop:
     def _rate(self, step: int) -> float:
         return learning_rate(self.train, step, self.budget.steps, self.budget.warmup)
 
-    def _record(self, step: int, work: Step, outcome: torch.Tensor) -> tuple[dict[str, float], bool]:
-        loss, votes, norm = outcome.tolist()
+    def _record(
+        self, step: int, work: Step, loss: float, votes: float, norm: float
+    ) -> tuple[dict[str, float], bool]:
         if not math.isfinite(loss + norm):
             self._finish_writing()
             raise UserError(
@@ -150,6 +162,9 @@ class Loop:
         self.state.tokens += work.tokens
         self.state.trained_tokens += work.targets
         values = {"train/loss": loss, "train/learning_rate": self._rate(step), "train/gradient_norm": norm}
+        if self.state.loss_scale:
+            values["train/loss_scale"] = self.state.loss_scale
+        loss_scale.count_step(self.state)
         return values, votes > 0
 
     def _validate(self, step: int) -> dict[str, float]:

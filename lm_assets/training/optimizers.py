@@ -57,7 +57,7 @@ def step_optimizer(optimizer: torch.optim.Optimizer, rate: float, broken: torch.
     """Changes nothing where `broken` is true. The fused optimizer reads that on the device."""
     for group in optimizer.param_groups:
         group["lr"] = rate
-    if optimizer.defaults.get("fused"):
+    if optimizer.defaults.get("fused") and not broken.is_mps:
         optimizer.found_inf = broken.float()  # type: ignore[attr-defined]
     elif broken:
         return

@@ -15,6 +15,7 @@ class TrainableParameters:
         self.held = {name: local(parameter) for name, parameter in self.parameters.items()}
         self.sharded = {name for name, parameter in self.parameters.items() if is_sharded(parameter)}
         self.best: dict[str, torch.Tensor] = {}
+        self._foreach = group.device.type != "mps"
 
     @property
     def count(self) -> int:
@@ -27,12 +28,16 @@ class TrainableParameters:
             held.grad = torch.zeros_like(held) if gradient is None else local(gradient)
         self.group.all_reduce([held.grad for name, held in self.held.items() if name not in self.sharded])
 
+    def divide_gradients(self, scale: float) -> None:
+        gradients: list[Any] = [held.grad for held in self.held.values()]
+        torch._foreach_div_(gradients, scale)
+
     def clip_grad_norm(self, most: float) -> torch.Tensor:
         """Returns the norm that the whole gradient had."""
 
         def squared(names: list[str]) -> torch.Tensor:
             gradients: list[Any] = [self.held[name].grad for name in names]
-            return torch.nn.utils.get_total_norm(gradients, foreach=True).square()
+            return torch.nn.utils.get_total_norm(gradients, foreach=self._foreach).square()
 
         total = squared(whole) if (whole := [n for n in self.held if n not in self.sharded]) else 0.0
         if self.sharded:
@@ -40,7 +45,7 @@ class TrainableParameters:
             total = total + split
         norm: Any = total**0.5
         if most:
-            torch.nn.utils.clip_grads_with_norm_(self.held.values(), most, norm, True)
+            torch.nn.utils.clip_grads_with_norm_(self.held.values(), most, norm, self._foreach)
         return norm
 
     def zero_grad(self) -> None:

@@ -18,6 +18,9 @@ class RunState:
     trained_tokens: int = 0
     timed_tokens: int = 0
     timed_seconds: float = 0.0
+    loss_scale: float | None = None
+    """Only a run in fp16 has one."""
+    steps_at_scale: int = 0
 
     @property
     def step(self) -> int:

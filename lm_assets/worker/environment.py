@@ -13,5 +13,6 @@ WORKER = ALLOCATOR | {
     "TRANSFORMERS_VERBOSITY": "error",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "PYTORCH_ENABLE_MPS_FALLBACK": "1",  # What Apple's GPU lacks, such as `eigh`, runs on the CPU.
     "WANDB_ERROR_REPORTING": "false",
 }

@@ -11,6 +11,9 @@ from torch.nn.functional import dropout as apply_dropout
 from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from lm_assets.errors import first_line
+from lm_assets.models import fallbacks
+
 NAME = "lm_assets_packed"
 # The CPU's matrix library builds and keeps a kernel for each new shape, so lengths are rounded up to this.
 SHAPE_STEP = 32
@@ -55,8 +58,8 @@ def packed_attention(
     dtype = value.dtype
     kernel_fits = value.shape[-1] == query.shape[-1] and query.shape[-1] % 8 == 0 and query.shape[-1] <= 256
     if (
-        query.is_cuda
-        and dtype == torch.bfloat16
+        dtype != torch.float32
+        and _runs_flash(query.device)
         and kernel_fits
         and (_has_flash() or not (softcap or dropout))
     ):
@@ -80,12 +83,39 @@ def _one_example(parts: list[torch.Tensor], options: Options) -> torch.Tensor:
         return _eager(parts, options)
     if slow_kernel:
         parts = [part.float() for part in parts]
+    elif not query.is_cpu:
+        parts = _for_efficient_kernel(parts)
     slides = options.window and options.window < length
     bias = _bias(length, options.window, parts[0]) if slides else None
+    grouped = parts[1].shape[1] != query.shape[1]
     mixed = scaled_dot_product_attention(
-        parts[0], parts[1], parts[2], bias, options.dropout, not slides, scale=options.scale, enable_gqa=True
+        parts[0],
+        parts[1],
+        parts[2],
+        bias,
+        options.dropout,
+        not slides,
+        scale=options.scale,
+        enable_gqa=grouped,
     )
     return _repeatable(mixed) if mixed.is_cuda else mixed
+
+
+def _for_efficient_kernel(parts: list[torch.Tensor]) -> list[torch.Tensor]:
+    """A GPU's memory-efficient kernel takes no grouped heads, nor bf16 before Ampere.
+
+    Given either, torch would keep every score, which takes memory in the square of the length.
+    """
+    query, *shared = parts
+    if query.dtype == torch.bfloat16 and not _runs_flash(query.device):
+        query, *shared = (part.float() for part in parts)
+    group = query.shape[1] // shared[0].shape[1]
+    return [query, *(part[:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2) for part in shared)]
+
+
+@cache
+def _runs_flash(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def _repeatable(output: torch.Tensor) -> torch.Tensor:
@@ -143,7 +173,16 @@ def _grouping() -> dict[str, Any]:
 
 @cache
 def _has_flash() -> bool:
-    return find_spec("flash_attn") is not None
+    if not find_spec("flash_attn"):
+        return False
+    try:
+        # Release 4 installs only `flash_attn.cute`, and a build for another torch fails here too.
+        from flash_attn import flash_attn_varlen_func  # noqa: F401
+    except (ImportError, OSError) as error:
+        reason = f"its release 2 cannot be imported ({first_line(error)}), so PyTorch's own kernel is used"
+        fallbacks.note("flash-attn", reason)
+        return False
+    return True
 
 
 AttentionInterface.register(NAME, packed_attention)
