@@ -1,12 +1,20 @@
 """Tiny random models, and a tokenizer learned from the bundled samples."""
 
+import json
 from functools import cache
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 from lm_assets.data.readers.sources import SAMPLES
+from lm_assets_tests.tiny_configs import tiny_config
 
 VOCABULARY = 512
 _LLAMA = {
@@ -67,7 +75,13 @@ def tokenizer(adds_bos=False, template=None):
 
 
 def model(kind, attention=None, **overrides):
+    """Of any `model_type`. A wrapped model has its towers, as it is published."""
     torch.manual_seed(0)
+    if kind not in CONFIGS:
+        config = tiny_config(kind, VOCABULARY, **overrides)
+        wrapped = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        loader = AutoModelForImageTextToText if wrapped else AutoModelForCausalLM
+        return _without_zeros(loader.from_config(config, attn_implementation=attention))
     common = {
         "vocab_size": VOCABULARY,
         "bos_token_id": 1,
@@ -79,7 +93,18 @@ def model(kind, attention=None, **overrides):
     return AutoModelForCausalLM.from_config(config, attn_implementation=attention)
 
 
+@torch.no_grad()
+def _without_zeros(made):
+    """Some routers and gates start at zero, and would hide what lies behind them."""
+    for parameter in made.parameters():
+        if parameter.is_floating_point() and not parameter.any():
+            parameter.normal_(std=0.1)
+    return made
+
+
 def save(folder, kind="llama", adds_bos=False, template=None, **overrides):
-    model(kind, **overrides).save_pretrained(folder)
+    (made := model(kind, **overrides)).save_pretrained(folder)
+    if "vision_config" in made.config.sub_configs:
+        (folder / "preprocessor_config.json").write_text(json.dumps({"do_resize": True}))
     tokenizer(adds_bos, template).save_pretrained(folder)
     return folder

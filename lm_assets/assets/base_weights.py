@@ -10,6 +10,7 @@ from lm_assets.backends.local import LocalBackend
 from lm_assets.engine.kind import AssetKind, Nodes
 from lm_assets.engine.node import Node, Work
 from lm_assets.errors import UserError
+from lm_assets.models.families.configs import check_supported
 from lm_assets.recipe.schema import Recipe
 from lm_assets.store.hashing import file_stamp, hash_value
 from lm_assets.store.result import CARD, Result
@@ -48,6 +49,8 @@ class BaseWeights(AssetKind[BaseMetrics]):
 
     def _pretrained(self, graph: Nodes) -> Node:
         files = graph.resolved.model_files
+        if config := files.description["config"]:
+            check_supported(config, files.with_code)
         stamps = {path: file_stamp(path) for path in files.weights().values()} if files.local else {}
 
         def build(work: Work) -> BaseMetrics:

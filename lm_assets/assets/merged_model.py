@@ -1,10 +1,14 @@
 """merged_model: a recipe's result as a plain transformers model."""
 
+from typing import Any
+
 from lm_assets.assets.card import write_card
 from lm_assets.assets.export import Export
+from lm_assets.assets.processor import copy_processor, processor_input
 from lm_assets.backends.local import LocalBackend
 from lm_assets.engine.kind import Nodes
 from lm_assets.engine.node import Node, Work
+from lm_assets.recipe.fingerprinting import settings_of
 from lm_assets.recipe.schema import Recipe
 from lm_assets.worker.job import MergeTask
 from lm_assets.worker.metrics import MergeMetrics
@@ -19,17 +23,20 @@ class MergedModel(Export[MergeMetrics]):
     def source(self, lineage: list[Recipe]) -> str | None:
         return lineage[0].result_asset if plain_model(lineage) == self.name else None
 
+    def settings(self, recipe: Recipe) -> dict[str, Any]:
+        return settings_of("merged", recipe.merged, ("dtype",))
+
     def node(self, graph: Nodes) -> Node:
         def build(work: Work) -> MergeMetrics:
             base, trained = work.result(graph.node("base_weights")), work.result(self.source_node(graph))
-            task = MergeTask(
-                trained.path, "".join(text for text, _ in trained.metrics["sample"]) or "A probe."
-            )
+            probe = "".join(text for text, _ in trained.metrics["sample"]) or "A probe."
+            task = MergeTask(trained.path, probe, graph.resolved.recipe.merged.dtype)
+            copy_processor(graph.resolved, work.folder)
             write_card(graph, work)
             job = graph.resolved.job(task, work.folder, base.path)
             return LocalBackend(graph.resolved.store).run(job, work.log)
 
-        return self.export_node(graph, build)
+        return self.export_node(graph, build, processor_input(graph.resolved))
 
 
 def plain_model(lineage: list[Recipe]) -> str:

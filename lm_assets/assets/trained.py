@@ -5,18 +5,22 @@ import os
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired
 
 from lm_assets.assets import pictures
 from lm_assets.assets.base_weights import copy_result
 from lm_assets.assets.card import write_card
-from lm_assets.assets.svd_checkpoint import SvdCheckpoint
+from lm_assets.assets.earlier_keys import Successor
+from lm_assets.assets.processor import copy_processor, processor_input
+from lm_assets.assets.svd_checkpoint import SvdCheckpoint, ignored_anew
 from lm_assets.assets.training_set import first_shard, for_worker
 from lm_assets.assets.training_summary import training_summary
 from lm_assets.engine.kind import AssetKind, Nodes, Shown
 from lm_assets.engine.node import Content, Node, Work
 from lm_assets.engine.resolved import ResolvedRecipe
 from lm_assets.errors import UserError
+from lm_assets.models.export.tokenizer_files import save_tokenizer
+from lm_assets.models.families.configs import UNDONE, expert_count, quantization
 from lm_assets.recipe.fingerprinting import own_keys, settings_of
 from lm_assets.recipe.schema import Recipe
 from lm_assets.store.hashing import hash_value
@@ -28,9 +32,13 @@ from lm_assets.training.checkpoints import Checkpoints
 from lm_assets.worker.job import Baseline, TrainTask
 from lm_assets.worker.metrics import TrainingMetrics
 
+_EXPERTS, _END_OF_TURN = "experts", "adapter.train_end_of_turn"
+
 
 class TrainedMetrics(TrainingMetrics):
     sample: list[tuple[str, bool]]
+    processor: NotRequired[str]
+    """Identifies the processor files that lie beside a wrapped model's weights."""
 
 
 class _Trained(AssetKind[TrainedMetrics]):
@@ -57,7 +65,7 @@ class _Trained(AssetKind[TrainedMetrics]):
         if adapter:
             eva = replace(adapter.eva, file=None)
             sections |= {"adapter": adapter, "adapter.eva": eva, "adapter.adalora": adapter.adalora}
-        found = settings_of("model", recipe.model, ("quantize", "add_tokens"))
+        found = settings_of("model", recipe.model, ("quantize", "add_tokens", "router_loss"))
         for prefix, section in sections.items():
             found |= settings_of(prefix, section, own_keys(prefix, section))
         return found
@@ -65,31 +73,39 @@ class _Trained(AssetKind[TrainedMetrics]):
     def node(self, graph: Nodes) -> Node:
         resolved, recipe, store = graph.resolved, graph.resolved.recipe, graph.resolved.store
         _require_extras(recipe)
+        _check_quantization(resolved)
         inputs: dict[str, Any] = {asset: graph.node(asset) for asset in self.inputs(resolved.lineage) or ()}
         inputs["training_set"] = Content(inputs["training_set"])
         if svd_file := _svd_file(resolved):
             inputs["svd_file"] = store.file_hashes.of(svd_file)
+        processor = {} if recipe.adapter else processor_input(resolved)
 
         def build(work: Work) -> TrainedMetrics:
             if weights := node.identity["inputs"].get("weights"):
                 return _with_new_tokenizer(graph, weights, work)
             record_run(store, work.fingerprint, {"recipe": resolved.name, "inputs": node.identity["inputs"]})
-            return self._train(graph, work)
+            return self._train(graph, work, node.identity["settings"])
 
         def reissue(stored: Result) -> dict[str, Any]:
             """The same tokens give the same weights, but the result also holds the template."""
             now, shard = resolved.tokenizer.inputs, first_shard(store, stored.manifest)
+            if ignored := ignored_anew(recipe, stored.metrics.get("ranks", ())):
+                return ignored | now
             then = shard and {key: value for key, value in shard["inputs"].items() if key in now}
-            return {"weights": stored.fingerprint, **now} if shard and then != now else {}
+            stale = (shard and then != now) or stored.metrics.get("processor") not in (
+                None,
+                *processor.values(),
+            )
+            return {"weights": stored.fingerprint, **now, **processor} if stale else {}
 
         def after(result: Result) -> None:
             checkpoints_of(store, result.fingerprint).keep(recipe.train.keep_checkpoints)
 
         settings = {"train.precision": resolved.precision}
-        node = self.new_node(graph, build, inputs, settings, reissue=reissue, after=after)
+        node = _keyed(resolved, self.new_node(graph, build, inputs, settings, reissue=reissue, after=after))
         return node
 
-    def _train(self, graph: Nodes, work: Work) -> TrainedMetrics:
+    def _train(self, graph: Nodes, work: Work, settings: dict[str, Any]) -> TrainedMetrics:
         resolved, recipe, store = graph.resolved, graph.resolved.recipe, graph.resolved.store
         base, data = work.result(graph.node("base_weights")), graph.node("training_set")
         # In bf16, an adapter's frozen base is rounded and a fully trained one is not.
@@ -113,16 +129,22 @@ class _Trained(AssetKind[TrainedMetrics]):
             baseline=known and Baseline(**known),
             svd=work.result(graph.node("svd_checkpoint")).path if SvdCheckpoint().inputs([recipe]) else None,
             svd_file=_svd_file(resolved),
+            experts=_EXPERTS in settings or not expert_count(resolved.config),
         )
-        metrics = resolved.backend.run(
-            resolved.job(task, work.folder, base.path), work.log, recipe.train.processes
-        )
+        job = resolved.job(task, work.folder, base.path)
+        if job.adapter and _END_OF_TURN not in settings:  # A run that began without the row ends without it.
+            job = replace(job, adapter=replace(job.adapter, train_end_of_turn=False))
+        metrics = resolved.backend.run(job, work.log, recipe.train.processes)
         if "base_val_loss" in metrics and not known:
             answer = metrics["held_out"]["before"] if "held_out" in metrics else None
             store.set_note(start, {"figures": vars(Baseline(metrics["base_val_loss"], answer))})
         metrics["trackers"] = {name: _portable(link) for name, link in metrics["trackers"].items()}
         write_card(graph, work, training=metrics)
-        return {**metrics, "sample": work.result(data).metrics["sample"]}
+        found: TrainedMetrics = {**metrics, "sample": work.result(data).metrics["sample"]}
+        if not recipe.adapter and (processor := processor_input(resolved)):
+            copy_processor(resolved, work.folder)
+            found["processor"] = processor["processor"]
+        return found
 
     def metadata(self, graph: Nodes, result: Result) -> dict[str, Any]:
         metrics: TrainedMetrics = result.metrics
@@ -142,6 +164,9 @@ class _Trained(AssetKind[TrainedMetrics]):
         lines = training_summary(result.metrics, built and "weights" not in result.manifest["inputs"])
         output = output_path(resolved.store, resolved.name, self.name)
         lines.append(f"The {'adapter' if resolved.recipe.adapter else 'model'} is in {output}")
+        adapter, settings = resolved.recipe.adapter, result.manifest["settings"]
+        if adapter and not adapter.targets and expert_count(resolved.config) and _EXPERTS not in settings:
+            lines.append("An earlier release began it, and adapted no expert. `version: 2` trains them too.")
         if resolved.recipe.sweep:
             lines.append(f"To build the sweep: dagster asset materialize --select tag:sweep={resolved.name}")
         return "\n".join(lines)
@@ -161,13 +186,54 @@ def checkpoints_of(store: Store, fingerprint: str) -> Checkpoints:
     return Checkpoints(store.run_folder(fingerprint), store.run_url(fingerprint))
 
 
+def _keyed(resolved: ResolvedRecipe, node: Node) -> Node:
+    """Keeps out of its key what changes nothing for this model, and keeps what the first release made."""
+    recipe, settings, later = resolved.recipe, dict(node.settings), set()
+    if not expert_count(resolved.config):
+        settings.pop("model.router_loss", None)
+    elif recipe.adapter:
+        settings[_EXPERTS] = "adapted"
+        later |= {_EXPERTS} if recipe.version == 1 else set()
+    if settings.get(_END_OF_TURN) == "auto":
+        later.add(_END_OF_TURN)
+
+    def adopts(former: Node) -> bool:
+        if stored := former.stored():
+            return not (_END_OF_TURN in later and stored.metrics.get("unlearned_tokens"))
+        return bool(checkpoints_of(node.store, former.fingerprint).names())
+
+    own = replace(node, settings=settings)
+    earlier = {key: value for key, value in settings.items() if key not in later}
+    return Successor(own, replace(node, settings=earlier), adopts) if later else own
+
+
+def _check_quantization(resolved: ResolvedRecipe) -> None:
+    """Refuses what a published quantization rules out, before the weights are fetched."""
+    recipe, adapter = resolved.recipe, resolved.recipe.adapter
+    published = None if resolved.parent or recipe.model.init == "random" else quantization(resolved.config)
+    if published in UNDONE and recipe.model.quantize != "none":
+        raise UserError(f"model.quantize: the model is published in {published} already; remove the key.")
+    if published != "4bit":
+        return
+    for key, ruled_out, advice in (
+        ("model.name", not find_spec("bitsandbytes"), "run `pip install bitsandbytes`"),
+        ("adapter", not adapter, "add an adapter"),
+        ("adapter.init", adapter and adapter.initialisation in ("pissa", "olora", "loftq"), "use `eva`"),
+        ("train.sharding", recipe.train.sharding == "fsdp", "remove the key"),
+    ):
+        if ruled_out:
+            raise UserError(f"{key}: the model is published in 4 bits; {advice}, or name the original model.")
+
+
 def _with_new_tokenizer(graph: Nodes, weights: str, work: Work) -> TrainedMetrics:
     resolved = graph.resolved
     if not (found := resolved.store.find(resolved.recipe.result_asset, weights)):
         raise UserError("The weights that this result reuses have just been removed; run again.")
     work.log("The tokens are unchanged, so the same weights get the new template or tokenizer.")
     copy_result(resolved.store.mend(found), work.folder, without={CARD})
-    resolved.tokenizer.load().save_pretrained(work.folder)
+    save_tokenizer(resolved.tokenizer.load(), resolved.tokenizer.files.folder(), work.folder)
+    if "processor" in found.metrics:
+        copy_processor(resolved, work.folder)
     write_card(graph, work, training=found.metrics)
     return found.metrics
 

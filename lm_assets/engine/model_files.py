@@ -3,7 +3,7 @@
 import json
 import os
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from functools import cached_property
 from itertools import chain
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from lm_assets.errors import UserError, first_line
-from lm_assets.models.file_patterns import CODE, CONFIG, TOKENIZER, WEIGHTS, matching
+from lm_assets.models.file_patterns import CODE, CONFIG, PROCESSOR, TOKENIZER, WEIGHTS, matching
 from lm_assets.store.hashing import hash_file, hash_value
 from lm_assets.store.spares import copy_file
 from lm_assets.store.store import Store
@@ -25,6 +25,7 @@ class ModelFiles:
     name: str
     revision: str | None = None
     with_code: bool = False
+    of_processor: bool = False
 
     @cached_property
     def local(self) -> Path | None:
@@ -118,6 +119,10 @@ class ModelFiles:
     def small_files(self) -> dict[str, Path]:
         return matching(self.folder(), self._small)
 
+    def processor(self) -> "ModelFiles":
+        """The same model's config and processor files, which are pinned and kept apart from the rest."""
+        return replace(self, revision=self.commit, with_code=False, of_processor=True)
+
     def weights(self, afresh: bool = False) -> dict[str, Path]:
         for patterns in WEIGHTS:
             if found := matching(self.local or self._download(self.commit, patterns, afresh), patterns):
@@ -126,11 +131,14 @@ class ModelFiles:
 
     @property
     def _small(self) -> tuple[str, ...]:
+        if self.of_processor:
+            return (CONFIG[0], *PROCESSOR)
         return TOKENIZER + CONFIG + (CODE if self.with_code else ())
 
     @property
     def _pin_name(self) -> str:
-        return f"{self.name}@{self.revision or 'main'}" + (" with its code" if self.with_code else "")
+        part = " with its code" if self.with_code else "'s processor" if self.of_processor else ""
+        return f"{self.name}@{self.revision or 'main'}{part}"
 
     def _download(self, revision: str | None, patterns: tuple[str, ...], afresh: bool = False) -> Path:
         from huggingface_hub import hf_hub_download, snapshot_download

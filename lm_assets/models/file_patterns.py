@@ -8,6 +8,9 @@ TOKENIZER = (
 )
 CONFIG = ("config.json", "generation_config.json")
 CODE = ("*.py",)
+VOCABULARIES = ("*.model",)
+# These are in no base's fingerprint, since training reads none of them.
+PROCESSOR = ("*processor_config.json",)
 # The first kind that a model has is the one used.
 WEIGHTS = (
     ("model*.safetensors", "model.safetensors.index.json"),

@@ -1,23 +1,35 @@
 """Loads a base model, or creates one with random weights."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import constants
 from peft import PeftModel
+from torch import nn
 from transformers import (
     CONFIG_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     BitsAndBytesConfig,
+    FineGrainedFP8Config,
     GenerationConfig,
+    Mxfp4Config,
+)
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
 
 from lm_assets.errors import UserError, first_line
 from lm_assets.models import shared_llama  # noqa: F401
+from lm_assets.models.families.configs import UNDONE, check_supported, quantization
 from lm_assets.recipe.schema import Model
 from lm_assets.recipe.spelling import nearest
 
@@ -28,33 +40,39 @@ def load_model(
     device: torch.device,
     quantize: str = "none",
     trusted: bool = False,
+    whole: bool = False,
 ) -> Any:
-    """With the dtype `auto`, on the CPU, the weights stay mapped from their files."""
-    options: dict[str, Any] = {}
-    if quantize == "4bit":
+    """The class that `AutoModelForCausalLM` gives, if it gives one; with `whole`, the one with the towers.
+
+    With the dtype `auto`, on the CPU, the weights stay mapped from their files.
+    """
+    config, options = read_config(folder), {}
+    check_supported(config, trusted)
+    if (published := quantization(config)) in UNDONE:
+        undoing = Mxfp4Config if published == "mxfp4" else FineGrainedFP8Config
+        options["quantization_config"] = undoing(dequantize=True)
+    elif quantize == "4bit" and not published:
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
         )
+    causal = config.get("model_type") in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "auto_map" in config
+    loader = (None if causal and not whole else whole_class(folder)) or AutoModelForCausalLM
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
-            folder,
-            dtype=dtype,
-            device_map={"": device},
-            trust_remote_code=trusted,
-            weights_only=True,
-            # They are code from the Hub, and each call of `train()` would put them in place of our own.
-            use_kernels=False,
-            output_loading_info=True,
-            **options,
-        )
+        with offline():
+            model, report = loader.from_pretrained(
+                folder,
+                dtype=dtype,
+                device_map={"": device},
+                trust_remote_code=trusted,
+                weights_only=True,
+                # They are code from the Hub, and each call of `train()` would put them in place of our own.
+                use_kernels=False,
+                output_loading_info=True,
+                **options,
+            )
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        if "trust_remote_code" in str(error):
-            raise UserError(
-                "model: comes with Python code of its own, which was not run. "
-                "Read it, and if you trust it set `model.trust_remote_code: true`."
-            ) from None
         raise UserError(
             f"model: cannot be loaded as a causal language model ({first_line(error)}); name another."
         ) from None
@@ -63,10 +81,69 @@ def load_model(
             f"model: its weights lack {', '.join(sorted(report['missing_keys'])[:3])}; name a complete "
             "causal language model, or set `model.init: random`."
         )
+    if published in UNDONE:
+        _settle_undone(model, dtype)
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             # bitsandbytes would repack the weights at the first validation, in a form with no backward pass.
             module.support_avx512bf16_for_cpu = False
+            module.compute_dtype, module.compute_type_is_set = model.dtype, True
+    return model
+
+
+def load_plain(
+    folder: Path, dtype: torch.dtype, trusted: bool, quantize: str = "none", whole: bool = False
+) -> Any:
+    """On the CPU, with ordinary layers that hold what any 4-bit weights stand for."""
+    model = load_model(folder, dtype, torch.device("cpu"), quantize, trusted, whole)
+    if not getattr(model, "is_loaded_in_4bit", False):
+        return model
+    from bitsandbytes.functional import dequantize_4bit
+
+    with torch.device("meta"):
+        plain = type(model)(_unquantized(deepcopy(model.config)))
+    for name, layer in list(model.named_modules()):
+        if state := getattr(getattr(layer, "weight", None), "quant_state", None):
+            weight, own = dequantize_4bit(layer.weight.data, state).to(dtype), plain.get_submodule(name)
+            own.weight = nn.Parameter(weight if isinstance(own, nn.Linear) else weight.T.contiguous())
+            own.bias = layer.bias
+            model.set_submodule(name, own)
+    return _forget_quantization(model)
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / "config.json").read_bytes())
+
+
+def whole_class(folder: Path) -> Any:
+    """What loads a wrapped checkpoint with its towers. None for any other."""
+    wrapped = read_config(folder).get("model_type") in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return AutoModelForImageTextToText if wrapped else None
+
+
+def _settle_undone(model: Any, dtype: torch.dtype | str) -> None:
+    """transformers gives these weights in bf16, whatever it was asked for."""
+    if isinstance(dtype, torch.dtype):
+        for parameter in model.parameters():
+            if parameter.dtype == torch.bfloat16:
+                parameter.data = parameter.data.to(dtype)
+    _forget_quantization(model)
+
+
+def _unquantized(config: Any) -> Any:
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
+    return config
+
+
+def _forget_quantization(model: Any) -> Any:
+    """So that peft adapts it, and transformers saves it, as any other."""
+    _unquantized(model.config)
+    for mark in ("hf_quantizer", "quantization_method", "is_quantized", "is_loaded_in_4bit"):
+        vars(model).pop(mark, None)
+    if conversions := getattr(model, "_weight_conversions", None):
+        usual = {repr(own.source_patterns) for own in get_model_conversion_mapping(model)}
+        model._weight_conversions = [own for own in conversions if repr(own.source_patterns) in usual] or None
     return model
 
 
@@ -133,7 +210,7 @@ def random_model(
                 f"did you mean `{nearest(unknown[0], known)}`?"
             )
         # Settings that are derived from others, such as the width of a head, must be derived again.
-        values = {} if kind else start.to_dict()
+        values = {} if kind else _unquantized(start).to_dict()
         if "num_hidden_layers" in overrides:
             values.pop("layer_types", None)
         if {"hidden_size", "num_attention_heads"} & overrides.keys():

@@ -9,16 +9,22 @@ import numpy as np
 import torch
 
 from lm_assets.data.dataset.index import Segment
-from lm_assets.errors import UserError
+from lm_assets.errors import UserError, first_line
 from lm_assets.models import fallbacks
 from lm_assets.models.batches import MicroBatch, idle_batch, lay_out, micro_batch_groups
 from lm_assets.models.costs import CPU_MICRO_BATCH
+from lm_assets.models.families.configs import expert_count
+from lm_assets.models.families.family import family
+from lm_assets.models.families.parts import decoder_of
 from lm_assets.models.kernels import attention
 from lm_assets.models.precision import torch_dtype
 from lm_assets.models.process_group import ProcessGroup
+from lm_assets.models.router_loss import RouterLoss
 from lm_assets.models.sharding import is_sharded
 
 Head = Callable[[torch.Tensor], torch.Tensor]
+
+_PROBE = 9
 
 
 class Network:
@@ -37,9 +43,16 @@ class Network:
             CPU_MICRO_BATCH if self.device.type == "cpu" else 8192
         )
         torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a kernel for each new length.
-        self.decoder = model.get_decoder()
+        self.decoder = decoder_of(model)
+        """The whole model, where its head cannot be run apart."""
+        self.router_loss: RouterLoss | None = None
+        vocabulary = model.config.get_text_config().vocab_size
+        self.probes = [
+            Segment(ids, np.ones(_PROBE, bool))
+            for ids in np.random.RandomState(0).randint(0, vocabulary, (3, _PROBE))
+        ]
         self.sharded = any(map(is_sharded, model.parameters()))
-        self._own_attention = model.config._attn_implementation
+        self._own_attention = self.decoder.config._attn_implementation
         self.packed = False
         self._choose_layout(max_length)
 
@@ -59,8 +72,16 @@ class Network:
 
     def decode(self, batch: MicroBatch) -> tuple[torch.Tensor, Head]:
         """Every position's last hidden state, and a function from any of those to logits."""
-        with self.autocast():
-            decoded = self.decoder(**batch.inputs)
+        balancing = self.router_loss and self.model.training and torch.is_grad_enabled()
+        decoded = self.run_decoder(batch, routing=bool(balancing))
+        whole = self.decoder is self.model
+        states = (decoded.logits if whole else decoded.last_hidden_state).flatten(0, 1)
+        if self.router_loss and balancing:
+            states = self.router_loss.attach(states, decoded.router_logits, batch.real)
+        if whole:
+            return states, torch.clone
+        if getattr(decoded, "router_logits", None):
+            decoded = replace(decoded, router_logits=None)
 
         def head(hidden: torch.Tensor) -> torch.Tensor:
             # Going through the model's own forward keeps its logit scaling and soft-capping.
@@ -72,7 +93,11 @@ class Network:
             finally:
                 del self.decoder.forward
 
-        return decoded.last_hidden_state.flatten(0, 1), head
+        return states, head
+
+    def run_decoder(self, batch: MicroBatch, routing: bool = False) -> Any:
+        with self.autocast():
+            return self.decoder(**batch.inputs, **({"output_router_logits": True} if routing else {}))
 
     @contextmanager
     def ordinary(self) -> Iterator[Any]:
@@ -87,50 +112,96 @@ class Network:
 
     def _pack(self, packed: bool) -> None:
         if packed != self.packed:
-            self.model.set_attn_implementation(attention.NAME if packed else self._own_attention)
+            self.decoder.set_attn_implementation(attention.NAME if packed else self._own_attention)
             self.packed = packed
 
     @torch.no_grad()
     def _choose_layout(self, max_length: int) -> None:
         """Packs only a model that is seen to give an example the same logits after any other."""
         self.model.eval()
-        config = self.model.config.get_text_config()
-        first, other, probe = (
-            Segment(ids, np.ones(len(ids), bool))
-            for ids in np.random.RandomState(0).randint(0, config.vocab_size, (3, 9))
-        )
-        with self.autocast():
-            alone = self.model(input_ids=torch.tensor(probe.ids[None], device=self.device)).logits[0].float()
-
-        def after(segment: Segment) -> tuple[torch.Tensor, MicroBatch]:
-            batch = lay_out([segment, probe], self.packed, self.device)
-            hidden, head = self.decode(batch)
-            return head(hidden[9:18]).float(), batch
-
-        def agrees(logits: torch.Tensor, tolerance: float) -> bool:
-            # Weights that are not finite are the training loop's to report.
-            return logits.shape == alone.shape and not (logits - alone).norm() > tolerance * alone.norm()
-
-        tolerance = 1e-3 if self.precision == "fp32" else 0.1
-        if (
-            self.model._supports_attention_backend
-            and (getattr(config, "attention_chunk_size", 0) or max_length) >= max_length
-        ):
+        (_, other, probe), kind = self.probes, self.model.config.model_type
+        try:
+            with self.autocast():
+                ids = torch.tensor(probe.ids[None], device=self.device)
+                alone = self.model(input_ids=ids, use_cache=False).logits[0].float()
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise UserError(
+                f"model: the `{kind}` architecture does not run on text alone ({first_line(error)}); "
+                "name another."
+            ) from None
+        if not (reason := self._against_packing(max_length)):
             self._pack(True)
-            try:
-                logits, batch = after(first)
-                window = getattr(config, "sliding_window", None) or max_length
-                slides = "sliding_attention" in (
-                    getattr(config, "layer_types", None) or ["sliding_attention"]
-                )
-                window_kept = (
-                    window >= max_length or not slides or window in batch.inputs["boundaries"].windows_seen
-                )
-                if window_kept and agrees(logits, tolerance) and torch.equal(logits, after(other)[0]):
-                    return
-            except (NotImplementedError, TypeError):
-                pass
+            if self._packs(alone, max_length):
+                return
             self._pack(False)
-        if not agrees(after(first)[0], tolerance):
-            raise UserError(f"model: the `{config.model_type}` architecture is not supported; name another.")
-        fallbacks.note("packing", "this architecture cannot be packed, so its batches are padded")
+        fallbacks.note(
+            "packing", f"{reason or 'this architecture cannot be packed'}, so its batches are padded"
+        )
+        if self.decoder is self.model or not self._gives(alone):
+            self.decoder = self.model
+            fallbacks.note("chunked head", "this architecture computes every logit at once, in more memory")
+        half = _PROBE // 2
+        changed = Segment(np.concatenate([probe.ids[:half], other.ids[half:]]), probe.mask)
+        if not self._gives(alone) or self._leaks([probe], [changed], slice(half, _PROBE), slice(half)):
+            raise UserError(
+                f"model: the `{kind}` architecture cannot be trained, since a token's logits depend on what "
+                "comes after it or beside it; name a causal language model."
+            )
+
+    def _against_packing(self, max_length: int) -> str | None:
+        config = self.model.config.get_text_config()
+        if not self.decoder._supports_attention_backend or self.decoder is self.model:
+            return "this architecture cannot be packed"
+        if (getattr(config, "attention_chunk_size", 0) or max_length) < max_length:
+            return "this architecture attends in chunks"
+        return family(config.model_type).unpackable
+
+    def _packs(self, alone: torch.Tensor, max_length: int) -> bool:
+        config, (first, other, probe) = self.model.config.get_text_config(), self.probes
+        if not self._gives(alone):
+            return False
+        self.run_decoder(batch := lay_out([probe], True, self.device))
+        window = getattr(config, "sliding_window", None) or max_length
+        slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+        if slides and window < max_length and window not in batch.inputs["boundaries"].windows_seen:
+            return False
+        return not self._leaks([first, probe], [other, probe], slice(_PROBE), slice(_PROBE, 2 * _PROBE))
+
+    def _logits(self, segments: list[Segment], places: slice) -> torch.Tensor:
+        hidden, head = self.decode(lay_out(segments, self.packed, self.device))
+        return head(hidden[places]).float()
+
+    def _gives(self, alone: torch.Tensor) -> bool:
+        """Whether the last probe, laid out after the first, has these logits."""
+        try:
+            logits = self._logits(self.probes[::2], slice(_PROBE, 2 * _PROBE))
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:  # Each architecture has its own way to refuse what it was not written for.
+            return False
+        if logits.shape != alone.shape:
+            return False
+        error = (logits - alone).norm() / alone.norm()
+        if expert_count(self.model.config.to_dict()):  # Rounding may send a token to another expert.
+            error = ((logits - alone).norm(dim=1) / alone.norm(dim=1)).median()
+        # Weights that are not finite are the training loop's to report.
+        return not error > (1e-3 if self.precision == "fp32" else 0.1)
+
+    def _leaks(self, one: list[Segment], another: list[Segment], changed: slice, watched: slice) -> bool:
+        """Whether the tokens at `changed`, where the two batches differ, reach the logits at `watched`.
+
+        Experts round by what else they are sent, so unequal logits prove nothing. A gradient does.
+        """
+        if torch.equal(self._logits(one, watched), self._logits(another, watched)):
+            return False
+        embedded: list[torch.Tensor] = []
+
+        def watch(_: Any, __: Any, output: torch.Tensor) -> torch.Tensor:
+            embedded.append(output.detach().requires_grad_())
+            return embedded[-1].clone()
+
+        with torch.enable_grad(), self.model.get_input_embeddings().register_forward_hook(watch):
+            (gradient,) = torch.autograd.grad(self._logits(one, watched).square().sum(), embedded[0])
+        return bool((gradient.flatten(0, 1)[changed].abs() > 0).any())

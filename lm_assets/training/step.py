@@ -6,9 +6,10 @@ import numpy as np
 import torch
 
 from lm_assets.data.dataset.index import Segment
-from lm_assets.models.batches import MicroBatch, count_targets, lay_out
+from lm_assets.models.batches import MicroBatch, count_targets, idle_batch, lay_out
 from lm_assets.models.loss import chunked_loss
 from lm_assets.models.network import Network
+from lm_assets.models.router_loss import RouterLoss, routing_sums
 
 _PROBE_TOKENS = 512
 _MOST_TOKENS = 16384
@@ -50,10 +51,29 @@ def add_gradients(network: Network, step: Step, *seed: int, loss_scale: float = 
     The gradients are `loss_scale` times their true size.
     """
     loss = torch.zeros((), dtype=torch.float64, device=network.device)
+    if router_loss := network.router_loss:
+        router_loss.scale = loss_scale
+        # A process that repeats the step alone must not wait for the others again.
+        if router_loss.counted is not step.segments:
+            alone = len(step.batches) == network.group.world_size == 1
+            router_loss.sums = None if alone else _routing(network, router_loss, step, seed)
+            router_loss.counted = None if alone else step.segments
     for number, batch in enumerate(step.batches):
         seed_all(*seed, network.group.process_rank, number)
         loss += chunked_loss(network, batch, max(step.targets, 1) / loss_scale).total
     return loss / max(step.targets, 1)
+
+
+@torch.no_grad()
+def _routing(network: Network, router_loss: RouterLoss, step: Step, seed: tuple[int, ...]) -> torch.Tensor:
+    """A first pass over the step, to find where its tokens go."""
+    parts = []
+    for number, batch in enumerate(step.batches or [idle_batch(network.packed, network.device)]):
+        seed_all(*seed, network.group.process_rank, number)
+        logits = network.run_decoder(batch, routing=True).router_logits
+        parts.append(routing_sums(logits, batch.real, router_loss.top_k))
+    network.group.all_reduce([sums := torch.stack(parts).sum(0)])
+    return sums
 
 
 def out_of_memory(error: BaseException) -> bool:

@@ -58,6 +58,7 @@ class InitialiseTask(Task[metrics.InitialiseMetrics]):
 class MergeTask(Task[metrics.MergeMetrics]):
     trained: Path
     probe: str
+    dtype: str
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,8 @@ class TrainTask(Task[metrics.TrainingMetrics]):
     """Where another run has found it."""
     svd: Path | None
     svd_file: Path | None
+    experts: bool = True
+    """False for a run that the first release began, which adapted none."""
 
 
 @dataclass(frozen=True)

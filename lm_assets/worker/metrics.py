@@ -22,6 +22,7 @@ class InitialiseMetrics(TypedDict):
 class MergeMetrics(TypedDict):
     parameters: int
     logit_drift: float
+    dtype: NotRequired[str]
 
 
 class SvdMetrics(Machine):
@@ -62,6 +63,12 @@ class TrainingMetrics(Machine):
     resumed_from_step: NotRequired[int]
     held_out: NotRequired[HeldOut]
     ranks: NotRequired[dict[str, int]]
+    router_loss: NotRequired[float]
+    """That of the last step, before its weight."""
+    unlearned_tokens: NotRequired[list[str]]
+    """The tokens that end a reply, and that the base never learned."""
+    trained_rows: NotRequired[list[str]]
+    """The tokens whose rows of the embedding and the head are in the adapter."""
 
 
 class PredictMetrics(TypedDict):

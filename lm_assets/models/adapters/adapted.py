@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from peft import AdaLoraConfig, LoraConfig, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import save_file
+from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from lm_assets.errors import UserError
 from lm_assets.models.eva.components import Rows
+from lm_assets.models.families.parts import BareWeight, language_modules
 from lm_assets.models.kernels.fused_blocks import fuse
-from lm_assets.models.targets import matching, widths
+from lm_assets.models.targets import matching, only_linear, widths
 from lm_assets.recipe.schema import Adapter
 
 _SUBTRACTS_FROM_BASE = ("pissa", "olora")
@@ -31,40 +33,52 @@ class Adapted:
         new_tokens: list[int],
         steps: int,
     ) -> None:
-        self.adapter = adapter
-        ranks = {name: adapter.rank for name in targets}
+        self.adapter, linear = adapter, only_linear(targets)
+        ranks = {name: adapter.rank for name in linear}
         if rows is not None and adapter.redistributes:
-            ranks = {name: len(rows[name]) for name in targets if name in rows}
+            ranks = {name: len(rows[name]) for name in linear if name in rows}
         if adapter.initialisation in (*_SUBTRACTS_FROM_BASE, "loftq"):
             ranks = {name: min(rank, *widths(targets[name])) for name, rank in ranks.items()}
-        self.untargeted = [name for name in targets if name not in ranks]
+        self.untargeted = [name for name in linear if name not in ranks]
         alphas = {name: self._alpha(rank) for name, rank in ranks.items()}
-        whole = sorted(matching("also_train", adapter.also_train, dict(model.named_modules())))
+        # Experts and routers take no part in EVA. As in peft, two matrices in one have twice the rank.
+        bare = {name: weight for name, weight in targets.items() if isinstance(weight, BareWeight)}
+        self._bare = {name: adapter.rank * weight.matrices for name, weight in bare.items()}
+        self._bare_alphas = {name: self._same_scale(rank) for name, rank in self._bare.items()}
+        whole = sorted(matching("also_train", adapter.also_train, language_modules(model)))
         self.shared = {
             "task_type": "CAUSAL_LM",
-            "lora_dropout": adapter.dropout,
+            # peft refuses dropout beside bare weights, also when it only loads them.
+            "lora_dropout": 0.0 if bare else adapter.dropout,
             "fan_in_fan_out": any(isinstance(layer, Conv1D) for layer in targets.values()),
             "modules_to_save": whole or None,
             "trainable_token_indices": _token_rows(model, new_tokens, whole),
         }
+        special = {
+            "gaussian": "gaussian",
+            "olora": "olora",
+            "pissa": f"pissa_niter_{adapter.niter}" if adapter.niter else "pissa",
+        }
+        init = special.get(adapter.initialisation, True)
+        later = bare and adapter.initialisation in _SUBTRACTS_FROM_BASE  # peft would try the bare ones too.
         if adapter.type == "adalora":
             config = AdaLoraConfig(target_modules=list(ranks), **_pruning(adapter, steps), **self.shared)
         else:
-            special = {
-                "gaussian": "gaussian",
-                "olora": "olora",
-                "pissa": f"pissa_niter_{adapter.niter}" if adapter.niter else "pissa",
-            }
-            config = self._lora_config(ranks, alphas, special.get(adapter.initialisation, True))
+            config = self._lora_config(ranks, alphas, True if later else init)
         self.peft = get_peft_model(model, config)
         self.layers = {name: model.get_submodule(name) for name in ranks}
+        for layer in self.layers.values():
+            if later:
+                layer.olora_init("default") if init == "olora" else layer.pissa_init("default", init)
+            if bare and adapter.dropout:
+                layer.lora_dropout["default"] = nn.Dropout(adapter.dropout)
         for parameter in model.parameters():
             if parameter.requires_grad:
                 parameter.data = parameter.data.float()
         if rows is not None and adapter.initialisation == "eva":
-            for name, layer in self.layers.items():
+            for name in self.layers.keys() & rows.keys():
                 copied = rows[name][: adapter.eva.init_components]
-                layer.lora_A["default"].weight.data[: len(copied)] = copied
+                self.layers[name].lora_A["default"].weight.data[: len(copied)] = copied
         subtracted = self.layers if adapter.initialisation in _SUBTRACTS_FROM_BASE else {}
         self._initial = {
             name: [f.clone() for f in self._factors(layer)[:2]] for name, layer in subtracted.items()
@@ -94,9 +108,8 @@ class Adapted:
         """Whatever the training form, this is a LoRA or DoRA on the untouched base. Returns the ranks."""
         self.peft.peft_config["default"].rank_pattern = None if self.adapter.type == "adalora" else {}
         weights = get_peft_model_state_dict(self.peft, save_embedding_layers=False)
-        weights = {
-            key: value for key, value in weights.items() if not any(f".lora_{x}" in key for x in "ABE")
-        }
+        factors = tuple(f"base_model.model.{name}.lora_{x}" for name in self.layers for x in "ABE")
+        weights = {key: value for key, value in weights.items() if not key.startswith(factors)}
         ranks, alphas, trained = {}, {}, dict.fromkeys(self.untargeted, 0)
         for name, layer in self.layers.items():
             down, up, scale = self._factors(layer)
@@ -122,21 +135,26 @@ class Adapted:
             for key, value in weights.items()
         }
         save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
-        return trained
+        return trained | self._bare
 
     def _alpha(self, rank: int) -> float:
         if self.adapter.eva.alpha_scaling == "constant":
             return self.adapter.alpha
+        return self._same_scale(rank)
+
+    def _same_scale(self, rank: int) -> float:
         return self.adapter.alpha * (rank / self.adapter.rank) ** (
             0.5 if self.adapter.type == "rslora" else 1
         )
 
     def _lora_config(self, ranks: dict[str, int], alphas: dict[str, float], init: Any) -> Any:
-        rank, alpha = self.adapter.rank, self.adapter.alpha
+        rank, alpha, modules = self.adapter.rank, self.adapter.alpha, list(ranks)
+        ranks, alphas = ranks | self._bare, alphas | self._bare_alphas
         if len(pairs := {(ranks[name], alphas[name]) for name in ranks}) == 1:
             rank, alpha = pairs.pop()
         return LoraConfig(
-            target_modules=list(ranks),
+            target_modules=modules,
+            target_parameters=list(self._bare) or None,
             r=rank,
             lora_alpha=int(alpha) if alpha % 1 == 0 else alpha,
             rank_pattern={name: own for name, own in ranks.items() if own != rank},

@@ -142,9 +142,9 @@ def _sharing_inputs(
         network.decode(
             lay_out([Segment(s.ids[:32], s.mask[:32]) for s in segments], network.packed, network.device)
         )
-    if idle := [name for name in layers if name not in inputs]:
+    if not inputs:
         raise UserError(
-            f"EVA sees no input reach {idle[0]}; add it to `adapter.ignore`, or use another `init`."
+            "adapter.targets: EVA needs a linear layer among them; add one, or use another `init`."
         )
     groups: dict[tuple[Any, ...], list[str]] = {}
     for name, tensor in inputs.items():

@@ -1,13 +1,20 @@
 """The frozen parts of a Llama-like block, with hand-written backward passes that save and copy less."""
 
+import re
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
+from lm_assets.data.dataset.index import Segment
 from lm_assets.models import fallbacks
+from lm_assets.models.batches import lay_out
+from lm_assets.models.families.parts import decoder_of
 from lm_assets.models.kernels import elementwise
-from lm_assets.models.kernels.attention import packed_attention
+from lm_assets.models.kernels.attention import NAME, packed_attention
 from lm_assets.models.kernels.fused_lora import Projections, fusable, fuse_lora
 
 # Only the families whose blocks are known to be these: others differ in small ways.
@@ -17,24 +24,63 @@ _FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "Granite")
 def fuse(model: Any) -> None:
     if unfused := fuse_lora(model):
         fallbacks.note("fusing", f"{unfused:,} adapted layers run peft's own code, which is slower")
-    elif not any(type(module).__name__.removesuffix("MLP") in _FAMILIES for module in model.modules()):
+    decoder = decoder_of(model)
+    if not any(_part(module) == "MLP" for module in decoder.modules()):
         fallbacks.note("fusing", "this architecture's blocks run transformers' own code, which is slower")
-    for module in model.modules():
-        kind = type(module).__name__
-        family = next((name for name in _FAMILIES if kind.startswith(name)), "")
-        part = kind.removeprefix(family) if family else ""
-        if part == "RMSNorm" and not module.weight.requires_grad:
-            epsilon = torch.tensor(module.variance_epsilon, device=module.weight.device)
-            module.forward = partial(_norm, module, epsilon)
-        elif part == "MLP" and module.config.hidden_act == "silu":
-            layers = module.gate_proj, module.up_proj, module.down_proj
-            if all(map(fusable, layers)):
-                module.forward = partial(_mlp, Projections(*layers[:2]), Projections(layers[2]))
-        elif part == "Attention" and all(map(fusable, (module.q_proj, module.k_proj, module.v_proj))):
-            window = getattr(module.config if family == "Mistral" else module, "sliding_window", None)
-            module.forward = partial(
-                _attention, module, Projections(module.q_proj, module.k_proj, module.v_proj), window
-            )
+    forwards = {module: forward for module in decoder.modules() if (forward := _fused_forward(module))}
+    for module in (differing := _differing(decoder, forwards)):
+        fallbacks.note(
+            "fusing", f"this model's {type(module).__name__} is not the usual one, and runs as it is"
+        )
+    for module in forwards.keys() - differing:
+        module.forward = forwards[module]
+
+
+def _part(module: Any) -> str | None:
+    """A model's own code may use the same class names for something else."""
+    own = type(module).forward.__module__.startswith("transformers.")
+    named = re.fullmatch(f"(?:{'|'.join(_FAMILIES)})(RMSNorm|MLP|Attention)", type(module).__name__)
+    return named[1] if named and own else None
+
+
+def _fused_forward(module: Any) -> Callable[..., Any] | None:
+    part = _part(module)
+    if part == "RMSNorm" and not module.weight.requires_grad:
+        return partial(_norm, module, torch.tensor(module.variance_epsilon, device=module.weight.device))
+    if part == "MLP" and module.config.hidden_act == "silu":
+        layers = module.gate_proj, module.up_proj, module.down_proj
+        if all(map(fusable, layers)):
+            return partial(_mlp, module, Projections(*layers[:2]), Projections(layers[2]))
+    if part == "Attention" and all(map(fusable, (module.q_proj, module.k_proj, module.v_proj))):
+        mistral = type(module).__name__.startswith("Mistral")
+        window = getattr(module.config if mistral else module, "sliding_window", None)
+        return partial(_attention, module, Projections(module.q_proj, module.k_proj, module.v_proj), window)
+    return None
+
+
+@torch.no_grad()
+def _differing(decoder: Any, forwards: dict[Any, Callable[..., Any]]) -> set[Any]:
+    """The modules whose own forward gives something else than the fused one, on the same input."""
+    found: set[Any] = set()
+
+    def compare(module: Any, args: Any, kwargs: Any, own: Any) -> None:
+        fused = forwards[module](*args, **kwargs)
+        own, fused = ((x[0] if isinstance(x, tuple) else x).float() for x in (own, fused))
+        if (fused - own).norm() > (1e-4 if dtype == torch.float32 else 0.05) * own.norm():
+            found.add(module)
+
+    dtype = next(p.dtype for p in decoder.parameters() if not p.requires_grad) if forwards else None
+    if dtype:
+        modes = {module: module.training for module in decoder.modules()}
+        probe = Segment(np.arange(3, 12), np.ones(9, bool))
+        batch = lay_out([probe], decoder.config._attn_implementation == NAME, decoder.device)
+        with ExitStack() as hooks, torch.autocast(decoder.device.type, dtype, dtype != torch.float32):
+            for module in forwards:
+                hooks.enter_context(module.register_forward_hook(compare, with_kwargs=True))
+            decoder.eval()(**batch.inputs)
+        for module, training in modes.items():
+            module.training = training
+    return found
 
 
 class _Norm(torch.autograd.Function):
@@ -76,7 +122,9 @@ class _Mlp(torch.autograd.Function):
         return None, None, grad_x, *first.factor_grads(x, early, inner, grad_low_rank), *second_grads
 
 
-def _mlp(first: Projections, second: Projections, x: torch.Tensor) -> torch.Tensor:
+def _mlp(module: Any, first: Projections, second: Projections, x: torch.Tensor) -> torch.Tensor:
+    if not (first.active and second.active):
+        return type(module).forward(module, x)
     return _Mlp.apply(first, second, first.flat(x), *first.factors, *second.factors).view(x.shape)
 
 
@@ -93,7 +141,7 @@ class _Rotate(torch.autograd.Function):
 
 
 def _attention(module: Any, inputs: Projections, window: int | None, **arguments: Any) -> Any:
-    if "boundaries" not in arguments:  # It is generating.
+    if "boundaries" not in arguments or not inputs.active:  # Without them, it is generating.
         return type(module).forward(module, **arguments)
     x = arguments["hidden_states"].squeeze(0)
     query, key, value = (part.view(len(x), -1, module.head_dim) for part in inputs(x))

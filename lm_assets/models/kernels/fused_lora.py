@@ -33,6 +33,11 @@ class Projections:
         self.scales = [layer.scaling["default"] for layer in self.adapted.values()]
         self.widths = [rank + -rank % _ALIGNED for rank in self.ranks]
 
+    @property
+    def active(self) -> bool:
+        """Not while peft has the adapter disabled, or merged into its base."""
+        return not any(layer.disable_adapters or layer.merged_adapters for layer in self.adapted.values())
+
     def __call__(self, x: torch.Tensor) -> list[torch.Tensor]:
         outputs = _Project.apply(self, self.flat(x), *self.factors)
         return [output.view(*x.shape[:-1], -1) for output in outputs]
@@ -125,5 +130,9 @@ def fuse_lora(model: Any) -> int:
     """Returns the number of adapted layers that cannot be fused."""
     adapted = [layer for layer in model.modules() if isinstance(layer, lora.LoraLayer)]
     for layer in (fused := list(filter(fusable, adapted))):
-        layer.forward = partial(lambda alone, x: alone(x)[0], Projections(layer))
+        layer.forward = partial(_alone, layer, Projections(layer))
     return len(adapted) - len(fused)
+
+
+def _alone(layer: Any, projection: Projections, x: torch.Tensor) -> torch.Tensor:
+    return projection(x)[0] if projection.active else type(layer).forward(layer, x)

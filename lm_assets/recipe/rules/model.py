@@ -19,6 +19,8 @@ def impossible(recipe: Recipe) -> Iterator[Fault]:
         yield "model.quantize", "4-bit weights cannot be trained; add an adapter, or remove the key"
     if not all(token.strip() for token in model.add_tokens):
         yield "model.add_tokens", "holds an empty token; remove it"
+    if model.router_loss != "auto" and model.router_loss < 0:
+        yield "model.router_loss", "is below 0; give 0, a weight such as 0.001, or `auto`"
     if recipe.adapter:
         yield from _adapter(recipe.adapter, model.quantize != "none")
 

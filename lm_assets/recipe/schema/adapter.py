@@ -1,7 +1,7 @@
 """The adapter."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from lm_assets.recipe.schema.section import Section, limits
 
@@ -62,6 +62,8 @@ class AdaLora(Section):
 class Adapter(Section):
     """The adapter to train."""
 
+    VERSION_2: ClassVar = {"train_end_of_turn": "auto"}
+
     type: Literal["lora", "rslora", "dora", "adalora"] = "lora"
     """The kind of adapter."""
     rank: int = limits(16, ge=1)
@@ -75,13 +77,19 @@ class Adapter(Section):
     niter: int | None = limits(None, ge=1)
     """For PiSSA: iterations of a fast SVD, in place of the exact one."""
     targets: tuple[str, ...] = ()
-    """Layers to adapt, by dotted suffix. Defaults to every linear layer but the output head."""
+    """Layers to adapt, by dotted suffix. Defaults to `all-linear`: experts too, but not the output head."""
     ignore: tuple[str, ...] = ()
-    """Layers to take out of the targets, by dotted suffix."""
+    """Layers, or modules that hold layers, to take out of the targets, by dotted suffix."""
     also_train: tuple[str, ...] = ()
     """Modules to train in full and save with the adapter, by dotted suffix."""
+    train_end_of_turn: bool | Literal["auto"] = False
+    """Trains the row of the token that ends a reply. `auto` does so if the base never learned that token."""
     eva: Eva = Eva()
     adalora: AdaLora = AdaLora()
+
+    def __post_init__(self) -> None:
+        if "all-linear" in self.targets:  # peft's word for the default.
+            object.__setattr__(self, "targets", ())
 
     @property
     def initialisation(self) -> str:

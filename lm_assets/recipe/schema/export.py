@@ -1,9 +1,19 @@
 """The exports."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from lm_assets.recipe.schema.section import Section
+
+
+@dataclass(frozen=True)
+class Merged(Section):
+    """The result folded into a plain model."""
+
+    VERSION_2: ClassVar = {"dtype": "base"}
+
+    dtype: Literal["fp32", "base", "bf16", "fp16"] = "fp32"
+    """The number format of the weights. `base` is that of the model that was trained from."""
 
 
 @dataclass(frozen=True)

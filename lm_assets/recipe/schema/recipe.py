@@ -6,7 +6,7 @@ from typing import Any, Literal
 from lm_assets.recipe.schema.adapter import Adapter
 from lm_assets.recipe.schema.data import Data
 from lm_assets.recipe.schema.evaluation import Evaluation
-from lm_assets.recipe.schema.export import Gguf, Hub
+from lm_assets.recipe.schema.export import Gguf, Hub, Merged
 from lm_assets.recipe.schema.model import Model
 from lm_assets.recipe.schema.section import Section
 from lm_assets.recipe.schema.train import Tracking, Train
@@ -24,6 +24,7 @@ class Recipe(Section):
     tracking: Tracking = Tracking()
     evaluation: tuple[Evaluation, ...] = ()
     """How the result is scored. Defaults to the loss on the validation split."""
+    merged: Merged = Merged()
     gguf: Gguf = Gguf()
     hub: Hub | None = None
     """Gives the recipe a `hub_upload` asset."""

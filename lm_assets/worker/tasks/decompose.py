@@ -2,10 +2,11 @@
 
 from typing import cast
 
+from lm_assets.models.adapters.reach import trainable_targets
 from lm_assets.models.eva.allocation import components_to_store
 from lm_assets.models.eva.svd_pass import run_pass
 from lm_assets.models.process_group import ProcessGroup
-from lm_assets.models.targets import target_layers
+from lm_assets.models.targets import only_linear, target_layers
 from lm_assets.progress import Log
 from lm_assets.worker.job import DecomposeTask, Job
 from lm_assets.worker.metrics import SvdMetrics
@@ -15,7 +16,8 @@ from lm_assets.worker.tasks.setup import machine, training_network
 def run(job: Job[DecomposeTask], group: ProcessGroup, log: Log) -> SvdMetrics:
     assert job.adapter
     network = training_network(job, job.task.data, job.load_tokenizer(), group, log)
-    layers, count = target_layers(network.model, job.adapter), components_to_store(job.adapter)
+    targets = trainable_targets(network, target_layers(network.model, job.adapter), job.adapter)
+    layers, count = only_linear(targets), components_to_store(job.adapter)
     found = run_pass(
         network, layers, job.task.data.examples("train"), job.adapter.eva, count, job.output, log
     )

@@ -11,4 +11,7 @@ from lm_assets.worker.metrics import MergeMetrics
 
 def run(job: Job[MergeTask], group: ProcessGroup, log: Log) -> MergeMetrics:
     task, added = job.task, job.tokenizer.add_tokens
-    return cast(MergeMetrics, save_merged(job.base, task.trained, job.model, added, task.probe, job.output))
+    found = save_merged(
+        job.base, task.trained, job.model, added, task.probe, task.dtype, job.tokenizer_folder, job.output
+    )
+    return cast(MergeMetrics, found)

@@ -8,6 +8,7 @@ import torch
 
 from lm_assets.models import fallbacks
 from lm_assets.models.context import checked_length
+from lm_assets.models.families.parts import freeze_towers
 from lm_assets.models.loading import fit_vocabulary, load_model, load_result
 from lm_assets.models.network import Network
 from lm_assets.models.precision import torch_dtype
@@ -28,8 +29,9 @@ def training_network(
     model = load_model(job.base, stored, device, job.model.quantize, job.model.trust_remote_code)
     checked_length(data.max_length, model.config.to_dict())
     fit_vocabulary(model, tokenizer, job.tokenizer.add_tokens)
+    freeze_towers(model.requires_grad_(not job.adapter) if sharded else model)
     if sharded:
-        shard(model.requires_grad_(not job.adapter), dtype, group.device)
+        shard(model, dtype, group.device)
     log(f"Running on {group.description} in {job.train.precision}.")
     return Network(model, job.train.precision, data.max_length, job.train.micro_batch_tokens, group)
 

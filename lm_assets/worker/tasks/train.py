@@ -2,7 +2,8 @@
 
 import json
 from dataclasses import asdict
-from typing import Any
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 
@@ -10,13 +11,13 @@ from lm_assets.data.dataset.order import Budget
 from lm_assets.evaluation.intervals import perplexity
 from lm_assets.inference.generating import generation_config
 from lm_assets.inference.scoring import validation_loss
-from lm_assets.models.adapters.adapted import Adapted
 from lm_assets.models.adapters.pruning import Pruner
-from lm_assets.models.eva import components
-from lm_assets.models.loading import load_model
+from lm_assets.models.export.checkpoint import save_checkpoint
+from lm_assets.models.export.tokenizer_files import save_tokenizer
+from lm_assets.models.loading import load_plain, whole_class
+from lm_assets.models.network import Network
 from lm_assets.models.process_group import ProcessGroup
 from lm_assets.models.sharding import local, save_gathered
-from lm_assets.models.targets import target_layers
 from lm_assets.progress import Log
 from lm_assets.training.checkpoints import Checkpoints
 from lm_assets.training.held_out_prompt import HeldOutPrompt
@@ -26,6 +27,7 @@ from lm_assets.training.step import fitting_budget, seed_all
 from lm_assets.training.trackers import Trackers
 from lm_assets.worker.job import Job, TrainTask
 from lm_assets.worker.metrics import TrainingMetrics
+from lm_assets.worker.tasks.adapting import Adaptation, router_loss
 from lm_assets.worker.tasks.setup import machine, training_network
 
 
@@ -38,8 +40,8 @@ def run(job: Job[TrainTask], group: ProcessGroup, log: Log) -> TrainingMetrics |
     network = training_network(job, task.data, tokenizer, group, log)
     model = network.model
     generation = generation_config(model, tokenizer, task.data.conversations)
-    targets = target_layers(model, job.adapter) if job.adapter else {}
-    rows = _eva_rows(job, model, targets)
+    adaptation = Adaptation(job, network, tokenizer, log) if job.adapter else None
+    network.router_loss = router_loss(network, job.model.router_loss, log)
     prompt = HeldOutPrompt.find(held_out) if group.is_main or network.sharded else None
 
     def answer() -> str | None:
@@ -47,6 +49,9 @@ def run(job: Job[TrainTask], group: ProcessGroup, log: Log) -> TrainingMetrics |
 
     checkpoints = Checkpoints(task.run.path, task.run.url)
     saved = checkpoints.latest(log)
+    if saved and adaptation and not adaptation.carries_on(list(saved[1][0]["weights"])):
+        log("The stopped run adapted layers that `adapter.ignore` leaves out, so training starts again.")
+        saved = None
     state = RunState(**saved[0]) if saved else RunState(network.micro_batch_tokens)
     network.micro_batch_tokens = state.micro_batch_tokens = (
         train.micro_batch_tokens or state.micro_batch_tokens
@@ -63,7 +68,7 @@ def run(job: Job[TrainTask], group: ProcessGroup, log: Log) -> TrainingMetrics |
         state.answer_before = answer()
 
     seed_all(train.seed)
-    adapted = _adapt(job, model, tokenizer, targets, rows, budget.steps) if job.adapter else None
+    adapted = adaptation.apply(budget.steps) if adaptation else None
     if train.gradient_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     if group.device.type == "cuda" and not (saved or train.micro_batch_tokens):
@@ -92,19 +97,15 @@ def run(job: Job[TrainTask], group: ProcessGroup, log: Log) -> TrainingMetrics |
         trackers.finish()
     after = answer()
     held = group.all_gather(sum(local(parameter).numel() for parameter in model.parameters()))
-    if network.sharded and not adapted:
-        with network.ordinary():
-            save_gathered(model, output if group.is_main else None)
+    if not adapted:
+        _save_weights(job, network)
     if not group.is_main:
         return None
 
     ranks = adapted.save(output, task.base_name, task.base_revision) if adapted else None
-    if not (adapted or network.sharded):
-        with network.ordinary():
-            model.save_pretrained(output)
-    if rows:
-        torch.save(rows, output / "eva_svd.bin")
-    tokenizer.save_pretrained(output)
+    if adaptation and adaptation.rows:
+        torch.save(adaptation.rows, output / "eva_svd.bin")
+    save_tokenizer(tokenizer, job.tokenizer_folder, output)
     generation.to_json_file(output / "generation_config.json")
     start = [(0, state.base_val_loss)] if state.validations else []
     losses = {"train": state.losses, "validation": start + state.validations}
@@ -115,6 +116,12 @@ def run(job: Job[TrainTask], group: ProcessGroup, log: Log) -> TrainingMetrics |
         metrics["resumed_from_step"] = resumed_from
     if ranks:
         metrics["ranks"] = ranks
+    if adaptation and adaptation.unlearned:
+        metrics["unlearned_tokens"] = tokenizer.convert_ids_to_tokens(adaptation.unlearned)
+    if adaptation and adaptation.tokens:
+        metrics["trained_rows"] = tokenizer.convert_ids_to_tokens(adaptation.tokens)
+    if network.router_loss and network.router_loss.last is not None:
+        metrics["router_loss"] = float(network.router_loss.last)
     if prompt:
         metrics["held_out"] = {
             "prompt": tokenizer.decode(prompt.prompt, skip_special_tokens=True),
@@ -148,24 +155,16 @@ def _metrics(job: Job[TrainTask], loop: Loop, parameters_per_process: list[int])
     return metrics
 
 
-def _eva_rows(job: Job[TrainTask], model: Any, targets: dict[str, Any]) -> components.Rows | None:
-    if job.task.svd_file:
-        return components.from_file(job.task.svd_file, model, targets)
-    return components.from_pass(job.task.svd, job.adapter) if job.adapter and job.task.svd else None
-
-
-def _adapt(
-    job: Job[TrainTask],
-    model: Any,
-    tokenizer: Any,
-    targets: dict[str, Any],
-    rows: components.Rows | None,
-    steps: int,
-) -> Adapted:
-    assert job.adapter
-    new_tokens = tokenizer.convert_tokens_to_ids(list(dict.fromkeys(job.model.add_tokens)))
-    adapted = Adapted(model, job.adapter, targets, rows, new_tokens, steps)
-    if job.adapter.initialisation == "loftq":
-        exact = load_model(job.base, model.dtype, torch.device("cpu"), trusted=job.model.trust_remote_code)
-        adapted.correct_quantization(exact.get_submodule)
-    return adapted
+def _save_weights(job: Job[TrainTask], network: Network) -> None:
+    """Every process calls this. A wrapped model is saved with its towers."""
+    folder, trusted = job.output if network.group.is_main else None, job.model.trust_remote_code
+    with network.ordinary() as model:
+        if not network.sharded:
+            if folder:
+                save_checkpoint(model, job.base, folder, trusted)
+        elif not (folder and whole_class(job.base)):
+            save_gathered(model, folder)
+        else:
+            with TemporaryDirectory(dir=folder) as gathered:
+                save_gathered(model, Path(gathered))
+                save_checkpoint(load_plain(Path(gathered), model.dtype, trusted), job.base, folder, trusted)

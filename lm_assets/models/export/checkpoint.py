@@ -1,0 +1,107 @@
+"""Saves a model as its base was published: with its towers, its key names, and what transformers skips."""
+
+import json
+import re
+from collections import Counter
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+from lm_assets.models.families.configs import quantization
+from lm_assets.models.families.parts import decoder_of
+from lm_assets.models.file_patterns import WEIGHTS
+from lm_assets.models.loading import load_plain, read_config, whole_class
+
+FORMATS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_STORED = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+_INDEX = WEIGHTS[0][1]
+
+
+def save_checkpoint(model: Any, base: Path, folder: Path, trusted: bool) -> int:
+    """Gives the number of parameters."""
+    if model.config.model_type != read_config(base).get("model_type") and whole_class(base):
+        model = _with_towers(model, base, trusted)
+    for key in model.config.sub_configs:
+        if part := getattr(model.config, key, None):
+            part.dtype = model.dtype
+    model.save_pretrained(folder)
+    if not quantization(read_config(base)):
+        _carry_skipped(model, base, folder)
+    return model.num_parameters()
+
+
+def stored_format(base: Path) -> torch.dtype:
+    """That of most of its weights, leaving aside the quantized ones."""
+    sizes: Counter[torch.dtype] = Counter()
+    for path in base.glob(WEIGHTS[0][0]):
+        with safe_open(path, "pt") as file:
+            for part in map(file.get_slice, file.keys()):
+                if part.get_dtype() in _STORED and len(part.get_shape()) > 1:
+                    sizes[_STORED[part.get_dtype()]] += prod(part.get_shape())
+    if not sizes:
+        config = read_config(base)
+        return getattr(torch, config.get("dtype") or config.get("torch_dtype") or "float32")
+    return sizes.most_common(1)[0][0]
+
+
+def _with_towers(model: Any, base: Path, trusted: bool) -> Any:
+    """`model` is the language model alone, which is all that some architectures load for text."""
+    whole = load_plain(base, model.dtype, trusted, whole=True)
+    if (rows := model.get_input_embeddings().num_embeddings) != whole.get_input_embeddings().num_embeddings:
+        whole.resize_token_embeddings(rows, mean_resizing=False)
+    decoder_of(whole).load_state_dict(decoder_of(model).state_dict(), assign=True)
+    whole.get_output_embeddings().load_state_dict(model.get_output_embeddings().state_dict(), assign=True)
+    if model.get_output_embeddings().weight is model.get_input_embeddings().weight:
+        whole.get_output_embeddings().weight = whole.get_input_embeddings().weight
+    else:
+        untie(whole)
+    whole.generation_config = model.generation_config
+    return whole
+
+
+def untie(model: Any) -> None:
+    for config in (model.config, model.config.get_text_config()):
+        if getattr(config, "tie_word_embeddings", False):
+            config.tie_word_embeddings = False
+
+
+def _places(folder: Path) -> dict[str, Path]:
+    places: dict[str, Path] = {}
+    for path in sorted(folder.glob(WEIGHTS[0][0])):
+        with safe_open(path, "pt") as file:
+            places |= dict.fromkeys(file.keys(), path)
+    return places
+
+
+def _carry_skipped(model: Any, base: Path, folder: Path) -> None:
+    """Layers that transformers does not load and servers do, such as those that draft further tokens."""
+    patterns = [
+        p for m in model.modules() for p in getattr(m, "_keys_to_ignore_on_load_unexpected", None) or ()
+    ]
+    saved, published = _places(folder), _places(base)
+    skipped = {
+        key: path
+        for key, path in published.items()
+        if key not in saved and any(re.search(pattern, key) for pattern in patterns)
+    }
+    if not any(key.endswith("weight") for key in skipped):  # Old checkpoints hold masks, which nothing reads.
+        return
+    tensors = {}
+    for key, path in skipped.items():
+        with safe_open(path, "pt") as file:
+            tensors[key] = file.get_tensor(key)
+    # A single model.safetensors would be read in place of the index.
+    files = list(dict.fromkeys(saved.values()))
+    names = [f"model-{number:05d}-of-{len(files) + 1:05d}.safetensors" for number in range(1, len(files) + 2)]
+    for path, name in zip(files, names, strict=False):
+        path.rename(folder / name)
+    save_file(tensors, folder / names[-1], metadata={"format": "pt"})
+    size = sum((folder / name).stat().st_size for name in names)
+    places = {key: path.name for key, path in _places(folder).items()}
+    (folder / _INDEX).write_text(
+        json.dumps({"metadata": {"total_size": size}, "weight_map": places}, indent=2)
+    )

@@ -1,0 +1,26 @@
+"""The few facts that neither a config nor a probe tells. Nothing here imports torch."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Family:
+    refusal: str | None = None
+    """Why it cannot be trained as a text model."""
+    unadaptable: tuple[str, ...] = ()
+    """Layers that peft cannot adapt, by dotted suffix."""
+    unpackable: str | None = None
+    """What goes wrong in a packed batch that is longer than the probe's."""
+
+
+# Their GPU kernels read this weight directly.
+_MAMBA = Family(unadaptable=("out_proj",))
+_LLAMA_4 = Family(unpackable="it scales attention by a token's place in the batch")
+_FAMILIES = {
+    **dict.fromkeys(("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"), _MAMBA),
+    **dict.fromkeys(("llama4", "llama4_text"), _LLAMA_4),
+}
+
+
+def family(model_type: str | None) -> Family:
+    return _FAMILIES.get(model_type or "", Family())

@@ -1,0 +1,8 @@
+"""How a recipe names layers. Nothing here imports torch."""
+
+from collections.abc import Iterable
+
+
+def lies_in(name: str, suffixes: Iterable[str]) -> bool:
+    """Whether a dotted suffix names this layer, or a module that holds it."""
+    return any(f".{suffix}." in f".{name}." for suffix in suffixes)

@@ -1,0 +1,68 @@
+"""The load-balancing loss of a mixture of experts, over a whole step.
+
+It is transformers' own: the number of experts, times the sum over experts of the share of tokens sent to
+each and its mean probability, with all layers pooled. The shares have no gradient. So once they are known for
+the whole step, each micro-batch can add its exact part.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+
+def routing_sums(
+    router_logits: Sequence[torch.Tensor], real: torch.Tensor | slice, top_k: int
+) -> torch.Tensor:
+    """Two rows: how often each expert was chosen, and its summed probability."""
+    sums = []
+    for logits in router_logits:
+        chances = logits.reshape(-1, logits.shape[-1])[real].float().softmax(-1)
+        chosen = torch.zeros_like(chances).scatter_(1, chances.topk(top_k).indices, 1.0)
+        sums.append(torch.stack([chosen.sum(0), chances.sum(0)]))
+    return torch.stack(sums).sum(0)
+
+
+class RouterLoss:
+    def __init__(self, weight: float, top_k: int) -> None:
+        self.weight, self.top_k = weight, top_k
+        self.sums: torch.Tensor | None = None
+        """`routing_sums` of the whole step. None while the step is the one micro-batch that is running."""
+        self.counted: object = None
+        """What `sums` was taken over."""
+        self.scale = 1.0
+        self.last: torch.Tensor | None = None
+        """The latest step's loss, before `weight`."""
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, model: Any, ids: torch.Tensor, weight: float) -> "RouterLoss | None":
+        """None unless the model is seen to define this loss."""
+        config = model.config.get_text_config()
+        top_k = getattr(config, "num_experts_per_tok", None) or getattr(model, "num_experts_per_tok", 0)
+        output = model(input_ids=ids, output_router_logits=True, use_cache=False)
+        if not (top_k and torch.is_tensor(own := getattr(output, "aux_loss", None))):
+            return None
+        loss, sums = cls(weight, top_k), routing_sums(output.router_logits, slice(None), top_k)
+        return loss if torch.isclose(loss.part(sums, sums), own.float(), rtol=0.02) else None
+
+    def part(self, own: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
+        chosen = whole[0].detach()
+        return len(chosen) * (chosen * own[1]).sum() / (chosen.sum() / self.top_k).square()
+
+    def attach(self, hidden: torch.Tensor, router_logits: Any, real: torch.Tensor) -> torch.Tensor:
+        """The same hidden states. A backward pass through them also adds this micro-batch's part."""
+        own = routing_sums(router_logits, real, self.top_k)
+        whole = own if self.sums is None else self.sums
+        self.last = self.part(whole, whole).detach()
+        return _WithLoss.apply(hidden, self.part(own, whole) * (self.weight * self.scale))
+
+
+class _WithLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: torch.Tensor, loss: torch.Tensor) -> torch.Tensor:
+        return hidden.view_as(hidden)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:  # type: ignore[override]
+        return gradient, gradient.new_ones((), dtype=torch.float32)

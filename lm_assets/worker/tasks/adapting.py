@@ -1,0 +1,93 @@
+"""What a training run trains: its adapter's layers, the rows of tokens, and the routers' balance."""
+
+from typing import Any
+
+import torch
+
+from lm_assets.inference.generating import end_of_turn
+from lm_assets.models import fallbacks
+from lm_assets.models.adapters.adapted import Adapted
+from lm_assets.models.adapters.reach import trainable_targets
+from lm_assets.models.eva import components
+from lm_assets.models.families.configs import expert_count
+from lm_assets.models.families.end_of_turn import unlearned
+from lm_assets.models.loading import load_model
+from lm_assets.models.network import Network
+from lm_assets.models.router_loss import RouterLoss
+from lm_assets.models.targets import linear_layers, only_linear, target_layers
+from lm_assets.progress import Log
+from lm_assets.worker.job import Job, TrainTask
+
+
+class Adaptation:
+    """A recipe's adapter, checked against the model before anything costly runs."""
+
+    def __init__(self, job: Job[TrainTask], network: Network, tokenizer: Any, log: Log) -> None:
+        assert job.adapter
+        self.job, self.adapter, self.model = job, job.adapter, network.model
+        self._named = target_layers(self.model, self.adapter)
+        if not job.task.experts:
+            self._named = only_linear(self._named)
+        self.targets = trainable_targets(network, self._named, self.adapter)
+        if getattr(self.model, "is_loaded_in_4bit", False) and expert_count(self.model.config.to_dict()):
+            fallbacks.note("4-bit experts", "bitsandbytes rounds only linear layers, so they are held whole")
+        self.rows: components.Rows | None = None
+        if job.task.svd_file:
+            self.rows = components.from_file(job.task.svd_file, self.model, self.targets)
+        elif job.task.svd:
+            self.rows = components.from_pass(job.task.svd, self.adapter)
+
+        added = tokenizer.convert_tokens_to_ids(list(dict.fromkeys(job.model.add_tokens)))
+        endings = end_of_turn(tokenizer) if job.task.data.conversations else []
+        endings = [] if self._trains_head() else [token for token in endings if token not in added]
+        self.unlearned = unlearned(self.model, endings)
+        wish = self.adapter.train_end_of_turn
+        self.tokens = added + (self.unlearned if wish == "auto" else endings if wish else [])
+        if names := ", ".join(tokenizer.convert_ids_to_tokens(self.unlearned)):
+            remedy = (
+                "this model may not learn to stop. Set `adapter.train_end_of_turn: auto` to train its row"
+            )
+            log(f"The base never learned {names}, so {'its row is trained too' if wish else remedy}.")
+
+    def carries_on(self, saved: list[str]) -> bool:
+        """Whether a checkpoint with these parameters is of this adapter.
+
+        The first release also adapted layers that get no gradient, and its runs keep those.
+        """
+        held = {name.partition(".lora_")[0] for name in saved} & linear_layers(self.model).keys()
+        if held - self._named.keys():
+            return False
+        self.targets = {n: layer for n, layer in self._named.items() if n in self.targets or n in held}
+        return True
+
+    def apply(self, steps: int) -> Adapted:
+        adapted = Adapted(self.model, self.adapter, self.targets, self.rows, self.tokens, steps)
+        if self.adapter.initialisation == "loftq":
+            trusted = self.job.model.trust_remote_code
+            exact = load_model(self.job.base, self.model.dtype, torch.device("cpu"), trusted=trusted)
+            adapted.correct_quantization(exact.get_submodule)
+        return adapted
+
+    def _trains_head(self) -> bool:
+        """In full, or through the embedding that it is tied to."""
+        head = self.model.get_output_embeddings().weight
+        return any(
+            getattr(module, "weight", None) is head and f".{name}".endswith(f".{suffix}")
+            for name, module in self.model.named_modules()
+            for suffix in self.adapter.also_train
+        )
+
+
+def router_loss(network: Network, wanted: float | str, log: Log) -> RouterLoss | None:
+    model = network.model
+    own = getattr(model.config.get_text_config(), "router_aux_loss_coef", None)
+    if not (weight := own if isinstance(wanted, str) else wanted):
+        return None
+    with network.ordinary():
+        ids = torch.tensor(network.probes[0].ids[None], device=network.device)
+        found = RouterLoss.of(model.eval(), ids, weight) if expert_count(model.config.to_dict()) else None
+    if found:
+        log(f"The routers' load-balancing loss has a weight of {weight:g}.")
+    elif wanted != "auto":
+        log("model.router_loss is unused, since this architecture has no such loss.")
+    return found

@@ -1,0 +1,73 @@
+"""Shrinks any architecture's default config, and keeps one layer of each kind that it has."""
+
+import re
+from dataclasses import fields
+
+from transformers import CONFIG_MAPPING
+
+LAYERS = 4
+_SIZES = {
+    r"(hidden_size|d_model|n_embd|emb_dim|embedding_(size|dim)|word_embed_proj_dim|lru_width)": 32,
+    r"(out_hidden_size|vision_output_dim|projector_(in|out)put_dim|(in|out)put_embedding_size)": 32,
+    r"(.*intermediate_size.*|.*ffn_(dim|hidden_size)|d_inner|dff|dim_ff|mlp_dim|feed_forward_size)": 48,
+    r"(num_hidden_layers|n_layers?|num_layers|(de|en)coder_layers|num_(de|en)coder_layers)": LAYERS,
+    r"(depth|num_blocks)": 1,
+    r"((swa_)?num_attention_heads|n_heads?|(num|attention)_heads|.*coder_attention_heads)": 4,
+    r"((swa_)?num_key_value_heads|num_kv_heads|num_query_groups|linear_num_(key_)?heads)": 2,
+    r"(linear_num_value_heads|index(er)?_n(um)?_heads)": 4,
+    r"((swa_|global_|v_|qk_nope_|qk_rope_|linear_.*|index_|indexer_)?head_dim|d_head|kv_channels)": 8,
+    r"(rotary_dim|dim_head|query_pre_attn_scalar|hidden_size_per_layer_input|laurel_rank)": 8,
+    r"(.*_lora_rank|.*lowrank|.*state_size|mamba_d_state|.*chunk_size|router_hidden_size)": 16,
+    r"(mamba_(n|num)_heads|mamba_(d_head|head_dim)|mamba_dt_rank|time_step_rank)": 8,
+    r"(num_local_experts|num_experts|n_routed_experts|moe_num_experts|zero_expert_num)": 4,
+    r"(num_experts_per_tok(en)?|moe_(top_?)?k|top_k_experts)": 2,
+    r"(n_groups?|topk_group|mamba_n_groups|num_expert_group|first_k_dense_replace|num_dense_layers)": 1,
+    r"(sliding_window(_size)?|attention_window_size|window_size)": 6,
+    r"(max_position_embeddings|n_positions|max_seq_len|attention_chunk_size|max_target_positions)": 256,
+    r"(.*dropout.*|.*pdrop|.*layerdrop|.*jitter_noise)": 0.0,
+    r"(initializer_range|init_std)": 0.1,
+}
+_LATENT = {"num_key_value_heads": 4}
+_SHARING = {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
+_OWN = {
+    "falcon_h1": {"mamba_d_ssm": 64},
+    "gemma3n_text": _SHARING | {"intermediate_size": 48, "activation_sparsity_pattern": [0.95, 0, 0, 0.0]},
+    "gemma4_text": _SHARING,
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+}
+
+
+def tiny_settings(config_class, vocabulary):
+    """What to pass to the class, for it and for each config inside it."""
+    default = config_class()
+    values, own = default.to_dict(), {entry.name for entry in fields(config_class)}
+    settings = {}
+    for key in own & values.keys():
+        if key in config_class.sub_configs and (part := getattr(default, key)) is not None:
+            settings[key] = tiny_settings(type(part), vocabulary)
+            settings[key] |= {"model_type": part.model_type} if part.model_type else {}
+        elif type(values[key]) in (int, float):
+            settings.update((key, size) for pattern, size in _SIZES.items() if re.fullmatch(pattern, key))
+    settings |= _per_layer(default, {key: values[key] for key in own & values.keys()})
+    settings |= {key: vocabulary for key in ("vocab_size", "vocab_size_per_layer_input") if key in own}
+    ids = {"bos_token_id": 1, "eos_token_id": 0, "pad_token_id": 1, "decoder_start_token_id": 1}
+    settings |= {key: index for key, index in ids.items() if values.get(key) is not None}
+    settings |= {"is_decoder": True} if "is_decoder" in own else {}
+    settings |= _LATENT if "kv_lora_rank" in own and "num_key_value_heads" in own else {}
+    return settings | _OWN.get(config_class.model_type, {})
+
+
+def tiny_config(kind, vocabulary, **overrides):
+    return CONFIG_MAPPING[kind](**tiny_settings(CONFIG_MAPPING[kind], vocabulary) | overrides)
+
+
+def _per_layer(default, values):
+    count = getattr(default, "num_hidden_layers", None)
+    lists = {key: own for key, own in values.items() if isinstance(own, list) and len(own) == count}
+    if not lists or count <= LAYERS:
+        return lists if count == LAYERS else {}
+    kinds = [str(row) for row in zip(*lists.values(), strict=True)]
+    firsts = sorted({kinds.index(kind) for kind in kinds})
+    kept = sorted([*dict.fromkeys([*firsts, *range(count)])][:LAYERS])
+    return {key: [own[index] for index in kept] for key, own in lists.items()}

@@ -1,0 +1,101 @@
+"""Tries the default recipe on a tiny random model of every causal architecture, and writes the table.
+
+    python scripts/check_architectures.py            # all, into docs/models.md
+    python scripts/check_architectures.py gemma3     # some, printed with their tracebacks
+
+The exit status is 1 if any gives a traceback or a wrong result.
+"""
+
+import re
+import shutil
+import sys
+import tempfile
+import traceback
+import warnings
+from importlib.metadata import version
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+ROOT = Path(__file__).parent.parent
+sys.path.insert(0, str(ROOT))
+
+from lm_assets.backends.local import LocalBackend  # noqa: E402
+from lm_assets.errors import UserError, first_line  # noqa: E402
+from lm_assets.models.families.configs import check_supported  # noqa: E402
+from lm_assets_tests import tiny  # noqa: E402
+from lm_assets_tests.family_check import train_and_check  # noqa: E402
+from lm_assets_tests.project import Project, run_here  # noqa: E402
+
+PAGE, HEADING = ROOT / "docs" / "models.md", "## Every architecture\n"
+# Wrapped models that people tune, and that transformers does not list as causal.
+WRAPPED = ("lfm2_vl", "llava", "mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
+MOST_PARAMETERS = 60e6
+
+
+class NoTinyModel(Exception):
+    """The fault is this script's or transformers', so nothing was learned of lm_assets."""
+
+
+def save_tiny(kind: str, folder: Path) -> None:
+    try:
+        with torch.device("meta"), patch.object(tiny, "_without_zeros", lambda made: made):
+            made = tiny.model(kind)
+        if (size := sum(x.numel() for x in (*made.parameters(), *made.buffers()))) > MOST_PARAMETERS:
+            raise ValueError(f"it still has {size:,} parameters")
+        tiny.save(folder, kind)
+    except Exception as error:
+        check_supported({"model_type": kind}, trusted=False)
+        raise NoTinyModel(first_line(error)) from error
+
+
+def row(kind: str, folder: Path, converted: set[str]) -> str:
+    save_tiny(kind, base := folder / "base")
+    found = train_and_check(Project(folder / "project", base), base, data={"validation": 1})
+    (name,) = transformers.AutoConfig.from_pretrained(found.merged.path).architectures
+    notes = [f"no {path}" for path in found.fallbacks if path not in ("packing", "fusing")]
+    notes += ["router loss"] if "router_loss" in found.adapter.metrics else []
+    marks = (found.packed, "fusing" not in found.fallbacks, name in converted)
+    return " | ".join(["passes", *("yes" if mark else "no" for mark in marks), "; ".join(notes)])
+
+
+def converter_classes() -> set[str]:
+    if not (path := shutil.which("convert_hf_to_gguf.py")):
+        sys.exit("Put llama.cpp's convert_hf_to_gguf.py on the PATH, for the GGUF column.")
+    calls = re.findall(r"register\((.*?)\)\n(?:@.*?\n)*class \w+\((.*?)\)", Path(path).read_text(), re.S)
+    return {name for names, bases in calls if "Mmproj" not in bases for name in re.findall(r'"(\w+)"', names)}
+
+
+def main(kinds: list[str]) -> int:
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
+    converted, rows, failed = converter_classes(), [], False
+    for kind in kinds or sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *WRAPPED}):
+        with tempfile.TemporaryDirectory() as folder, patch.object(LocalBackend, "run", run_here):
+            try:
+                cells = row(kind, Path(folder), converted)
+            except Exception as error:
+                verdict = {UserError: "refused", NoTinyModel: "not tried"}.get(type(error), "FAILS")
+                reason = re.sub(r"^model: (.*?since )?|; name a.*$", "", first_line(error))
+                cells, failed = f"{verdict} | | | | {reason}", failed or verdict == "FAILS"
+                if kinds:
+                    traceback.print_exc()
+        rows.append(f"| `{kind}` | {cells} |")
+        print(rows[-1], flush=True)
+    if not kinds:
+        libraries = ", ".join(f"{name} {version(name)}" for name in ("transformers", "peft", "torch"))
+        counts = [sum(f"| {word} |" in line for line in rows) for word in ("passes", "refused", "not tried")]
+        table = [
+            f"With {libraries}: {counts[0]} pass, {counts[1]} are refused, and {counts[2]} were not tried.\n",
+            "| `model_type` | Result | Packing | Fusion | GGUF | Notes |\n|-|-|-|-|-|-|",
+        ]
+        PAGE.write_text("\n".join([PAGE.read_text().partition(HEADING)[0] + HEADING, *table, *rows, ""]))
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
