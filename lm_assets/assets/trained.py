@@ -73,11 +73,11 @@ class _Trained(AssetKind[TrainedMetrics]):
     def node(self, graph: Nodes) -> Node:
         resolved, recipe, store = graph.resolved, graph.resolved.recipe, graph.resolved.store
         _require_extras(recipe)
-        _check_quantization(resolved)
         inputs: dict[str, Any] = {asset: graph.node(asset) for asset in self.inputs(resolved.lineage) or ()}
         inputs["training_set"] = Content(inputs["training_set"])
         if svd_file := _svd_file(resolved):
             inputs["svd_file"] = store.file_hashes.of(svd_file)
+        _check_quantization(resolved)
         processor = {} if recipe.adapter else processor_input(resolved)
 
         def build(work: Work) -> TrainedMetrics:
