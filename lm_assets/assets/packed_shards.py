@@ -23,8 +23,11 @@ from lm_assets.store.result import Result
 class PackedShards(AssetKind[ShardMetrics]):
     name = "packed_shards"
     description = "One source file as tokens and a loss mask. It uses only the base's tokenizer."
-    version = 2
-    named_by = ("data.template", "data.bos", "model.add_tokens", "model.tokenizer")
+    version = 3
+    named_by = (
+        *("data.template", "data.template_variables", "data.template_date", "data.system", "data.bos"),
+        *("model.add_tokens", "model.tokenizer"),
+    )
     partitioned = True
     counted = ("rows_rejected", "tokens")
 
@@ -32,11 +35,11 @@ class PackedShards(AssetKind[ShardMetrics]):
         return ["raw_corpus", "base_weights"]
 
     def settings(self, recipe: Recipe) -> dict[str, Any]:
-        return settings_of("data", recipe.data, ("train_on", "separator"))
+        return settings_of("data", recipe.data, ("train_on", "separator", "allow_dropping", "special_tokens"))
 
     def definition(self, resolved: ResolvedRecipe) -> list[Any]:
         template = None
-        with suppress(UserError):  # A build says what is wrong with it.
+        with suppress(UserError):  # It names a model, or a build says what is wrong with it.
             if name := resolved.recipe.data.template:
                 template = template_source(resolved.store.project, name)
         return [*super().definition(resolved), template]

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import pickle
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypedDict
@@ -11,8 +13,12 @@ import numpy as np
 
 from lm_assets.assets.training_set import FileNodes, members
 from lm_assets.data.dataset.index import Fate
+from lm_assets.data.limits import BadFile, BadRow
+from lm_assets.data.readers.json_rows import JsonLine
+from lm_assets.data.readers.rows import read_rows
 from lm_assets.data.readers.snapshot import Snapshot
-from lm_assets.data.readers.sources import file_kind, files_of
+from lm_assets.data.readers.sources import SourceFile, file_kind, files_of
+from lm_assets.data.records.formats import format_code, formatted
 from lm_assets.data.tokenizing.shards import read_columns
 from lm_assets.engine.contents import Contents
 from lm_assets.engine.kind import Nodes
@@ -25,7 +31,7 @@ from lm_assets.recipe.schema import Evaluation
 from lm_assets.store.hashing import hash_value
 from lm_assets.worker.job import QUESTIONS
 
-VERSION = 2
+VERSION = 3
 _KEYS = ("metric", "limit", "prompt", "cue", "max_new_tokens", "choices")
 
 Asked = Iterator[tuple[str, Iterator[questions.Question]]]
@@ -41,6 +47,10 @@ def node(graph: Nodes, entry: Evaluation) -> Node:
     resolved, tokenizer = graph.resolved, graph.resolved.tokenizer
     context = context_length(resolved.config) or 1 << 20
     files = files_of(resolved.store.project, entry.source, "evaluation") if entry.source else []
+    if entry.source and not (
+        entry.source.format or entry.source.columns or entry.metric == "multiple_choice"
+    ):
+        files = [_with_format(resolved.store.project, file, resolved.recipe.data.format) for file in files]
     settings = settings_of("evaluation", entry, _KEYS) | tokenizer.settings
     settings["length"] = resolved.max_length if entry.metric == "loss" else context
     inputs: dict[str, Any] = tokenizer.inputs | tokenizer.code
@@ -54,7 +64,7 @@ def node(graph: Nodes, entry: Evaluation) -> Node:
         inputs["data"] = [own.shard for own in entries] or [graph.node("training_set")]
 
     def each_file(work: Work) -> Asked:
-        loaded = None if entry.metric == "loss" else tokenizer.load()
+        loaded = tokenizer.load() if snapshots else None
         for snapshot in snapshots:
             with snapshot.opened(work.folder) as file:
                 yield (
@@ -68,7 +78,8 @@ def node(graph: Nodes, entry: Evaluation) -> Node:
                 continue
             hashes = None if chosen is None else set(read_columns(shard, ["hash"])[0][chosen].tolist())
             records = work.result(own.corpus).path
-            yield name, questions.for_generation(name, records, hashes, entry, loaded, context)
+            encoder = pickle.loads(tokenizer.pickled(resolved.recipe.data))
+            yield name, questions.for_generation(name, records, hashes, entry, encoder, context)
 
     def build(work: Work) -> QuestionMetrics:
         asked, count = ({"source": name} | question for name, own in each_file(work) for question in own), 0
@@ -87,6 +98,19 @@ def node(graph: Nodes, entry: Evaluation) -> Node:
     )
     identity = (resolved.store, resolved.name, "questions", VERSION, settings, inputs)
     return Node(*identity, build, hidden=True, contents=contents)
+
+
+def _with_format(project: Path, file: SourceFile, name: str | None) -> SourceFile:
+    """`data.format` applies as it does in training, unless the file lacks the fields that it reads."""
+    if not name:
+        return file
+    code = format_code(project, name)
+    try:
+        for _, written in () if file.stored else islice(read_rows(file.path, file.source, lambda _: None), 1):
+            formatted(name, code, written.parse() if isinstance(written, JsonLine) else written)
+    except (BadRow, BadFile):
+        return file
+    return replace(file, source=replace(file.source, format=name))
 
 
 def _held_out(graph: Nodes, work: Work) -> Iterator[tuple[FileNodes, Any]]:

@@ -1,5 +1,6 @@
 """training_set: which shards, with what weights, and an index over them."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +12,7 @@ from lm_assets.assets.raw_corpus import RawCorpus
 from lm_assets.data.dataset.indexing import IndexMetrics, write_index
 from lm_assets.data.dataset.selection import Member
 from lm_assets.data.readers.sources import SourceFile
+from lm_assets.data.tokenizing.completeness import KINDS
 from lm_assets.engine.contents import Contents
 from lm_assets.engine.kind import AssetKind, Nodes, Shown, Verdict
 from lm_assets.engine.node import Node, Work
@@ -21,7 +23,10 @@ from lm_assets.store.result import Result
 from lm_assets.store.store import Store
 from lm_assets.worker import job
 
-_KEYS = ("overlong", "packing", "min_window", "attention", "deduplicate", "min_tokens", "max_tokens", "order")
+_KEYS = (
+    *("overlong", "packing", "min_window", "attention", "deduplicate", "min_tokens", "max_tokens"),
+    *("order", "split_by"),
+)
 _TRUNCATED_SHARE = 0.05
 _CHECKS: dict[str, str | None] = {
     "rejected_share": "No row was rejected. `lm-assets inspect RECIPE --removed` lists any that were.",
@@ -29,6 +34,7 @@ _CHECKS: dict[str, str | None] = {
     "duplicates": "No training row repeats another. `data.deduplicate` removes them.",
     "validation_overlap": "No validation row is also a training row. `data.deduplicate` removes such rows.",
     "no_target": "Every row has a token to train on within `data.max_length`.",
+    "special_tokens": "No row's text became a special token. `data.special_tokens: text` keeps it as text.",
 }
 
 
@@ -36,6 +42,8 @@ class TrainingSetMetrics(IndexMetrics):
     files: int
     rows_read: int
     rows_rejected: int
+    rows_spelling_special_tokens: int
+    rows_dropping: dict[str, int]
     sample: list[tuple[str, bool]]
     fallbacks: NotRequired[dict[str, str]]
 
@@ -58,7 +66,7 @@ class FileNodes:
 class TrainingSet(AssetKind[TrainingSetMetrics]):
     name = "training_set"
     description = "Which records are trained on and which are held out, as an index over the shards."
-    version = 2
+    version = 3
     named_by = ("data.sources", "data.validation", "data.exclude", "data.max_length")
     counted = ("train_rows", "validation_rows", "rows_rejected", "rows_truncated", "tokens")
 
@@ -99,13 +107,14 @@ class TrainingSet(AssetKind[TrainingSetMetrics]):
         return _CHECKS
 
     def verdicts(self, recipe: Recipe, metrics: TrainingSetMetrics) -> Iterator[Verdict]:
-        removed = metrics["rows_removed"]
+        removed, spelled = metrics["rows_removed"], metrics.get("rows_spelling_special_tokens", 0)
         counts = {
             "rejected_share": metrics["rows_rejected"],
             "truncated_share": metrics["rows_truncated"] + removed["overlong"],
             "duplicates": metrics["duplicates_kept"],
             "validation_overlap": metrics["validation_overlap"],
             "no_target": removed["no_target"],
+            "special_tokens": spelled if recipe.data.special_tokens == "tokens" else 0,
         }
         for name, count in counts.items():
             share = count / metrics["rows_read"]
@@ -148,8 +157,20 @@ def _build(resolved: ResolvedRecipe, entries: list[FileNodes], work: Work) -> Tr
     if slow := sum(shard.metrics["documents"] - shard.metrics["fast_documents"] for _, shard in results):
         fallbacks["fast tokenizer"] = f"`tokenizers` took {slow:,} documents, which is slower"
         work.log(f"No fast tokenizer: {fallbacks['fast tokenizer']}.")
+    used = [shard.metrics for entry, (_, shard) in zip(entries, results, strict=True) if entry.file.split]
+    spelling = sum(own["rows_spelling_special_tokens"] for own in used)
+    if spelling and data.special_tokens == "tokens":
+        work.log(
+            f"{spelling:,} rows spell a special token, which becomes that token; "
+            "`data.special_tokens: text` keeps it as text."
+        )
+    dropping = sum((Counter(own["rows_dropping"]) for own in used), Counter[str]())
+    for kind, count in dropping.items():
+        work.log(f"{count:,} rows lose their {KINDS[kind]}, as `data.allow_dropping` allows.")
     return {
         **metrics,
+        "rows_spelling_special_tokens": spelling,
+        "rows_dropping": dict(dropping),
         "files": len(entries),
         "rows_read": sum(c.metrics["rows_kept"] + c.metrics["rows_rejected"] for c, _ in results),
         "rows_rejected": sum(result.metrics["rows_rejected"] for pair in results for result in pair),

@@ -2,12 +2,13 @@
 
 import sys
 import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from importlib.metadata import version
 from typing import Any
 
 from lm_assets.data.parallel import without_torch
+from lm_assets.data.tokenizing.borrowing import borrowed_template
 from lm_assets.data.tokenizing.tokenizer import TEMPLATES, TokenizerSetup, load_tokenizer, template_source
 from lm_assets.engine.model_files import ModelFiles
 from lm_assets.errors import UserError
@@ -30,6 +31,9 @@ _RELEASED_TEMPLATES = {
 class RecipeTokenizer:
     files: ModelFiles
     setup: TokenizerSetup
+    """It lacks a lender's template, which `whole_setup` reads."""
+    lender: ModelFiles | None = None
+    """The model that `data.template` names."""
     _pickled: bytes | UserError = field(default=b"", init=False)
 
     @property
@@ -41,6 +45,10 @@ class RecipeTokenizer:
         """As the user chose it. A built-in template counts by name, so mending one retrains nothing."""
         name = self.setup.built_in
         template = _RELEASED_TEMPLATES.get(name, name) if name else hash_value([self.setup.template, False])
+        if self.lender:
+            template = self.lender.tokenizer_hash
+        if any(defaults := [self.setup.variables, self.setup.system, self.setup.date]):
+            template = hash_value([template, *defaults])
         return {"tokenizer": self.files.tokenizer_hash, "template": template}
 
     @cached_property
@@ -50,8 +58,15 @@ class RecipeTokenizer:
         libraries = {"libraries": hash_value([_library_versions(), ours])}
         return libraries | ({"tokenizer_code": own} if (own := self.files.code_hash) else {})
 
+    @cached_property
+    def whole_setup(self) -> TokenizerSetup:
+        if not self.lender:
+            return self.setup
+        template, markers = borrowed_template(self.lender.folder(), self.lender.name)
+        return replace(self.setup, template=template, markers=markers)
+
     def load(self) -> Any:
-        return load_tokenizer(self.files.folder(), self.setup)
+        return load_tokenizer(self.files.folder(), self.whole_setup)
 
     def pickled(self, data: Data) -> bytes:
         with _LOADING:
@@ -67,7 +82,7 @@ class RecipeTokenizer:
     def _pickle(self, data: Data) -> bytes:
         from lm_assets.data.tokenizing.shard_writer import pickled_tokenizer
 
-        request = (self.files.folder(), self.setup, data)
+        request = (self.files.folder(), self.whole_setup, data)
         # A model's own code may need torch, and once torch is loaded there is nothing to save.
         if self.setup.trust_remote_code or "torch" in sys.modules:
             return pickled_tokenizer(*request)

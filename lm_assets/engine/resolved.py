@@ -9,7 +9,7 @@ from lm_assets.backends.backend import Backend
 from lm_assets.backends.choice import open_backend
 from lm_assets.data.readers.sources import SourceFile, source_files
 from lm_assets.data.records import molecules
-from lm_assets.data.tokenizing.tokenizer import TEMPLATE_NAMES, TokenizerSetup, template_source
+from lm_assets.data.tokenizing.tokenizer import TEMPLATE_NAMES, TokenizerSetup, names_a_model, template_source
 from lm_assets.engine.model_files import ModelFiles
 from lm_assets.engine.recipe_tokenizer import RecipeTokenizer
 from lm_assets.models.context import checked_length
@@ -57,19 +57,31 @@ class ResolvedRecipe:
     @cached_property
     def tokenizer(self) -> RecipeTokenizer:
         """Derived from the parent recipe, if any, so that data builds before the parent trains."""
-        name = self.recipe.data.template
-        template = template_source(self.store.project, name) if name else None
-        trusted = self.model.trust_remote_code
+        data, project, trusted = self.recipe.data, self.store.project, self.model.trust_remote_code
+        name = data.template
+        lender = (
+            ModelFiles(self.store, "data.template", name) if name and names_a_model(project, name) else None
+        )
+        template = template_source(project, name) if name and not lender else None
         built_in = name.lower() if name and name.lower() in TEMPLATE_NAMES else None
-        setup = TokenizerSetup(list(self.model.add_tokens), template, built_in, self.recipe.data.bos, trusted)
+        setup = TokenizerSetup(list(self.model.add_tokens), template, built_in, data.bos, trusted)
         if self.parent:
-            inherited = self.parent.tokenizer.setup
+            files, inherited = self.parent.tokenizer.files, self.parent.tokenizer.setup
             added = inherited.add_tokens + setup.add_tokens
             setup = replace(setup if name else inherited, add_tokens=added, bos=setup.bos)
-            return RecipeTokenizer(self.parent.tokenizer.files, setup)
-        named = self.model.tokenizer
-        files = ModelFiles(self.store, "model.tokenizer", named, None, trusted) if named else self.model_files
-        return RecipeTokenizer(files, setup)
+            lender = lender if name else self.parent.tokenizer.lender
+        elif named := self.model.tokenizer:
+            files = ModelFiles(self.store, "model.tokenizer", named, None, trusted)
+        else:
+            files = self.model_files
+        variables = setup.variables | (data.template_variables or {})
+        setup = replace(
+            setup,
+            variables=variables,
+            system=data.system or setup.system,
+            date=data.template_date or setup.date,
+        )
+        return RecipeTokenizer(files, setup, lender)
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -95,5 +107,5 @@ class ResolvedRecipe:
 
     def job(self, task: AnyTask, output: Path, base: Path) -> Job[AnyTask]:
         train = replace(self.recipe.train, precision=self.precision)  # type: ignore[arg-type]
-        folder, setup = self.tokenizer.files.folder(), self.tokenizer.setup
+        folder, setup = self.tokenizer.files.folder(), self.tokenizer.whole_setup
         return Job(task, output, base, folder, setup, self.model, train, self.recipe.adapter)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,12 +13,14 @@ from lm_assets.data.readers.json_rows import JsonLine
 from lm_assets.data.readers.rows import read_rows
 from lm_assets.data.readers.sources import SourceFile
 from lm_assets.data.records.formats import formatted
-from lm_assets.data.tokenizing.chat_template import ChatTemplate
 from lm_assets.data.tokenizing.shards import Shard
 from lm_assets.errors import UserError
 from lm_assets.evaluation.answer_rules import RULES
 from lm_assets.evaluation.choices import multiple_choice
 from lm_assets.recipe.schema import Evaluation
+
+if TYPE_CHECKING:
+    from lm_assets.data.tokenizing.record_encoder import RecordEncoder
 
 Question = dict[str, Any]
 
@@ -30,17 +32,25 @@ def for_loss(folder: Path, chosen: NDArray | None, max_length: int) -> Iterator[
     shard = Shard(folder)
     rows, chats = shard.column("row"), shard.column("chat")
     for index in range(len(rows)) if chosen is None else np.flatnonzero(chosen).tolist():
-        ids, mask = shard.document(index, end=max_length if chats[index] else None)
-        windows = [slice(at, at + max_length) for at in range(0, len(ids), max_length)]
-        segments = [[ids[w].tolist(), mask[w].astype(int).tolist()] for w in windows if mask[w][1:].any()]
+        segments = [
+            [ids[window].tolist(), mask[window].astype(int).tolist()]
+            for ids, mask in shard.sequences(index, end=max_length if chats[index] else None)
+            for window in (slice(at, at + max_length) for at in range(0, len(ids), max_length))
+            if mask[window][1:].any()
+        ]
         if segments:
             yield {"row": int(rows[index]), "asks": {"segments": segments}}
 
 
 def for_generation(
-    name: str, records: Path, hashes: set[int] | None, entry: Evaluation, tokenizer: Any, context: int
+    name: str,
+    records: Path,
+    hashes: set[int] | None,
+    entry: Evaluation,
+    encoder: "RecordEncoder",
+    context: int,
 ) -> Iterator[Question]:
-    template, rule = ChatTemplate.of(tokenizer), RULES[entry.metric]
+    rule = RULES[entry.metric]
     for row, digest, record in corpus.read_records(records):
         if hashes is not None and digest not in hashes:
             continue
@@ -57,8 +67,7 @@ def for_generation(
             if entry.prompt:
                 asked = entry.prompt.replace("{question}", messages[-1]["content"])
                 messages[-1] = {"role": messages[-1]["role"], "content": asked}
-            prompt = template.render(messages, record.tools, prompt=True) + entry.cue
-            ids = tokenizer.encode(prompt, add_special_tokens=False)
+            prompt, ids = encoder.prompt(messages, record.tools, entry.cue)
             if len(ids) >= context:
                 raise BadRow(f"has {len(ids):,} tokens, which fill the model's context; shorten it")
         except BadRow as fault:

@@ -25,19 +25,19 @@ class Inspection:
         self.index = self.results[graph.node("training_set")]
 
     def examples(self) -> Iterator[dict[str, Any]]:
+        """One for each sequence of a row."""
         for entry, shard, fates in self._files():
             rows, chats = shard.column("row"), shard.column("chat")
             for index in np.flatnonzero(fates <= Fate.VALIDATION).tolist():
-                ids, mask = shard.document(
-                    index, end=self.graph.resolved.max_length if chats[index] else None
-                )
-                yield {
-                    "source": entry.file.name,
-                    "row": int(rows[index]),
-                    "split": Fate(fates[index]).name.lower(),
-                    "input_ids": ids.tolist(),
-                    "loss_mask": mask.astype(int).tolist(),
-                }
+                end = self.graph.resolved.max_length if chats[index] else None
+                for ids, mask in shard.sequences(index, end=end):
+                    yield {
+                        "source": entry.file.name,
+                        "row": int(rows[index]),
+                        "split": Fate(fates[index]).name.lower(),
+                        "input_ids": ids.tolist(),
+                        "loss_mask": mask.astype(int).tolist(),
+                    }
 
     def removed(self) -> Iterator[dict[str, Any]]:
         for entry, shard, fates in self._files():

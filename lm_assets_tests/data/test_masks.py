@@ -36,14 +36,13 @@ TEMPLATES = {
         ),
         ["é<|im_end|>", "<think></think>é again<|im_end|>"],
     ),
-    "moves the system message to the last question": (
-        "{% for m in messages[1:] if messages[0].role == 'system' %}{% if m.role == 'user' %}[INST]"
-        "{{ messages[0].content if loop.revindex <= 2 }}{{ m.content }}[/INST]"
-        "{% else %}{{ m.content }}</s>{% endif %}"
-        "{% else %}{% for m in messages %}{{ m.content }}</s>{% endfor %}{% endfor %}",
-        ["é</s>", "é again</s>"],
-    ),
 }
+MOVES_SYSTEM = (
+    "{% for m in messages[1:] if messages[0].role == 'system' %}{% if m.role == 'user' %}[INST]"
+    "{{ messages[0].content if loop.last }}{{ m.content }}[/INST]{% else %} {{ m.content }}</s>{% endif %}"
+    "{% else %}{% for m in messages %}{{ ' ' if m.role != 'user' }}{{ m.content }}"
+    "{{ '</s>' if m.role != 'user' }}{% endfor %}{% endfor %}"
+)
 
 
 def examples(project, tmp_path, rows, template=None, adds_bos=False, **data):
@@ -60,6 +59,15 @@ def test_only_replies_and_their_end_markers_are_trained(project, tmp_path, name)
     tokenizer, (example,) = examples(project, tmp_path, [{"messages": CHAT}], template)
     assert example["input_ids"] == tokenizer.apply_chat_template(CHAT)["input_ids"]
     assert trained_text(tokenizer, example) == expected
+
+
+def test_a_template_that_moves_the_system_message_gives_a_sequence_for_each_reply(project, tmp_path):
+    tokenizer, found = examples(project, tmp_path, [{"messages": CHAT}], MOVES_SYSTEM)
+    assert [tokenizer.decode(example["input_ids"]) for example in found] == [
+        "[INST]Be brief.Say é[/INST] é</s>",
+        "[INST]Say é[/INST] é</s>[INST]Be brief.é again[/INST] é again</s>",
+    ]
+    assert [trained_text(tokenizer, example) for example in found] == [[" é</s>"], [" é again</s>"]]
 
 
 def test_options_and_weights_choose_the_turns(project, tmp_path):

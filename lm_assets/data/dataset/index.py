@@ -1,7 +1,8 @@
 """Reads a training set: an index over shards that copies no token.
 
 A split has pieces (a conversation, or a window of a document) and a stream (documents end to end,
-cut into blocks). Its examples are the pieces, then the blocks.
+cut into blocks). Its examples are the pieces, then the blocks. A conversation may be several sequences,
+and its piece's end then cuts each of them.
 """
 
 from dataclasses import dataclass
@@ -67,13 +68,13 @@ class Examples:
         if not 0 <= index < len(self):
             raise IndexError(index)
         if index < len(self.pieces):
-            return [self._segment(*self.pieces[index].tolist())]
+            return self._segments(*self.pieces[index].tolist())
         start = (index - len(self.pieces)) * self.max_length
         end = min(start + self.max_length, int(self.edges[-1]))
         segments = []
         for at in range(self.edges.searchsorted(start, "right") - 1, self.edges.searchsorted(end)):
             edge = int(self.edges[at])
-            segments.append(self._segment(int(self.stream[at]), max(start - edge, 0), end - edge))
+            segments += self._segments(int(self.stream[at]), max(start - edge, 0), end - edge)
         if self.attention == "block":
             ids, mask = zip(*((segment.ids, segment.mask) for segment in segments), strict=True)
             return [Segment(np.concatenate(ids), np.concatenate(mask))]
@@ -88,6 +89,7 @@ class Examples:
         in_blocks = self.stream[np.cumsum(opened)[: len(self.stream)] > 0]
         return np.concatenate([self.pieces[indices[indices < len(self.pieces)], 0], in_blocks])
 
-    def _segment(self, document: int, start: int, end: int) -> Segment:
+    def _segments(self, document: int, start: int, end: int) -> list[Segment]:
         member = int(self.starts.searchsorted(document, "right")) - 1
-        return Segment(*self._shard(member).document(document - int(self.starts[member]), start, end))
+        found = self._shard(member).sequences(document - int(self.starts[member]), start, end)
+        return [Segment(*sequence) for sequence in found]

@@ -18,6 +18,8 @@ from lm_assets.recipe.schema import Data
 
 class IndexMetrics(TypedDict):
     digest: str
+    validation_digest: str
+    """Of what the held-out rows say, in any order and with any tokenizer."""
     order: list[int]
     """The place that each member had as it was given. All else is in this order."""
     max_length: int
@@ -64,6 +66,7 @@ def write_index(members: list[Member], data: Data, max_length: int, folder: Path
     histogram, edges = np.histogram(documents.lengths[kept], bins=40)
     return {
         "digest": training_digest(folder, documents.token_hashes, documents.chat, max_length, data.attention),
+        "validation_digest": hashlib.sha256(np.sort(documents.contents[held_out]).tobytes()).hexdigest()[:32],
         "order": order,
         "max_length": max_length,
         "train_rows": counts[Fate.TRAIN],
@@ -112,8 +115,11 @@ def _write_split(
         pieces = _pieces(documents, whole, length, min_window or 2)
         all_pieces.append(pieces)
         streams.append(stream)
-        tokens.append(int((pieces[:, 2] - pieces[:, 1]).sum() + documents.lengths[stream].sum()))
-        prompts = np.minimum(documents.lengths[chosen[chat]], length) - documents.targets[chosen[chat]]
+        sizes = np.where(
+            documents.chat[pieces[:, 0]], documents.sizes[pieces[:, 0]], pieces[:, 2] - pieces[:, 1]
+        )
+        tokens.append(int(sizes.sum() + documents.lengths[stream].sum()))
+        prompts = documents.sizes[chosen[chat]] - documents.targets[chosen[chat]]
         trained += tokens[-1] - int(prompts.sum())
     stream = np.concatenate(streams)
     edges = np.zeros(len(stream) + 1, np.int64)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm_assets.data import corpus
-from lm_assets.data.dataset import similarity
+from lm_assets.data.dataset import similarity, split
 from lm_assets.data.dataset.index import Fate
 from lm_assets.data.records.record import Record
 from lm_assets.data.tokenizing.shards import Shard, read_columns
@@ -34,13 +34,17 @@ class Documents:
 
     def __init__(self, members: list[Member], max_length: int, by_tokens: bool) -> None:
         self.members = members
-        names = ["hash", "token_hash", "chat", "length", "targets"]
+        names = ["hash", "token_hash", "chat", "length", "longest", "targets", "prompt_hash", "content_hash"]
         columns = [read_columns(member.shard, names) for member in members]
         self.starts = np.cumsum([0, *(len(column[0]) for column in columns)])
         joined = map(np.concatenate, zip(*columns, strict=True))
-        self.hashes, self.token_hashes, self.chat, self.lengths, self.targets = joined
+        self.hashes, self.token_hashes, self.chat, self.sizes, self.lengths, self.targets, *identities = (
+            joined
+        )
+        self.prompts, self.contents = identities
+        """A conversation's length is that of its longest sequence, and its size is all that it keeps."""
         self.draws = self.token_hashes if by_tokens else self.hashes
-        """What tells duplicates, and draws the split and a source's share."""
+        """What tells duplicates, and draws a source's share and a split by row."""
         self.overlong = self.chat & (self.lengths > max_length)
         for member, part in self.parts():
             # A first token has nothing before it to be predicted from.
@@ -49,8 +53,9 @@ class Documents:
                 continue
             shard = Shard(member.shard)
             for index in doubtful.tolist():
-                mask = shard.document(index, end=max_length)[1]
-                self.targets[part.start + index] = mask.sum() if mask[1:].any() else 0
+                masks = [mask for _, mask in shard.sequences(index, end=max_length)]
+                self.targets[part.start + index] = sum(mask.sum() for mask in masks if mask[1:].any())
+                self.sizes[part.start + index] = sum(map(len, masks))
 
     def parts(self) -> Iterator[tuple[Member, slice]]:
         for index, member in enumerate(self.members):
@@ -73,6 +78,7 @@ def decide(documents: Documents, data: Data, max_length: int, log: Log) -> NDArr
     fates = np.zeros(len(documents.hashes), np.uint8)
     for member, part in documents.parts():
         fates[part] = {"train": Fate.TRAIN, "validation": Fate.VALIDATION, None: Fate.UNUSED}[member.split]
+    offered = fates == Fate.TRAIN
 
     def remove(which: NDArray, fate: Fate) -> None:
         fates[which & (fates <= Fate.VALIDATION)] = fate
@@ -105,31 +111,19 @@ def decide(documents: Documents, data: Data, max_length: int, log: Log) -> NDArr
         repeats = similarity.near_duplicates(signatures[np.sort(order).searchsorted(order)])
         fates[order[repeats]] = Fate.NEAR_DUPLICATE
 
-    _hold_out(documents.draws, fates, data.validation)
+    training = fates == Fate.TRAIN
+    if data.split_by == "row":
+        held_out = split.by_row(documents.draws, training, data.validation)
+    else:
+        contents = documents.contents if data.deduplicate != "none" else None
+        held_out = split.by_prompt(documents.prompts, offered, contents, data.validation)
+    fates[training & held_out] = Fate.VALIDATION
     return fates
 
 
 def _by_precedence(fates: NDArray[np.uint8]) -> NDArray[np.intp]:
     """Of several copies, one in a validation file is kept, so that it is never trained on."""
     return np.concatenate([np.flatnonzero(fates == Fate.VALIDATION), np.flatnonzero(fates == Fate.TRAIN)])
-
-
-def _hold_out(hashes: NDArray[np.uint64], fates: NDArray[np.uint8], validation: object) -> None:
-    if not validation or not isinstance(validation, int | float):
-        return
-    training = fates == Fate.TRAIN
-    if isinstance(validation, float):
-        highest = np.uint64(int(validation * 2**64))
-    elif validation < training.sum():
-        highest = np.partition(hashes[training], validation - 1)[validation - 1]
-    elif training.any():
-        raise UserError(
-            f"data.validation: holds out {validation:,} rows, but there are only {training.sum():,}; "
-            "lower it."
-        )
-    else:
-        return
-    fates[training & (hashes <= highest)] = Fate.VALIDATION
 
 
 def _refuse_overlong(documents: Documents, overlong: NDArray[np.bool_], max_length: int) -> None:

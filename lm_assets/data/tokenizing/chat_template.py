@@ -1,11 +1,5 @@
-"""Renders a conversation with any chat template, and finds the assistant's turns in the text.
+"""Renders a conversation with any chat template, and learns from probes how its replies start and end."""
 
-The template needs no generation markers: a turn lies between the prompt that generation would
-start from and the end of its own end marker.
-"""
-
-import json
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,7 +10,32 @@ from lm_assets.errors import UserError, first_line
 
 Span = tuple[int, int]
 
-_STAND_IN = "Zq7standin7qZ"
+STAND_IN, THOUGHT, FUNCTION, RESULT = (
+    f"Zq7{word}7qZ" for word in ("standin", "thought", "function", "result")
+)
+QUESTION: Message = {"role": "user", "content": "Hi"}
+ANSWER: Message = {"role": "assistant", "content": STAND_IN}
+
+
+def probe_call(name: str, arguments: Any, number: int = 0) -> dict[str, Any]:
+    """Some templates take only ids of nine letters and digits."""
+    return {"type": "function", "id": f"call{number:05}", "function": {"name": name, "arguments": arguments}}
+
+
+def probe_tool(name: str) -> dict[str, Any]:
+    parameters = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
+    return {
+        "type": "function",
+        "function": {"name": name, "description": "A tool.", "parameters": parameters},
+    }
+
+
+class Refused(BadRow):
+    """The template itself raised an error."""
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+        super().__init__(f"the chat template refuses it ({reason}); mend the row, or set `data.template`")
 
 
 @dataclass
@@ -42,96 +61,96 @@ class ChatTemplate:
                 [messages], tools=tools, chat_template=source, add_generation_prompt=prompt, **self.variables
             )[0][0]
         except Exception as error:
-            raise BadRow(
-                f"the chat template refuses it ({first_line(error)}); mend the row, or set `data.template`"
-            ) from None
+            raise Refused(first_line(error)) from None
+
+    def probe(self, *messages: Message) -> str:
+        """A question and then these, or nothing if the template refuses them."""
+        tools = [probe_tool("tool")] if any("tool_calls" in message for message in messages) else None
+        try:
+            return self.render([QUESTION, *messages], tools)
+        except Refused:
+            return ""
+
+    def prompt(self, earlier: list[Message], tools: Any) -> str:
+        """What a reply to these messages follows."""
+        return self.render(earlier, tools, prompt=True) if self._prompts else self.heading(earlier, tools)
+
+    def heading(self, earlier: list[Message], tools: Any) -> str:
+        """All that is written before the text of a reply to these messages."""
+        return self.render([*earlier, ANSWER], tools).partition(STAND_IN)[0]
+
+    @cached_property
+    def lead(self) -> str:
+        """What a last reply has between its prompt and its text, such as an empty thought."""
+        prompt, heading = self.prompt([QUESTION], None), self.heading([QUESTION], None)
+        return heading[len(prompt) :] if heading.startswith(prompt) else ""
+
+    @cached_property
+    def _prompts(self) -> bool:
+        """False where the template ignores `add_generation_prompt` though replies have a heading."""
+        prompt = self.render([QUESTION], prompt=True)
+        return prompt != self.render([QUESTION]) or not self.heading([QUESTION], None)[len(prompt) :].strip()
 
     @cached_property
     def ending(self) -> tuple[str, str]:
         """What follows a last reply: its end marker, and then text that the model need not write."""
         try:
-            text = self.render(
-                [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _STAND_IN}]
-            )
+            text = self.render([QUESTION, ANSWER])
         except BadRow as fault:
             raise UserError(f"Even for a plain question and answer, {fault}.") from None
-        if _STAND_IN not in text:
+        if STAND_IN not in text:
             raise UserError("The chat template leaves out the assistant's reply; set `data.template`.")
-        after = text.rpartition(_STAND_IN)[2]
-        tokens = [(after.find(token), -len(token)) for token in self.added_tokens if token in after]
-        length = min(tokens)[0] - min(tokens)[1] if tokens else len(after.rstrip() or after)
+        after = text.rpartition(STAND_IN)[2]
+        # A token that also ends a thought would stop generation before the answer.
+        thinking = self.probe(ANSWER | {"reasoning_content": THOUGHT}).partition(THOUGHT)[2]
+        within = thinking.partition(STAND_IN)[0]
+        tokens = [(t in within, after.find(t), -len(t)) for t in self.added_tokens if t in after]
+        length = min(tokens)[1] - min(tokens)[2] if tokens else len(after.rstrip() or after)
         return after[:length], after[length:]
 
-    def with_targets(self, messages: list[Message], tools: Any, train_on: str) -> tuple[str, list[Span]]:
-        """The text that `apply_chat_template` gives, and the spans of it to train on."""
-        messages, text = self._render_calls(messages, tools)
-        if train_on == "all":
-            return text, [(0, len(text))]
-        replies = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
-        replies = replies[-1:] if train_on == "last_turn" else replies
-        return text, [self._span(text, messages, tools, i) for i in replies if messages[i].get("weight", 1)]
+    @cached_property
+    def stops(self) -> list[str]:
+        """The tokens that end a reply and a tool call in training. Generation must stop at each."""
+        return list(dict.fromkeys(filter(None, map(self._last_token, self._ends))))
 
-    def _render_calls(self, messages: list[Message], tools: Any) -> tuple[list[Message], str]:
-        functions = list(_functions(messages))
-        written = [f["arguments"] for f in functions if isinstance(f.get("arguments"), str)]
-        try:
-            text = self.render(messages, tools)
-            encoded_twice = any('"' in a and json.dumps(a, ensure_ascii=False) in text for a in written)
-        except BadRow:
-            if not written:
-                raise
-            encoded_twice = True
-        if encoded_twice:
-            # OpenAI's files hold arguments as JSON text, and this template expects them as objects.
-            messages = json.loads(json.dumps(messages))
-            for function in _functions(messages):
-                if isinstance(function.get("arguments"), str):
-                    try:
-                        function["arguments"] = json.loads(function["arguments"] or "{}")
-                    except ValueError:
-                        raise BadRow(
-                            f"the arguments of `{function['name']}` are not JSON; mend them"
-                        ) from None
-            text = self.render(messages, tools)
-        if functions:
-            without = [{key: value for key, value in m.items() if key != "tool_calls"} for m in messages]
-            if self.render(without, tools) == text:
-                raise BadRow(
-                    "the chat template leaves out its tool calls; "
-                    "set `data.template` to `chatml` or `default`"
-                )
-        return messages, text
-
-    def _span(self, text: str, messages: list[Message], tools: Any, index: int) -> Span:
-        marker, trailer = self.ending
-        prompt = self.render(messages[:index], tools, prompt=True) if index else None
-        if prompt is not None and not (text.startswith(prompt) and self._prompts):
-            prompt = None
-        if prompt is not None:
-            whole = text if index == len(messages) - 1 else self.render(messages[: index + 1], tools)
-            whole = whole.removesuffix(trailer)
-            if text.startswith(whole) and len(whole) > len(prompt):
-                return len(prompt), len(whole)
-
-        # The template rewrites earlier turns, so find this one by what changes when it is replaced.
-        replaced = [*messages[:index], {"role": "assistant", "content": _STAND_IN}, *messages[index + 1 :]]
-        before, found, after = self.render(replaced, tools).partition(_STAND_IN)
-        start, after = before if prompt is None else prompt, after.removeprefix(marker)
-        if not (found and text.startswith(start) and text.endswith(after)):
-            raise BadRow(
-                f"the reply in message {index + 1} cannot be found in what the chat template makes of it; "
-                "set `data.train_on: last_turn`, or another `data.template`"
-            )
-        return len(start), len(text) - len(after)
+    def finished(self, reply: str, calls: bool) -> str:
+        """A last reply as the model is to write it, up to and with the token that stops it."""
+        reply = reply.removesuffix(self.ending[1])
+        if (stripped := reply.rstrip()).endswith(self._stops):
+            return stripped
+        return reply + self._ends[calls]
 
     @cached_property
-    def _prompts(self) -> bool:
-        """False where the template ignores `add_generation_prompt` though replies have a heading."""
-        question = [{"role": "user", "content": "Hi"}]
-        prompt = self.render(question, prompt=True)
-        reply = self.render([*question, {"role": "assistant", "content": _STAND_IN}]).partition(_STAND_IN)[0]
-        return prompt != self.render(question) or not reply.removeprefix(prompt).strip()
+    def _stops(self) -> tuple[str, ...]:
+        return (*self.stops, self.variables["eos_token"])
 
+    @cached_property
+    def _ends(self) -> tuple[str, str]:
+        """Of a reply and of a call. Where the template writes none, what opens the next turn, or EOS."""
+        marker, trailer = self.ending
+        own = self._last_token(marker)
+        reply = own or self._next_token(ANSWER, QUESTION) or self.variables["eos_token"]
+        for arguments in ({"key": "value"}, '{"key": "value"}'):
+            calls = [probe_call(FUNCTION, arguments, number) for number in range(2)]
+            calling = {"role": "assistant", "content": "", "tool_calls": calls[:1]}
+            if FUNCTION not in (text := self.probe(calling)):
+                continue
+            if not own:
+                result = {"role": "tool", "content": RESULT, "tool_call_id": calls[0]["id"]}
+                return reply, self._next_token(calling, result) or reply
+            call = self._last_token(text.removesuffix(trailer).rstrip())
+            # A token that ends each of several calls does not end the turn.
+            both = self.probe(calling | {"tool_calls": calls}).partition(FUNCTION)[2]
+            return reply, call if call and both.count(call) < 2 else reply
+        return reply, reply
 
-def _functions(messages: list[Message]) -> Iterator[dict[str, Any]]:
-    return (call["function"] for message in messages for call in message.get("tool_calls", ()))
+    def _next_token(self, reply: Message, following: Message) -> str:
+        """The token that comes straight after a reply once another turn follows, with any space before it."""
+        last = self.probe(reply).removesuffix(self.ending[1])[-len(STAND_IN) - len(self.ending[0]) :]
+        after = self.probe(reply, following).partition(STAND_IN if reply is ANSWER else FUNCTION)
+        rest = (after[1] + after[2]).partition(last)[2]
+        token = max(filter(rest.lstrip().startswith, self.added_tokens), key=len, default="")
+        return token and rest[: rest.index(token)] + token
+
+    def _last_token(self, text: str) -> str:
+        return max(filter(text.endswith, self.added_tokens), key=len, default="")

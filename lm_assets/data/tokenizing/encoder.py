@@ -2,6 +2,7 @@
 
 import json
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any
 
 import fastokens
@@ -16,6 +17,21 @@ Ids = NDArray[np.uint32]
 _AWKWARD = "It's  3.14159,\tnaïve e\u0301 \u00a0 世界 🙂\r\n\n\n   x  \n'S I'LL 1234567 ＡＢ ﬁ "  # noqa: RUF001
 _SAMPLE_EVERY = 400
 _SAMPLE_CHARACTERS = 2_000
+
+
+def span_mask(starts: NDArray, ends: NDArray, spans: list[Span]) -> NDArray[np.bool_]:
+    """A token that reaches into a span is a target, even if it starts before."""
+    mask = np.zeros(len(starts), bool)
+    for start, end in spans:
+        mask[ends.searchsorted(start, "right") : starts.searchsorted(end)] = True
+    return mask
+
+
+def _in_bytes(text: str, spans: list[Span]) -> list[Span]:
+    """They are in order, and apart."""
+    cuts = [0, *(cut for span in spans for cut in span)]
+    offsets = list(accumulate(len(text[start:end].encode()) for start, end in pairwise(cuts)))
+    return list(zip(offsets[::2], offsets[1::2], strict=True))
 
 
 class Encoder:
@@ -40,7 +56,7 @@ class Encoder:
         return [next(rest) if ids is None else ids for ids in fast], sum(ids is not None for ids in fast)
 
     def masked(self, texts: list[str], spans: list[list[Span]]) -> tuple[list[tuple[Ids, NDArray]], int]:
-        """Ids with a loss mask. A token that reaches into a span is a target, even if it starts before."""
+        """Ids with a loss mask, and how many texts the fast backend took."""
         widths = self._byte_widths
         fast = [None] * len(texts) if widths is None else self._fast_ids(texts)
         results, fast_count = [], 0
@@ -49,15 +65,12 @@ class Encoder:
                 ends = np.cumsum(widths[ids])
                 starts, fast_count = ends - widths[ids], fast_count + 1
                 if not text.isascii():
-                    targets = [(len(text[:a].encode()), len(text[:b].encode())) for a, b in targets]
+                    targets = _in_bytes(text, targets)
             else:
                 encoding = self.reference.encode(text, add_special_tokens=False)
                 ids = np.array(encoding.ids, np.uint32)
                 starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
-            mask = np.zeros(len(ids), bool)
-            for start, end in targets:
-                mask[ends.searchsorted(start, "right") : starts.searchsorted(end)] = True
-            results.append((ids, mask))
+            results.append((ids, span_mask(starts, ends, targets)))
         return results, fast_count
 
     @cached_property

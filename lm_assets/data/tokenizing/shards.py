@@ -19,8 +19,12 @@ SCHEMA = pa.schema(
         ("token_hash", pa.uint64()),
         ("input_ids", pa.large_list(pa.uint32())),
         ("loss_mask", pa.large_list(pa.bool_())),
+        ("breaks", pa.list_(pa.int32())),  # Where a conversation's sequences start, after the first.
+        ("longest", pa.int32()),
+        ("prompt_hash", pa.uint64()),
+        ("content_hash", pa.uint64()),
     ],
-    metadata={"format_version": "2"},  # Version 1 has no `token_hash`.
+    metadata={"format_version": "3"},  # Version 1 has no `token_hash`, and 2 ends with `loss_mask`.
 )
 
 
@@ -30,18 +34,38 @@ class ShardMetrics(TypedDict):
     tokens: int
     trained_tokens: int
     rows_rejected: int
+    rows_spelling_special_tokens: int
+    rows_dropping: dict[str, int]
+    """By the kind of content that `data.allow_dropping` let go."""
     trained_share: NotRequired[float]
     sample: NotRequired[list[tuple[str, bool]]]
 
 
 def shard_batch(
-    rows: list[int], hashes: list[int], chats: list[bool], lengths: NDArray, ids: NDArray, mask: NDArray
+    rows: list[int],
+    hashes: list[int],
+    chats: list[bool],
+    lengths: NDArray,
+    ids: NDArray,
+    mask: NDArray,
+    breaks: dict[int, list[int]] | None = None,
+    identities: list[tuple[int, int]] | None = None,
 ) -> pa.RecordBatch:
+    """`breaks` is by a document's place, and `identities` has each one's prompt hash and content hash."""
+    from xxhash import xxh3_64_intdigest
+
     offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
     targets = np.diff(np.concatenate([[0], np.cumsum(mask, dtype=np.int32)])[offsets]).astype(np.int32)
     lists = [pa.LargeListArray.from_arrays(offsets, values) for values in (ids, mask)]
-    columns = [rows, hashes, chats, lengths, targets, _token_hashes(offsets, ids, mask), *lists]
-    return pa.record_batch(columns, schema=SCHEMA)
+    token_hashes, longest, breaks = _token_hashes(offsets, ids, mask), lengths.copy(), breaks or {}
+    for at, own in breaks.items():
+        token_hashes[at] = xxh3_64_intdigest(np.array(own, "<u4").data, seed=int(token_hashes[at]))
+        longest[at] = np.diff([0, *own, lengths[at]]).max()
+    prompts, contents = zip(*identities, strict=True) if identities else (hashes, hashes)
+    added = [[breaks.get(at, ()) for at in range(len(rows))], longest, prompts, contents]
+    return pa.record_batch(
+        [rows, hashes, chats, lengths, targets, token_hashes, *lists, *added], schema=SCHEMA
+    )
 
 
 def _token_hashes(offsets: NDArray, ids: NDArray, mask: NDArray) -> NDArray[np.uint64]:
@@ -66,6 +90,7 @@ class Shard:
         self.path = folder / TOKENS
         with pa.memory_map(str(self.path)) as mapped:
             self.table = pa.ipc.open_file(mapped).read_all()
+        self._has_breaks = "breaks" in self.table.schema.names
 
     def column(self, name: str) -> NDArray:
         return self.table[name].to_numpy()
@@ -74,6 +99,14 @@ class Shard:
         """The ids and loss mask of part of a document."""
         ids, mask = (self.table[name][index].values[start:end] for name in ("input_ids", "loss_mask"))
         return ids.to_numpy().astype(np.int64), mask.to_numpy(zero_copy_only=False)
+
+    def sequences(self, index: int, start: int = 0, end: int | None = None) -> list[tuple[NDArray, NDArray]]:
+        """That part of each of its sequences. One of several is left out if it then has no target."""
+        breaks = self.table["breaks"][index].as_py() if self._has_breaks else None
+        if not breaks:
+            return [self.document(index, start, end)]
+        whole = zip(*(np.split(array, breaks) for array in self.document(index)), strict=True)
+        return [(ids[start:end], mask[start:end]) for ids, mask in whole if mask[start:end][1:].any()]
 
 
 def read_columns(folder: Path, names: list[str]) -> list[NDArray]:

@@ -1,25 +1,43 @@
 """Loads the tokenizer as a recipe sets it up. Tokenizing and training share this, so they cannot differ."""
 
-from dataclasses import dataclass
+import os
+import re
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from lm_assets.data.tokenizing.template_defaults import with_defaults
 from lm_assets.errors import UserError, first_line
 from lm_assets.recipe.spelling import nearest
 
 TEMPLATES = Path(__file__).parent / "templates"
 TEMPLATE_NAMES = ("default", "plain", "chatml", "alpaca", "metamath")
+_FILE_ENDINGS = (".jinja", ".jinja2", ".j2", ".txt", ".json", ".tmpl")
 
 
 @dataclass(frozen=True)
 class TokenizerSetup:
     add_tokens: list[str]
-    template: str | None
+    template: str | dict[str, str] | None
     """Jinja source, or None for the tokenizer's own."""
     built_in: str | None
     """The template's name, if it is one of ours."""
     bos: str
     trust_remote_code: bool = False
+    variables: dict[str, Any] = field(default_factory=dict)
+    system: str | None = None
+    date: str | None = None
+    markers: list[str] = field(default_factory=list)
+    """The tokens that a template from another model writes."""
+
+
+def names_a_model(project: Path, name: str) -> bool:
+    """Whether `data.template` is a model's folder or Hub id, and not a file that may be missing."""
+    path = project / os.path.expanduser(name)
+    if name.lower() in TEMPLATE_NAMES or path.is_file():
+        return False
+    hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not path.parent.is_dir()
+    return path.is_dir() or bool(hub_id and path.suffix.lower() not in _FILE_ENDINGS)
 
 
 def template_source(project: Path, name: str) -> str:
@@ -30,8 +48,8 @@ def template_source(project: Path, name: str) -> str:
         return path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError):
         raise UserError(
-            f"data.template: `{name}` is neither a UTF-8 file nor one of {', '.join(TEMPLATE_NAMES)}; "
-            f"did you mean `{nearest(name, TEMPLATE_NAMES)}`?"
+            f"data.template: `{name}` is neither a UTF-8 file nor one of {', '.join(TEMPLATE_NAMES)}, "
+            f"nor a model; did you mean `{nearest(name, TEMPLATE_NAMES)}`?"
         ) from None
 
 
@@ -50,10 +68,14 @@ def load_tokenizer(folder: Path, setup: TokenizerSetup) -> Any:
             "name another in `model.tokenizer`."
         )
     tokenizer.add_tokens(setup.add_tokens, special_tokens=True)
+    if missing := [token for token in setup.markers if token not in tokenizer.get_added_vocab()]:
+        raise UserError(
+            f"data.template: writes tokens that the model lacks; add {missing} to `model.add_tokens`."
+        )
     if setup.template is not None and not setup.built_in:
         tokenizer.chat_template = setup.template
     elif setup.template or not tokenizer.chat_template:
-        template = setup.template or template_source(TEMPLATES, "default")
+        template = str(setup.template or template_source(TEMPLATES, "default"))
         if "<|im_end|>" in template and "<|im_end|>" not in tokenizer.get_vocab():
             raise UserError(
                 "data.template: `chatml` needs tokens that the model lacks; "
@@ -62,6 +84,9 @@ def load_tokenizer(folder: Path, setup: TokenizerSetup) -> Any:
         tokenizer.chat_template = (
             "{{- bos_token }}" if starts_with_bos(tokenizer, setup.bos) else ""
         ) + template
+    tokenizer.chat_template = with_defaults(
+        tokenizer.chat_template, setup.variables, setup.system, setup.date
+    )
     return tokenizer
 
 

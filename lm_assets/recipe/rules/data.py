@@ -1,19 +1,24 @@
 """Rules for `data`."""
 
+import json
 from collections.abc import Iterator
+from datetime import date
 
 from lm_assets.recipe.rules import source as source_rules
 from lm_assets.recipe.rules.faults import Fault, Need
-from lm_assets.recipe.schema import Recipe
+from lm_assets.recipe.schema import Data, Recipe
+
+_GIVEN = ("messages", "tools", "documents", "add_generation_prompt", "bos_token", "eos_token")
 
 
 def impossible(recipe: Recipe) -> Iterator[Fault]:
     data = recipe.data
     held_out = data.validation if isinstance(data.validation, tuple) else ()
-    if not isinstance(data.validation, tuple) and (
+    if isinstance(data.validation, int | float) and (
         data.validation < 0 or (isinstance(data.validation, float) and data.validation >= 1)
     ):
         yield "data.validation", "must be a share below 1, a whole number of rows, or a list of sources"
+    yield from _template_faults(data)
     if data.min_tokens and data.max_tokens and data.min_tokens > data.max_tokens:
         yield "data.min_tokens", "is above `data.max_tokens`; lower it"
     for key, sources in (("sources", data.sources), ("validation", held_out), ("exclude", data.exclude)):
@@ -22,7 +27,28 @@ def impossible(recipe: Recipe) -> Iterator[Fault]:
                 yield f"data.{key}.{index}.{name}", problem
 
 
+def _template_faults(data: Data) -> Iterator[Fault]:
+    for name, value in (data.template_variables or {}).items():
+        key = f"data.template_variables.{name}"
+        if not (name.isascii() and name.isidentifier()):
+            yield key, "is no name for a variable; use letters, digits and _"
+        elif name in _GIVEN:
+            yield key, "is given to the template by the rows or the tokenizer; remove it"
+        try:
+            json.dumps(value, allow_nan=False)
+        except (TypeError, ValueError):
+            yield key, "is not text, a number or a list of such; put it in quotes"
+    try:
+        date.fromisoformat(data.template_date or "2000-01-01")
+    except ValueError:
+        yield "data.template_date", "must be a day, written as '2025-01-31'"
+    if data.system is not None and not data.system.strip():
+        yield "data.system", "is empty; write a message, or remove the key"
+
+
 def needs(recipe: Recipe) -> Iterator[Need]:
     data = recipe.data
+    drawn = bool(data.validation) and not isinstance(data.validation, tuple)
+    yield "data.split_by", drawn, "a share or a row count in `data.validation`"
     yield "data.min_window", data.packing == "windows", "`data.packing: windows`"
     yield "data.attention", data.packing == "blocks", "`data.packing: blocks`"

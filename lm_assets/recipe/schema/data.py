@@ -1,7 +1,7 @@
 """What to train on."""
 
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from lm_assets.recipe.schema.section import Section, limits
 from lm_assets.recipe.schema.source import Source
@@ -11,12 +11,14 @@ from lm_assets.recipe.schema.source import Source
 class Data(Section):
     """What to train on."""
 
-    VERSION_2: ClassVar = {"order": "tokens"}
+    VERSION_2: ClassVar = {"order": "tokens", "split_by": "prompt", "validation": "auto"}
 
     sources: tuple[Source, ...] = field(metadata={"min_length": 1})
     """The training data."""
-    validation: int | float | tuple[Source, ...] = 0.05
-    """A share, a row count or a list of sources; 0 for none."""
+    validation: int | float | Literal["auto"] | tuple[Source, ...] = 0.05
+    """A share, a row count or a list of sources; 0 for none. `auto` is 5%, but at most 200 rows."""
+    split_by: Literal["row", "prompt"] = "row"
+    """What draws the validation split. With `prompt`, rows that share one stay together."""
     limit: int | None = limits(None, ge=1)
     """Reads only this many rows of each training file, for a quick try."""
     max_length: int | None = limits(None, ge=2)
@@ -24,7 +26,19 @@ class Data(Section):
     format: str | None = None
     """The record format of sources that name none."""
     template: str | None = None
-    """A built-in chat template or a Jinja file. Defaults to the tokenizer's own, else `default`."""
+    """A built-in chat template, a Jinja file or a model. Defaults to the tokenizer's own, else `default`."""
+    template_variables: dict[str, Any] | None = None
+    """Values for the chat template, such as `enable_thinking: false`. They are saved as its defaults."""
+    template_date: str | None = None
+    """The day that a chat template takes for today, in training and as saved. Defaults to 2025-01-01."""
+    system: str | None = None
+    """The system message of conversations that have none. It is saved as the chat template's default."""
+    allow_dropping: tuple[
+        Literal["reasoning", "system", "tools", "call_text", "tool_calls", "tool_results"], ...
+    ] = ()
+    """What a row may lose where the chat template has no place for it. Any other loss rejects the row."""
+    special_tokens: Literal["tokens", "text"] = "tokens"
+    """What a record's text becomes where it spells a special token."""
     train_on: Literal["assistant", "last_turn", "all"] = "assistant"
     """Which tokens of a conversation are targets."""
     overlong: Literal["truncate", "drop", "error"] = "truncate"

@@ -1,0 +1,34 @@
+"""Reads another model's chat template from its files. None of that model's code runs."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from lm_assets.errors import UserError
+
+
+def borrowed_template(folder: Path, name: str) -> tuple[str | dict[str, str], list[str]]:
+    """The template, and the tokens of that model that it writes."""
+    try:
+        config = _json(folder / "tokenizer_config.json")
+        files = {"default": folder / "chat_template.jinja"}
+        files |= {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
+        found = {key: path.read_text(encoding="utf-8") for key, path in files.items() if path.is_file()}
+        if not found:
+            own = config.get("chat_template") or _json(folder / "chat_template.json").get("chat_template")
+            found = {t["name"]: t["template"] for t in own} if isinstance(own, list) else own or {}
+            found = found if isinstance(found, dict) else {"default": found}
+        added = _json(folder / "tokenizer.json").get("added_tokens") or [
+            *config.get("added_tokens_decoder", {}).values()
+        ]
+        tokens = [token["content"] for token in added if token["content"].strip()]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"data.template: the tokenizer files of {name} cannot be read ({error!r}).") from None
+    if "default" not in found:
+        raise UserError(f"data.template: {name} has no chat template; name a model that is tuned for chat.")
+    written = [token for token in tokens if any(token in source for source in found.values())]
+    return found if len(found) > 1 else found["default"], written
+
+
+def _json(path: Path) -> dict[str, Any]:
+    return json.loads(path.read_bytes()) if path.is_file() else {}

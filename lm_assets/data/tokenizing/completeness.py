@@ -1,0 +1,147 @@
+"""Finds what a chat template leaves out of a row, and takes out what the recipe allows it to lose."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from lm_assets.data.limits import BadRow
+from lm_assets.data.records.record import Message
+from lm_assets.data.tokenizing.calls import Numbered
+from lm_assets.data.tokenizing.chat_template import probe_call, probe_tool
+from lm_assets.data.tokenizing.thoughts import CLOSE, OPEN, inline, thought_and_answer, without_thought
+
+KINDS = {
+    "reasoning": "reasoning",
+    "system": "system message",
+    "tools": "tool definitions",
+    "call_text": "text beside a tool call",
+    "tool_results": "tool results",
+    "tool_calls": "tool calls",
+}
+"""The values of `data.allow_dropping`, each with what it names."""
+
+Shape = tuple[tuple[str, bool, int, int], ...]
+"""Each message's role, whether it has text, its thought (1: in a field, 2: in tags), and its calls."""
+
+_WORD = re.compile(r"[^\W_]+")
+
+
+class Lost(BadRow):
+    def __init__(self, kind: str, why: str = "") -> None:
+        """`kind` is one of KINDS, or else says what is lost."""
+        self.kind = kind
+        allowing = f"`data.allow_dropping: [{kind}]`, or " if kind in KINDS else ""
+        super().__init__(
+            f"the chat template leaves out its {KINDS.get(kind, kind)}{why and f' ({why})'}; "
+            f"set {allowing}`data.template` to one that has a place for that, such as `default`"
+        )
+
+
+def holds(text: str, piece: str) -> bool:
+    """Whether the piece is in the text, however the template trims, quotes or indents it."""
+    piece = piece.strip()
+    if text.rfind(piece) >= 0 or json.dumps(piece)[1:-1] in text:
+        return True
+    words, at, text = _WORD.findall(piece.casefold()), 0, text.casefold()
+    for word in words:
+        if (at := text.find(word, at)) < 0:
+            return False
+        at += len(word)
+    return bool(words) or json.dumps(piece, ensure_ascii=False)[1:-1] in text or repr(piece)[1:-1] in text
+
+
+def check_message(text: str, message: Message) -> None:
+    """Its reasoning is not looked for: only a trained reply must show that."""
+    role, calls = message["role"], message.get("tool_calls") or ()
+    for call in calls:
+        function = call["function"]
+        if not (holds(text, str(function["name"])) and _holds_arguments(text, function["arguments"])):
+            raise Lost("tool_calls")
+    if not holds(text, thought_and_answer(message)[1]):
+        named = {"system": "system", "tool": "tool_results"}
+        raise Lost("call_text" if calls else named.get(role, f"{role}'s text, or a part of it"))
+
+
+def check_tools(text: str, tools: list[Any]) -> None:
+    for function in (tool.get("function", tool) for tool in tools):
+        parameters = function.get("parameters")
+        properties = parameters.get("properties") if isinstance(parameters, dict) else None
+        names = list(properties) if isinstance(properties, dict) else []
+        pieces = [function.get("name"), function.get("description"), *names]
+        if not all(holds(text, piece) for piece in pieces if isinstance(piece, str)):
+            raise Lost("tools")
+
+
+def _holds_arguments(text: str, arguments: Any) -> bool:
+    if isinstance(arguments, str):
+        if arguments.strip() in text:
+            return True
+        with suppress(ValueError, RecursionError):
+            arguments = json.loads(arguments, strict=False)
+    return all(holds(text, piece) for piece in leaves(arguments))
+
+
+def leaves(value: Any) -> Iterator[str]:
+    """Its keys, texts and numbers. Templates spell true, false and null as they like."""
+    if isinstance(value, dict):
+        yield from leaves([*value, *value.values()])
+    elif isinstance(value, list):
+        for item in value:
+            yield from leaves(item)
+    elif value is not None and not isinstance(value, bool):
+        yield str(value)
+
+
+def shape_of(messages: list[Message]) -> Shape:
+    return tuple(
+        (
+            m["role"],
+            bool(thought_and_answer(m)[1].strip()),
+            2 if inline(m) else int(bool(m.get("reasoning_content"))),
+            len(m.get("tool_calls") or ()),
+        )
+        for m in messages
+    )
+
+
+def twin(shape: Shape, tools: int) -> tuple[list[Message], list[Any] | None]:
+    """A row of this shape in which no text can be taken for another, as "7" can in a real one."""
+    messages: list[Message] = []
+    waiting: list[dict[str, Any]] = []
+    for at, (role, text, thought, calls) in enumerate(shape):
+        message: Message = {"role": role, "content": f"Zq7text{at}Z" if text else ""}
+        if thought == 1:
+            message["reasoning_content"] = f"Zq7thought{at}Z"
+        elif thought:
+            message["content"] = f"{OPEN}\nZq7thought{at}Z\n{CLOSE}\n\n{message['content']}"
+        if calls:
+            names = [f"Zq7call{at}n{n}Z" for n in range(calls)]
+            waiting = [
+                probe_call(name, {"key": f"Zq7{name[4:]}"}, at * 16 + n) for n, name in enumerate(names)
+            ]
+            message["tool_calls"] = waiting[:]
+        elif role == "tool" and waiting:
+            call = waiting.pop(0)
+            message |= {"tool_call_id": call["id"]}
+        messages.append(message)
+    return messages, [probe_tool(f"Zq7tool{n}Z") for n in range(tools)] or None
+
+
+def without(kinds: frozenset[str], messages: Numbered, tools: Any) -> tuple[Numbered, Any]:
+    roles = {"system": "system" in kinds, "tool": "tool_results" in kinds}
+    kept = []
+    for number, message in messages:
+        if "reasoning" in kinds:
+            message = without_thought(message)
+        if message.get("tool_calls") and "tool_calls" in kinds:
+            message = {key: value for key, value in message.items() if key != "tool_calls"}
+            if not thought_and_answer(message)[1].strip():
+                continue
+        elif message.get("tool_calls") and "call_text" in kinds:
+            parts = inline(message)
+            message = message | {"content": message["content"][: parts[1].start] if parts else ""}
+        if not roles.get(message["role"]):
+            kept.append((number, message))
+    return kept, None if "tools" in kinds else tools

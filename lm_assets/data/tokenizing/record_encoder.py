@@ -1,0 +1,151 @@
+"""Turns records into tokens as a recipe asks. Shards and an evaluation's prompts share this."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lm_assets.data.limits import BadRow
+from lm_assets.data.records.record import Message, Record
+from lm_assets.data.tokenizing.chat_template import ChatTemplate
+from lm_assets.data.tokenizing.conversations import Conversations, Target
+from lm_assets.data.tokenizing.encoder import Encoder, Ids, span_mask
+from lm_assets.data.tokenizing.special_tokens import SpecialTokens, undoubled
+from lm_assets.data.tokenizing.tokenizer import TokenizerSetup, starts_with_bos
+from lm_assets.errors import UserError
+from lm_assets.recipe.schema import Data
+
+Tokens = tuple[Ids, NDArray[np.bool_] | None]
+"""A sequence's ids, and its loss mask unless it is a document."""
+
+
+class Written(NamedTuple):
+    """A record as text. A document is one sequence, with no spans."""
+
+    sequences: list[Target]
+    chat: bool
+    spells: bool
+    dropped: frozenset[str] = frozenset()
+
+
+@dataclass
+class RecordEncoder:
+    """In a form that another process loads without importing torch."""
+
+    conversations: Conversations
+    special: SpecialTokens
+    as_text: bool
+    opening: dict[str, int]
+    closing: dict[str, int]
+    """The tokens around a document, by their spelling."""
+
+    @classmethod
+    def of(cls, tokenizer: Any, setup: TokenizerSetup, data: Data) -> "RecordEncoder":
+        separator = {"eos": tokenizer.eos_token, "bos": tokenizer.bos_token}.get(
+            data.separator, data.separator
+        )
+        if separator not in (vocabulary := tokenizer.get_vocab()):
+            raise UserError(
+                f"data.separator: the tokenizer has no token `{data.separator}`; "
+                "use `eos`, or list it in `model.add_tokens`."
+            )
+        template = ChatTemplate.of(tokenizer)
+        in_template = f"{template.source}{template.variables}"
+        meant = [token for token in setup.add_tokens if token not in in_template]
+        return cls(
+            Conversations(template, data.train_on, data.allow_dropping, setup.system),
+            SpecialTokens(tokenizer.backend_tokenizer.to_str(), meant),
+            data.special_tokens == "text",
+            {tokenizer.bos_token: tokenizer.bos_token_id} if starts_with_bos(tokenizer, data.bos) else {},
+            {separator: vocabulary[separator]},
+        )
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        return Encoder(self.special.description)
+
+    def written(self, record: Record) -> Written:
+        messages, tools = record.messages, record.tools
+        if not messages:
+            spells = self.special.in_text(text := record.text or "")
+            return Written([(self._document(text, spells), [])], False, spells)
+        if (spells := self.special.in_conversation(messages, tools)) and self.as_text:
+            messages, tools = [*map(self.special.hidden_in_message, messages)], self.special.hidden(tools)
+        sequences, dropped = self.conversations.with_targets(messages, tools)
+        if spells:
+            sequences = (
+                self._unescaped(sequences) if self.as_text else self._single(messages, tools, sequences)
+            )
+        return Written(sequences, True, spells, dropped)
+
+    def encoded(self, records: list[Written]) -> tuple[list[list[Tokens]], int]:
+        """Each record's sequences, and how many of them all the fast backend did not take."""
+        usual = [record for record in records if not (record.spells and self.as_text)]
+        texts = [record.sequences[0][0] for record in usual if not record.chat]
+        chats = [sequence for record in usual if record.chat for sequence in record.sequences]
+        plain, fast = self.encoder.ids(texts)
+        masked, fast_chats = self.encoder.masked(*map(list, zip(*chats, strict=True))) if chats else ([], 0)
+        documents, conversations = iter(plain), iter(masked)
+        found: list[list[Tokens]] = []
+        for record in records:
+            if record.spells and self.as_text:
+                found.append([self._as_text(sequence, record.chat) for sequence in record.sequences])
+            else:
+                found.append(
+                    [
+                        next(conversations) if record.chat else (next(documents), None)
+                        for _ in record.sequences
+                    ]
+                )
+        return found, len(texts) + len(chats) - fast - fast_chats
+
+    def prompt(self, messages: list[Message], tools: Any, cue: str) -> tuple[str, list[int]]:
+        """The generation prompt after these messages and then `cue`, as text and as ids."""
+        if self.as_text and self.special.in_conversation(messages, tools):
+            hidden = [*map(self.special.hidden_in_message, messages)]
+            text = self.conversations.prompt(hidden, self.special.hidden(tools)) + cue
+            return self.special.shown(text), self.special.encode(text)[0].tolist()
+        text = self.conversations.prompt(messages, tools) + cue
+        text = text[self._doubled_bos(text) :]
+        return text, self.encoder.reference.encode(text, add_special_tokens=False).ids
+
+    def _as_text(self, sequence: Target, chat: bool) -> Tokens:
+        ids, offsets = self.special.encode(sequence[0])
+        return ids, span_mask(offsets[:, 0], offsets[:, 1], sequence[1]) if chat else None
+
+    def _document(self, text: str, spells: bool) -> str:
+        """Without the special tokens around it that it gets anyway."""
+        text = self.special.hidden(text) if spells and self.as_text else text
+        for token in self.opening:
+            text = text.removeprefix(token)
+        (separator,) = self.closing
+        return (
+            text.removesuffix(separator) if text.endswith(separator) and self.special.has(separator) else text
+        )
+
+    def _single(self, messages: list[Message], tools: Any, sequences: list[Target]) -> list[Target]:
+        """Where a row spells its own BOS or end of turn, the template's is not added to it."""
+        stops = self.conversations.template.stops
+        twice = re.compile("|".join(rf"{stop}\s*{stop}" for stop in map(re.escape, stops)))
+        if any(twice.search(text) for text, _ in sequences):
+            sequences = self.conversations.with_targets([undoubled(m, stops) for m in messages], tools)[0]
+        cuts = [self._doubled_bos(text) for text, _ in sequences]
+        return [
+            (text[cut:], [(max(start - cut, 0), end - cut) for start, end in spans])
+            for cut, (text, spans) in zip(cuts, sequences, strict=True)
+        ]
+
+    def _doubled_bos(self, text: str) -> int:
+        bos = self.conversations.template.variables.get("bos_token") or ""
+        return len(bos) if text.startswith(bos * 2) else 0
+
+    def _unescaped(self, sequences: list[Target]) -> list[Target]:
+        if any(self.special.escaped_in(text) for text, _ in sequences):
+            raise BadRow(
+                "spells a special token where the chat template escapes text, so it cannot be kept as text; "
+                "remove it, or set `data.special_tokens: tokens`"
+            )
+        return sequences

@@ -1,0 +1,68 @@
+"""Writes a recipe's choices into a chat template, so that serving gives what training saw."""
+
+import json
+import re
+from datetime import date
+from typing import Any
+
+from lm_assets.errors import UserError
+
+DATE = "2025-01-01"
+
+
+def with_defaults(
+    template: str | dict[str, str], variables: dict[str, Any], system: str | None, day: str | None
+) -> str | dict[str, str]:
+    """A template that needs none stays as it is."""
+    every = "\n".join(template.values()) if isinstance(template, dict) else template
+    for name in variables:
+        if not re.search(rf"\b{name}\b", every):
+            raise UserError(f"data.template_variables: the chat template has no `{name}`; mend or remove it.")
+    if day and "strftime_now" not in every:
+        raise UserError("data.template_date: the chat template does not read the date; remove the key.")
+
+    def headed(source: str) -> str:
+        lines = [_default(name, value) for name, value in variables.items()]
+        lines += [_system(system)] if system else []
+        pinned = _CLOCK.search(source)  # It was saved with a model of ours.
+        if "strftime_now" in source and (day or not pinned):
+            source = _CLOCK.sub("", source)
+            lines.append(_clock(source, date.fromisoformat(day or DATE)))
+        # Jinja drops the newline that follows each of these.
+        return "".join(f"{line}\n" for line in lines) + source
+
+    return (
+        {key: headed(own) for key, own in template.items()}
+        if isinstance(template, dict)
+        else headed(template)
+    )
+
+
+def _default(name: str, value: Any) -> str:
+    return f"{{%- if {name} is not defined %}}{{%- set {name} = {_literal(value)} %}}{{%- endif %}}"
+
+
+def _system(text: str) -> str:
+    first = _literal([{"role": "system", "content": text}])
+    absent = "not messages or messages[0]['role'] not in ['system', 'developer']"
+    return f"{{%- if {absent} %}}{{%- set messages = {first} + messages | list %}}{{%- endif %}}"
+
+
+_CLOCK = re.compile(r"\{%- macro strftime_now\(format\) %\}.*\n")
+
+
+def _clock(source: str, day: date) -> str:
+    codes = sorted(set(re.findall(r"%-?[aAbBdeHIjmMpSyYzZFT]", source)))
+    values = {code: day.strftime(code.replace("-", "")) for code in codes}
+    values = {code: (value.lstrip("0 ") or "0") if "-" in code else value for code, value in values.items()}
+    filters = "".join(f" | replace('{code}', '{value}')" for code, value in values.items())
+    return f"{{%- macro strftime_now(format) %}}{{{{- format{filters} }}}}{{%- endmacro %}}"
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, dict):
+        # The spaces keep Jinja from reading two braces as the end of a tag.
+        return "{ " + ", ".join(f"{_literal(key)}: {_literal(item)}" for key, item in value.items()) + " }"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(_literal, value)) + "]"
+    return "none" if value is None else json.dumps(value, ensure_ascii=False)
