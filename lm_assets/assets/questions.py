@@ -47,9 +47,7 @@ def node(graph: Nodes, entry: Evaluation) -> Node:
     resolved, tokenizer = graph.resolved, graph.resolved.tokenizer
     context = context_length(resolved.config) or 1 << 20
     files = files_of(resolved.store.project, entry.source, "evaluation") if entry.source else []
-    if entry.source and not (
-        entry.source.format or entry.source.columns or entry.metric == "multiple_choice"
-    ):
+    if entry.metric != "multiple_choice":
         files = [_with_format(resolved.store.project, file, resolved.recipe.data.format) for file in files]
     settings = settings_of("evaluation", entry, _KEYS) | tokenizer.settings
     settings["length"] = resolved.max_length if entry.metric == "loss" else context
@@ -102,7 +100,7 @@ def node(graph: Nodes, entry: Evaluation) -> Node:
 
 def _with_format(project: Path, file: SourceFile, name: str | None) -> SourceFile:
     """`data.format` applies as it does in training, unless the file lacks the fields that it reads."""
-    if not name:
+    if not name or file.source.format or file.source.columns:
         return file
     code = format_code(project, name)
     try:

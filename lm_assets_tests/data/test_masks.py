@@ -111,12 +111,10 @@ def calling(arguments):
 
 @pytest.mark.parametrize("encode", [dict, json.dumps], ids=["objects", "text"])
 def test_tool_arguments_keep_their_keys_and_types(project, tmp_path, encode):
-    template = CHATML.replace(
-        "m.content", "m.tool_calls[0].function.arguments | tojson if m.tool_calls else m.content"
-    )
+    template = CHATML.replace("m.content", "m.tool_calls[0].function | tojson if m.tool_calls else m.content")
     tokenizer, found = examples(project, tmp_path, [calling(encode(a)) for a in ARGUMENTS], template)
     assert [trained_text(tokenizer, example) for example in found] == [
-        [json.dumps(a) + "<|im_end|>"] for a in ARGUMENTS
+        [json.dumps({"name": "f", "arguments": a}) + "<|im_end|>"] for a in ARGUMENTS
     ]
 
 
