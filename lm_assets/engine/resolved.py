@@ -100,7 +100,7 @@ class ResolvedRecipe:
 
     @property
     def precision(self) -> str:
-        return self.backend.precision(self.recipe.train.precision)
+        return self.backend.precision(self.recipe.train.precision, self.recipe.train.older_gpus)
 
     def run_folder(self, fingerprint: str) -> RunFolder:
         return RunFolder(self.store.run_folder(fingerprint), self.store.run_url(fingerprint))
