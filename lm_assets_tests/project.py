@@ -86,7 +86,10 @@ class Project:
 
     def build(self, name="default", asset=None):
         graph = self.graph(name)
-        node, builder = graph.node(asset or graph.recipe.result_asset), Builder(graph.store, self.log.append)
+        return self.build_node(graph.node(asset or graph.recipe.result_asset))
+
+    def build_node(self, node):
+        builder = Builder(node.store, self.log.append)
         builder.ensure([node])
         self.built = sorted(node.label for node in builder.built)
         return builder.results[node]

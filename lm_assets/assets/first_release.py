@@ -14,7 +14,7 @@ from lm_assets.store.hashing import hash_value
 from lm_assets.store.result import Result
 from lm_assets.store.store import Store
 
-_COLUMNS = ("text", "prompt", "input", "completion", "system", "history", "messages", "tools")
+FIRST_COLUMNS = ("text", "prompt", "input", "completion", "system", "history", "messages", "tools")
 _CORPUS = ("type", "source.columns", "source.records", "source.encoding", "source.sheet", "source.format")
 _SHARD = ("model.add_tokens", "data.bos", "data.train_on", "data.separator")
 _SET = ("overlong", "packing", "min_window", "attention", "deduplicate", "min_tokens", "max_tokens")
@@ -44,7 +44,7 @@ def _member(graph: Nodes, file: SourceFile, with_bad_rows: bool) -> list[Any]:
     corpus, shard = (graph.file_node(asset, file) for asset in ("raw_corpus", "packed_shards"))
     settings = _only(corpus.settings, (*_CORPUS, "data.allow_bad_rows") if with_bad_rows else _CORPUS)
     if "source.columns" in settings:
-        settings["source.columns"] = _only(settings["source.columns"], _COLUMNS)
+        settings["source.columns"] = _only(settings["source.columns"], FIRST_COLUMNS)
     inputs = _only(shard.inputs, ("tokenizer", "template"))
     inputs["raw_corpus"] = hash_value(["raw_corpus", 1, settings, _only(corpus.inputs, ("file", "format"))])
     fingerprint = hash_value(["packed_shards", 1, _only(shard.settings, _SHARD), inputs])

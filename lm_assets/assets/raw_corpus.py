@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+from lm_assets.assets.first_release import FIRST_COLUMNS
 from lm_assets.backends.backend import FileWork
 from lm_assets.data.corpus import CorpusMetrics, write_corpus
 from lm_assets.data.readers.snapshot import Snapshot
@@ -10,16 +11,17 @@ from lm_assets.data.readers.sources import SourceFile, file_kind
 from lm_assets.engine.kind import AssetKind, Nodes
 from lm_assets.engine.node import FileStage, Node
 from lm_assets.recipe.fingerprinting import settings_of
-from lm_assets.recipe.schema import Recipe
+from lm_assets.recipe.schema import Columns, Recipe
 from lm_assets.store.hashing import hash_value
 
 
 class RawCorpus(AssetKind[CorpusMetrics]):
     name = "raw_corpus"
     description = "One source file as clean records, with its rejected rows."
-    named_by = ("data.format",)
+    version = 2
+    named_by = ("data.format", "data.limit")
     partitioned = True
-    counted = ("rows_kept", "rows_rejected")
+    counted = ("rows_kept", "rows_rejected", "rows_left_out")
 
     def inputs(self, lineage: list[Recipe]) -> list[str]:
         return []
@@ -31,16 +33,26 @@ class RawCorpus(AssetKind[CorpusMetrics]):
         source, snapshot = file.source, Snapshot.take(graph.resolved.store, file)
         code, inputs = snapshot.format_code, {"file": snapshot.digest}
         settings: dict[str, Any] = {"type": list(file_kind(file.path))}
-        settings |= settings_of("source", source, ("columns", "records", "encoding", "sheet"))
+        settings |= settings_of("source", source, ("records", "encoding", "sheet"))
+        if source.columns:  # As the first release spelt them, so that a new role changes no key.
+            settings["source.columns"] = dict.fromkeys(FIRST_COLUMNS) | {
+                key.removeprefix("."): value
+                for key, value in settings_of("", source.columns, Columns.keys()).items()
+            }
         if source.format:
             settings["source.format"] = source.format.rpartition(":")[2] if code else source.format.lower()
         if code:
             inputs["format"] = hash_value(code)
-        build = partial(_read, snapshot, graph.resolved.recipe.data.allow_bad_rows)
+        data = graph.resolved.recipe.data
+        limit = data.limit if file.split == "train" and not hidden else None
+        settings |= {"data.limit": limit} if limit else {}
+        build = partial(_read, snapshot, data.allow_bad_rows, limit)
         stage = FileStage(lambda: build, snapshot.stamp[0], portable=bool(file.stored))
         return self.new_node(graph, stage, inputs, settings, partition=file.partition, hidden=hidden)
 
 
-def _read(snapshot: Snapshot, allow_bad_rows: float, work: FileWork) -> CorpusMetrics:
+def _read(snapshot: Snapshot, allow_bad_rows: float, limit: int | None, work: FileWork) -> CorpusMetrics:
     with snapshot.opened(work.folder) as file:
-        return write_corpus(file, snapshot.format_code, allow_bad_rows, work.folder, work.log, work.spread)
+        return write_corpus(
+            file, snapshot.format_code, allow_bad_rows, work.folder, work.log, work.spread, limit
+        )

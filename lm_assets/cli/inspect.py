@@ -68,9 +68,13 @@ def _show_examples(inspection: Inspection, limit: int) -> None:
     for source, tokens in tokens_per_source(inspection.graph, inspection.index).items():
         print(printable(f"{tokens:>13,} tokens from {source}"))
     counts = {"truncated": metrics["rows_truncated"], "rejected": metrics["rows_rejected"]}
+    files = [result.metrics for node, result in inspection.results.items() if node.asset == "raw_corpus"]
+    counts["left out: labelled as not to be learned"] = sum(own["rows_left_out"] for own in files)
     counts |= {
         f"removed: {why}": metrics["rows_removed"][fate.name.lower()] for fate, why in REMOVALS.items()
     }
     for label, count in counts.items():
         if count:
             print(f"{count:>13,} rows {label}")
+    if unused := sorted({name for own in files for name in own["unused_fields"]}):
+        print(printable(f"Fields that were not used: {', '.join(unused)}"))

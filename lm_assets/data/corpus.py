@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -15,9 +17,11 @@ from lm_assets.data.readers.json_rows import JsonLine
 from lm_assets.data.readers.lines import Row
 from lm_assets.data.readers.rows import read_rows
 from lm_assets.data.readers.sources import SourceFile
+from lm_assets.data.records.fields import UnknownShape
+from lm_assets.data.records.flags import LeftOut
 from lm_assets.data.records.formats import apply_format, load_format
 from lm_assets.data.records.record import Record
-from lm_assets.data.records.shapes import to_records
+from lm_assets.data.records.shapes import Seen, to_records
 from lm_assets.data.rejections import Rejections, rejection
 from lm_assets.errors import UserError
 from lm_assets.progress import Log, Progress
@@ -30,6 +34,7 @@ SCHEMA = pa.schema(
 )
 _CHUNK_CHARACTERS = 1_000_000
 _CHUNK_ROWS = 4_000
+_FIELDS_LISTED = 100
 
 Chunk = list[tuple[int, Row]]
 
@@ -38,32 +43,67 @@ class CorpusMetrics(TypedDict):
     rows_kept: int
     rows_rejected: int
     rows_empty: int
+    rows_left_out: int
+    """Those whose own fields say that they are not to be learned."""
+    unused_fields: list[str]
+
+
+@dataclass
+class _Cleaned:
+    batch: pa.RecordBatch
+    rejected: list[dict[str, Any]]
+    left_out: list[dict[str, Any]]
+    empty: int
+    unused: set[str]
+    thumbs: set[str]
+    """The fields that rows were left out for."""
 
 
 def write_corpus(
-    file: SourceFile, format_code: str | None, allow_bad_rows: float, folder: Path, log: Log, spread: bool
+    file: SourceFile,
+    format_code: str | None,
+    allow_bad_rows: float,
+    folder: Path,
+    log: Log,
+    spread: bool,
+    limit: int | None = None,
 ) -> CorpusMetrics:
     if file.source.format:
         load_format(file.source.format, format_code)
     progress = Progress(log, f"Reading {file.name}", file.path.stat().st_size)
     rejections = Rejections(folder, file.name, allow_bad_rows)
-    chunks = _chunks(read_rows(file.path, file.source, progress.update))
-    kept = empty = 0
+    chunks = _chunks(islice(read_rows(file.path, file.source, progress.update), limit))
+    kept = empty = left_out = 0
+    unused: set[str] = set()
+    thumbs: set[str] = set()
     try:
         with pq.ParquetWriter(folder / RECORDS, SCHEMA, use_dictionary=False, write_statistics=False) as out:
-            for batch, rejected, blank in ordered_map(
-                partial(_clean, file.source, format_code), chunks, spread
-            ):
-                rejections.add(rejected)
-                kept, empty = kept + len(batch), empty + blank
-                if len(batch):
-                    out.write_batch(batch)
+            for cleaned in ordered_map(partial(_clean, file.source, format_code), chunks, spread):
+                rejections.add(cleaned.rejected)
+                rejections.keep(cleaned.left_out)
+                kept, empty = kept + len(cleaned.batch), empty + cleaned.empty
+                left_out += len(cleaned.left_out)
+                unused |= cleaned.unused if len(unused) < _FIELDS_LISTED else set()
+                thumbs |= cleaned.thumbs
+                if len(cleaned.batch):
+                    out.write_batch(cleaned.batch)
     except BadFile as fault:
         raise UserError(f"{file.name}: {fault}.") from None
-    rejections.check(kept + rejections.count)
-    if not kept:
+    rejections.check(kept + left_out + rejections.count)
+    for key in sorted(thumbs & unused):
+        raise UserError(
+            f"{file.name}: `{key}` says no in some rows, which would leave them out, and neither yes nor no "
+            f"in others. Mend those, or add `columns: {{ignore: [{key}]}}` to the source to train on all."
+        )
+    if not kept + left_out:
         log(f"{file.name} holds no records, so nothing in it is used.")
-    return {"rows_kept": kept, "rows_rejected": rejections.count, "rows_empty": empty}
+    return {
+        "rows_kept": kept,
+        "rows_rejected": rejections.count,
+        "rows_empty": empty,
+        "rows_left_out": left_out,
+        "unused_fields": sorted(name[:100] for name in unused)[:_FIELDS_LISTED],
+    }
 
 
 def _chunks(rows: Iterator[Row]) -> Iterator[Chunk]:
@@ -80,8 +120,8 @@ def _chunks(rows: Iterator[Row]) -> Iterator[Chunk]:
         yield chunk
 
 
-def _clean(source: Source, code: str | None, chunk: Chunk) -> tuple[pa.RecordBatch, list[Any], int]:
-    kept, rejected, empty = [], [], 0
+def _clean(source: Source, code: str | None, chunk: Chunk) -> _Cleaned:
+    kept, faults, left_out, empty, seen, thumbs = [], [], [], 0, Seen(), set()
     for row, (line, written) in chunk:
         try:
             if isinstance(written, BadRow):
@@ -90,14 +130,25 @@ def _clean(source: Source, code: str | None, chunk: Chunk) -> tuple[pa.RecordBat
             records = (
                 apply_format(source.format, code, value)
                 if source.format
-                else to_records(value, source.columns)
+                else to_records(value, source.columns, seen)
             )
             kept += [{"row": row, **record.stored()} for record in records]
             empty += not records
+        except LeftOut as reason:
+            left_out.append(rejection(row, line, reason, ""))
+            thumbs.add(reason.field)
         except BadRow as fault:
             content = written.text.strip() if isinstance(written, JsonLine) else written
-            rejected.append(rejection(row, line, fault, "" if content is fault else content))
-    return pa.RecordBatch.from_pylist(kept, SCHEMA), rejected, empty
+            faults.append((row, line, fault, "" if content is fault else content))
+    rejected = [rejection(row, line, _reason(fault, seen), content) for row, line, fault, content in faults]
+    return _Cleaned(pa.RecordBatch.from_pylist(kept, SCHEMA), rejected, left_out, empty, seen.unused, thumbs)
+
+
+def _reason(fault: BadRow, seen: Seen) -> object:
+    if isinstance(fault, UnknownShape) and (missing := sorted(seen.required.difference(fault.keys))):
+        names = " or ".join(f"`{name}`" for name in missing)
+        return f"has no {names}, which other rows have; add it or remove the row"
+    return fault
 
 
 def group_count(folder: Path) -> int:

@@ -1,6 +1,7 @@
 """Counts a file's bad rows, keeps them with their reasons, and stops the build if there are too many."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,8 @@ from lm_assets.errors import UserError
 
 REJECTED = "rejected.jsonl"
 _SHOWN = 5
+# After a bad row that is not allowed, this many more chunks are counted, to find a share that would do.
+_CHUNKS_COUNTED = 12
 
 
 def rejection(row: int, line: int, reason: object, content: object) -> dict[str, Any]:
@@ -26,25 +29,39 @@ def _printable(value: object, most: int) -> str:
 class Rejections:
     def __init__(self, folder: Path, name: str, allowed: float) -> None:
         self.path, self.name, self.allowed = folder / REJECTED, name, allowed
-        self.count = 0
+        self.count = self._chunks = 0
         self.first: list[dict[str, Any]] = []
         self.path.touch()
 
     def add(self, rejected: list[dict[str, Any]]) -> None:
-        if not rejected:
-            return
+        """Takes each chunk's bad rows, even if there are none."""
         self.count += len(rejected)
         self.first += rejected[: _SHOWN - len(self.first)]
-        if not self.allowed:
-            self._stop("To leave bad rows out, set a share such as `data.allow_bad_rows: 0.01`.")
-        with self.path.open("a") as file:
-            file.writelines(json.dumps(entry) + "\n" for entry in rejected)
+        self._chunks += bool(self.count and not self.allowed)
+        if self._chunks > _CHUNKS_COUNTED:
+            self._stop(
+                f"The file was not read to its end, and has at least {self.count:,} bad rows. "
+                "`data.allow_bad_rows` sets the share that may be left out."
+            )
+        self.keep(rejected)
+
+    def keep(self, entries: list[dict[str, Any]]) -> None:
+        """Lists rows as left out, without counting them as bad."""
+        if entries:
+            with self.path.open("a") as file:
+                file.writelines(json.dumps(entry) + "\n" for entry in entries)
 
     def check(self, rows: int, earlier: int = 0) -> None:
         """`earlier` counts the file's rows that a stage before this one rejected."""
         bad = self.count + earlier
-        if self.count and (bad > self.allowed * rows + 1e-9 or bad == rows):
-            self._stop(f"{bad:,} of {rows:,} rows are bad; `data.allow_bad_rows` is {self.allowed:g}.")
+        if self.count and bad == rows:
+            self._stop("No row of it can be used.")
+        if self.count and bad > self.allowed * rows + 1e-9:
+            unit = 10 ** math.floor(math.log10(bad / rows))
+            enough = f"{math.ceil(bad / rows / unit - 1e-9) * unit:.10f}".rstrip("0").rstrip(".")
+            self._stop(
+                f"{bad:,} of {rows:,} rows are bad. To leave them out, set `data.allow_bad_rows: {enough}`."
+            )
 
     def _stop(self, advice: str) -> None:
         by_reason: dict[str, list[str]] = {}

@@ -1,9 +1,16 @@
-"""Brings OpenAI's and ShareGPT's messages to the form that chat templates take."""
+"""Brings messages to the one form that is tokenized, whoever's form they came in.
+
+A message has a `role` and a `content`, and may have `reasoning_content` and `tool_calls`. What is not to be
+learned is marked by `weight: 0`, by `untrained` spans of the content, or by `untrained_reasoning`. Any other
+key is passed on to the template.
+"""
 
 from typing import Any
 
 from lm_assets.data import limits
 from lm_assets.data.limits import BadRow
+from lm_assets.data.records import flags, tools
+from lm_assets.data.records.parts import Parts, read_parts
 from lm_assets.data.records.record import Message, Record, as_structure, as_text
 
 _ROLES = {
@@ -11,68 +18,186 @@ _ROLES = {
     for role, aliases in {
         "system": "system developer",
         "user": "user human",
-        "assistant": "assistant gpt chatgpt bot model ai bing bard function_call",
-        "tool": "tool function observation function_response ipython",
+        "assistant": "assistant gpt chatgpt bot model ai bing bard "
+        "function_call tool_call reasoning thinking",
+        "tool": "tool function observation function_response ipython tool_response tool_result",
     }.items()
     for alias in aliases.split()
 }
+_CALLERS, _THINKERS = ("function_call", "tool_call"), ("reasoning", "thinking")
+_ITEMS = {"function_call": "tool_call", "reasoning": "assistant", "function_call_output": "tool"}
+"""The roles of the Responses API's items, which have none."""
+_UNDERSTOOD = flags.ON_A_TURN | {
+    *("role", "content", "tool_calls", "name", "tool_call_id", "instruction", "input", "channel"),
+    *("untrained", "untrained_reasoning"),
+}
 
 
-def conversation(turns: Any, system: str = "", tools: Any = None) -> Record:
+def conversation(turns: Any, system: str, definitions: Any, unused: set[str]) -> Record:
+    """Adds the keys that are left to the template to `unused`."""
     turns = as_structure(turns, "messages")
     if not isinstance(turns, list):
         raise BadRow("its messages are not a list; write them as [{role, content}, ...]")
     if len(turns) > limits.MESSAGES:
         raise BadRow(f"has more than the limit of {limits.MESSAGES:,} messages; split it")
-    messages = [_message(turn, number) for number, turn in enumerate(turns, 1)]
-    if not any(message["role"] == "assistant" for message in messages):
-        raise BadRow("has no assistant turn; add a reply or remove the row")
+    reader = _Reader(unused)
+    for number, turn in enumerate(turns, 1):
+        reader.add(turn, f"message {number}")
+    messages, hashed = reader.finished()
     if system.strip() and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": system})
-    tools = as_structure(tools, "tools") or []
-    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
-        raise BadRow("its tools are not a list of objects; mend or remove them")
-    return Record(messages=messages, tools=[_function(tool) for tool in tools] or None)
+        first = [{"role": "system", "content": system}]
+        messages, hashed = first + messages, first + hashed
+    elif system.strip() not in ("", messages[0]["content"].strip()):
+        raise BadRow(
+            "has a system message, and another in a field of its own; keep one, "
+            "or add `columns: {ignore: [system]}` to the source"
+        )
+    return Record(messages=messages, tools=tools.definitions(definitions), hashed=hashed)
 
 
-def _message(turn: Any, number: int) -> Message:
-    if not isinstance(turn, dict):
-        raise BadRow(f"message {number} is not an object; write it as {{role, content}}")
-    rest = {str(key).strip().lower(): value for key, value in turn.items() if value is not None}
-    speaker = str(rest.pop("role", None) or rest.pop("from", "")).strip().lower()
-    if speaker not in _ROLES:
-        raise BadRow(f"message {number} has the role `{speaker}`; use system, user, assistant or tool")
-    content = next((rest.pop(key) for key in ("content", "value", "text") if key in rest), None)
-    if speaker == "function_call":
-        content, rest["tool_calls"] = "", as_structure(content, "function_call")
-    calls = as_structure(rest.pop("tool_calls", None) or rest.pop("function_call", None), "tool_calls")
-    weight = rest.pop("weight", rest.pop("train", 1))
-    if weight not in (0, 1, "0", "1"):
-        raise BadRow(f"message {number} has the weight {weight!r}; use 1 to train on it, or 0 not to")
+class _Reader:
+    def __init__(self, unused: set[str]) -> None:
+        self.unused = unused
+        self.messages: list[Message] = []
+        self.hashed: list[Message] = []
+        self._thought: Message | None = None
+        """Reasoning that came as a message of its own, and belongs to the next reply."""
 
-    message = {"role": _ROLES[speaker], "content": _content(content, number), **rest}
-    if calls:
-        calls = calls if isinstance(calls, list) else [calls]
-        if not all(isinstance(call, dict) and _function(call)["function"].get("name") for call in calls):
-            raise BadRow(f"message {number} has a tool call with no function name; add it")
-        message["tool_calls"] = [_function(call) for call in calls]
-    if message["role"] == "assistant" and not int(weight):
-        message["weight"] = 0
-    elif message["role"] == "assistant" and not (calls or message["content"].strip()):
-        raise BadRow(f"the reply in message {number} is empty; write one or remove the row")
-    elif content is None and not calls:
-        raise BadRow(f"message {number} has no `content`; add it")
-    return message
+    def add(self, turn: Any, owner: str) -> None:
+        if not isinstance(turn, dict):
+            raise BadRow(f"{owner} is not an object; write it as {{role, content}}")
+        rest = {str(key).strip().lower(): value for key, value in turn.items() if value is not None}
+        if "role" not in rest and str(rest.get("type")) in _ITEMS:
+            rest = {"role": _ITEMS[rest["type"]], "content": [turn]}
+        speaker = str(rest.pop("role", None) or rest.pop("from", "")).strip().lower()
+        if speaker not in _ROLES:
+            raise BadRow(f"{owner} has the role `{speaker}`; use system, user, assistant or tool")
+        content = next((rest.pop(key) for key in ("content", "value", "text", "parts") if key in rest), None)
+        parts = _parts(speaker, content, rest, owner)
+        message, hashed = _message(_ROLES[speaker], parts, rest, owner)
+        if unknown := message.keys() - _UNDERSTOOD:
+            self.unused.update(f"messages[].{key}" for key in unknown)
+        if message["role"] != "assistant" and hashed is not message and "weight" not in message:
+            self.unused.update(f"messages[].{key} of a prompt" for key in flags.TURN_FLAGS if key in turn)
+        for result in parts.results:
+            self._add_result(result | ({"weight": 0} if "weight" in message else {}))
+        said = message["content"].strip() or "tool_calls" in message
+        if message["role"] != "assistant":
+            if content is None and not said:
+                raise BadRow(f"{owner} has no `content`; add it")
+            if said or not parts.results:
+                self._append(message, hashed)
+        elif not said and "reasoning_content" in message and not self._thought:
+            self._thought = message
+        elif not said and "weight" not in message:
+            raise BadRow(f"the reply in {owner} is empty; write one or remove the row")
+        elif speaker == "tool_call" and self._follows_a_reply(message):
+            self.messages[-1]["tool_calls"] = self.messages[-1].get("tool_calls", []) + message["tool_calls"]
+        else:
+            self._append(message, hashed)
+
+    def finished(self) -> tuple[list[Message], list[Message]]:
+        if self._thought:
+            raise BadRow("has reasoning with no reply after it; write one or remove the row")
+        if not any(message["role"] == "assistant" for message in self.messages):
+            raise BadRow("has no assistant turn; add a reply or remove the row")
+        return self.messages, self.hashed
+
+    def _follows_a_reply(self, calling: Message) -> bool:
+        last = self.messages[-1] if self.messages and not self._thought else {}
+        return last.get("role") == "assistant" and last.get("weight") == calling.get("weight")
+
+    def _append(self, message: Message, hashed: Message) -> None:
+        if thought := self._thought:
+            if message["role"] != "assistant" or "reasoning_content" in message:
+                raise BadRow("has reasoning with no reply after it; write one or remove the row")
+            untrained = "weight" in thought or "untrained_reasoning" in thought
+            message["reasoning_content"], self._thought = thought["reasoning_content"], None
+            message |= {"untrained_reasoning": True} if untrained else {}
+        self.messages.append(message)
+        self.hashed.append(hashed)
+
+    def _add_result(self, result: Message) -> None:
+        """Some templates head a result with its tool's name, which only the call may give."""
+        reply = next((m for m in reversed(self.messages) if m["role"] == "assistant"), {})
+        for call in reply.get("tool_calls", ()) if "tool_call_id" in result else ():
+            if call.get("id") == result["tool_call_id"]:
+                result.setdefault("name", call["function"]["name"])
+        self.unused.update(f"messages[].{key}" for key in result.keys() - _UNDERSTOOD)
+        self._append(result, result)
 
 
-def _content(content: Any, number: int) -> str:
-    if not isinstance(content, list):
-        return as_text(content, "content")
-    texts = [part.get("text") if isinstance(part, dict) else part for part in content]
-    if not all(isinstance(text, str) for text in texts):
-        raise BadRow(f"message {number} has a part that is not text, such as an image; remove it")
-    return "".join(texts)  # type: ignore[arg-type]
+def _parts(speaker: str, content: Any, rest: dict[str, Any], owner: str) -> Parts:
+    typed = isinstance(content, list) and (speaker not in _CALLERS or _are_typed(content))
+    if typed and not (_ROLES[speaker] == "tool" and not _are_typed(content)):
+        parts = read_parts(content, owner)
+    elif speaker in _CALLERS:
+        parts = Parts(calls=tools.calls(content, owner))
+    elif _ROLES[speaker] == "tool" and isinstance(content, dict | list):
+        parts = read_parts([{"type": "tool_result", "response": content}], owner)
+        parts = Parts(parts.results[0]["content"])
+    else:
+        parts = Parts(as_text(rest.get("refusal") if content is None else content, "content"))
+    if written := rest.pop("tool_calls", None) or rest.pop("function_call", None):
+        parts.calls += [call for call in tools.calls(written, owner) if call not in parts.calls or not typed]
+    if speaker in _THINKERS or (rest.get("channel") == "analysis" and not parts.calls):
+        parts.text, parts.reasoning = "", parts.reasoning + parts.text
+    return parts
 
 
-def _function(entry: dict[str, Any]) -> dict[str, Any]:
-    return entry if isinstance(entry.get("function"), dict) else {"type": "function", "function": entry}
+def _are_typed(content: list[Any]) -> bool:
+    """A list may also be the calls themselves, or the data that a tool gave."""
+    keys = {"type", "text", "functionResponse", "function_response", "toolResult"}
+    return all(
+        isinstance(part, str)
+        or (isinstance(part, dict) and keys & part.keys() and part.get("type") != "function")
+        for part in content
+    )
+
+
+def _message(role: str, parts: Parts, rest: dict[str, Any], owner: str) -> tuple[Message, Message]:
+    """The message, and the form in which it goes into the record's hash.
+
+    Version 1 splits by that hash, so what the first release read rightly keeps the form that it had there.
+    """
+    message = {"role": role, "content": parts.text, **rest}
+    if parts.calls:
+        message["tool_calls"] = parts.calls
+    if (
+        flags.ON_A_TURN.isdisjoint(rest)
+        and parts.flags.keys() <= {"text"}
+        and not (parts.untrained or parts.reasoning)
+    ):
+        return message, message
+    hashed = {key: value for key, value in message.items() if key not in ("weight", "train")}
+    message = {key: value for key, value in message.items() if key not in flags.ON_A_TURN}
+    if media := next((key for key in flags.MEDIA if rest.get(key)), None):
+        raise BadRow(f"{owner} has `{media}`, and only text is trained on; remove the row")
+    traces = [parts.reasoning, *(as_text(rest[key], key) for key in flags.REASONING if rest.get(key))]
+    if len(traces := list(dict.fromkeys(trace for trace in traces if trace.strip()))) > 1:
+        raise BadRow(f"{owner} has two different reasoning traces; keep one")
+    if traces and role != "assistant":
+        raise BadRow(f"{owner} has reasoning, which only a reply may have; move or remove it")
+    marks: Message = {"reasoning_content": traces[0]} if traces else {}
+    marks |= _untrained(parts, rest, owner)
+    hashed |= {key: value for key, value in marks.items() if key != "reasoning_content" or parts.reasoning}
+    if role != "assistant":
+        hashed.pop("weight", None)
+    return message | marks, hashed
+
+
+def _untrained(parts: Parts, rest: dict[str, Any], owner: str) -> Message:
+    verdicts = set().union(
+        *(own for kind, own in parts.flags.items() if kind in ("text", "reasoning", "call"))
+    )
+    if flags.is_trained(rest, owner) is False or verdicts == {False}:
+        return {"weight": 0}
+    if False in parts.flags.get("call", ()) or len(parts.flags.get("reasoning", ())) > 1:
+        raise BadRow(
+            f"{owner} keeps a call, or a piece of its reasoning, from training; flag the whole message"
+        )
+    spans = parts.untrained
+    if detail := rest.get("train_detail"):
+        spans = flags.untrained_spans(detail, len(parts.text), owner)
+    marks: Message = {"untrained": spans} if spans else {}
+    return marks | ({"untrained_reasoning": True} if False in parts.flags.get("reasoning", ()) else {})

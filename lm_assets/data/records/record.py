@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+import operator
+from dataclasses import dataclass, field
 from typing import Any
 
 from lm_assets.data import limits
@@ -16,6 +17,8 @@ class Record:
     text: str | None = None
     messages: list[Message] | None = None
     tools: list[Any] | None = None
+    hashed: list[Message] | None = field(default=None, compare=False, repr=False)
+    """The messages as they go into the hash."""
 
     def stored(self) -> dict[str, Any]:
         """Messages are kept as JSON text, since Arrow would give every tool call the same arguments."""
@@ -23,9 +26,11 @@ class Record:
             messages, tools = (
                 json.dumps(part, ensure_ascii=False) if part else None for part in (self.messages, self.tools)
             )
+            same = all(map(operator.is_, self.hashed or (), self.messages or ()))
+            hashed = messages if same else json.dumps(self.hashed, ensure_ascii=False)
         except TypeError as error:
             raise BadRow(f"holds a value that is not text or a number ({error}); convert it") from None
-        content = f"t{self.text}" if messages is None else f"m{messages}{tools or ''}"
+        content = f"t{self.text}" if messages is None else f"m{hashed}{tools or ''}"
         if len(content) > limits.RECORD_CHARACTERS + 1:
             raise BadRow(limits.TOO_LONG)
         try:

@@ -1,42 +1,47 @@
-"""Recognises what a record's fields hold, or takes it from the recipe's `columns`."""
+"""Turns a row into its records, obeying or refusing each field that steers training."""
 
-from functools import lru_cache
+from dataclasses import dataclass, field
 from typing import Any
 
 from lm_assets.data.limits import BadRow
+from lm_assets.data.records import flags
 from lm_assets.data.records.conversations import conversation
+from lm_assets.data.records.fields import (
+    ABSENT,
+    REQUIRED,
+    Fields,
+    field_name,
+    field_of,
+    fields_of,
+    known_fields,
+    listed,
+)
+from lm_assets.data.records.parts import plain_text
 from lm_assets.data.records.record import Message, Record, as_structure, as_text
 from lm_assets.recipe.schema import Columns
 
-_MESSAGES = ("messages", "conversations", "conversation")
-_PROMPTS = ("instruction", "prompt", "question", "query", "problem", "input")
-_COMPLETIONS = ("output", "completion", "answer", "response", "solution")
-_INPUTS = ("input", "context")
-_SYSTEMS = ("system", "system_prompt")
-_TEXTS = ("text", "content")
-ABSENT = object()
+__all__ = ["ABSENT", "Seen", "field_name", "field_of", "known_fields", "to_records"]
 
 
-@lru_cache(maxsize=4096)
-def field_name(written: Any) -> str:
-    return "_".join(str(written).strip("\ufeff").lower().replace("-", " ").split())
+@dataclass
+class Seen:
+    """What the rows of a file have shown of its fields."""
+
+    unused: set[str] = field(default_factory=set)
+    required: set[str] = field(default_factory=set)
+    """Those that gave a prompt, an answer, messages or a text."""
 
 
-def known_fields(columns: Columns | None) -> set[str]:
-    if columns:
-        named = [field_name(name) for name in vars(columns).values() if name]
-        return {*named, *(name.partition(".")[0] for name in named)}
-    return {*_MESSAGES, *_PROMPTS, *_COMPLETIONS, *_INPUTS, *_SYSTEMS, *_TEXTS}
-
-
-def to_records(value: Any, columns: Columns | None = None) -> list[Record]:
+def to_records(value: Any, columns: Columns | None = None, seen: Seen | None = None) -> list[Record]:
     """The records in one row: none if it is empty, and several only for Self-Instruct's `instances`."""
+    seen, shaped = seen or Seen(), bool(columns and columns.gives_shape)
     if not columns and isinstance(value, dict) and len(value) == 1 and isinstance(value.get("text"), str):
         value = value["text"]  # The usual row of a large corpus, spared the search for its shape.
-    if isinstance(value, str) and not columns:
+        seen.required.add("text")
+    if isinstance(value, str) and not shaped:
         return [Record(text=value)] if value.strip() else []
     if isinstance(value, list) and value:
-        return [conversation(value)]
+        return [conversation(value, "", None, seen.unused)]
     if value is None or value in ({}, []):
         return []
     if not isinstance(value, dict):
@@ -44,67 +49,135 @@ def to_records(value: Any, columns: Columns | None = None) -> list[Record]:
     if all(item is None or (isinstance(item, str) and not item.strip()) for item in value.values()):
         return []
     instances = value.get("instances")
-    if not columns and "instruction" in value and instances and isinstance(instances, list):
+    if not shaped and "instruction" in value and instances and isinstance(instances, list):
         rest = {key: item for key, item in value.items() if key != "instances"}
-        return [r for item in instances for r in to_records(rest | (item if isinstance(item, dict) else {}))]
+        rows = [rest | (item if isinstance(item, dict) else {}) for item in instances]
+        return [record for row in rows for record in to_records(row, columns, seen)]
+    if (
+        not shaped and isinstance(value.get("input"), dict) and "messages" in value["input"]
+    ):  # OpenAI's pairs.
+        value = value["input"] | {key: item for key, item in value.items() if key != "input"}
 
-    named = vars(columns or _recognise(tuple(value)))
-    fields = {role: field_of(value, name) for role, name in named.items() if name}
-    for role in ("text", "messages", "prompt", "completion"):
-        if fields.get(role) is ABSENT:
-            raise BadRow(f"has no field `{named[role]}`; its fields are {_listed(value)}. Mend `columns`")
-    fields = {role: item for role, item in fields.items() if item is not ABSENT}
-    texts = {role: as_text(fields.get(role), named[role]) for role in ("text", "system", "input")}
-    if "text" in fields:
-        return to_records(texts["text"])
-    if "messages" in fields:
-        return [conversation(fields["messages"], texts["system"], fields.get("tools"))]
-    turns = _history(fields.get("history")) + _exchange(fields, named, texts["input"])
-    return [conversation(turns, texts["system"], fields.get("tools"))]
+    fields = fields_of(tuple(value), columns)
+    named, held = fields.named, {role: field_of(value, name) for role, name in fields.named.items()}
+    for role in (*REQUIRED, "label"):
+        if held.get(role) is ABSENT:
+            raise BadRow(
+                f"has no field `{named[role]}`; its fields are {listed(value)}. Add it, or mend `columns`"
+            )
+    held = {role: item for role, item in held.items() if item is not ABSENT}
+    seen.unused |= fields.unused
+    seen.required.update(named[role] for role in REQUIRED if role in named)
+    _obey_the_row(value, fields, held, seen)
+    if "text" in held:
+        return to_records(as_text(held["text"], named["text"]))
+    turns = _with_reasoning(_turns(held, named, seen), held, named)
+    system = plain_text(held.get("system"), named.get("system", ""))
+    return [conversation(turns, system, held.get("tools"), seen.unused)]
 
 
-@lru_cache(maxsize=256)
-def _recognise(keys: tuple[str, ...]) -> Columns:
-    present = {field_name(key): key for key in keys}
+def _obey_the_row(row: dict[str, Any], fields: Fields, held: dict[str, Any], seen: Seen) -> None:
+    for key in fields.media:
+        if row[key] not in (None, "", "[]", [], {}):
+            raise BadRow(
+                f"has `{key}`, and only text is trained on; remove the row, "
+                f"or add `columns: {{ignore: [{key}]}}` to the source"
+            )
+    label = {fields.named["label"]: held["label"]} if "label" in held else {}
+    for key, value in ({key: row[key] for key in fields.thumbs} | label).items():
+        if (verdict := flags.yes_or_no(value)) is False:
+            raise flags.LeftOut(key, value)
+        if verdict is None and (
+            key in label or (value not in (None, "") and field_name(key) in flags.ROW_WEIGHTS)
+        ):
+            raise BadRow(
+                f"its `{key}` is {str(value)[:40]!r}; use 1 or true to train on it, 0 or false not to"
+            )
+        if verdict is None and value not in (None, ""):
+            seen.unused.add(key)
 
-    def first(*names: str) -> str | None:
-        return next((present[name] for name in names if name in present), None)
 
-    system, tools = first(*_SYSTEMS), first("tools", "functions")
-    if messages := first(*_MESSAGES):
-        return Columns(messages=messages, system=system, tools=tools)
-    prompt, completion = first(*_PROMPTS), first(*_COMPLETIONS)
-    if prompt and completion:
-        context = first(*(name for name in _INPUTS if present.get(name) != prompt))
-        return Columns(None, prompt, context, completion, system, first("history"), None, tools)
-    if text := first(*_TEXTS):
-        return Columns(text=text)
-    others = [key for key in keys if key not in (prompt, completion)] + ["..."] * 2
-    prompt = prompt or others.pop(0)
-    raise BadRow(
-        f"its fields ({_listed(keys)}) are not a known shape; add to the source "
-        f"`columns: {{prompt: {prompt}, completion: {completion or others[0]}}}` "
-        f"or `columns: {{text: {keys[0]}}}`, naming the right ones"
+def _turns(held: dict[str, Any], named: dict[str, str], seen: Seen) -> Any:
+    chosen = held.get("chosen") or None
+    if "messages" in held:
+        turns = as_structure(held["messages"], named["messages"])
+        if chosen is None and held.get("completion") and _awaits_a_reply(turns):
+            return _answered(turns, held["completion"], named["completion"])
+        seen.unused.update([named["completion"]] if "completion" in held else [])
+        return (
+            turns
+            if chosen is None or not isinstance(turns, list)
+            else _answered(turns, chosen, named["chosen"])
+        )
+    if chosen is not None and held.get("completion", chosen) != chosen:
+        raise BadRow(
+            f"has both `{named['completion']}` and `{named['chosen']}`; name the one to train on, as in "
+            f"`columns: {{prompt: {named['prompt']}, completion: {named['chosen']}}}`"
+        )
+    role = "completion" if "completion" in held else "chosen"
+    if "prompt" not in held:
+        if not _is_messages(held[role]):
+            raise BadRow(
+                f"has `{named[role]}` and no prompt; add `columns: {{text: {named[role]}}}` to the source"
+            )
+        return held[role]
+    prompt, answer = held["prompt"], held[role]
+    if _is_messages(prompt) and answer:
+        return _history(held.get("history")) + _answered(prompt, answer, named[role])
+    request = _request(
+        as_text(prompt, named["prompt"]), as_text(held.get("input"), named.get("input", "")), named
     )
+    if _is_messages(answer) or (isinstance(answer, dict) and role == "chosen"):
+        return _history(held.get("history")) + _answered([request], answer, named[role])
+    if not (answer := as_text(answer, named[role])).strip():
+        raise BadRow(f"`{named[role]}` is empty; fill it in or remove the row")
+    return [*_history(held.get("history")), request, {"role": "assistant", "content": answer}]
 
 
-def _listed(keys: Any) -> str:
-    return ", ".join(str(key)[:40] for key in list(keys)[:30])
+def _answered(prompt: list[Any], answer: Any, name: str) -> list[Any]:
+    """Replies within the prompt are its context, and are not trained on."""
+    if isinstance(answer, dict):
+        answer = [answer]
+    elif not _is_messages(answer):
+        answer = [{"role": "assistant", "content": as_text(answer, name)}]
+    if _speaker(answer[0]) in _ASKERS:  # It is the whole conversation.
+        return answer
+    if prompt and not _awaits_a_reply(prompt) and _said(prompt[-1]) == _said(answer[0]):
+        return prompt
+    replies = [
+        turn | {"weight": 0} if isinstance(turn, dict) and _speaker(turn) not in _ASKERS else turn
+        for turn in prompt
+    ]
+    return replies + answer
 
 
-def field_of(value: Any, name: str) -> Any:
-    if isinstance(value, dict):
-        if name in value:
-            return value[name]
-        for key in value:
-            if field_name(key) == field_name(name):
-                return value[key]
-    elif isinstance(value, list) and name.isdecimal() and int(name) < len(value):
-        return value[int(name)]
-    head, dot, tail = name.partition(".")
-    if not dot or (inner := field_of(value, head)) is ABSENT:
-        return ABSENT
-    return field_of(as_structure(inner, head), tail)
+_ASKERS = ("system", "developer", "user", "human", "tool", "observation", "function")
+
+
+def _speaker(turn: Any) -> str:
+    fields = {field_name(key): value for key, value in turn.items()} if isinstance(turn, dict) else {}
+    return str(fields.get("role") or fields.get("from")).strip().lower()
+
+
+def _said(turn: Any) -> Any:
+    return turn.get("content") or turn.get("value") or turn if isinstance(turn, dict) else turn
+
+
+def _awaits_a_reply(turns: Any) -> bool:
+    return _is_messages(turns) and _speaker(turns[-1]) in _ASKERS
+
+
+def _is_messages(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and _speaker(value[0]) != "none"
+
+
+def _with_reasoning(turns: Any, held: dict[str, Any], named: dict[str, str]) -> Any:
+    """A row's own reasoning is that of its last reply."""
+    if held.get("reasoning") in (None, "") or isinstance(held["reasoning"], bool) or not _is_messages(turns):
+        return turns
+    if _awaits_a_reply(turns) or not isinstance(turns[-1], dict):
+        raise BadRow(f"has `{named['reasoning']}` and no reply after it; write one or remove the row")
+    return [*turns[:-1], turns[-1] | {"chain_of_thought": as_text(held["reasoning"], named["reasoning"])}]
 
 
 def _history(history: Any) -> list[Message]:
@@ -115,16 +188,10 @@ def _history(history: Any) -> list[Message]:
     return [{"role": role, "content": text} for pair in pairs for role, text in zip(roles, pair, strict=True)]
 
 
-def _exchange(fields: dict[str, Any], named: dict[str, str], context: str) -> list[Message]:
-    prompt, completion = fields["prompt"], fields["completion"]
-    if all(isinstance(part, list) and part and isinstance(part[0], dict) for part in (prompt, completion)):
-        return [turn | {"weight": 0} if isinstance(turn, dict) else turn for turn in prompt] + completion
-    prompt, completion = as_text(prompt, named["prompt"]), as_text(completion, named["completion"])
-    for role, text in (("prompt", prompt + context), ("completion", completion)):
-        if not text.strip():
-            raise BadRow(f"`{named[role]}` is empty; fill it in or remove the row")
-    request = {"role": "user", "content": prompt if prompt.strip() else context}
+def _request(prompt: str, context: str, named: dict[str, str]) -> Message:
+    if not (prompt + context).strip():
+        raise BadRow(f"`{named['prompt']}` is empty; fill it in or remove the row")
     if prompt.strip() and context.strip():
         # The Alpaca templates lay these two out under headings of their own.
-        request |= {"content": f"{prompt}\n\n{context}", "instruction": prompt, "input": context}
-    return [request, {"role": "assistant", "content": completion}]
+        return {"role": "user", "content": f"{prompt}\n\n{context}", "instruction": prompt, "input": context}
+    return {"role": "user", "content": prompt if prompt.strip() else context}

@@ -7,11 +7,11 @@ from lm_assets.recipe.schema import Columns
 
 
 def impossible(columns: Columns) -> Iterator[Fault]:
-    named = {key for key, value in vars(columns).items() if value}
-    pair = {"prompt", "completion"}
+    named, pair = columns.roles.keys() - {"label"}, {"prompt", "completion"}
+    optional = {"system", "tools", "reasoning"}
     if not (
         named == {"text"}
-        or {"messages"} <= named <= {"messages", "tools", "system"}
-        or pair <= named <= pair | {"input", "system", "history"}
+        or named <= {"messages", *optional}
+        or pair <= named <= {*pair, *optional, "input", "history"}
     ):
         yield "columns", "must name `text` alone, `prompt` and `completion`, or `messages`"

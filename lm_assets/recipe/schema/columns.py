@@ -25,3 +25,18 @@ class Columns(Section):
     """A conversation, in OpenAI's or ShareGPT's form."""
     tools: str | None = None
     """The tools that a conversation may call."""
+    reasoning: str | None = None
+    """The reasoning that leads to the answer."""
+    label: str | None = None
+    """A thumbs-up or thumbs-down. Rows whose label is false are left out."""
+    ignore: tuple[str, ...] = ()
+    """Fields that are not what their names suggest, or that are to be dropped."""
+
+    @property
+    def roles(self) -> dict[str, str]:
+        return {role: name for role, name in vars(self).items() if name and role != "ignore"}
+
+    @property
+    def gives_shape(self) -> bool:
+        """If not, the fields that it leaves unnamed are recognised as usual."""
+        return bool(self.text or self.prompt or self.completion or self.messages)

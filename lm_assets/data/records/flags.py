@@ -1,0 +1,74 @@
+"""The fields that say what is to be learned, in their usual spellings."""
+
+from typing import Any
+
+from lm_assets.data.limits import BadRow
+
+TURN_FLAGS = (
+    *("weight", "train", "loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask"),
+    *("training", "trainable", "train_on", "compute_loss", "learn"),
+)
+_INVERTED = ("masked", "mask")
+THUMBS = (
+    *("label", "kto_tag", "thumbs", "thumb", "thumbs_up", "desirable", "is_desirable"),
+    *("feedback", "weight", "train"),
+)
+ROW_WEIGHTS = ("loss_weight", "sample_weight", "loss_scale")
+MEDIA = tuple(
+    f"{kind}{ending}"
+    for kind in ("image", "video", "audio")
+    for ending in ("", "s", "_url", "_urls", "_path")
+)
+REASONING = (
+    *("reasoning_content", "reasoning", "thinking", "thought", "thoughts", "reasoning_trace"),
+    *("chain_of_thought", "cot", "complex_cot"),
+)
+ON_A_TURN = frozenset((*TURN_FLAGS, *_INVERTED, *MEDIA, *REASONING, "train_detail", "refusal"))
+
+_YES = ("1", "1.0", "true", "yes", "up", "thumbs_up", "thumbs up", "desirable", "👍")
+_NO = ("0", "0.0", "false", "no", "down", "thumbs_down", "thumbs down", "undesirable", "👎", "-1")
+
+
+class LeftOut(Exception):
+    """A sound row that its own fields keep out of training."""
+
+    def __init__(self, field: str, value: Any) -> None:
+        super().__init__(f"its `{field}` is {str(value).strip().lower()}, so it is not to be learned")
+        self.field = field
+
+
+def yes_or_no(value: Any) -> bool | None:
+    written = str(value).strip().lower()
+    return True if written in _YES else False if written in _NO else None
+
+
+def is_trained(fields: dict[str, Any], owner: str) -> bool | None:
+    """What the flags of a message or a part say. None where it has none."""
+    verdicts = set()
+    for key in (*TURN_FLAGS, *_INVERTED):
+        if (value := fields.get(key)) not in (None, ""):
+            if (verdict := yes_or_no(value)) is None:
+                raise BadRow(f"{owner} has the {key} {str(value)[:40]}; use 1 to train on it, or 0 not to")
+            verdicts.add(verdict != (key in _INVERTED))
+    if len(verdicts) > 1:
+        raise BadRow(f"{owner} has flags that disagree on whether to train on it; keep one")
+    return verdicts.pop() if verdicts else None
+
+
+def untrained_spans(detail: Any, length: int, owner: str) -> list[list[int]]:
+    """From axolotl's `train_detail`, whose offsets include their end, and which trains only what it lists."""
+    try:
+        trained = sorted(
+            (int(span["begin_offset"]), int(span["end_offset"]) + 1)
+            for span in detail
+            if is_trained(span, owner)
+        )
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise BadRow(
+            f"{owner} has a `train_detail` without `begin_offset`, `end_offset` and `train`"
+        ) from None
+    spans, at = [], 0
+    for start, end in [*trained, (length, length)]:
+        spans += [[at, min(start, length)]] if at < min(start, length) else []
+        at = max(at, end)
+    return spans
