@@ -1,7 +1,8 @@
 """Renders a conversation with any chat template, and learns from probes how its replies start and end."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from lm_assets.data.limits import BadRow
@@ -13,6 +14,8 @@ Span = tuple[int, int]
 STAND_IN, THOUGHT, FUNCTION, RESULT = (
     f"Zq7{word}7qZ" for word in ("standin", "thought", "function", "result")
 )
+_REASONING = frozenset(("reasoning_content", "thinking", "reasoning"))
+"""transformers gives each of these to a template under the other names too."""
 QUESTION: Message = {"role": "user", "content": "Hi"}
 ANSWER: Message = {"role": "assistant", "content": STAND_IN}
 
@@ -38,6 +41,21 @@ class Refused(BadRow):
         super().__init__(f"the chat template refuses it ({reason}); mend the row, or set `data.template`")
 
 
+@lru_cache(maxsize=8)
+def _renderer(source: str) -> Callable[..., str]:
+    """transformers copies every message to make it plain data, which doubles the time. Ours already are."""
+    from transformers.utils import chat_template_utils as theirs
+
+    compiled = getattr(theirs, "_compile_jinja_template", lambda _: None)(source)
+
+    def render(messages: list[Message], **variables: Any) -> str:
+        if compiled and all(map(_REASONING.isdisjoint, messages)):
+            return compiled.render(messages=messages, documents=None, **variables)
+        return theirs.render_jinja_template([messages], chat_template=source, **variables)[0][0]
+
+    return render
+
+
 @dataclass
 class ChatTemplate:
     source: str | dict[str, str]
@@ -51,15 +69,11 @@ class ChatTemplate:
         return cls(tokenizer.chat_template, dict(tokenizer.special_tokens_map), added)
 
     def render(self, messages: list[Message], tools: Any = None, prompt: bool = False) -> str:
-        from transformers.utils.chat_template_utils import render_jinja_template
-
         source = self.source
         if isinstance(source, dict):
             source = source["tool_use" if tools and "tool_use" in source else "default"]
         try:
-            return render_jinja_template(
-                [messages], tools=tools, chat_template=source, add_generation_prompt=prompt, **self.variables
-            )[0][0]
+            return _renderer(source)(messages, tools=tools, add_generation_prompt=prompt, **self.variables)
         except Exception as error:
             raise Refused(first_line(error)) from None
 

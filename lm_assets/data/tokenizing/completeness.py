@@ -80,30 +80,29 @@ def _holds_arguments(text: str, arguments: Any) -> bool:
             return True
         with suppress(ValueError, RecursionError):
             arguments = json.loads(arguments, strict=False)
-    return all(holds(text, piece) for piece in leaves(arguments))
+    return all(holds(text, piece) for piece in _leaves(arguments))
 
 
-def leaves(value: Any) -> Iterator[str]:
+def _leaves(value: Any) -> Iterator[str]:
     """Its keys, texts and numbers. Templates spell true, false and null as they like."""
     if isinstance(value, dict):
-        yield from leaves([*value, *value.values()])
+        yield from _leaves([*value, *value.values()])
     elif isinstance(value, list):
         for item in value:
-            yield from leaves(item)
+            yield from _leaves(item)
     elif value is not None and not isinstance(value, bool):
         yield str(value)
 
 
 def shape_of(messages: list[Message]) -> Shape:
-    return tuple(
-        (
-            m["role"],
-            bool(thought_and_answer(m)[1].strip()),
-            2 if inline(m) else int(bool(m.get("reasoning_content"))),
-            len(m.get("tool_calls") or ()),
-        )
-        for m in messages
-    )
+    return tuple(map(_shape, messages))
+
+
+def _shape(message: Message) -> tuple[str, bool, int, int]:
+    text, thought = message["content"], int(bool(message.get("reasoning_content")))
+    if parts := inline(message):
+        text, thought = text[parts[1]], 2
+    return message["role"], bool(text.strip()), thought, len(message.get("tool_calls") or ())
 
 
 def twin(shape: Shape, tools: int) -> tuple[list[Message], list[Any] | None]:
@@ -123,8 +122,7 @@ def twin(shape: Shape, tools: int) -> tuple[list[Message], list[Any] | None]:
             ]
             message["tool_calls"] = waiting[:]
         elif role == "tool" and waiting:
-            call = waiting.pop(0)
-            message |= {"tool_call_id": call["id"]}
+            message["tool_call_id"] = waiting.pop(0)["id"]
         messages.append(message)
     return messages, [probe_tool(f"Zq7tool{n}Z") for n in range(tools)] or None
 

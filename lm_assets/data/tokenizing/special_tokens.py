@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from tokenizers import AddedToken, Tokenizer
 
 from lm_assets.data.records.record import Message
-from lm_assets.data.tokenizing.completeness import leaves
 from lm_assets.data.tokenizing.thoughts import inline
 
 # A spelling is set apart by moving its first character to a private-use plane, which keeps every offset.
@@ -58,12 +57,12 @@ class SpecialTokens:
 
     def in_conversation(self, messages: list[Message], tools: Any) -> bool:
         """The tags around a reply's own thought are no text."""
-        texts = list(leaves(tools)) if tools else []
+        texts = [repr(tools)] if tools else []
         for message in messages:
             content, parts = message["content"], inline(message)
             texts += [content[part] for part in parts] if parts else [content]
             if len(message) > 2:
-                texts += leaves([value for key, value in message.items() if key != "content"])
+                texts += [str(value) for key, value in message.items() if key != "content"]
         return self.in_text("\0".join(texts))
 
     def hidden(self, value: Any) -> Any:
