@@ -1,5 +1,6 @@
 """Reads a recipe's keys and values as people type them, and says what a misspelt one should be."""
 
+import datetime
 import difflib
 from collections.abc import Iterable, Iterator
 from types import UnionType
@@ -14,6 +15,8 @@ _KNOWN_ELSEWHERE = {
     "lora_r": "rank",
     "base_model": "name",
     "datasets": "sources",
+    "subset": "config",
+    "data_files": "path",
     "sequence_len": "max_length",
     "cutoff_len": "max_length",
     "target_modules": "targets",
@@ -79,10 +82,10 @@ def _value(hint: Any, value: Any, path: str) -> Any:
         return tidy(section, value, path)
     if isinstance(value, bool) and bool not in options:
         raise KeyFault(path, f"expected {'a number' if numeric else 'a name'}, not {str(value).lower()}")
-    if path.endswith((".at_least", ".at_most")) and value == "100%":
-        return 1.0
-    if numeric and isinstance(value, str) and (number := _number(value)) is not None:
+    if numeric and isinstance(value, str) and (number := _number(value, int in options)) is not None:
         return number
+    if sequence and isinstance(value, str) and value.strip().lower() in choices:
+        return value.strip().lower()
     if sequence and not (numeric and isinstance(value, int | float)):
         items = value if isinstance(value, list) else [value]
         return [_value(get_args(sequence)[0], item, f"{path}.{i}") for i, item in enumerate(items)]
@@ -95,17 +98,17 @@ def _value(hint: Any, value: Any, path: str) -> Any:
                 f"The choices are {', '.join(names)}",
             )
         return choices[names.index(choice)]
-    if str in options and type(value) is int:
+    if str in options and type(value) in (int, datetime.date):
         return str(value)
     return value
 
 
-def _number(text: str) -> float | None:
+def _number(text: str, counts: bool) -> float | None:
     text = text.strip()
     try:
         number = float(text[:-1]) / 100 if text.endswith("%") else float(text)
     except ValueError:
         return None
-    if text.endswith("%") and number >= 1:
+    if counts and text.endswith("%") and number >= 1:
         return None  # It would be taken for a count.
     return int(text) if text.isdecimal() else number

@@ -3,9 +3,12 @@ import datetime
 import gzip
 import io
 import json
+import os
+import re
 import resource
 import subprocess
 import tempfile
+import zipfile
 from pathlib import Path
 
 import datasets
@@ -17,6 +20,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lm_assets.data.corpus import read_records, write_corpus
+from lm_assets.data.limits import BadFile
+from lm_assets.data.readers.rows import read_rows
 from lm_assets.data.readers.sources import SourceFile
 from lm_assets.errors import UserError
 from lm_assets.recipe.schema import Columns, Source
@@ -189,7 +194,12 @@ def test_options_settle_what_is_ambiguous(project):
         ("a.xlsx", "not a workbook", "is not a workbook"),
         ("a.parquet", SAVED["a.parquet"][:-20], "cannot be read as parquet"),
         ("a.jsonl.gz", SAVED["a.jsonl.gz"][:-20], "cannot be read as gzip"),
-        ("a.pdf", "x", "is not a type that is read"),
+        ("a.png", "x", "is not a type that is read"),
+        (
+            "a.xlsx",
+            workbook(A=[*HEADED, ["x", "=1+1"]]),
+            "row 3.*cell B4 holds a formula with no saved value",
+        ),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -232,12 +242,78 @@ def test_folders_and_globs_take_each_data_file_once(project):
     ]
 
 
-def test_saved_dataset_with_several_splits_must_name_one(project):
-    part = datasets.Dataset.from_list(ROWS)
-    datasets.DatasetDict(train=part, test=part).save_to_disk(project.path / "data")
-    with pytest.raises(UserError, match="data/train"):
+def with_formula(saved, stale):
+    """A workbook whose cell B2 is as another program writes it."""
+    stored = io.BytesIO()
+    made = workbook(S=[["question", "answer", "note"], ["Sum?", "=1-1", "=1+1"]])
+    with zipfile.ZipFile(io.BytesIO(made)) as old, zipfile.ZipFile(stored, "w") as new:
+        for name in old.namelist():
+            text = re.sub('<c r="B2".*?</c>', saved, old.read(name).decode())
+            new.writestr(name, text if stale else text.replace('fullCalcOnLoad="1"', ""))
+    return stored.getvalue()
+
+
+def test_formula_is_read_only_where_its_value_was_worked_out(project):
+    zero, blank = '<c r="B2"><f>1-1</f><v>0</v></c>', '<c r="B2" t="str"><f>""</f><v></v></c>'
+    assert contents(project.write("a.xlsx", with_formula(zero, stale=False))) == [["Sum?", "0"]]
+    with pytest.raises(UserError, match="B2 holds a formula with no saved value; open and save"):
+        contents(project.write("a.xlsx", with_formula(zero, stale=True)))
+    with pytest.raises(UserError, match="`answer` is empty"):
+        contents(project.write("a.xlsx", with_formula(blank, stale=False)))
+
+
+def repeating(shape):
+    """5,000 times one value of a megabyte."""
+    value = pa.array(["word " * 200_000])
+    texts = pa.DictionaryArray.from_arrays(pa.array([0] * 5000, pa.int32()), value)
+    if shape == "view":
+        _, view, data = (one := value.cast(pa.string_view())).buffers()
+        texts = pa.Array.from_buffers(one.type, 5000, [None, pa.py_buffer(view.to_pybytes() * 5000), data])
+    elif shape == "runs":
+        texts = pa.RunEndEncodedArray.from_arrays([5000], value)
+    elif shape == "nested":
+        texts = pa.ListArray.from_arrays([0, 5000], pa.StructArray.from_arrays([texts], ["content"]))
+    return pa.table({"text": texts})
+
+
+@pytest.mark.parametrize(
+    "name",
+    [f"{shape}.{kind}" for shape in ("flat", "nested") for kind in ("parquet", "plain.parquet", "arrow")]
+    + ["view.arrow", "runs.arrow"],
+)
+def test_small_file_that_repeats_a_large_value_is_refused_before_its_first_row(project, name):
+    data, path = repeating(name.partition(".")[0]), project.path / name
+    if name.endswith(".parquet"):
+        pq.write_table(data, path, store_schema="plain" not in name, dictionary_pagesize_limit=1 << 30)
+    else:
+        with pa.ipc.new_file(path, data.schema) as out:
+            out.write_table(data)
+    assert path.stat().st_size < 1_200_000
+    with pytest.raises(BadFile, match="the limit of 200 times its size"):
+        next(read_rows(path, Source(name), print))
+
+
+def test_dictionaries_of_ordinary_size_are_read(project):
+    data = pa.table({key: pa.array([row[key] for row in ROWS] * 50).dictionary_encode() for key in ROWS[0]})
+    pq.write_table(data, project.path / "a.parquet", row_group_size=30)
+    assert contents(project.path / "a.parquet") == PAIRS * 50
+
+
+def test_json_columns_are_read_as_datasets_reads_them(project):
+    calls = [{"role": "user", "content": "Hi"}, {"role": "assistant", "arguments": {"unit": None, "n": 1}}]
+    features = datasets.Features(messages=datasets.List(datasets.Json()), meta={"tools": datasets.Json()})
+    saved = datasets.Dataset.from_list([{"messages": calls, "meta": {"tools": [1, "a"]}}], features=features)
+    saved.to_parquet(project.path / "a.parquet")
+    saved.save_to_disk(project.path / "saved")
+    for path in (project.path / "a.parquet", project.path / "saved/data-00000-of-00001.arrow"):
+        assert [row for _, row in read_rows(path, Source("a"), print)] == list(saved)
+        assert saved[0]["messages"] == calls
+
+
+def test_name_that_is_not_utf8_is_the_cause_given(project):
+    project.write(os.fsdecode(b"data/caf\xe9.jsonl"), LINES)
+    with pytest.raises(UserError, match=r"data/caf\\xe9.jsonl: its name.* is not valid UTF-8; rename it"):
         project.recipe().examples()
-    assert len(project.recipe(data={"sources": ["data/train"]}).examples()) == 2
 
 
 COUNTS = {

@@ -20,6 +20,10 @@ class StoredObject:
     def sha256(self) -> str:
         return Remote(self.url).sha256("")
 
+    def read(self) -> bytes:
+        with self.downloaded(Path(tempfile.gettempdir())) as path:
+            return path.read_bytes()
+
     @contextmanager
     def downloaded(self, scratch: Path) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
@@ -28,8 +32,8 @@ class StoredObject:
             yield path
 
 
-def matching_objects(pattern: str) -> list[StoredObject]:
-    """The object of that name, those in that folder, or those that the glob matches."""
+def matching_objects(pattern: str) -> tuple[str, dict[str, StoredObject]]:
+    """A folder, and by their names in it: the object of that name, those in the folder, or the glob's."""
     from fsspec.utils import glob_translate
 
     folder, glob = pattern.rstrip("/"), None
@@ -37,12 +41,11 @@ def matching_objects(pattern: str) -> list[StoredObject]:
     if not found and (wild := re.search(r"/[^/]*[*?\[]", folder)):
         folder, glob = folder[: wild.start()], glob_translate(folder[wild.start() + 1 :])
         found = Remote(folder).listing()
-    objects = []
+    objects = {}
     for name, entry in sorted(found.items()):
         parts = name.split("/")
         leading = ("/".join(parts[:end]) for end in range(1, len(parts) + 1))
-        hidden = any(part.startswith((".", "__")) for part in parts[:-1])
-        if not hidden and (glob is None or any(re.match(glob, path) for path in leading)):
+        if glob is None or any(re.match(glob, path) for path in leading):
             version = [entry.get(key) for key in ("ETag", "etag", "generation", "mtime", "size")]
-            objects.append(StoredObject(f"{folder}/{name}".rstrip("/"), entry["size"], str(version)))
-    return objects
+            objects[name] = StoredObject(f"{folder}/{name}".rstrip("/"), entry["size"], str(version))
+    return folder, objects

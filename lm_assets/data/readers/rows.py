@@ -2,36 +2,46 @@
 
 import io
 import json
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from lm_assets.data import limits
 from lm_assets.data.limits import BadFile
+from lm_assets.data.readers import documents
+from lm_assets.data.readers.columnar import columnar_rows
+from lm_assets.data.readers.file_types import TYPES_READ, file_kind
 from lm_assets.data.readers.json_rows import json_rows
 from lm_assets.data.readers.lines import Row, bounded_lines
-from lm_assets.data.readers.sources import KINDS, file_kind
 from lm_assets.data.readers.tables import delimited_rows, sheet_rows
 from lm_assets.errors import first_line
+from lm_assets.progress import Log
 from lm_assets.recipe.schema import Source
 
-_BINARY = ("parquet", "arrow", "xlsx")
+_BINARY = ("parquet", "arrow", "xlsx", "pdf", "docx")
 
 
-def read_rows(path: Path, source: Source, on_position: Callable[[int], None]) -> Iterator[Row]:
-    """`on_position` is told how many of the file's bytes have been read."""
+def read_rows(
+    path: Path, source: Source, on_position: Callable[[int], None], log: Log = lambda line: None
+) -> Iterator[Row]:
+    """`on_position` is told how many of the file's bytes have been read, and `log` what gave no text."""
     kind, compression = file_kind(path)
     if kind is None or (compression and kind in _BINARY):
-        raise BadFile(f"is not a type that is read; save it as one of {', '.join(KINDS)}")
+        raise BadFile(f"is not a type that is read; save it as one of {TYPES_READ}")
+    if kind != "xlsx" and re.search("[\udc80-\udcff]", str(path)):
+        raise BadFile("its name, or that of a folder above it, is not valid UTF-8; rename it")
     try:
         if kind == "xlsx":
             yield from sheet_rows(path, source)
-        elif kind in _BINARY:
-            yield from _arrow_rows(path, kind, on_position)
+        elif kind in ("parquet", "arrow"):
+            yield from columnar_rows(path, kind, on_position)
+        elif kind in ("pdf", "docx", "html"):
+            text = io.StringIO(_extracted(path, source, log), newline="")
+            yield from ((0, record) for _, record in _texts(text, source.records or "file"))
         else:
             with pa.OSFile(str(path)) as stored:
                 if compression:
@@ -47,6 +57,18 @@ def read_rows(path: Path, source: Source, on_position: Callable[[int], None]) ->
         raise BadFile(
             f"cannot be read as {compression or kind} ({first_line(error)}); save or download it again"
         ) from None
+
+
+def _extracted(path: Path, source: Source, log: Log) -> str:
+    kind, compression = file_kind(path)
+    documents.reader_libraries(path, path.name)
+    if kind != "html":
+        return documents.pdf_text(path, log) if kind == "pdf" else documents.docx_text(path, log)
+    with pa.input_stream(str(path), compression=compression) as stream:
+        content = stream.read(limits.RECORD_CHARACTERS + 1)
+    if len(content) > limits.RECORD_CHARACTERS:
+        raise BadFile(limits.TOO_LONG)
+    return documents.html_text(content, source.encoding)
 
 
 def _open_text(path: Path, compression: str | None, encoding: str | None, stored: Any = None) -> TextIO:
@@ -71,10 +93,10 @@ def _text_rows(kind: str, text: TextIO, reopen: Callable[[], TextIO], source: So
     if kind in ("json", "jsonl"):
         with reopen() as head:
             return json_rows(text, head.read(1 << 20), kind)
-    return _documents(text, source.records or ("file" if kind == "markdown" else "paragraph"))
+    return _texts(text, source.records or ("paragraph" if kind == "text" else "file"))
 
 
-def _documents(text: TextIO, unit: str) -> Iterator[Row]:
+def _texts(text: TextIO, unit: str) -> Iterator[Row]:
     lines: list[str] = []
     start = size = 0
     for number, line in enumerate(bounded_lines(text), 1):
@@ -92,35 +114,3 @@ def _documents(text: TextIO, unit: str) -> Iterator[Row]:
             lines = []
     if lines:
         yield start, "".join(lines) if unit == "file" else "".join(lines).removesuffix("\n")
-
-
-def _arrow_rows(path: Path, kind: str, on_position: Callable[[int], None]) -> Iterator[Row]:
-    size = path.stat().st_size
-    with pa.OSFile(str(path)) as stored:
-        if kind == "parquet":
-            file = pq.ParquetFile(stored, buffer_size=1 << 20, pre_buffer=False)
-            groups = range(file.num_row_groups)
-            limits.check_expansion(size, sum(file.metadata.row_group(i).total_byte_size for i in groups))
-            batches = file.iter_batches(batch_size=32, use_threads=False)
-        elif stored.read_at(6, 0) == b"ARROW1":
-            stored.seek(0)
-            file = pa.ipc.open_file(stored)
-            batches = (file.get_batch(i) for i in range(file.num_record_batches))
-        else:
-            stored.seek(0)
-            batches = pa.ipc.open_stream(stored)
-        expanded = done = 0
-        for batch in batches:
-            limits.check_expansion(size, expanded := expanded + batch.nbytes)
-            for start in range(0, len(batch), 256):
-                rows = batch.slice(start, 256).to_pylist(maps_as_pydicts="lossy")
-                yield from ((0, _without_nulls(row)) for row in rows)
-            done += len(batch)
-            on_position(size * done // file.metadata.num_rows if kind == "parquet" else stored.tell())
-
-
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives every struct the fields of all the others, as nulls."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value

@@ -78,8 +78,12 @@ def sheet_rows(path: Path, source: Source) -> Iterator[Row]:
     try:
         with zipfile.ZipFile(path) as archive:
             limits.check_expansion(path.stat().st_size, sum(entry.file_size for entry in archive.infolist()))
+            # Some writers save 0 for each formula, and ask that it be worked out on opening.
+            index = [archive.read(name) for name in archive.namelist() if name == "xl/workbook.xml"]
+            stale = re.search(b'fullCalcOnLoad="(1|true)"', b"".join(index)) is not None
         with warnings.catch_warnings(action="ignore"):
             book = openpyxl.load_workbook(path, read_only=True, data_only=True)
+            formulas = openpyxl.load_workbook(path, read_only=True)
     except (zipfile.BadZipFile, KeyError, SyntaxError, ValueError) as error:
         raise BadFile(f"is not a workbook ({first_line(error)}); save it again as .xlsx") from None
     try:
@@ -87,8 +91,7 @@ def sheet_rows(path: Path, source: Source) -> Iterator[Row]:
         for sheet in book.worksheets:
             chosen = field_name(sheet.title) == field_name(source.sheet) if source.sheet else None
             if chosen or (chosen is None and sheet.sheet_state == "visible"):
-                sheet.reset_dimensions()
-                rows = enumerate(([_shown(cell) for cell in row] for row in sheet.iter_rows()), 1)
+                rows = _sheet_cells(sheet, formulas[sheet.title], stale)
                 head = list(islice(rows, _HEADER_WITHIN))
                 if any(any(cells) for _, cells in head):
                     score, index = _header([cells for _, cells in head], source)
@@ -103,6 +106,31 @@ def sheet_rows(path: Path, source: Source) -> Iterator[Row]:
             yield from _records(tables[name][1])
     finally:
         book.close()
+        formulas.close()
+
+
+def _sheet_cells(sheet: Any, formulas: Any, stale: bool) -> Iterator[Row]:
+    """openpyxl gives values or formulas, not both. The second are read only as far as a cell is in doubt."""
+    sheet.reset_dimensions()
+    formulas.reset_dimensions()
+    written, reached = formulas.iter_rows(), 0
+    for number, row in enumerate(sheet.iter_rows(), 1):
+        cells = [_shown(cell) for cell in row]
+        doubtful = [
+            at
+            for at, cell in enumerate(row)
+            if hasattr(cell, "row")
+            and cell.data_type == "n"
+            and (cell.value is None or (stale and not cell.value))
+        ]
+        if doubtful:
+            own, reached = next(islice(written, number - reached - 1, None)), number
+            for at in (at for at in doubtful if own[at].data_type == "f"):
+                cells[at] = BadRow(
+                    f"cell {row[at].coordinate} holds a formula with no saved value; "
+                    "open and save the workbook in a spreadsheet program"
+                )
+        yield number, cells
 
 
 def _shown(cell: Any) -> str | BadRow:

@@ -1,7 +1,7 @@
 """Where records come from."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from lm_assets.recipe.schema.columns import Columns
 from lm_assets.recipe.schema.section import Section, limits
@@ -11,7 +11,9 @@ from lm_assets.recipe.schema.section import Section, limits
 class Source(Section):
     """Some files of records. A bare path is short for `{path: ...}`."""
 
-    path: str
+    VERSION_2: ClassVar = {"documents": "with_text"}
+
+    path: str = ""
     """A file, folder or glob, or `hf://datasets/OWNER/NAME@COMMIT/GLOB`."""
     columns: Columns | None = None
     """Needed only where the fields are not recognised."""
@@ -20,8 +22,22 @@ class Source(Section):
     weight: float = limits(1.0, gt=0, le=1000)
     """Below 1 trains on that share of the records; above 1 repeats them."""
     records: Literal["file", "paragraph", "line"] | None = None
-    """What one record of a text file is. Defaults to `paragraph`, and for Markdown to `file`."""
+    """One record of a text. Defaults to `file`; for `.txt` to `paragraph`, or in a `dataset` `line`."""
     encoding: str | None = None
     """The encoding of a file that is not Unicode, such as `cp1252`."""
     sheet: str | None = None
     """The worksheet to read, where a workbook has several."""
+    dataset: str | None = None
+    """In place of `path`: a Hub dataset as OWNER/NAME, or a folder laid out as one."""
+    config: str | None = None
+    """The dataset's config. Defaults to the one that its card marks as the default."""
+    split: str | None = None
+    """The dataset's split, or several joined by `+`. Defaults to `train`, or for held-out rows to theirs."""
+    revision: str | None = None
+    """A branch, tag or commit of a Hub dataset. Each is pinned to a commit when it is first used."""
+    documents: bool | Literal["alone", "with_text"] = "alone"
+    """Whether a folder's or glob's PDF, DOCX, HTML and code are read: by default, only beside no data."""
+
+    def __post_init__(self) -> None:
+        if self.dataset and not self.path:  # Messages and labels call a source by its `path`.
+            object.__setattr__(self, "path", self.dataset)
