@@ -99,7 +99,7 @@ def source_notices(project: Path, data: Data) -> list[str]:
     entries = list(_each_source(project, data))
     files = _merged(entries)
     used, trained = ({f.name for f in files if not only or f.split == "train"} for only in (False, True))
-    lines = []
+    lines: list[str] = []
     for key, found in entries:
         if key == TRAINING and len(found.listing.names) > 1 and not found.files[0].source.dataset:
             for name in found.listing.kept:

@@ -29,7 +29,7 @@ _HARMLESS = ("chunksize", "batch_size", "block_size", "keep_default_na", "na_fil
 
 def keep_train_split(listing: Listing, store: Store) -> None:
     """For a folder named by `path`. Without a card, a file that is in no split stays."""
-    carded = []
+    carded: list[str] = []
     for folder in sorted({folder for card in splits.CARDS for folder in listing.folders_with(card)}):
         if not folder.startswith(tuple(carded)) and _follow_card(listing, folder, store):
             carded.append(folder)

@@ -79,8 +79,8 @@ def sheet_rows(path: Path, source: Source) -> Iterator[Row]:
         with zipfile.ZipFile(path) as archive:
             limits.check_expansion(path.stat().st_size, sum(entry.file_size for entry in archive.infolist()))
             # Some writers save 0 for each formula, and ask that it be worked out on opening.
-            index = [archive.read(name) for name in archive.namelist() if name == "xl/workbook.xml"]
-            stale = re.search(b'fullCalcOnLoad="(1|true)"', b"".join(index)) is not None
+            contents = [archive.read(name) for name in archive.namelist() if name == "xl/workbook.xml"]
+            stale = re.search(b'fullCalcOnLoad="(1|true)"', b"".join(contents)) is not None
         with warnings.catch_warnings(action="ignore"):
             book = openpyxl.load_workbook(path, read_only=True, data_only=True)
             formulas = openpyxl.load_workbook(path, read_only=True)
