@@ -8,6 +8,7 @@ from transformers import CONFIG_MAPPING
 LAYERS = 4
 _SIZES = {
     r"(hidden_size|d_model|n_embd|emb_dim|embedding_(size|dim)|word_embed_proj_dim|lru_width)": 32,
+    r"(hidden_size_global|adapter_(in_dim|out_dim|input_size))": 32,
     r"(out_hidden_size|vision_output_dim|projector_(in|out)put_dim|(in|out)put_embedding_size)": 32,
     r"(.*intermediate_size.*|.*ffn_(dim|hidden_size)|d_inner|dff|dim_ff|mlp_dim|feed_forward_size)": 48,
     r"(num_hidden_layers|n_layers?|num_layers|(de|en)coder_layers|num_(de|en)coder_layers)": LAYERS,
@@ -29,13 +30,39 @@ _SIZES = {
 }
 _LATENT = {"num_key_value_heads": 4}
 _SHARING = {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
+_SHORT_CONVOLUTIONS = {"layer_types": ["conv", "full_attention"] * 2}
+_ROPE = {"rope_type": "default", "rope_theta": 1e4}
+_THREE_AXES = {"rope_parameters": _ROPE | {"mrope_section": [2, 1, 1]}}
 _OWN = {
+    "bamba": {"attn_layer_indices": [1, 3], "mamba_d_head": 8},
+    "blt": {"encoder_hash_byte_group_vocab": 64},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": _THREE_AXES["rope_parameters"]}},
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "dory": {
+        "num_hidden_layers": 4,
+        "n_input_layers": 1,
+        "n_output_layers": 1,
+        "n_recurrent_layers": 2,
+        "layer_types": None,
+    },
+    "dots1": {"n_shared_experts": 1},
+    "emu3": {"vocabulary_map": {}},
     "falcon_h1": {"mamba_d_ssm": 64},
-    "gemma3n_text": _SHARING | {"intermediate_size": 48, "activation_sparsity_pattern": [0.95, 0, 0, 0.0]},
+    "gemma3n_text": _SHARING
+    | {"intermediate_size": 48, "activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0]},
     "gemma4_text": _SHARING,
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
-    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "kolibri1_1": dict.fromkeys(("layer_types", "index_layers", "kv_source_layers", "mlp_only_layers")),
+    "lfm2": _SHORT_CONVOLUTIONS,
+    "lfm2_moe": _SHORT_CONVOLUTIONS,
+    "mpt": {"attn_config": {}},
+    **dict.fromkeys(("qwen2_5_vl_text", "qwen3_vl_text", "qwen3_vl_moe_text"), _THREE_AXES),
+    "mamba2": {"num_heads": 8},
 }
+# Some defaults leave these unset, though the model needs them.
+_REQUIRED = ("head_dim", "num_experts_per_tok", "n_routed_experts", "num_key_value_heads")
 
 
 def tiny_settings(config_class, vocabulary):
@@ -47,10 +74,14 @@ def tiny_settings(config_class, vocabulary):
         if key in config_class.sub_configs and (part := getattr(default, key)) is not None:
             settings[key] = tiny_settings(type(part), vocabulary)
             settings[key] |= {"model_type": part.model_type} if part.model_type else {}
-        elif type(values[key]) in (int, float):
+        elif type(values[key]) in (int, float) or (key in _REQUIRED and values[key] is None):
             settings.update((key, size) for pattern, size in _SIZES.items() if re.fullmatch(pattern, key))
     settings |= _per_layer(default, {key: values[key] for key in own & values.keys()})
-    settings |= {key: vocabulary for key in ("vocab_size", "vocab_size_per_layer_input") if key in own}
+    settings |= {
+        key: vocabulary
+        for key in ("vocab_size", "unpadded_vocab_size", "vocab_size_per_layer_input")
+        if key in own
+    }
     ids = {"bos_token_id": 1, "eos_token_id": 0, "pad_token_id": 1, "decoder_start_token_id": 1}
     settings |= {key: index for key, index in ids.items() if values.get(key) is not None}
     settings |= {"is_decoder": True} if "is_decoder" in own else {}

@@ -27,7 +27,7 @@ from lm_assets.backends.local import LocalBackend  # noqa: E402
 from lm_assets.errors import UserError, first_line  # noqa: E402
 from lm_assets.models.families.configs import check_supported  # noqa: E402
 from lm_assets_tests import tiny  # noqa: E402
-from lm_assets_tests.family_check import train_and_check  # noqa: E402
+from lm_assets_tests.family_check import load_plainly, train_and_check  # noqa: E402
 from lm_assets_tests.project import Project, run_here  # noqa: E402
 
 PAGE, HEADING = ROOT / "docs" / "models.md", "## Every architecture\n"
@@ -41,14 +41,14 @@ class NoTinyModel(Exception):
 
 
 def save_tiny(kind: str, folder: Path) -> None:
+    check_supported({"model_type": kind}, trusted=False)
     try:
         with torch.device("meta"), patch.object(tiny, "_without_zeros", lambda made: made):
             made = tiny.model(kind)
         if (size := sum(x.numel() for x in (*made.parameters(), *made.buffers()))) > MOST_PARAMETERS:
             raise ValueError(f"it still has {size:,} parameters")
-        tiny.save(folder, kind)
+        load_plainly(tiny.save(folder, kind))(input_ids=torch.tensor([[5, 6, 7]]), use_cache=False)
     except Exception as error:
-        check_supported({"model_type": kind}, trusted=False)
         raise NoTinyModel(first_line(error)) from error
 
 

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-import torch
 from transformers import AutoTokenizer
 
 from lm_assets.assets.training_set import first_shard
 from lm_assets.errors import UserError
+from lm_assets.models.devices import default_device
 from lm_assets.models.loading import load_result, offline
-from lm_assets.models.precision import resolve_precision
+from lm_assets.models.precision import resolve_precision, torch_dtype
 from lm_assets.recipe.lineage import lineage
 from lm_assets.recipe.schema import Model
 from lm_assets.store.outputs import current_output
@@ -23,14 +23,11 @@ def load_output(store: Store, recipe: str, untrained: bool = False) -> tuple[Any
     settings, trusted = trained.manifest["settings"], any(r.model.trust_remote_code for r in recipes)
     source = Model(quantize=settings.get("model.quantize", "none"), trust_remote_code=trusted)
     tokenizer = AutoTokenizer.from_pretrained(trained.path, trust_remote_code=trusted)
-    rounded = settings["train.precision"] == resolve_precision("auto") == "bf16"
-    dtype, device = (
-        torch.bfloat16 if rounded else torch.float32,
-        "cuda" if torch.cuda.is_available() else "cpu",
-    )
+    precision = settings["train.precision"]
+    dtype = torch_dtype(precision if precision == resolve_precision("auto", "fp16") else "fp32")
     shard = first_shard(store, trained.manifest)
     added = shard["settings"]["model.add_tokens"] if shard else settings.get("model.add_tokens", [])
     folder = None if untrained else trained.path
     with offline():
-        model = load_result(base.path, folder, source, tokenizer, added, dtype, torch.device(device))
+        model = load_result(base.path, folder, source, tokenizer, added, dtype, default_device())
     return model.eval(), tokenizer

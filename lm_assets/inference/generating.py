@@ -8,12 +8,16 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import GenerationConfig
 
 from lm_assets.data.tokenizing.chat_template import ChatTemplate
+from lm_assets.errors import UserError, first_line
+
+
+class CannotGenerate(UserError):
+    """The model's own decoding fails, as it does for some architectures' caches."""
 
 
 def end_of_turn(tokenizer: Any) -> list[int]:
-    """The special token that the chat template ends a reply with, if it has one."""
-    marker, added = ChatTemplate.of(tokenizer).ending[0], tokenizer.get_added_vocab()
-    return [index for token, index in added.items() if token.strip() and marker.endswith(token)]
+    """The tokens that the chat template ends a reply or a tool call with."""
+    return tokenizer.convert_tokens_to_ids(ChatTemplate.of(tokenizer).stops)
 
 
 def stop_tokens(model: Any, tokenizer: Any, conversations: bool) -> list[int]:
@@ -41,18 +45,23 @@ def greedy_batch(
     width = max(map(len, prompts))
     ids = torch.tensor([[stops[0]] * (width - len(prompt)) + prompt for prompt in prompts])
     mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
-    written = model.eval().generate(
-        input_ids=ids.to(model.device),
-        attention_mask=mask.to(model.device),
-        max_new_tokens=room,
-        use_cache=True,
-        eos_token_id=stops,
-        pad_token_id=stops[0],
-        streamer=streamer,
-        # A model's own defaults may sample, or punish repeats.
-        do_sample=False,
-        num_beams=1,
-        repetition_penalty=1.0,
-        no_repeat_ngram_size=0,
-    )
+    try:
+        written = model.eval().generate(
+            input_ids=ids.to(model.device),
+            attention_mask=mask.to(model.device),
+            max_new_tokens=room,
+            use_cache=True,
+            eos_token_id=stops,
+            pad_token_id=stops[0],
+            streamer=streamer,
+            # A model's own defaults may sample, or punish repeats.
+            do_sample=False,
+            num_beams=1,
+            repetition_penalty=1.0,
+            no_repeat_ngram_size=0,
+        )
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, ValueError, TypeError, LookupError, AttributeError) as error:
+        raise CannotGenerate(f"transformers cannot generate with this model ({first_line(error)})") from error
     return [list(takewhile(lambda token: token not in stops, row[width:])) for row in written.tolist()]

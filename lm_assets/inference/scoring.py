@@ -6,6 +6,7 @@ from lm_assets.data.dataset.index import Examples, Segment
 from lm_assets.models.batches import count_targets, lay_out, micro_batch_groups
 from lm_assets.models.loss import chunked_loss
 from lm_assets.models.network import Network
+from lm_assets.models.precision import sum_dtype
 from lm_assets.progress import Log, Progress
 
 _VALIDATION_BATCH = 32
@@ -16,7 +17,7 @@ def validation_loss(network: Network, examples: Examples, log: Log) -> float:
     """The mean over all targets. Each process takes a share."""
     network.model.eval()
     progress, size = Progress(log, "Validating", len(examples)), _VALIDATION_BATCH * network.group.world_size
-    loss, targets = torch.zeros((), dtype=torch.float64, device=network.device), 0
+    loss, targets = torch.zeros((), dtype=sum_dtype(network.device), device=network.device), 0
     for start in range(0, len(examples), size):
         indices = range(start, min(start + size, len(examples)))
         segments = [segment for index in indices for segment in examples[index]]
@@ -34,6 +35,6 @@ def segment_losses(network: Network, segments: list[Segment]) -> list[float]:
     sums: dict[int, float] = {}
     for members in micro_batch_groups(segments, network.micro_batch_tokens, network.packed):
         each = chunked_loss(network, lay_out(members, network.packed, network.device)).each
-        parts = each.double().split([count_targets([segment]) for segment in members])
+        parts = each.cpu().double().split([count_targets([segment]) for segment in members])
         sums |= {id(segment): float(part.sum()) for segment, part in zip(members, parts, strict=True)}
     return [sums[id(segment)] for segment in segments]

@@ -70,7 +70,7 @@ def lay_out(segments: list[Segment], packed: bool, device: torch.device) -> Micr
     def tensor(array: np.ndarray) -> torch.Tensor:
         # From pinned memory, the copy runs behind the host's back.
         host = torch.from_numpy(array)
-        return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
+        return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host.to(device)
 
     inputs: dict[str, Any] = {"input_ids": tensor(ids).view(shape), "use_cache": False}
     if packed:

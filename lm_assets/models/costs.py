@@ -1,8 +1,10 @@
 """What training will cost, by arithmetic on a model's config. Nothing here imports torch."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from lm_assets.models.families.configs import expert_count, text_config
+from lm_assets.models.layer_names import lies_in
 from lm_assets.recipe.schema import Adapter, Train
 
 CPU_MICRO_BATCH = 1024
@@ -13,43 +15,82 @@ _SLACK = 1.3
 _UNGATED = ("gpt2", "gpt_neox", "gptj", "bloom", "opt", "phi", "falcon", "starcoder2", "gpt_bigcode")
 
 
+class Matrix(NamedTuple):
+    inputs: int
+    outputs: int
+    held: int
+    """How many of it the model has."""
+    used: int
+    """How many of those a token goes through."""
+
+
 @dataclass(frozen=True)
 class Shape:
     layers: int
     width: int
     heads: int
+    attention_width: int
     vocabulary: int
     tied: bool
-    matrices: list[tuple[int, int]]
-    """The inputs and outputs of each linear layer in a block: q, k, v, o, then the MLP's."""
+    linear: list[Matrix]
+    experts: list[Matrix]
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> "Shape | None":
-        """None unless the config describes a dense transformer."""
-        config = config | config.get("text_config", {})
+        """None unless the config describes a transformer. A hybrid's layers all count as attention."""
+        experts, config = expert_count(config), text_config(config)
 
         def first(*keys: str) -> int:
             return next((config[key] for key in keys if isinstance(config.get(key), int)), 0)
 
+        def each(count: int, shapes: list[tuple[int, int]], held: int = 1, used: int = 1) -> list[Matrix]:
+            return [Matrix(*shape, count * held, count * used) for shape in shapes if count and all(shape)]
+
+        def mlp(inner: int) -> list[tuple[int, int]]:
+            return [(width, inner)] * (1 if config["model_type"] in _UNGATED else 2) + [(inner, width)]
+
         layers, width = first("num_hidden_layers", "n_layer"), first("hidden_size", "n_embd", "n_embed")
         heads, vocabulary = first("num_attention_heads", "n_head"), first("vocab_size")
-        experts = first("num_local_experts", "num_experts", "n_routed_experts")
-        if (
-            not (layers and width and heads and vocabulary)
-            or experts
-            or config["model_type"] == "shared_llama"
-        ):
+        if not (layers and width and heads and vocabulary) or config["model_type"] == "shared_llama":
             return None
-        head = first("head_dim") or width // heads
+        head = first("v_head_dim", "head_dim") or width // heads
         wide, narrow = heads * head, (first("num_key_value_heads") or heads) * head
+        attention = [(width, wide), (width, narrow), (width, narrow), (wide, width)]
+        if latent := first("kv_lora_rank"):
+            plain, turned, low = first("qk_nope_head_dim"), first("qk_rope_head_dim"), first("q_lora_rank")
+            attention[:3] = [(width, low), (low or width, heads * (plain + turned)), (width, latent + turned)]
+            attention.append((latent, heads * plain + wide))
         inner = first("intermediate_size", "n_inner", "ffn_dim") or 4 * width
-        mlp = [(width, inner)] * (1 if config["model_type"] in _UNGATED else 2) + [(inner, width)]
-        matrices = [(width, wide), (width, narrow), (width, narrow), (wide, width), *mlp]
-        return cls(layers, width, heads, vocabulary, config.get("tie_word_embeddings", True), matrices)
+        small, sparse = (
+            first("moe_intermediate_size") or inner,
+            _sparse_layers(config, layers) if experts else 0,
+        )
+        shared = first("shared_expert_intermediate_size", "shared_intermediate_size")
+        shared = shared or small * first("n_shared_experts", "num_shared_experts")
+        linear = each(layers, attention) + each(layers - sparse, mlp(first("intermediate_size_mlp") or inner))
+        linear += each(sparse, [(width, experts), *mlp(shared)])
+        routed = each(
+            sparse, mlp(small), experts, first("num_experts_per_tok", "top_k_experts", "moe_k") or 1
+        )
+        tied = config.get("tie_word_embeddings", True)
+        return cls(layers, width, heads, wide, vocabulary, tied, linear, routed)
+
+    @property
+    def matrices(self) -> list[Matrix]:
+        return self.linear + self.experts
 
     @property
     def in_blocks(self) -> int:
-        return self.layers * sum(inputs * outputs for inputs, outputs in self.matrices)
+        return sum(m.inputs * m.outputs * m.held for m in self.matrices)
+
+    @property
+    def in_experts(self) -> int:
+        return sum(m.inputs * m.outputs * m.held for m in self.experts)
+
+    @property
+    def active(self) -> int:
+        """The weights in blocks that one token meets."""
+        return sum(m.inputs * m.outputs * m.used for m in self.matrices)
 
     @property
     def in_head(self) -> int:
@@ -60,10 +101,29 @@ class Shape:
         return self.in_blocks + self.in_head * (1 if self.tied else 2)
 
 
+def _sparse_layers(config: dict[str, Any], layers: int) -> int:
+    """How many layers have experts."""
+    if kinds := config.get("mlp_layer_types"):
+        return sum(kind != "dense" for kind in kinds)
+    steps = (
+        config.get(key) for key in ("decoder_sparse_step", "interleave_moe_layer_step", "expert_layer_period")
+    )
+    dense = config.get("first_k_dense_replace") or config.get("num_dense_layers") or 0
+    return max(layers - dense - len(config.get("mlp_only_layers") or ()), 0) // next(filter(None, steps), 1)
+
+
+def adapts_experts(adapter: Adapter | None) -> bool:
+    if not adapter or adapter.type in ("dora", "adalora"):
+        return False
+    names = [f"mlp.experts.{part}_proj" for part in ("gate", "up", "gate_up", "down")]
+    named = not adapter.targets or any(lies_in(name, adapter.targets) for name in names)
+    return named and not lies_in("mlp.experts", adapter.ignore)
+
+
 def operations_per_token(shape: Shape, lora: bool, length: float, trained_share: float) -> float:
     """Two for each weight forward, two backward, and two more where the weight is trained."""
-    attention = 6 * shape.layers * shape.matrices[0][1] * length
-    return (4 if lora else 6) * (shape.in_blocks + shape.in_head * trained_share) + attention
+    attention = 6 * shape.layers * shape.attention_width * length
+    return (4 if lora else 6) * (shape.active + shape.in_head * trained_share) + attention
 
 
 def memory_bytes(
@@ -76,22 +136,29 @@ def memory_bytes(
     gpu: bool,
 ) -> float:
     """The peak of one process, with micro-batches of `tokens` and examples of about `length`."""
-    size = 2 if train.precision == "bf16" else 4
+    size = 4 if train.precision == "fp32" else 2
     held = shape.parameters
     if train.sharding == "fsdp":
         held -= shape.in_blocks * (train.processes - 1) // train.processes
     moments = 2 if train.optimizer == "adamw_8bit" else 8
     if adapter:
-        factors = shape.layers * adapter.rank * sum(map(sum, shape.matrices))
-        weights = size * held - (size - 0.56) * shape.in_blocks * quantized + (8 + moments + size) * factors
+        adapted = shape.matrices if adapts_experts(adapter) else shape.linear
+        factors = adapter.rank * sum((m.inputs + m.outputs) * m.held for m in adapted)
+        rounded = (shape.in_blocks - shape.in_experts) * quantized
+        weights = size * held - (size - 0.56) * rounded + (8 + moments + size) * factors
+        if adapts_experts(adapter):
+            # peft adds the adapter to a copy of the experts, which is kept, and gets a gradient.
+            copies = 1 + (1 if train.gradient_checkpointing else shape.layers)
+            weights += size * shape.in_experts * copies / shape.layers
     else:  # In bf16, the backward pass also needs a rounded copy of each weight.
         weights = (8 + moments + 2 * (size == 2)) * held + 2 * 4 * shape.in_head
         weights -= moments * shape.in_blocks * (train.optimizer == "galore")
 
-    outputs = sum(outputs for _, outputs in shape.matrices)
+    outputs = sum(m.outputs * m.used for m in shape.matrices) / shape.layers
     kept: float = size * (outputs + 3 * shape.width)
-    if not adapter or adapter.dropout or adapter.type in ("dora", "adalora") or quantized:
-        kept += size * sum(inputs for inputs, _ in shape.matrices) + 16 * shape.width  # Blocks are not fused.
+    if not adapter or adapter.dropout or adapter.type in ("dora", "adalora") or quantized or shape.experts:
+        # Blocks are not fused.
+        kept += size * sum(m.inputs * m.used for m in shape.matrices) / shape.layers + 16 * shape.width
     if adapter and adapter.type == "dora":
         kept += 2 * size * outputs  # The base's and the adapter's outputs, each to be scaled.
     if size == 2 and not gpu:

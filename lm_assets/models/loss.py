@@ -10,6 +10,7 @@ from lm_assets.models.batches import MicroBatch
 from lm_assets.models.kernels import elementwise
 from lm_assets.models.kernels.attention import SHAPE_STEP
 from lm_assets.models.network import Network
+from lm_assets.models.precision import sum_dtype
 
 # Rows through the head at once, and rows of its logits that a CPU holds in fp32 at once.
 _ROWS, _STRIP = {"cpu": 256, "cuda": 2048}, 16
@@ -25,7 +26,7 @@ class TokenLosses(NamedTuple):
 
 def chunked_loss(network: Network, batch: MicroBatch, step_targets: float | None = None) -> TokenLosses:
     """Given the whole step's count of targets, this also adds the micro-batch's share of the gradient."""
-    total = torch.zeros((), dtype=torch.float64, device=network.device)
+    total = torch.zeros((), dtype=sum_dtype(network.device), device=network.device)
     if not len(batch.labels):
         if network.sharded:  # The other processes need this one's part of each block.
             hidden, _ = network.decode(batch)
@@ -34,14 +35,14 @@ def chunked_loss(network: Network, batch: MicroBatch, step_targets: float | None
         return TokenLosses(total, total.new_empty(0))
     hidden, head = network.decode(batch)
     chosen = pad(hidden[batch.predicting], (0, 0, 0, -len(batch.labels) % SHAPE_STEP))
-    chunk, gradients, each = _ROWS[network.device.type], [], []
+    chunk, gradients, each = _ROWS.get(network.device.type, _ROWS["cpu"]), [], []
     if step_targets and any(p.requires_grad for p in network.model.get_output_embeddings().parameters()):
         chunk = max(chunk, _TRAINED_HEAD_ROWS)
     for rows, labels in zip(chosen.detach().split(chunk), batch.labels.split(chunk), strict=True):
         logits = head(rows.requires_grad_(step_targets is not None))
         # The edge is taken first, since autograd would go back through a changed view by way of a copy.
         edge = get_gradient_edge(logits) if step_targets else None
-        loss, losses, errors = (_at_once if logits.is_cuda else _in_strips)(
+        loss, losses, errors = (_in_strips if logits.is_cpu else _at_once)(
             logits.detach(), labels, step_targets
         )
         total += loss

@@ -1,5 +1,6 @@
 """Runs any causal language model in two halves, its decoder and then its head, on packed examples."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -40,7 +41,7 @@ class Network:
         self.device: torch.device = model.device
         self.group = group or ProcessGroup(self.device)
         self.micro_batch_tokens = micro_batch_tokens or (
-            CPU_MICRO_BATCH if self.device.type == "cpu" else 8192
+            8192 if self.device.type == "cuda" else CPU_MICRO_BATCH
         )
         torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a kernel for each new length.
         self.decoder = decoder_of(model)
@@ -156,6 +157,8 @@ class Network:
             return "this architecture cannot be packed"
         if (getattr(config, "attention_chunk_size", 0) or max_length) < max_length:
             return "this architecture attends in chunks"
+        if re.search("sparse|index", str(getattr(config, "layer_types", ""))):
+            return "this architecture chooses the tokens that it attends to"
         return family(config.model_type).unpackable
 
     def _packs(self, alone: torch.Tensor, max_length: int) -> bool:

@@ -13,7 +13,8 @@ import psutil
 from lm_assets.data.dataset.order import Budget
 from lm_assets.engine.graph import Graph
 from lm_assets.models.costs import CPU_MICRO_BATCH, Shape, memory_bytes, operations_per_token
-from lm_assets.models.precision import may_have_gpu
+from lm_assets.models.families.configs import quantization
+from lm_assets.models.precision import may_have_gpu, torch_dtype
 
 # The share of large products' rate that a whole step reaches.
 _EFFICIENCY = 0.6
@@ -59,7 +60,9 @@ def estimate(graph: Graph) -> Estimate:
     # A GPU's micro-batch is sized to what is left, so there it takes only the longest example.
     wanted = train.micro_batch_tokens or (0 if gpu else CPU_MICRO_BATCH)
     at_once = max(min(wanted, length * train.batch_size / train.processes), longest)
-    memory = memory_bytes(shape, train, recipe.adapter, recipe.model.quantize != "none", at_once, length, gpu)
+    published = None if resolved.parent else quantization(resolved.config)
+    quantized = "4bit" in (recipe.model.quantize, published)
+    memory = memory_bytes(shape, train, recipe.adapter, quantized, at_once, length, gpu)
     found.memory_gb = memory * (1 if gpu or remote else train.processes) / 1e9
     if remote:  # This machine says nothing about the nodes.
         return found
@@ -70,7 +73,9 @@ def estimate(graph: Graph) -> Estimate:
             shape, bool(recipe.adapter), length, sizes["trained_share"]
         )
         rate = _gpu_rate(torch, train.precision) * train.processes if torch else _cpu_rate(train.precision)
-        found.seconds = work * (1.4 if train.gradient_checkpointing else 1) / (_EFFICIENCY * rate)
+        # Each of these runs the model forward once more.
+        passes = train.gradient_checkpointing + bool(shape.experts and recipe.model.router_loss)
+        found.seconds = work * (1 + 0.4 * passes) / (_EFFICIENCY * rate)
     return found
 
 
@@ -95,7 +100,7 @@ def _cpu_rate(precision: str) -> float:
 
 
 def _gpu_rate(torch: Any, precision: str) -> float:
-    matrix = torch.ones(4096, 4096, device="cuda", dtype=torch.bfloat16 if precision == "bf16" else None)
+    matrix = torch.ones(4096, 4096, device="cuda", dtype=torch_dtype(precision))
     return _rate(lambda: float((matrix @ matrix)[0, 0]), 4096)
 
 

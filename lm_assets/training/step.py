@@ -9,6 +9,7 @@ from lm_assets.data.dataset.index import Segment
 from lm_assets.models.batches import MicroBatch, count_targets, idle_batch, lay_out
 from lm_assets.models.loss import chunked_loss
 from lm_assets.models.network import Network
+from lm_assets.models.precision import sum_dtype
 from lm_assets.models.router_loss import RouterLoss, routing_sums
 
 _PROBE_TOKENS = 512
@@ -50,7 +51,7 @@ def add_gradients(network: Network, step: Step, *seed: int, loss_scale: float = 
 
     The gradients are `loss_scale` times their true size.
     """
-    loss = torch.zeros((), dtype=torch.float64, device=network.device)
+    loss = torch.zeros((), dtype=sum_dtype(network.device), device=network.device)
     if router_loss := network.router_loss:
         router_loss.scale = loss_scale
         # A process that repeats the step alone must not wait for the others again.
@@ -77,7 +78,8 @@ def _routing(network: Network, router_loss: RouterLoss, step: Step, seed: tuple[
 
 
 def out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+    said = any(words in str(error) for words in ("can't allocate memory", "MPS backend out of memory"))
+    return said or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def fitting_budget(network: Network) -> int:

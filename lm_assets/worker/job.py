@@ -99,6 +99,7 @@ class HarnessTask(Task[metrics.HarnessMetrics]):
     limit: int | None
     project: Path | None
     """Where a task of the user's own lies."""
+    chat_template: bool = False
 
 
 AnyTask = TypeVar("AnyTask", bound=Task[Any], covariant=True)

@@ -4,7 +4,8 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from lm_assets.models.costs import Shape
+from lm_assets.models.costs import Shape, memory_bytes
+from lm_assets.recipe.schema import Adapter, Train
 from lm_assets.reports import estimate
 
 
@@ -16,8 +17,34 @@ def test_parameters_are_those_that_transformers_makes(kind):
     assert Shape.of(config.to_dict()).parameters == pytest.approx(made, rel=0.01)
 
 
-def test_mixture_of_experts_gets_no_guess():
-    assert Shape.of(AutoConfig.for_model("mixtral").to_dict()) is None
+@pytest.mark.parametrize("kind", ["mixtral", "qwen2_moe", "qwen3_moe", "gpt_oss", "deepseek_v3", "glm4_moe"])
+def test_experts_are_counted_as_transformers_makes_them(kind):
+    config = AutoConfig.for_model(kind, num_hidden_layers=6, layer_types=None)
+    with torch.device("meta"):
+        made = AutoModelForCausalLM.from_config(config)
+    stacked = sum(p.numel() for p in made.parameters() if p.ndim == 3)
+    shape = Shape.of(config.to_dict())
+    assert shape.parameters == pytest.approx(made.num_parameters(), rel=0.01)
+    assert shape.in_experts == stacked
+    idle = stacked * (1 - config.num_experts_per_tok / shape.experts[0].held * len(_stacks(made)))
+    assert shape.in_blocks - shape.active == pytest.approx(idle)
+
+
+def _stacks(model):
+    return [name for name, _ in model.named_parameters() if name.endswith("experts.down_proj")]
+
+
+def test_memory_holds_every_expert_and_4_bits_do_not_shrink_them():
+    shape, train = Shape.of(AutoConfig.for_model("mixtral").to_dict()), Train(precision="bf16")
+
+    def gb(adapter, quantized=False, train=train):
+        return memory_bytes(shape, train, adapter, quantized, 512, 512, gpu=True) / 1e9
+
+    frozen, experts = gb(Adapter(ignore=("experts",))), 2 * 32 * 8 * 3 * 4096 * 14336 / 1e9
+    assert 2 * 46.7 < frozen < 2 * 46.7 + 10
+    assert gb(Adapter(ignore=("experts",)), quantized=True) > experts
+    assert gb(Adapter()) > frozen + experts
+    assert gb(Adapter(), train=Train(precision="bf16", gradient_checkpointing=True)) < frozen + experts / 8
 
 
 def test_estimate_gives_the_steps_and_tokens_of_the_run(project, in_process):

@@ -6,13 +6,15 @@ from functools import partial
 from typing import Any
 
 import torch
+from peft import LoraConfig
+from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
 
 from lm_assets.errors import UserError
 from lm_assets.models import fallbacks
 from lm_assets.models.batches import lay_out
 from lm_assets.models.families.parts import BareWeight
 from lm_assets.models.network import Network
-from lm_assets.models.targets import only_linear
+from lm_assets.models.targets import only_linear, widths
 from lm_assets.recipe.schema import Adapter
 
 
@@ -20,16 +22,34 @@ def trainable_targets(network: Network, targets: dict[str, Any], adapter: Adapte
     if adapter.type in ("dora", "adalora") and len(linear := only_linear(targets)) < len(targets):
         fallbacks.note("adapter on the experts", f"peft has no {adapter.type} for them, so they stay frozen")
         targets = linear
-    if idle := _idle(network, targets):
-        kinds = ", ".join(sorted({re.sub(r".*\.\d+\.", "", name) for name in idle}))
-        fallbacks.note(f"adapter on {len(idle):,} layers", f"one would get no gradient there ({kinds})")
-    if len(idle) == len(targets):
+    idle, unfit = _probe(network, targets)
+    causes = {
+        "no gradient reaches them": idle,
+        "they are linear layers only by descent": unfit,
+        "peft would not load them again": _misread(network.model, only_linear(targets)),
+    }
+    left_out = {name: cause for cause, names in causes.items() for name in sorted(names)}
+    for cause in dict.fromkeys(left_out.values()):
+        kinds = dict.fromkeys(
+            re.sub(r".*\.\d+\.", "", name) for name, own in left_out.items() if own == cause
+        )
+        fallbacks.note(f"adapter on {', '.join(kinds)}", cause)
+    if len(left_out) == len(targets):
         raise UserError("adapter.targets: none of them can be trained in this model; name others.")
-    return {name: layer for name, layer in targets.items() if name not in idle}
+    return {name: layer for name, layer in targets.items() if name not in left_out}
 
 
-def _idle(network: Network, targets: dict[str, Any]) -> set[str]:
-    """Those whose weights are read directly or not at all, or whose output is not differentiated.
+def _misread(model: Any, layers: dict[str, Any]) -> set[str]:
+    """peft renames an adapter's keys by the rules for a checkpoint's, and a rule may match too much."""
+    keys = {f"base_model.model.{name}.lora_A.weight": name for name in layers}
+    read = convert_peft_adapter_state_dict_for_transformers(
+        model, LoraConfig(), dict.fromkeys(keys, torch.zeros(1, 1))
+    )
+    return {name for key, name in keys.items() if key not in read}
+
+
+def _probe(network: Network, targets: dict[str, Any]) -> tuple[set[str], set[str]]:
+    """The targets that get no gradient, and those that give something else than a linear layer does.
 
     The kernels of training may read a weight that those of scoring do not, so the probe is a training step.
     """
@@ -37,14 +57,14 @@ def _idle(network: Network, targets: dict[str, Any]) -> set[str]:
     unfit: set[str] = set()
 
     def mark(name: str, _: Any, __: Any, output: Any) -> Any:
-        if torch.is_tensor(output):
-            return output + markers[name].to(output.dtype)
-        if not isinstance(targets[name], BareWeight):  # A router, which is a linear layer only by descent.
+        def marked(part: Any) -> Any:
+            fits = torch.is_tensor(part) and part.is_floating_point()
+            return part + markers[name].to(part.dtype) if fits else part
+
+        several, layer = isinstance(output, tuple), targets[name]
+        if not isinstance(layer, BareWeight) and (several or output.shape[-1] != widths(layer)[1]):
             unfit.add(name)
-            return output
-        return tuple(
-            mark(name, _, __, x) if torch.is_tensor(x) and x.is_floating_point() else x for x in output
-        )
+        return tuple(map(marked, output)) if several else marked(output)
 
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng([network.device] if network.device.type == "cuda" else []))
@@ -56,8 +76,8 @@ def _idle(network: Network, targets: dict[str, Any]) -> set[str]:
         network.model.train()
         hidden, head = network.decode(lay_out(network.probes[:1], network.packed, network.device))
         if not (total := head(hidden).sum()).requires_grad:
-            return set(targets)
+            return set(targets), unfit
         gradients = torch.autograd.grad(total, list(markers.values()), allow_unused=True)
     unreached = {name for name, gradient in zip(markers, gradients, strict=True) if gradient is None}
     # An expert that is a module of its own may just have been sent none of the probe's tokens.
-    return unfit | {name for name in unreached if not re.search(r"experts\.(\w+_)?\d+\.", name)}
+    return {name for name in unreached if not re.search(r"experts\.(\w+_)?\d+\.", name)}, unfit

@@ -52,6 +52,8 @@ def check_supported(config: Config, trusted: bool) -> None:
             )
     elif reason := _refusal(config):
         raise UserError(f"model: the `{kind}` architecture cannot be trained, since {reason}; name another.")
+    if (package := family(kind).needs) and not find_spec(package):
+        raise UserError(f"model: `{kind}` needs {package} for its towers; run `pip install {package}`.")
     if method not in (None, "4bit", *UNDONE):
         raise UserError(
             f"model: its weights are quantized as {method}, which cannot be trained; name the original "

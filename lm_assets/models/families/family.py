@@ -7,6 +7,8 @@ from dataclasses import dataclass
 class Family:
     refusal: str | None = None
     """Why it cannot be trained as a text model."""
+    needs: str | None = None
+    """A package without which transformers cannot build it."""
     unadaptable: tuple[str, ...] = ()
     """Layers that peft cannot adapt, by dotted suffix."""
     unpackable: str | None = None
@@ -16,7 +18,12 @@ class Family:
 # Their GPU kernels read this weight directly.
 _MAMBA = Family(unadaptable=("out_proj",))
 _LLAMA_4 = Family(unpackable="it scales attention by a token's place in the batch")
+_DRAFTER = Family(refusal="it drafts tokens from another model's states")
 _FAMILIES = {
+    "gemma3n": Family(needs="timm"),
+    **dict.fromkeys(("gemma4_assistant", "gemma4_unified_assistant"), _DRAFTER),
+    **dict.fromkeys(("cpmant", "xlnet"), Family(refusal="its tokens attend to those after them")),
+    **dict.fromkeys(("musicgen", "musicgen_melody"), Family(refusal="it writes sound, and not text")),
     **dict.fromkeys(("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"), _MAMBA),
     **dict.fromkeys(("llama4", "llama4_text"), _LLAMA_4),
 }

@@ -9,8 +9,9 @@ import torch
 
 from lm_assets.data.dataset.order import Budget
 from lm_assets.evaluation.intervals import perplexity
-from lm_assets.inference.generating import generation_config
+from lm_assets.inference.generating import CannotGenerate, generation_config
 from lm_assets.inference.scoring import validation_loss
+from lm_assets.models import fallbacks
 from lm_assets.models.adapters.pruning import Pruner
 from lm_assets.models.export.checkpoint import save_checkpoint
 from lm_assets.models.export.tokenizer_files import save_tokenizer
@@ -45,7 +46,11 @@ def run(job: Job[TrainTask], group: ProcessGroup, log: Log) -> TrainingMetrics |
     prompt = HeldOutPrompt.find(held_out) if group.is_main or network.sharded else None
 
     def answer() -> str | None:
-        return prompt.answer(network, tokenizer, generation.eos_token_id) if prompt else None
+        try:
+            return prompt.answer(network, tokenizer, generation.eos_token_id) if prompt else None
+        except CannotGenerate as error:  # One sample is not worth a run.
+            fallbacks.note("held-out answer", str(error))
+            return None
 
     checkpoints = Checkpoints(task.run.path, task.run.url)
     saved = checkpoints.latest(log)
