@@ -23,6 +23,15 @@ def run(recipes: list[str], plot: Path, json: bool) -> None:
         rows = [{"recipe": model.recipe} | model.settings | model.metrics for model in models]
         header = list(dict.fromkeys(key for row in rows for key in row))
         print(aligned([header, *([_cell(row.get(key)) for key in header] for row in rows)]))
+    groups: dict[str | None, list[str]] = {}
+    for model in models:
+        groups.setdefault(model.validation_rows, []).append(model.recipe)
+    if len(alike := [", ".join(names) for rows, names in groups.items() if rows]) > 1:
+        print(
+            f"\nThese were validated on different rows, so their losses cannot be compared: {' | '.join(alike)}. "
+            "Give them one file as `data.validation`.",
+            file=sys.stderr if json else sys.stdout,
+        )
     plot.parent.mkdir(parents=True, exist_ok=True)
     try:
         _figure(models).savefig(plot, dpi=110)

@@ -1,6 +1,7 @@
 """The assets. Each unpartitioned one first builds and reports whatever it lacks upstream."""
 
 from collections.abc import Callable, Collection, Iterator
+from functools import lru_cache
 from typing import Any
 
 import dagster as dg
@@ -48,6 +49,15 @@ def broken_recipe_assets(name: str, message: str) -> list[dg.AssetsDefinition]:
     return [stand_in(kind.name) for kind in KINDS if not kind.partitioned]
 
 
+@lru_cache(maxsize=8)
+def _noticed(run_id: str) -> set[str]:
+    return set()
+
+
+def _builder(context: Any, graph: Graph) -> Builder:
+    return Builder(graph.store, context.log.info, _noticed(context.run.run_id))
+
+
 def _built(
     context: Any, graph: Graph, builder: Builder, nodes: list[Node], always: Collection[Node] = ()
 ) -> Iterator[Any]:
@@ -78,7 +88,7 @@ def _file_assets(catalogue: Catalogue) -> dg.AssetsDefinition:
             nodes = [graph.file_node(asset, file) for file in sources for asset in assets]
             for gone in wanted - {file.partition for file in sources}:
                 context.log.warning(f"{gone} is no longer one of the recipe's files.")
-            yield from _built(context, graph, Builder(graph.store, context.log.info), nodes, set(nodes))
+            yield from _built(context, graph, _builder(context, graph), nodes, set(nodes))
         whole, shards = context.run.asset_selection, catalogue.key("packed_shards")
         if shards in context.selected_asset_keys and (not whole or catalogue.key("training_set") in whole):
             # Dagster skips the rest of the run without an output. The next op puts the versions right.
@@ -106,7 +116,7 @@ def _whole_asset(catalogue: Catalogue, asset: str) -> dg.AssetsDefinition:
             if _materializes_all(context) and (advice := kind.unavailable(graph.recipe)):
                 return context.log.warning(f"Passed over: {advice}")
             nodes = list(filter(wanted, with_upstream(graph.node(asset).needs)))
-            yield from _built(context, graph, Builder(graph.store, context.log.info), nodes)
+            yield from _built(context, graph, _builder(context, graph), nodes)
         yield dg.Output(None)
 
     @dg.op(
@@ -126,7 +136,7 @@ def _whole_asset(catalogue: Catalogue, asset: str) -> dg.AssetsDefinition:
     def build(context: dg.OpExecutionContext) -> Iterator[Any]:
         with plain_failures():
             graph = catalogue.graph()
-            node, builder = graph.node(asset), Builder(graph.store, context.log.info)
+            node, builder = graph.node(asset), _builder(context, graph)
             builder.ensure([node])
         if builder.built - {node}:  # A file changed between the ops.
             yield from report(context.instance, graph, builder, skip=node)

@@ -22,7 +22,9 @@ _FILES_NAMED = 20
 
 
 class Builder:
-    def __init__(self, store: Store, log: Log) -> None:
+    def __init__(self, store: Store, log: Log, noticed: set[str] | None = None) -> None:
+        """`noticed` holds the notices that have been given, where several builders serve one run."""
+        self.noticed = set() if noticed is None else noticed
         self.store, self.log, self.backend = store, log, open_backend(store)
         self.results: dict[Node, Result] = {}
         """All that is done, in order. It stands even where a later build fails."""
@@ -51,6 +53,8 @@ class Builder:
                 unheld.difference_update(known)
 
         try:
+            self.store.notices += [notice for node in nodes for notice in node.notices()]
+            self._give_notices()
             # Data comes first, so that a fault in it is found before any model is downloaded or trained.
             hold_what_is_known()
             self._files([node for node in nodes if node.partition])
@@ -148,4 +152,6 @@ class Builder:
 
     def _give_notices(self) -> None:
         while self.store.notices:
-            self.log(self.store.notices.pop(0))
+            if (notice := self.store.notices.pop(0)) not in self.noticed:
+                self.noticed.add(notice)
+                self.log(notice)

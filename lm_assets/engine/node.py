@@ -74,6 +74,8 @@ class Node:
     """Given what is stored under its fingerprint, further inputs that call for an amended copy of that."""
     counts: Callable[[Any], list[str]] = lambda metrics: []
     """What the log says of it, once it is built."""
+    notices: Callable[[], list[str]] = list
+    """What the log says whenever it is needed, built or not."""
     after: Callable[[Result], None] = lambda result: None
     """Runs once the result is published."""
     gate: Callable[[Callable[["Node"], Result]], None] = lambda result: None

@@ -19,6 +19,7 @@ HARMLESS = {
     "train.micro_batch_tokens": _ROUNDING,
     "train.gradient_checkpointing": _ROUNDING,
     "adapter.eva.memory_gb": _ROUNDING,
+    "train.older_gpus": "resolves `auto`, whose outcome is in the fingerprint",
     "train.checkpoint_every": "says when a run is saved",
     "train.keep_checkpoints": "says which checkpoints outlive a run",
     "tracking.trackers": "says where metrics go",

@@ -2,26 +2,22 @@
 
 import re
 from contextlib import suppress
-from copy import deepcopy
 from dataclasses import replace
-from functools import cache, lru_cache
-from itertools import chain
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
-from ruamel.yaml import YAML
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from lm_assets.errors import UserError, first_line
+from lm_assets.errors import UserError
 from lm_assets.recipe import settings, sweeps
+from lm_assets.recipe.files import read_file
 from lm_assets.recipe.rules import recipe as rules
 from lm_assets.recipe.schema import Recipe, Section
-from lm_assets.recipe.spelling import KeyFault, nearest, tidy
+from lm_assets.recipe.spelling import KeyFault, nearest
 
 PRESETS = Path(__file__).parent / "presets"
 BUILT_IN_DEFAULT = Path(__file__).parent / "default.yaml"
-MAX_RECIPE_BYTES = 1_000_000
 
 # Setting a key on the left discards what was inherited for those on the right.
 _SUPERSEDES = {
@@ -83,31 +79,48 @@ def load_recipe(project: Path, name: str) -> Recipe:
     # A sweep's own file may set a key that only some of its variants use.
     checked = swept if name in variants else [own]
     layers = [*((f"{label}: sweep", values) for values in reversed(swept)), *layers]
+    recipe, faults = _validated(layers, {} if name in variants else own.get("sweep", {}))
+    if recipe:
+        faults = (
+            dict(rules.unused(recipe, lambda key: any(_sets(values, key) for values in checked))) | faults
+        )
+    if faults or not recipe:
+        raise UserError("\n".join(_blamed(layers, key, problem) for key, problem in faults.items()))
+    return recipe
+
+
+def _validated(layers: list[Layer], sweep: dict[str, Any]) -> tuple[Recipe | None, dict[str, str]]:
+    """The recipe, unless a value has the wrong type, and what is wrong with each key."""
     merged: dict[str, Any] = {}
     for _, values in reversed(layers):
         merged = _merge(merged, values)
     if merged.get("version") == 2:
         merged = _with_version_2(Recipe, merged)
-    merged["sweep"] = {} if name in variants else own.get("sweep", {})
     try:
-        recipe = _with_defaults(_validator().validate_python({"model": {}, "data": {}} | merged))
+        recipe = _validator().validate_python({"model": {}, "data": {}} | merged | {"sweep": sweep})
     except ValidationError as error:
-        faults = dict(_fault(detail) for detail in reversed(error.errors()))
-    else:
-        idle = rules.unused(recipe, lambda key: any(_sets(values, key) for values in checked))
-        faults = dict(chain(idle, rules.impossible(recipe)))
-    if faults:
-        raise UserError(
-            "\n".join(f"{_origin(layers, key)}: {key}: {problem}." for key, problem in faults.items())
-        )
-    return recipe
+        return None, dict(_fault(detail) for detail in reversed(error.errors()))
+    recipe = _with_defaults(recipe)
+    return recipe, dict(rules.impossible(recipe))
+
+
+def _blamed(layers: list[Layer], key: str, problem: str) -> str:
+    """Names the file that brings the fault in. An inherited value may be sound until that file meets it."""
+    setters = [at for at, (_, values) in enumerate(layers) if _sets(values, key)]
+    at = 0
+    while setters and at < setters[0] and _validated(layers[at + 1 :], {})[1].get(key) == problem:
+        at += 1
+    inherited = setters and at < setters[0] and not _sets(layers[at][1], key, even_to_nothing=True)
+    return f"{layers[at][0]}: {key}{f' (from {layers[setters[0]][0]})' if inherited else ''}: {problem}."
 
 
 def load_settings(project: Path) -> settings.Settings:
     if not (path := project / settings.FILE).exists():
         return settings.Settings()
     try:
-        found = TypeAdapter(settings.Settings).validate_python(_read(path, settings.FILE, settings.Settings))
+        found = TypeAdapter(settings.Settings).validate_python(
+            read_file(path, settings.FILE, settings.Settings)
+        )
     except ValidationError as error:
         raise UserError(f"{settings.FILE}: {': '.join(_fault(error.errors()[0]))}.") from None
     if found.store and "://" not in found.store:
@@ -159,7 +172,7 @@ def _with_defaults(recipe: Recipe) -> Recipe:
 def _variants(name: str, files: dict[str, list[Path]]) -> dict[str, list[dict[str, Any]]]:
     label = f"recipes/{files[name][0].name}"
     try:
-        return sweeps.variants(name, _read(files[name][0], label).get("sweep", {}))
+        return sweeps.variants(name, read_file(files[name][0], label).get("sweep", {}))
     except KeyFault as fault:
         raise UserError(f"{label}: {fault}.") from None
 
@@ -178,7 +191,7 @@ def _layers(name: str, files: dict[str, list[Path]]) -> list[Layer]:
             raise UserError(f"{label} and recipes/{paths[1].name} have the same name; rename one.")
         if label in (seen := [earlier for earlier, _ in layers]):
             raise UserError(f"{seen[-1]}: extends: goes in a circle ({' > '.join([*seen, label])}).")
-        layers.append((label, _read(path, label)))
+        layers.append((label, read_file(path, label)))
         if path == BUILT_IN_DEFAULT and len(layers) > 1:
             del layers[-1][1]["version"]  # An upgrade must not change the version of a user's recipe.
         parent = layers[-1][1].get("extends")
@@ -193,33 +206,6 @@ def _layers(name: str, files: dict[str, list[Path]]) -> list[Layer]:
             )
 
 
-def _read(path: Path, label: str, section: type[Section] = Recipe) -> dict[str, Any]:
-    try:
-        if path.stat().st_size > MAX_RECIPE_BYTES:
-            raise UserError(f"{label}: is over {MAX_RECIPE_BYTES:,} bytes, too large for a recipe.")
-        return deepcopy(_parse(path.read_bytes(), section))  # type: ignore[arg-type]
-    except KeyFault as fault:
-        raise UserError(f"{label}: {fault}") from None
-    except MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(
-            f"{label}{line}: not valid YAML ({error.problem}). Indent with spaces, give each key once, "
-            "and quote a value that starts with * or holds a colon."
-        ) from None
-    except (YAMLError, ValueError, RecursionError) as error:
-        raise UserError(f"{label}: not valid YAML ({first_line(error)}). Save it as UTF-8 text.") from None
-    except OSError as error:
-        raise UserError(f"{label}: cannot be read ({error.strerror}).") from None
-
-
-@lru_cache(maxsize=1024)
-def _parse(content: bytes, section: type[Section]) -> dict[str, Any]:
-    values = tidy(section, YAML(typ="safe", pure=True).load(content) or {})
-    if sweep := values.pop("sweep", None):
-        values["sweep"] = dict(sweeps.axes(sweep))
-    return values
-
-
 def _merge(inherited: dict[str, Any], own: dict[str, Any], at: str = "") -> dict[str, Any]:
     dropped = {old for key in own if own[key] is not None for old in _SUPERSEDES.get(at + key, ())}
     merged = {key: value for key, value in inherited.items() if key not in dropped}
@@ -229,7 +215,7 @@ def _merge(inherited: dict[str, Any], own: dict[str, Any], at: str = "") -> dict
     return merged
 
 
-def _sets(values: Any, key: str) -> bool:
+def _sets(values: Any, key: str, even_to_nothing: bool = False) -> bool:
     for part in key.split("."):
         if isinstance(values, list) and part.isdigit() and int(part) < len(values):
             values = values[int(part)]
@@ -237,11 +223,7 @@ def _sets(values: Any, key: str) -> bool:
             values = values[part]
         else:
             return False
-    return values is not None and values != {}
-
-
-def _origin(layers: list[Layer], key: str) -> str:
-    return next((label for label, values in layers if _sets(values, key)), layers[0][0])
+    return even_to_nothing or (values is not None and values != {})
 
 
 def _fault(detail: Any) -> tuple[str, str]:

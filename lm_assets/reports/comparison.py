@@ -10,6 +10,8 @@ from lm_assets.errors import UserError
 from lm_assets.recipe.loader import recipe_names, variant_names
 from lm_assets.recipe.schema import Adapter, Data, Model, Train
 from lm_assets.store.outputs import current_output, current_outputs, output_path
+from lm_assets.store.records import last_builds
+from lm_assets.store.result import Result
 from lm_assets.store.store import Store
 
 _METRICS = (
@@ -31,6 +33,8 @@ class Compared:
     """Only those in which the models differ."""
     metrics: dict[str, float]
     losses: dict[str, Any]
+    validation_rows: str | None
+    """Identifies the rows that its validation loss is on."""
 
 
 def compare(store: Store, named: list[str]) -> list[Compared]:
@@ -57,7 +61,10 @@ def compare(store: Store, named: list[str]) -> list[Compared]:
                 name, score = next(iter(entry["scores"].items()))
                 metrics[f"{label} {name}"] = score["trained"]["value"]
         losses = json.loads((result.path / "losses.json").read_bytes())
-        found.append(Compared(recipe, result.fingerprint, _settings(store, result.manifest), metrics, losses))
+        rows = _validation_rows(store, recipe, result) if "val_loss" in metrics else None
+        found.append(
+            Compared(recipe, result.fingerprint, _settings(store, result.manifest), metrics, losses, rows)
+        )
     keys = sorted({key for model in found for key in model.settings})
     values = {
         key: [model.settings.get(key, _default(key, model.settings)) for model in found] for key in keys
@@ -66,6 +73,14 @@ def compare(store: Store, named: list[str]) -> list[Compared]:
         model.settings.clear()
         model.settings.update({k: own[place] for k, own in values.items() if own.count(own[0]) < len(own)})
     return found
+
+
+def _validation_rows(store: Store, recipe: str, model: Result) -> str:
+    """By the latest training set that was found to give the model, since the first release's did not say."""
+    last = last_builds(store, recipe).get(model.manifest["asset"], {}).get("", {})
+    inputs = last["inputs"] if last.get("fingerprint") == model.fingerprint else model.manifest["inputs"]
+    index = store.manifest("training_set", inputs["training_set"]) or {}
+    return index.get("metrics", {}).get("validation_digest", inputs["training_set"])
 
 
 def _settings(store: Store, manifest: dict[str, Any]) -> dict[str, Any]:

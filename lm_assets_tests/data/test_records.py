@@ -220,6 +220,10 @@ def test_what_cannot_be_obeyed_is_refused(row, cause):
 @pytest.mark.parametrize(
     ("row", "expected"),
     [
+        (
+            {"messages": [ASK, {"role": "assistant", "reasoning_content": "Hm.", "tool_calls": TOOLS}]},
+            870253120200449857,
+        ),
         ({"messages": [ASK, REPLY]}, 9014809929412567829),
         (
             {"messages": [ASK | {"weight": 0}, REPLY | {"thinking": "Hm.", "loss": True, "id": 4}]},

@@ -86,3 +86,61 @@ def test_editor_schema_refuses_an_unknown_key():
 def test_the_key_reference_is_current():
     script = runpy.run_path(str(ROOT / "scripts" / "write_key_reference.py"))
     assert script["PAGE"].read_text() == script["page"](), "Run scripts/write_key_reference.py."
+
+
+@pytest.mark.parametrize(
+    ("parent", "child", "message"),
+    [
+        ("train: {steps: many}", "", r"recipes/base\.yaml: train.steps: should be"),
+        (
+            "train: {processes: 4}",
+            "train: {batch_size: 2}",
+            r"recipes/mine\.yaml: train.processes \(from recipes/base",
+        ),
+        (
+            "adapter: {init: eva}",
+            "adapter: {type: adalora}",
+            r"recipes/mine\.yaml: adapter.init \(from recipes/base",
+        ),
+        (
+            "train: {batch_size: 2}",
+            "train: {batch_size: null}",
+            r"recipes/mine\.yaml: train.batch_size: should be",
+        ),
+        (
+            "",
+            "data: {sources: [{path: a, weight: 0}]}",
+            r"recipes/mine\.yaml: data.sources.0.weight: should be",
+        ),
+    ],
+)
+def test_fault_of_a_recipe_that_extends_another_names_the_file_that_brings_it_in(
+    project, parent, child, message
+):
+    project.write("recipes/base.yaml", LEAST + parent)
+    with pytest.raises(UserError, match=f"^{message}"):
+        load(project, f"extends: base\n{child}")
+
+
+@pytest.mark.parametrize("level", ["[{}]", "{{<<: [{}]}}"], ids=["lists", "merges"])
+def test_nested_aliases_are_refused_and_ordinary_ones_work(project, level):
+    lines = [f"    a{n + 1}: &a{n + 1} " + level.format(", ".join([f"*a{n}"] * 10)) for n in range(10)]
+    with pytest.raises(UserError, match="aliases expand to more than the limit"):
+        load(project, "model:\n  config:\n    a0: &a0 {x: 1}\n" + "\n".join(lines))
+    with pytest.raises(UserError, match="aliases expand"):
+        load(project, "model: &m {config: {x: *m}}")
+    recipe = load(project, "model: {name: m}\ndata: {sources: [a], validation: &held [b], exclude: *held}")
+    assert recipe.data.exclude == recipe.data.validation
+
+
+def test_version_2_changes_defaults_alone_and_the_built_in_default_hands_no_version_on(project):
+    assert load(project, LEAST).data.order == "files"
+    assert load(project, LEAST + "version: '2'").data.order == "tokens"
+    assert (
+        load(project, "version: 2\nmodel: {name: m}\ndata: {sources: [a], order: files}").data.order
+        == "files"
+    )
+    assert load(project, LEAST + "version: 2\nadapter: null").adapter is None
+    assert (load_recipe(project.path, "default").version, load(project, "extends: default").version) == (2, 1)
+    project.command("init")
+    assert (load_recipe(project.path, "default").version, load(project, "extends: default").version) == (2, 2)

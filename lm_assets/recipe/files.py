@@ -1,0 +1,60 @@
+"""Reads one YAML file of a project, in canonical spelling."""
+
+import math
+from copy import deepcopy
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from lm_assets.errors import UserError, first_line
+from lm_assets.recipe import sweeps
+from lm_assets.recipe.schema import Recipe, Section
+from lm_assets.recipe.spelling import KeyFault, tidy
+
+MAX_RECIPE_BYTES = 1_000_000
+MAX_VALUES = 500_000
+
+
+def read_file(path: Path, label: str, section: type[Section] = Recipe) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_RECIPE_BYTES:
+            raise UserError(f"{label}: is over {MAX_RECIPE_BYTES:,} bytes, too large for a recipe.")
+        return deepcopy(_parse(path.read_bytes(), section))  # type: ignore[arg-type]
+    except KeyFault as fault:
+        raise UserError(f"{label}: {fault}") from None
+    except MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(
+            f"{label}{line}: not valid YAML ({error.problem}). Indent with spaces, give each key once, "
+            "and quote a value that starts with * or holds a colon."
+        ) from None
+    except (YAMLError, ValueError, RecursionError) as error:
+        raise UserError(f"{label}: not valid YAML ({first_line(error)}). Save it as UTF-8 text.") from None
+    except OSError as error:
+        raise UserError(f"{label}: cannot be read ({error.strerror}).") from None
+
+
+@lru_cache(maxsize=1024)
+def _parse(content: bytes, section: type[Section]) -> dict[str, Any]:
+    if b"&" in content and _size(YAML(typ="safe", pure=True).compose(content), {}) > MAX_VALUES:
+        raise KeyFault(
+            "", f"its aliases expand to more than the limit of {MAX_VALUES:,} values; write fewer."
+        )
+    values = tidy(section, YAML(typ="safe", pure=True).load(content) or {})
+    if sweep := values.pop("sweep", None):
+        values["sweep"] = dict(sweeps.axes(sweep))
+    return values
+
+
+def _size(node: Any, known: dict[int, float]) -> float:
+    """The values in a node once its aliases are written out, with a long text counting as several."""
+    if node is None or isinstance(node.value, str):
+        return 1 + (len(node.value) // 100 if node else 0)
+    if id(node) not in known:
+        known[id(node)] = math.inf  # It stays so for one that holds itself.
+        inner = [part for item in node.value for part in (item if isinstance(item, tuple) else [item])]
+        known[id(node)] = 1 + sum(_size(part, known) for part in inner)
+    return known[id(node)]
