@@ -28,8 +28,8 @@ def run(recipes: list[str], plot: Path, json: bool) -> None:
         groups.setdefault(model.validation_rows, []).append(model.recipe)
     if len(alike := [", ".join(names) for rows, names in groups.items() if rows]) > 1:
         print(
-            f"\nThese were validated on different rows, so their losses cannot be compared: {' | '.join(alike)}. "
-            "Give them one file as `data.validation`.",
+            f"\nThese were validated on different rows, so their losses cannot be compared: "
+            f"{' | '.join(alike)}. Give them one file as `data.validation`.",
             file=sys.stderr if json else sys.stdout,
         )
     plot.parent.mkdir(parents=True, exist_ok=True)

@@ -99,7 +99,10 @@ def _validated(layers: list[Layer], sweep: dict[str, Any]) -> tuple[Recipe | Non
     try:
         recipe = _validator().validate_python({"model": {}, "data": {}} | merged | {"sweep": sweep})
     except ValidationError as error:
-        return None, dict(_fault(detail) for detail in reversed(error.errors()))
+        faults = dict(_fault(detail) for detail in reversed(error.errors()))
+        # A list is also said to be wrong, or too short, for an entry that is.
+        causes = {key for key in faults if not any(other.startswith(f"{key}.") for other in faults)}
+        return None, {key: problem for key, problem in faults.items() if key in causes}
     recipe = _with_defaults(recipe)
     return recipe, dict(rules.impossible(recipe))
 

@@ -144,3 +144,8 @@ def test_version_2_changes_defaults_alone_and_the_built_in_default_hands_no_vers
     assert (load_recipe(project.path, "default").version, load(project, "extends: default").version) == (2, 1)
     project.command("init")
     assert (load_recipe(project.path, "default").version, load(project, "extends: default").version) == (2, 2)
+
+
+def test_a_weight_past_its_limit_is_the_only_cause_named(project):
+    with pytest.raises(UserError, match=r"^recipes/mine\.yaml: data\.sources\.0\.weight: [^\n]*1000[^\n]*$"):
+        load(project, "model: {name: m}\ndata: {sources: [{path: a, weight: 1e9}]}")

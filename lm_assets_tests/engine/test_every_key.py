@@ -1,0 +1,144 @@
+"""Each recipe key changes some fingerprint, or is declared harmless and changes none."""
+
+from dataclasses import replace
+from types import NoneType
+from typing import Literal, get_args, get_origin, get_type_hints
+
+import pytest
+
+from lm_assets.assets.kinds import KINDS
+from lm_assets.engine.graph import Graph
+from lm_assets.engine.node import replace_nodes, with_upstream
+from lm_assets.engine.resolved import ResolvedRecipe
+from lm_assets.recipe import schema
+from lm_assets.recipe.fingerprinting import HARMLESS, RELEASED_DEFAULTS
+from lm_assets.recipe.schema import Recipe, Source
+from lm_assets.store.store import Store
+from lm_assets_tests import tiny
+from lm_assets_tests.project import ORDERS, Project
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+# Values for the keys that name something. Any other key is given one by its type.
+NAMED = {
+    "model.name": "other_model",
+    "model.tokenizer": "other_model",
+    "model.recipe": "full",
+    "model.config": {"hidden_size": 32},
+    "data.template": "plain",
+    "data.format": "madlad",
+    "data.exclude": (Source("other.jsonl"),),
+    "data.validation": 3,
+    "data.max_length": 100,
+    "data.template_variables": {"enable_thinking": False},
+    "adapter.eva.file": "other.jsonl",
+    "evaluation.task": "piqa",
+    "train.betas": (0.5, 0.5),
+    "source.path": "other.jsonl",
+    "source.dataset": "dataset",
+    "source.format": "madlad",
+    "source.encoding": "cp1252",
+    "source.sheet": "B",
+}
+# These choose among a Hub's files, whose content is in the fingerprint. The Hub's own tests move each of them.
+ON_THE_HUB = {"model.revision", "source.revision", "source.config", "source.split"}
+SCORED = [
+    {"source": "data/a.jsonl", "metric": "exact_match"},
+    {"task": "hellaswag"},
+]
+BASES = {
+    "default": {
+        "evaluation": SCORED,
+        "hub": {"repo": "us/it"},
+        "train": {"validate_every": 2, "keep_best": True},
+    },
+    "full": {"adapter": None, "model": {"init": "random"}},
+}
+
+
+def keys(section, at=""):
+    """A source's keys are taken once, under `data.sources`."""
+    for key in section.keys():  # noqa: SIM118
+        inner = section.subsection(key)
+        if inner and (inner is not Source or key == "sources"):
+            yield from keys(inner, "source." if inner is Source else f"{at}{key}.")
+        else:
+            yield at + key
+
+
+def other(hint, value):
+    options = [hint] if get_origin(hint) in (None, Literal, tuple) else get_args(hint)
+    option = next(option for option in options if option is not NoneType)
+    if get_origin(option) is Literal:
+        return next((choice for choice in get_args(option) if choice != value), value)
+    if get_origin(option) is tuple:
+        return (*value, other(get_args(option)[0], None))
+    if option is Source:
+        return Source("other.jsonl")
+    return not value if option is bool else (value or 0) + 2 if option in (int, float) else "other"
+
+
+def changed(section, path, key):
+    name, _, rest = path.partition(".")
+    value = getattr(section, name)
+    if not rest:
+        return replace(section, **{name: NAMED.get(key) or other(get_type_hints(type(section))[name], value)})
+    if isinstance(value, tuple):
+        return replace(section, **{name: tuple(changed(item, rest, key) for item in value)})
+    if value is None and name != "columns":
+        return section
+    return replace(section, **{name: changed(value or schema.Columns(), rest, key)})
+
+
+def described(project, name, recipe=None):
+    """All that goes into the fingerprint of each of its results."""
+    resolved = ResolvedRecipe(Store(project.path), name)
+    if recipe:
+        parents = [ResolvedRecipe(resolved.store, recipe.model.recipe).recipe] if recipe.model.recipe else []
+        resolved.recipe, resolved.lineage = recipe, [recipe, *parents]
+    graph = Graph(resolved, KINDS)
+    nodes = with_upstream(graph.node(asset) for asset in graph.layout if not graph.kinds[asset].partitioned)
+    return [
+        (node.asset, node.settings, replace_nodes(node.inputs, lambda need, _: need.asset)) for node in nodes
+    ]
+
+
+@pytest.fixture(scope="module")
+def bases(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("keys"), "model")
+    tiny.save(project.path / "model")
+    tiny.save(project.path / "other_model", template="{{ messages }}")
+    project.write("model/own.py", "")
+    project.write("other.jsonl", ORDERS[5:9])
+    project.write("dataset/train.jsonl", ORDERS[9:12])
+    for name in ("a.jsonl", "b.txt", "c.xlsx"):
+        project.write(f"data/{name}", ORDERS[:5])
+    for name, settings in BASES.items():
+        project.recipe(name, **settings)
+    with pytest.MonkeyPatch.context() as patch:
+        for kind in KINDS:
+            patch.setattr(kind, "unavailable", lambda recipe: None)
+        yield project
+
+
+@pytest.mark.parametrize("key", sorted({*keys(Recipe)} - ON_THE_HUB))
+def test_key_is_in_a_fingerprint_or_is_declared_harmless(bases, key):
+    path, moves = key.replace("source.", "data.sources.", key.startswith("source.")), False
+    for name in BASES:
+        if key in ("sweep", "extends", "version") or (key, name) == ("model.recipe", "full"):
+            continue
+        recipe = changed(bases.graph(name).recipe, path, key)
+        moves = moves or described(bases, name, recipe) != described(bases, name)
+    assert moves != (key in HARMLESS), "Put it in an asset's `settings`, or in HARMLESS with the reason."
+
+
+def test_no_key_that_is_declared_has_gone():
+    assert {*HARMLESS, *NAMED, *ON_THE_HUB} <= {*keys(Recipe), "data.sources"}
+
+
+def test_version_1_keeps_its_released_defaults():
+    for name, released in RELEASED_DEFAULTS.items():
+        now = {key: getattr(getattr(schema, name), key) for key in released}
+        assert {
+            key: list(value) if isinstance(value, tuple) else value for key, value in now.items()
+        } == released
