@@ -59,10 +59,11 @@ def test_folder_with_named_splits_trains_on_what_load_dataset_calls_train(projec
     assert all(name in log.partition("leaves out")[2] for name in others)
 
 
-def test_folder_with_a_card_trains_on_its_default_configs_train_split(project):
+@pytest.mark.parametrize(("ending", "encoding"), [("\n", "utf-8"), (" \r\n", "utf-8-sig"), ("\r", "utf-16")])
+def test_folder_with_a_card_trains_on_its_default_configs_train_split(project, ending, encoding):
     fill(project, CARDED, "data/set [v2]")
     fill(project, ["mine.jsonl"])
-    project.write("data/set [v2]/README.md", CARD.replace("\n", "\r\n").encode("utf-8-sig"))
+    project.write("data/set [v2]/README.md", CARD.replace("\n", ending).encode(encoding))
     names, log = found(project)
     assert names == ["mine.jsonl", "set [v2]/en/first.jsonl"]
     assert "en/second.jsonl (the test split)" in log

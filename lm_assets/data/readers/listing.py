@@ -16,7 +16,7 @@ from lm_assets.recipe.schema import Source
 _PAPERWORK = re.compile(r"(readme|license|licence|source|dataset_infos?|dataset_dict)\.(md|txt|json)", re.I)
 # Files that build or serve a folder of documents, and have the endings of data.
 _SCAFFOLDING = re.compile(
-    r"((.*[-_])?requirements([-_].*)?|constraints|cmakelists|robots)\.txt"
+    r"(((dev|test)[-_])?requirements([-_].*)?|constraints|cmakelists|robots)\.txt"
     r"|(package|package-lock|composer|[jt]sconfig(\..*)?)\.json",
     re.I,
 )
@@ -47,7 +47,8 @@ class Listing:
             content = self.read(name)
         except OSError as error:
             raise UserError(f"{self.label}: {name} cannot be read ({error.strerror}).") from None
-        return content.decode(json.detect_encoding(content), "replace")
+        lines = content.decode(json.detect_encoding(content), "replace").splitlines()
+        return "".join(f"{line.rstrip()}\n" for line in lines)  # `datasets` misses a card that is less tidy.
 
     def cards(self, folder: str) -> dict[str, str]:
         return {card: self.text(folder + card) for card in CARDS if folder + card in self.names}

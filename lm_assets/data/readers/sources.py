@@ -90,7 +90,7 @@ def files_of(project: Path, source: Source, key: str) -> list[SourceFile]:
     return _find(project, source, key).files
 
 
-def with_format(source: Source, data: Data) -> Source:
+def _with_format(source: Source, data: Data) -> Source:
     return source if source.columns or source.format else replace(source, format=data.format)
 
 
@@ -122,7 +122,7 @@ def _each_source(project: Path, data: Data) -> Iterator[tuple[str, _Found]]:
         ("data.validation", held_out),
         ("data.exclude", data.exclude),
     ):
-        yield from ((key, _find(project, with_format(source, data), key)) for source in sources)
+        yield from ((key, _find(project, _with_format(source, data), key)) for source in sources)
 
 
 def _merged(entries: list[tuple[str, _Found]]) -> list[SourceFile]:
