@@ -6,6 +6,7 @@ from typing import Any
 from lm_assets.assets.first_release import FIRST_COLUMNS
 from lm_assets.backends.backend import FileWork
 from lm_assets.data.corpus import CorpusMetrics, write_corpus
+from lm_assets.data.readers.documents import reader_libraries
 from lm_assets.data.readers.snapshot import Snapshot
 from lm_assets.data.readers.sources import SourceFile, file_kind
 from lm_assets.engine.kind import AssetKind, Nodes
@@ -43,11 +44,13 @@ class RawCorpus(AssetKind[CorpusMetrics]):
             settings["source.format"] = source.format.rpartition(":")[2] if code else source.format.lower()
         if code:
             inputs["format"] = hash_value(code)
+        if libraries := reader_libraries(file.path, file.name):
+            inputs["libraries"] = libraries
         data = graph.resolved.recipe.data
         limit = data.limit if file.split == "train" and not hidden else None
         settings |= {"data.limit": limit} if limit else {}
         build = partial(_read, snapshot, data.allow_bad_rows, limit)
-        stage = FileStage(lambda: build, snapshot.stamp[0], portable=bool(file.stored))
+        stage = FileStage(lambda: build, snapshot.stamp[0], portable=file.portable)
         return self.new_node(graph, stage, inputs, settings, partition=file.partition, hidden=hidden)
 
 

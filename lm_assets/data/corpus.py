@@ -72,7 +72,8 @@ def write_corpus(
         load_format(file.source.format, format_code)
     progress = Progress(log, f"Reading {file.name}", file.path.stat().st_size)
     rejections = Rejections(folder, file.name, allow_bad_rows)
-    chunks = _chunks(islice(read_rows(file.path, file.source, progress.update), limit))
+    rows = read_rows(file.path, file.source, progress.update, lambda line: log(f"{file.name}: {line}."))
+    chunks = _chunks(islice(rows, limit))
     kept = empty = left_out = 0
     unused: set[str] = set()
     thumbs: set[str] = set()

@@ -19,7 +19,7 @@ _INPUTS = {
     "tokenizer_code": "the tokenizer's code changed",
     "template": "the chat template changed",
     "svd_file": "the SVD file changed",
-    "libraries": "the code that tokenizes was upgraded",
+    "libraries": "a library that it uses was upgraded",
 }
 _NAMED = 3
 _IF_THE_SAME = "the tokens come out the same"

@@ -39,8 +39,9 @@ NAMED = {
     "source.format": "madlad",
     "source.encoding": "cp1252",
     "source.sheet": "B",
+    "source.documents": True,
 }
-# These choose among a Hub's files, whose content is in the fingerprint. The Hub's own tests move each of them.
+# These choose among a Hub's files, whose content is in the fingerprint.
 ON_THE_HUB = {"model.revision", "source.revision", "source.config", "source.split"}
 SCORED = [
     {"source": "data/a.jsonl", "metric": "exact_match"},
@@ -48,6 +49,7 @@ SCORED = [
 ]
 BASES = {
     "default": {
+        "data": {"validation": 2},
         "evaluation": SCORED,
         "hub": {"repo": "us/it"},
         "train": {"validate_every": 2, "keep_best": True},
@@ -111,7 +113,7 @@ def bases(tmp_path_factory):
     project.write("model/own.py", "")
     project.write("other.jsonl", ORDERS[5:9])
     project.write("dataset/train.jsonl", ORDERS[9:12])
-    for name in ("a.jsonl", "b.txt", "c.xlsx"):
+    for name in ("a.jsonl", "b.txt", "c.xlsx", "d.py"):
         project.write(f"data/{name}", ORDERS[:5])
     for name, settings in BASES.items():
         project.recipe(name, **settings)

@@ -101,7 +101,7 @@ def test_a_library_upgrade_tokenizes_again_and_trains_only_if_the_tokens_differ(
     first = project.recipe(adapter={"init": "default"}).build()
     monkeypatch.setattr(recipe_tokenizer, "_library_versions", lambda: ["newer"])
     planned = project.to_build()
-    assert planned["packed_shards[bundled:orders.jsonl]"] == "the code that tokenizes was upgraded"
+    assert planned["packed_shards[bundled:orders.jsonl]"] == "a library that it uses was upgraded"
     assert (project.build(), project.built) == (first, sorted(planned))
 
     monkeypatch.setattr(recipe_tokenizer, "_library_versions", lambda: ["newest"])
