@@ -16,7 +16,7 @@ from lm_assets.data.tokenizing.chat_template import (
 
 OPEN, CLOSE = "<think>", "</think>"
 _FIRST_TAG = re.compile(r"\s*[<\[][^>\]]*[>\]]\s*")
-_LAST_TAG = re.compile(r"([<\[][^<\[]*|[^\n]+\s*)\Z")
+_LAST_TAG, _LAST_LINE = re.compile(r"[<\[][^<\[\n]*\s*\Z"), re.compile(r"[^\n]+\s*\Z")
 _OPEN_THOUGHT = re.compile(r"<([\w:]*(?:think|thought|reason)\w*)>(\s*)\Z")
 
 
@@ -62,7 +62,7 @@ class Thoughts:
             before, found, after = text.partition(THOUGHT)
             if found:
                 own = before[len(prompt) :] if before.startswith(prompt) else ""
-                opening = own if own.strip() else _matched(_LAST_TAG.search(before))
+                opening = own if own.strip() else _matched(_LAST_TAG.search(before) or _LAST_LINE.search(before))
                 closing = (
                     after.partition(STAND_IN)[0] if reply is ANSWER else _matched(_FIRST_TAG.match(after))
                 )
