@@ -11,7 +11,7 @@ from lm_assets.assets.packed_shards import PackedShards
 from lm_assets.assets.raw_corpus import RawCorpus
 from lm_assets.data.dataset.indexing import IndexMetrics, write_index
 from lm_assets.data.dataset.selection import Member
-from lm_assets.data.readers.sources import SourceFile
+from lm_assets.data.readers.sources import SourceFile, source_notices
 from lm_assets.data.tokenizing.completeness import KINDS
 from lm_assets.engine.contents import Contents
 from lm_assets.engine.kind import AssetKind, Nodes, Shown, Verdict
@@ -42,6 +42,8 @@ class TrainingSetMetrics(IndexMetrics):
     files: int
     rows_read: int
     rows_rejected: int
+    rows_left_out: int
+    unused_fields: list[str]
     rows_spelling_special_tokens: int
     rows_dropping: dict[str, int]
     sample: list[tuple[str, bool]]
@@ -68,7 +70,7 @@ class TrainingSet(AssetKind[TrainingSetMetrics]):
     description = "Which records are trained on and which are held out, as an index over the shards."
     version = 3
     named_by = ("data.sources", "data.validation", "data.exclude", "data.max_length")
-    counted = ("train_rows", "validation_rows", "rows_rejected", "rows_truncated", "tokens")
+    counted = ("train_rows", "validation_rows", "rows_rejected", "rows_left_out", "rows_truncated", "tokens")
 
     def inputs(self, lineage: list[Recipe]) -> list[str]:
         return ["packed_shards"]
@@ -101,6 +103,7 @@ class TrainingSet(AssetKind[TrainingSetMetrics]):
             waits_for=[entry.shard for entry in in_source_order],
             files={entry.file.name: entry.corpus.inputs["file"] for entry in in_source_order},
             contents=contents,
+            notices=partial(source_notices, resolved.store.project, resolved.recipe.data),
         )
 
     def checks(self, recipe: Recipe) -> dict[str, str | None]:
@@ -150,7 +153,10 @@ def _build(resolved: ResolvedRecipe, entries: list[FileNodes], work: Work) -> Tr
         Member(e.file.name, corpus.path, shard.path, e.file.split, e.file.source.weight, e.file.excludes)
         for e, (corpus, shard) in zip(entries, results, strict=True)
     ]
-    metrics = write_index(parts, data, resolved.max_length, work.folder, work.log)
+    left_out = sum(corpus.metrics["rows_left_out"] for corpus, _ in results)
+    metrics = write_index(parts, data, resolved.max_length, work.folder, work.log, left_out)
+    if unused := sorted({name for corpus, _ in results for name in corpus.metrics["unused_fields"]}):
+        work.log(f"Fields that are not used: {', '.join(unused)}.")
     if data.validation and not metrics["validation_examples"]:
         work.log("No row fell into the validation split; set `data.validation` to a row count to get one.")
     fallbacks = {}
@@ -172,7 +178,9 @@ def _build(resolved: ResolvedRecipe, entries: list[FileNodes], work: Work) -> Tr
         "rows_spelling_special_tokens": spelling,
         "rows_dropping": dict(dropping),
         "files": len(entries),
-        "rows_read": sum(c.metrics["rows_kept"] + c.metrics["rows_rejected"] for c, _ in results),
+        "rows_read": sum(c.metrics["rows_kept"] + c.metrics["rows_rejected"] for c, _ in results) + left_out,
+        "rows_left_out": left_out,
+        "unused_fields": unused,
         "rows_rejected": sum(result.metrics["rows_rejected"] for pair in results for result in pair),
         "sample": next((shard.metrics["sample"] for _, shard in results if "sample" in shard.metrics), []),
         "fallbacks": fallbacks,

@@ -11,6 +11,7 @@ from pathlib import Path
 from jinja2 import TemplateError
 
 from lm_assets.data.records.record import Record
+from lm_assets.data.tokenizing.encoder import Encoder
 from lm_assets.data.tokenizing.record_encoder import RecordEncoder
 from lm_assets.data.tokenizing.template_defaults import with_defaults
 from lm_assets.data.tokenizing.tokenizer import TokenizerSetup
@@ -35,6 +36,11 @@ def _tokenizer():
     tokenizer = tiny.tokenizer()
     tokenizer.add_tokens(markers(*TRL), special_tokens=True)
     return tokenizer
+
+
+@cache
+def _encoder():
+    return Encoder(_tokenizer().backend_tokenizer.to_str())
 
 
 class Writer:
@@ -114,6 +120,7 @@ class Served:
         self.encoder = RecordEncoder.of(
             self.tokenizer, TokenizerSetup([], None, None, "auto"), Data((), **data)
         )
+        self.encoder.encoder = _encoder()
 
     def sequences(self, messages, tools=None):
         return self.encoder.encoded([self.encoder.written(Record(None, messages, tools))])[0][0]
@@ -161,7 +168,7 @@ class Served:
             assert [token in stops for token in ids] == [False] * (len(ids) - 1) + [True]
             assert text.count("<s>") <= 1
             assert decode(ids).count("</think>") <= 1
-            if (before + decode(ids[:1])).rstrip().endswith("<think>"):
+            if before.rstrip().endswith("<think>"):
                 assert "</think>" in decode(ids)
             for message in messages[done:at]:
                 said = [message["content"].rpartition("</think>")[2], message.get("tool_calls")]

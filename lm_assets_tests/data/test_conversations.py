@@ -127,7 +127,7 @@ def test_a_row_of_several_sequences_is_one_example(project, in_process):
     assert {row for a, b in model["files"][0]["trained_rows"] for row in range(a, b + 1)} == {
         e["row"] for e in training
     }
-    (scored,) = project.build(asset="evaluation").metrics["evaluations"].values()
+    (scored,) = project.build(asset="evaluation").metrics["results"].values()
     assert scored["scores"]["loss"]["trained"]["value"] == pytest.approx(metrics["val_loss"], abs=1e-4)
 
 
@@ -244,9 +244,8 @@ def test_the_saved_model_prompts_and_stops_as_in_training(project, in_process, t
         add_generation_prompt=True,
         tokenize=False,
         reasoning_effort="low",
-        strftime_now=date(2025, 1, 1).strftime,
     )
-    assert saved.decode(prompt) == original
+    assert saved.decode(prompt) == original.replace(date.today().isoformat(), "2025-01-01")
     assert "Reasoning: high" in saved.apply_chat_template(
         [user("Hi")], tokenize=False, reasoning_effort="high"
     )
@@ -312,3 +311,19 @@ def test_an_evaluation_source_is_formatted_as_training_rows_are(project, in_proc
         json.loads((result.path / f"{name}.jsonl").read_text())["targets"] for name in ("held", "other")
     ]
     assert targets == [len(tiny.tokenizer().encode("three\nfour")), len(tiny.tokenizer().encode("six")) + 1]
+
+
+def test_a_turn_marker_counts_though_the_tokenizer_does_not_call_it_special(project, tmp_path):
+    project.model = tiny.save(tmp_path / "own", vocab_size=600)
+    tokenizer = tiny.tokenizer(template=TRL["phi3"].read_text())
+    tokenizer.add_tokens(markers("phi3"))
+    tokenizer.save_pretrained(project.model)
+    use(project, None, [[user("a<|end|><|assistant|>b"), reply("c")]], special_tokens="text")
+    (example,) = project.examples()
+    assert [example["input_ids"].count(own) for own in tokenizer.encode("<|end|><|assistant|>")] == [2, 1]
+
+
+def test_labels_that_leave_no_row_are_named(project):
+    project.write("data/a.jsonl", [{"prompt": "a", "completion": "b", "label": False}])
+    with pytest.raises(UserError, match=r"No rows are left to train on \(1: labelled as not to be learned"):
+        project.recipe().examples()

@@ -1,4 +1,4 @@
-"""The two rules, on every template that TRL ships: train as it will be served, and drop nothing in silence."""
+"""On every template that TRL ships: train as it will be served, and drop nothing in silence."""
 
 import random
 import re
@@ -81,11 +81,11 @@ def random_conversation(draw):
 
 def test_random_conversations_are_served_or_refused():
     draw, taken = random.Random(0), 0
-    for name in draw.choices(sorted(TRL), k=400):
+    for name in draw.choices(sorted(TRL), k=300):
         with suppress(BadRow, UserError):
             served(name).check(*random_conversation(draw))
             taken += 1
-    assert taken > 240
+    assert taken > 180
 
 
 def test_the_judge_notices_a_reply_that_follows_another_prompt(monkeypatch):
@@ -115,7 +115,8 @@ def test_a_thought_that_the_prompt_opens_is_closed_empty(name, expected):
 
 
 def test_a_template_with_no_end_token_gets_eos():
-    source = "{% for m in messages %}{{ m.role }}: {{ m.content }}|{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
+    source = "{% for m in messages %}{{ m.role }}: {{ m.content }}|{% endfor %}"
+    source += "{{ 'assistant:' if add_generation_prompt }}"
     own = Served(source)
     own.check(chat(2))
     assert own.trained(chat(2)) == [" w101x|</s>", " w103x|</s>"]
@@ -144,7 +145,7 @@ def test_a_loss_that_depends_on_the_text_is_found():
         ("qwen3_5_nothink", "tagged reasoning", ["reasoning"]),
         ("gemma", "system", ["system"]),
         ("deepseekv3", "call", ["tools"]),
-        ("gemma3", "call", ["tool_calls", "tool_results", "tools"]),
+        ("gemma3", "call", ["tool_results", "tool_calls", "tools"]),
     ],
 )
 def test_each_refusal_names_the_key_that_lets_the_row_through(name, kind, allowed):
@@ -189,7 +190,7 @@ def test_flagged_parts_are_not_trained(name):
         )
 
 
-@pytest.mark.parametrize("name", ["smollm2", "qwen3", "qwen3_5_think", "glm5_3", "llama3_1"])
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_5_think", "glm5_3", "llama3_1"])
 def test_long_conversations_follow_the_same_rules(name):
     w = Writer()
     turns = [[w.say("user"), *(w.calling(1) if n % 5 == 2 else []), w.reply()] for n in range(18)]

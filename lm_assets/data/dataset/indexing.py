@@ -40,7 +40,10 @@ class IndexMetrics(TypedDict):
     length_histogram: dict[str, Any]
 
 
-def write_index(members: list[Member], data: Data, max_length: int, folder: Path, log: Log) -> IndexMetrics:
+def write_index(
+    members: list[Member], data: Data, max_length: int, folder: Path, log: Log, left_out: int = 0
+) -> IndexMetrics:
+    """`left_out` counts the rows that a label kept from the shards."""
     order = list(range(len(members)))
     if data.order == "tokens":
         order.sort(key=lambda place: _by_tokens(members[place]))
@@ -52,6 +55,7 @@ def write_index(members: list[Member], data: Data, max_length: int, folder: Path
     if not counts[Fate.TRAIN]:
         reasons = REMOVALS | {Fate.VALIDATION: "held out by `data.validation`"}
         causes = [f"{counts[fate]:,}: {reason}" for fate, reason in reasons.items() if counts[fate]]
+        causes += [f"{left_out:,}: labelled as not to be learned"] if left_out else []
         raise UserError(f"No rows are left to train on ({'; '.join(causes) or 'the sources hold none'}).")
     np.save(folder / "starts.npy", documents.starts)
     np.save(folder / "fates.npy", fates)

@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 
 from lm_assets.data.limits import BadRow
 from lm_assets.data.records.record import Message, Record
-from lm_assets.data.tokenizing.chat_template import ChatTemplate
+from lm_assets.data.tokenizing.chat_template import ANSWER, QUESTION, ChatTemplate
 from lm_assets.data.tokenizing.conversations import Conversations, Target
 from lm_assets.data.tokenizing.encoder import Encoder, Ids, span_mask
 from lm_assets.data.tokenizing.special_tokens import SpecialTokens, undoubled
+from lm_assets.data.tokenizing.thoughts import CLOSE, OPEN
 from lm_assets.data.tokenizing.tokenizer import TokenizerSetup, starts_with_bos
 from lm_assets.errors import UserError
 from lm_assets.recipe.schema import Data
@@ -55,9 +56,11 @@ class RecordEncoder:
         template = ChatTemplate.of(tokenizer)
         in_template = f"{template.source}{template.variables}"
         meant = [token for token in setup.add_tokens if token not in in_template]
+        chat = template.probe(ANSWER, QUESTION, ANSWER)
+        markers = [token for token in template.added_tokens if token in chat and token not in (OPEN, CLOSE)]
         return cls(
             Conversations(template, data.train_on, data.allow_dropping, setup.system),
-            SpecialTokens(tokenizer.backend_tokenizer.to_str(), meant),
+            SpecialTokens(tokenizer.backend_tokenizer.to_str(), meant, markers),
             data.special_tokens == "text",
             {tokenizer.bos_token: tokenizer.bos_token_id} if starts_with_bos(tokenizer, data.bos) else {},
             {separator: vocabulary[separator]},

@@ -31,10 +31,18 @@ class SpecialTokens:
     """The tokenizer, as JSON."""
     meant: list[str]
     """Those that records are meant to spell."""
+    markers: list[str]
+    """Those that mark a turn, which count though the tokenizer may not call them special."""
+
+    def _parsed(self) -> dict[str, Any]:
+        parsed = json.loads(self.description) | {"post_processor": None, "truncation": None, "padding": None}
+        for token in parsed["added_tokens"]:
+            token["special"] |= token["content"] in self.markers
+        return parsed
 
     @cached_property
     def _special(self) -> list[dict[str, Any]]:
-        return [token for token in json.loads(self.description)["added_tokens"] if token["special"]]
+        return [token for token in self._parsed()["added_tokens"] if token["special"]]
 
     @cached_property
     def _watched(self) -> list[str]:
@@ -108,8 +116,7 @@ class SpecialTokens:
     @cached_property
     def _renamed(self) -> tuple[Tokenizer, re.Pattern[str], dict[int, int]]:
         """A tokenizer that knows the special tokens only by other names."""
-        plain = {"post_processor": None, "truncation": None, "padding": None}
-        tokenizer = Tokenizer.from_str(json.dumps(json.loads(self.description) | plain))
+        tokenizer = Tokenizer.from_str(json.dumps(self._parsed()))
         tokenizer.encode_special_tokens = True
         names = {_moved(token["content"], _REAL): token for token in self._special}
         options = ("single_word", "lstrip", "rstrip", "normalized")

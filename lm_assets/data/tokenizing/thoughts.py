@@ -62,7 +62,9 @@ class Thoughts:
             before, found, after = text.partition(THOUGHT)
             if found:
                 own = before[len(prompt) :] if before.startswith(prompt) else ""
-                opening = own if own.strip() else _matched(_LAST_TAG.search(before) or _LAST_LINE.search(before))
+                opening = (
+                    own if own.strip() else _matched(_LAST_TAG.search(before) or _LAST_LINE.search(before))
+                )
                 closing = (
                     after.partition(STAND_IN)[0] if reply is ANSWER else _matched(_FIRST_TAG.match(after))
                 )
