@@ -234,3 +234,12 @@ def test_sequences_past_the_limit_are_refused(monkeypatch):
     monkeypatch.setattr(sequences, "_MOST_CHARACTERS", 5000)
     with pytest.raises(BadRow, match=r"limit of 5,000 characters.*last_turn"):
         served("qwen3_5_think").sequences(chat(30))
+
+
+@pytest.mark.parametrize("thinking", [True, False])
+@pytest.mark.parametrize("name", ["qwen3", "gemma4_v10", "glm4_7", "laguna", "nemotron_3_nano"])
+def test_the_rules_hold_with_thinking_on_and_off(name, thinking):
+    own, w = Served(TRL[name].read_text(), {"enable_thinking": thinking}), Writer()
+    for thought in (None, "field", "tags") if thinking else (None,):
+        turns = [w.say("user"), *w.calling(2, thought=thought), w.reply(thought), w.say("user"), w.reply()]
+        own.check(turns, w.tools())

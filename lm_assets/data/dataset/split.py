@@ -7,7 +7,8 @@ from lm_assets.errors import UserError
 
 AUTO_SHARE, AUTO_ROWS = 0.05, 200
 
-Hashes, Chosen = NDArray[np.uint64], NDArray[np.bool_]
+Hashes = NDArray[np.uint64]
+Chosen = NDArray[np.bool_]
 
 
 def by_row(hashes: Hashes, training: Chosen, validation: object) -> Chosen:

@@ -40,7 +40,7 @@ def _prompt(messages: list[Message]) -> str:
 def _said(message: Message) -> str:
     said = f"{message['role']}\0{message['content']}\0{message.get('reasoning_content') or ''}"
     for call in message.get("tool_calls") or ():
-        arguments = call["function"].get("arguments") or {}
+        arguments: Any = call["function"].get("arguments") or {}
         with suppress(TypeError, ValueError, RecursionError):
             arguments = json.loads(arguments, strict=False)
         said += f"\0{call['function']['name']}\0{_canonical(arguments)}"

@@ -114,7 +114,7 @@ class SpecialTokens:
         return ids, np.array(encoding.offsets, np.int64).reshape(-1, 2)
 
     @cached_property
-    def _renamed(self) -> tuple[Tokenizer, re.Pattern[str], dict[int, int]]:
+    def _renamed(self) -> tuple[Tokenizer, re.Pattern[str], dict[Any, int]]:
         """A tokenizer that knows the special tokens only by other names."""
         tokenizer = Tokenizer.from_str(json.dumps(self._parsed()))
         tokenizer.encode_special_tokens = True
