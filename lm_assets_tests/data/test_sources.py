@@ -122,6 +122,35 @@ def test_splits_are_found_inside_a_folder_whose_own_name_is_a_split(project):
     assert found(project)[0] == ["training_data/train.jsonl"]
 
 
+def test_folder_in_object_storage_follows_the_same_rules(project):
+    fill(project, [*CARDED, ".cache/a.jsonl"], "carded")
+    fill(project, ["a.jsonl", "test/b.jsonl"], "plain")
+    project.write("carded/README.md", CARD)
+    url = f"file://{project.path}"
+    names, log = found(project, f"{url}/carded", f"{url}/plain")
+    assert names == [
+        f"{url}/{name}" for name in ("carded/en/first.jsonl", "plain/a.jsonl", "plain/test/b.jsonl")
+    ]
+    assert all(part in log for part in (".cache/", "(the test split)", "test/b.jsonl (named like a held-out"))
+    assert len(found(project, f"{url}/carded/*/*.jsonl")[0]) == 3
+
+
+def test_dataset_serves_every_key_and_the_log_says_what_is_left_out(project):
+    for split in ("train", "validation", "test"):
+        project.write(f"data/{split}.jsonl", [{"question": f"{split}?", "answer": "Yes."}])
+    project.write("data/logo.png", "")
+    named = [{"dataset": "data"}]
+    project.recipe(data={"sources": named, "validation": named}, evaluation=[{"source": named[0]}])
+    assert [(example["source"], example["split"]) for example in project.examples()] == [
+        ("data/train.jsonl", "train"),
+        ("data/validation.jsonl", "validation"),
+    ]
+    assert any("logo.png (in no split)" in line and "test.jsonl (the test" in line for line in project.log)
+    (entry,) = load_recipe(project.path, "default").evaluation
+    assert entry.label == "data"
+    assert [file.name for file in files_of(project.path, entry.source, "evaluation")] == ["data/test.jsonl"]
+
+
 def test_folders_answer_is_kept_until_its_names_change(project, monkeypatch):
     fill(project, ["train.jsonl", "test.jsonl"])
     project.recipe().to_build()

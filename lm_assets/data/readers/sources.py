@@ -103,7 +103,9 @@ def source_notices(project: Path, data: Data) -> list[str]:
     for key, found in entries:
         if key == TRAINING and len(found.listing.names) > 1 and not found.files[0].source.dataset:
             for name in found.listing.kept:
-                held_out = named_held_out(os.path.basename(name)) and file_kind(name)[0] not in DOCUMENTS
+                held_out = (
+                    named_held_out("/".join(name.split("/")[-2:])) and file_kind(name)[0] not in DOCUMENTS
+                )
                 if held_out and found.shown(name) in trained:
                     found.listing.remarks.setdefault(name, "named like a held-out split, and trained on")
         lines += _notices(key, found, used)

@@ -14,7 +14,7 @@ from typing import Any, TextIO
 from lm_assets.data import limits
 from lm_assets.data.limits import BadFile, BadRow
 from lm_assets.data.readers.lines import Row, bounded_lines
-from lm_assets.data.records.shapes import field_name, known_fields
+from lm_assets.data.records.fields import field_name, known_fields
 from lm_assets.errors import first_line
 from lm_assets.recipe.schema import Source
 
