@@ -13,7 +13,7 @@ from lm_assets.data.readers.sources import SourceFile
 from lm_assets.defs.catalogue import Catalogue, identifier
 from lm_assets.defs.reporting import DATA_VERSION, add_partitions, latest_tags, sync_partitions
 from lm_assets.engine.graph import Graph
-from lm_assets.engine.node import Node
+from lm_assets.engine.node import Node, with_upstream
 from lm_assets.errors import UserError
 from lm_assets.store.hashing import hash_value
 
@@ -65,7 +65,7 @@ class _Tick:
         shards = [graph.file_node(self.catalogue.partitioned[-1], file) for file in quiet.values()]
         graph.store.save_file_hashes()
         behind = self._behind(shards)
-        due = [node for node in behind if self.asked.get(node.label) != node.fingerprint]
+        due = [node for node in behind if self.asked.get(node.label) != _version(node)]
         writing = _open_for_writing() if due else set()
         due = [node for node in due if os.path.realpath(quiet[node.partition].path) not in writing]
         known = set(self.instance.get_dynamic_partitions(self.catalogue.partitions_name))
@@ -82,7 +82,7 @@ class _Tick:
 
         for asset in ["training_set", *([graph.recipe.result_asset] if graph.recipe.retrain else [])]:
             for node in self._behind([graph.node(asset)]):
-                if self.asked.get(node.label) == node.fingerprint:
+                if self.asked.get(node.label) == _version(node):
                     return dg.SkipReason(f"{node.label} is being built, or has failed.")
                 return self._request([node], [asset], {})
         return dg.SkipReason("Up to date.")
@@ -96,7 +96,7 @@ class _Tick:
         )
         behind = []
         for node in nodes:
-            current = known.get(node.partition, {}).get(DATA_VERSION) == node.fingerprint
+            current = known.get(node.partition, {}).get(DATA_VERSION) == _version(node)
             if current and node.stored():
                 self.asked.pop(node.label, None)
             else:
@@ -115,13 +115,20 @@ class _Tick:
 
     def _request(self, nodes: list[Node], assets: list[str], tags: dict[str, str]) -> dg.RunRequest:
         self.requests += 1
-        self.asked |= {node.label: node.fingerprint for node in nodes}
-        run_key = f"{self.requests}-{hash_value([node.fingerprint for node in nodes])}"
+        self.asked |= {node.label: _version(node) for node in nodes}
+        run_key = f"{self.requests}-{hash_value([_version(node) for node in nodes])}"
         return dg.RunRequest(
             run_key,
             tags=tags | {_RECIPE: self.graph.name},
             asset_selection=[self.catalogue.key(asset) for asset in assets],
         )
+
+
+def _version(node: Node) -> str:
+    """A model's fingerprint is pending while the data of the recipe that it starts from is not built."""
+    if not node.pending:
+        return node.fingerprint
+    return hash_value([[need.settings, need.pending or need.fingerprint] for need in with_upstream([node])])
 
 
 def _is_quiet(file: SourceFile) -> bool:

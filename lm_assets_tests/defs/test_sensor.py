@@ -94,6 +94,12 @@ def test_retrains_only_where_the_recipe_asks(project, daemon):
     assert daemon.settle() == [("lora_adapter", [], True)]
 
 
+def test_retrains_a_recipe_whose_parent_is_not_built(project, daemon):
+    project.recipe("first", adapter=None, data={"max_length": 64}, train={"steps": 1})
+    project.recipe(model={"name": None, "recipe": "first"}, adapter={"init": "default"}, retrain=True)
+    assert daemon.settle()[-1] == ("lora_adapter", [], True)
+
+
 def test_checks_warn_of_faults_in_the_data(project, daemon):
     def passed():
         keys = [key for checks in daemon.definitions.asset_checks for key in checks.check_keys]

@@ -33,6 +33,7 @@ NAMED = {
     "data.template_variables": {"enable_thinking": False},
     "adapter.eva.file": "other.jsonl",
     "evaluation.task": "piqa",
+    "train.precision": "bf16",
     "train.betas": (0.5, 0.5),
     "source.path": "other.jsonl",
     "source.dataset": "dataset",
@@ -54,6 +55,7 @@ BASES = {
         "hub": {"repo": "us/it"},
         "train": {"validate_every": 2, "keep_best": True},
     },
+    "experts": {"model": {"name": "experts"}},
     "full": {"adapter": None, "model": {"init": "random"}},
 }
 
@@ -110,6 +112,7 @@ def bases(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("keys"), "model")
     tiny.save(project.path / "model")
     tiny.save(project.path / "other_model", template="{{ messages }}")
+    tiny.save(project.path / "experts", "mixtral")
     project.write("model/own.py", "")
     project.write("other.jsonl", ORDERS[5:9])
     project.write("dataset/train.jsonl", ORDERS[9:12])
