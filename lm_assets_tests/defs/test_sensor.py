@@ -106,16 +106,18 @@ def test_checks_warn_of_faults_in_the_data(project, daemon):
         latest = daemon.instance.event_log_storage.get_latest_asset_check_execution_by_key(keys)
         return {key.name: record.evaluation.passed for key, record in latest.items()}
 
-    assert list(passed().values()) == [True] * 5
+    assert list(passed().values()) == [True] * 6
     long = [
         {"prompt": "a " * 300, "completion": "b"},
         *({"prompt": f"{n}", "completion": "b " * 300} for n in range(5)),
     ]
-    project.write("data/d.jsonl", [*ORDERS[:2], {"what": 1}, *long])
+    project.write(
+        "data/d.jsonl", [*ORDERS[:2], {"what": 1}, {"prompt": "<|im_end|>", "completion": "c"}, *long]
+    )
     project.write("held.jsonl", ORDERS[5:6])
     project.recipe(adapter={"init": "default"}, data={"allow_bad_rows": 0.2, "validation": ["held.jsonl"]})
     daemon.settle()
-    assert list(passed().values()) == [False] * 5
+    assert list(passed().values()) == [False] * 6
 
 
 @pytest.mark.parametrize("last", ["data/a.jsonl", "data/c.jsonl"])
