@@ -33,6 +33,13 @@ _SHARING = {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "ful
 _SHORT_CONVOLUTIONS = {"layer_types": ["conv", "full_attention"] * 2}
 _ROPE = {"rope_type": "default", "rope_theta": 1e4}
 _THREE_AXES = {"rope_parameters": _ROPE | {"mrope_section": [2, 1, 1]}}
+_INDEXED = {
+    "indexer_n_heads": 2,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 8,
+    "indexer_budget": 16,
+    "indexer_compress_ratio": 2,
+}
 _OWN = {
     "bamba": {"attn_layer_indices": [1, 3], "mamba_d_head": 8},
     "blt": {"encoder_hash_byte_group_vocab": 64},
@@ -50,15 +57,44 @@ _OWN = {
     "falcon_h1": {"mamba_d_ssm": 64},
     "gemma3n_text": _SHARING
     | {"intermediate_size": 48, "activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0]},
+    "gemma3n_vision": {"architecture": "test_resnet"},
+    "gemma4": {
+        "vision_config": {
+            "hidden_size": 32,
+            "intermediate_size": 48,
+            "num_hidden_layers": 1,
+            "num_attention_heads": 2,
+            "num_key_value_heads": 2,
+            "head_dim": 8,
+            "position_embedding_size": 8,
+        }
+    },
     "gemma4_text": _SHARING,
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
-    "kolibri1_1": dict.fromkeys(("layer_types", "index_layers", "kv_source_layers", "mlp_only_layers")),
+    "kolibri1_1": dict.fromkeys(("layer_types", "index_layers", "kv_source_layers", "mlp_only_layers"))
+    | {"head_dim": 16, "index_num_heads": 1},
     "lfm2": _SHORT_CONVOLUTIONS,
     "lfm2_moe": _SHORT_CONVOLUTIONS,
     "mpt": {"attn_config": {}},
     **dict.fromkeys(("qwen2_5_vl_text", "qwen3_vl_text", "qwen3_vl_moe_text"), _THREE_AXES),
+    "qwen4_exp_text": _INDEXED,
+    "deepseek_v4": {"compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8}},
+    "dots3_note_text": {"head_dim": 16, "per_layer_config": {}},
+    "emu3_vqgan": {
+        "base_channels": 32,
+        "codebook_size": 16,
+        "channel_multiplier": [1, 1],
+        "num_res_blocks": 1,
+    },
+    "xlm": {"causal": True},
+    "xlstm": {"hidden_size": 128, "embedding_dim": 128, "num_heads": 2, "num_blocks": LAYERS},
+    "xmod": {"default_language": "en_XX"},
+    **dict.fromkeys(
+        ("zamba", "zamba2"), {"layers_block_type": ["mamba", "hybrid"] * 2, "num_hidden_layers": LAYERS}
+    ),
+    "zaya": {"num_experts_per_tok": 1},
     "mamba2": {"num_heads": 8},
 }
 # Some defaults leave these unset, though the model needs them.
@@ -69,6 +105,9 @@ def tiny_settings(config_class, vocabulary):
     """What to pass to the class, for it and for each config inside it."""
     default = config_class()
     values, own = default.to_dict(), {entry.name for entry in fields(config_class)}
+    values = {
+        key: getattr(default, key) for key in own - values.keys() if key in default.attribute_map
+    } | values
     settings = {}
     for key in own & values.keys():
         if key in config_class.sub_configs and (part := getattr(default, key)) is not None:

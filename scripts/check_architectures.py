@@ -57,6 +57,7 @@ def row(kind: str, folder: Path, converted: set[str]) -> str:
     found = train_and_check(Project(folder / "project", base), base, data={"validation": 1})
     (name,) = transformers.AutoConfig.from_pretrained(found.merged.path).architectures
     notes = [f"no {path}" for path in found.fallbacks if path not in ("packing", "fusing")]
+    notes = [re.sub(r"(?:\w+\.)+", "", note) for note in notes]
     notes += ["router loss"] if "router_loss" in found.adapter.metrics else []
     marks = (found.packed, "fusing" not in found.fallbacks, name in converted)
     return " | ".join(["passes", *("yes" if mark else "no" for mark in marks), "; ".join(notes)])

@@ -82,7 +82,7 @@ def load_model(
             "causal language model, or set `model.init: random`."
         )
     if published in UNDONE:
-        _settle_undone(model, dtype)
+        _forget_quantization(model)
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             # bitsandbytes would repack the weights at the first validation, in a form with no backward pass.
@@ -119,15 +119,6 @@ def whole_class(folder: Path) -> Any:
     """What loads a wrapped checkpoint with its towers. None for any other."""
     wrapped = read_config(folder).get("model_type") in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
     return AutoModelForImageTextToText if wrapped else None
-
-
-def _settle_undone(model: Any, dtype: torch.dtype | str) -> None:
-    """transformers gives these weights in bf16, whatever it was asked for."""
-    if isinstance(dtype, torch.dtype):
-        for parameter in model.parameters():
-            if parameter.dtype == torch.bfloat16:
-                parameter.data = parameter.data.to(dtype)
-    _forget_quantization(model)
 
 
 def _unquantized(config: Any) -> Any:

@@ -1,6 +1,7 @@
 """Leaves out the targets that an adapter could not train, and says which."""
 
 import re
+from collections import Counter
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -26,6 +27,7 @@ def trainable_targets(network: Network, targets: dict[str, Any], adapter: Adapte
     causes = {
         "no gradient reaches them": idle,
         "they are linear layers only by descent": unfit,
+        "they share their weights, so it could not be merged": _shared(network.model, only_linear(targets)),
         "peft would not load them again": _misread(network.model, only_linear(targets)),
     }
     left_out = {name: cause for cause, names in causes.items() for name in sorted(names)}
@@ -37,6 +39,11 @@ def trainable_targets(network: Network, targets: dict[str, Any], adapter: Adapte
     if len(left_out) == len(targets):
         raise UserError("adapter.targets: none of them can be trained in this model; name others.")
     return {name: layer for name, layer in targets.items() if name not in left_out}
+
+
+def _shared(model: Any, layers: dict[str, Any]) -> set[str]:
+    uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+    return {name for name, layer in layers.items() if uses[id(layer.weight)] > 1}
 
 
 def _misread(model: Any, layers: dict[str, Any]) -> set[str]:

@@ -82,11 +82,11 @@ def _carry_skipped(model: Any, base: Path, folder: Path) -> None:
     patterns = [
         p for m in model.modules() for p in getattr(m, "_keys_to_ignore_on_load_unexpected", None) or ()
     ]
-    saved, published = _places(folder), _places(base)
+    saved, published, loaded = _places(folder), _places(base), model.state_dict()
     skipped = {
         key: path
         for key, path in published.items()
-        if key not in saved and any(re.search(pattern, key) for pattern in patterns)
+        if key not in saved and key not in loaded and any(re.search(pattern, key) for pattern in patterns)
     }
     if not any(key.endswith("weight") for key in skipped):  # Old checkpoints hold masks, which nothing reads.
         return

@@ -20,6 +20,8 @@ _MAMBA = Family(unadaptable=("out_proj",))
 _LLAMA_4 = Family(unpackable="it scales attention by a token's place in the batch")
 _DRAFTER = Family(refusal="it drafts tokens from another model's states")
 _FAMILIES = {
+    "prophetnet": Family(refusal="a token's logits depend on the length of its example"),
+    "reformer": Family(refusal="its reversible layers have a backward pass of their own"),
     "gemma3n": Family(needs="timm"),
     **dict.fromkeys(("gemma4_assistant", "gemma4_unified_assistant"), _DRAFTER),
     **dict.fromkeys(("cpmant", "xlnet"), Family(refusal="its tokens attend to those after them")),

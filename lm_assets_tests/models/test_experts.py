@@ -1,0 +1,120 @@
+"""A mixture of experts under each kind of adapter, its routers' loss, and the first release's runs of one."""
+
+from copy import deepcopy
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from peft import PeftModel
+
+from lm_assets.assets import trained
+from lm_assets.data.dataset.index import Segment
+from lm_assets.models.network import Network
+from lm_assets.models.router_loss import RouterLoss
+from lm_assets.training.step import Step, add_gradients
+from lm_assets_tests import tiny
+from lm_assets_tests.family_check import assert_close, load_plainly, plain_loss, small_recipe, stored_tensors
+from lm_assets_tests.models.test_packed_forward import segments
+from lm_assets_tests.project import losses
+
+pytestmark = [pytest.mark.usefixtures("in_process"), pytest.mark.filterwarnings("ignore")]
+
+PLAIN = {"init": "default"}
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("experts"), "qwen3_moe", num_hidden_layers=2)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize(("budget", "scale"), [(500, 1.0), (30, 1.0), (30, 1024.0)])
+def test_router_loss_is_that_of_the_whole_step(kind, budget, scale):
+    plain, examples = tiny.model(kind, "eager"), segments((23, 9), (5, 1), (30, 20), (12, 12))
+    network = Network(model := deepcopy(plain), "fp32", 64, budget)
+    network.router_loss = RouterLoss(0.5, top_k=2)
+    if budget == 30:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.train()
+    loss = add_gradients(network, Step.of(network, examples), 0, loss_scale=scale)
+    assert loss.item() == pytest.approx(plain_loss(plain, examples, router_weight=0.5), abs=1e-5)
+    for (name, ours), theirs in zip(model.named_parameters(), plain.parameters(), strict=True):
+        assert_close(ours.grad / scale, theirs.grad, name)
+
+
+def test_router_loss_is_on_in_version_2_and_unused_by_a_dense_model(project, base, llama):
+    first, second = (small_recipe(project, base, version=v, adapter=PLAIN).build() for v in (1, 2))
+    assert "router_loss" not in first.metrics
+    assert second.metrics["router_loss"] == pytest.approx(2, rel=0.5)  # When balanced, the experts per token.
+    assert losses(first)["train"][0] == losses(second)["train"][0]
+    assert losses(first)["train"][-1] != losses(second)["train"][-1]
+    dense = small_recipe(project, llama, model={"router_loss": 0.1}, adapter=PLAIN).build()
+    assert any("model.router_loss is unused" in line for line in project.log)
+    assert small_recipe(project, llama, adapter=PLAIN).build().fingerprint == dense.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("changes", "adapted"),
+    [
+        ({"adapter": {"init": "pissa", "rank": 4, "dropout": 0.1}}, True),
+        ({"adapter": {"init": "olora", "rank": 4, "type": "rslora"}}, True),
+        ({"adapter": PLAIN | {"targets": "experts"}}, True),
+        ({"adapter": PLAIN | {"type": "dora"}}, False),
+        ({"adapter": PLAIN, "model": {"quantize": "4bit"}}, True),
+        ({"train": {"precision": "bf16"}}, True),
+    ],
+    ids=["pissa", "olora", "only", "dora", "4bit", "bf16"],
+)
+def test_other_methods_adapt_the_experts_or_say_not(project, base, changes, adapted):
+    model = {"name": str(base)} | changes.get("model", {})
+    train = {"steps": 3} | changes.get("train", {})
+    result = small_recipe(
+        project, base, **changes | {"model": model, "train": train}, data={"validation": 2}
+    ).build()
+    tensors = stored_tensors(result.path)
+    assert any("experts" in key and "lora_B" in key and w.any() for key, w in tensors.items()) == adapted
+    assert ("adapter on the experts" in result.metrics["fallbacks"]) != adapted
+    assert ("4-bit experts" in result.metrics["fallbacks"]) == ("quantize" in model)
+    held_out = [row for row in project.examples() if row["split"] == "validation"]
+    examples = [segment_of(row) for row in held_out]
+    merged = load_plainly(project.build(asset="merged_model").path)
+    tolerance = 0.05 if "precision" in train else 1e-4
+    assert plain_loss(merged, examples) == pytest.approx(result.metrics["val_loss"], abs=tolerance)
+    if "quantize" not in model:
+        reloaded = PeftModel.from_pretrained(load_plainly(base), result.path, is_trainable=True).eval()
+        assert plain_loss(reloaded, examples) == pytest.approx(result.metrics["val_loss"], abs=tolerance)
+
+
+def segment_of(row):
+    return Segment(np.array(row["input_ids"]), np.array(row["loss_mask"], bool))
+
+
+def as_first_released(resolved, node):
+    """It keyed a mixture of experts as it did any model, which is how a run is told to adapt no expert."""
+    return replace(node)
+
+
+@pytest.mark.parametrize("stopped", [False, True])
+def test_adapter_without_experts_is_kept_until_the_recipe_says_version_2(project, base, monkeypatch, stopped):
+    train = {"steps": 4, "checkpoint_every": 2, "keep_checkpoints": "all"}
+    with monkeypatch.context() as patched:
+        patched.setattr(trained, "_keyed", as_first_released)
+        old = small_recipe(project, base, version=1, train=train).build()
+    weights = stored_tensors(old.path)
+    assert not any("mlp" in key for key in weights)
+    if stopped:
+        (old.path / "manifest.json").unlink()
+        max(project.path.glob(".lm_assets/runs/*/checkpoints/*/state.json")).unlink()
+    else:
+        assert "lora_adapter" not in project.to_build()
+    kept = project.build()
+    assert (kept.fingerprint, kept.metrics.get("resumed_from_step")) == (
+        old.fingerprint,
+        2 if stopped else None,
+    )
+    torch.testing.assert_close(stored_tensors(kept.path), weights, rtol=0, atol=0)
+    assert "adapted no expert" in trained.LoraAdapter().summary(project.graph(), kept, built=False)
+    assert any(
+        "experts" in name for name in small_recipe(project, base, train=train).build().metrics["ranks"]
+    )

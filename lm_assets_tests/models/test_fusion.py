@@ -1,0 +1,61 @@
+"""Fused blocks give way to a model's own code, and to peft's switches."""
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+
+from lm_assets.models import fallbacks
+from lm_assets.models.batches import lay_out
+from lm_assets.models.kernels.fused_blocks import fuse
+from lm_assets.models.network import Network
+from lm_assets_tests import tiny
+from lm_assets_tests.models.test_packed_forward import CPU, segments
+
+
+class LlamaMLP(type(tiny.model("llama").model.layers[0].mlp)):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def adapted(model):
+    torch.manual_seed(1)
+    return get_peft_model(model, LoraConfig(target_modules="all-linear", init_lora_weights=False))
+
+
+@torch.no_grad()
+def logits(network):
+    hidden, head = network.decode(lay_out(segments((20, 1)), True, CPU))
+    return head(hidden[:20])
+
+
+@pytest.mark.parametrize("change", ["class", "part"])
+def test_block_that_only_looks_like_llamas_keeps_its_own_forward(change):
+    fallbacks.report_to((said := []).append)
+    model = tiny.model("llama")
+    for layer in model.model.layers:
+        if change == "class":
+            layer.mlp.__class__ = LlamaMLP
+        else:
+            layer.mlp.act_fn = torch.nn.GELU()
+    network = Network(model, "fp32", 64, None)
+    adapted(model)
+    expected = logits(network)
+    fuse(model)
+    torch.testing.assert_close(logits(network), expected, atol=1e-4, rtol=0)
+    assert [line.partition(":")[0] for line in said] == ["No fusing"]
+    assert "forward" in vars(model.model.layers[0].self_attn)
+
+
+def test_disabling_or_merging_the_adapter_reaches_the_fused_layers():
+    fallbacks.report_to((said := []).append)
+    network = Network(model := tiny.model("llama"), "fp32", 64, None)
+    untouched, peft = logits(network), adapted(model)
+    fuse(model)
+    changed = logits(network)
+    assert not said
+    assert (changed - untouched).abs().max() > 0.1
+    with peft.disable_adapter():
+        torch.testing.assert_close(logits(network), untouched, atol=1e-4, rtol=0)
+    assert torch.equal(logits(network), changed)
+    peft.merge_adapter()
+    torch.testing.assert_close(logits(network), changed, atol=1e-4, rtol=0)
