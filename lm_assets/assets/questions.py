@@ -4,9 +4,11 @@ import hashlib
 import json
 import pickle
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, TypedDict
 
 import numpy as np
@@ -17,8 +19,8 @@ from lm_assets.data.limits import BadFile, BadRow
 from lm_assets.data.readers.json_rows import JsonLine
 from lm_assets.data.readers.rows import read_rows
 from lm_assets.data.readers.snapshot import Snapshot
-from lm_assets.data.readers.sources import SourceFile, file_kind, files_of
-from lm_assets.data.records.formats import format_code, formatted
+from lm_assets.data.readers.sources import SourceFile, file_kind, files_of, notices_of
+from lm_assets.data.records.formats import formatted
 from lm_assets.data.tokenizing.shards import read_columns
 from lm_assets.engine.contents import Contents
 from lm_assets.engine.kind import Nodes
@@ -29,6 +31,7 @@ from lm_assets.models.context import context_length
 from lm_assets.recipe.fingerprinting import settings_of
 from lm_assets.recipe.schema import Evaluation
 from lm_assets.store.hashing import hash_value
+from lm_assets.store.store import Store
 from lm_assets.worker.job import QUESTIONS
 
 VERSION = 3
@@ -48,7 +51,7 @@ def node(graph: Nodes, entry: Evaluation) -> Node:
     context = context_length(resolved.config) or 1 << 20
     files = files_of(resolved.store.project, entry.source, "evaluation") if entry.source else []
     if entry.metric != "multiple_choice":
-        files = [_with_format(resolved.store.project, file, resolved.recipe.data.format) for file in files]
+        files = [_with_format(resolved.store, file, resolved.recipe.data.format) for file in files]
     settings = settings_of("evaluation", entry, _KEYS) | tokenizer.settings
     settings["length"] = resolved.max_length if entry.metric == "loss" else context
     inputs: dict[str, Any] = tokenizer.inputs | tokenizer.code
@@ -95,20 +98,33 @@ def node(graph: Nodes, entry: Evaluation) -> Node:
         lambda old: _digest(old.path, old.manifest["settings"].get("evaluation.metric", "loss"))
     )
     identity = (resolved.store, resolved.name, "questions", VERSION, settings, inputs)
-    return Node(*identity, build, hidden=True, contents=contents)
+
+    def notices() -> list[str]:
+        return notices_of(resolved.store.project, entry.source, "evaluation") if entry.source else []
+
+    return Node(*identity, build, hidden=True, contents=contents, notices=notices)
 
 
-def _with_format(project: Path, file: SourceFile, name: str | None) -> SourceFile:
+def _with_format(store: Store, file: SourceFile, name: str | None) -> SourceFile:
     """`data.format` applies as it does in training, unless the file lacks the fields that it reads."""
     if not name or file.source.format or file.source.columns:
         return file
-    code = format_code(project, name)
-    try:
-        for _, written in () if file.stored else islice(read_rows(file.path, file.source, lambda _: None), 1):
-            formatted(name, code, written.parse() if isinstance(written, JsonLine) else written)
-    except (BadRow, BadFile):
-        return file
-    return replace(file, source=replace(file.source, format=name))
+    snapshot = Snapshot.take(store, replace(file, source=replace(file.source, format=name)))
+    # The answer is noted, since the file may have to be downloaded for it.
+    key = f"formats/{hash_value([snapshot.digest, name, snapshot.format_code, file.source.sheet])}"
+    if not (note := store.note(key)):
+        store.set_note(key, note := {"fits": _first_row_fits(snapshot, name)})
+    return snapshot.file if note["fits"] else file
+
+
+def _first_row_fits(snapshot: Snapshot, name: str) -> bool:
+    with TemporaryDirectory() as scratch, snapshot.opened(Path(scratch)) as file, suppress(BadRow, BadFile):
+        for _, written in islice(read_rows(file.path, file.source, lambda _: None), 1):
+            formatted(
+                name, snapshot.format_code, written.parse() if isinstance(written, JsonLine) else written
+            )
+        return True
+    return False
 
 
 def _held_out(graph: Nodes, work: Work) -> Iterator[tuple[FileNodes, Any]]:
