@@ -33,7 +33,7 @@ def load_plainly(folder, **options):
     causal = type(AutoConfig.from_pretrained(folder)) in MODEL_FOR_CAUSAL_LM_MAPPING
     loader = AutoModelForCausalLM if causal else Wrapped
     model, report = loader.from_pretrained(folder, dtype=torch.float32, output_loading_info=True, **options)
-    assert not report["missing_keys"]
+    assert not report["missing_keys"], "transformers does not load all that it saved"
     return model
 
 

@@ -40,11 +40,13 @@ _INDEXED = {
     "indexer_budget": 16,
     "indexer_compress_ratio": 2,
 }
+_SHARED_BLOCK = {"layers_block_type": ["mamba", "hybrid"] * 2, "num_hidden_layers": LAYERS}
 _OWN = {
     "bamba": {"attn_layer_indices": [1, 3], "mamba_d_head": 8},
     "blt": {"encoder_hash_byte_group_vocab": 64},
     "cohere_compass_text": {"rope_parameters": {"full_attention": _THREE_AXES["rope_parameters"]}},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "deepseek_v4": {"compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8}},
     "dory": {
         "num_hidden_layers": 4,
         "n_input_layers": 1,
@@ -53,7 +55,14 @@ _OWN = {
         "layer_types": None,
     },
     "dots1": {"n_shared_experts": 1},
+    "dots3_note_text": {"head_dim": 16, "per_layer_config": {}},
     "emu3": {"vocabulary_map": {}},
+    "emu3_vqgan": {
+        "base_channels": 32,
+        "codebook_size": 16,
+        "channel_multiplier": [1, 1],
+        "num_res_blocks": 1,
+    },
     "falcon_h1": {"mamba_d_ssm": 64},
     "gemma3n_text": _SHARING
     | {"intermediate_size": 48, "activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0]},
@@ -77,25 +86,16 @@ _OWN = {
     | {"head_dim": 16, "index_num_heads": 1},
     "lfm2": _SHORT_CONVOLUTIONS,
     "lfm2_moe": _SHORT_CONVOLUTIONS,
+    "mamba2": {"num_heads": 8},
     "mpt": {"attn_config": {}},
     **dict.fromkeys(("qwen2_5_vl_text", "qwen3_vl_text", "qwen3_vl_moe_text"), _THREE_AXES),
     "qwen4_exp_text": _INDEXED,
-    "deepseek_v4": {"compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8}},
-    "dots3_note_text": {"head_dim": 16, "per_layer_config": {}},
-    "emu3_vqgan": {
-        "base_channels": 32,
-        "codebook_size": 16,
-        "channel_multiplier": [1, 1],
-        "num_res_blocks": 1,
-    },
     "xlm": {"causal": True},
     "xlstm": {"hidden_size": 128, "embedding_dim": 128, "num_heads": 2, "num_blocks": LAYERS},
     "xmod": {"default_language": "en_XX"},
-    **dict.fromkeys(
-        ("zamba", "zamba2"), {"layers_block_type": ["mamba", "hybrid"] * 2, "num_hidden_layers": LAYERS}
-    ),
+    "zamba": _SHARED_BLOCK,
+    "zamba2": _SHARED_BLOCK,
     "zaya": {"num_experts_per_tok": 1},
-    "mamba2": {"num_heads": 8},
 }
 # Some defaults leave these unset, though the model needs them.
 _REQUIRED = ("head_dim", "num_experts_per_tok", "n_routed_experts", "num_key_value_heads")

@@ -6,7 +6,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import save_file
-from transformers import AutoModelForImageTextToText
+from transformers import AutoModelForImageTextToText, AutoTokenizer
 
 from lm_assets.errors import UserError
 from lm_assets.models.adapters.reach import trainable_targets
@@ -207,4 +207,5 @@ def test_wrapped_model_takes_new_tokens_is_scored_and_starts_another_recipe(proj
     merged = project.build("next", "merged_model").path
     assert (merged / PROCESSOR).exists()
     whole = AutoModelForImageTextToText.from_pretrained(merged)
-    assert whole(input_ids=torch.tensor([[tiny.VOCABULARY]])).logits.shape[-1] == tiny.VOCABULARY + 1
+    token = AutoTokenizer.from_pretrained(merged).convert_tokens_to_ids("<tool>")
+    assert whole(input_ids=torch.tensor([[token]])).logits.shape[-1] == token + 1 > tiny.VOCABULARY

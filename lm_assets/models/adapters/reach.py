@@ -33,7 +33,7 @@ def trainable_targets(network: Network, targets: dict[str, Any], adapter: Adapte
     left_out = {name: cause for cause, names in causes.items() for name in sorted(names)}
     for cause in dict.fromkeys(left_out.values()):
         kinds = dict.fromkeys(
-            re.sub(r".*\.\d+\.", "", name) for name, own in left_out.items() if own == cause
+            re.sub(r"^.*?\.\d+\.|\.\d+\b", "", name) for name, own in left_out.items() if own == cause
         )
         fallbacks.note(f"adapter on {', '.join(kinds)}", cause)
     if len(left_out) == len(targets):
