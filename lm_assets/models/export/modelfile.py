@@ -1,44 +1,127 @@
 """An Ollama Modelfile, whose Go template is worked out from what the chat template renders."""
 
 import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
 
 from lm_assets.data.limits import BadRow
 from lm_assets.data.tokenizing.chat_template import ChatTemplate
 
-_SYSTEM, _ASKED, _REPLY, _AGAIN = (f"Zq7{word}7qZ" for word in ("system", "asked", "reply", "again"))
+_SYSTEM, _TURN = "Zq7system7qZ", re.compile(r"Zq7turn(\d+)n7qZ")
+_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "Zq7tool7qZ",
+        "description": "A.",
+        "parameters": {"type": "object", "properties": {}},
+    },
+}
+_RAW = "{{ .Prompt }}"
+
+Frames = dict[tuple[bool, bool], list[str]]
+"""The text before and after a user's message, by whether that is the first and whether it is the last."""
 
 
-def modelfile(weights: str, template: ChatTemplate | None, bos: str, stops: list[str]) -> str:
-    """Ollama adds `bos` itself. Without a template, the model continues the prompt."""
-    body = _go_template(template, bos) if template else "{{ .Prompt }}"
-    lines = [f"FROM ./{weights}", f'TEMPLATE """{body}"""']
+class Modelfile(NamedTuple):
+    text: str
+    differences: list[str]
+    """Where Ollama's prompt will not be the one of training. The text holds these as comments."""
+
+
+def modelfile(weights: str, template: ChatTemplate | None, bos: str, stops: list[str]) -> Modelfile:
+    """`bos` is what Ollama adds itself. Without a template, the model continues the prompt."""
+    body, differences = _go_template(template, bos) if template else (_RAW, [])
+    lines = [*(f"# {line}" for line in differences), f"FROM ./{weights}", f'TEMPLATE """{body}"""']
     lines += [f'PARAMETER stop "{stop}"' for stop in stops if stop.isprintable() and '"' not in stop]
-    return "\n".join(lines) + "\n"
+    return Modelfile("\n".join(lines) + "\n", differences)
 
 
-def _go_template(template: ChatTemplate, bos: str) -> str:
-    def render(*turns: tuple[str, str]) -> str:
-        messages = [{"role": role, "content": content} for role, content in turns]
-        return template.render(messages, prompt=True).removeprefix(bos)
+def _go_template(template: ChatTemplate, bos: str) -> tuple[str, list[str]]:
+    def gaps(questions: int, system: bool) -> list[str] | None:
+        """The text around the turns, unless one of them is refused, left out or repeated."""
+        turns = [f"Zq7turn{number}n7qZ" for number in range(2 * questions - 1)]
+        parts = _TURN.split(_prompt(template, turns, system).removeprefix(bos))
+        whole = parts[1::2] == [str(number) for number in range(len(turns))]
+        return parts[::2] if whole and (not system or _SYSTEM in "".join(parts)) else None
 
-    opening, _, before_reply = render(("user", _ASKED)).partition(_ASKED)
-    twice = render(("user", _ASKED), ("assistant", _REPLY), ("user", _AGAIN))
-    between = twice.partition(_REPLY)[2].partition(_AGAIN)[0]
-    try:
-        system = render(("system", _SYSTEM), ("user", _ASKED)).partition(_ASKED)[0]
-    except BadRow:  # It takes no system message.
-        system = opening
-    with_system = "{{ .System }}".join(map(_text, system.split(_SYSTEM)))
-    parts = [
-        *("{{ if .System }}", with_system, "{{ else }}", _text(opening), "{{ end }}"),
-        '{{ $later := false }}{{ range .Messages }}{{ if eq .Role "user" }}',
-        *("{{ if $later }}", _text(between), "{{ end }}{{ $later = true }}"),
-        *("{{ .Content }}", _text(before_reply)),
-        '{{ else if eq .Role "assistant" }}{{ .Content }}{{ end }}{{ end }}',
-    ]
-    return "".join(parts)
+    if not (single := gaps(1, False)):
+        return _RAW, ["The chat template cannot be put in Ollama's form, so the prompt is passed as it is."]
+    differences, kinds, history = [], {}, True
+    for system, alone in ((False, single), (True, gaps(1, True))):
+        if not alone:
+            differences.append("The chat template has no place for a system message, so that is left out.")
+            continue
+        three = gaps(3, system)
+        history &= bool(three)
+        three = three or alone * 3
+        kinds[system] = {(True, True): alone, (True, False): three[:2], (False, False): three[2:4]}
+        kinds[system][False, True] = three[4:]
+        if history and (gaps(2, system), gaps(4, system)) != (three[:2] + three[4:], three[:4] + three[2:]):
+            differences.append("The chat template marks each turn otherwise, so only three are exact.")
+    if not history:
+        differences.append("The chat template does not show earlier turns as written, so those are left out.")
+    body = _turns(kinds[False], kinds.get(True, kinds[False]), history)
+    return body, [*dict.fromkeys(differences), *_unrendered(template)]
+
+
+def _turns(plain: Frames, with_system: Frames, history: bool) -> str:
+    def frame(side: int, first: bool, last: bool) -> str:
+        texts = [frames[first, last][side] for frames in (with_system, plain)]
+        return _choice(
+            "$.System", "{{ $.System }}".join(map(_text, texts[0].split(_SYSTEM))), _text(texts[1])
+        )
+
+    if history:
+        before, after = (
+            _choice(
+                "$first",
+                *(_choice("$last", frame(side, f, True), frame(side, f, False)) for f in (True, False)),
+            )
+            for side in (0, 1)
+        )
+        turn = (
+            '{{ if eq .Role "user" }}' + before + "{{ .Content }}" + after + "{{ $first = false }}"
+            '{{ else if eq .Role "assistant" }}{{ .Content }}{{ end }}'
+        )
+    else:
+        turn = _choice("$last", frame(0, True, True) + "{{ .Content }}" + frame(1, True, True), "")
+    return (
+        "{{ $first := true }}{{ range $at, $_ := .Messages }}"
+        "{{ $last := eq (len (slice $.Messages $at)) 1 }}" + turn + "{{ end }}"
+    )
+
+
+def _unrendered(template: ChatTemplate) -> Iterator[str]:
+    """What a chat template can do, and a Go template without functions cannot."""
+    if "Zq7tool7qZ" in _prompt(template, ["Hi"], tools=[_TOOL]):
+        yield "Tools and tool calls are not rendered."
+    if " Zq7 " not in _prompt(template, [" Zq7 "]):
+        yield "Training trimmed the space around a message, and Ollama keeps it."
+    thought = _prompt(template, ["Hi", "<think>Zq7thought</think>Zq7reply", "Hi"])
+    if "Zq7reply" in thought and "Zq7thought" not in thought:
+        yield "Training cut the thinking out of earlier replies, and Ollama keeps it."
+
+
+def _prompt(template: ChatTemplate, turns: list[str], system: bool = False, tools: object = None) -> str:
+    """Empty where the template refuses it."""
+    messages = [{"role": "system", "content": _SYSTEM}] if system else []
+    messages += [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(turns)]
+    with suppress(BadRow):
+        return template.render(messages, tools, prompt=True)
+    return ""
+
+
+def _choice(condition: str, then: str, otherwise: str) -> str:
+    return (
+        then if then == otherwise else f"{{{{ if {condition} }}}}{then}{{{{ else }}}}{otherwise}{{{{ end }}}}"
+    )
 
 
 def _text(text: str) -> str:
-    """As a Go string, so that braces and quotes in it stay text."""
-    return "{{ " + json.dumps(text, ensure_ascii=False) + " }}"
+    """As a Go string, so that braces and quotes stay text. Ollama drops what is not printable."""
+    quoted = json.dumps(text, ensure_ascii=False)
+    return (
+        "{{ " + "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in quoted) + " }}" if text else ""
+    )
