@@ -1,14 +1,18 @@
 """serving_adapter: the adapter in the form that vLLM and llama.cpp read correctly."""
 
 import shutil
+from dataclasses import replace
+from typing import Any
 
 from lm_assets.assets.card import write_card
 from lm_assets.assets.export import Export
 from lm_assets.engine.kind import Nodes
 from lm_assets.engine.node import Node, Work
-from lm_assets.models.export.one_rank import ServingMetrics, write_one_rank
+from lm_assets.models.export.one_rank import VLLM_RANKS, ServingMetrics, write_one_rank
+from lm_assets.models.families.configs import is_wrapped
 from lm_assets.models.file_patterns import small_files
 from lm_assets.recipe.schema import Recipe
+from lm_assets.store.result import Result
 
 
 class ServingAdapter(Export[ServingMetrics]):
@@ -30,6 +34,15 @@ class ServingAdapter(Export[ServingMetrics]):
                 (work.folder / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(path, work.folder / name)
             write_card(graph, work)
-            return write_one_rank(adapter, work.folder)
+            metrics = write_one_rank(adapter, work.folder, work.result(graph.node("base_weights")).path)
+            if metrics["rank"] not in VLLM_RANKS:
+                work.log(f"Its rank is {metrics['rank']}, and vLLM takes at most {VLLM_RANKS[-1]}.")
+            return metrics
 
-        return self.export_node(graph, build)
+        def reissue(stored: Result) -> dict[str, Any]:
+            """Mends what the first release wrote. A new version would also upload the right ones again."""
+            rank = stored.metrics["rank"]
+            return {"padded": True} if rank not in VLLM_RANKS and rank < VLLM_RANKS[-1] else {}
+
+        settings = {"names": "published"} if is_wrapped(graph.resolved.config) else {}
+        return replace(self.export_node(graph, build, settings=settings), reissue=reissue)

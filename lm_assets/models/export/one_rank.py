@@ -3,12 +3,16 @@
 import json
 import re
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+from lm_assets.errors import UserError
+from lm_assets.models.export.published_names import published_names
+
+_CONFIG, _WEIGHTS, _PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
+VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 
 class ServingMetrics(TypedDict):
@@ -16,20 +20,45 @@ class ServingMetrics(TypedDict):
     layers: int
 
 
-def write_one_rank(adapter: Path, folder: Path) -> ServingMetrics:
-    config, tensors = json.loads((adapter / _CONFIG).read_bytes()), load_file(adapter / _WEIGHTS)
-    layers = [key.removesuffix(".lora_A.weight") for key in tensors if key.endswith(".lora_A.weight")]
-    rank = max(len(tensors[f"{layer}.lora_A.weight"]) for layer in layers)
-    rank += -rank % 8  # vLLM's kernels work in these steps.
-    for layer in layers:
-        down, up = (tensors[f"{layer}.lora_{x}.weight"] for x in "AB")
+def write_one_rank(adapter: Path, folder: Path, base: Path | None = None) -> ServingMetrics:
+    """Given the `base`, layers are named as in its files."""
+    config = json.loads((adapter / _CONFIG).read_bytes())
+    _require_linear_layers(config)
+    tensors, served = load_file(adapter / _WEIGHTS), {}
+    layers = [
+        key[len(_PREFIX) :].removesuffix(".lora_A.weight")
+        for key in tensors
+        if key.endswith(".lora_A.weight")
+    ]
+    names = published_names(layers, base) if base else {layer: layer for layer in layers}
+    largest = max(len(tensors[f"{_PREFIX}{layer}.lora_A.weight"]) for layer in layers)
+    rank = next((allowed for allowed in VLLM_RANKS if allowed >= largest), largest)
+    for layer, name in names.items():
+        down, up = (tensors[f"{_PREFIX}{layer}.lora_{x}.weight"] for x in "AB")
         own = (
-            alpha for key, alpha in config["alpha_pattern"].items() if re.fullmatch(rf".*\.({key})", layer)
+            alpha for key, alpha in config["alpha_pattern"].items() if re.fullmatch(rf"(.*\.)?({key})", layer)
         )
         scale = next(own, config["lora_alpha"]) / len(down) ** (0.5 if config["use_rslora"] else 1)
-        tensors[f"{layer}.lora_A.weight"] = np.pad(down, ((0, rank - len(down)), (0, 0)))
-        tensors[f"{layer}.lora_B.weight"] = np.pad(up * scale, ((0, 0), (0, rank - len(down))))
+        served[f"{_PREFIX}{name}.lora_A.weight"] = np.pad(down, ((0, rank - len(down)), (0, 0)))
+        served[f"{_PREFIX}{name}.lora_B.weight"] = np.pad(up * scale, ((0, 0), (0, rank - len(down))))
     config |= {"r": rank, "lora_alpha": rank, "rank_pattern": {}, "alpha_pattern": {}, "use_rslora": False}
+    if list(names.values()) != layers:
+        config["target_modules"] = sorted(names.values())
     (folder / _CONFIG).write_text(json.dumps(config, indent=2))
-    save_file(tensors, folder / _WEIGHTS, metadata={"format": "pt"})
+    save_file(served, folder / _WEIGHTS, metadata={"format": "pt"})
     return {"rank": rank, "layers": len(layers)}
+
+
+def _require_linear_layers(config: dict[str, Any]) -> None:
+    if bare := config.get("target_parameters"):
+        # vLLM reads these in one of two layouts, by model, and llama.cpp in neither.
+        owners = sorted({name.split(".")[-2] for name in bare})
+        raise UserError(
+            "serving_adapter: this adapter is on experts too, which servers do not read in peft's form. "
+            f"Serve `merged_model`, or train with `adapter.ignore: [{', '.join(owners)}]`."
+        )
+    if config.get("trainable_token_indices"):
+        raise UserError(
+            "serving_adapter: this adapter holds trained token rows, which servers do not load. "
+            "Serve `merged_model`, or train with `adapter.train_end_of_turn: false`."
+        )
