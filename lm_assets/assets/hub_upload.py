@@ -1,7 +1,9 @@
 """hub_upload: one commit to a Hub repository, and a receipt for it. The token stays with the Hub's client."""
 
 import json
+import re
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -15,7 +17,17 @@ from lm_assets.engine.node import Node, Work
 from lm_assets.errors import UserError, first_line
 from lm_assets.recipe.fingerprinting import settings_of
 from lm_assets.recipe.schema import Hub, Recipe
+from lm_assets.store.hashing import hash_value
 from lm_assets.store.result import CARD, Result
+
+# What loaders read as part of a model, and what else an upload writes. Any other file is the user's own.
+_OF_A_MODEL = re.compile(
+    r"(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin|gguf)(\.index\.json)?"
+    r"|((adapter|generation|tokenizer|processor|(video_)?preprocessor)_)?config\.json"
+    r"|(tokenizer|vocab|added_tokens|special_tokens_map|chat_template|losses)\.json"
+    r"|tokenizer\.model|merges\.txt|chat_template\.jinja|additional_chat_templates/[^/]+\.jinja"
+    r"|Modelfile|eva_svd\.bin|checkpoints/step-\d{8}/(state\.json|[^/]+\.pt)"
+)
 
 
 class UploadMetrics(TypedDict):
@@ -58,13 +70,31 @@ class HubUpload(Export[UploadMetrics]):
             files = _files(source) | {CARD: work.folder / CARD}
             with ExitStack() as opened:
                 files |= _checkpoints(graph, work, opened) if hub.checkpoints else {}
-                commit = _upload(hub, files, f"Upload {source.manifest['asset']} {source.fingerprint}")
+                message = f"Upload {source.manifest['asset']} {source.fingerprint}"
+                commit, removed = _upload(hub, files, message)
             url = f"{constants.ENDPOINT}/{hub.repo}"
             work.log(f"Uploaded {len(files):,} files to {url}")
+            if removed:
+                work.log(f"Removed what was left of the earlier model: {', '.join(removed)}")
             return {"url": url, "commit": commit, "files": len(files)}
 
         inputs = {"evaluation": scored} if scored else {}
-        return self.export_node(graph, build, inputs, {"endpoint": constants.ENDPOINT})
+        store, latest = graph.resolved.store, f"uploads/{hash_value([constants.ENDPOINT, hub.repo])}"
+
+        def reissue(stored: Result) -> dict[str, Any]:
+            """It goes up again if another upload has replaced it since."""
+            last = store.note(latest)
+            if not last or last["fingerprint"] == stored.fingerprint:
+                return {}
+            replaced = last["replaces"] if last["repeats"] == stored.fingerprint else last["fingerprint"]
+            return {"repeats": stored.fingerprint, "replaces": replaced}
+
+        def after(result: Result) -> None:
+            own = {key: result.manifest["inputs"].get(key) for key in ("repeats", "replaces")}
+            store.set_note(latest, {"fingerprint": result.fingerprint, **own})
+
+        node = self.export_node(graph, build, inputs, {"endpoint": constants.ENDPOINT})
+        return replace(node, reissue=reissue, after=after)
 
     def metadata(self, graph: Nodes, result: Result) -> dict[str, Any]:
         return {"url": Shown("url", result.metrics["url"])}
@@ -101,21 +131,26 @@ def _checkpoints(graph: Nodes, work: Work, opened: ExitStack) -> dict[str, Path 
     return files
 
 
-def _upload(hub: Hub, files: dict[str, Path | bytes], message: str) -> str:
-    from huggingface_hub import CommitOperationAdd, HfApi, get_token
+def _upload(hub: Hub, files: dict[str, Path | bytes], message: str) -> tuple[str, list[str]]:
+    """Gives the commit, and the files that it removed."""
+    from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 
     if not (token := get_token()):
         raise UserError("hub: there is no token to upload with; run `hf auth login`, or set HF_TOKEN.")
     api = HfApi()
     try:
         api.create_repo(hub.repo, private=hub.private, exist_ok=True)
-        if bool(api.repo_info(hub.repo).private) != hub.private:
+        repository = api.repo_info(hub.repo)
+        if bool(repository.private) != hub.private:
             raise UserError(
                 f"hub.repo: {hub.repo} exists and is {'public' if hub.private else 'private'}, so nothing "
                 f"was uploaded; name another, or set `hub.private: {str(not hub.private).lower()}`."
             )
-        additions = [CommitOperationAdd(name, content) for name, content in files.items()]
-        return api.create_commit(hub.repo, additions, commit_message=message).oid
+        present = {file.rfilename for file in repository.siblings or ()}
+        stale = sorted(filter(_OF_A_MODEL.fullmatch, present - files.keys()))
+        changes: list[Any] = [CommitOperationAdd(name, content) for name, content in files.items()]
+        changes += map(CommitOperationDelete, stale)
+        return api.create_commit(hub.repo, changes, commit_message=message).oid, stale
     except UserError:
         raise
     except Exception as error:

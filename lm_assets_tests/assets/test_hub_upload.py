@@ -30,9 +30,13 @@ class Hub(BaseHTTPRequestHandler):
         elif "/commit/" in self.path:
             lines = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
             hub.commits.append({line["path"]: base64.b64decode(line["content"]) for line in lines})
+            hub.files |= hub.commits[-1]
+            for line in map(json.loads, body.splitlines()):
+                if line["key"] == "deletedFile":
+                    del hub.files[line["value"]["path"]]
             answer = {"commitUrl": f"{hub.url}/us/model/commit/{'c' * 40}", "commitOid": "c" * 40}
         else:
-            answer = {"id": "us/model"} | hub.repo
+            answer = {"id": "us/model", "siblings": [{"rfilename": name} for name in hub.files]} | hub.repo
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.end_headers()
@@ -45,7 +49,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.url, server.repo, server.commits = f"http://127.0.0.1:{server.server_port}", {}, []
-        server.refuses = False
+        server.refuses, server.files = False, {}
         threading.Thread(target=server.serve_forever, daemon=True).start()
         monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.url)
         for name, value in {"HF_ENDPOINT": server.url, "HF_TOKEN": TOKEN, "HF_HOME": tmp_path / "hf"}.items():
@@ -71,6 +75,25 @@ def test_upload_is_private_happens_once_and_leaves_no_token(project, hub, in_pro
     assert not any(
         TOKEN.encode() in text for text in [*kept, *files.values(), (done.stdout + done.stderr).encode()]
     )
+
+
+def test_the_repository_holds_the_last_upload_and_the_users_own_files(project, hub, in_process):
+    own = dict.fromkeys(["LICENSE", "model-q4.gguf", "tokenizer_notes.md", "old/model.safetensors"], b"mine")
+    hub.files = own | {"model-00001-of-00002.safetensors": b"", "model.safetensors.index.json": b""}
+    for count, asset in enumerate(["merged_model", "lora_adapter", "merged_model", "lora_adapter"], 1):
+        project.recipe(
+            adapter={"init": "default"}, train={"steps": 1}, hub={"repo": "us/model", "asset": asset}
+        )
+        project.build(asset="hub_upload")
+        project.command("gc", "--delete")
+        project.build(asset="hub_upload")
+        assert len(hub.commits) == count
+        assert hub.files == own | hub.commits[-1]
+        assert (
+            ("adapter_config.json" in hub.files)
+            == (asset == "lora_adapter")
+            != ("model.safetensors" in hub.files)
+        )
 
 
 def test_public_repository_and_refused_token_are_explained(project, hub, in_process):
