@@ -14,6 +14,7 @@ from lm_assets.engine.kind import Nodes
 from lm_assets.engine.node import Node, Work
 from lm_assets.engine.resolved import ResolvedRecipe
 from lm_assets.evaluation.scores import table
+from lm_assets.recipe.schema import Recipe
 from lm_assets.store.result import CARD
 from lm_assets.text_tables import fenced, literal, markdown
 from lm_assets.worker.metrics import TrainingMetrics
@@ -41,7 +42,7 @@ def write_card(
         f"---\n{_yaml(header)}\n---",
         f"# {title(trained)}",
         f"Built by lm_assets from {origin}. Its fingerprint, as trained, is `{trained.fingerprint}`.",
-        *(["## Evaluation", "With 95% intervals.", markdown(table(results))] if results else []),
+        *(_evaluation(recipe, results) if results else []),
         "## Training",
         f"On {literal(metrics['device'])}, in {metrics['precision']}, with "
         + ", ".join(f"{name} {number}" for name, number in libraries.items())
@@ -53,6 +54,15 @@ def write_card(
         fenced(_yaml(_recipe(graph.resolved)), "yaml"),
     ]
     (work.folder / CARD).write_text("\n\n".join(sections) + "\n", encoding="utf-8")
+
+
+def _evaluation(recipe: Recipe, results: dict[str, Any]) -> list[str]:
+    tasks = [
+        f"{literal(entry.label)} ran {'with' if entry.chat_template else 'without'} the chat template."
+        for entry in recipe.evaluation
+        if entry.task
+    ]
+    return ["## Evaluation", " ".join(["With 95% intervals.", *tasks]), markdown(table(results))]
 
 
 def _origin(graph: Nodes) -> tuple[str, dict[str, Any]]:

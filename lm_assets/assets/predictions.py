@@ -33,6 +33,7 @@ def node(graph: Nodes, entry: Evaluation, side: str, questions: Node | None) -> 
     own_task = (entry.task or "").lower().endswith((".yaml", ".yml"))
     if entry.task:
         options = {"task": entry.task, "shots": entry.shots, "limit": entry.limit}
+        options |= settings_of("evaluation", entry, ("chat_template",))
         files = _task_files(resolved.store, entry.task) if own_task else None
         inputs["task"] = [options, _harness_version(), files]
 
@@ -46,7 +47,7 @@ def node(graph: Nodes, entry: Evaluation, side: str, questions: Node | None) -> 
             asking = PredictTask(trained, work.result(questions).path, run, cached_as)
             return resolved.backend.run(resolved.job(asking, work.folder, base), work.log)
         project = resolved.store.project if own_task else None  # Its files are on this machine alone.
-        task = HarnessTask(trained, entry.task or "", entry.shots, entry.limit, project)
+        task = HarnessTask(trained, entry.task or "", entry.shots, entry.limit, project, entry.chat_template)
         backend = LocalBackend(resolved.store) if own_task else resolved.backend
         return backend.run(resolved.job(task, work.folder, base), work.log)
 

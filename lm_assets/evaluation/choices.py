@@ -4,8 +4,8 @@ from string import ascii_lowercase
 from typing import Any, NamedTuple
 
 from lm_assets.data.limits import BadRow
+from lm_assets.data.records.fields import ABSENT, field_name, field_of
 from lm_assets.data.records.record import as_structure, as_text
-from lm_assets.data.records.shapes import ABSENT, field_name, field_of
 from lm_assets.recipe.schema import Columns, Evaluation
 
 _QUESTIONS = ("question", "query", "prompt", "goal", "ctx", "question_stem")

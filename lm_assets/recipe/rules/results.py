@@ -30,12 +30,13 @@ def _evaluation(entry: Evaluation, recipe: Recipe) -> Iterator[Fault]:
         )
     for key, met, requirement in (
         ("shots", entry.task, "a `task`"),
+        ("chat_template", entry.task, "a `task`"),
         ("prompt", generating or choosing, "a `metric` that asks questions"),
         ("cue", generating, "a `metric` that generates answers"),
         ("max_new_tokens", generating, "a `metric` that generates answers"),
         ("choices", choosing, "`metric: multiple_choice`"),
     ):
-        if getattr(entry, key) not in (None, "") and not met:
+        if getattr(entry, key) != getattr(Evaluation, key) and not met:
             yield key, f"has no effect here: it needs {requirement}. Set that, or remove the key"
     if entry.prompt and "{question}" not in entry.prompt:
         yield "prompt", "lacks `{question}`; put that where the question goes"

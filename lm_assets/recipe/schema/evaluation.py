@@ -22,6 +22,8 @@ class Evaluation(Section):
     """A task of lm-evaluation-harness, or your own YAML file for it, in place of `source` and `metric`."""
     shots: int | None = limits(None, ge=0)
     """Solved examples that come before each of the task's questions."""
+    chat_template: bool = False
+    """Asks the task's questions through the chat template, with each solved example as a turn."""
     limit: int | None = limits(None, ge=1)
     """Scores only the first rows."""
     prompt: str | None = None

@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 from lm_assets.errors import UserError, first_line
+from lm_assets.models.loading import offline
 from lm_assets.models.process_group import ProcessGroup
 from lm_assets.progress import Log
 from lm_assets.worker.job import PREDICTIONS, HarnessTask, Job
@@ -18,7 +19,12 @@ def run(job: Job[HarnessTask], group: ProcessGroup, log: Log) -> HarnessMetrics:
     from lm_eval.tasks import TaskManager
 
     task, tokenizer = job.task.name, job.load_tokenizer()
-    scored = HFLM(model_to_score(job, job.task.trained, tokenizer, group), tokenizer=tokenizer, batch_size=8)
+    with offline():
+        model = model_to_score(job, job.task.trained, tokenizer, group)
+    # A chat template writes its own BOS, if training had one.
+    scored = HFLM(
+        model, tokenizer=tokenizer, batch_size=8, add_bos_token=False if job.task.chat_template else None
+    )
     if job.task.project:
         os.chdir(job.task.project)  # Its data files are named from there.
     try:
@@ -27,6 +33,8 @@ def run(job: Job[HarnessTask], group: ProcessGroup, log: Log) -> HarnessMetrics:
             tasks=[task],
             num_fewshot=job.task.shots,
             limit=job.task.limit,
+            apply_chat_template=job.task.chat_template,
+            fewshot_as_multiturn=job.task.chat_template,
             task_manager=TaskManager(include_defaults=not job.task.project),
             bootstrap_iters=1000,
         )
