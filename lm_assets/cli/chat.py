@@ -1,5 +1,6 @@
 """`lm-assets chat`."""
 
+import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -28,6 +29,8 @@ class _Printer(TextStreamer):
 
 
 def run(recipe: str, prompt: str | None, system: str | None, base: bool, max_tokens: int) -> None:
+    for library in ("bitsandbytes", "kernels"):  # They warn that they may not fetch a kernel from the Hub.
+        logging.getLogger(library).setLevel(logging.ERROR)
     store = open_store(Path.cwd())
     model, tokenizer = load_output(store, recipe)
     adapted = hasattr(model, "disable_adapter")
