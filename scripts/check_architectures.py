@@ -30,7 +30,7 @@ from lm_assets_tests import tiny  # noqa: E402
 from lm_assets_tests.family_check import load_plainly, train_and_check  # noqa: E402
 from lm_assets_tests.project import Project, run_here  # noqa: E402
 
-PAGE, HEADING = ROOT / "docs" / "models.md", "## Every architecture\n"
+PAGE, HEADING = ROOT / "docs" / "models.md", "### Results\n"
 # Wrapped models that people tune, and that transformers does not list as causal.
 WRAPPED = ("lfm2_vl", "llava", "mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
 MOST_PARAMETERS = 60e6

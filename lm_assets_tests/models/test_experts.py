@@ -16,7 +16,7 @@ from lm_assets.training.step import Step, add_gradients
 from lm_assets_tests import tiny
 from lm_assets_tests.family_check import assert_close, load_plainly, plain_loss, small_recipe, stored_tensors
 from lm_assets_tests.models.test_packed_forward import segments
-from lm_assets_tests.project import losses
+from lm_assets_tests.project import Project, losses
 
 pytestmark = [pytest.mark.usefixtures("in_process"), pytest.mark.filterwarnings("ignore")]
 
@@ -118,3 +118,18 @@ def test_adapter_without_experts_is_kept_until_the_recipe_says_version_2(project
     assert any(
         "experts" in name for name in small_recipe(project, base, train=train).build().metrics["ranks"]
     )
+
+
+def test_two_sharded_processes_train_as_one_does(tmp_path, monkeypatch):
+    """The routers' shares are summed over both, and the model is a wrapped one."""
+    base, results = tiny.save(tmp_path / "base", "qwen3_vl_moe"), []
+    for spread in ({}, {"processes": 2, "sharding": "fsdp", "micro_batch_tokens": 40}):
+        if spread:
+            monkeypatch.undo()
+        model, train = {"name": str(base), "router_loss": 1.0}, {"steps": 3, "batch_size": 5} | spread
+        project = Project(tmp_path / f"project{len(results)}", base)
+        results.append(small_recipe(project, base, model=model, adapter=PLAIN, train=train).build())
+    one, two = results
+    assert two.metrics["processes"] == 2
+    assert two.metrics["router_loss"] == pytest.approx(one.metrics["router_loss"], abs=1e-4)
+    assert losses(two)["train"] == pytest.approx(losses(one)["train"], abs=1e-4)

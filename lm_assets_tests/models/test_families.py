@@ -10,7 +10,8 @@ from transformers import AutoModelForImageTextToText, AutoTokenizer
 
 from lm_assets.errors import UserError
 from lm_assets.models.adapters.reach import trainable_targets
-from lm_assets.models.loading import read_config
+from lm_assets.models.export.checkpoint import save_sharded
+from lm_assets.models.loading import load_plain, read_config
 from lm_assets.models.network import Network
 from lm_assets.models.targets import target_layers
 from lm_assets.recipe.schema import Adapter
@@ -209,3 +210,11 @@ def test_wrapped_model_takes_new_tokens_is_scored_and_starts_another_recipe(proj
     whole = AutoModelForImageTextToText.from_pretrained(merged)
     token = AutoTokenizer.from_pretrained(merged).convert_tokens_to_ids("<tool>")
     assert whole(input_ids=torch.tensor([[token]])).logits.shape[-1] == token + 1 > tiny.VOCABULARY
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "qwen3_5", "mixtral"])
+def test_gathered_weights_get_their_published_names(tmp_path, kind):
+    base, folder = tiny.save(tmp_path / "base", kind), tmp_path / "saved"
+    folder.mkdir()
+    save_sharded(load_plain(base, torch.float32, trusted=False), base, folder, trusted=False)
+    torch.testing.assert_close(stored_tensors(folder), stored_tensors(base), rtol=0, atol=0)

@@ -5,16 +5,18 @@ import re
 from collections import Counter
 from math import prod
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from lm_assets.models.families.configs import quantization
+from lm_assets.models.families.configs import expert_count, quantization
 from lm_assets.models.families.parts import decoder_of
 from lm_assets.models.file_patterns import WEIGHTS
 from lm_assets.models.loading import load_plain, read_config, whole_class
+from lm_assets.models.sharding import save_gathered
 
 FORMATS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _STORED = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
@@ -32,6 +34,17 @@ def save_checkpoint(model: Any, base: Path, folder: Path, trusted: bool) -> int:
     if not quantization(read_config(base)):
         _carry_skipped(model, base, folder)
     return model.num_parameters()
+
+
+def save_sharded(model: Any, base: Path, folder: Path | None, trusted: bool) -> None:
+    """Every process calls this, and the one with a folder writes it."""
+    if not (folder and (whole_class(base) or expert_count(read_config(base)))):
+        return save_gathered(model, folder)
+    with TemporaryDirectory(dir=folder) as scratch:  # These are published under other names than they run.
+        save_gathered(model, Path(scratch))
+        gathered = load_plain(Path(scratch), model.dtype, trusted)
+        gathered._weight_conversions = model._weight_conversions
+        save_checkpoint(gathered, base, folder, trusted)
 
 
 def stored_format(base: Path) -> torch.dtype:

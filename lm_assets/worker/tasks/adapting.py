@@ -43,6 +43,8 @@ class Adaptation:
         self.unlearned = unlearned(self.model, endings)
         wish = self.adapter.train_end_of_turn
         self.tokens = added + (self.unlearned if wish == "auto" else endings if wish else [])
+        if wish is True and not job.task.data.conversations:
+            log("adapter.train_end_of_turn is unused, since the data holds no conversation.")
         if names := ", ".join(tokenizer.convert_ids_to_tokens(self.unlearned)):
             remedy = (
                 "this model may not learn to stop. Set `adapter.train_end_of_turn: auto` to train its row"

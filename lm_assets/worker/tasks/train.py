@@ -3,7 +3,7 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 
@@ -13,12 +13,10 @@ from lm_assets.inference.generating import CannotGenerate, generation_config
 from lm_assets.inference.scoring import validation_loss
 from lm_assets.models import fallbacks
 from lm_assets.models.adapters.pruning import Pruner
-from lm_assets.models.export.checkpoint import save_checkpoint
+from lm_assets.models.export.checkpoint import save_checkpoint, save_sharded
 from lm_assets.models.export.tokenizer_files import save_tokenizer
-from lm_assets.models.loading import load_plain, whole_class
-from lm_assets.models.network import Network
 from lm_assets.models.process_group import ProcessGroup
-from lm_assets.models.sharding import local, save_gathered
+from lm_assets.models.sharding import local
 from lm_assets.progress import Log
 from lm_assets.training.checkpoints import Checkpoints
 from lm_assets.training.held_out_prompt import HeldOutPrompt
@@ -103,7 +101,8 @@ def run(job: Job[TrainTask], group: ProcessGroup, log: Log) -> TrainingMetrics |
     after = answer()
     held = group.all_gather(sum(local(parameter).numel() for parameter in model.parameters()))
     if not adapted:
-        _save_weights(job, network)
+        with network.ordinary():
+            _save_weights(job, model, network.sharded, output if group.is_main else None)
     if not group.is_main:
         return None
 
@@ -160,16 +159,8 @@ def _metrics(job: Job[TrainTask], loop: Loop, parameters_per_process: list[int])
     return metrics
 
 
-def _save_weights(job: Job[TrainTask], network: Network) -> None:
-    """Every process calls this. A wrapped model is saved with its towers."""
-    folder, trusted = job.output if network.group.is_main else None, job.model.trust_remote_code
-    with network.ordinary() as model:
-        if not network.sharded:
-            if folder:
-                save_checkpoint(model, job.base, folder, trusted)
-        elif not (folder and whole_class(job.base)):
-            save_gathered(model, folder)
-        else:
-            with TemporaryDirectory(dir=folder) as gathered:
-                save_gathered(model, Path(gathered))
-                save_checkpoint(load_plain(Path(gathered), model.dtype, trusted), job.base, folder, trusted)
+def _save_weights(job: Job[TrainTask], model: Any, sharded: bool, folder: Path | None) -> None:
+    if sharded:
+        save_sharded(model, job.base, folder, job.model.trust_remote_code)
+    elif folder:
+        save_checkpoint(model, job.base, folder, job.model.trust_remote_code)
