@@ -21,6 +21,7 @@ SECTIONS = {
     "Galore": "train.galore",
     "Tracking": "tracking",
     "Evaluation": "evaluation[]",
+    "Merged": "merged",
     "Gguf": "gguf",
     "Hub": "hub",
 }

@@ -32,7 +32,8 @@ class RawCorpus(AssetKind[CorpusMetrics]):
 
     def file_node(self, graph: Nodes, file: SourceFile, hidden: bool) -> Node:
         source, snapshot = file.source, Snapshot.take(graph.resolved.store, file)
-        code, inputs = snapshot.format_code, {"file": snapshot.digest}
+        code = snapshot.format_code
+        inputs: dict[str, Any] = {"file": snapshot.digest}
         settings: dict[str, Any] = {"type": list(file_kind(file.path))}
         settings |= settings_of("source", source, ("records", "encoding", "sheet"))
         if source.columns:  # As the first release spelt them, so that a new role changes no key.

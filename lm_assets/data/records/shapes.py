@@ -13,14 +13,11 @@ from lm_assets.data.records.fields import (
     field_name,
     field_of,
     fields_of,
-    known_fields,
     listed,
 )
 from lm_assets.data.records.parts import plain_text
 from lm_assets.data.records.record import Message, Record, as_structure, as_text
 from lm_assets.recipe.schema import Columns
-
-__all__ = ["ABSENT", "Seen", "field_name", "field_of", "known_fields", "to_records"]
 
 
 @dataclass

@@ -8,7 +8,7 @@ from lm_assets.recipe.schema.adapter import AdaLora, Adapter, Eva
 from lm_assets.recipe.schema.columns import Columns
 from lm_assets.recipe.schema.data import Data
 from lm_assets.recipe.schema.evaluation import Evaluation
-from lm_assets.recipe.schema.export import Gguf, Hub
+from lm_assets.recipe.schema.export import Gguf, Hub, Merged
 from lm_assets.recipe.schema.model import Model
 from lm_assets.recipe.schema.recipe import Recipe
 from lm_assets.recipe.schema.section import Section, limits
@@ -25,6 +25,7 @@ __all__ = [
     "Galore",
     "Gguf",
     "Hub",
+    "Merged",
     "Model",
     "Recipe",
     "Section",
