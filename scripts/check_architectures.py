@@ -3,11 +3,10 @@
     python scripts/check_architectures.py            # all, into docs/models.md
     python scripts/check_architectures.py gemma3     # some, printed with their tracebacks
 
-The exit status is 1 if any gives a traceback or a wrong result.
+The exit status is 1 if any gives a traceback or a wrong result. llama.cpp's converter must be on the PATH.
 """
 
 import re
-import shutil
 import sys
 import tempfile
 import traceback
@@ -25,6 +24,7 @@ sys.path.insert(0, str(ROOT))
 
 from lm_assets.backends.local import LocalBackend  # noqa: E402
 from lm_assets.errors import UserError, first_line  # noqa: E402
+from lm_assets.models.export.llama_cpp import known_architectures  # noqa: E402
 from lm_assets.models.families.configs import check_supported  # noqa: E402
 from lm_assets_tests import tiny  # noqa: E402
 from lm_assets_tests.family_check import load_plainly, train_and_check  # noqa: E402
@@ -63,18 +63,11 @@ def row(kind: str, folder: Path, converted: set[str]) -> str:
     return " | ".join(["passes", *("yes" if mark else "no" for mark in marks), "; ".join(notes)])
 
 
-def converter_classes() -> set[str]:
-    if not (path := shutil.which("convert_hf_to_gguf.py")):
-        sys.exit("Put llama.cpp's convert_hf_to_gguf.py on the PATH, for the GGUF column.")
-    calls = re.findall(r"register\((.*?)\)\n(?:@.*?\n)*class \w+\((.*?)\)", Path(path).read_text(), re.S)
-    return {name for names, bases in calls if "Mmproj" not in bases for name in re.findall(r'"(\w+)"', names)}
-
-
 def main(kinds: list[str]) -> int:
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
-    converted, rows, failed = converter_classes(), [], False
+    converted, rows, failed = known_architectures(), [], False
     for kind in kinds or sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *WRAPPED}):
         with tempfile.TemporaryDirectory() as folder, patch.object(LocalBackend, "run", run_here):
             try:

@@ -48,7 +48,7 @@ class BareWeight:
 
 def expert_weights(modules: dict[str, Any]) -> dict[str, BareWeight]:
     """By the parameter's name. As in peft's `all-linear`, a router counts if it is called `gate`."""
-    found = {}
+    found: dict[str, BareWeight] = {}
     for name, module in modules.items():
         if "experts" not in f"{name.rpartition('.')[2]} {type(module).__name__}".lower():
             continue

@@ -6,15 +6,12 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
-from lm_assets.data.dataset.index import Segment
 from lm_assets.models import fallbacks
-from lm_assets.models.batches import lay_out
 from lm_assets.models.families.parts import decoder_of
 from lm_assets.models.kernels import elementwise
-from lm_assets.models.kernels.attention import NAME, packed_attention
+from lm_assets.models.kernels.attention import NAME, SHAPE_STEP, Boundaries, packed_attention
 from lm_assets.models.kernels.fused_lora import Projections, fusable, fuse_lora
 
 # Only the families whose blocks are known to be these: others differ in small ways.
@@ -72,12 +69,14 @@ def _differing(decoder: Any, forwards: dict[Any, Callable[..., Any]]) -> set[Any
     dtype = next(p.dtype for p in decoder.parameters() if not p.requires_grad) if forwards else None
     if dtype:
         modes = {module: module.training for module in decoder.modules()}
-        probe = Segment(np.arange(3, 12), np.ones(9, bool))
-        batch = lay_out([probe], decoder.config._attn_implementation == NAME, decoder.device)
+        ids = torch.arange(SHAPE_STEP, device=decoder.device)[None]
+        inputs: dict[str, Any] = {"input_ids": ids, "position_ids": ids, "use_cache": False}
+        if decoder.config._attn_implementation == NAME:
+            inputs["boundaries"] = Boundaries([SHAPE_STEP], ids.new_tensor([0, SHAPE_STEP]).int())
         with ExitStack() as hooks, torch.autocast(decoder.device.type, dtype, dtype != torch.float32):
             for module in forwards:
                 hooks.enter_context(module.register_forward_hook(compare, with_kwargs=True))
-            decoder.eval()(**batch.inputs)
+            decoder.eval()(**inputs)
         for module, training in modes.items():
             module.training = training
     return found
