@@ -61,5 +61,6 @@ def test_quantised_model_stops_at_a_turn_end_that_is_not_eos(project, in_process
     assert answer_of_llama_cpp(folder, ORDERS[30]["prompt"]) == "GO [end of text]"
     modelfile = (folder / "Modelfile").read_text()
     assert modelfile.startswith("FROM ./model.gguf\n")
-    assert '{{ .Content }}{{ "<issue_closed>assistant:" }}' in modelfile
+    headings = '{{ if $last }}{{ "<issue_closed>assistant:" }}{{ else }}{{ "<issue_closed>assistant: " }}'
+    assert "{{ .Content }}" + headings in modelfile
     assert 'PARAMETER stop "<issue_closed>"' in modelfile

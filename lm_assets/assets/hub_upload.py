@@ -140,7 +140,7 @@ def _upload(hub: Hub, files: dict[str, Path | bytes], message: str) -> tuple[str
     api = HfApi()
     try:
         api.create_repo(hub.repo, private=hub.private, exist_ok=True)
-        repository = api.repo_info(hub.repo)
+        repository = api.model_info(hub.repo)
         if bool(repository.private) != hub.private:
             raise UserError(
                 f"hub.repo: {hub.repo} exists and is {'public' if hub.private else 'private'}, so nothing "

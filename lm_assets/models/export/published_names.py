@@ -18,7 +18,8 @@ def published_names(layers: list[str], base: Path) -> dict[str, str]:
             stored |= {key.rpartition(".")[0] for key in file.keys()}  # noqa: SIM118
     if not stored:  # Checkpoints that have no safetensors are older than the renaming.
         return {layer: layer for layer in layers}
-    published, names = _stacks(stored), {}
+    published = _stacks(stored)
+    names: dict[str, str] = {}
     for own, wanted in _stacks(layers).items():
         # A tower's blocks may hold layers of the same names, so the stack's own name breaks a tie.
         stack = max(
