@@ -9,6 +9,10 @@ Log = Callable[[str], None]
 SECONDS_BETWEEN_LINES = 5.0
 
 
+class Notice(str):
+    """A line that one run says once, however many of its jobs give it."""
+
+
 def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)

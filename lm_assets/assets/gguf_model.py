@@ -61,7 +61,7 @@ class GgufModel(Export[GgufMetrics]):
         missing = [name for name in programs if not llama_cpp.find(name)]
         missing += [name for name in ("gguf", "sentencepiece") if not find_spec(name)]
         return (
-            f"gguf_model needs {' and '.join(missing)}. Run `pip install gguf sentencepiece` and "
+            f"gguf_model needs {' and '.join(missing)}. Run `pip install gguf 'sentencepiece!=0.2.3'` and "
             "`conda install -c conda-forge llama.cpp=8646`, or build llama.cpp from its source; "
             f"then put the folders of {CONVERTER} and {QUANTISER} on PATH."
             if missing

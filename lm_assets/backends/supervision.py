@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Protocol
 
 from lm_assets.errors import UserError
-from lm_assets.progress import Log
+from lm_assets.progress import Log, Notice
 from lm_assets.worker.messages import Crashed, Exited, Finished, LogLine, Message, OutOfMemory, Refused
 
 _RESUME = "The same command carries on from the last checkpoint."
@@ -54,7 +54,7 @@ def follow(workers: list[Worker], log: Log) -> Finished | OutOfMemory:
         while len(finished) < len(workers):
             sender, message = inbox.queue.get()
             if isinstance(message, LogLine):
-                log(message.text)
+                log(Notice(message.text) if message.notice else message.text)
             elif isinstance(message, Finished):
                 finished[sender] = message
             elif sender not in finished:

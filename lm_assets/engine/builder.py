@@ -11,7 +11,7 @@ from lm_assets.data import parallel
 from lm_assets.engine.contents import note_digest
 from lm_assets.engine.node import FileStage, Node, Work, with_upstream
 from lm_assets.errors import UserError
-from lm_assets.progress import Log, Progress, duration
+from lm_assets.progress import Log, Notice, Progress, duration
 from lm_assets.store.outputs import set_output
 from lm_assets.store.records import record_builds
 from lm_assets.store.result import Damaged, Result
@@ -25,10 +25,17 @@ class Builder:
     def __init__(self, store: Store, log: Log, noticed: set[str] | None = None) -> None:
         """`noticed` holds the notices that have been given, where several builders serve one run."""
         self.noticed = set() if noticed is None else noticed
-        self.store, self.log, self.backend = store, log, open_backend(store)
+        self.store, self._log, self.backend = store, log, open_backend(store)
         self.results: dict[Node, Result] = {}
         """All that is done, in order. It stands even where a later build fails."""
         self.built: set[Node] = set()
+
+    def log(self, line: str) -> None:
+        if isinstance(line, Notice):
+            if line in self.noticed:
+                return
+            self.noticed.add(line)
+        self._log(str(line))
 
     def ensure(self, targets: Iterable[Node]) -> None:
         nodes = with_upstream(targets)
@@ -152,6 +159,4 @@ class Builder:
 
     def _give_notices(self) -> None:
         while self.store.notices:
-            if (notice := self.store.notices.pop(0)) not in self.noticed:
-                self.noticed.add(notice)
-                self.log(notice)
+            self.log(Notice(self.store.notices.pop(0)))

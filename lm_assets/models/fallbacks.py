@@ -1,6 +1,6 @@
 """Where a fast path gave way to a slower one in this process. Each is said once."""
 
-from lm_assets.progress import Log
+from lm_assets.progress import Log, Notice
 
 _reasons: dict[str, str] = {}
 _logs: list[Log] = []
@@ -16,7 +16,7 @@ def note(path: str, reason: str) -> None:
     if not taken(path):
         _reasons[path] = reason
         for log in _logs:
-            log(f"No {path}: {reason}.")
+            log(Notice(f"No {path}: {reason}."))
 
 
 def taken(path: str) -> bool:

@@ -12,6 +12,7 @@ import warnings
 
 from lm_assets.errors import UserError, first_line
 from lm_assets.training import stopping
+from lm_assets.progress import Notice
 from lm_assets.worker.job import InitialiseTask, MergeTask
 from lm_assets.worker.messages import Crashed, Finished, LogLine, Message, OutOfMemory, Refused, encode
 
@@ -36,6 +37,10 @@ def main() -> None:
     def send(message: Message) -> None:
         channel.write(encode(message))
 
+    def log(line: str) -> None:
+        if group.is_main:
+            send(LogLine(line, isinstance(line, Notice)))
+
     from lm_assets.models.devices import device_notice
     from lm_assets.models.process_group import ProcessGroup
     from lm_assets.training.step import TooLarge, out_of_memory
@@ -44,9 +49,9 @@ def main() -> None:
     try:
         group = ProcessGroup.join()
         on_device = not isinstance(job.task, InitialiseTask | MergeTask)
-        if on_device and (notice := device_notice(group.device, job.train.precision)) and group.is_main:
-            send(LogLine(notice))
-        send(Finished(run_task(job, group, lambda line: send(LogLine(line)) if group.is_main else None)))
+        if on_device and (notice := device_notice(group.device, job.train.precision)):
+            log(Notice(notice))
+        send(Finished(run_task(job, group, log)))
     except UserError as error:
         send(Refused(str(error)))
     except TooLarge as error:

@@ -8,6 +8,7 @@ from typing import Any, get_args
 @dataclass(frozen=True)
 class LogLine:
     text: str
+    notice: bool = False
 
 
 @dataclass(frozen=True)

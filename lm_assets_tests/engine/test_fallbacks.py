@@ -29,6 +29,13 @@ def test_packing_and_fusing(project, tmp_path, kind, dropout, paths):
     assert said(project) == [f"No {path}" for path in paths]
 
 
+def test_the_svd_pass_and_training_say_it_once_between_them(project, tmp_path, monkeypatch):
+    monkeypatch.undo()  # Real workers, since a notice must survive its way from one.
+    model = {"name": str(tiny.save(tmp_path / "bloom", "bloom"))}
+    project.recipe(model=model, adapter={"init": "eva"}, train={"steps": 2}).build()
+    assert said(project) == ["No packing", "No fusing"]
+
+
 def test_the_fast_tokenizer(project, tmp_path, monkeypatch):
     monkeypatch.setattr(encoder.Encoder, "_agrees", lambda *_: False)
     for name in "ab":

@@ -2,13 +2,10 @@
 
 import json
 import shutil
-import struct
 from pathlib import Path
 from typing import Any
 
 _SPACE = "▁"
-# From sentencepiece_model.proto: kinds of piece, two fields of the trainer's spec, and a model type.
-_NORMAL, _UNKNOWN, _BYTE, _MODEL_TYPE, _BYTE_FALLBACK, _BPE = 1, 2, 6, 3, 35, 2
 _PHI3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
 
 
@@ -23,6 +20,8 @@ def write_sentencepiece(tokenizer: Any, original: Path, path: Path) -> bool:
         return True
     if not (model["type"] == "BPE" and model["byte_fallback"]):
         return False
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
     # SentencePiece joins first the pair that gives the piece with the highest score.
     scores: dict[str, float] = {}
     for left, right in model["merges"]:
@@ -32,30 +31,13 @@ def write_sentencepiece(tokenizer: Any, original: Path, path: Path) -> bool:
     unknown = model["vocab"].get(model["unk_token"], tokenizer.eos_token_id)
     bytes_ = {f"<0x{value:02X}>" for value in range(256)}
     whole = bytes_ <= model["vocab"].keys()
-    with path.open("wb") as file:
-        for index in range(max(max(pieces), unknown) + 1):
-            piece = pieces.get(index, f"[PAD{index}]")
-            kind = _UNKNOWN if index == unknown else _BYTE if whole and piece in bytes_ else _NORMAL
-            file.write(_message({1: _message({1: piece.encode(), 2: scores.get(piece, least), 3: kind})}))
-        file.write(_message({2: _message({_MODEL_TYPE: _BPE, _BYTE_FALLBACK: int(whole)})}))
+    written = ModelProto(trainer_spec={"model_type": "BPE", "byte_fallback": whole})
+    for index in range(max(max(pieces), unknown) + 1):
+        piece = pieces.get(index, f"[PAD{index}]")
+        kind = "UNKNOWN" if index == unknown else "BYTE" if whole and piece in bytes_ else "NORMAL"
+        written.pieces.add(piece=piece, score=scores.get(piece, least), type=kind)
+    path.write_bytes(written.SerializeToString())
     return True
-
-
-def _message(fields: dict[int, bytes | float | int]) -> bytes:
-    """In protobuf's encoding. sentencepiece's own classes load only beside the newest protobuf."""
-    encoded = b""
-    for number, value in fields.items():
-        if isinstance(value, bytes):
-            encoded += _varint(number << 3 | 2) + _varint(len(value)) + value
-        elif isinstance(value, float):
-            encoded += _varint(number << 3 | 5) + struct.pack("<f", value)
-        else:
-            encoded += _varint(number << 3) + _varint(value)
-    return encoded
-
-
-def _varint(value: int) -> bytes:
-    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _varint(value >> 7)
 
 
 def added_tokens(tokenizer: Any) -> dict[str, Any]:
