@@ -11,8 +11,8 @@ import traceback
 import warnings
 
 from lm_assets.errors import UserError, first_line
-from lm_assets.training import stopping
 from lm_assets.progress import Notice
+from lm_assets.training import stopping
 from lm_assets.worker.job import InitialiseTask, MergeTask
 from lm_assets.worker.messages import Crashed, Finished, LogLine, Message, OutOfMemory, Refused, encode
 
