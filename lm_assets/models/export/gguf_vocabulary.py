@@ -20,7 +20,7 @@ def write_sentencepiece(tokenizer: Any, original: Path, path: Path) -> bool:
         return True
     if not (model["type"] == "BPE" and model["byte_fallback"]):
         return False
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
     # SentencePiece joins first the pair that gives the piece with the highest score.
     scores: dict[str, float] = {}
