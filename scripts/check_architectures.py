@@ -84,7 +84,7 @@ def main(kinds: list[str]) -> int:
         libraries = ", ".join(f"{name} {version(name)}" for name in ("transformers", "peft", "torch"))
         counts = [sum(f"| {word} |" in line for line in rows) for word in ("passes", "refused", "not tried")]
         table = [
-            f"With {libraries}: {counts[0]} pass, {counts[1]} are refused, and {counts[2]} were not tried.\n",
+            f"With {libraries}: {counts[0]} passed, {counts[1]} refused, {counts[2]} not tried.\n",
             "| `model_type` | Result | Packing | Fusion | GGUF | Notes |\n|-|-|-|-|-|-|",
         ]
         PAGE.write_text("\n".join([PAGE.read_text().partition(HEADING)[0] + HEADING, *table, *rows, ""]))
