@@ -30,7 +30,12 @@ PEERS = {
 }
 TESTS = [
     f"lm_assets_tests/{name}.py"
-    for name in ("models/test_packed_forward", "training/test_gpu", "training/test_gpu_recipes")
+    for name in (
+        "models/test_packed_forward",
+        "models/test_prefix_trees",
+        "training/test_gpu",
+        "training/test_gpu_recipes",
+    )
 ]
 BATCH = 64
 

@@ -3,7 +3,7 @@
 import torch
 
 from lm_assets.data.dataset.index import Examples, Segment
-from lm_assets.models.batches import count_targets, lay_out, micro_batch_groups
+from lm_assets.models.batches import count_targets
 from lm_assets.models.loss import chunked_loss
 from lm_assets.models.network import Network
 from lm_assets.models.precision import sum_dtype
@@ -32,9 +32,9 @@ def validation_loss(network: Network, examples: Examples, log: Log) -> float:
 @torch.no_grad()
 def segment_losses(network: Network, segments: list[Segment]) -> list[float]:
     """The sum over each segment's targets."""
-    sums: dict[int, float] = {}
-    for members in micro_batch_groups(segments, network.micro_batch_tokens, network.packed):
-        each = chunked_loss(network, lay_out(members, network.packed, network.device)).each
-        parts = each.cpu().double().split([count_targets([segment]) for segment in members])
-        sums |= {id(segment): float(part.sum()) for segment, part in zip(members, parts, strict=True)}
-    return [sums[id(segment)] for segment in segments]
+    sums = [0.0] * len(segments)
+    for batch in network.micro_batches(segments, alone=True):
+        parts = chunked_loss(network, batch).each.cpu().double().split(batch.target_counts)
+        for index, part in zip(batch.rows, parts, strict=True):
+            sums[index] = float(part.sum())
+    return sums

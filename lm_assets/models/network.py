@@ -1,7 +1,7 @@
 """Runs any causal language model in two halves, its decoder and then its head, on packed examples."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -11,8 +11,8 @@ import torch
 
 from lm_assets.data.dataset.index import Segment
 from lm_assets.errors import UserError, first_line
-from lm_assets.models import fallbacks
-from lm_assets.models.batches import MicroBatch, idle_batch, lay_out, micro_batch_groups
+from lm_assets.models import fallbacks, grouping
+from lm_assets.models.batches import MicroBatch, MicroBatches, Row, idle_batch, lay_out, lay_out_rows
 from lm_assets.models.costs import CPU_MICRO_BATCH
 from lm_assets.models.families.configs import expert_count
 from lm_assets.models.families.family import family
@@ -25,7 +25,7 @@ from lm_assets.models.sharding import is_sharded
 
 Head = Callable[[torch.Tensor], torch.Tensor]
 
-_PROBE = 9
+_PROBE, _TRUNK = 9, 5
 
 
 class Network:
@@ -43,6 +43,7 @@ class Network:
         self.micro_batch_tokens = micro_batch_tokens or (
             8192 if self.device.type == "cuda" else CPU_MICRO_BATCH
         )
+        self._sized_for_speed = not micro_batch_tokens and self.device.type == "cpu"
         torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a kernel for each new length.
         self.decoder = decoder_of(model)
         """The whole model, where its head cannot be run apart."""
@@ -55,18 +56,50 @@ class Network:
         self.sharded = any(map(is_sharded, model.parameters()))
         self._own_attention = self.decoder.config._attn_implementation
         self.packed = False
+        self.sharing = False
+        """Whether equal leading tokens may be computed once."""
         self._choose_layout(max_length)
 
-    def micro_batches(self, segments: list[Segment], budget: int | None = None) -> Iterator[MicroBatch]:
-        """This process's share. With sharded weights, each gets as many as the busiest."""
+    def micro_batches(
+        self, rows: Sequence[Row], budget: int | None = None, *, alone: bool = False, share: bool = True
+    ) -> MicroBatches:
+        """This process's share, or all if `alone`. With sharded weights, as many as the busiest has."""
         budget = budget or self.micro_batch_tokens
-        ordered = sorted(segments, key=lambda segment: -len(segment.ids))
-        size = self.group.world_size
-        shares = [micro_batch_groups(ordered[first::size], budget, self.packed) for first in range(size)]
-        for members in (own := shares[self.group.process_rank]):
-            yield lay_out(members, self.packed, self.device)
-        for _ in range(len(own), max(map(len, shares)) if self.sharded else 0):
-            yield idle_batch(self.packed, self.device)
+        listed = [[row] if isinstance(row, Segment) else row for row in rows]
+        rank, size = (0, 1) if alone else (self.group.process_rank, self.group.world_size)
+        division = None
+        if share and self.sharing and self.packed:
+            # A CPU's default is no limit of its memory, and a long prefix would leave no room for branches.
+            free_trunk = self._sized_for_speed and budget == CPU_MICRO_BATCH
+            division = grouping.in_trees(listed, budget, size, free_trunk)
+        shares, trees, computed = division or grouping.whole(listed, budget, size, self.packed)
+        batches = MicroBatches(
+            lay_out_rows({index: listed[index] for index in members}, self.packed, self.device, trees)
+            for members in shares[rank]
+        )
+        missing = max(map(len, shares)) - len(batches) if self.sharded else 0
+        batches.extend(idle_batch(self.packed, self.device) for _ in range(missing))
+        batches.computed_tokens = computed
+        return batches
+
+    @torch.no_grad()
+    def drops_out(self) -> bool:
+        """Whether training draws random numbers, of which a shared token would get one for all its rows."""
+        devices = [] if self.device.type == "cpu" else [self.device]
+        generators = torch.get_device_module(self.device)
+
+        def states() -> list[torch.Tensor]:
+            return [torch.get_rng_state(), *(generators.get_rng_state(device) for device in devices)]
+
+        modes = {module: module.training for module in self.model.modules()}
+        self.model.train()
+        with torch.random.fork_rng(devices, device_type=self.device.type):
+            before = states()
+            self.run_decoder(self._batch(self.probes[:1]))
+            drew = not all(map(torch.equal, before, states()))
+        for module, training in modes.items():
+            module.training = training
+        return drew
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch_dtype(self.precision), enabled=self.precision != "fp32")
@@ -135,6 +168,9 @@ class Network:
         if not (reason := self._against_packing(max_length)):
             self._pack(True)
             if self._packs(alone, max_length):
+                self.sharing = self._shares(alone)
+                if not self.sharing:
+                    fallbacks.note("prefix trees", "this architecture runs each sequence whole")
                 return
             self._pack(False)
         fallbacks.note(
@@ -145,7 +181,8 @@ class Network:
             fallbacks.note("chunked head", "this architecture computes every logit at once, in more memory")
         half = _PROBE // 2
         changed = Segment(np.concatenate([probe.ids[:half], other.ids[half:]]), probe.mask)
-        if not self._gives(alone) or self._leaks([probe], [changed], slice(half, _PROBE), slice(half)):
+        batches = self._batch([probe]), self._batch([changed])
+        if not self._gives(alone) or self._leaks(*batches, slice(half, _PROBE), slice(half)):
             raise UserError(
                 f"model: the `{kind}` architecture cannot be trained, since a token's logits depend on what "
                 "comes after it or beside it; name a causal language model."
@@ -165,21 +202,38 @@ class Network:
         config, (first, other, probe) = self.model.config.get_text_config(), self.probes
         if not self._gives(alone):
             return False
-        self.run_decoder(batch := lay_out([probe], True, self.device))
+        self.run_decoder(batch := self._batch([probe]))
         window = getattr(config, "sliding_window", None) or max_length
         slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
         if slides and window < max_length and window not in batch.inputs["boundaries"].windows_seen:
             return False
-        return not self._leaks([first, probe], [other, probe], slice(_PROBE), slice(_PROBE, 2 * _PROBE))
+        one, another = self._batch([first, probe]), self._batch([other, probe])
+        return not self._leaks(one, another, slice(_PROBE), slice(_PROBE, 2 * _PROBE))
 
-    def _logits(self, segments: list[Segment], places: slice) -> torch.Tensor:
-        hidden, head = self.decode(lay_out(segments, self.packed, self.device))
+    def _shares(self, alone: torch.Tensor) -> bool:
+        """Whether the last probe, as a branch that lies after another, keeps its logits."""
+        *others, probe = self.probes
+        # The token 0 sorts these before the probe.
+        siblings = (np.concatenate([probe.ids[:_TRUNK], [0], other.ids[_TRUNK + 1 :]]) for other in others)
+        one, another = (self._batch([Segment(ids, probe.mask), probe], tree=True) for ids in siblings)
+        branch = slice(_PROBE, 2 * _PROBE - _TRUNK)
+        if not self._gives(alone[_TRUNK:], one, branch):
+            return False
+        return not self._leaks(one, another, slice(_TRUNK, _PROBE), branch)
+
+    def _batch(self, segments: list[Segment], tree: bool = False) -> MicroBatch:
+        return lay_out(segments, self.packed, self.device, tree)
+
+    def _logits(self, batch: MicroBatch, places: slice) -> torch.Tensor:
+        hidden, head = self.decode(batch)
         return head(hidden[places]).float()
 
-    def _gives(self, alone: torch.Tensor) -> bool:
-        """Whether the last probe, laid out after the first, has these logits."""
+    def _gives(
+        self, alone: torch.Tensor, batch: MicroBatch | None = None, places: slice | None = None
+    ) -> bool:
+        """Whether these are the logits there; by default, those of the last probe after the first."""
         try:
-            logits = self._logits(self.probes[::2], slice(_PROBE, 2 * _PROBE))
+            logits = self._logits(batch or self._batch(self.probes[::2]), places or slice(_PROBE, 2 * _PROBE))
         except torch.OutOfMemoryError:
             raise
         except Exception:  # Each architecture has its own way to refuse what it was not written for.
@@ -192,7 +246,7 @@ class Network:
         # Weights that are not finite are the training loop's to report.
         return not error > (1e-3 if self.precision == "fp32" else 0.1)
 
-    def _leaks(self, one: list[Segment], another: list[Segment], changed: slice, watched: slice) -> bool:
+    def _leaks(self, one: MicroBatch, another: MicroBatch, changed: slice, watched: slice) -> bool:
         """Whether the tokens at `changed`, where the two batches differ, reach the logits at `watched`.
 
         Experts round by what else they are sent, so unequal logits prove nothing. A gradient does.

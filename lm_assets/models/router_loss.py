@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from lm_assets.models.kernels.gathering import gather
+
 
 def routing_sums(
     router_logits: Sequence[torch.Tensor], real: torch.Tensor | slice, top_k: int
@@ -17,7 +19,8 @@ def routing_sums(
     """Two rows: how often each expert was chosen, and its summed probability."""
     sums = []
     for logits in router_logits:
-        chances = logits.reshape(-1, logits.shape[-1])[real].float().softmax(-1)
+        rows = logits.reshape(-1, logits.shape[-1])
+        chances = (rows[real] if isinstance(real, slice) else gather(rows, real)).float().softmax(-1)
         chosen = torch.zeros_like(chances).scatter_(1, chances.topk(top_k).indices, 1.0)
         sums.append(torch.stack([chosen.sum(0), chances.sum(0)]))
     return torch.stack(sums).sum(0)

@@ -7,7 +7,8 @@ from peft import LoraConfig, get_peft_model
 from torch.nn.utils.rnn import pad_sequence
 
 from lm_assets.data.dataset.index import Segment
-from lm_assets.models.batches import lay_out, micro_batch_groups
+from lm_assets.models import grouping
+from lm_assets.models.batches import lay_out
 from lm_assets.models.kernels import attention
 from lm_assets.models.kernels.fused_blocks import fuse
 from lm_assets.models.loading import load_model
@@ -140,8 +141,9 @@ def test_a_loaded_model_keeps_its_fused_norms_and_takes_no_code_from_the_hub(tmp
     ],
 )
 def test_micro_batches_are_even_and_within_the_budget(lengths, sizes):
-    groups = micro_batch_groups(segments(*[(length, 1) for length in lengths]), 100, packed=True)
-    assert [sum(len(segment.ids) for segment in members) for members in groups] == sizes
+    rows = [[segment] for segment in segments(*[(length, 1) for length in lengths])]
+    (groups,) = grouping.whole(rows, 100, 1, packed=True).shares
+    assert [sum(lengths[index] for index in members) for members in groups] == sizes
 
 
 def test_micro_batches_are_weighed_by_their_targets():
@@ -167,7 +169,7 @@ def test_packed_document_scores_the_same_as_alone(own_attention, use_cache):
     first, second = segments((3, 3), (2, 2))
     alone = model(torch.tensor(second.ids[None])).logits[0]
     network = Network(model, "fp32", 256, None)
-    batch = next(network.micro_batches([first, second]))
+    (batch,) = network.micro_batches([first, second])
     assert batch.inputs["position_ids"][0, :5].tolist() == [0, 1, 2, 0, 1]
 
     for extra in ({}, {"attention_mask": torch.ones_like(batch.inputs["input_ids"])}):

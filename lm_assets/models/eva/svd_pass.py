@@ -172,6 +172,6 @@ def _observe(
     with ExitStack() as hooks:
         for layer, add in watched.values():
             hooks.enter_context(layer.register_forward_pre_hook(partial(hook, add)))
-        for batch in network.micro_batches(segments):
+        for batch in network.micro_batches(segments, share=False):
             with suppress(_Enough):
                 network.decode(batch)

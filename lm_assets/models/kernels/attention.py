@@ -1,4 +1,7 @@
-"""Attention over examples that lie end to end, in which none sees another."""
+"""Attention over examples that lie end to end, in which none sees another.
+
+In a prefix tree, a piece holds only the end of its sequence. Its keys are those of the whole sequence.
+"""
 
 from dataclasses import dataclass, field
 from functools import cache
@@ -9,22 +12,37 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.functional import dropout as apply_dropout
 from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from lm_assets.errors import first_line
 from lm_assets.models import fallbacks
+from lm_assets.models.kernels.gathering import gather
 
 NAME = "lm_assets_packed"
 # The CPU's matrix library builds and keeps a kernel for each new shape, so lengths are rounded up to this.
 SHAPE_STEP = 32
 # At these lengths, plain bf16 matrix products beat the CPU's fused kernel, and their scores are still small.
 _FASTER_EAGER = range(65, 513)
+# A tree's copies of keys and values are kept for the backward pass up to this many times the size of its
+# queries. A GPU's micro-batch is sized to fill its memory, and there attention is quick to repeat.
+_KEPT_ON_CPU, _KEPT_ON_GPU = 8, 1
+
+
+class Paths(NamedTuple):
+    """What each piece attends to: its ancestors, then itself."""
+
+    positions: torch.Tensor
+    lengths: list[int]
+    edges: torch.Tensor
 
 
 @dataclass
 class Boundaries:
     lengths: list[int]
     edges: torch.Tensor
+    paths: Paths | None = None
+    """None where no piece has ancestors."""
     windows_seen: set[int | None] = field(default_factory=set)
 
 
@@ -55,38 +73,62 @@ def packed_attention(
         raise NotImplementedError(f"attention with {extras or 'a mask of its own'}")
     boundaries.windows_seen.add(sliding_window)
     options = Options(scaling or query.shape[-1] ** -0.5, sliding_window, softcap, dropout)
-    dtype = value.dtype
+    if torch.is_grad_enabled() and _copies_much(query, key, boundaries):
+        parts = query, key, value, boundaries, options
+        return checkpoint(_attend, *parts, use_reentrant=False, preserve_rng_state=bool(dropout)), None
+    return _attend(query, key, value, boundaries, options), None
+
+
+def _copies_much(query: torch.Tensor, key: torch.Tensor, boundaries: Boundaries) -> bool:
+    if not (paths := boundaries.paths):
+        return False
+    copied = 2 * len(paths.positions) * key.shape[1] * key.shape[3]
+    masks = sum(
+        own * path for own, path in zip(boundaries.lengths, paths.lengths, strict=True) if path > 2 * own
+    )
+    return copied + masks > (_KEPT_ON_CPU if query.is_cpu else _KEPT_ON_GPU) * query.numel()
+
+
+def _attend(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, boundaries: Boundaries, options: Options
+) -> torch.Tensor:
+    dtype, paths = value.dtype, boundaries.paths
+    # The gradient of `squeeze` is a view, where that of an index is a copy.
+    flat = [part.squeeze(0).transpose(0, 1).to(dtype) for part in (query, key, value)]
+    if paths:
+        flat[1:] = [gather(part, paths.positions) for part in flat[1:]]
     kernel_fits = value.shape[-1] == query.shape[-1] and query.shape[-1] % 8 == 0 and query.shape[-1] <= 256
     if (
         dtype != torch.float32
         and _runs_flash(query.device)
         and kernel_fits
-        and (_has_flash() or not (softcap or dropout))
+        and (_has_flash() or not (options.softcap or options.dropout))
     ):
-        # The gradient of `squeeze` is a view, where that of an index is a copy.
-        flat = [part.squeeze(0).transpose(0, 1).to(dtype) for part in (query, key, value)]
-        return _repeatable(_variable_length(flat, boundaries, options))[None], None
+        return _repeatable(_variable_length(flat, boundaries, options))[None]
 
-    parts = [part.transpose(1, 2).to(dtype).split(boundaries.lengths, 1) for part in (query, key, value)]
+    reaches = (paths or boundaries).lengths
+    parts = flat[0][None].split(boundaries.lengths, 1), *(part[None].split(reaches, 1) for part in flat[1:])
     with torch.autocast(query.device.type, enabled=False):
         outputs = [
-            _one_example([part.transpose(1, 2) for part in example], options).transpose(1, 2).to(dtype)
-            for example in zip(*parts, strict=True)
+            _one_piece([part.transpose(1, 2) for part in piece], options).transpose(1, 2).to(dtype)
+            for piece in zip(*parts, strict=True)
         ]
-    return torch.cat(outputs, 1), None
+    return torch.cat(outputs, 1)
 
 
-def _one_example(parts: list[torch.Tensor], options: Options) -> torch.Tensor:
-    query, length = parts[0], parts[0].shape[2]
-    slow_kernel = query.is_cpu and query.dtype == torch.bfloat16
-    if options.softcap or (slow_kernel and length in _FASTER_EAGER):
+def _one_piece(parts: list[torch.Tensor], options: Options) -> torch.Tensor:
+    query, length, reach = parts[0], parts[0].shape[2], parts[1].shape[2]
+    slow_kernel, ancestors = query.is_cpu and query.dtype == torch.bfloat16, reach - length
+    if options.softcap or (slow_kernel and reach in _FASTER_EAGER):
         return _eager(parts, options)
+    if 0 < ancestors <= length:  # The causal kernel skips half of its square, and one with a mask nothing.
+        return _one_piece([pad(query, (0, 0, ancestors, 0)), *parts[1:]], options)[:, :, ancestors:]
     if slow_kernel:
         parts = [part.float() for part in parts]
     elif not query.is_cpu:
         parts = _for_efficient_kernel(parts)
-    slides = options.window and options.window < length
-    bias = _bias(length, options.window, parts[0]) if slides else None
+    masked = ancestors or (options.window and options.window < length)
+    bias = _bias(length, reach, ancestors, options.window, parts[0]) if masked else None
     grouped = parts[1].shape[1] != query.shape[1]
     mixed = scaled_dot_product_attention(
         parts[0],
@@ -94,7 +136,7 @@ def _one_example(parts: list[torch.Tensor], options: Options) -> torch.Tensor:
         parts[2],
         bias,
         options.dropout,
-        not slides,
+        not masked,
         scale=options.scale,
         enable_gqa=grouped,
     )
@@ -132,25 +174,34 @@ def _repeatable(output: torch.Tensor) -> torch.Tensor:
 
 def _eager(parts: list[torch.Tensor], options: Options) -> torch.Tensor:
     _, heads, length, width = parts[0].shape
+    ancestors = parts[1].shape[2] - length
     size = length + -length % SHAPE_STEP  # No token attends to the filler, which comes after it.
-    query, key, value = (pad(part.squeeze(0), (0, 0, 0, size - length)) for part in parts)
+    reach = size + ancestors + -ancestors % SHAPE_STEP
+    query, key, value = (
+        pad(part.squeeze(0), (0, 0, 0, wanted - part.shape[2]))
+        for part, wanted in zip(parts, (size, reach, reach), strict=True)
+    )
     scores = (query * options.scale).reshape(len(key), -1, width) @ key.transpose(1, 2)
     if options.softcap:
         scores = torch.tanh(scores / options.softcap) * options.softcap
-    weights = (scores.view(heads, size, size) + _bias(size, options.window, scores)).softmax(-1)
-    mixed = apply_dropout(weights, options.dropout).view(len(key), -1, size) @ value
+    bias = _bias(size, reach, ancestors, options.window, scores)
+    weights = (scores.view(heads, size, reach) + bias).softmax(-1)
+    mixed = apply_dropout(weights, options.dropout).view(len(key), -1, reach) @ value
     return mixed.view(1, heads, size, -1)[:, :, :length]
 
 
-def _bias(length: int, window: int | None, like: torch.Tensor) -> torch.Tensor:
-    blocked = like.new_full((length, length), -torch.inf)
-    return blocked.triu(1) + blocked.tril(-window) if window and window < length else blocked.triu_(1)
+def _bias(queries: int, keys: int, ancestors: int, window: int | None, like: torch.Tensor) -> torch.Tensor:
+    blocked = like.new_full((queries, keys), -torch.inf)
+    if window and window < keys:
+        return blocked.triu(ancestors + 1) + blocked.tril(ancestors - window)
+    return blocked.triu_(ancestors + 1)
 
 
 def _variable_length(parts: list[torch.Tensor], boundaries: Boundaries, options: Options) -> torch.Tensor:
+    """Given more keys than queries, these kernels take the queries for those of the last keys."""
     (query, key, value), (scale, window, softcap, dropout) = parts, options
-    edges, longest = boundaries.edges, max(boundaries.lengths)
-    shared = (query, key, value, edges, edges, longest, longest)
+    keys = boundaries.paths or boundaries
+    shared = (query, key, value, boundaries.edges, keys.edges, max(boundaries.lengths), max(keys.lengths))
     reach = (window - 1 if window else -1, 0)
     if _has_flash():
         from flash_attn import flash_attn_varlen_func
