@@ -11,13 +11,16 @@ from typing import Any
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
+import torch
 from transformers import TextStreamer
 
 from lm_assets.assets.current_model import load_output
 from lm_assets.data.limits import BadRow
 from lm_assets.data.tokenizing.chat_template import ChatTemplate
 from lm_assets.errors import UserError
-from lm_assets.inference.generating import greedy_batch, stop_tokens
+from lm_assets.inference.generating import stop_tokens
+from lm_assets.inference.generator import Generator
+from lm_assets.inference.sampling import Answer, Request
 from lm_assets.models.context import context_length
 from lm_assets.progress import printable
 from lm_assets.store.shared import open_store
@@ -27,6 +30,12 @@ class _Printer(TextStreamer):
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         print(printable(text), end="\n" if stream_end else "", flush=True)
 
+    def watch(self, answer: Answer) -> None:
+        if answer.stop is None:
+            self.put(torch.tensor(answer.tokens[-1:]))
+        if answer.done:
+            self.end()
+
 
 def run(recipe: str, prompt: str | None, system: str | None, base: bool, max_tokens: int) -> None:
     for library in ("bitsandbytes", "kernels"):  # They warn that they may not fetch a kernel from the Hub.
@@ -34,7 +43,9 @@ def run(recipe: str, prompt: str | None, system: str | None, base: bool, max_tok
     store = open_store(Path.cwd())
     model, tokenizer = load_output(store, recipe)
     adapted = hasattr(model, "disable_adapter")
-    untrained = load_output(store, recipe, untrained=True)[0] if base and not adapted else model
+    trained = untrained = _generator(model, tokenizer)
+    if base and not adapted:
+        untrained = _generator(load_output(store, recipe, untrained=True)[0], tokenizer)
     messages = [{"role": "system", "content": system}] if system else []
     for asked in [prompt] if prompt is not None else _typed():
         messages.append({"role": "user", "content": asked})
@@ -43,7 +54,7 @@ def run(recipe: str, prompt: str | None, system: str | None, base: bool, max_tok
             with model.disable_adapter() if adapted else nullcontext():
                 _answer(untrained, tokenizer, messages, max_tokens)
             print("Trained: ", end="", flush=True)
-        messages.append({"role": "assistant", "content": _answer(model, tokenizer, messages, max_tokens)})
+        messages.append({"role": "assistant", "content": _answer(trained, tokenizer, messages, max_tokens)})
 
 
 def _typed() -> Iterator[str]:
@@ -55,15 +66,19 @@ def _typed() -> Iterator[str]:
                 yield line
 
 
-def _answer(model: Any, tokenizer: Any, messages: list[dict[str, str]], max_tokens: int) -> str:
+def _generator(model: Any, tokenizer: Any) -> Generator:
+    context = context_length(model.config.to_dict()) or sys.maxsize
+    return Generator.of(model, stop_tokens(model, tokenizer, conversations=True), context)
+
+
+def _answer(generator: Generator, tokenizer: Any, messages: list[dict[str, str]], max_tokens: int) -> str:
     try:
         text = ChatTemplate.of(tokenizer).render(messages, prompt=True)
     except BadRow as fault:
         raise UserError(f"The conversation cannot go on: {str(fault).partition(';')[0]}.") from None
     ids = tokenizer.encode(text.encode(errors="replace").decode(), add_special_tokens=False)
-    room = min(max(max_tokens, 1), (context_length(model.config.to_dict()) or sys.maxsize) - len(ids))
+    room = min(max(max_tokens, 1), generator.network.max_length - len(ids))
     if room < 1:
         raise UserError("The conversation has filled the model's context; start a new one.")
-    printer = _Printer(tokenizer, skip_prompt=True, skip_special_tokens=True)
-    (written,) = greedy_batch(model, [ids], room, stop_tokens(model, tokenizer, True), printer)
-    return tokenizer.decode(written, skip_special_tokens=True)
+    (written,) = generator.answer([Request(ids, room)], _Printer(tokenizer, skip_special_tokens=True).watch)
+    return tokenizer.decode(written.tokens, skip_special_tokens=True)

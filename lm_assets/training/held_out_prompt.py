@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from lm_assets.data.dataset.index import Examples
-from lm_assets.inference.generating import greedy_batch
+from lm_assets.inference.generator import Generator
+from lm_assets.inference.sampling import Request
 from lm_assets.models.network import Network
 
 _MOST_TOKENS = 96
@@ -27,6 +28,5 @@ class HeldOutPrompt:
         return None
 
     def answer(self, network: Network, tokenizer: Any, stops: list[int]) -> str:
-        with network.ordinary() as model:
-            (written,) = greedy_batch(model, [self.prompt], self.room, stops)
-        return tokenizer.decode(written, skip_special_tokens=True)
+        (written,) = Generator(network, stops).answer([Request(self.prompt, self.room)])
+        return tokenizer.decode(written.tokens, skip_special_tokens=True)

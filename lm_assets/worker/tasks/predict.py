@@ -1,6 +1,7 @@
 """Puts an evaluation's questions to a model."""
 
 import json
+from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
@@ -8,8 +9,10 @@ import numpy as np
 import torch
 
 from lm_assets.data.dataset.index import Segment
-from lm_assets.inference.generating import greedy_batch, stop_tokens
+from lm_assets.inference.generating import stop_tokens
+from lm_assets.inference.generator import Generator
 from lm_assets.inference.prediction_cache import PredictionCache
+from lm_assets.inference.sampling import Answer, Request
 from lm_assets.inference.scoring import segment_losses
 from lm_assets.models import fallbacks
 from lm_assets.models.network import Network
@@ -21,6 +24,7 @@ from lm_assets.worker.metrics import PredictMetrics
 from lm_assets.worker.tasks.setup import model_to_score
 
 _BATCH = {"cpu": 16, "cuda": 64}
+"""Questions whose losses are found, or whose answers are saved, at once."""
 
 
 @torch.no_grad()
@@ -33,30 +37,45 @@ def run(job: Job[PredictTask], group: ProcessGroup, log: Log) -> PredictMetrics:
     waiting = {key: asks for key, asks in zip(keys, asked, strict=True) if key not in cache.known}
     if waiting:
         model = model_to_score(job, task.trained, tokenizer, group)
-        generating, size = "ids" in asked[0], _BATCH[group.device.type]
-        if generating:
-            stops = stop_tokens(model, tokenizer, conversations=True)
+        size, progress, known = (
+            _BATCH.get(group.device.type, 16),
+            Progress(log, "Evaluating", len(waiting)),
+            len(cache.known),
+        )
+
+        def keep(found: dict[str, Any]) -> None:
+            cache.add(found)
+            progress.update(len(cache.known) - known)
+
+        if "ids" in asked[0]:
+            _answer(model, tokenizer, waiting, size, keep)
         else:
             longest = max(len(ids) for asks in waiting.values() for ids, _ in asks["segments"])
-            network = Network(
-                getattr(model, "get_base_model", lambda: model)(), job.train.precision, longest, None
-            )
-        progress = Progress(log, "Evaluating", len(waiting))
-        order = sorted(waiting, key=lambda key: -len(waiting[key].get("ids", ())))
-        while order:
-            # One batch has one limit on new tokens, and only a prompt that nears the context's end differs.
-            room = waiting[order[0]].get("room")
-            batch = [key for key in order[:size] if waiting[key].get("room") == room]
-            order = order[len(batch) :]
-            if generating:
-                written = greedy_batch(model, [waiting[key]["ids"] for key in batch], room, stops)
-                found = [{"text": tokenizer.decode(ids)} for ids in written]
-            else:
+            plain = getattr(model, "get_base_model", lambda: model)()
+            network, order = Network(plain, job.train.precision, longest, None), list(waiting)
+            for batch in (order[at : at + size] for at in range(0, len(order), size)):
                 found = _losses(network, [waiting[key]["segments"] for key in batch])
-            cache.add(dict(zip(batch, found, strict=True)))
-            progress.update(len(waiting) - len(order))
+                keep(dict(zip(batch, found, strict=True)))
     (job.output / PREDICTIONS).write_text("".join(json.dumps(cache.known[key]) + "\n" for key in keys))
     return {"examples": len(keys), "computed": len(waiting), "fallbacks": fallbacks.reasons()}
+
+
+def _answer(
+    model: Any, tokenizer: Any, waiting: dict[str, Any], size: int, keep: Callable[[Any], None]
+) -> None:
+    order = sorted(waiting, key=lambda key: -len(waiting[key]["ids"]))
+    requests = [Request(waiting[key]["ids"], waiting[key]["room"]) for key in order]
+    keys, found = dict(zip(map(id, requests), order, strict=True)), {}
+
+    def watch(answer: Answer) -> None:
+        if answer.done:
+            found[keys.pop(id(answer.request))] = {"text": tokenizer.decode(answer.tokens)}
+            if len(found) == size or not keys:
+                keep(found)
+                found.clear()
+
+    longest = max(len(request.prompt) + request.room for request in requests)
+    Generator.of(model, stop_tokens(model, tokenizer, conversations=True), longest).answer(requests, watch)
 
 
 def _losses(network: Network, questions: list[list[Any]]) -> list[dict[str, Any]]:

@@ -1,0 +1,79 @@
+"""Writes answers in one running batch: a prompt is computed once, and a finished answer gives up its slot."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import accumulate, groupby
+from typing import Any
+
+import torch
+
+from lm_assets.inference import kv_cache
+from lm_assets.inference.sampling import Advance, Answer
+from lm_assets.models.batches import idle_batch
+from lm_assets.models.network import Network
+
+
+class ContinuousBatch:
+    """For a model that can be packed. Answers to one prompt are given next to each other."""
+
+    def __init__(self, network: Network, announce: Callable[[], Any], advance: Advance, width: int) -> None:
+        self.network, self.announce, self.advance = network, announce, advance
+        self.slots = kv_cache.Slots(width, network.device)
+        self.running: list[Answer] = []
+        """By slot."""
+        self._blank = idle_batch(True, network.device)
+
+    def write(self, answers: list[Answer]) -> None:
+        width, decoder = self.slots.count, self.network.decoder
+        groups = [list(own) for _, own in groupby(answers, lambda answer: answer.request.prompt)]
+        waiting = deque(own[at : at + width] for own in groups for at in range(0, len(own), width))
+        usual = decoder.config._attn_implementation
+        decoder.set_attn_implementation(kv_cache.NAME)
+        try:
+            while waiting or self.running:
+                # A pass over prompts holds up the others, so it waits until it has some slots to fill.
+                if waiting and width - len(self.running) >= max(len(waiting[0]), width // 8):
+                    self._admit(waiting)
+                else:
+                    self._continue()
+                self._retire()
+        finally:
+            decoder.set_attn_implementation(usual)
+
+    def _admit(self, waiting: deque[list[Answer]]) -> None:
+        first, prompts, slots = len(self.running), [], []
+        spare = max(self.network.micro_batch_tokens, len(waiting[0][0].request.prompt))
+        while waiting and (end := len(self.running) + len(waiting[0])) <= self.slots.count:
+            if (spare := spare - len(prompt := waiting[0][0].request.prompt)) < 0:
+                break
+            prompts.append(prompt)
+            slots.append(slice(len(self.running), end))
+            self.running += waiting.popleft()
+        self.slots.expect_prompts(lengths := [*map(len, prompts)], slots)
+        ids, positions = [t for own in prompts for t in own], [at for n in lengths for at in range(n)]
+        logits = self._logits(ids, positions, [end - 1 for end in accumulate(lengths)])
+        owners = [at for at, own in enumerate(slots) for _ in range(own.start, own.stop)]
+        self.advance(self.running[first:], logits[owners])
+
+    def _continue(self) -> None:
+        positions = [len(answer.request.prompt) + len(answer.tokens) - 1 for answer in self.running]
+        self.slots.expect_tokens(positions)
+        ids = [answer.tokens[-1] for answer in self.running]
+        self.advance(self.running, self._logits(ids, positions, slice(None)))
+
+    def _retire(self) -> None:
+        """The last answers move into the slots of those that have finished."""
+        going = [slot for slot, answer in enumerate(self.running) if not answer.done]
+        if holes := [slot for slot in range(len(going)) if self.running[slot].done]:
+            self.slots.move(moved := going[-len(holes) :], holes)
+            for source, target in zip(moved, holes, strict=True):
+                self.running[target] = self.running[source]
+        del self.running[len(going) :]
+
+    def _logits(self, ids: list[int], positions: list[int], wanted: list[int] | slice) -> torch.Tensor:
+        both = torch.tensor([[ids], [positions]], device=self.network.device)
+        inputs = {"input_ids": both[0], "position_ids": both[1], "use_cache": False, "slots": self.slots}
+        self.announce()
+        hidden, head = self.network.decode(replace(self._blank, inputs=inputs))
+        return head(hidden[wanted])
