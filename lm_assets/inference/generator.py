@@ -16,10 +16,12 @@ from lm_assets.models.network import Network
 
 _WIDTH = 64
 _PROBE_TOKENS = 3
-_PLAINER = (
-    (partial(StaticBatch, padded=True), "it generates through transformers"),
-    (StaticBatch, "it generates through transformers, and only prompts of one length share a batch"),
-    (partial(StaticBatch, cached=False), "its cache does not work, so each token takes a whole pass"),
+# The ways to write, the fastest first, each with why the one before it would not do.
+_WAYS: tuple[tuple[Any, str | None], ...] = (
+    (ContinuousBatch, None),
+    (partial(StaticBatch, padded=True), "this architecture generates through transformers"),
+    (StaticBatch, "this architecture cannot be padded, so only prompts of one length share a batch"),
+    (partial(StaticBatch, cached=False), "this architecture's cache fails, so each token takes a whole pass"),
 )
 
 
@@ -29,6 +31,7 @@ class Generator:
     def __init__(self, network: Network, stops: Iterable[int], width: int = _WIDTH) -> None:
         self.network, self.stops, self.width = network, frozenset(stops), width
         self._way: Any = None
+        self._reason: str | None = None
 
     @classmethod
     def of(cls, model: Any, stops: Iterable[int], longest: int) -> "Generator":
@@ -56,7 +59,10 @@ class Generator:
         training, packed = network.model.training, network.packed
         network.model.eval()
         with network.ordinary() as model:
-            self._way = self._way or self._fastest_way(packed)
+            if not self._way:
+                self._way, self._reason = self._fastest_way(packed)
+            if self._reason and len(answers) > 1:
+                fallbacks.note("continuous batching", self._reason)
             self._write(answers, advance)
             while self._anyone_busy(False):  # The others need this process's part of each block.
                 model(input_ids=torch.zeros(1, 2, dtype=torch.long, device=network.device), use_cache=False)
@@ -84,15 +90,11 @@ class Generator:
         self.network.group.all_reduce([count := torch.tensor([int(busy)], device=self.network.device)])
         return bool(count)
 
-    def _fastest_way(self, packed: bool) -> Any:
+    def _fastest_way(self, packed: bool) -> tuple[Any, str | None]:
         ids = torch.tensor(self.network.probes[0].ids, device=self.network.device)
         whole = self.network.model(input_ids=ids[None], use_cache=False).logits[0].float()
-        if packed and self._gives(ContinuousBatch, ids.tolist(), whole):
-            return ContinuousBatch
-        working = (own for own in _PLAINER[:-1] if self._gives(own[0], ids.tolist(), whole))
-        way, reason = next(working, _PLAINER[-1])
-        fallbacks.note("continuous batching", f"this architecture has a cache of its own; {reason}")
-        return way
+        tried = _WAYS[0 if packed else 1 : -1]
+        return next((own for own in tried if self._gives(own[0], ids.tolist(), whole)), _WAYS[-1])
 
     def _gives(self, way: Any, ids: list[int], whole: torch.Tensor) -> bool:
         """Whether two starts of a sequence, made to go on as it does, get the logits of one whole pass."""
