@@ -1,28 +1,41 @@
-"""LoRA on GSM8K and full training on WikiText-2, with SmolLM2-135M, against Trainer and TRL."""
+"""LoRA on GSM8K and on tool calls, and full training on WikiText-2, against Trainer and TRL."""
 
 import argparse
-import json
 from pathlib import Path
 
 from contest import contest
-from huggingface_hub import hf_hub_download
-from scratch import MODEL, project
+from scratch import MODEL, model_config, project
 
 from lm_assets.models.precision import resolve_precision
+
+PARTS = ["lora", "full", "drone"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="a folder that holds gsm8k/ and wikitext2/")
-    parser.add_argument("parts", nargs="*", help="lora or full; default: both")
+    parser.add_argument("data", type=Path, help="a folder that holds gsm8k/, wikitext2/ and openai_chat/")
+    parser.add_argument("parts", nargs="*", help="some of lora, full and drone; default: all")
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--precision", choices=["auto", "fp32", "bf16"], default="auto")
     parser.add_argument("--compiled", action="store_true", help="only the peers that use torch.compile")
+    parser.add_argument("--model", default=MODEL, help="a Llama, as a Hub id or a folder")
     options = parser.parse_args()
-    config = json.loads(Path(hf_hub_download(MODEL, "config.json")).read_text())
-    for part in options.parts or ["lora", "full"]:
-        if lora := part == "lora":
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"there is no part {min(unknown)}")
+    config = model_config(options.model)
+    for part in options.parts or PARTS:
+        lora, length, sizes = part != "full", 512, (1, 4)
+        if part == "drone":  # Its rows are long, and all begin with the same system prompt and tools.
+            title, source, batch, rate = (
+                "LoRA on drone commands",
+                "openai_chat/drone_training.jsonl",
+                16,
+                5e-4,
+            )
+            length, sizes = 4096, (1, 2)
+            peers = [{"trainer": "trainer", "micro_batch": size} for size in sizes]
+        elif lora:
             title, source, batch, rate = "LoRA on GSM8K", "gsm8k/train.jsonl", 16, 5e-4
             peers = [
                 {"trainer": name, "micro_batch": size} for name in ("trainer", "trl") for size in (1, 2, 4)
@@ -31,11 +44,14 @@ def main() -> None:
         else:
             title, source, batch, rate = "Full training on WikiText-2", "wikitext2/valid.txt", 4, 5e-5
             peers = [{"trainer": "trainer", "micro_batch": size} for size in (1, 2, 4)]
-        compiled = [{"trainer": "trainer", "micro_batch": size, "compile": True} for size in (1, 4)]
+        compiled = [{"trainer": "trainer", "micro_batch": size, "compile": True} for size in sizes]
         peers = compiled if options.compiled else peers + compiled
-        with project({"sources": [str(options.data.resolve() / source)], "max_length": 512}) as made:
+        data = {"sources": [str(options.data.resolve() / source)], "max_length": length}
+        with project(data, model={"name": options.model}) as made:
             rows = made.rows(batch * options.steps) if lora else made.blocks(batch * options.steps, 512)
-        work = {"model": MODEL, "rows": rows, "batch": batch, "rate": rate, "lora": lora}
+        if len(rows) < batch * options.steps:
+            parser.error(f"{source} has rows for only {len(rows) // batch} steps")
+        work = {"model": options.model, "rows": rows, "batch": batch, "rate": rate, "lora": lora}
         work["precision"] = resolve_precision(options.precision)
         contest(title, work, config, peers, options.repeats, allocator=True)
 
