@@ -41,6 +41,14 @@ def order(chance: random.Random) -> dict[str, Any]:
     return {"prompt": prompt, "completion": f"{place} | {size} | {drink} | {milk}"}
 
 
+def order_pair(chance: random.Random) -> dict[str, Any]:
+    """An order with its ticket, and with that ticket wrong in one field."""
+    right = order(chance)
+    fields, at = right["completion"].split(" | "), chance.randrange(4)
+    fields[at] = chance.choice([own for own in (PLACES, SIZES, DRINKS, MILKS)[at] if own != fields[at]])
+    return {"prompt": right["prompt"], "chosen": right["completion"], "rejected": " | ".join(fields)}
+
+
 def forecast(chance: random.Random) -> dict[str, Any]:
     strength, (sea, advice) = chance.choice(list(WEATHER.items()))
     return {
@@ -68,7 +76,8 @@ def compound(chance: random.Random) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    for name, write in (("orders", order), ("forecasts", forecast), ("compounds", compound)):
+    writers = {"orders": order, "order_pairs": order_pair, "forecasts": forecast, "compounds": compound}
+    for name, write in writers.items():
         chance, lines = random.Random(0), {}
         while len(lines) < 400:
             lines[json.dumps(write(chance)) + "\n"] = None

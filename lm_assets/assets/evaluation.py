@@ -92,9 +92,14 @@ def _score(entry: schema.Evaluation, parts: dict[str, Result], folder: Path) -> 
         asks = row.pop("asks")
         if entry.metric == "loss":
             row["targets"] = sum(sum(mask[1:]) for _, mask in asks["segments"])
+        if entry.metric == "preference":
+            row["targets"] = [sum(mask[1:]) for _, mask in asks["segments"]]
     for side in scores.SIDES:
         for row, prediction in zip(rows, _lines(parts[side].path / PREDICTIONS), strict=True):
             row[side] = scores.judged(entry.metric, row, prediction)
+    if entry.metric == "preference":
+        for row in rows:
+            scores.rank_by_reward(row)
     (folder / f"{entry.label}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return scores.summary(entry.metric, rows)
 

@@ -35,6 +35,12 @@ def loss_curve(losses: dict[str, Any]) -> Shown:
     return _markdown(axes, "Loss curve")
 
 
+def figure_curve(name: str, values: list[float | None]) -> Shown:
+    axes = _axes("step", name)
+    axes.plot(range(1, len(values) + 1), values, color=_BLUE)
+    return _markdown(axes, f"{name.capitalize()} at each step")
+
+
 def rank_map(ranks: dict[str, int]) -> Shown:
     places = {}
     for name, rank in ranks.items():

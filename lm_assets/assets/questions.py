@@ -36,6 +36,7 @@ from lm_assets.worker.job import QUESTIONS
 
 VERSION = 3
 _KEYS = ("metric", "limit", "prompt", "cue", "max_new_tokens", "choices")
+_FROM_SHARDS = {"loss": questions.for_loss, "preference": questions.for_preference}
 
 Asked = Iterator[tuple[str, Iterator[questions.Question]]]
 """Each file's name and questions."""
@@ -52,8 +53,10 @@ def node(graph: Nodes, entry: Evaluation) -> Node:
     files = files_of(resolved.store.project, entry.source, "evaluation") if entry.source else []
     if entry.metric != "multiple_choice":
         files = [_with_format(resolved.store, file, resolved.recipe.data.format) for file in files]
+    if entry.metric == "preference":
+        files = [replace(file, rows="thumbs") for file in files]
     settings = settings_of("evaluation", entry, _KEYS) | tokenizer.settings
-    settings["length"] = resolved.max_length if entry.metric == "loss" else context
+    settings["length"] = resolved.max_length if entry.metric in _FROM_SHARDS else context
     inputs: dict[str, Any] = tokenizer.inputs | tokenizer.code
     snapshots, entries = [], []
     if entry.source and entry.metric == "multiple_choice":
@@ -74,8 +77,8 @@ def node(graph: Nodes, entry: Evaluation) -> Node:
                 )
         for own, chosen in [(own, None) for own in entries] if files else _held_out(graph, work):
             shard, name = work.result(own.shard).path, own.file.name
-            if entry.metric == "loss":
-                yield name, questions.for_loss(shard, chosen, resolved.max_length)
+            if entry.metric in _FROM_SHARDS:
+                yield name, _FROM_SHARDS[entry.metric](shard, chosen, resolved.max_length)
                 continue
             hashes = None if chosen is None else set(read_columns(shard, ["hash"])[0][chosen].tolist())
             records = work.result(own.corpus).path

@@ -11,6 +11,7 @@ from lm_assets.data.readers.snapshot import Snapshot
 from lm_assets.data.readers.sources import SourceFile, file_kind
 from lm_assets.engine.kind import AssetKind, Nodes
 from lm_assets.engine.node import FileStage, Node
+from lm_assets.engine.resolved import ResolvedRecipe
 from lm_assets.recipe.fingerprinting import settings_of
 from lm_assets.recipe.schema import Columns, Recipe
 from lm_assets.store.hashing import hash_value
@@ -30,12 +31,18 @@ class RawCorpus(AssetKind[CorpusMetrics]):
     def settings(self, recipe: Recipe) -> dict[str, Any]:
         return settings_of("data", recipe.data, ("allow_bad_rows",))
 
+    def definition(self, resolved: ResolvedRecipe) -> list[Any]:
+        rows = resolved.recipe.objective.rows
+        return [*super().definition(resolved), *([] if rows == "answers" else [rows])]
+
     def file_node(self, graph: Nodes, file: SourceFile, hidden: bool) -> Node:
         source, snapshot = file.source, Snapshot.take(graph.resolved.store, file)
         code = snapshot.format_code
         inputs: dict[str, Any] = {"file": snapshot.digest}
         settings: dict[str, Any] = {"type": list(file_kind(file.path))}
         settings |= settings_of("source", source, ("records", "encoding", "sheet"))
+        if file.rows != "answers":
+            settings["rows"] = file.rows
         if source.columns:  # As the first release spelt them, so that a new role changes no key.
             settings["source.columns"] = dict.fromkeys(FIRST_COLUMNS) | {
                 key.removeprefix("."): value

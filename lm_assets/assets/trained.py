@@ -55,13 +55,18 @@ class _Trained(AssetKind[TrainedMetrics]):
             "base_weights",
             "training_set",
             *(["svd_checkpoint"] if SvdCheckpoint().inputs(lineage) else []),
+            *(["reference_scores"] if lineage[0].objective.uses_reference_scores else []),
         ]
 
     def settings(self, recipe: Recipe) -> dict[str, Any]:
         train, adapter = recipe.train, recipe.adapter
         if not (train.keep_best or train.patience):
             train = replace(train, validate_every=None)
-        sections: dict[str, Any] = {"train": train, "train.galore": train.galore}
+        sections: dict[str, Any] = {
+            "train": train,
+            "train.galore": train.galore,
+            "objective": recipe.objective,
+        }
         if adapter:
             eva = replace(adapter.eva, file=None)
             sections |= {"adapter": adapter, "adapter.eva": eva, "adapter.adalora": adapter.adalora}
@@ -117,7 +122,9 @@ class _Trained(AssetKind[TrainedMetrics]):
             resolved.tokenizer.settings,
         ]
         start = f"baselines/{hash_value([base.fingerprint, data.content, form, resolved.tokenizer.inputs])}"
-        known = (store.note(start) or {}).get("figures")
+        # Another objective's loss depends on its own settings.
+        supervised, scored = recipe.objective.type == "sft", recipe.objective.uses_reference_scores
+        known = (store.note(start) or {}).get("figures") if supervised else None
         on_hub = not resolved.parent and recipe.model.init == "pretrained" and not resolved.model_files.local
         task = TrainTask(
             for_worker(graph, work),
@@ -130,12 +137,14 @@ class _Trained(AssetKind[TrainedMetrics]):
             svd=work.result(graph.node("svd_checkpoint")).path if SvdCheckpoint().inputs([recipe]) else None,
             svd_file=_svd_file(resolved),
             experts=_EXPERTS in settings or not expert_count(resolved.config),
+            objective=recipe.objective,
+            reference=work.result(graph.node("reference_scores")).path if scored else None,
         )
         job = resolved.job(task, work.folder, base.path)
         if job.adapter and _END_OF_TURN not in settings:  # A run that began without the row ends without it.
             job = replace(job, adapter=replace(job.adapter, train_end_of_turn=False))
         metrics = resolved.backend.run(job, work.log, recipe.train.processes)
-        if "base_val_loss" in metrics and not known:
+        if supervised and "base_val_loss" in metrics and not known:
             answer = metrics["held_out"]["before"] if "held_out" in metrics else None
             store.set_note(start, {"figures": vars(Baseline(metrics["base_val_loss"], answer))})
         metrics["trackers"] = {name: _portable(link) for name, link in metrics["trackers"].items()}
@@ -149,7 +158,10 @@ class _Trained(AssetKind[TrainedMetrics]):
     def metadata(self, graph: Nodes, result: Result) -> dict[str, Any]:
         metrics: TrainedMetrics = result.metrics
         shown = pictures.sample_metadata(metrics["sample"])
-        shown["loss_curve"] = pictures.loss_curve(json.loads((result.path / "losses.json").read_bytes()))
+        curves = json.loads((result.path / "losses.json").read_bytes())
+        shown["loss_curve"] = pictures.loss_curve(curves)
+        for name in curves.keys() & {"margin", "accuracy", "reward"}:
+            shown[f"{name}_curve"] = pictures.figure_curve(name, curves[name])
         for name, link in metrics["trackers"].items():
             online = link.startswith("http")
             shown[name] = Shown("url", link) if online else Shown("path", graph.resolved.store.project / link)

@@ -18,6 +18,9 @@ def training_summary(metrics: TrainingMetrics, trained: bool) -> list[str]:
         lines.append(
             f"Validation loss: {metrics['base_val_loss']:.4f} before, {metrics['val_loss']:.4f} after"
         )
+    figures = cast(dict[str, float], metrics)
+    if "val_accuracy" in figures:
+        lines.append(f"Held-out rows ranked rightly: {figures['val_accuracy']:.1%}")
     labels = {
         "prompt": "Held-out prompt",
         "reference": "Its reference",

@@ -24,11 +24,7 @@ def run(folder: Path, example: str | None) -> None:
         "recipe.schema.json": (json.dumps(json_schema(), indent=2) + "\n").encode(),
     }
     if recipe_files(folder).get(name, [BUILT_IN_DEFAULT]) == [BUILT_IN_DEFAULT]:
-        files[f"recipes/{name}.yaml"] = (_SCHEMA_LINE + recipe.replace("bundled:", "data/")).encode()
-        files |= {
-            f"data/{sample}": (SAMPLES / sample).read_bytes()
-            for sample in re.findall(r"bundled:([\w.]+)", recipe)
-        }
+        files |= _recipe_and_samples(name, recipe)
     for relative, content in files.items():
         path = folder / relative
         if path.exists():
@@ -44,3 +40,13 @@ def run(folder: Path, example: str | None) -> None:
     selection = asset if name == "default" else f"{name}/{asset}"
     print(f"\nIn {folder.resolve()}, train with:\n  dagster asset materialize --select {selection}")
     print("or open the UI with:\n  dagster dev")
+
+
+def _recipe_and_samples(name: str, recipe: str) -> dict[str, bytes]:
+    """With those of the recipe that it starts from."""
+    files = {f"recipes/{name}.yaml": (_SCHEMA_LINE + recipe.replace("bundled:", "data/")).encode()}
+    for sample in re.findall(r"bundled:([\w.]+)", recipe):
+        files[f"data/{sample}"] = (SAMPLES / sample).read_bytes()
+    for parent in re.findall(r"^  recipe: (\w+)", recipe, re.MULTILINE):
+        files |= _recipe_and_samples(parent, (EXAMPLES / "parents" / f"{parent}.yaml").read_text())
+    return files

@@ -12,7 +12,7 @@ import numpy as np
 
 from lm_assets.assets.kinds import open_graph
 from lm_assets.assets.training_set import tokens_per_source
-from lm_assets.data.dataset.index import REMOVALS
+from lm_assets.data.dataset.index import LEFT_OUT, REMOVALS
 from lm_assets.data.tokenizing.marking import marked
 from lm_assets.progress import printable
 from lm_assets.reports.inspection import Inspection
@@ -51,9 +51,8 @@ def _show_examples(inspection: Inspection, limit: int) -> None:
     for example in islice(inspection.examples(), limit):
         ids, mask = (np.array(example[key][:_TOKENS_SHOWN]) for key in ("input_ids", "loss_mask"))
         size = len(example["input_ids"])
-        print(
-            printable(f"--- {example['source']}, row {example['row']} ({example['split']}, {size:,} tokens)")
-        )
+        kind = ", ".join(example[key] for key in ("split", "side") if key in example)
+        print(printable(f"--- {example['source']}, row {example['row']} ({kind}, {size:,} tokens)"))
         stretches = [
             (start + printable(text) + end) if on else printable(text)
             for text, on in marked(ids, mask, decode)
@@ -69,9 +68,9 @@ def _show_examples(inspection: Inspection, limit: int) -> None:
         print(printable(f"{tokens:>13,} tokens from {source}"))
     counts = {"truncated": metrics["rows_truncated"], "rejected": metrics["rows_rejected"]}
     files = [result.metrics for node, result in inspection.results.items() if node.asset == "raw_corpus"]
-    counts["left out: labelled as not to be learned"] = sum(own["rows_left_out"] for own in files)
+    counts[f"left out: {LEFT_OUT}"] = sum(own["rows_left_out"] for own in files)
     counts |= {
-        f"removed: {why}": metrics["rows_removed"][fate.name.lower()] for fate, why in REMOVALS.items()
+        f"removed: {why}": metrics["rows_removed"].get(fate.name.lower()) for fate, why in REMOVALS.items()
     }
     for label, count in counts.items():
         if count:

@@ -1,6 +1,5 @@
 """Writes one source file as clean records in Parquet, and reads them back."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -19,22 +18,29 @@ from lm_assets.data.readers.rows import read_rows
 from lm_assets.data.readers.sources import SourceFile
 from lm_assets.data.records.fields import UnknownShape
 from lm_assets.data.records.flags import LeftOut
-from lm_assets.data.records.formats import apply_format, load_format
+from lm_assets.data.records.formats import Reader, apply_format, load_format
+from lm_assets.data.records.preferences import to_preferences
 from lm_assets.data.records.record import Record
 from lm_assets.data.records.shapes import Seen, to_records
 from lm_assets.data.rejections import Rejections, rejection
 from lm_assets.errors import UserError
 from lm_assets.progress import Log, Progress
-from lm_assets.recipe.schema import Source
+from lm_assets.recipe.schema import RowForm, Source
 
 RECORDS = "records.parquet"
 SCHEMA = pa.schema(
     [("row", pa.int64()), ("hash", pa.uint64())]
-    + [(name, pa.large_string()) for name in ("text", "messages", "tools")]
+    + [(name, pa.large_string()) for name in ("text", "messages", "tools", "more")]
 )
 _CHUNK_CHARACTERS = 1_000_000
 _CHUNK_ROWS = 4_000
 _FIELDS_LISTED = 100
+
+_READERS: dict[RowForm, Reader] = {
+    "answers": to_records,
+    "pairs": partial(to_preferences, False),
+    "thumbs": partial(to_preferences, True),
+}
 
 Chunk = list[tuple[int, Row]]
 
@@ -44,7 +50,7 @@ class CorpusMetrics(TypedDict):
     rows_rejected: int
     rows_empty: int
     rows_left_out: int
-    """Those whose own fields say that they are not to be learned."""
+    """Those whose own fields say that they are not to be learned, and preferences with an empty answer."""
     unused_fields: list[str]
 
 
@@ -79,7 +85,7 @@ def write_corpus(
     thumbs: set[str] = set()
     try:
         with pq.ParquetWriter(folder / RECORDS, SCHEMA, use_dictionary=False, write_statistics=False) as out:
-            for cleaned in ordered_map(partial(_clean, file.source, format_code), chunks, spread):
+            for cleaned in ordered_map(partial(_clean, file.source, file.rows, format_code), chunks, spread):
                 rejections.add(cleaned.rejected)
                 rejections.keep(cleaned.left_out)
                 kept, empty = kept + len(cleaned.batch), empty + cleaned.empty
@@ -121,23 +127,23 @@ def _chunks(rows: Iterator[Row]) -> Iterator[Chunk]:
         yield chunk
 
 
-def _clean(source: Source, code: str | None, chunk: Chunk) -> _Cleaned:
+def _clean(source: Source, form: RowForm, code: str | None, chunk: Chunk) -> _Cleaned:
     kept, faults, left_out, empty, seen, thumbs = [], [], [], 0, Seen(), set()
+    read = _READERS[form]
     for row, (line, written) in chunk:
         try:
             if isinstance(written, BadRow):
                 raise written
             value = written.parse() if isinstance(written, JsonLine) else written
-            records = (
-                apply_format(source.format, code, value)
-                if source.format
-                else to_records(value, source.columns, seen)
-            )
+            if source.format:
+                records = apply_format(source.format, code, value, read)
+            else:
+                records = read(value, source.columns, seen)
             kept += [{"row": row, **record.stored()} for record in records]
             empty += not records
         except LeftOut as reason:
             left_out.append(rejection(row, line, reason, ""))
-            thumbs.add(reason.field)
+            thumbs.update([reason.field] if reason.field else [])
         except BadRow as fault:
             content = written.text.strip() if isinstance(written, JsonLine) else written
             faults.append((row, line, fault, "" if content is fault else content))
@@ -160,10 +166,7 @@ def read_group(folder: Path, group: int) -> list[tuple[int, int, Record]]:
     """Each record with its row and content hash."""
     with pq.ParquetFile(folder / RECORDS) as file:
         columns = file.read_row_group(group, use_threads=False).to_pydict()
-    return [
-        (row, digest, Record(text, messages and json.loads(messages), tools and json.loads(tools)))
-        for row, digest, text, messages, tools in zip(*columns.values(), strict=True)
-    ]
+    return [(row, digest, Record.loaded(*rest)) for row, digest, *rest in zip(*columns.values(), strict=True)]
 
 
 def read_records(folder: Path) -> Iterator[tuple[int, int, Record]]:

@@ -36,7 +36,8 @@ class ResolvedRecipe:
 
     @cached_property
     def sources(self) -> list[SourceFile]:
-        return source_files(self.store.project, self.recipe.data)
+        files, rows = source_files(self.store.project, self.recipe.data), self.recipe.objective.rows
+        return [replace(file, rows=rows) if file.split else file for file in files]
 
     @cached_property
     def model(self) -> Model:

@@ -14,6 +14,7 @@ from lm_assets.data.readers.rows import read_rows
 from lm_assets.data.readers.sources import SourceFile
 from lm_assets.data.records.formats import formatted
 from lm_assets.data.tokenizing.shards import Shard
+from lm_assets.data.tokenizing.sides import Side
 from lm_assets.errors import UserError
 from lm_assets.evaluation.answer_rules import RULES
 from lm_assets.evaluation.choices import multiple_choice
@@ -34,12 +35,25 @@ def for_loss(folder: Path, chosen: NDArray | None, max_length: int) -> Iterator[
     for index in range(len(rows)) if chosen is None else np.flatnonzero(chosen).tolist():
         segments = [
             [ids[window].tolist(), mask[window].astype(int).tolist()]
-            for ids, mask in shard.sequences(index, end=max_length if chats[index] else None)
+            for ids, mask, side in shard.sided(index, end=max_length if chats[index] else None)
             for window in (slice(at, at + max_length) for at in range(0, len(ids), max_length))
-            if mask[window][1:].any()
+            if side != Side.REJECTED and mask[window][1:].any()
         ]
         if segments:
             yield {"row": int(rows[index]), "asks": {"segments": segments}}
+
+
+def for_preference(folder: Path, chosen: NDArray | None, max_length: int) -> Iterator[Question]:
+    """The pairs and thumbs that training would keep."""
+    shard = Shard(folder)
+    rows, kept = shard.column("row"), shard.column("least_length") <= max_length
+    for index in np.flatnonzero(kept if chosen is None else kept & chosen).tolist():
+        sequences = shard.sided(index, end=max_length)
+        yield {
+            "row": int(rows[index]),
+            "sides": [side.name.lower() for *_, side in sequences],
+            "asks": {"segments": [[ids.tolist(), mask.astype(int).tolist()] for ids, mask, _ in sequences]},
+        }
 
 
 def for_generation(
@@ -52,7 +66,7 @@ def for_generation(
 ) -> Iterator[Question]:
     rule = RULES[entry.metric]
     for row, digest, record in corpus.read_records(records):
-        if hashes is not None and digest not in hashes:
+        if (hashes is not None and digest not in hashes) or (record.rejected and not record.chosen):
             continue
         try:
             if not record.messages:

@@ -18,6 +18,15 @@ Row = dict[str, Any]
 def judged(metric: str, question: Row, prediction: Row) -> Row:
     if metric == "loss":
         return {"summed_loss": sum(prediction["losses"])}
+    if metric == "preference":
+        sums, sizes = (_by_answer(question, own) for own in (prediction["losses"], question["targets"]))
+        found: Row = {"log_likelihoods": {answer: -loss for answer, loss in sums.items()}}
+        if len(sums) == 2:
+            found["likelier"] = sums["chosen"] < sums["rejected"]
+            found["likelier_per_token"] = (
+                sums["chosen"] / sizes["chosen"] < sums["rejected"] / sizes["rejected"]
+            )
+        return found
     if metric == "multiple_choice":
         likelihoods = -np.array(prediction["losses"])
         per_character = likelihoods / [len(choice) for choice in question["choices"]]
@@ -30,6 +39,24 @@ def judged(metric: str, question: Row, prediction: Row) -> Row:
     return {"text": prediction["text"], "answer": answer, "right": answer == question["reference"]}
 
 
+def _by_answer(question: Row, values: list[float]) -> dict[str, float]:
+    sums = dict.fromkeys(question["sides"], 0.0)
+    for answer, value in zip(question["sides"], values, strict=True):
+        sums[answer] += value
+    return sums
+
+
+def rank_by_reward(row: Row) -> None:
+    """An answer's reward is its log-likelihood's rise over the base's. A tie is half right, as by chance."""
+    for side in SIDES:
+        rise = {
+            name: own - row["base"]["log_likelihoods"][name]
+            for name, own in row[side]["log_likelihoods"].items()
+        }
+        row[side]["margin"] = rise.get("chosen", 0) - rise.get("rejected", 0)
+        row[side]["right"] = (1 + float(np.sign(row[side]["margin"]))) / 2
+
+
 def summary(metric: str, rows: list[Row]) -> dict[str, Any]:
     """The first of its `scores` is the one that thresholds apply to."""
     if metric == "loss":
@@ -38,7 +65,9 @@ def summary(metric: str, rows: list[Row]) -> dict[str, Any]:
         scores = {"loss": loss, "perplexity": raised}
     else:
         kinds = {"accuracy": "right", "accuracy_per_character": "right_per_character"}
-        scores = {name: _paired(rows, key, None) for name, key in kinds.items() if key in rows[0]["base"]}
+        kinds |= {"accuracy_by_likelihood": "likelier", "accuracy_per_token": "likelier_per_token"}
+        judging = {name: key for name, key in kinds.items() if all(key in row["base"] for row in rows)}
+        scores = {name: _paired(rows, key, None) for name, key in judging.items()}
     return {"examples": len(rows), "higher_is_better": metric != "loss", "scores": scores}
 
 

@@ -13,7 +13,8 @@ from lm_assets.errors import UserError
 from lm_assets.recipe import settings, sweeps
 from lm_assets.recipe.files import read_file
 from lm_assets.recipe.rules import recipe as rules
-from lm_assets.recipe.schema import Recipe, Section
+from lm_assets.recipe.schema import Objective, Recipe, Section
+from lm_assets.recipe.schema.objective import TYPES
 from lm_assets.recipe.spelling import KeyFault, nearest
 
 PRESETS = Path(__file__).parent / "presets"
@@ -163,13 +164,27 @@ def _with_version_2(section: type[Section], values: Any) -> Any:
 def _with_defaults(recipe: Recipe) -> Recipe:
     """Spells out the defaults that depend on other keys, so that saying them changes no fingerprint."""
     train, adapter = recipe.train, recipe.adapter
-    train = replace(train, learning_rate=train.learning_rate or (5e-4 if adapter else 5e-5))
+    objective, data, usual = _objective(recipe.objective), recipe.data, TYPES[recipe.objective.type]
+    rate = usual.adapter_rate if adapter else usual.full_rate
+    train = replace(train, learning_rate=train.learning_rate or rate)
+    if objective.compares:  # These may be inherited from a supervised recipe.
+        data, adapter = replace(data, train_on="assistant"), adapter and replace(adapter, dropout=0.0)
     if not (train.steps or train.epochs or train.tokens):
         train = replace(train, epochs=1.0)
     if adapter:
         eva = replace(adapter.eva, redistribute=adapter.redistributes)
         adapter = replace(adapter, init=adapter.initialisation, eva=eva)  # type: ignore[arg-type]
-    return replace(recipe, train=train, adapter=adapter)
+    return replace(recipe, train=train, adapter=adapter, objective=objective, data=data)
+
+
+def _objective(objective: Objective) -> Objective:
+    """With its type's defaults, and without what it inherits for other types."""
+    kind, beta = objective.type, TYPES[objective.type].beta
+    beta = beta if beta is None or objective.beta is None else objective.beta
+    gamma = round(0.55 * (beta or 0), 12) if objective.gamma is None else objective.gamma
+    if kind != "kto":
+        objective = replace(objective, desirable_weight=1.0, undesirable_weight=1.0)
+    return replace(objective, beta=beta, gamma=gamma if kind == "simpo" else None)
 
 
 def _variants(name: str, files: dict[str, list[Path]]) -> dict[str, list[dict[str, Any]]]:

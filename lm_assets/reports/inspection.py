@@ -30,14 +30,14 @@ class Inspection:
             rows, chats = shard.column("row"), shard.column("chat")
             for index in np.flatnonzero(fates <= Fate.VALIDATION).tolist():
                 end = self.graph.resolved.max_length if chats[index] else None
-                for ids, mask in shard.sequences(index, end=end):
+                for ids, mask, side in shard.sided(index, end=end):
                     yield {
                         "source": entry.file.name,
                         "row": int(rows[index]),
                         "split": Fate(fates[index]).name.lower(),
                         "input_ids": ids.tolist(),
                         "loss_mask": mask.astype(int).tolist(),
-                    }
+                    } | ({"side": side.name.lower()} if side else {})
 
     def removed(self) -> Iterator[dict[str, Any]]:
         for entry, shard, fates in self._files():

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
@@ -13,8 +13,6 @@ from torch.utils._pytree import tree_map_only
 from lm_assets.data.dataset.index import Examples
 from lm_assets.data.dataset.order import Budget
 from lm_assets.errors import UserError
-from lm_assets.evaluation.intervals import perplexity
-from lm_assets.inference.scoring import validation_loss
 from lm_assets.models.adapters.pruning import Pruner
 from lm_assets.models.network import Network
 from lm_assets.progress import Log, Progress
@@ -22,13 +20,19 @@ from lm_assets.recipe.schema import Train
 from lm_assets.training import loss_scale, stopping
 from lm_assets.training.checkpoint_tensors import CheckpointTensors
 from lm_assets.training.checkpoints import Checkpoints
+from lm_assets.training.objectives.cross_entropy import CrossEntropy
+from lm_assets.training.objectives.objective import Objective
 from lm_assets.training.optimizers import create_optimizer, learning_rate, step_optimizer
 from lm_assets.training.parameters import TrainableParameters
 from lm_assets.training.run_state import RunState
-from lm_assets.training.step import Step, TooLarge, add_gradients, out_of_memory
+from lm_assets.training.step import Figures, Step, TooLarge, add_gradients, out_of_memory
 from lm_assets.training.trackers import Trackers
 
 _UNTIMED_STEPS = 2
+
+
+def described(figures: Figures) -> str:
+    return "".join(f", {name.replace('_', ' ')} {value:.4g}" for name, value in figures.items())
 
 
 @dataclass
@@ -43,9 +47,14 @@ class Loop:
     checkpoints: Checkpoints
     trackers: Trackers
     log: Log
+    objective: Objective = field(default_factory=CrossEntropy)
 
     def __post_init__(self) -> None:
-        self.group = self.network.group
+        network, state = self.network, self.state
+        shares = network.sharing and (state.sharing or not state.step)
+        network.sharing = state.sharing = shares and not (self.objective.dropout and network.drops_out())
+        state.computed_tokens = state.computed_tokens or state.tokens  # An older checkpoint has no count.
+        self.group = network.group
         self.parameters = TrainableParameters(self.network.model, self.group)
         self.optimizer = create_optimizer(self.network.model, list(self.parameters.held.values()), self.train)
         self._tensors = CheckpointTensors(self.parameters, self.optimizer)
@@ -64,12 +73,13 @@ class Loop:
             while state.step < steps and not state.out_of_patience(train):
                 step, started = state.step + 1, time.perf_counter()
                 work = next(prefetched)
-                values, stop = self._record(step, work, *self._apply_within_range(step, work))
+                values, stop = self._record(step, work, self._apply_within_range(step, work))
                 if step - resumed_at > _UNTIMED_STEPS or (step == steps and not state.timed_tokens):
                     state.timed_tokens += work.tokens
                     state.timed_seconds += time.perf_counter() - started
                 speed = values["train/tokens_per_second"] = work.tokens / (time.perf_counter() - started)
                 detail = f"step {step} of {steps}, loss {state.losses[-1]:.4f}, {speed:,.0f} tokens/s"
+                detail += described(state.figures[-1]) if work.loss else ""
                 progress.update(step, detail, force=step in (resumed_at + 1, steps))
 
                 if len(self.held_out) and (step % validate_every == 0 or step == steps):
@@ -91,19 +101,18 @@ class Loop:
         self.parameters.load(self.parameters.best)
 
     def prepare(self, step: int) -> Step:
-        indices = self.budget.examples(step)
-        return Step.of(self.network, [segment for index in indices for segment in self.examples[index]])
+        return self.objective.step(self.network, step, self.examples, self.budget.examples(step))
 
     def apply(self, step: int, work: Step) -> torch.Tensor:
-        """Takes a step without waiting for the device. Gives its loss, the votes to stop, and its norm."""
-        self.network.model.train()
-        loss = self._add_gradients(step, work)
+        """Takes a step without waiting for the device. Gives its sums, the votes to stop, and its norm."""
+        self.objective.start_training(self.network)
+        sums = self._add_gradients(step, work).reshape(-1)
         self.parameters.all_reduce_gradients()
         if self.state.loss_scale:
             self.parameters.divide_gradients(self.state.loss_scale)
         if self.pruner:
             self.pruner.add_penalty_gradient()
-        self.group.all_reduce([shared := torch.stack([loss, torch.full_like(loss, stopping.asked.is_set())])])
+        self.group.all_reduce([shared := torch.cat([sums, sums.new_full((1,), stopping.asked.is_set())])])
         outcome = torch.cat([shared, self.parameters.clip_grad_norm(self.train.max_grad_norm)[None]])
         step_optimizer(self.optimizer, self._rate(step), broken=~outcome.isfinite().all())
         if self.pruner and outcome.isfinite().all():
@@ -111,34 +120,37 @@ class Loop:
         self.parameters.zero_grad()
         return outcome
 
-    def _apply_within_range(self, step: int, work: Step) -> tuple[float, float, float]:
+    def _apply_within_range(self, step: int, work: Step) -> list[float]:
         """A step whose scaled gradients overflow is repeated, not skipped, so every example is trained on."""
         while True:
-            loss, votes, norm = self.apply(step, work).tolist()
+            loss, *_, norm = outcome = self.apply(step, work).tolist()
             if math.isfinite(norm) or not (math.isfinite(loss) and loss_scale.lower(self.state)):
-                return loss, votes, norm
+                return outcome
 
     def _prefetch(self) -> Iterator[Step]:
         """Each step is read and sent to the device while the one before it runs."""
+        if not self.objective.prefetches:
+            yield from map(self.prepare, range(self.state.step + 1, self.budget.steps + 1))
+            return
         with ThreadPoolExecutor(1) as reader:
             ahead = reader.submit(self.prepare, self.state.step + 1)
             for following in range(self.state.step + 2, self.budget.steps + 2):
                 current = ahead.result()
-                ahead = reader.submit(self.prepare, following)
+                if following <= self.budget.steps:
+                    ahead = reader.submit(self.prepare, following)
                 yield current
 
     def _add_gradients(self, step: int, work: Step) -> torch.Tensor:
         network, scale = self.network, self.state.loss_scale or 1.0
         while True:
-            if work.budget != network.micro_batch_tokens:
-                work = Step.of(network, work.segments)
+            work = work.within_budget(network)
             try:
                 return add_gradients(network, work, self.train.seed, step, loss_scale=scale)
             except (RuntimeError, MemoryError) as error:
-                divisible = [len(batch.real) for batch in work.batches if batch.examples > 1]
+                divisible = [batch.computed_tokens for batch in work.batches if batch.examples > 1]
                 if not (out_of_memory(error) and divisible):
                     raise
-            smaller = max(divisible) // 2
+            smaller = min(max(divisible), network.micro_batch_tokens) // 2
             if network.sharded:
                 raise TooLarge(smaller)
             self.log(f"Memory ran out, so step {step} is repeated in micro-batches of {smaller:,} tokens.")
@@ -148,9 +160,9 @@ class Loop:
     def _rate(self, step: int) -> float:
         return learning_rate(self.train, step, self.budget.steps, self.budget.warmup)
 
-    def _record(
-        self, step: int, work: Step, loss: float, votes: float, norm: float
-    ) -> tuple[dict[str, float], bool]:
+    def _record(self, step: int, work: Step, outcome: list[float]) -> tuple[Figures, bool]:
+        *sums, votes, norm = outcome
+        loss = sums[0]
         if not math.isfinite(loss + norm):
             self._finish_writing()
             raise UserError(
@@ -161,21 +173,27 @@ class Loop:
         self.state.losses.append(loss)
         self.state.tokens += work.tokens
         self.state.trained_tokens += work.targets
+        self.state.computed_tokens += work.batches.computed_tokens
         values = {"train/loss": loss, "train/learning_rate": self._rate(step), "train/gradient_norm": norm}
+        if work.loss:
+            self.state.figures.append(figures := work.loss.figures(sums))
+            values |= {f"train/{name}": value for name, value in figures.items()}
         if self.state.loss_scale:
             values["train/loss_scale"] = self.state.loss_scale
         loss_scale.count_step(self.state)
         return values, votes > 0
 
     def _validate(self, step: int) -> dict[str, float]:
-        loss = validation_loss(self.network, self.held_out, self.log)
+        loss, figures = self.objective.validate(self.network, self.held_out, self.log)
         if not math.isfinite(loss):
             raise UserError(f"The validation loss after step {step} is {loss}; lower `train.learning_rate`.")
-        self.log(f"Validation after step {step}: loss {loss:.4f}, perplexity {perplexity(loss):.4g}")
+        self.state.validation_figures[str(step)] = figures
+        figures = figures | self.objective.implied(loss)
+        self.log(f"Validation after step {step}: loss {loss:.4f}{described(figures)}")
         self.state.validations.append((step, loss))
         if self.train.keep_best and self.state.best[0] == step:
             self.parameters.mark_best()
-        return {"validation/loss": loss, "validation/perplexity": perplexity(loss)}
+        return {f"validation/{name}": value for name, value in ({"loss": loss} | figures).items()}
 
     def _save(self, step: int) -> None:
         in_parts, kept = self.network.sharded, self.train.keep_checkpoints

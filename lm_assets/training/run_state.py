@@ -21,6 +21,13 @@ class RunState:
     loss_scale: float | None = None
     """Only a run in fp16 has one."""
     steps_at_scale: int = 0
+    figures: list[dict[str, float]] = field(default_factory=list)
+    """The objective's own, for each step that had any."""
+    validation_figures: dict[str, dict[str, float]] = field(default_factory=dict)
+    """The same for each validation, by its step. The base's is step 0."""
+    computed_tokens: int = 0
+    sharing: bool = False
+    """Whether equal leading tokens are computed once. A run that began without carries on without."""
 
     @property
     def step(self) -> int:
@@ -36,5 +43,15 @@ class RunState:
 
     @property
     def train_loss(self) -> float:
-        recent = self.losses[-max(1, self.step // 10) :]
+        return self.recent_mean(self.losses)
+
+    @property
+    def curves(self) -> dict[str, list[float | None]]:
+        """Each of the objective's figures at every step."""
+        names = dict.fromkeys(name for own in self.figures for name in own)
+        return {name: [own.get(name) for own in self.figures] for name in names}
+
+    def recent_mean(self, values: list[float]) -> float:
+        """Over the last tenth of the run."""
+        recent = values[-max(1, self.step // 10) :]
         return sum(recent) / len(recent)

@@ -1,12 +1,13 @@
 """The gradient of one step, in micro-batches that fit the device."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
 from lm_assets.data.dataset.index import Segment
-from lm_assets.models.batches import MicroBatch, count_targets, idle_batch, lay_out
+from lm_assets.models.batches import MicroBatch, MicroBatches, Row, count_targets, idle_batch, lay_out
 from lm_assets.models.loss import chunked_loss
 from lm_assets.models.network import Network
 from lm_assets.models.precision import sum_dtype
@@ -18,9 +19,29 @@ _SHARE_OF_MEMORY = 0.8
 # Two fp32 moments for each trained weight, and the head's chunk of logits in its three forms.
 _OPTIMIZER_BYTES, _LOGIT_BYTES = 8, 2048 * 8
 
+Figures = dict[str, float]
+
 
 class TooLarge(Exception):
     """Memory ran out where a process cannot repeat a step alone. All must start again, with this budget."""
+
+
+class StepLoss:
+    """An objective's loss on one step's rows. It must be a sum over micro-batches, however they are cut."""
+
+    size = 1
+    """The length of `sums`."""
+
+    def sums(self, network: Network, batch: MicroBatch, scale: float | None) -> torch.Tensor:
+        """The micro-batch's part of the step's loss, then of whatever `figures` needs.
+
+        With a `scale`, this also adds that many times its part of the gradient.
+        """
+        raise NotImplementedError
+
+    def figures(self, sums: list[float]) -> Figures:
+        """What to report, from the sums over all micro-batches and processes."""
+        return {}
 
 
 @dataclass(frozen=True)
@@ -31,15 +52,23 @@ class Step:
     tokens: int
     targets: int
     budget: int
-    batches: list[MicroBatch]
+    batches: MicroBatches
+    rows: Sequence[Row]
+    loss: StepLoss | None
+    """None for the mean cross-entropy, which takes one pass."""
 
     @classmethod
-    def of(cls, network: Network, segments: list[Segment]) -> "Step":
+    def of(cls, network: Network, rows: Sequence[Row], loss: StepLoss | None = None) -> "Step":
+        segments = [segment for row in rows for segment in ([row] if isinstance(row, Segment) else row)]
         tokens = sum(len(segment.ids) for segment in segments)
         budget = network.micro_batch_tokens
-        return cls(
-            segments, tokens, count_targets(segments), budget, list(network.micro_batches(segments, budget))
-        )
+        batches = network.micro_batches(rows, budget)
+        return cls(segments, tokens, count_targets(segments), budget, batches, rows, loss)
+
+    def within_budget(self, network: Network) -> "Step":
+        if (budget := network.micro_batch_tokens) == self.budget:
+            return self
+        return replace(self, budget=budget, batches=network.micro_batches(self.rows, budget))
 
 
 def seed_all(*parts: int) -> None:
@@ -49,9 +78,11 @@ def seed_all(*parts: int) -> None:
 def add_gradients(network: Network, step: Step, *seed: int, loss_scale: float = 1.0) -> torch.Tensor:
     """Returns this process's part of the step's mean loss, without waiting for the device.
 
-    The gradients are `loss_scale` times their true size.
+    The gradients are `loss_scale` times their true size. A step with a loss of its own gives all its sums.
     """
-    loss = torch.zeros((), dtype=sum_dtype(network.device), device=network.device)
+    loss = torch.zeros(
+        (step.loss.size,) if step.loss else (), dtype=sum_dtype(network.device), device=network.device
+    )
     if router_loss := network.router_loss:
         router_loss.scale = loss_scale
         # A process that repeats the step alone must not wait for the others again.
@@ -61,8 +92,11 @@ def add_gradients(network: Network, step: Step, *seed: int, loss_scale: float = 
             router_loss.counted = None if alone else step.segments
     for number, batch in enumerate(step.batches):
         seed_all(*seed, network.group.process_rank, number)
-        loss += chunked_loss(network, batch, max(step.targets, 1) / loss_scale).total
-    return loss / max(step.targets, 1)
+        if step.loss:
+            loss += step.loss.sums(network, batch, loss_scale)
+        else:
+            loss += chunked_loss(network, batch, max(step.targets, 1) / loss_scale).total
+    return loss if step.loss else loss / max(step.targets, 1)
 
 
 @torch.no_grad()

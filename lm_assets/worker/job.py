@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from lm_assets.data.dataset.index import Examples
 from lm_assets.data.tokenizing.tokenizer import TokenizerSetup, load_tokenizer
-from lm_assets.recipe.schema import Adapter, Model, Tracking, Train
+from lm_assets.recipe.schema import Adapter, Model, Objective, Tracking, Train
 from lm_assets.worker import metrics
 
 QUESTIONS, PREDICTIONS = "questions.jsonl", "predictions.jsonl"
@@ -80,6 +80,20 @@ class TrainTask(Task[metrics.TrainingMetrics]):
     svd_file: Path | None
     experts: bool = True
     """False for a run that the first release began, which adapted none."""
+    objective: Objective = Objective()
+    reference: Path | None = None
+    """The result of `reference_scores`."""
+
+
+@dataclass(frozen=True)
+class ReferenceTask(Task[metrics.ReferenceMetrics]):
+    data: TrainingSet
+    run: RunFolder
+    form: str
+    """Identifies all that a cached score depends on, besides its model and tokens."""
+    rows: int | None
+    """How many training rows the run reaches, unless it reaches all."""
+    mismatches: bool
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,13 @@ class SvdMetrics(Machine):
     lowest_cosine: NotRequired[float]
 
 
+class ReferenceMetrics(TypedDict):
+    sequences: int
+    computed: int
+    reused: int
+    fallbacks: dict[str, str]
+
+
 class HeldOut(TypedDict):
     prompt: str
     reference: str
@@ -45,6 +52,8 @@ class HeldOut(TypedDict):
 
 
 class TrainingMetrics(Machine):
+    """An objective's own figures are here too, as `train_NAME`, `val_NAME` and `base_val_NAME`."""
+
     steps: int
     first_loss: float
     train_loss: float
@@ -55,6 +64,8 @@ class TrainingMetrics(Machine):
     parameters_per_process: list[int]
     micro_batch_tokens: int
     trackers: dict[str, str]
+    computed_tokens: NotRequired[int]
+    """Those that ran. `tokens` counts a shared prefix once for each sequence."""
     base_val_loss: NotRequired[float]
     val_loss: NotRequired[float]
     base_val_perplexity: NotRequired[float]

@@ -27,7 +27,8 @@ def test_init_makes_a_project_that_plans(cli, project, example):
     assert {entry["action"] for entry in entries} == {"build"}
     assert all(entry.keys() == {"asset", "partition", "action", "reason"} for entry in entries)
     assert f"--select {entries[-1]['asset']}" in advice
-    assert load_recipe(project.path, "default").extends == example
+    recipe = load_recipe(project.path, "default")
+    assert example in (recipe.extends, recipe.objective.type)
 
 
 def test_init_overwrites_nothing(cli, project):

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm_assets.data.tokenizing.shards import Shard
+from lm_assets.data.tokenizing.sides import Side
 
 
 class Fate(IntEnum):
@@ -30,6 +31,7 @@ class Fate(IntEnum):
     DUPLICATE = 8
     NEAR_DUPLICATE = 9
     NOT_SAMPLED = 10
+    TIE = 11
 
 
 REMOVALS = {
@@ -41,7 +43,9 @@ REMOVALS = {
     Fate.DUPLICATE: "repeats another record",
     Fate.NEAR_DUPLICATE: "nearly repeats another record",
     Fate.NOT_SAMPLED: "outside the share that its source's `weight` keeps",
+    Fate.TIE: "its two answers do not differ within `data.max_length`",
 }
+LEFT_OUT = "labelled as not to be learned, or a preference with an empty answer"
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,7 @@ class Segment:
 
     ids: NDArray[np.int64]
     mask: NDArray[np.bool_]
+    side: Side = Side.NONE
 
 
 class Examples:
@@ -91,5 +96,5 @@ class Examples:
 
     def _segments(self, document: int, start: int, end: int) -> list[Segment]:
         member = int(self.starts.searchsorted(document, "right")) - 1
-        found = self._shard(member).sequences(document - int(self.starts[member]), start, end)
+        found = self._shard(member).sided(document - int(self.starts[member]), start, end)
         return [Segment(*sequence) for sequence in found]

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm_assets.data.dataset.digest import training_digest
-from lm_assets.data.dataset.index import REMOVALS, Fate
+from lm_assets.data.dataset.index import LEFT_OUT, REMOVALS, Fate
 from lm_assets.data.dataset.selection import Documents, Member, decide
 from lm_assets.data.tokenizing.shards import read_columns
 from lm_assets.errors import UserError
@@ -55,7 +55,7 @@ def write_index(
     if not counts[Fate.TRAIN]:
         reasons = REMOVALS | {Fate.VALIDATION: "held out by `data.validation`"}
         causes = [f"{counts[fate]:,}: {reason}" for fate, reason in reasons.items() if counts[fate]]
-        causes += [f"{left_out:,}: labelled as not to be learned"] if left_out else []
+        causes += [f"{left_out:,}: {LEFT_OUT}"] if left_out else []
         raise UserError(f"No rows are left to train on ({'; '.join(causes) or 'the sources hold none'}).")
     np.save(folder / "starts.npy", documents.starts)
     np.save(folder / "fates.npy", fates)

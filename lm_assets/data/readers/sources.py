@@ -21,7 +21,7 @@ from lm_assets.data.readers.split_choice import (
 )
 from lm_assets.data.readers.splits import NoLayout, listed, named_held_out
 from lm_assets.errors import UserError
-from lm_assets.recipe.schema import Data, Source
+from lm_assets.recipe.schema import Data, RowForm, Source
 from lm_assets.store.shared import open_store
 from lm_assets.store.store import Store
 
@@ -45,6 +45,7 @@ class SourceFile:
     """Where it is in object storage or on the Hub. `path` then gives only its type."""
     commit: str | None = None
     """Of the Hub dataset that it belongs to."""
+    rows: RowForm = "answers"
 
     @property
     def partition(self) -> str:

@@ -33,6 +33,10 @@ _UNDERSTOOD = flags.ON_A_TURN | {
 }
 
 
+class EmptyReply(BadRow):
+    """Among preferences, such a row is counted and left out."""
+
+
 def conversation(turns: Any, system: str, definitions: Any, unused: set[str]) -> Record:
     """Adds the keys that are left to the template to `unused`."""
     turns = as_structure(turns, "messages")
@@ -90,7 +94,7 @@ class _Reader:
         elif not said and "reasoning_content" in message and not self._thought:
             self._thought = message
         elif not said and "weight" not in message:
-            raise BadRow(f"the reply in {owner} is empty; write one or remove the row")
+            raise EmptyReply(f"the reply in {owner} is empty; write one or remove the row")
         elif speaker == "tool_call" and self._follows_a_reply(message):
             self.messages[-1]["tool_calls"] = self.messages[-1].get("tool_calls", []) + message["tool_calls"]
         else:

@@ -32,8 +32,8 @@ _NO = ("0", "0.0", "false", "no", "down", "thumbs_down", "thumbs down", "undesir
 class LeftOut(Exception):
     """A sound row that its own fields keep out of training."""
 
-    def __init__(self, field: str, value: Any) -> None:
-        super().__init__(f"its `{field}` is {str(value).strip().lower()}, so it is not to be learned")
+    def __init__(self, reason: str, field: str | None = None) -> None:
+        super().__init__(reason)
         self.field = field
 
 

@@ -10,11 +10,13 @@ from typing import Any
 from lm_assets.data.limits import BadRow
 from lm_assets.data.records import molecules, multiple_choice
 from lm_assets.data.records.record import Record
-from lm_assets.data.records.shapes import to_records
+from lm_assets.data.records.shapes import Seen, to_records
 from lm_assets.errors import UserError, first_line
+from lm_assets.recipe.schema import Columns
 from lm_assets.recipe.spelling import nearest
 
 Format = Callable[[Any], Any]
+Reader = Callable[[Any, Columns | None, Seen], list[Record]]
 
 
 def metamathqa(row: dict[str, Any]) -> dict[str, str]:
@@ -74,8 +76,8 @@ def load_format(name: str, code: str | None) -> Format:
     return getattr(module, function)
 
 
-def apply_format(name: str, code: str | None, row: Any) -> list[Record]:
-    return to_records(formatted(name, code, row))
+def apply_format(name: str, code: str | None, row: Any, read: Reader = to_records) -> list[Record]:
+    return read(formatted(name, code, row), None, Seen())
 
 
 def formatted(name: str, code: str | None, row: Any) -> Any:

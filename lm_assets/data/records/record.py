@@ -10,6 +10,7 @@ from lm_assets.data import limits
 from lm_assets.data.limits import BadRow
 
 Message = dict[str, Any]
+SIDES = ("chosen", "rejected")
 
 
 @dataclass(slots=True)
@@ -19,6 +20,10 @@ class Record:
     tools: list[Any] | None = None
     hashed: list[Message] | None = field(default=None, compare=False, repr=False)
     """The messages as they go into the hash."""
+    chosen: list[Message] | None = None
+    rejected: list[Message] | None = None
+    """The conversation with its good answer and with its bad one, where preferences are read. A thumb has
+    only one of them. `messages` is the first that it has."""
 
     def stored(self) -> dict[str, Any]:
         """Messages are kept as JSON text, since Arrow would give every tool call the same arguments."""
@@ -28,9 +33,11 @@ class Record:
             )
             same = all(map(operator.is_, self.hashed or (), self.messages or ()))
             hashed = messages if same else json.dumps(self.hashed, ensure_ascii=False)
+            sides = {side: turns for side in SIDES if (turns := getattr(self, side))}
+            more = json.dumps(sides, ensure_ascii=False) if sides else None
         except TypeError as error:
             raise BadRow(f"holds a value that is not text or a number ({error}); convert it") from None
-        content = f"t{self.text}" if messages is None else f"m{hashed}{tools or ''}"
+        content = f"t{self.text}" if messages is None else f"m{hashed}{tools or ''}{more or ''}"
         if len(content) > limits.RECORD_CHARACTERS + 1:
             raise BadRow(limits.TOO_LONG)
         try:
@@ -40,7 +47,16 @@ class Record:
                 "is not valid Unicode; save the file as UTF-8, or give the source its encoding, "
                 "as in `encoding: cp1252`"
             ) from None
-        return {"hash": int.from_bytes(digest[:8]), "text": self.text, "messages": messages, "tools": tools}
+        columns = {"text": self.text, "messages": messages, "tools": tools, "more": more}
+        return {"hash": int.from_bytes(digest[:8]), **columns}
+
+    @classmethod
+    def loaded(cls, text: str | None, messages: str, tools: str, more: str | None = None) -> "Record":
+        """From what `stored` gave. The first release kept no `more`."""
+        others = json.loads(more) if more else {}
+        return cls(
+            text, json.loads(messages) if messages else None, json.loads(tools) if tools else None, **others
+        )
 
 
 def as_text(value: Any, name: str) -> str:

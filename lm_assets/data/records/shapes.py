@@ -5,7 +5,7 @@ from typing import Any
 
 from lm_assets.data.limits import BadRow
 from lm_assets.data.records import flags
-from lm_assets.data.records.conversations import conversation
+from lm_assets.data.records.conversations import EmptyReply, conversation
 from lm_assets.data.records.fields import (
     ABSENT,
     REQUIRED,
@@ -39,41 +39,58 @@ def to_records(value: Any, columns: Columns | None = None, seen: Seen | None = N
         return [Record(text=value)] if value.strip() else []
     if isinstance(value, list) and value:
         return [conversation(value, "", None, seen.unused)]
-    if value is None or value in ({}, []):
+    if is_blank(value):
         return []
     if not isinstance(value, dict):
         raise BadRow("is a bare value, not a record with fields; remove it")
-    if all(item is None or (isinstance(item, str) and not item.strip()) for item in value.values()):
-        return []
     instances = value.get("instances")
     if not shaped and "instruction" in value and instances and isinstance(instances, list):
         rest = {key: item for key, item in value.items() if key != "instances"}
         rows = [rest | (item if isinstance(item, dict) else {}) for item in instances]
         return [record for row in rows for record in to_records(row, columns, seen)]
-    if (
-        not shaped and isinstance(value.get("input"), dict) and "messages" in value["input"]
-    ):  # OpenAI's pairs.
-        value = value["input"] | {key: item for key, item in value.items() if key != "input"}
-
+    value = flattened(value, columns)
     fields = fields_of(tuple(value), columns)
-    named, held = fields.named, {role: field_of(value, name) for role, name in fields.named.items()}
-    for role in (*REQUIRED, "label"):
-        if held.get(role) is ABSENT:
-            raise BadRow(
-                f"has no field `{named[role]}`; its fields are {listed(value)}. Add it, or mend `columns`"
-            )
-    held = {role: item for role, item in held.items() if item is not ABSENT}
-    seen.unused |= fields.unused
+    named, held = fields.named, held_fields(value, fields)
+    seen.unused |= (fields.unused | {named["rejected"]}) if "rejected" in named else fields.unused
     seen.required.update(named[role] for role in REQUIRED if role in named)
-    _obey_the_row(value, fields, held, seen)
+    obey_the_row(value, fields, held, seen)
     if "text" in held:
         return to_records(as_text(held["text"], named["text"]))
+    return [answered(held, named, seen)]
+
+
+def is_blank(value: Any) -> bool:
+    items = value.values() if isinstance(value, dict) else [value]
+    return value == [] or all(item is None or (isinstance(item, str) and not item.strip()) for item in items)
+
+
+def flattened(row: dict[str, Any], columns: Columns | None) -> dict[str, Any]:
+    """OpenAI's pairs have their messages and tools under `input`."""
+    inner = row.get("input")
+    if isinstance(inner, dict) and "messages" in inner and not (columns and columns.gives_shape):
+        return inner | {key: item for key, item in row.items() if key != "input"}
+    return row
+
+
+def held_fields(row: dict[str, Any], fields: Fields) -> dict[str, Any]:
+    """The row's value for each role that it has."""
+    held = {role: field_of(row, name) for role, name in fields.named.items()}
+    for role in (*REQUIRED, "label", "chosen"):
+        if held.get(role) is ABSENT:
+            raise BadRow(
+                f"has no field `{fields.named[role]}`; its fields are {listed(row)}. "
+                "Add it, or mend `columns`"
+            )
+    return {role: item for role, item in held.items() if item is not ABSENT}
+
+
+def answered(held: dict[str, Any], named: dict[str, str], seen: Seen) -> Record:
     turns = _with_reasoning(_turns(held, named, seen), held, named)
     system = plain_text(held.get("system"), named.get("system", ""))
-    return [conversation(turns, system, held.get("tools"), seen.unused)]
+    return conversation(turns, system, held.get("tools"), seen.unused)
 
 
-def _obey_the_row(row: dict[str, Any], fields: Fields, held: dict[str, Any], seen: Seen) -> None:
+def obey_the_row(row: dict[str, Any], fields: Fields, held: dict[str, Any], seen: Seen) -> None:
     for key in fields.media:
         if row[key] not in (None, "", "[]", [], {}):
             raise BadRow(
@@ -83,7 +100,9 @@ def _obey_the_row(row: dict[str, Any], fields: Fields, held: dict[str, Any], see
     label = {fields.named["label"]: held["label"]} if "label" in held else {}
     for key, value in ({key: row[key] for key in fields.thumbs} | label).items():
         if (verdict := flags.yes_or_no(value)) is False:
-            raise flags.LeftOut(key, value)
+            raise flags.LeftOut(
+                f"its `{key}` is {str(value).strip().lower()}, so it is not to be learned", key
+            )
         if verdict is None and (
             key in label or (value not in (None, "") and field_name(key) in flags.ROW_WEIGHTS)
         ):
@@ -98,13 +117,13 @@ def _turns(held: dict[str, Any], named: dict[str, str], seen: Seen) -> Any:
     chosen = held.get("chosen") or None
     if "messages" in held:
         turns = as_structure(held["messages"], named["messages"])
-        if chosen is None and held.get("completion") and _awaits_a_reply(turns):
-            return _answered(turns, held["completion"], named["completion"])
+        if chosen is None and held.get("completion") and awaits_a_reply(turns):
+            return _followed_by(turns, held["completion"], named["completion"])
         seen.unused.update([named["completion"]] if "completion" in held else [])
         return (
             turns
             if chosen is None or not isinstance(turns, list)
-            else _answered(turns, chosen, named["chosen"])
+            else _followed_by(turns, chosen, named["chosen"])
         )
     if chosen is not None and held.get("completion", chosen) != chosen:
         raise BadRow(
@@ -113,38 +132,35 @@ def _turns(held: dict[str, Any], named: dict[str, str], seen: Seen) -> Any:
         )
     role = "completion" if "completion" in held else "chosen"
     if "prompt" not in held:
-        if not _is_messages(held[role]):
+        if not is_messages(held[role]):
             raise BadRow(
                 f"has `{named[role]}` and no prompt; add `columns: {{text: {named[role]}}}` to the source"
             )
         return held[role]
     prompt, answer = held["prompt"], held[role]
-    if _is_messages(prompt) and answer:
-        return _history(held.get("history")) + _answered(prompt, answer, named[role])
+    if is_messages(prompt) and answer:
+        return _history(held.get("history")) + _followed_by(prompt, answer, named[role])
     request = _request(
         as_text(prompt, named["prompt"]), as_text(held.get("input"), named.get("input", "")), named
     )
-    if _is_messages(answer) or (isinstance(answer, dict) and role == "chosen"):
-        return _history(held.get("history")) + _answered([request], answer, named[role])
+    if is_messages(answer) or (isinstance(answer, dict) and role == "chosen"):
+        return _history(held.get("history")) + _followed_by([request], answer, named[role])
     if not (answer := as_text(answer, named[role])).strip():
-        raise BadRow(f"`{named[role]}` is empty; fill it in or remove the row")
+        raise EmptyReply(f"`{named[role]}` is empty; fill it in or remove the row")
     return [*_history(held.get("history")), request, {"role": "assistant", "content": answer}]
 
 
-def _answered(prompt: list[Any], answer: Any, name: str) -> list[Any]:
+def _followed_by(prompt: list[Any], answer: Any, name: str) -> list[Any]:
     """Replies within the prompt are its context, and are not trained on."""
     if isinstance(answer, dict):
         answer = [answer]
-    elif not _is_messages(answer):
+    elif not is_messages(answer):
         answer = [{"role": "assistant", "content": as_text(answer, name)}]
-    if _speaker(answer[0]) in _ASKERS:  # It is the whole conversation.
+    if asks(answer[0]):  # It is the whole conversation.
         return answer
-    if prompt and not _awaits_a_reply(prompt) and _said(prompt[-1]) == _said(answer[0]):
+    if prompt and not awaits_a_reply(prompt) and _said(prompt[-1]) == _said(answer[0]):
         return prompt
-    replies = [
-        turn | {"weight": 0} if isinstance(turn, dict) and _speaker(turn) not in _ASKERS else turn
-        for turn in prompt
-    ]
+    replies = [turn | {"weight": 0} if isinstance(turn, dict) and not asks(turn) else turn for turn in prompt]
     return replies + answer
 
 
@@ -160,19 +176,27 @@ def _said(turn: Any) -> Any:
     return turn.get("content") or turn.get("value") or turn if isinstance(turn, dict) else turn
 
 
-def _awaits_a_reply(turns: Any) -> bool:
-    return _is_messages(turns) and _speaker(turns[-1]) in _ASKERS
+def ends_with(turns: list[Any], answer: Any) -> bool:
+    return _said(turns[-1]) == _said(answer[-1] if is_messages(answer) else answer)
 
 
-def _is_messages(value: Any) -> bool:
+def asks(turn: Any) -> bool:
+    return _speaker(turn) in _ASKERS
+
+
+def awaits_a_reply(turns: Any) -> bool:
+    return is_messages(turns) and asks(turns[-1])
+
+
+def is_messages(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and _speaker(value[0]) != "none"
 
 
 def _with_reasoning(turns: Any, held: dict[str, Any], named: dict[str, str]) -> Any:
     """A row's own reasoning is that of its last reply."""
-    if held.get("reasoning") in (None, "") or isinstance(held["reasoning"], bool) or not _is_messages(turns):
+    if held.get("reasoning") in (None, "") or isinstance(held["reasoning"], bool) or not is_messages(turns):
         return turns
-    if _awaits_a_reply(turns) or not isinstance(turns[-1], dict):
+    if awaits_a_reply(turns) or not isinstance(turns[-1], dict):
         raise BadRow(f"has `{named['reasoning']}` and no reply after it; write one or remove the row")
     return [*turns[:-1], turns[-1] | {"chain_of_thought": as_text(held["reasoning"], named["reasoning"])}]
 

@@ -21,6 +21,8 @@ def identity(record: Record) -> tuple[int, int]:
         text = _encoded(record.text or "")
         return xxh3_64_intdigest(text.translate(None, _SPACE)), _content_hash(text)
     content = "\0".join([*map(_said, record.messages), _canonical(record.tools) if record.tools else ""])
+    if record.rejected:
+        content += "\0".join(["\0rejected", *map(_said, record.rejected)])
     prompt = _encoded(_prompt(record.messages) or content).translate(None, _SPACE)
     return xxh3_64_intdigest(prompt), _content_hash(_encoded(content))
 

@@ -13,6 +13,7 @@ from lm_assets.data.records.record import Message, Record
 from lm_assets.data.tokenizing.chat_template import ANSWER, QUESTION, ChatTemplate
 from lm_assets.data.tokenizing.conversations import Conversations, Target
 from lm_assets.data.tokenizing.encoder import Encoder, Ids, span_mask
+from lm_assets.data.tokenizing.sides import Side
 from lm_assets.data.tokenizing.special_tokens import SpecialTokens, undoubled
 from lm_assets.data.tokenizing.thoughts import CLOSE, OPEN
 from lm_assets.data.tokenizing.tokenizer import TokenizerSetup, starts_with_bos
@@ -30,6 +31,8 @@ class Written(NamedTuple):
     chat: bool
     spells: bool
     dropped: frozenset[str] = frozenset()
+    sides: tuple[Side, ...] = ()
+    """One for each sequence of a pair or a thumb."""
 
 
 @dataclass
@@ -71,11 +74,27 @@ class RecordEncoder:
         return Encoder(self.special.description)
 
     def written(self, record: Record) -> Written:
-        messages, tools = record.messages, record.tools
-        if not messages:
+        if not record.messages:
             spells = self.special.in_text(text := record.text or "")
             return Written([(self._document(text, spells), [])], False, spells)
-        if (spells := self.special.in_conversation(messages, tools)) and self.as_text:
+        if not (record.chosen or record.rejected):
+            spells = self.special.in_conversation(record.messages, record.tools)
+            return self._conversation(record.messages, record.tools, spells)
+        sides = {Side.CHOSEN: record.chosen, Side.REJECTED: record.rejected}
+        spells = any(turns and self.special.in_conversation(turns, record.tools) for turns in sides.values())
+        each = {
+            side: self._conversation(turns, record.tools, spells) for side, turns in sides.items() if turns
+        }
+        return Written(
+            [sequence for own in each.values() for sequence in own.sequences],
+            True,
+            spells,
+            frozenset(kind for own in each.values() for kind in own.dropped),
+            tuple(side for side, own in each.items() for _ in own.sequences),
+        )
+
+    def _conversation(self, messages: list[Message], tools: Any, spells: bool) -> Written:
+        if spells and self.as_text:
             messages, tools = [*map(self.special.hidden_in_message, messages)], self.special.hidden(tools)
         sequences, dropped = self.conversations.with_targets(messages, tools)
         if spells:

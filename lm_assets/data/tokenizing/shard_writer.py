@@ -20,6 +20,7 @@ from lm_assets.data.tokenizing import shards
 from lm_assets.data.tokenizing.identity import identity
 from lm_assets.data.tokenizing.marking import marked
 from lm_assets.data.tokenizing.record_encoder import RecordEncoder, Tokens
+from lm_assets.data.tokenizing.sides import least_length
 from lm_assets.data.tokenizing.tokenizer import TokenizerSetup, load_tokenizer
 from lm_assets.progress import Progress
 from lm_assets.recipe.schema import Data
@@ -94,8 +95,11 @@ def _tokenize(records: Path, pickled: bytes, number: int) -> _Group:
         return group
     (tokens, slow), chats = encoder.encoded(written), [own.chat for own in written]
     breaks = {at: [*accumulate(len(ids) for ids, _ in own[:-1])] for at, own in enumerate(tokens) if own[1:]}
+    sided = {
+        at: (own.sides, least_length(own.sides, tokens[at])) for at, own in enumerate(written) if own.sides
+    }
     group.batch = shards.shard_batch(
-        rows, hashes, chats, *_framed(encoder, np.array(chats), tokens), breaks, identities
+        rows, hashes, chats, *_framed(encoder, np.array(chats), tokens), breaks, identities, sided
     )
     group.fast, group.spelling = max(len(rows) - slow, 0), sum(own.spells for own in written)
     group.dropping.update(kind for own in written for kind in own.dropped)

@@ -8,6 +8,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from lm_assets.data.tokenizing.sides import Side
+
 TOKENS = "tokens.arrow"
 SCHEMA = pa.schema(
     [
@@ -23,6 +25,8 @@ SCHEMA = pa.schema(
         ("longest", pa.int32()),
         ("prompt_hash", pa.uint64()),
         ("content_hash", pa.uint64()),
+        ("sides", pa.list_(pa.int8())),  # Of each sequence of a pair or a thumb.
+        ("least_length", pa.int32()),  # Cut any shorter, such a row teaches nothing.
     ],
     metadata={"format_version": "3"},  # Version 1 has no `token_hash`, and 2 ends with `loss_mask`.
 )
@@ -50,8 +54,12 @@ def shard_batch(
     mask: NDArray,
     breaks: dict[int, list[int]] | None = None,
     identities: list[tuple[int, int]] | None = None,
+    sided: dict[int, tuple[tuple[Side, ...], int]] | None = None,
 ) -> pa.RecordBatch:
-    """`breaks` is by a document's place, and `identities` has each one's prompt hash and content hash."""
+    """`breaks` is by a document's place, and so is `sided`, which has its sides and its least length.
+
+    `identities` has each one's prompt hash and content hash.
+    """
     from xxhash import xxh3_64_intdigest
 
     offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
@@ -61,8 +69,12 @@ def shard_batch(
     for at, own in breaks.items():
         token_hashes[at] = xxh3_64_intdigest(np.array(own, "<u4").data, seed=int(token_hashes[at]))
         longest[at] = np.diff([0, *own, lengths[at]]).max()
+    sides: list[tuple[Side, ...]] = [()] * len(rows)
+    least = np.zeros(len(rows), np.int32)
+    for at, (sides[at], least[at]) in (sided or {}).items():
+        token_hashes[at] = xxh3_64_intdigest(bytes(sides[at]), seed=int(token_hashes[at]))
     prompts, contents = zip(*identities, strict=True) if identities else (hashes, hashes)
-    added = [[breaks.get(at, ()) for at in range(len(rows))], longest, prompts, contents]
+    added = [[breaks.get(at, ()) for at in range(len(rows))], longest, prompts, contents, sides, least]
     return pa.record_batch(
         [rows, hashes, chats, lengths, targets, token_hashes, *lists, *added], schema=SCHEMA
     )
@@ -80,6 +92,8 @@ def _column(batch: pa.RecordBatch, name: str) -> NDArray:
     if name == "token_hash" and name not in batch.schema.names:
         ids, mask = (batch[key].values.to_numpy(zero_copy_only=False) for key in ("input_ids", "loss_mask"))
         return _token_hashes(batch["input_ids"].offsets.to_numpy(), ids, mask)
+    if name == "least_length" and name not in batch.schema.names:
+        return np.zeros(len(batch), np.int32)
     return batch[name].to_numpy(
         zero_copy_only=False, writable=True
     )  # A view would keep the whole batch alive.
@@ -90,7 +104,7 @@ class Shard:
         self.path = folder / TOKENS
         with pa.memory_map(str(self.path)) as mapped:
             self.table = pa.ipc.open_file(mapped).read_all()
-        self._has_breaks = "breaks" in self.table.schema.names
+        self._names = set(self.table.schema.names)
 
     def column(self, name: str) -> NDArray:
         return self.table[name].to_numpy()
@@ -102,11 +116,20 @@ class Shard:
 
     def sequences(self, index: int, start: int = 0, end: int | None = None) -> list[tuple[NDArray, NDArray]]:
         """That part of each of its sequences. One of several is left out if it then has no target."""
-        breaks = self.table["breaks"][index].as_py() if self._has_breaks else None
+        return [(ids, mask) for ids, mask, _ in self.sided(index, start, end)]
+
+    def sided(
+        self, index: int, start: int = 0, end: int | None = None
+    ) -> list[tuple[NDArray, NDArray, Side]]:
+        """The same, each with its side."""
+        breaks, numbers = (
+            self.table[name][index].as_py() if name in self._names else [] for name in ("breaks", "sides")
+        )
+        sides = [*map(Side, numbers)] or [Side.NONE] * (len(breaks) + 1)
         if not breaks:
-            return [self.document(index, start, end)]
-        whole = zip(*(np.split(array, breaks) for array in self.document(index)), strict=True)
-        return [(ids[start:end], mask[start:end]) for ids, mask in whole if mask[start:end][1:].any()]
+            return [(*self.document(index, start, end), sides[0])]
+        ids, masks = ([part[start:end] for part in np.split(whole, breaks)] for whole in self.document(index))
+        return [own for own in zip(ids, masks, sides, strict=True) if own[1][1:].any()]
 
 
 def read_columns(folder: Path, names: list[str]) -> list[NDArray]:

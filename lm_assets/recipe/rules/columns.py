@@ -5,11 +5,17 @@ from collections.abc import Iterator
 from lm_assets.recipe.rules.faults import Fault
 from lm_assets.recipe.schema import Columns
 
+_AROUND_A_PROMPT = {"prompt", "input", "history"}
+
 
 def impossible(columns: Columns) -> Iterator[Fault]:
     named, pair = columns.roles.keys() - {"label"}, {"prompt", "completion"}
-    optional = {"system", "tools", "reasoning"}
-    if not (
+    optional, sides = {"system", "tools", "reasoning"}, {"chosen", "rejected"}
+    if named & sides:
+        asked = named - sides - optional
+        if not (sides <= named and (asked <= {"messages"} or {"prompt"} <= asked <= _AROUND_A_PROMPT)):
+            yield "columns", "must name both `chosen` and `rejected`, alone or with `prompt` or `messages`"
+    elif not (
         named == {"text"}
         or named <= {"messages", *optional}
         or pair <= named <= {*pair, *optional, "input", "history"}

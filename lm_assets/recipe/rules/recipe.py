@@ -2,19 +2,20 @@
 
 from collections.abc import Callable, Iterator
 
-from lm_assets.recipe.rules import data, model, results, training
+from lm_assets.recipe.rules import data, model, objective, results, training
 from lm_assets.recipe.rules.faults import Fault
 from lm_assets.recipe.schema import Recipe
 
 
 def impossible(recipe: Recipe) -> Iterator[Fault]:
     """Each key whose value cannot work beside the others, with the reason."""
-    for section in (model, data, training, results):
+    for section in (model, data, objective, training, results):
         yield from section.impossible(recipe)
 
 
 def unused(recipe: Recipe, written: Callable[[str], bool]) -> Iterator[Fault]:
     """Each key that the recipe's own file sets to no effect. Inherited keys may lie idle."""
-    for key, met, requirement in (*model.needs(recipe), *data.needs(recipe), *training.needs(recipe)):
+    needs = [need for section in (model, data, objective, training) for need in section.needs(recipe)]
+    for key, met, requirement in needs:
         if written(key) and not met:
             yield key, f"has no effect here: it needs {requirement}. Set that, or remove the key"

@@ -19,11 +19,13 @@ def impossible(recipe: Recipe) -> Iterator[Fault]:
 
 def _evaluation(entry: Evaluation, recipe: Recipe) -> Iterator[Fault]:
     choosing = entry.metric == "multiple_choice"
-    generating = not entry.task and not choosing and entry.metric != "loss"
+    generating = not entry.task and not choosing and entry.metric not in ("loss", "preference")
     if entry.task and (entry.source or entry.metric != "loss"):
         yield "task", "cannot be combined with `source` or `metric`; keep one"
     if not (entry.task or entry.source) and (choosing or not recipe.data.validation):
         yield "source", f"is required {'for multiple choice' if choosing else 'without `data.validation`'}"
+    if entry.metric == "preference" and not (entry.source or recipe.objective.compares):
+        yield "source", "is required for `preference`, unless `objective.type` learns from preferences"
     if entry.source:
         yield from (
             (f"source.{key}", problem) for key, problem in source.impossible(entry.source, trained=False)
@@ -40,7 +42,7 @@ def _evaluation(entry: Evaluation, recipe: Recipe) -> Iterator[Fault]:
             yield key, f"has no effect here: it needs {requirement}. Set that, or remove the key"
     if entry.prompt and "{question}" not in entry.prompt:
         yield "prompt", "lacks `{question}`; put that where the question goes"
-    for key in ("at_least", "at_most") if generating or choosing else ():
+    for key in ("at_least", "at_most") if not entry.task and entry.metric != "loss" else ():
         if not 0 <= (getattr(entry, key) or 0) <= 1:
             yield key, "is an accuracy, from 0 to 1; write it as 0.6 or 60%"
     if [other.label for other in recipe.evaluation].count(entry.label) > 1:

@@ -10,6 +10,7 @@ from lm_assets.recipe.schema.data import Data
 from lm_assets.recipe.schema.evaluation import Evaluation
 from lm_assets.recipe.schema.export import Gguf, Hub, Merged
 from lm_assets.recipe.schema.model import Model
+from lm_assets.recipe.schema.objective import Objective, RowForm
 from lm_assets.recipe.schema.recipe import Recipe
 from lm_assets.recipe.schema.section import Section, limits
 from lm_assets.recipe.schema.source import Source
@@ -27,7 +28,9 @@ __all__ = [
     "Hub",
     "Merged",
     "Model",
+    "Objective",
     "Recipe",
+    "RowForm",
     "Section",
     "Source",
     "Tracking",

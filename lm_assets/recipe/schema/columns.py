@@ -17,6 +17,10 @@ class Columns(Section):
     """Context that follows the prompt."""
     completion: str | None = None
     """The answer to train on."""
+    chosen: str | None = None
+    """The better answer of a pair."""
+    rejected: str | None = None
+    """The worse answer of a pair. Supervised training leaves it unused."""
     system: str | None = None
     """A system message."""
     history: str | None = None
@@ -28,7 +32,7 @@ class Columns(Section):
     reasoning: str | None = None
     """The reasoning that leads to the answer."""
     label: str | None = None
-    """A thumbs-up or thumbs-down. Rows whose label is false are left out."""
+    """A thumbs-up or thumbs-down. Rows whose label is false are left out, except by `kto`."""
     ignore: tuple[str, ...] = ()
     """Fields that are not what their names suggest, or that are to be dropped."""
 
@@ -39,4 +43,4 @@ class Columns(Section):
     @property
     def gives_shape(self) -> bool:
         """If not, the fields that it leaves unnamed are recognised as usual."""
-        return bool(self.text or self.prompt or self.completion or self.messages)
+        return bool(self.text or self.prompt or self.completion or self.messages or self.chosen)

@@ -16,8 +16,8 @@ class Evaluation(Section):
     """Names its scores, checks and file of predictions. Defaults to the source's or the task's name."""
     source: Source | None = None
     """The rows to score. Defaults to the validation split."""
-    metric: Literal["loss", "exact_match", "gsm8k", "math", "multiple_choice"] = "loss"
-    """`loss` also gives perplexity, and the others give accuracy."""
+    metric: Literal["loss", "exact_match", "gsm8k", "math", "multiple_choice", "preference"] = "loss"
+    """`loss` also gives perplexity, and the others give accuracy. `preference` scores pairs or thumbs."""
     task: str | None = None
     """A task of lm-evaluation-harness, or your own YAML file for it, in place of `source` and `metric`."""
     shots: int | None = limits(None, ge=0)

@@ -8,6 +8,7 @@ from lm_assets.recipe.schema.data import Data
 from lm_assets.recipe.schema.evaluation import Evaluation
 from lm_assets.recipe.schema.export import Gguf, Hub, Merged
 from lm_assets.recipe.schema.model import Model
+from lm_assets.recipe.schema.objective import Objective
 from lm_assets.recipe.schema.section import Section
 from lm_assets.recipe.schema.train import Tracking, Train
 
@@ -20,10 +21,11 @@ class Recipe(Section):
     data: Data
     adapter: Adapter | None = Adapter()
     """`null` trains every weight."""
+    objective: Objective = Objective()
     train: Train = Train()
     tracking: Tracking = Tracking()
     evaluation: tuple[Evaluation, ...] = ()
-    """How the result is scored. Defaults to the loss on the validation split."""
+    """How the result is scored. Defaults to the validation split's loss, or its preference accuracy."""
     merged: Merged = Merged()
     gguf: Gguf = Gguf()
     hub: Hub | None = None
@@ -43,7 +45,8 @@ class Recipe(Section):
 
     @property
     def evaluations(self) -> tuple[Evaluation, ...]:
-        return self.evaluation or ((Evaluation(),) if self.data.validation else ())
+        usual = Evaluation(metric="preference" if self.objective.compares else "loss")
+        return self.evaluation or ((usual,) if self.data.validation else ())
 
     @property
     def has_thresholds(self) -> bool:

@@ -31,11 +31,11 @@ class Train(Section):
     tokens: int | None = limits(None, ge=1)
     """A budget in tokens, rounded down to whole steps."""
     batch_size: int = limits(16, ge=1)
-    """Examples or blocks in a step, over all processes."""
+    """Examples, pairs or blocks in a step, over all processes."""
     drop_last: bool = False
     """Leaves out the short last step of a budget in epochs."""
     learning_rate: float | None = limits(None, gt=0)
-    """The peak rate. Defaults to 5e-4 for an adapter, else 5e-5."""
+    """The peak rate. Defaults to 5e-4 for an adapter, else 5e-5. Objectives other than `sft` take less."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """The rate after warmup."""
     min_learning_rate: float = limits(0.0, ge=0)

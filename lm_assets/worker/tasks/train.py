@@ -3,14 +3,12 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from lm_assets.data.dataset.order import Budget
-from lm_assets.evaluation.intervals import perplexity
 from lm_assets.inference.generating import CannotGenerate, generation_config
-from lm_assets.inference.scoring import validation_loss
 from lm_assets.models import fallbacks
 from lm_assets.models.adapters.pruning import Pruner
 from lm_assets.models.export.checkpoint import save_checkpoint, save_sharded
@@ -20,13 +18,14 @@ from lm_assets.models.sharding import local
 from lm_assets.progress import Log
 from lm_assets.training.checkpoints import Checkpoints
 from lm_assets.training.held_out_prompt import HeldOutPrompt
-from lm_assets.training.loop import Loop
+from lm_assets.training.loop import Loop, described
 from lm_assets.training.run_state import RunState
 from lm_assets.training.step import fitting_budget, seed_all
 from lm_assets.training.trackers import Trackers
 from lm_assets.worker.job import Job, TrainTask
 from lm_assets.worker.metrics import TrainingMetrics
 from lm_assets.worker.tasks.adapting import Adaptation, router_loss
+from lm_assets.worker.tasks.objectives import create_objective
 from lm_assets.worker.tasks.setup import machine, training_network
 
 
@@ -41,6 +40,7 @@ def run(job: Job[TrainTask], group: ProcessGroup, log: Log) -> TrainingMetrics |
     generation = generation_config(model, tokenizer, task.data.conversations)
     adaptation = Adaptation(job, network, tokenizer, log) if job.adapter else None
     network.router_loss = router_loss(network, job.model.router_loss, log)
+    objective = create_objective(job, network, tokenizer, log)
     prompt = HeldOutPrompt.find(held_out) if group.is_main or network.sharded else None
 
     def answer() -> str | None:
@@ -66,8 +66,9 @@ def run(job: Job[TrainTask], group: ProcessGroup, log: Log) -> TrainingMetrics |
         state.base_val_loss, state.answer_before = task.baseline.loss, task.baseline.answer
         log(f"Validation before training: loss {state.base_val_loss:.4f}, known from an earlier run")
     elif len(held_out):
-        state.base_val_loss = validation_loss(network, held_out, log)
-        log(f"Validation before training: loss {state.base_val_loss:.4f}")
+        state.base_val_loss, figures = objective.validate(network, held_out, log)
+        state.validation_figures["0"] = figures
+        log(f"Validation before training: loss {state.base_val_loss:.4f}{described(figures)}")
         state.answer_before = answer()
 
     seed_all(train.seed)
@@ -81,10 +82,13 @@ def run(job: Job[TrainTask], group: ProcessGroup, log: Log) -> TrainingMetrics |
     settings = {
         "model": asdict(job.model),
         "adapter": job.adapter and asdict(job.adapter),
+        "objective": asdict(task.objective),
         "train": asdict(train),
     }
     trackers = Trackers(task.tracking, task.run.path, task.name, settings, log)
-    loop = Loop(network, train, budget, examples, held_out, pruner, state, checkpoints, trackers, log)
+    loop = Loop(
+        network, train, budget, examples, held_out, pruner, state, checkpoints, trackers, log, objective
+    )
     if saved:
         loop.restore(saved[1])
         del saved
@@ -112,8 +116,9 @@ def run(job: Job[TrainTask], group: ProcessGroup, log: Log) -> TrainingMetrics |
     save_tokenizer(tokenizer, job.tokenizer_folder, output)
     generation.to_json_file(output / "generation_config.json")
     start = [(0, state.base_val_loss)] if state.validations else []
-    losses = {"train": state.losses, "validation": start + state.validations}
+    losses = {"train": state.losses, "validation": start + state.validations, **state.curves}
     (output / "losses.json").write_text(json.dumps(losses))
+    objective.save(output)
 
     metrics = _metrics(job, loop, held)
     if resumed_from:
@@ -143,6 +148,7 @@ def _metrics(job: Job[TrainTask], loop: Loop, parameters_per_process: list[int])
         "first_loss": state.losses[0],
         "train_loss": state.train_loss,
         "tokens": state.tokens,
+        "computed_tokens": state.computed_tokens,
         "trained_tokens": state.trained_tokens,
         "tokens_per_second": state.timed_tokens / state.timed_seconds,
         "trainable_parameters": loop.parameters.count,
@@ -151,12 +157,19 @@ def _metrics(job: Job[TrainTask], loop: Loop, parameters_per_process: list[int])
         "micro_batch_tokens": state.micro_batch_tokens,
         **machine(job, loop.group),
     }
+    figures = {
+        f"train_{name}": state.recent_mean([value for value in curve if value is not None])
+        for name, curve in state.curves.items()
+    }
     if state.validations and state.base_val_loss is not None:
         metrics["result_step"], loss = state.best if job.train.keep_best else state.validations[-1]
-        metrics["base_val_loss"], metrics["val_loss"] = state.base_val_loss, loss
-        metrics["base_val_perplexity"] = perplexity(state.base_val_loss)
-        metrics["val_perplexity"] = perplexity(loss)
-    return metrics
+        for prefix, step, own in (
+            ("base_val", 0, state.base_val_loss),
+            ("val", metrics["result_step"], loss),
+        ):
+            found = {"loss": own} | loop.objective.implied(own) | state.validation_figures.get(str(step), {})
+            figures |= {f"{prefix}_{name}": value for name, value in found.items()}
+    return cast(TrainingMetrics, {**metrics, **figures})
 
 
 def _save_weights(job: Job[TrainTask], model: Any, sharded: bool, folder: Path | None) -> None:

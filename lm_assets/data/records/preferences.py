@@ -1,0 +1,175 @@
+"""Turns a row into a pair of answers to one prompt, or into one answer with a thumb up or down."""
+
+import os
+import re
+from contextlib import suppress
+from typing import Any
+
+from lm_assets.data.limits import BadRow
+from lm_assets.data.records import flags, shapes
+from lm_assets.data.records.conversations import EmptyReply
+from lm_assets.data.records.fields import ABSENT, Fields, field_name, field_of, fields_of, listed
+from lm_assets.data.records.record import Message, Record, as_structure
+from lm_assets.data.records.shapes import Seen
+from lm_assets.recipe.schema import Columns
+
+_REJECTED = (
+    *("rejected", "rejected_response", "response_rejected", "rejected_answer", "rejected_messages"),
+    "non_preferred_output",
+)
+_VERDICTS = {
+    **dict.fromkeys(("good", "positive", "like", "chosen", "+1"), True),
+    **dict.fromkeys(("bad", "negative", "dislike", "rejected", "-1.0"), False),
+}
+_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|User|Assistant|System): ?")
+_EMPTY = "has an empty answer, which teaches nothing"
+
+
+def to_preferences(thumbs: bool, value: Any, columns: Columns | None, seen: Seen) -> list[Record]:
+    if shapes.is_blank(value):
+        return []
+    if not isinstance(value, dict):
+        raise BadRow(_lacks("is not a record with fields", thumbs))
+    row = shapes.flattened(value, columns)
+    fields = fields_of(tuple(row), columns)
+    if "text" in fields.named:
+        raise BadRow(_lacks("is a text", thumbs))
+    rejected = fields.named.get("rejected") or next(
+        (key for key in sorted(fields.unused) if field_name(key) in _REJECTED), None
+    )
+    held = shapes.held_fields(row, fields)
+    seen.unused |= fields.unused - {rejected}
+    try:
+        if rejected or _lists_two(held.get("completion")):
+            shapes.obey_the_row(row, fields, held, seen)
+            return [_pair(row, held, fields.named, rejected, seen)]
+        if thumbs and (label := _label(fields)):
+            return [_thumb(row, held, fields, label, seen)]
+    except EmptyReply:
+        raise flags.LeftOut(_EMPTY) from None
+    if _label(fields):
+        raise BadRow("is one answer with a label, not a pair; set `objective.type: kto`")
+    raise BadRow(_lacks(f"has only {listed(row)}", thumbs))
+
+
+def _lacks(fault: str, thumbs: bool) -> str:
+    wanted = "a `label`, or `chosen` and `rejected`" if thumbs else "`chosen` and `rejected`"
+    return f"{fault}, and this objective needs {wanted}; add the fields, or name yours under `columns`"
+
+
+def _lists_two(answers: Any) -> bool:
+    """Alpaca's rows may list the better answer and then the worse."""
+    return isinstance(answers, list) and [*map(type, answers)] == [str, str]
+
+
+def _pair(row: Any, held: dict[str, Any], named: dict[str, str], rejected: str | None, seen: Seen) -> Record:
+    # A reasoning field beside two answers is neither's own.
+    seen.unused.update([named["reasoning"]] if held.pop("reasoning", None) else [])
+    if not rejected:
+        answers, names = held.pop("completion"), [named["completion"]] * 2
+    else:
+        better, name = _better(held, named, seen)
+        answers, names = [better, field_of(row, rejected)], [name, rejected]
+    if answers[1] is ABSENT:
+        raise BadRow(f"has no field `{rejected}`; its fields are {listed(row)}. Add it, or mend `columns`")
+    if any(map(_is_empty, answers)):
+        raise EmptyReply
+    answers = [*map(_structured, answers)]
+    if "prompt" in held:
+        held["prompt"] = _structured(held["prompt"], asks=True)
+    elif "messages" not in held and all(isinstance(answer, str) for answer in answers):
+        held["prompt"], answers = _common_start(answers)
+        named = named | {"prompt": names[0]}
+    one, other = (
+        shapes.answered(held | {"chosen": answer}, named | {"chosen": name}, seen)
+        for answer, name in zip(answers, names, strict=True)
+    )
+    assert one.messages and other.messages
+    start = min(_last_reply(one.messages), _last_reply(other.messages))
+    for at, turns in enumerate(zip(one.messages[:start], other.messages[:start], strict=True)):
+        if turns[0] | {"weight": 0} != turns[1] | {"weight": 0}:
+            start = at
+            break
+    if any(own[start]["role"] != "assistant" for own in (one.messages, other.messages)):
+        raise BadRow(f"its two sides part at message {start + 1}, which is no reply; give both one prompt")
+    chosen, worse = (_after(start, own) for own in (one.messages, other.messages))
+    return Record(messages=chosen, tools=one.tools, chosen=chosen, rejected=worse)
+
+
+def _better(held: dict[str, Any], named: dict[str, str], seen: Seen) -> tuple[Any, str]:
+    """Takes the better answer out of the fields, which then hold only the prompt."""
+    role = next((role for role in ("chosen", "completion") if role in held), "messages")
+    if role == "chosen" and held.pop("completion", None) is not None:
+        seen.unused.add(named["completion"])
+    better = ABSENT if role == "messages" else held.pop(role)
+    turns = as_structure(held["messages"], named["messages"]) if "messages" in held else None
+    replied = shapes.is_messages(turns) and not shapes.awaits_a_reply(turns)
+    if turns and replied and (better is ABSENT or shapes.ends_with(turns, better)):
+        held["messages"], better = turns[:-1], turns[-1] if better is ABSENT else better
+    if better is ABSENT:
+        raise BadRow("has a rejected answer and no better one; add `chosen`, or name it under `columns`")
+    return better, named[role]
+
+
+def _label(fields: Fields) -> str | None:
+    """A row's weight says whether to use it, and not whether its answer is good."""
+    weights = ("weight", "train", *flags.ROW_WEIGHTS)
+    return fields.named.get("label") or next((k for k in fields.thumbs if field_name(k) not in weights), None)
+
+
+def _thumb(row: Any, held: dict[str, Any], fields: Fields, label: str, seen: Seen) -> Record:
+    written = held.pop("label") if "label" in held else row[label]
+    if (good := _VERDICTS.get(str(written).strip().lower(), flags.yes_or_no(written))) is None:
+        raise BadRow(
+            f"its `{label}` is {str(written)[:40]!r}; use 1 or true for a good answer, 0 or false for a bad"
+        )
+    shapes.obey_the_row(row | {label: None}, fields, held, seen)
+    if "prompt" in held:
+        if _is_empty(held.get("completion") or held.get("chosen")):
+            raise EmptyReply
+        held["prompt"] = _structured(held["prompt"], asks=True)
+    record = shapes.answered(held, fields.named, seen)
+    assert record.messages
+    answer = held.get("completion")
+    own = len(answer) if "prompt" in held and isinstance(answer, list) and not shapes.asks(answer[0]) else 1
+    turns = _after(min(_last_reply(record.messages), len(record.messages) - own), record.messages)
+    return Record(None, turns, record.tools, chosen=turns if good else None, rejected=None if good else turns)
+
+
+def _is_empty(answer: Any) -> bool:
+    return answer in (None, [], {}) or (isinstance(answer, str) and not answer.strip())
+
+
+def _structured(value: Any, asks: bool = False) -> Any:
+    """The messages that a text spells, as JSON or as a transcript. Any other value is left as it is."""
+    if not isinstance(value, str):
+        return value
+    if value.lstrip().startswith("["):
+        with suppress(BadRow):
+            return turns if shapes.is_messages(turns := as_structure(value, "")) else value
+    before, *parts = _SPEAKER.split(value)
+    if before or "Assistant" not in parts[::2] or parts[0] == "Assistant":
+        return value
+    turns = [{"role": role, "content": text} for role, text in zip(parts[::2], parts[1::2], strict=True)]
+    if not asks:
+        return turns
+    return turns[:-1] if parts[-2] == "Assistant" and not parts[-1].strip() else value
+
+
+def _common_start(texts: list[str]) -> tuple[str, list[str]]:
+    """The whole words that two texts start with, and the rest of each."""
+    common = os.path.commonprefix(texts)  # noqa: RUF071  These are no paths.
+    cut = len(common) - len(re.split(r"\s", common)[-1])
+    if not common[:cut].strip():
+        raise BadRow("has no prompt, and its two answers have no common start; add a `prompt`")
+    return common[:cut].rstrip(), [text[cut:] for text in texts]
+
+
+def _last_reply(messages: list[Message]) -> int:
+    return max(at for at, message in enumerate(messages) if message["role"] == "assistant")
+
+
+def _after(start: int, messages: list[Message]) -> list[Message]:
+    """The replies before `start` belong to the prompt."""
+    context = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in messages[:start]]
+    return context + messages[start:]

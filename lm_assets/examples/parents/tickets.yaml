@@ -1,0 +1,13 @@
+# Supervised training, which the `dpo` example starts from. The sample is model-written.
+version: 2
+model:
+  name: HuggingFaceTB/SmolLM2-135M
+data:
+  sources: [bundled:orders.jsonl]
+  validation: 16
+adapter:
+  init: default
+train:
+  steps: 16
+  batch_size: 8
+  learning_rate: 1e-3

@@ -1,0 +1,1 @@
+"""What training minimizes. `objective.py` has the interface."""

@@ -1,0 +1,155 @@
+"""Learning from pairs and thumbs. A row stays in one micro-batch, and its loss is a share of the step's."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+
+from lm_assets.data.dataset.index import Examples, Segment
+from lm_assets.data.dataset.mismatches import mismatched
+from lm_assets.data.tokenizing.sides import Side
+from lm_assets.models.batches import MicroBatch, count_targets
+from lm_assets.models.loss import weighted_loss
+from lm_assets.models.network import Network
+from lm_assets.models.precision import sum_dtype
+from lm_assets.progress import Log, Progress
+from lm_assets.recipe import schema
+from lm_assets.training.objectives.objective import Objective
+from lm_assets.training.objectives.preference_losses import LOSSES, Answers
+from lm_assets.training.objectives.reference import ReferenceScores, log_probabilities
+from lm_assets.training.step import Figures, Step, StepLoss
+
+_SIDES = (Side.CHOSEN, Side.REJECTED)
+_ROWS_AT_ONCE = 32
+
+
+@dataclass
+class Totals:
+    """Of all the rows that a mean is taken over."""
+
+    chosen: int = 0
+    rejected: int = 0
+    chosen_tokens: int = 0
+    reference_point: float = 0.0
+
+
+class Preference(Objective):
+    def __init__(self, settings: schema.Objective, reference: ReferenceScores | None) -> None:
+        self.settings, self.reference = settings, reference
+        self.prefetches = settings.type != "kto"
+
+    def step(self, network: Network, number: int, examples: Examples, indices: list[int]) -> Step:
+        loss = self._loss(examples, indices, self._totals(network, examples, indices))
+        return Step.of(network, loss.scored, loss)
+
+    @torch.no_grad()
+    def validate(self, network: Network, examples: Examples, log: Log) -> tuple[float, Figures]:
+        network.model.eval()
+        progress, every = Progress(log, "Validating", len(examples)), range(len(examples))
+        totals = self._totals(network, examples, every)
+        sums = torch.zeros(Comparison.size, dtype=sum_dtype(network.device), device=network.device)
+        for indices in _in_parts(network, every):
+            loss = self._loss(examples, indices, totals)
+            for batch in network.micro_batches(loss.scored):
+                sums += loss.sums(network, batch, None)
+            progress.update(indices[-1] + 1)
+        network.group.all_reduce([sums])
+        return float(sums[0]), loss.figures(sums.tolist())
+
+    def _loss(self, examples: Examples, indices: Sequence[int], totals: Totals) -> "Comparison":
+        return Comparison(self.settings, [examples[index] for index in indices], self.reference, totals)
+
+    def _totals(self, network: Network, examples: Examples, indices: Sequence[int]) -> Totals:
+        totals = Totals()
+        for index in indices:
+            chosen, rejected = _by_side(examples[index])
+            totals.chosen += bool(chosen)
+            totals.rejected += bool(rejected)
+            totals.chosen_tokens += sum(len(segment.ids) - 1 for segment in chosen)
+        if self.settings.type == "kto":
+            totals.reference_point = self._reference_point(network, examples, indices)
+        return totals
+
+    def _reference_point(self, network: Network, examples: Examples, indices: Sequence[int]) -> float:
+        assert self.reference
+        ratios: list[float] = []
+        for part in _in_parts(network, indices):
+            if segments := [segment for index in part for segment in mismatched(examples, index)]:
+                scores = zip(segments, log_probabilities(network, segments), strict=True)
+                ratios += [score - self.reference[segment] for segment, score in scores]
+        return max(float(np.mean(ratios or 0)), 0.0)
+
+
+class Comparison(StepLoss):
+    size = 4
+    """The loss, each side's rewards, and how many are ranked rightly."""
+
+    def __init__(
+        self,
+        settings: schema.Objective,
+        rows: list[list[Segment]],
+        reference: ReferenceScores | None,
+        totals: Totals,
+    ) -> None:
+        self.settings, self.rows, self.totals = settings, rows, totals
+        sides = [*map(_by_side, rows)]
+        self.lengths = np.array([[*map(count_targets, both)] for both in sides])
+        self.reference = np.array(
+            [
+                [sum(reference[segment] for segment in own) if reference else 0 for own in both]
+                for both in sides
+            ]
+        )
+        self.supervised, self.singly = settings.type == "orpo", settings.type == "kto"
+        self.count = totals.chosen + totals.rejected if self.singly else totals.chosen
+        self.scored = [[*map(_with_prompt, row)] for row in rows] if self.supervised else rows
+        """The rows, with every token whose log-probability is needed as a target."""
+
+    def sums(self, network: Network, batch: MicroBatch, scale: float | None) -> torch.Tensor:
+        return weighted_loss(network, batch, partial(self._sums, batch), scale)
+
+    def figures(self, sums: list[float]) -> Figures:
+        counts = {"chosen_reward": self.totals.chosen, "rejected_reward": self.totals.rejected}
+        found = {
+            name: own / count for (name, count), own in zip(counts.items(), sums[1:3], strict=True) if count
+        }
+        if len(found) == 2:
+            found["margin"] = found["chosen_reward"] - found["rejected_reward"]
+        found["accuracy"] = sums[3] / self.count
+        return found | ({"reference_point": self.totals.reference_point} if self.singly else {})
+
+    def _sums(self, batch: MicroBatch, targets: torch.Tensor) -> torch.Tensor:
+        if not batch.rows:
+            return targets.new_zeros(self.size)
+        supervised = nothing = targets.new_zeros(())
+        policy = {(row, side): nothing for row in batch.rows for side in _SIDES}
+        for (row, place), scores in zip(batch.sequences, targets.split(batch.target_counts), strict=True):
+            segment = self.rows[row][place]
+            if self.supervised and segment.side == Side.CHOSEN:
+                supervised = supervised - scores.sum() / self.totals.chosen_tokens
+                scores = scores * scores.new_tensor(segment.mask[1:])
+            policy[row, segment.side] = policy[row, segment.side] + scores.sum()
+        reference, lengths = (targets.new_tensor(own[batch.rows]) for own in (self.reference, self.lengths))
+        answers = Answers(
+            torch.stack([*policy.values()]).view(-1, 2), reference, lengths, self.totals.reference_point
+        )
+        losses, rewards = LOSSES[self.settings.type](self.settings, self.settings.beta or 0, answers)
+        chosen, rejected = rewards.detach().unbind(1)
+        right = (chosen > 0).sum() + (rejected < 0).sum() if self.singly else (chosen > rejected).sum()
+        loss = losses.sum() / self.count + supervised
+        return torch.stack([loss, chosen.sum(), rejected.sum(), right.to(loss.dtype)])
+
+
+def _in_parts(network: Network, indices: Sequence[int]) -> Iterator[Sequence[int]]:
+    size = _ROWS_AT_ONCE * network.group.world_size
+    return (indices[start : start + size] for start in range(0, len(indices), size))
+
+
+def _by_side(row: list[Segment]) -> list[list[Segment]]:
+    return [[segment for segment in row if segment.side == side] for side in _SIDES]
+
+
+def _with_prompt(segment: Segment) -> Segment:
+    return replace(segment, mask=np.ones_like(segment.mask)) if segment.side == Side.CHOSEN else segment

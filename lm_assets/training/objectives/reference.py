@@ -1,0 +1,52 @@
+"""The log-probabilities of sequences, and the starting model's as they are stored."""
+
+import hashlib
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from lm_assets.data.dataset.index import Segment
+from lm_assets.models.loss import chunked_loss
+from lm_assets.models.network import Network
+from lm_assets.models.precision import sum_dtype
+
+KEYS, SCORES = "keys.npy", "scores.npy"
+
+
+@torch.no_grad()
+def log_probabilities(network: Network, segments: list[Segment]) -> list[float]:
+    """The sum over each segment's targets. Each process takes a share, and gets them all."""
+    network.model.eval()
+    sums = torch.zeros(len(segments), dtype=sum_dtype(network.device), device=network.device)
+    for batch in network.micro_batches(segments):
+        parts = chunked_loss(network, batch).each.to(sums.dtype).split(batch.target_counts)
+        for row, part in zip(batch.rows, parts, strict=False):
+            sums[row] = -part.sum()
+    network.group.all_reduce([sums])
+    return sums.tolist()
+
+
+def content_key(segment: Segment) -> str:
+    tokens = segment.ids.astype("<u4").tobytes() + segment.mask.tobytes()
+    return hashlib.sha256(tokens).hexdigest()[:32]
+
+
+class ReferenceScores:
+    """By each sequence's content."""
+
+    def __init__(self, folder: Path) -> None:
+        self._keys, self._scores = (np.load(folder / name, mmap_mode="r") for name in (KEYS, SCORES))
+
+    def __getitem__(self, segment: Segment) -> float:
+        key = content_key(segment).encode()
+        at = int(self._keys.searchsorted(key))
+        if at == len(self._keys) or self._keys[at] != key:
+            raise KeyError(key)
+        return float(self._scores[at])
+
+    @staticmethod
+    def write(folder: Path, scores: dict[str, float]) -> None:
+        keys = sorted(scores)
+        np.save(folder / KEYS, np.array(keys, "S32"))
+        np.save(folder / SCORES, np.array([scores[key] for key in keys], np.float64))

@@ -1,0 +1,71 @@
+"""Scores the rows that a run reaches with the model that it starts from. Known scores are not computed."""
+
+import math
+from collections.abc import Iterator
+from itertools import islice
+
+from lm_assets.data.dataset.index import Segment
+from lm_assets.data.dataset.mismatches import mismatched
+from lm_assets.data.dataset.order import shuffled
+from lm_assets.errors import UserError
+from lm_assets.inference.prediction_cache import PredictionCache
+from lm_assets.models import fallbacks
+from lm_assets.models.process_group import ProcessGroup
+from lm_assets.progress import Log, Progress
+from lm_assets.training.objectives.reference import ReferenceScores, content_key, log_probabilities
+from lm_assets.worker.job import Job, ReferenceTask
+from lm_assets.worker.metrics import ReferenceMetrics
+from lm_assets.worker.tasks.setup import training_network
+
+_SEQUENCES_AT_ONCE = 64
+
+
+def run(job: Job[ReferenceTask], group: ProcessGroup, log: Log) -> ReferenceMetrics | None:
+    task, folder = job.task, f"reference-{job.task.form}"
+    cache = PredictionCache(task.run.path / folder, task.run.url and f"{task.run.url}/{folder}")
+    keys = dict.fromkeys(map(content_key, _sequences(job)))
+    # Another job may add to the cache between two processes' reading it.
+    waiting = set(
+        group.all_gather([key for key in keys if key not in cache.known] if group.is_main else [])[0]
+    )
+    count = len(waiting)
+    if waiting:
+        network = training_network(job, task.data, job.load_tokenizer(), group, log)
+        progress = Progress(log, "Scoring with the reference", count)
+        unknown = _each_once(_sequences(job), waiting)
+        while batch := dict(islice(unknown, _SEQUENCES_AT_ONCE * group.world_size)):
+            scores = log_probabilities(network, [*batch.values()])
+            if not all(map(math.isfinite, scores)):
+                raise UserError(
+                    "The starting model gives an answer a log-probability that is not finite; "
+                    "check its weights, or set `train.precision: fp32`."
+                )
+            if group.is_main:
+                cache.add(dict(zip(batch, scores, strict=True)))
+            progress.update(count - len(waiting))
+    if not group.is_main:
+        return None
+    ReferenceScores.write(job.output, {key: cache.known[key] for key in keys})
+    return {
+        "sequences": len(keys),
+        "computed": count,
+        "reused": len(keys) - count,
+        "fallbacks": fallbacks.reasons(),
+    }
+
+
+def _sequences(job: Job[ReferenceTask]) -> Iterator[Segment]:
+    task = job.task
+    examples, held_out = task.data.examples("train"), task.data.examples("validation")
+    reached = sorted(shuffled(len(examples), job.train.seed, 0)[: task.rows].tolist())
+    for split, indices in ((examples, reached), (held_out, range(len(held_out)))):
+        for index in indices:
+            yield from split[index]
+            yield from mismatched(split, index) if task.mismatches else ()
+
+
+def _each_once(segments: Iterator[Segment], waiting: set[str]) -> Iterator[tuple[str, Segment]]:
+    for segment in segments:
+        if (key := content_key(segment)) in waiting:
+            waiting.remove(key)
+            yield key, segment
