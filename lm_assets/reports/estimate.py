@@ -4,21 +4,27 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import psutil
 
+from lm_assets.assets.training_set import members
+from lm_assets.data.dataset.index import Examples
 from lm_assets.data.dataset.order import Budget
 from lm_assets.engine.graph import Graph
+from lm_assets.models import grouping
 from lm_assets.models.costs import CPU_MICRO_BATCH, Shape, memory_bytes, operations_per_token
 from lm_assets.models.families.configs import quantization
 from lm_assets.models.precision import may_have_gpu, torch_dtype
+from lm_assets.models.prefix_trees import distinct_tokens
 
 # The share of large products' rate that a whole step reaches.
 _EFFICIENCY = 0.6
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_SAMPLED_STEPS, _GPU_MICRO_BATCH = 3, 8192
 
 
 @dataclass
@@ -60,6 +66,8 @@ def estimate(graph: Graph) -> Estimate:
     # A GPU's micro-batch is sized to what is left, so there it takes only the longest example.
     wanted = train.micro_batch_tokens or (0 if gpu else CPU_MICRO_BATCH)
     at_once = max(min(wanted, length * train.batch_size / train.processes), longest)
+    computed, largest_tree = _sharing(graph, gpu)
+    at_once = at_once if gpu else max(at_once, largest_tree)
     published = None if resolved.parent else quantization(resolved.config)
     quantized = "4bit" in (recipe.model.quantize, published)
     memory = memory_bytes(shape, train, recipe.adapter, quantized, at_once, length, gpu)
@@ -69,14 +77,37 @@ def estimate(graph: Graph) -> Estimate:
     found.device_memory_gb = (torch.cuda.get_device_properties(0).total_memory if torch else _memory()) / 1e9
     found.fits = found.memory_gb <= found.device_memory_gb
     if found.tokens:
-        work = found.tokens * operations_per_token(
-            shape, bool(recipe.adapter), length, sizes["trained_share"]
-        )
+        # The head runs for every target, and a branch attends to the whole of its trunk.
+        targets, reach = sizes["trained_share"] / computed, length * (2 - computed)
+        work = found.tokens * computed * operations_per_token(shape, bool(recipe.adapter), reach, targets)
         rate = _gpu_rate(torch, train.precision) * train.processes if torch else _cpu_rate(train.precision)
         # Each of these runs the model forward once more.
         passes = train.gradient_checkpointing + bool(shape.experts and recipe.model.router_loss)
         found.seconds = work * (1 + 0.4 * passes) / (_EFFICIENCY * rate)
     return found
+
+
+def _sharing(graph: Graph, gpu: bool) -> tuple[float, int]:
+    """In the first steps, the share of tokens that is computed, and the tokens of the largest prefix tree."""
+    recipe, train, index = graph.recipe, graph.recipe.train, graph.node("training_set").stored()
+    if not index or (recipe.adapter and recipe.adapter.dropout):
+        return 1.0, 0
+    shards = [entry.shard.stored() for entry in members(graph, index)]
+    if not all(shards):
+        return 1.0, 0
+    length, paths = graph.resolved.max_length, [shard.path for shard in shards if shard]
+    examples = Examples(index.path, paths, "train", length, recipe.data.attention)
+    budget = Budget(train, len(examples), index.metrics["tokens"], length)
+    room = train.micro_batch_tokens or (_GPU_MICRO_BATCH if gpu else CPU_MICRO_BATCH)
+    tokens = computed = largest = 0
+    for step in range(1, min(budget.steps, _SAMPLED_STEPS) + 1):
+        rows = [[segment] for at in budget.examples(step) for segment in examples[at]]
+        tokens += (whole := sum(len(row[0].ids) for row in rows))
+        division = grouping.in_trees(rows, room, train.processes, not (gpu or train.micro_batch_tokens))
+        computed += division.computed_tokens if division else whole
+        for group in chain.from_iterable(division.shares if division else []):
+            largest = max(largest, distinct_tokens([rows[at][0] for at in group]))
+    return computed / tokens, largest
 
 
 def _torch_with_gpu() -> Any:

@@ -69,3 +69,15 @@ def test_plan_warns_of_a_model_that_will_not_fit(project, monkeypatch):
     weights_gradients_and_moments = 16 * 32 * (4 * 4096**2 + 3 * 4096 * 11008) / 1e9
     found = json.loads(project.command("plan", "--estimate", "--json"))["memory_gb"]
     assert weights_gradients_and_moments < found < 1.5 * weights_gradients_and_moments
+
+
+def test_time_counts_a_shared_prefix_once(project, monkeypatch):
+    monkeypatch.setattr(estimate, "_cpu_rate", lambda _: 1e9)
+    rules, seconds = "Read the order, and say how many cups it asks for. " * 4, []
+    for prompt in (rules + "{} teas", "{} teas " + rules):
+        project.write(
+            "data/rows.jsonl", [{"prompt": prompt.format(n), "completion": "ok"} for n in range(16)]
+        )
+        project.recipe(train={"batch_size": 16}).build(asset="training_set")
+        seconds.append(estimate.estimate(project.graph()).seconds)
+    assert seconds[0] < seconds[1] / 3
