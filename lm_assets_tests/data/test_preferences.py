@@ -79,6 +79,9 @@ def test_plain_texts_part_at_a_word_and_columns_name_other_fields(project):
         "Mud<|im_end|>",
     ]
     assert said(read(project, [row], "sft", columns)) == [(1, None, "Tea<|im_end|>")]
+    row = {"question": "A drink?", "answer": "Hot mud", "edited": "Hot tea"}
+    found = said(read(project, [row], columns={"chosen": "edited", "rejected": "answer"}))
+    assert [text for *_, text in found] == ["Hot tea<|im_end|>", "Hot mud<|im_end|>"]
 
 
 def test_rows_that_teach_nothing_are_counted_and_left_out(project):

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from lm_assets.backends.local import LocalBackend
 from lm_assets.data.readers.sources import SAMPLES
 from lm_assets.errors import UserError
+from lm_assets.models import loss
 from lm_assets.recipe.schema import Objective
 from lm_assets.training import loop
 from lm_assets.training.objectives.preference_losses import Answers, orpo
@@ -109,12 +110,12 @@ def test_loss_and_gradients_are_trls(tmp_path, chatty, in_process, monkeypatch, 
     model.load_state_dict({name: value for name, (value, _) in last.items()}, strict=False)
     # TRL's KTO gives a prompt the answer of the row before it, and ours that of the row after.
     trainer = trl_trainer(kind, model, chatty, (THUMBS if kind == "kto" else PAIRS)[5::-1], tmp_path / "trl")
-    loss = trainer.compute_loss(
+    expected = trainer.compute_loss(
         model.train(), trainer.data_collator(list(trainer.eval_dataset))
     )  # Not shuffled.
-    loss.backward()
+    expected.backward()
 
-    assert ours["train"][-1] == pytest.approx(loss.item(), abs=1e-5)
+    assert ours["train"][-1] == pytest.approx(expected.item(), abs=1e-5)
     assert abs(ours["train"][-1] - ours["train"][0]) > 1e-3
     theirs = {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
     assert max(gradient.abs().max() for gradient in theirs.values()) > 1e-3
@@ -244,6 +245,24 @@ def test_dropout_is_off_in_a_packed_model_and_in_a_padded_one(tmp_path, in_proce
     model = tiny.save(tmp_path / "model", architecture, **dict.fromkeys(rates[architecture], 0.5))
     project = preferring(Project(tmp_path / "project", model), "ipo", train={"gradient_checkpointing": True})
     assert project.build().metrics["first_loss"] == pytest.approx(25, abs=1e-4)
+
+
+@pytest.mark.parametrize("adapter", [PLAIN, None], ids=["frozen head", "trained head"])
+def test_gpus_form_of_the_loss_and_other_chunks_agree(project, tmp_path, in_process, monkeypatch, adapter):
+    usual = preferring(Project(tmp_path / "usual", project.model), "simpo", adapter=adapter).build()
+    monkeypatch.setattr(loss, "_in_strips", loss._at_once)
+    monkeypatch.setattr(loss, "_ROWS", {"cpu": 64})
+    monkeypatch.setattr(loss, "_TRAINED_HEAD_ROWS", 64)
+    assert_alike(preferring(project, "simpo", adapter=adapter).build(), usual)
+
+
+def test_fp16_scales_its_loss_and_follows_fp32(project, in_process):
+    exact, half = (
+        losses(preferring(project, "dpo", train={"precision": precision}).build())["train"]
+        for precision in ("fp32", "fp16")
+    )
+    assert half == pytest.approx(exact, abs=0.002)
+    assert max(exact) - min(exact) > 0.01
 
 
 def test_two_processes_train_as_one_does(project, tmp_path, monkeypatch):

@@ -88,7 +88,9 @@ def _given(present: dict[str, str], columns: Columns) -> dict[str, str]:
 
 
 def _recognised(present: dict[str, str], columns: Columns) -> dict[str, str]:
-    shared = _first(present, system=_SYSTEMS, tools=_TOOLS, chosen=_CHOSEN, reasoning=flags.REASONING)
+    sides = {role: name for role, name in columns.roles.items() if role in ("chosen", "rejected")}
+    present = {name: key for name, key in present.items() if name not in map(field_name, sides.values())}
+    shared = _first(present, system=_SYSTEMS, tools=_TOOLS, chosen=_CHOSEN, reasoning=flags.REASONING) | sides
     if found := _first(present, messages=_MESSAGES):
         return shared | found | _first(present, completion=_COMPLETIONS)
     found = _first(present, prompt=_PROMPTS, completion=_COMPLETIONS)

@@ -122,14 +122,15 @@ class Shard:
         self, index: int, start: int = 0, end: int | None = None
     ) -> list[tuple[NDArray, NDArray, Side]]:
         """The same, each with its side."""
-        breaks, numbers = (
-            self.table[name][index].as_py() if name in self._names else [] for name in ("breaks", "sides")
-        )
-        sides = [*map(Side, numbers)] or [Side.NONE] * (len(breaks) + 1)
+        breaks = self._listed("breaks", index)
+        sides = [*map(Side, self._listed("sides", index))] or [Side.NONE] * (len(breaks) + 1)
         if not breaks:
             return [(*self.document(index, start, end), sides[0])]
         ids, masks = ([part[start:end] for part in np.split(whole, breaks)] for whole in self.document(index))
         return [own for own in zip(ids, masks, sides, strict=True) if own[1][1:].any()]
+
+    def _listed(self, name: str, index: int) -> list[int]:
+        return self.table[name][index].as_py() if name in self._names else []
 
 
 def read_columns(folder: Path, names: list[str]) -> list[NDArray]:

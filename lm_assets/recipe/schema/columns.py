@@ -43,4 +43,4 @@ class Columns(Section):
     @property
     def gives_shape(self) -> bool:
         """If not, the fields that it leaves unnamed are recognised as usual."""
-        return bool(self.text or self.prompt or self.completion or self.messages or self.chosen)
+        return bool(self.text or self.prompt or self.completion or self.messages)

@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-from transformers.modeling_layers import GradientCheckpointingLayer
-
 from lm_assets.data.dataset.index import Examples
 from lm_assets.models.network import Network
 from lm_assets.progress import Log
@@ -40,7 +38,7 @@ class Objective:
         # The routers' loss and gradient checkpointing are only on in training mode.
         network.model.training = True
         for module in network.model.modules():
-            if isinstance(module, GradientCheckpointingLayer):
+            if getattr(module, "gradient_checkpointing", False):
                 module.training = True
                 own = vars(module)
                 own |= {key: 0.0 for key, rate in own.items() if "dropout" in key and isinstance(rate, float)}
