@@ -8,12 +8,13 @@ from typing import Any, NotRequired, TypedDict
 from lm_assets.assets.merged_model import shares_weights
 from lm_assets.backends.local import LocalBackend
 from lm_assets.engine.kind import AssetKind, Nodes
+from lm_assets.engine.model_files import ModelFiles
 from lm_assets.engine.node import Node, Work
 from lm_assets.errors import UserError
 from lm_assets.models.families.configs import check_supported
 from lm_assets.recipe.schema import Recipe
 from lm_assets.store.hashing import file_stamp, hash_value
-from lm_assets.store.result import CARD, Result
+from lm_assets.store.result import CARD, SAMPLES, Result
 from lm_assets.worker.job import InitialiseTask
 
 
@@ -45,10 +46,11 @@ class BaseWeights(AssetKind[BaseMetrics]):
     def node(self, graph: Nodes) -> Node:
         if handed_on := self.inputs(graph.resolved.lineage):
             return self._from_recipe(graph, graph.node(handed_on[0]))
-        return self._random(graph) if graph.resolved.model.init == "random" else self._pretrained(graph)
+        if graph.resolved.model.init == "random":
+            return self._random(graph)
+        return self.pretrained(graph, graph.resolved.model_files)
 
-    def _pretrained(self, graph: Nodes) -> Node:
-        files = graph.resolved.model_files
+    def pretrained(self, graph: Nodes, files: ModelFiles) -> Node:
         if config := files.description["config"]:
             check_supported(config, files.with_code)
         stamps = {path: file_stamp(path) for path in files.weights().values()} if files.local else {}
@@ -62,7 +64,7 @@ class BaseWeights(AssetKind[BaseMetrics]):
                 # A user may overwrite their own files in place, so those are copied.
                 place(path, work.folder / name, link=not files.local)
             if any(file_stamp(path) != stamp for path, stamp in stamps.items()):
-                raise UserError(f"model.name: {files.name} changed while it was being read; run again.")
+                raise UserError(f"{files.key}: {files.name} changed while it was being read; run again.")
             architecture = files.config.get("model_type")
             return {"architecture": architecture, "commit": files.commit, "size_gb": _size_gb(work.folder)}
 
@@ -70,7 +72,7 @@ class BaseWeights(AssetKind[BaseMetrics]):
 
     def _from_recipe(self, graph: Nodes, source: Node) -> Node:
         def build(work: Work) -> BaseMetrics:
-            copy_result(work.result(source), work.folder, without={"losses.json", CARD})
+            copy_result(work.result(source), work.folder, without={"losses.json", CARD, SAMPLES})
             return {"size_gb": _size_gb(work.folder)}
 
         return self.new_node(graph, build, {"model": source})

@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections.abc import Iterator
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -63,6 +64,8 @@ class Evaluation(AssetKind[EvaluationMetrics]):
             for entry, own in parts.items()
         }
         inputs = {recipe.result_asset: graph.node(recipe.result_asset), "predictions": scored}
+        if any(entry.metric == "math" for entry in parts):
+            inputs["libraries"] = {"math-verify": version("math-verify")}
         return self.new_node(graph, build, inputs)
 
     def checks(self, recipe: Recipe) -> dict[str, str | None]:

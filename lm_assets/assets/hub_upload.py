@@ -18,7 +18,7 @@ from lm_assets.errors import UserError, first_line
 from lm_assets.recipe.fingerprinting import settings_of
 from lm_assets.recipe.schema import Hub, Recipe
 from lm_assets.store.hashing import hash_value
-from lm_assets.store.result import CARD, Result
+from lm_assets.store.result import CARD, SAMPLES, Result
 
 # What loaders read as part of a model, and what else an upload writes. Any other file is the user's own.
 _OF_A_MODEL = re.compile(
@@ -104,7 +104,9 @@ class HubUpload(Export[UploadMetrics]):
 
 
 def _files(source: Result) -> dict[str, Path | bytes]:
-    files: dict[str, Path | bytes] = {name: source.path / name for name in source.manifest["files"]}
+    files: dict[str, Path | bytes] = {
+        name: source.path / name for name in source.manifest["files"] if name != SAMPLES
+    }
     if (name := "adapter_config.json") in files:
         config = json.loads((source.path / name).read_bytes())
         if not config.get("revision"):  # Its base is a folder of the store, which means nothing on the Hub.

@@ -58,6 +58,8 @@ def node(graph: Nodes, entry: Evaluation) -> Node:
     settings = settings_of("evaluation", entry, _KEYS) | tokenizer.settings
     settings["length"] = resolved.max_length if entry.metric in _FROM_SHARDS else context
     inputs: dict[str, Any] = tokenizer.inputs | tokenizer.code
+    if entry.metric == "math":
+        settings["references"] = "as written"
     snapshots, entries = [], []
     if entry.source and entry.metric == "multiple_choice":
         snapshots = [Snapshot.take(resolved.store, file) for file in files]

@@ -2,12 +2,13 @@
 
 import json
 import os
+from contextlib import suppress
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NotRequired
 
-from lm_assets.assets import pictures
+from lm_assets.assets import feedback, pictures
 from lm_assets.assets.base_weights import copy_result
 from lm_assets.assets.card import write_card
 from lm_assets.assets.earlier_keys import Successor
@@ -19,6 +20,7 @@ from lm_assets.engine.kind import AssetKind, Nodes, Shown
 from lm_assets.engine.node import Content, Node, Work
 from lm_assets.engine.resolved import ResolvedRecipe
 from lm_assets.errors import UserError
+from lm_assets.evaluation.rewards import Reward
 from lm_assets.models.export.tokenizer_files import save_tokenizer
 from lm_assets.models.families.configs import UNDONE, expert_count, quantization
 from lm_assets.recipe.fingerprinting import own_keys, settings_of
@@ -58,6 +60,16 @@ class _Trained(AssetKind[TrainedMetrics]):
             *(["reference_scores"] if lineage[0].objective.uses_reference_scores else []),
         ]
 
+    def borrows(self, resolved: ResolvedRecipe) -> list[str]:
+        return [asset] if (asset := feedback.teaching_asset(resolved)) else []
+
+    def definition(self, resolved: ResolvedRecipe) -> list[Any]:
+        objective = resolved.recipe.objective
+        named: list[Any] = [objective.teacher] if objective.teacher else []
+        with suppress(UserError):  # A build says what is wrong with them.
+            named += [reward.code for reward in feedback.rewards(resolved)]
+        return [*super().definition(resolved), *named]
+
     def settings(self, recipe: Recipe) -> dict[str, Any]:
         train, adapter = recipe.train, recipe.adapter
         if not (train.keep_best or train.patience):
@@ -65,7 +77,7 @@ class _Trained(AssetKind[TrainedMetrics]):
         sections: dict[str, Any] = {
             "train": train,
             "train.galore": train.galore,
-            "objective": recipe.objective,
+            "objective": feedback.without_files(recipe.objective),
         }
         if adapter:
             eva = replace(adapter.eva, file=None)
@@ -82,6 +94,7 @@ class _Trained(AssetKind[TrainedMetrics]):
         inputs["training_set"] = Content(inputs["training_set"])
         if svd_file := _svd_file(resolved):
             inputs["svd_file"] = store.file_hashes.of(svd_file)
+        inputs |= feedback.feedback_inputs(graph, rewards := feedback.rewards(resolved))
         _check_quantization(resolved)
         processor = {} if recipe.adapter else processor_input(resolved)
 
@@ -89,7 +102,7 @@ class _Trained(AssetKind[TrainedMetrics]):
             if weights := node.identity["inputs"].get("weights"):
                 return _with_new_tokenizer(graph, weights, work)
             record_run(store, work.fingerprint, {"recipe": resolved.name, "inputs": node.identity["inputs"]})
-            return self._train(graph, work, node.identity["settings"])
+            return self._train(graph, work, node.identity["settings"], rewards, inputs.get("teacher"))
 
         def reissue(stored: Result) -> dict[str, Any]:
             """The same tokens give the same weights, but the result also holds the template."""
@@ -110,7 +123,9 @@ class _Trained(AssetKind[TrainedMetrics]):
         node = _keyed(resolved, self.new_node(graph, build, inputs, settings, reissue=reissue, after=after))
         return node
 
-    def _train(self, graph: Nodes, work: Work, settings: dict[str, Any]) -> TrainedMetrics:
+    def _train(
+        self, graph: Nodes, work: Work, settings: dict[str, Any], rewards: list[Reward], teacher: Node | None
+    ) -> TrainedMetrics:
         resolved, recipe, store = graph.resolved, graph.resolved.recipe, graph.resolved.store
         base, data = work.result(graph.node("base_weights")), graph.node("training_set")
         # In bf16, an adapter's frozen base is rounded and a fully trained one is not.
@@ -139,6 +154,8 @@ class _Trained(AssetKind[TrainedMetrics]):
             experts=_EXPERTS in settings or not expert_count(resolved.config),
             objective=recipe.objective,
             reference=work.result(graph.node("reference_scores")).path if scored else None,
+            rewards=tuple(rewards),
+            teacher=work.result(teacher).path if teacher else None,
         )
         job = resolved.job(task, work.folder, base.path)
         if job.adapter and _END_OF_TURN not in settings:  # A run that began without the row ends without it.
@@ -169,7 +186,7 @@ class _Trained(AssetKind[TrainedMetrics]):
             shown["rank_per_layer"] = pictures.rank_map(metrics["ranks"])
         if "held_out" in metrics:
             shown["held_out"] = Shown("json", metrics["held_out"])
-        return shown
+        return shown | feedback.sample_metadata(result)
 
     def summary(self, graph: Nodes, result: Result, built: bool) -> str:
         resolved = graph.resolved

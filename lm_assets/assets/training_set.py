@@ -206,7 +206,10 @@ def for_worker(graph: Nodes, work: Work) -> job.TrainingSet:
     resolved, index = graph.resolved, work.result(graph.node("training_set"))
     shards = [work.result(entry.shard).path for entry in members(graph, index)]
     sizes = index.metrics["tokens"], index.metrics["has_conversations"]
-    return job.TrainingSet(index.path, shards, resolved.max_length, resolved.recipe.data.attention, *sizes)
+    names = tuple(entry.file.name for entry in members(graph, index))
+    return job.TrainingSet(
+        index.path, shards, resolved.max_length, resolved.recipe.data.attention, *sizes, names
+    )
 
 
 def tokens_per_source(graph: Nodes, index: Result) -> dict[str, int]:

@@ -19,6 +19,10 @@ def training_summary(metrics: TrainingMetrics, trained: bool) -> list[str]:
             f"Validation loss: {metrics['base_val_loss']:.4f} before, {metrics['val_loss']:.4f} after"
         )
     figures = cast(dict[str, float], metrics)
+    if "val_reward" in figures:
+        lines.append(
+            f"Held-out reward: {figures['base_val_reward']:.4g} before, {figures['val_reward']:.4g} after"
+        )
     if "val_accuracy" in figures:
         lines.append(f"Held-out rows ranked rightly: {figures['val_accuracy']:.1%}")
     labels = {

@@ -20,6 +20,7 @@ from lm_assets.data.records.fields import UnknownShape
 from lm_assets.data.records.flags import LeftOut
 from lm_assets.data.records.formats import Reader, apply_format, load_format
 from lm_assets.data.records.preferences import to_preferences
+from lm_assets.data.records.prompts import to_prompts
 from lm_assets.data.records.record import Record
 from lm_assets.data.records.shapes import Seen, to_records
 from lm_assets.data.rejections import Rejections, rejection
@@ -40,6 +41,7 @@ _READERS: dict[RowForm, Reader] = {
     "answers": to_records,
     "pairs": partial(to_preferences, False),
     "thumbs": partial(to_preferences, True),
+    "prompts": to_prompts,
 }
 
 Chunk = list[tuple[int, Row]]

@@ -68,10 +68,7 @@ def report(
     skip: Node | None = None,
 ) -> Iterator[dg.AssetMaterialization]:
     """Each event must be stored before the next is asked for, since provenance points at earlier events."""
-    owners: list[Graph] = [graph]
-    while owners[0].parent:
-        owners.insert(0, owners[0].parent)
-    for owner in owners:
+    for owner in graph.with_upstream():
         catalogue = Catalogue(owner)
         order = list(catalogue.specs)
         nodes = [n for n in builder.results if n.recipe == owner.name and n is not skip and not n.hidden]

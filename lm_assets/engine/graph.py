@@ -1,7 +1,6 @@
 """Which assets a recipe has, and the node of each."""
 
 from collections.abc import Iterable
-from functools import cached_property
 from typing import Any
 
 from lm_assets.data.readers.sources import SourceFile
@@ -14,21 +13,32 @@ from lm_assets.errors import UserError
 class Graph:
     """Its layout needs no file but the recipes. A node reads the files that identify it."""
 
-    def __init__(self, resolved: ResolvedRecipe, kinds: Iterable[AssetKind[Any]]) -> None:
+    def __init__(
+        self,
+        resolved: ResolvedRecipe,
+        kinds: Iterable[AssetKind[Any]],
+        opened: dict[str, "Graph"] | None = None,
+    ) -> None:
         self.resolved, self.kinds = resolved, {kind.name: kind for kind in kinds}
         self.store, self.name, self.recipe = resolved.store, resolved.name, resolved.recipe
         inputs = {name: kind.inputs(resolved.lineage) for name, kind in self.kinds.items()}
-        self.layout = {name: own for name, own in inputs.items() if own is not None}
+        self.layout = {
+            name: own + self.kinds[name].borrows(resolved) for name, own in inputs.items() if own is not None
+        }
         """Each asset, with those that it is built from."""
         self._nodes: dict[object, Node] = {}
+        self._opened = {} if opened is None else opened
+        """Shared with the recipes that it is built from, so that each has one graph."""
+        self._opened[self.name] = self
 
-    @cached_property
-    def parent(self) -> "Graph | None":
-        return Graph(self.resolved.parent, self.kinds.values()) if self.resolved.parent else None
+    def with_upstream(self) -> list["Graph"]:
+        """Each recipe's graph that it is built from, after those that that one is, and then itself."""
+        names = [name.partition("/")[0] for own in self.layout.values() for name in own if "/" in name]
+        return list(dict.fromkeys([*(own for name in names for own in self._of(name).with_upstream()), self]))
 
     def node(self, asset: str) -> Node:
-        if self.parent and asset.startswith(prefix := f"{self.parent.name}/"):
-            return self.parent.node(asset.removeprefix(prefix))
+        if "/" in asset and (recipe := asset.partition("/")[0]) in (own.name for own in self.with_upstream()):
+            return self._of(recipe).node(asset.partition("/")[2])
         if asset not in (whole := [name for name in self.layout if not self.kinds[name].partitioned]):
             raise UserError(f"The recipe `{self.name}` has no `{asset}` to build; it has {', '.join(whole)}.")
         if asset not in self._nodes:
@@ -41,7 +51,14 @@ class Graph:
         return self._nodes[key]
 
     def owner(self, node: Node) -> "Graph":
-        return self.parent.owner(node) if self.parent and node.recipe != self.name else self
+        return self._of(node.recipe)
+
+    def _of(self, recipe: str) -> "Graph":
+        if recipe in self._opened:
+            return self._opened[recipe]
+        parent = self.resolved.parent
+        resolved = parent if parent and parent.name == recipe else ResolvedRecipe(self.store, recipe)
+        return Graph(resolved, self.kinds.values(), self._opened)
 
     def has_gpu_upstream(self, asset: str) -> bool:
         """A file's result waits for no model, though it uses a model's tokenizer."""

@@ -21,7 +21,7 @@ class Nodes(Protocol):
     resolved: ResolvedRecipe
 
     def node(self, asset: str) -> Node:
-        """A name of the form `RECIPE/ASSET` is of the recipe that this one starts from."""
+        """A name of the form `RECIPE/ASSET` is of another recipe."""
 
     def file_node(self, asset: str, file: SourceFile, hidden: bool = False) -> Node: ...
 
@@ -64,6 +64,10 @@ class AssetKind(Generic[Metrics]):
     def inputs(self, lineage: list[Recipe]) -> list[str] | None:
         """The assets that it is built from, or None where the first recipe has no such asset."""
         raise NotImplementedError
+
+    def borrows(self, resolved: ResolvedRecipe) -> list[str]:
+        """Its further inputs, as `RECIPE/ASSET`, from recipes that this one does not start from."""
+        return []
 
     def settings(self, recipe: Recipe) -> dict[str, Any]:
         """The recipe's values that are in its fingerprint."""

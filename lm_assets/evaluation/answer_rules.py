@@ -1,15 +1,21 @@
 """The rules that say whether a generated answer matches its reference."""
 
+import logging
+import operator
 import re
+import threading
 from collections.abc import Callable
 from fractions import Fraction
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from lm_assets.errors import UserError
 
 # MetaMathQA's marker, and GSM8K's own.
 _MARKER = re.compile(r"The answer is:|####")
 _NUMBER = re.compile(r"([-+\u2212]?)\$?(\d{1,99}(?:,\d{3})*(?:\.\d{1,99})?|\.\d{1,99})(?: ?/ ?(\d{1,99}))?")
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*")
-_ARGUMENT = r"(\{(?:[^{}]|\{[^{}]*\})*\}|\\[a-zA-Z]+|[^{}\\\[])"
+_MATH_SECONDS = 5
 
 
 class Rule(NamedTuple):
@@ -17,6 +23,12 @@ class Rule(NamedTuple):
 
     prediction: Callable[[str], str | None]
     reference: Callable[[str], str | None]
+    equal: Callable[[str, str], bool] = operator.eq
+    needs: str = "an answer"
+    """What a reference must have."""
+
+    def right(self, answer: str | None, expected: str) -> bool:
+        return answer is not None and self.equal(answer, expected)
 
 
 def _marked(text: str) -> str | None:
@@ -50,15 +62,24 @@ def _boxed(text: str) -> str | None:
     return None
 
 
+def _stated(text: str) -> str | None:
+    """What follows a marker, which is LaTeX with or without its dollar signs."""
+    answer = re.split(r"\.[ \t]*(?:\n|\Z)", _marked(text) or "")[0]
+    return _without_dollars(_boxed(answer) or answer)
+
+
+def _without_dollars(latex: str) -> str | None:
+    return re.sub(r"(?<!\\)\$", "", latex).strip() or None
+
+
 def _math_prediction(text: str) -> str | None:
-    if (rest := _marked(text)) is None:
-        return None
-    answer = re.split(r"\.[ \t]*(?:\n|\Z)", rest)[0]
-    return _normal(_boxed(answer) or answer)
+    if stated := _stated(text):
+        return stated
+    return next((found for found in _parsed(text) if isinstance(found, str)), None)
 
 
 def _math_reference(text: str) -> str | None:
-    return _normal(text if _is_bare(text) else _boxed(text) or "") or _math_prediction(text)
+    return _without_dollars(text if _is_bare(text) else _boxed(text) or "") or _stated(text)
 
 
 def _is_bare(text: str) -> bool:
@@ -66,26 +87,32 @@ def _is_bare(text: str) -> bool:
     return not (_BOX.search(text) or _MARKER.search(text) or re.search(r"[a-z]{2} [a-z]{2}|\n", text.strip()))
 
 
-def _normal(text: str) -> str | None:
-    text = text.replace("\\\\", "\\")
-    text = re.sub(
-        r"(?<=\S)\s*\\(?:text|mbox)\{ [^{}]*\}(?:\^\{?\d\}?)?\s*\$?\s*$", "", text.strip()
-    )  # A unit.
-    text = re.sub(r"\^\{\\circ\}|\^\\circ|°|\\left|\\right|\\?[%$]|\\[!,; ]|\s", "", text)
-    text = re.sub(r"^[^=]{1,2}=(?=[^=]*$)", "", re.sub(r"\\[dt]frac", r"\\frac", text))
-    text = re.sub(r"(?<![\d}])\.(?=\d)", "0.", text)
-    text = re.sub(rf"\\sqrt{_ARGUMENT}", lambda m: "\\sqrt" + _braced(m[1]), text)
-    text = re.sub(rf"\\frac{_ARGUMENT}{_ARGUMENT}", lambda m: "\\frac" + _braced(m[1]) + _braced(m[2]), text)
-    text = re.sub(r"^(-?)(\d+)/(\d+)$", r"\1\\frac{\2}{\3}", "1/2" if text == "0.5" else text)
-    return re.sub(r"^\\frac\{-(\d+)\}", r"-\\frac{\1}", text) or None
+def _math_equal(answer: str, expected: str) -> bool:
+    gold, given = (_parsed(f"\\boxed{{{latex}}}") for latex in (expected, answer))
+    return answer == expected or _math_verify().verify(gold, given, timeout_seconds=_seconds())
 
 
-def _braced(argument: str) -> str:
-    return argument if argument.startswith("{") else f"{{{argument}}}"
+@lru_cache(maxsize=256)
+def _parsed(text: str) -> list[Any]:
+    return _math_verify().parse(text, parsing_timeout=_seconds())
+
+
+def _seconds() -> int | None:
+    """Its time limit is an alarm signal, which only the main thread can set."""
+    return _MATH_SECONDS if threading.current_thread() is threading.main_thread() else None
+
+
+def _math_verify() -> Any:
+    try:
+        import math_verify
+    except ImportError:
+        raise UserError("`math` needs math-verify where it runs; run `pip install math-verify`.") from None
+    logging.getLogger("math_verify").setLevel(logging.ERROR)
+    return math_verify
 
 
 RULES = {
     "exact_match": Rule(str.strip, str.strip),
-    "gsm8k": Rule(lambda text: _number(_marked(text)), _gsm8k_reference),
-    "math": Rule(_math_prediction, _math_reference),
+    "gsm8k": Rule(lambda text: _number(_marked(text)), _gsm8k_reference, needs="a number after `#### `"),
+    "math": Rule(_math_prediction, _math_reference, _math_equal, "a `\\boxed{}`"),
 }

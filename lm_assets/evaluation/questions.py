@@ -71,13 +71,14 @@ def for_generation(
         try:
             if not record.messages:
                 raise BadRow("is a text, with no answer to score; use `metric: loss`, or name its `columns`")
+            if record.fields and record.messages[-1]["role"] != "assistant":
+                raise BadRow("is a prompt with no answer to score against; add one")
             last = max(at for at, message in enumerate(record.messages) if message["role"] == "assistant")
             messages, reference = record.messages[:last], record.messages[last]["content"]
             if not messages:
                 raise BadRow("has nothing before its answer; add a question")
             if (expected := rule.reference(reference)) is None:
-                marker = "a number after `#### `" if entry.metric == "gsm8k" else "a `\\boxed{}`"
-                raise BadRow(f"its answer lacks {marker}; add one, or use `metric: exact_match`")
+                raise BadRow(f"its answer lacks {rule.needs}; add one, or use `metric: exact_match`")
             if entry.prompt:
                 asked = entry.prompt.replace("{question}", messages[-1]["content"])
                 messages[-1] = {"role": messages[-1]["role"], "content": asked}

@@ -36,7 +36,11 @@ def judged(metric: str, question: Row, prediction: Row) -> Row:
             "right_per_character": int(per_character.argmax()) == question["reference"],
         }
     answer = RULES[metric].prediction(prediction["text"])
-    return {"text": prediction["text"], "answer": answer, "right": answer == question["reference"]}
+    return {
+        "text": prediction["text"],
+        "answer": answer,
+        "right": RULES[metric].right(answer, question["reference"]),
+    }
 
 
 def _by_answer(question: Row, values: list[float]) -> dict[str, float]:

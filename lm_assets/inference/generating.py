@@ -5,11 +5,6 @@ from typing import Any
 from transformers import GenerationConfig
 
 from lm_assets.data.tokenizing.chat_template import ChatTemplate
-from lm_assets.errors import UserError
-
-
-class CannotGenerate(UserError):
-    """The model's own decoding fails, as it does for some architectures' caches."""
 
 
 def end_of_turn(tokenizer: Any) -> list[int]:

@@ -32,8 +32,8 @@ class TokenLosses(NamedTuple):
 def chunked_loss(network: Network, batch: MicroBatch, step_targets: float | None = None) -> TokenLosses:
     """Given the whole step's count of targets, this also adds the micro-batch's share of the gradient."""
     if not len(batch.labels):
-        return _idle(network, batch, backward=bool(step_targets))
-    chosen, head = _at_targets(network, batch)
+        return run_idle(network, batch, backward=bool(step_targets))
+    chosen, head = at_targets(network, batch)
     losses, gradient = _sweep(network, head, chosen, batch.labels, step_targets or None)
     if gradient is not None and chosen.requires_grad:
         chosen.backward(gradient)
@@ -54,8 +54,8 @@ def weighted_loss(
     weighted afterwards, and a trained head runs twice.
     """
     if not len(batch.labels):
-        return sums_of(_idle(network, batch, backward=bool(scale)).each).detach()
-    chosen, plain = _at_targets(network, batch)
+        return sums_of(run_idle(network, batch, backward=bool(scale)).each).detach()
+    chosen, plain = at_targets(network, batch)
     head: Head = plain if temperature == 1 else lambda hidden: plain(hidden) / temperature
     once = bool(scale) and not head(chosen[:SHAPE_STEP].detach()).requires_grad
     with torch.set_grad_enabled(once):
@@ -73,7 +73,7 @@ def weighted_loss(
     return sums.detach()
 
 
-def _idle(network: Network, batch: MicroBatch, backward: bool) -> TokenLosses:
+def run_idle(network: Network, batch: MicroBatch, backward: bool) -> TokenLosses:
     if network.sharded:  # The other processes need this one's part of each block.
         hidden, _ = network.decode(batch)
         if backward:
@@ -82,7 +82,7 @@ def _idle(network: Network, batch: MicroBatch, backward: bool) -> TokenLosses:
     return TokenLosses(total, total.new_empty(0))
 
 
-def _at_targets(network: Network, batch: MicroBatch) -> tuple[torch.Tensor, Head]:
+def at_targets(network: Network, batch: MicroBatch) -> tuple[torch.Tensor, Head]:
     hidden, head = network.decode(batch)
     return pad(batch.at_targets(hidden), (0, 0, 0, -len(batch.labels) % SHAPE_STEP)), head
 

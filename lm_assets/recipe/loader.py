@@ -167,8 +167,11 @@ def _with_defaults(recipe: Recipe) -> Recipe:
     objective, data, usual = _objective(recipe.objective), recipe.data, TYPES[recipe.objective.type]
     rate = usual.adapter_rate if adapter else usual.full_rate
     train = replace(train, learning_rate=train.learning_rate or rate)
-    if objective.compares:  # These may be inherited from a supervised recipe.
-        data, adapter = replace(data, train_on="assistant"), adapter and replace(adapter, dropout=0.0)
+    if objective.rows != "answers":  # These may be inherited from a supervised recipe.
+        data = replace(data, train_on="assistant")
+    if adapter and objective.type != "sft":
+        masked = adapter.eva.label_mask and not objective.samples
+        adapter = replace(adapter, dropout=0.0, eva=replace(adapter.eva, label_mask=masked))
     if not (train.steps or train.epochs or train.tokens):
         train = replace(train, epochs=1.0)
     if adapter:
@@ -184,6 +187,9 @@ def _objective(objective: Objective) -> Objective:
     gamma = round(0.55 * (beta or 0), 12) if objective.gamma is None else objective.gamma
     if kind != "kto":
         objective = replace(objective, desirable_weight=1.0, undesirable_weight=1.0)
+    objective = replace(objective, **{key: getattr(Objective, key) for key in objective.idle_keys()})
+    if objective.reward_weights == (1,) * len(objective.rewards):
+        objective = replace(objective, reward_weights=())
     return replace(objective, beta=beta, gamma=gamma if kind == "simpo" else None)
 
 

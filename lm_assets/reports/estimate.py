@@ -53,6 +53,8 @@ def estimate(graph: Graph) -> Estimate:
     if index or not train.epochs:
         budget = Budget(train, sizes["train_examples"], sizes["tokens"], resolved.max_length)
         found.steps, found.tokens = budget.steps, round(budget.total * length)
+    if recipe.objective.samples or recipe.objective.teacher:  # Their answers and teachers are not known yet.
+        return Estimate(found.counted, found.steps)
     if not (shape := Shape.of(resolved.config)):
         return found
 

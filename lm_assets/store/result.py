@@ -11,6 +11,8 @@ from lm_assets.errors import UserError
 from lm_assets.store.hashing import hash_value
 
 MANIFEST = "manifest.json"
+SAMPLES = "samples.jsonl"
+"""A run's sampled answers. They hold its data, so they go into no other result or upload."""
 CARD = "README.md"
 """A model card is the user's to edit, since nothing is built from it."""
 

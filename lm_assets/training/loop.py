@@ -14,6 +14,7 @@ from lm_assets.data.dataset.index import Examples
 from lm_assets.data.dataset.order import Budget
 from lm_assets.errors import UserError
 from lm_assets.models.adapters.pruning import Pruner
+from lm_assets.models.memory import out_of_memory
 from lm_assets.models.network import Network
 from lm_assets.progress import Log, Progress
 from lm_assets.recipe.schema import Train
@@ -25,7 +26,7 @@ from lm_assets.training.objectives.objective import Objective
 from lm_assets.training.optimizers import create_optimizer, learning_rate, step_optimizer
 from lm_assets.training.parameters import TrainableParameters
 from lm_assets.training.run_state import RunState
-from lm_assets.training.step import Figures, Step, TooLarge, add_gradients, out_of_memory
+from lm_assets.training.step import Figures, Step, TooLarge, add_gradients
 from lm_assets.training.trackers import Trackers
 
 _UNTIMED_STEPS = 2

@@ -111,11 +111,6 @@ def _routing(network: Network, router_loss: RouterLoss, step: Step, seed: tuple[
     return sums
 
 
-def out_of_memory(error: BaseException) -> bool:
-    said = any(words in str(error) for words in ("can't allocate memory", "MPS backend out of memory"))
-    return said or isinstance(error, torch.OutOfMemoryError | MemoryError)
-
-
 def fitting_budget(network: Network) -> int:
     """The tokens that a GPU has room for at once, going by what a small micro-batch keeps."""
     length = min(_PROBE_TOKENS, network.max_length)

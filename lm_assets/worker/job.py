@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from lm_assets.data.dataset.index import Examples
 from lm_assets.data.tokenizing.tokenizer import TokenizerSetup, load_tokenizer
+from lm_assets.evaluation.rewards import Reward
 from lm_assets.recipe.schema import Adapter, Model, Objective, Tracking, Train
 from lm_assets.worker import metrics
 
@@ -27,9 +28,11 @@ class TrainingSet:
     attention: str
     tokens: int
     conversations: bool
+    names: tuple[str, ...] = ()
+    """The file behind each shard."""
 
     def examples(self, split: str) -> Examples:
-        return Examples(self.folder, self.shards, split, self.max_length, self.attention)
+        return Examples(self.folder, self.shards, split, self.max_length, self.attention, self.names)
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,8 @@ class TrainTask(Task[metrics.TrainingMetrics]):
     objective: Objective = Objective()
     reference: Path | None = None
     """The result of `reference_scores`."""
+    rewards: tuple[Reward, ...] = ()
+    teacher: Path | None = None
 
 
 @dataclass(frozen=True)

@@ -42,8 +42,9 @@ def main() -> None:
             send(LogLine(line, isinstance(line, Notice)))
 
     from lm_assets.models.devices import device_notice
+    from lm_assets.models.memory import out_of_memory
     from lm_assets.models.process_group import ProcessGroup
-    from lm_assets.training.step import TooLarge, out_of_memory
+    from lm_assets.training.step import TooLarge
     from lm_assets.worker.tasks.dispatch import run_task
 
     try:

@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from lm_assets.errors import UserError
+from lm_assets_tests.training.sampled import GRPO, prompted
 
 TOKEN = "hf_madeUpForThisTest"
 
@@ -106,3 +107,11 @@ def test_public_repository_and_refused_token_are_explained(project, hub, in_proc
         project.build(asset="hub_upload")
     assert TOKEN not in str(refusal.value)
     assert not hub.commits
+
+
+def test_sampled_answers_are_not_uploaded(project, hub, in_process):
+    prompted(project, GRPO, adapter=None, train={"steps": 1}, hub={"repo": "us/model"}).build(
+        asset="hub_upload"
+    )
+    assert "samples.jsonl" in project.manifest("trained_model")["files"]
+    assert "model.safetensors" in hub.files and "samples.jsonl" not in hub.files

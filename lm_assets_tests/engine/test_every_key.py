@@ -33,6 +33,8 @@ NAMED = {
     "data.template_variables": {"enable_thinking": False},
     "adapter.eva.file": "other.jsonl",
     "evaluation.task": "piqa",
+    "objective.rewards": ("gsm8k",),
+    "objective.teacher": "other_model",
     "train.precision": "bf16",
     "train.betas": (0.5, 0.5),
     "source.path": "other.jsonl",

@@ -8,6 +8,7 @@ import torch
 
 from lm_assets import api
 from lm_assets.errors import UserError
+from lm_assets.evaluation import scores
 from lm_assets_tests.project import ORDERS, json_lines
 
 pytestmark = [pytest.mark.usefixtures("in_process"), pytest.mark.filterwarnings("ignore")]
@@ -152,3 +153,14 @@ def test_faults_are_found_before_training(project, entry, message):
     with pytest.raises(UserError, match=re.escape(message)):
         project.recipe(evaluation=entry).build(asset="evaluation")
     assert not (project.path / ".lm_assets/runs").exists()
+
+
+def test_math_is_scored_again_by_a_new_math_verify_without_new_answers(project, monkeypatch):
+    project.write("sums.jsonl", [{"problem": "Halve 1.", "solution": r"It is $\boxed{\frac12}$."}])
+    entry = {"source": "sums.jsonl", "metric": "math", "max_new_tokens": 3}
+    result = project.recipe(adapter=PLAIN, train={"steps": 1}, evaluation=entry).build(asset="evaluation")
+    (row,) = json_lines(result.path / "sums.jsonl")
+    assert scores.judged("math", row, {"text": r"So $\boxed{2^{-1}}$"})["right"]
+    monkeypatch.setattr("lm_assets.assets.evaluation.version", lambda _: "99")
+    project.build(asset="evaluation")
+    assert project.built == ["evaluation"]

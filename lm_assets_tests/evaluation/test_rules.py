@@ -1,6 +1,7 @@
 import re
 
 import pytest
+from math_verify import parse, verify
 
 from lm_assets.data.limits import BadRow
 from lm_assets.evaluation.answer_rules import RULES
@@ -13,7 +14,7 @@ from lm_assets_tests.project import json_lines, public_data
 def right(metric, text, reference):
     expected = RULES[metric].reference(reference)
     assert expected is not None
-    return RULES[metric].prediction(text) == expected
+    return RULES[metric].right(RULES[metric].prediction(text), expected)
 
 
 @pytest.mark.parametrize("marker", ["#### ", "The answer is: "])
@@ -61,6 +62,11 @@ def test_gsm8k_rule(text, reference, expected):
         ("5", r"5\text{ cm}", True),
         (r"\boxed{\frac{\sqrt{2}}{3}}", r"\frac{\sqrt2}{3}", True),
         (r"\{1,2\}", r"\{1, 2\}", True),
+        (r"\frac{1}{\sqrt{2}}", r"\frac{\sqrt{2}}{2}", True),
+        ("(x+1)^2", "x^2+2x+1", True),
+        (r"\{2,1\}", r"\{1, 2\}", True),
+        ("12 apples", "12", True),
+        ("[1,2)", "(1,2)", False),
         ("2.5", "2", False),
         (r"\frac{1}{3}", r"\frac{1}{2}", False),
         (r"\text{ odd}", r"\text{ even}", False),
@@ -69,7 +75,15 @@ def test_gsm8k_rule(text, reference, expected):
 def test_math_rule(answer, boxed, expected):
     reference = rf"At first $\boxed{{7}}$, but then $\boxed{{{boxed}}}$."
     assert right("math", f"So we see. The answer is: {answer}", reference) == expected
-    assert not right("math", answer, reference)
+    assert not right("math", "I cannot tell.", reference)
+
+
+@pytest.mark.parametrize(
+    "text", [r"So $\boxed{0.75}$.", r"We get $\frac{6}{8}$", "It is 3/4", r"\boxed{1}", r"\boxed{", ""]
+)
+def test_math_without_a_marker_is_judged_as_math_verify_judges_it(text):
+    reference = r"Hence $\boxed{\frac34}$."
+    assert right("math", text, reference) == verify(parse(reference), parse(text))
 
 
 def test_intervals_equal_hand_arithmetic():

@@ -5,10 +5,13 @@ cut into blocks). Its examples are the pieces, then the blocks. A conversation m
 and its piece's end then cuts each of them.
 """
 
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -57,9 +60,34 @@ class Segment:
     side: Side = Side.NONE
 
 
+@dataclass(frozen=True)
+class Prompt:
+    """A row for the model to answer."""
+
+    ids: list[int]
+    messages: list[dict[str, Any]]
+    reference: str | None
+    fields: dict[str, Any]
+    source: str
+    row: int
+
+    @property
+    def where(self) -> str:
+        return f"{self.source}, row {self.row}"
+
+
 class Examples:
-    def __init__(self, folder: Path, shards: list[Path], split: str, max_length: int, attention: str) -> None:
-        self.max_length, self.attention = max_length, attention
+    def __init__(
+        self,
+        folder: Path,
+        shards: list[Path],
+        split: str,
+        max_length: int,
+        attention: str,
+        names: Sequence[str] = (),
+    ) -> None:
+        """`names` has the file behind each shard."""
+        self.max_length, self.attention, self.names = max_length, attention, names
         self.starts = np.load(folder / "starts.npy")
         self.pieces, self.stream, self.edges = (
             np.load(folder / f"{split}_{name}.npy", mmap_mode="r") for name in ("pieces", "stream", "edges")
@@ -84,6 +112,15 @@ class Examples:
             ids, mask = zip(*((segment.ids, segment.mask) for segment in segments), strict=True)
             return [Segment(np.concatenate(ids), np.concatenate(mask))]
         return segments
+
+    def prompt(self, index: int) -> Prompt:
+        """Where the rows were read as prompts."""
+        document = int(self.pieces[index, 0])
+        member = int(self.starts.searchsorted(document, "right")) - 1
+        shard, at = self._shard(member), document - int(self.starts[member])
+        messages, reference, fields = json.loads(shard.context(at) or "")
+        row = shard.table["row"][at].as_py()
+        return Prompt(shard.document(at)[0].tolist(), messages, reference, fields, self.names[member], row)
 
     def documents(self, indices: NDArray) -> NDArray:
         """The numbers of the documents that these examples hold a part of."""

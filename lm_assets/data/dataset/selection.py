@@ -35,11 +35,11 @@ class Documents:
     def __init__(self, members: list[Member], max_length: int, by_tokens: bool) -> None:
         self.members = members
         names = ["hash", "token_hash", "chat", "length", "longest", "targets", "prompt_hash", "content_hash"]
-        columns = [read_columns(member.shard, [*names, "least_length"]) for member in members]
+        columns = [read_columns(member.shard, [*names, "least_length", "is_prompt"]) for member in members]
         self.starts = np.cumsum([0, *(len(column[0]) for column in columns)])
         joined = map(np.concatenate, zip(*columns, strict=True))
         self.hashes, self.token_hashes, self.chat, self.sizes, self.lengths, self.targets, *rest = joined
-        self.prompts, self.contents, self.least_lengths = rest
+        self.prompts, self.contents, self.least_lengths, self.is_prompt = rest
         """A conversation's length is that of its longest sequence, and its size is all that it keeps."""
         self.draws = self.token_hashes if by_tokens else self.hashes
         """What tells duplicates, and draws a source's share and a split by row."""
@@ -87,7 +87,8 @@ def decide(documents: Documents, data: Data, max_length: int, log: Log) -> NDArr
         _refuse_overlong(documents, documents.overlong & (fates <= Fate.VALIDATION), max_length)
     if data.overlong == "drop":
         remove(documents.overlong, Fate.OVERLONG)
-    remove(documents.targets == 0, Fate.NO_TARGET)
+    has_room = documents.is_prompt & (documents.lengths < max_length)
+    remove((documents.targets == 0) & ~has_room, Fate.NO_TARGET)
     remove(documents.least_lengths > max_length, Fate.TIE)
     if data.packing == "windows":
         remove(~documents.chat & (documents.lengths < data.min_window), Fate.TOO_SHORT)

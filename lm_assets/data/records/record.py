@@ -24,6 +24,8 @@ class Record:
     rejected: list[Message] | None = None
     """The conversation with its good answer and with its bad one, where preferences are read. A thumb has
     only one of them. `messages` is the first that it has."""
+    fields: str | None = None
+    """The whole row as JSON, where prompts are read. The messages may then lack a last reply."""
 
     def stored(self) -> dict[str, Any]:
         """Messages are kept as JSON text, since Arrow would give every tool call the same arguments."""
@@ -33,8 +35,8 @@ class Record:
             )
             same = all(map(operator.is_, self.hashed or (), self.messages or ()))
             hashed = messages if same else json.dumps(self.hashed, ensure_ascii=False)
-            sides = {side: turns for side in SIDES if (turns := getattr(self, side))}
-            more = json.dumps(sides, ensure_ascii=False) if sides else None
+            others = {key: own for key in (*SIDES, "fields") if (own := getattr(self, key))}
+            more = json.dumps(others, ensure_ascii=False) if others else None
         except TypeError as error:
             raise BadRow(f"holds a value that is not text or a number ({error}); convert it") from None
         content = f"t{self.text}" if messages is None else f"m{hashed}{tools or ''}{more or ''}"

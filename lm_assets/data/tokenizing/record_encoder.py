@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm_assets.data.limits import BadRow
+from lm_assets.data.records import prompts
 from lm_assets.data.records.record import Message, Record
 from lm_assets.data.tokenizing.chat_template import ANSWER, QUESTION, ChatTemplate
 from lm_assets.data.tokenizing.conversations import Conversations, Target
@@ -33,6 +34,8 @@ class Written(NamedTuple):
     dropped: frozenset[str] = frozenset()
     sides: tuple[Side, ...] = ()
     """One for each sequence of a pair or a thumb."""
+    context: str | None = None
+    """What rewards are told of a prompt."""
 
 
 @dataclass
@@ -77,6 +80,8 @@ class RecordEncoder:
         if not record.messages:
             spells = self.special.in_text(text := record.text or "")
             return Written([(self._document(text, spells), [])], False, spells)
+        if record.fields:
+            return self._unanswered(record)
         if not (record.chosen or record.rejected):
             spells = self.special.in_conversation(record.messages, record.tools)
             return self._conversation(record.messages, record.tools, spells)
@@ -92,6 +97,15 @@ class RecordEncoder:
             frozenset(kind for own in each.values() for kind in own.dropped),
             tuple(side for side, own in each.items() for _ in own.sequences),
         )
+
+    def _unanswered(self, record: Record) -> Written:
+        messages, tools = prompts.parted(record)[0], record.tools
+        if hidden := (spells := self.special.in_conversation(messages, tools)) and self.as_text:
+            messages, tools = [*map(self.special.hidden_in_message, messages)], self.special.hidden(tools)
+        text = self.conversations.prompt(messages, tools)
+        sequences: list[Target] = [(text[self._doubled_bos(text) :], [])]
+        sequences = self._unescaped(sequences) if hidden else sequences
+        return Written(sequences, True, spells, context=prompts.context(record))
 
     def _conversation(self, messages: list[Message], tools: Any, spells: bool) -> Written:
         if spells and self.as_text:

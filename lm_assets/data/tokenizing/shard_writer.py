@@ -98,8 +98,9 @@ def _tokenize(records: Path, pickled: bytes, number: int) -> _Group:
     sided = {
         at: (own.sides, least_length(own.sides, tokens[at])) for at, own in enumerate(written) if own.sides
     }
+    contexts = {at: own.context for at, own in enumerate(written) if own.context}
     group.batch = shards.shard_batch(
-        rows, hashes, chats, *_framed(encoder, np.array(chats), tokens), breaks, identities, sided
+        rows, hashes, chats, *_framed(encoder, np.array(chats), tokens), breaks, identities, sided, contexts
     )
     group.fast, group.spelling = max(len(rows) - slow, 0), sum(own.spells for own in written)
     group.dropping.update(kind for own in written for kind in own.dropped)

@@ -27,6 +27,8 @@ SCHEMA = pa.schema(
         ("content_hash", pa.uint64()),
         ("sides", pa.list_(pa.int8())),  # Of each sequence of a pair or a thumb.
         ("least_length", pa.int32()),  # Cut any shorter, such a row teaches nothing.
+        ("is_prompt", pa.bool_()),  # It has no targets, and is there for the model to answer.
+        ("context", pa.large_string()),  # What rewards are told of a prompt.
     ],
     metadata={"format_version": "3"},  # Version 1 has no `token_hash`, and 2 ends with `loss_mask`.
 )
@@ -55,10 +57,11 @@ def shard_batch(
     breaks: dict[int, list[int]] | None = None,
     identities: list[tuple[int, int]] | None = None,
     sided: dict[int, tuple[tuple[Side, ...], int]] | None = None,
+    contexts: dict[int, str] | None = None,
 ) -> pa.RecordBatch:
     """`breaks` is by a document's place, and so is `sided`, which has its sides and its least length.
 
-    `identities` has each one's prompt hash and content hash.
+    `identities` has each one's prompt hash and content hash, and `contexts` each prompt's context.
     """
     from xxhash import xxh3_64_intdigest
 
@@ -73,8 +76,12 @@ def shard_batch(
     least = np.zeros(len(rows), np.int32)
     for at, (sides[at], least[at]) in (sided or {}).items():
         token_hashes[at] = xxh3_64_intdigest(bytes(sides[at]), seed=int(token_hashes[at]))
+    told = [(contexts or {}).get(at) for at in range(len(rows))]
+    for at, context in (contexts or {}).items():
+        token_hashes[at] = xxh3_64_intdigest(context.encode(), seed=int(token_hashes[at]))
     prompts, contents = zip(*identities, strict=True) if identities else (hashes, hashes)
     added = [[breaks.get(at, ()) for at in range(len(rows))], longest, prompts, contents, sides, least]
+    added += [[*map(bool, told)], told]
     return pa.record_batch(
         [rows, hashes, chats, lengths, targets, token_hashes, *lists, *added], schema=SCHEMA
     )
@@ -92,8 +99,8 @@ def _column(batch: pa.RecordBatch, name: str) -> NDArray:
     if name == "token_hash" and name not in batch.schema.names:
         ids, mask = (batch[key].values.to_numpy(zero_copy_only=False) for key in ("input_ids", "loss_mask"))
         return _token_hashes(batch["input_ids"].offsets.to_numpy(), ids, mask)
-    if name == "least_length" and name not in batch.schema.names:
-        return np.zeros(len(batch), np.int32)
+    if name in ("least_length", "is_prompt") and name not in batch.schema.names:
+        return np.zeros(len(batch), SCHEMA.field(name).type.to_pandas_dtype())
     return batch[name].to_numpy(
         zero_copy_only=False, writable=True
     )  # A view would keep the whole batch alive.
@@ -108,6 +115,9 @@ class Shard:
 
     def column(self, name: str) -> NDArray:
         return self.table[name].to_numpy()
+
+    def context(self, index: int) -> str | None:
+        return self.table["context"][index].as_py() if "context" in self._names else None
 
     def document(self, index: int, start: int = 0, end: int | None = None) -> tuple[NDArray, NDArray]:
         """The ids and loss mask of part of a document."""

@@ -8,9 +8,11 @@ from lm_assets.recipe.schema import Columns
 _AROUND_A_PROMPT = {"prompt", "input", "history"}
 
 
-def impossible(columns: Columns) -> Iterator[Fault]:
+def impossible(columns: Columns, prompts: bool) -> Iterator[Fault]:
     named, pair = columns.roles.keys() - {"label"}, {"prompt", "completion"}
     optional, sides = {"system", "tools", "reasoning"}, {"chosen", "rejected"}
+    if prompts and named - optional in ({"messages", "completion"}, {"prompt"}, {"prompt", "input"}):
+        return
     if named & sides:
         asked = named - sides - optional
         if not (sides <= named and (asked <= {"messages"} or {"prompt"} <= asked <= _AROUND_A_PROMPT)):

@@ -23,7 +23,8 @@ def impossible(recipe: Recipe) -> Iterator[Fault]:
         yield "data.min_tokens", "is above `data.max_tokens`; lower it"
     for key, sources in (("sources", data.sources), ("validation", held_out), ("exclude", data.exclude)):
         for index, source in enumerate(sources):
-            for name, problem in source_rules.impossible(source, trained=key == "sources"):
+            prompts = recipe.objective.samples and key != "exclude"
+            for name, problem in source_rules.impossible(source, key == "sources", prompts):
                 yield f"data.{key}.{index}.{name}", problem
 
 

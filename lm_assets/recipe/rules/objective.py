@@ -5,14 +5,30 @@ from collections.abc import Iterator
 from lm_assets.recipe.rules.faults import Fault, Need
 from lm_assets.recipe.schema import Recipe
 
-# Pairs and thumbs are conversations whose answers are the targets, and dropout would blur their comparison.
-_SUPERVISED_ONLY = ("data.train_on", "data.packing", "data.min_window", "data.attention", "adapter.dropout")
+# Pairs and thumbs are conversations whose answers are the targets, and prompts have none.
+_SUPERVISED_ONLY = ("data.train_on", "data.packing", "data.min_window", "data.attention")
 
 
 def impossible(recipe: Recipe) -> Iterator[Fault]:
     objective = recipe.objective
     if objective.compares and objective.beta == 0:
         yield "objective.beta", f"must be above 0 for `{objective.type}`"
+    if objective.type == "grpo" and not objective.rewards:
+        yield "objective.rewards", "is required for `grpo`; list rules such as `gsm8k`, or `file.py:function`"
+    if len(set(objective.rewards)) < len(objective.rewards):
+        yield "objective.rewards", "lists a reward twice; give it a weight in `objective.reward_weights`"
+    if objective.reward_weights and len(objective.reward_weights) != len(objective.rewards):
+        yield "objective.reward_weights", "must have one weight for each of `objective.rewards`"
+    if objective.type == "distill" and not objective.teacher:
+        yield "objective.teacher", "is required for `distill`; give a Hub id, a folder or `{recipe: NAME}`"
+    elif isinstance(objective.teacher, dict) and not (
+        objective.teacher_recipe and len(objective.teacher) == 1
+    ):
+        yield "objective.teacher", "must be a Hub id, a folder or `{recipe: NAME}`"
+    if objective.type == "distill" and (objective.beta or 0) > 1:
+        yield "objective.beta", "must be from 0 to 1 for `distill`"
+    if objective.samples and recipe.train.tokens:
+        yield "train.tokens", "cannot count answers that are yet to be sampled; set `train.steps` or `epochs`"
 
 
 def needs(recipe: Recipe) -> Iterator[Need]:
@@ -22,4 +38,8 @@ def needs(recipe: Recipe) -> Iterator[Need]:
     for key in ("desirable_weight", "undesirable_weight"):
         yield f"objective.{key}", objective.type == "kto", "`objective.type: kto`"
     for key in (*_SUPERVISED_ONLY, "data.separator"):
-        yield key, not objective.compares, "`objective.type: sft`"
+        yield key, objective.rows == "answers", "`objective.type: sft`"
+    yield "adapter.dropout", objective.type == "sft", "`objective.type: sft`"
+    yield "adapter.eva.label_mask", not objective.samples, "an objective that learns the data's answers"
+    for key, requirement in objective.idle_keys().items():
+        yield f"objective.{key}", False, requirement

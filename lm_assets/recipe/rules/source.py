@@ -10,7 +10,7 @@ from lm_assets.recipe.schema import Source
 _HELD_OUT = "set an evaluation's `limit`, or give `data.validation` a share or a row count"
 
 
-def impossible(source: Source, trained: bool) -> Iterator[Fault]:
+def impossible(source: Source, trained: bool, prompts: bool = False) -> Iterator[Fault]:
     if not source.path.strip():
         yield "path", "is required; give a file, folder or glob, or name a `dataset`"
     elif source.dataset and source.dataset != source.path:
@@ -34,4 +34,4 @@ def impossible(source: Source, trained: bool) -> Iterator[Fault]:
     if source.columns and source.format:
         yield "format", "cannot be combined with `columns`; keep one"
     if source.columns:
-        yield from columns.impossible(source.columns)
+        yield from columns.impossible(source.columns, prompts)

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from lm_assets.recipe.schema.section import Section, limits
 
-RowForm = Literal["answers", "pairs", "thumbs"]
+RowForm = Literal["answers", "pairs", "thumbs", "prompts"]
 """How a source's rows are read. `thumbs` takes pairs too, as one good answer and one bad."""
 
 
@@ -24,6 +24,8 @@ TYPES = {
     "kto": _Type("thumbs", 2e-5, 1e-6, 0.1, reference=True),
     "orpo": _Type("pairs", 1e-4, 8e-6, 0.1),
     "simpo": _Type("pairs", 2e-5, 1e-6, 2.0),
+    "grpo": _Type("prompts", 2e-5, 1e-6, 0.0),
+    "distill": _Type("answers", 5e-4, 5e-5, 0.0),
 }
 
 
@@ -31,20 +33,58 @@ TYPES = {
 class Objective(Section):
     """What training minimizes."""
 
-    type: Literal["sft", "dpo", "ipo", "kto", "orpo", "simpo"] = "sft"
-    """`sft` learns the data's answers, `kto` learns from thumbs, and the others from pairs."""
+    type: Literal["sft", "dpo", "ipo", "kto", "orpo", "simpo", "grpo", "distill"] = "sft"
+    """`sft` learns the data's answers, `kto` from thumbs, `grpo` from rewards, `distill` from a teacher, and
+    the others from pairs."""
     beta: float | None = limits(None, ge=0)
-    """The scale of the rewards, or for `orpo` the weight of the odds ratio. 0.1, or 2 for `simpo`."""
+    """The scale of the rewards, or for `orpo` the weight of the odds ratio. 0.1, or 2 for `simpo`. For
+    `grpo` the weight of the KL, and for `distill` the teacher's share of the mixture; both default to 0."""
     gamma: float | None = limits(None, ge=0)
     """The margin that `simpo` asks for between the two rewards. Defaults to 0.55 times `beta`."""
     desirable_weight: float = limits(1.0, gt=0)
     """The weight of a good answer's loss in `kto`."""
     undesirable_weight: float = limits(1.0, gt=0)
     """The weight of a bad answer's loss in `kto`."""
+    rewards: tuple[str, ...] = ()
+    """For `grpo`: `exact_match`, `gsm8k`, `math`, or your own as `file.py:function`."""
+    reward_weights: tuple[float, ...] = ()
+    """One for each of `rewards`. Each defaults to 1."""
+    generations: int = limits(8, ge=2)
+    """The answers that `grpo` samples for each prompt."""
+    max_new_tokens: int = limits(256, ge=1)
+    """The longest answer to sample."""
+    temperature: float = limits(1.0, gt=0)
+    """Divides the logits, in sampling and in the loss of `grpo` and `distill`."""
+    scale_rewards: bool = True
+    """Whether `grpo` divides an advantage by the deviation of its group's rewards."""
+    normalize: Literal["tokens", "constant"] = "tokens"
+    """`grpo` divides its loss by the step's answer tokens, or by its answers times `max_new_tokens`."""
+    teacher: str | dict[str, str] | None = None
+    """For `distill`: a Hub id, a folder or `{recipe: NAME}`, with the student's vocabulary."""
+    on_policy: bool = False
+    """Whether `distill` learns at the student's own samples, in place of the data's answers."""
 
     @property
     def rows(self) -> RowForm:
-        return TYPES[self.type].rows
+        return "prompts" if self.type == "distill" and self.on_policy else TYPES[self.type].rows
+
+    @property
+    def samples(self) -> bool:
+        """Whether the model writes the answers that it learns from."""
+        return self.rows == "prompts"
+
+    @property
+    def teacher_recipe(self) -> str | None:
+        return self.teacher.get("recipe") if isinstance(self.teacher, dict) else None
+
+    def idle_keys(self) -> dict[str, str]:
+        """The keys of `grpo` and `distill` that it does not use, each with what it would need."""
+        grpo, distill = "`objective.type: grpo`", "`objective.type: distill`"
+        grouped = ("rewards", "reward_weights", "generations", "scale_rewards", "normalize")
+        idle = dict.fromkeys(() if self.type == "grpo" else grouped, grpo)
+        idle |= dict.fromkeys(() if self.type == "distill" else ("teacher", "on_policy"), distill)
+        idle |= {} if self.type in ("grpo", "distill") else {"temperature": f"{grpo} or `distill`"}
+        return idle | ({} if self.samples else {"max_new_tokens": f"{grpo}, or `distill` with `on_policy`"})
 
     @property
     def compares(self) -> bool:

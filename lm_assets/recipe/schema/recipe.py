@@ -45,8 +45,12 @@ class Recipe(Section):
 
     @property
     def evaluations(self) -> tuple[Evaluation, ...]:
-        usual = Evaluation(metric="preference" if self.objective.compares else "loss")
-        return self.evaluation or ((usual,) if self.data.validation else ())
+        objective = self.objective
+        usual = [Evaluation(metric="preference" if objective.compares else "loss")]
+        if objective.samples:  # A prompt has no loss, so only a reward that is a rule can score it.
+            room, rules = objective.max_new_tokens, ("exact_match", "gsm8k", "math")
+            usual = [Evaluation(metric=own, max_new_tokens=room) for own in objective.rewards if own in rules]  # type: ignore[arg-type]
+        return self.evaluation or (tuple(usual[:1]) if self.data.validation else ())
 
     @property
     def has_thresholds(self) -> bool:

@@ -15,6 +15,9 @@ class Objective:
     """False where `step` runs the model. It is then called on the main thread, with that step's weights."""
     dropout = False
 
+    def begin(self, network: Network) -> None:
+        """Called with the weights that training starts from, before any checkpoint's are loaded."""
+
     def step(self, network: Network, number: int, examples: Examples, indices: list[int]) -> Step:
         """Called once for each step, even where its gradient has to be taken again."""
         raise NotImplementedError
@@ -27,7 +30,7 @@ class Objective:
         """The figures that follow from a validation loss alone."""
         return {}
 
-    def save(self, output: Path) -> None:
+    def save(self, output: Path, steps: int) -> None:
         """Adds files of its own to the result. Only the main process calls this."""
 
     def start_training(self, network: Network) -> None:

@@ -1,16 +1,29 @@
 """Makes a training job's objective."""
 
 from collections import Counter
+from pathlib import Path
 from typing import Any
+
+from transformers import AutoTokenizer
 
 from lm_assets.data.dataset.order import shuffled
 from lm_assets.data.tokenizing.sides import Side
+from lm_assets.errors import UserError
+from lm_assets.inference.generating import stop_tokens
+from lm_assets.inference.generator import Generator
+from lm_assets.models.context import context_length
+from lm_assets.models.loading import load_model, read_config
 from lm_assets.models.network import Network
+from lm_assets.models.precision import torch_dtype
 from lm_assets.progress import Log
 from lm_assets.training.objectives.cross_entropy import CrossEntropy
+from lm_assets.training.objectives.distillation import Distillation
+from lm_assets.training.objectives.grpo import Grpo
 from lm_assets.training.objectives.objective import Objective
 from lm_assets.training.objectives.preference import Preference
 from lm_assets.training.objectives.reference import ReferenceScores
+from lm_assets.training.objectives.rollouts import Sampler
+from lm_assets.training.sample_log import SampleLog
 from lm_assets.worker.job import Job, TrainTask
 
 _ROWS_COUNTED, _LOPSIDED = 2000, 1.5
@@ -23,7 +36,38 @@ def create_objective(job: Job[TrainTask], network: Network, tokenizer: Any, log:
         _warn_of_lopsided_thumbs(task, log)
     if task.objective.compares:
         return Preference(task.objective, ReferenceScores(task.reference) if task.reference else None)
-    return CrossEntropy()
+    if task.objective.type == "sft":
+        return CrossEntropy()
+    stops = stop_tokens(network.model, tokenizer, task.data.conversations)
+    sampler = Sampler(Generator(network, stops), task.objective, job.train.seed)
+    if task.teacher:
+        return Distillation(sampler, _teacher(job, task.teacher, network, tokenizer))
+    for examples in map(task.data.examples, ("train", "validation")):
+        for prompt in map(examples.prompt, range(len(examples))):
+            for reward in task.rewards:
+                reward.check(prompt)
+    return Grpo(sampler, task.rewards, tokenizer, SampleLog(task.run.path, task.run.url))
+
+
+def _teacher(job: Job[TrainTask], folder: Path, student: Network, tokenizer: Any) -> Network:
+    trusted, length = job.model.trust_remote_code, student.max_length
+    theirs = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted).get_vocab()
+    if differing := sorted(
+        (at, token) for token, at in tokenizer.get_vocab().items() if theirs.get(token) != at
+    ):
+        raise UserError(
+            f"objective.teacher: has another vocabulary: {len(differing):,} of the student's tokens, such as "
+            f"{differing[0][1]!r}, have another id there or none. Name a model with the student's tokenizer."
+        )
+    if (context := context_length(read_config(folder)) or length) < length:
+        raise UserError(
+            f"objective.teacher: has a context of {context:,} tokens; lower `data.max_length` to that."
+        )
+    try:
+        model = load_model(folder, torch_dtype(job.train.precision), student.device, trusted=trusted)
+        return Network(model.requires_grad_(False), job.train.precision, length, None)
+    except UserError as error:
+        raise UserError(f"objective.teacher: {str(error).removeprefix('model: ')}") from None
 
 
 def _warn_of_lopsided_thumbs(task: TrainTask, log: Log) -> None:

@@ -8,8 +8,7 @@ from typing import Any, cast
 import torch
 
 from lm_assets.data.dataset.order import Budget
-from lm_assets.inference.generating import CannotGenerate, generation_config
-from lm_assets.models import fallbacks
+from lm_assets.inference.generating import generation_config
 from lm_assets.models.adapters.pruning import Pruner
 from lm_assets.models.export.checkpoint import save_checkpoint, save_sharded
 from lm_assets.models.export.tokenizer_files import save_tokenizer
@@ -41,14 +40,11 @@ def run(job: Job[TrainTask], group: ProcessGroup, log: Log) -> TrainingMetrics |
     adaptation = Adaptation(job, network, tokenizer, log) if job.adapter else None
     network.router_loss = router_loss(network, job.model.router_loss, log)
     objective = create_objective(job, network, tokenizer, log)
-    prompt = HeldOutPrompt.find(held_out) if group.is_main or network.sharded else None
+    finder = HeldOutPrompt.first if task.objective.samples else HeldOutPrompt.find
+    prompt = finder(held_out) if group.is_main or network.sharded else None
 
     def answer() -> str | None:
-        try:
-            return prompt.answer(network, tokenizer, generation.eos_token_id) if prompt else None
-        except CannotGenerate as error:  # One sample is not worth a run.
-            fallbacks.note("held-out answer", str(error))
-            return None
+        return prompt.answer(network, tokenizer, generation.eos_token_id) if prompt else None
 
     checkpoints = Checkpoints(task.run.path, task.run.url)
     saved = checkpoints.latest(log)
@@ -89,6 +85,7 @@ def run(job: Job[TrainTask], group: ProcessGroup, log: Log) -> TrainingMetrics |
     loop = Loop(
         network, train, budget, examples, held_out, pruner, state, checkpoints, trackers, log, objective
     )
+    objective.begin(network)
     if saved:
         loop.restore(saved[1])
         del saved
@@ -118,7 +115,7 @@ def run(job: Job[TrainTask], group: ProcessGroup, log: Log) -> TrainingMetrics |
     start = [(0, state.base_val_loss)] if state.validations else []
     losses = {"train": state.losses, "validation": start + state.validations, **state.curves}
     (output / "losses.json").write_text(json.dumps(losses))
-    objective.save(output)
+    objective.save(output, state.step)
 
     metrics = _metrics(job, loop, held)
     if resumed_from:
@@ -134,7 +131,7 @@ def run(job: Job[TrainTask], group: ProcessGroup, log: Log) -> TrainingMetrics |
     if prompt:
         metrics["held_out"] = {
             "prompt": tokenizer.decode(prompt.prompt, skip_special_tokens=True),
-            "reference": tokenizer.decode(prompt.reference, skip_special_tokens=True),
+            "reference": prompt.reference_text(tokenizer),
             "before": state.answer_before,
             "after": after,
         }

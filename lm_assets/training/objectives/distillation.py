@@ -1,0 +1,60 @@
+"""Learning a teacher's distributions, at the data's targets or at the student's own samples."""
+
+from dataclasses import dataclass
+
+import torch
+
+from lm_assets.data.dataset.index import Examples, Segment
+from lm_assets.models.batches import MicroBatch, count_targets
+from lm_assets.models.divergence import chunked_divergence
+from lm_assets.models.network import Network
+from lm_assets.models.precision import sum_dtype
+from lm_assets.progress import Log
+from lm_assets.recipe import schema
+from lm_assets.training.objectives.objective import Objective
+from lm_assets.training.objectives.rollouts import VALIDATION, Sampler, in_parts
+from lm_assets.training.step import Figures, Step, StepLoss
+
+
+class Distillation(Objective):
+    def __init__(self, sampler: Sampler, teacher: Network) -> None:
+        self.sampler, self.settings, self.teacher = sampler, sampler.settings, teacher
+        self.prefetches = not self.settings.on_policy
+
+    def step(self, network: Network, number: int, examples: Examples, indices: list[int]) -> Step:
+        segments = self._segments(number, examples, indices)
+        loss = Divergence(self.teacher, self.settings, segments, max(count_targets(segments), 1))
+        return Step.of(network, segments, loss)
+
+    @torch.no_grad()
+    def validate(self, network: Network, examples: Examples, log: Log) -> tuple[float, Figures]:
+        network.model.eval()
+        total, targets = torch.zeros(1, dtype=sum_dtype(network.device), device=network.device), 0
+        for indices in in_parts(network, examples, log):
+            segments = self._segments(VALIDATION, examples, indices)
+            for batch in network.micro_batches(segments):
+                total += Divergence(self.teacher, self.settings, segments, 1).sums(network, batch, None)
+            targets += count_targets(segments)
+        network.group.all_reduce([total])
+        return float(total) / targets, {}
+
+    def _segments(self, step: int, examples: Examples, indices: list[int]) -> list[Segment]:
+        if self.settings.on_policy:
+            return [rollout.segment for rollout in self.sampler.sample(step, examples, indices, 1)]
+        return [segment for index in indices for segment in examples[index]]
+
+
+@dataclass
+class Divergence(StepLoss):
+    teacher: Network
+    settings: schema.Objective
+    segments: list[Segment]
+    targets: int
+
+    def sums(self, network: Network, batch: MicroBatch, scale: float | None) -> torch.Tensor:
+        own, settings = [self.segments[row] for row in batch.rows], self.settings
+        share = scale and scale / self.targets
+        total = chunked_divergence(
+            network, batch, self.teacher, own, settings.beta or 0, settings.temperature, share
+        )
+        return total[None] / self.targets

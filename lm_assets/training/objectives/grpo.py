@@ -1,0 +1,163 @@
+"""GRPO: each prompt gets a group of sampled answers, and those above the group's mean are made likelier."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from lm_assets.data.dataset.index import Examples, Prompt, Segment
+from lm_assets.evaluation.rewards import Reward
+from lm_assets.models.batches import MicroBatch, count_targets
+from lm_assets.models.loss import weighted_loss
+from lm_assets.models.network import Network
+from lm_assets.models.precision import sum_dtype
+from lm_assets.progress import Log
+from lm_assets.training.objectives.objective import Objective
+from lm_assets.training.objectives.rollouts import VALIDATION, Rollout, Sampler, in_parts
+from lm_assets.training.sample_log import Sample, SampleLog
+from lm_assets.training.starting_weights import StartingWeights
+from lm_assets.training.step import Figures, Step, StepLoss
+
+
+class Grpo(Objective):
+    prefetches = False
+
+    def __init__(self, sampler: Sampler, rewards: Sequence[Reward], tokenizer: Any, kept: SampleLog) -> None:
+        self.sampler, self.settings, self.rewards = sampler, sampler.settings, rewards
+        self.tokenizer, self.kept = tokenizer, kept
+        self.weights = np.array(self.settings.reward_weights or [1.0] * len(rewards))
+        self.start: StartingWeights | None = None
+
+    def begin(self, network: Network) -> None:
+        self.start = StartingWeights(network.model) if self.settings.beta else None
+
+    def step(self, network: Network, number: int, examples: Examples, indices: list[int]) -> Step:
+        settings, rollouts = self.settings, self._sample(number, examples, indices)
+        totals = self._totals(rollouts)
+        advantages = totals - totals.mean(1, keepdims=True)
+        if settings.scale_rewards:
+            advantages /= totals.std(1, ddof=1, keepdims=True) + 1e-4
+        advantages[_equal(totals)] = 0
+        if network.group.is_main:
+            self.kept.add(
+                number, [*map(partial(self._noted, number), rollouts, totals.flat, advantages.flat)]
+            )
+
+        every = [rollout.segment for rollout in rollouts]
+        taught = np.flatnonzero(np.repeat(~_equal(totals) | bool(self.start), settings.generations))
+        segments = [every[at] for at in taught]
+        divisor = (
+            count_targets(every) if settings.normalize == "tokens" else len(every) * settings.max_new_tokens
+        )
+        loss = PolicyLoss(
+            advantages.ravel()[taught],
+            self._reference(network, segments),
+            settings.beta or 0,
+            settings.temperature,
+            divisor,
+            count_targets(every),
+            self._figures(rollouts),
+        )
+        return replace(Step.of(network, segments, loss), tokens=sum(len(segment.ids) for segment in every))
+
+    def validate(self, network: Network, examples: Examples, log: Log) -> tuple[float, Figures]:
+        """The policy's own loss is near 0 for any model, so minus the reward stands in for it."""
+        parts = in_parts(network, examples, log)
+        figures = self._figures([own for part in parts for own in self._sample(VALIDATION, examples, part)])
+        return -figures["reward"], figures
+
+    def save(self, output: Path, steps: int) -> None:
+        self.kept.save(output, steps)
+
+    def _sample(self, step: int, examples: Examples, indices: list[int]) -> list[Rollout]:
+        def judge(prompt: Prompt, tokens: list[int]) -> list[float]:
+            answer = self.tokenizer.decode(tokens, skip_special_tokens=True)
+            return [reward(prompt, answer) for reward in self.rewards]
+
+        return self.sampler.sample(step, examples, indices, self.settings.generations, judge)
+
+    def _totals(self, rollouts: list[Rollout]) -> np.ndarray:
+        """A row for each group."""
+        each = np.array([rollout.verdict for rollout in rollouts])
+        return (each * self.weights).sum(1).reshape(-1, self.settings.generations)
+
+    def _figures(self, rollouts: list[Rollout]) -> Figures:
+        totals = self._totals(rollouts)
+        values: dict[str, Any] = {"reward": totals}
+        for at, reward in enumerate(self.rewards if self.rewards[1:] else ()):
+            values[f"reward/{reward.name}"] = [rollout.verdict[at] for rollout in rollouts]
+        values["answer_tokens"] = [len(rollout.tokens) for rollout in rollouts]
+        values["cut_off"] = [not rollout.stopped for rollout in rollouts]
+        values["equal_groups"] = _equal(totals)
+        return {name: float(np.mean(own)) for name, own in values.items()}
+
+    def _noted(self, step: int, rollout: Rollout, reward: float, advantage: float) -> Sample:
+        prompt, written = rollout.prompt, rollout.tokens[:-1] if rollout.stopped else rollout.tokens
+        return {
+            "step": step,
+            "source": prompt.source,
+            "row": prompt.row,
+            "prompt": prompt.messages[-1]["content"],
+            "answer": self.tokenizer.decode(written, skip_special_tokens=True),
+            "answer_ids": rollout.tokens,
+            "cut_off": not rollout.stopped,
+            "reward": float(reward),
+            "rewards": {own.name: value for own, value in zip(self.rewards, rollout.verdict, strict=True)},
+            "advantage": float(advantage),
+        }
+
+    @torch.no_grad()
+    def _reference(self, network: Network, segments: list[Segment]) -> Sequence[torch.Tensor]:
+        """The starting model's log-probability of each segment's targets, where the loss needs it."""
+        if not self.start:
+            return ()
+        counts = [count_targets([segment]) for segment in segments]
+        whole = torch.zeros(sum(counts), dtype=sum_dtype(network.device), device=network.device)
+        each = whole.split(counts)
+        network.model.eval()
+        with self.start.in_place():
+            for batch in network.micro_batches(segments):
+                scores = weighted_loss(network, batch, torch.clone, None, self.settings.temperature)
+                for row, own in zip(batch.rows, scores.split(batch.target_counts), strict=False):
+                    each[row].copy_(own)
+        network.group.all_reduce([whole])
+        return each
+
+
+@dataclass
+class PolicyLoss(StepLoss):
+    advantages: np.ndarray
+    reference: Sequence[torch.Tensor]
+    beta: float
+    temperature: float
+    divisor: int
+    answer_tokens: int
+    sampled: Figures
+
+    size = 2
+    """The loss, and the KL."""
+
+    def sums(self, network: Network, batch: MicroBatch, scale: float | None) -> torch.Tensor:
+        return weighted_loss(network, batch, partial(self._sums, batch), scale, self.temperature)
+
+    def figures(self, sums: list[float]) -> Figures:
+        return self.sampled | ({"kl": sums[1] / self.answer_tokens} if self.beta else {})
+
+    def _sums(self, batch: MicroBatch, scores: torch.Tensor) -> torch.Tensor:
+        if not batch.rows:
+            return scores.new_zeros(self.size)
+        advantages = scores.new_tensor(np.repeat(self.advantages[batch.rows], batch.target_counts))
+        # The weights are those that sampled, so the ratio is 1, is never clipped, and has only its gradient.
+        ratio, kl = (scores - scores.detach()).exp(), torch.zeros_like(scores)
+        if self.beta:
+            gap = torch.cat([self.reference[row] for row in batch.rows]) - scores
+            kl = gap.exp() - gap - 1
+        return torch.stack([(ratio * (self.beta * kl - advantages)).sum() / self.divisor, kl.sum()])
+
+
+def _equal(totals: np.ndarray) -> np.ndarray:
+    return (totals == totals[:, :1]).all(1)

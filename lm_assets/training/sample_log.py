@@ -1,0 +1,34 @@
+"""Each step's sampled answers and their rewards. They lie beside the checkpoints, and so outlive a stop."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from lm_assets.store.atomic import read_json, write_json
+from lm_assets.store.remote import Remote
+from lm_assets.store.result import SAMPLES
+
+Sample = dict[str, Any]
+
+
+class SampleLog:
+    def __init__(self, run: Path, url: str | None) -> None:
+        self.folder, self.remote = run / "samples", Remote(f"{url}/samples") if url else None
+
+    def add(self, step: int, samples: list[Sample]) -> None:
+        if self.remote:
+            self.remote.write_json(f"{step}.json", samples)
+        else:
+            write_json(self.folder / f"{step}.json", samples)
+
+    def save(self, output: Path, steps: int) -> None:
+        with (output / SAMPLES).open("w") as out:
+            for name in (f"{step}.json" for step in range(1, steps + 1)):
+                kept = self.remote.read_json(name) if self.remote else read_json(self.folder / name)
+                out.writelines(json.dumps(sample) + "\n" for sample in kept or ())
+
+
+def read_samples(result: Path) -> Iterator[Sample]:
+    with (result / SAMPLES).open() as lines:
+        yield from map(json.loads, lines)

@@ -1,0 +1,30 @@
+"""The model that training started from, kept as the first values of its trained weights alone."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from lm_assets.models.sharding import local
+
+
+class StartingWeights:
+    def __init__(self, model: Any) -> None:
+        self._trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._others = [local(parameter).detach().clone() for parameter in self._trained]
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    @torch.no_grad()
+    def _swap(self) -> None:
+        for parameter, other in zip(self._trained, self._others, strict=True):
+            now = local(parameter).clone()
+            local(parameter).copy_(other)
+            other.copy_(now)
