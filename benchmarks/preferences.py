@@ -11,11 +11,11 @@ SCORES = ("accuracy", "accuracy_by_likelihood", "accuracy_per_token")
 
 if __name__ == "__main__":
     with project(
-        {"sources": ["bundled:order_pairs.jsonl"], "validation": 64, "split_by": "prompt"},
+        {"sources": ["bundled:order_pairs.jsonl"], "validation": 48, "split_by": "prompt"},
         model={"name": "HuggingFaceTB/SmolLM2-135M-Instruct"},
         objective={"type": "dpo"},
         adapter={"init": "default"},
-        train={"steps": 16, "batch_size": 8, "learning_rate": 2e-4, "precision": "fp32"},
+        train={"steps": 12, "batch_size": 8, "learning_rate": 2e-4, "precision": "fp32"},
         sweep={"train.seed": SEEDS},
     ) as made:
         rows = []
