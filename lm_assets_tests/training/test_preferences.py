@@ -147,6 +147,7 @@ def test_chain_takes_its_parent_for_reference_and_is_evaluated_traced_and_merged
     assert {"first/trained_model", "reference_scores", "lora_adapter"} <= {*project.built}
     metrics = result.metrics
     assert [metrics["first_loss"], metrics["base_val_loss"]] == pytest.approx([math.log(2)] * 2, abs=1e-5)
+    assert metrics["base_val_accuracy"] == losses(result)["accuracy"][0] == 0.5
     assert "val_perplexity" not in metrics
     assert metrics["computed_tokens"] < 0.8 * metrics["tokens"]
 
@@ -200,6 +201,7 @@ def test_kto_reference_point_is_of_answers_after_another_prompt(project, in_proc
     assert result.metrics["val_reference_point"] == pytest.approx(float(z), abs=1e-4)
     assert result.metrics["val_loss"] == pytest.approx(float(expected), abs=1e-5)
     assert result.metrics["base_val_loss"] == pytest.approx(0.5, abs=1e-5)
+    assert result.metrics["base_val_accuracy"] == 0.5
     assert any("`objective.undesirable_weight: 2" in line for line in project.log)
     scores = project.build(asset="evaluation").metrics["results"]["validation"]["scores"]
     assert scores["accuracy"]["trained"]["value"] == result.metrics["val_accuracy"]

@@ -23,6 +23,8 @@ from lm_assets.training.step import Figures, Step, StepLoss
 
 _SIDES = (Side.CHOSEN, Side.REJECTED)
 _ROWS_AT_ONCE = 32
+# Rewards this close differ by rounding alone, as before the first step. A tie is half right.
+_TIE = 1e-5
 
 
 @dataclass
@@ -137,9 +139,12 @@ class Comparison(StepLoss):
         )
         losses, rewards = LOSSES[self.settings.type](self.settings, self.settings.beta or 0, answers)
         chosen, rejected = rewards.detach().unbind(1)
-        right = (chosen > 0).sum() + (rejected < 0).sum() if self.singly else (chosen > rejected).sum()
+        leads, counted = (
+            (torch.stack([chosen, -rejected], 1), lengths > 0) if self.singly else (chosen - rejected, 1)
+        )
+        right = ((1 + leads.sign() * (leads.abs() > _TIE)) / 2 * counted).sum()
         loss = losses.sum() / self.count + supervised
-        return torch.stack([loss, chosen.sum(), rejected.sum(), right.to(loss.dtype)])
+        return torch.stack([loss, chosen.sum(), rejected.sum(), right])
 
 
 def _in_parts(network: Network, indices: Sequence[int]) -> Iterator[Sequence[int]]:
