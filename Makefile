@@ -37,8 +37,9 @@ lint: .venv/installed-dev
 	touch $@
 
 bench: .venv/installed-bench
-	@test -d "$(DATA)" || { echo "Run: make bench DATA=FOLDER, a folder that holds gsm8k/, wikitext2/ and openai_chat/" >&2; exit 1; }
+	@test -d "$(DATA)" || { echo "Run: make bench DATA=FOLDER, a folder that holds gsm8k/, wikitext2/, openai_chat/ and preferences/" >&2; exit 1; }
 	$(BIN)/python benchmarks/training.py "$(DATA)"
+	$(BIN)/python benchmarks/objectives.py "$(DATA)"
 	$(BIN)/python benchmarks/eva.py "$(DATA)"
 	$(BIN)/python benchmarks/tokenizing.py "$(DATA)"
 

@@ -6,6 +6,7 @@ import resource
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 from peft import LoraConfig, get_peft_model
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoModelForCausalLM, LlamaConfig, TrainerCallback
 
 UNTIMED = 2
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -44,11 +45,18 @@ def padded(batch: list[Work]) -> Work:
     }
 
 
-def ours(work: Work, rows: list[Work], scratch: Path) -> tuple[float, list[float]]:
-    from lm_assets.data.dataset.index import Segment
+def our_network(work: Work, longest: int) -> Any:
+    from lm_assets.models.network import Network
+
+    return Network(load(work), work["precision"], longest, work.get("tokens"))
+
+
+def our_run(
+    work: Work, network: Any, examples: Any, scratch: Path, *objective: Any
+) -> tuple[Any, list[float]]:
+    """The run's state, and each step's gradient norm."""
     from lm_assets.data.dataset.order import Budget
     from lm_assets.models.adapters.adapted import Adapted
-    from lm_assets.models.network import Network
     from lm_assets.models.targets import target_layers
     from lm_assets.recipe.schema import Adapter, Tracking, Train
     from lm_assets.training.checkpoints import Checkpoints
@@ -57,54 +65,71 @@ def ours(work: Work, rows: list[Work], scratch: Path) -> tuple[float, list[float
     from lm_assets.training.step import fitting_budget
     from lm_assets.training.trackers import Trackers
 
-    size, model = work["batch"], load(work)
-    train = Train(
-        len(rows) // size, batch_size=size, learning_rate=work["rate"], schedule="constant", warmup=0
-    )
-    network = Network(
-        model, work["precision"], max(len(row["input_ids"]) for row in rows), work.get("tokens")
-    )
+    size, count, model, norms = work["batch"], len(work["rows"]), network.model, []
+    train = Train(count // size, batch_size=size, learning_rate=work["rate"], schedule="constant", warmup=0)
     if work["lora"]:
         torch.manual_seed(0)
         adapter = Adapter(init="default")
         Adapted(model, adapter, target_layers(model, adapter), None, [], 0)
     if DEVICE.type == "cuda" and not work.get("tokens"):
         network.micro_batch_tokens = fitting_budget(network)
-    examples: Any = [[Segment(np.array(row["input_ids"]), np.array(row["labels"]) >= 0)] for row in rows]
-    budget, state, none = Budget(train, len(rows), 1, 1), RunState(network.micro_batch_tokens), []
-    budget.examples = lambda step: list(range(len(rows)))[(step - 1) * size : step * size]
-    trackers = Trackers(Tracking(), scratch, "", {}, print)
-    parts = (None, state, Checkpoints(scratch), trackers, print)
+    budget, state, none = Budget(train, count, 1, 1), RunState(network.micro_batch_tokens), []
+    budget.examples = lambda step: list(range(count))[(step - 1) * size : step * size]
+    trackers = Trackers(Tracking(every=1), scratch, "", {}, print)
+    trackers.report = lambda values, _: norms.append(values["train/gradient_norm"])
+    parts = (None, state, Checkpoints(scratch), trackers, print, *objective)
     Loop(network, train, budget, examples, none, *parts).run()
-    return state.timed_tokens / state.timed_seconds, state.losses
+    return state, norms
 
 
-def peer(work: Work, rows: list[Work], scratch: Path) -> tuple[float, list[float]]:
-    import transformers
+def ours(work: Work, rows: list[Work], scratch: Path) -> Work:
+    from lm_assets.data.dataset.index import Segment
 
-    size, model, marks = work["batch"], load(work), []
+    network = our_network(work, max(len(row["input_ids"]) for row in rows))
+    examples = [[Segment(np.array(row["input_ids"]), np.array(row["labels"]) >= 0)] for row in rows]
+    state, _ = our_run(work, network, examples, scratch)
+    return {"speed": state.timed_tokens / state.timed_seconds, "losses": state.losses}
+
+
+class Clock(TrainerCallback):
+    def __init__(self) -> None:
+        self.marks: list[float] = []
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        if DEVICE.type == "cuda":
+            torch.cuda.synchronize()
+        self.marks.append(time.perf_counter())
+
+    @property
+    def seconds(self) -> float:
+        return self.marks[-1] - self.marks[UNTIMED - 1]
+
+
+def peer_model(work: Work) -> Any:
+    model = load(work)
     model.config.use_cache = False
     if work["lora"]:
         torch.manual_seed(0)
         model = get_peft_model(model, LoraConfig(r=16, lora_alpha=16, target_modules="all-linear"))
-    # Each step's rows come sorted by length, which spares the peer most of its padding.
-    steps = [rows[start : start + size] for start in range(0, len(rows), size)]
-    rows = [row for step in steps for row in sorted(step, key=lambda row: -len(row["input_ids"]))]
+    return model
 
-    class Clock(transformers.TrainerCallback):
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            if DEVICE.type == "cuda":
-                torch.cuda.synchronize()
-            marks.append(time.perf_counter())
 
+def by_length(rows: list[Work], size: int, length: Callable[[Work], int]) -> list[Work]:
+    """Each step's rows come sorted, which spares the peer most of its padding."""
+    steps = (rows[start : start + size] for start in range(0, len(rows), size))
+    return [row for step in steps for row in sorted(step, key=length, reverse=True)]
+
+
+def peer_settings(work: Work, scratch: Path, sequences: int = 1) -> Work:
+    """`sequences` is how many of the peer's examples a row gives."""
     if work.get("compile"):  # Block by block and for any length, which is the quickest to compile.
         os.environ.update(ACCELERATE_DYNAMO_USE_REGIONAL_COMPILATION="1", ACCELERATE_DYNAMO_USE_DYNAMIC="1")
     torch.backends.cuda.enable_cudnn_sdp(False)  # As for us: it builds a kernel for each new length.
-    settings = {
+    return {
         "output_dir": str(scratch),
-        "max_steps": len(steps),
+        "max_steps": len(work["rows"]) // work["batch"],
         "per_device_train_batch_size": work["micro_batch"],
-        "gradient_accumulation_steps": size // work["micro_batch"],
+        "gradient_accumulation_steps": work["batch"] * sequences // work["micro_batch"],
         "train_sampling_strategy": "sequential",
         "learning_rate": work["rate"],
         "lr_scheduler_type": "constant",
@@ -117,30 +142,40 @@ def peer(work: Work, rows: list[Work], scratch: Path) -> tuple[float, list[float
         "report_to": [],
         "disable_tqdm": True,
     }
+
+
+def logged(trainer: Any, name: str) -> list[float]:
+    return [entry[name] for entry in trainer.state.log_history if name in entry]
+
+
+def peer(work: Work, rows: list[Work], scratch: Path) -> Work:
+    import transformers
+
+    model, clock, settings = peer_model(work), Clock(), peer_settings(work, scratch)
+    rows = by_length(rows, work["batch"], lambda row: len(row["input_ids"]))
     if work["trainer"] == "trl":
         from datasets import Dataset
         from trl import SFTConfig, SFTTrainer
 
         options = SFTConfig(**settings, max_length=None, padding_free=work.get("flat", False))
-        trainer = SFTTrainer(model, options, train_dataset=Dataset.from_list(rows), callbacks=[Clock()])
+        trainer = SFTTrainer(model, options, train_dataset=Dataset.from_list(rows), callbacks=[clock])
     else:
         collator = transformers.DataCollatorWithFlattening() if work.get("flat") else padded
         options = transformers.TrainingArguments(**settings, remove_unused_columns=False)
-        trainer = transformers.Trainer(model, options, collator, rows, callbacks=[Clock()])
+        trainer = transformers.Trainer(model, options, collator, rows, callbacks=[clock])
     trainer.train()
-    tokens = sum(len(row["input_ids"]) for row in rows[UNTIMED * size :])
-    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-    return tokens / (marks[-1] - marks[UNTIMED - 1]), losses
+    tokens = sum(len(row["input_ids"]) for row in rows[UNTIMED * work["batch"] :])
+    return {"speed": tokens / clock.seconds, "losses": logged(trainer, "loss")}
 
 
-def main() -> None:
+def main(ours: Callable[..., Work], peer: Callable[..., Work]) -> None:
     work = json.load(sys.stdin)
     with tempfile.TemporaryDirectory() as scratch:
-        speed, losses = (ours if work["trainer"] == "lm_assets" else peer)(work, work["rows"], Path(scratch))
+        figures = (ours if work["trainer"] == "lm_assets" else peer)(work, work["rows"], Path(scratch))
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     peak = torch.cuda.max_memory_allocated() if DEVICE.type == "cuda" else resident
-    print(json.dumps({"speed": speed, "peak_gb": peak / 1e9, "losses": losses}))
+    print(json.dumps(figures | {"peak_gb": peak / 1e9}))
 
 
 if __name__ == "__main__":
-    main()
+    main(ours, peer)

@@ -17,7 +17,12 @@ from lm_assets.worker.environment import ALLOCATOR, FULL_TRAINING
 Work = dict[str, Any]
 
 _LOSS_TOLERANCE = {"fp32": 0.001, "bf16": 0.01}
-_PEERS = {"trainer": "Trainer", "trl": "TRL's SFTTrainer"}
+_PEERS = {
+    "trainer": "Trainer",
+    "trl": "TRL's SFTTrainer",
+    "dpo": "TRL's DPOTrainer",
+    "grpo": "TRL's GRPOTrainer",
+}
 
 
 def matmul_rate(precision: str) -> float:
@@ -35,7 +40,7 @@ def useful_operations(config: Work, rows: list[Work], lora: bool) -> float:
 
 def turn(work: Work) -> Work | None:
     """None where it ran out of memory."""
-    command = [sys.executable, Path(__file__).with_name("contender.py")]
+    command = [sys.executable, Path(__file__).with_name(work.get("script", "contender.py"))]
     allocator = ALLOCATOR | ({} if work["lora"] else FULL_TRAINING)
     environment = os.environ | {"HF_HUB_OFFLINE": "1"} | (allocator if work.get("allocator") else {})
     done = subprocess.run(command, input=json.dumps(work), env=environment, capture_output=True, text=True)
@@ -52,6 +57,7 @@ def label(work: Work) -> str:
     options = {
         "flat": "padding-free",
         "flex": "flex attention",
+        "precompute": "the reference first",
         "compile": "compiled",
         "allocator": "our allocator settings",
     }
@@ -60,8 +66,13 @@ def label(work: Work) -> str:
     return ", ".join([name, f"micro-batches of {work['micro_batch']}", *chosen])
 
 
-def contest(title: str, work: Work, config: Work, peers: list[Work], repeats: int, allocator: bool) -> None:
-    """Each of `peers` is tried once, and each trainer's fastest, compiled and not, goes on to the repeats."""
+def contest(
+    title: str, work: Work, config: Work | None, peers: list[Work], repeats: int, allocator: bool
+) -> None:
+    """Each of `peers` is tried once, and each trainer's fastest, compiled and not, goes on to the repeats.
+
+    Without the model's `config`, the table has no share of the machine's rate.
+    """
     tried = [(entry, [figures]) for entry in peers if (figures := turn(work | entry))]
     tried.sort(key=lambda pair: pair[1][0]["speed"])
     entries = [({"trainer": "lm_assets", "allocator": True}, [])]
@@ -74,21 +85,21 @@ def contest(title: str, work: Work, config: Work, peers: list[Work], repeats: in
             if len(runs) <= done:
                 runs.append(turn(work | entry))
 
-    own, operations = entries[0][1], useful_operations(config, work["rows"], work["lora"])
+    own, operations = entries[0][1], useful_operations(config, work["rows"], work["lora"]) if config else 0
     print(f"\n{title}, {work['precision']}. Matrix products run at {median(rates) / 1e9:,.0f} GFLOP/s.\n")
     print(
         "| Trainer | Tokens/s | Range | Peak GB | Share of that rate | Our speed over it |\n" + "|-" * 6 + "|"
     )
     for entry, runs in entries:
         speeds = [run["speed"] for run in runs]
-        share = median(speeds) * operations / median(rates)
+        share = f"{median(speeds) * operations / median(rates):.0%}" if operations else ""
         print(
             f"| {label(work | entry)} | {median(speeds):,.0f} | {min(speeds):,.0f} to {max(speeds):,.0f} "
-            f"| {median(run['peak_gb'] for run in runs):.1f} | {share:.0%} "
+            f"| {median(run['peak_gb'] for run in runs):.1f} | {share} "
             f"| {median(run['speed'] for run in own) / median(speeds):.2f} |"
         )
     useful = median(run["speed"] for run in own) * operations
-    print(f"\nlm_assets does {useful / 1e9:,.0f} useful GFLOP/s.", flush=True)
+    print(f"\nlm_assets does {useful / 1e9:,.0f} useful GFLOP/s." if useful else "", flush=True)
     for trainer in dict.fromkeys(entry["trainer"] for entry, _ in entries[1:]):
         alike = [(entry, runs) for entry, runs in entries if entry["trainer"] == trainer]
         check_losses(work | alike[0][0], own, [run for _, runs in alike for run in runs])
@@ -96,20 +107,21 @@ def contest(title: str, work: Work, config: Work, peers: list[Work], repeats: in
 
 def check_losses(work: Work, own: list[Work], theirs: list[Work]) -> None:
     """In bf16, a LoRA peer's losses can drift from its own in fp32. It is then run again in fp32."""
+    checked = work.get("checked", "losses")
 
     def apart(runs: list[Work], steps: int | None = None) -> float:
-        losses = [(a["losses"][:steps], b["losses"][:steps]) for a in runs for b in own]
+        losses = [(a[checked][:steps], b[checked][:steps]) for a in runs for b in own]
         return float(np.max([np.abs(np.divide(a, b) - 1) for a, b in losses]))
 
     tolerance, worst = _LOSS_TOLERANCE[work["precision"]], apart(theirs)
-    print(f"{_PEERS[work['trainer']]}'s losses differ from ours by {worst:.3%} at most.", flush=True)
+    print(f"{_PEERS[work['trainer']]}'s {checked} differ from ours by {worst:.3%} at most.", flush=True)
     drifts = work["lora"] and work["precision"] == "bf16" and apart(theirs, 1) <= tolerance < worst
     plain = {"precision": "fp32", "micro_batch": 2, "flat": False, "flex": False, "compile": False}
     if drifts and (exact := turn(work | plain)):
         worst = apart([exact])
-        print(f"Its losses in fp32 differ from ours in bf16 by {worst:.3%} at most.", flush=True)
+        print(f"Its {checked} in fp32 differ from ours in bf16 by {worst:.3%} at most.", flush=True)
     if not worst <= tolerance:
-        sys.exit("The losses disagree, so the trainers did not do the same work.")
+        sys.exit(f"The {checked} disagree, so the trainers did not do the same work.")
 
 
 def _measure_rate(precision: str) -> float:

@@ -53,7 +53,8 @@ def main() -> None:
             parser.error(f"{source} has rows for only {len(rows) // batch} steps")
         work = {"model": options.model, "rows": rows, "batch": batch, "rate": rate, "lora": lora}
         work["precision"] = resolve_precision(options.precision)
-        contest(title, work, config, peers, options.repeats, allocator=True)
+        # Shared tokens are not computed, so a share of the machine's rate would mislead.
+        contest(title, work, None if part == "drone" else config, peers, options.repeats, allocator=True)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,77 @@
+"""One trainer's turn at GRPO.
+
+The peer samples, in its own time, and then learns from the answers that our turn left in `work["samples"]`.
+"""
+
+import json
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from contender import UNTIMED, Clock, Work, logged, main, our_network, our_run, peer_model, peer_settings
+from transformers import AutoTokenizer
+
+GENERATIONS, NEW_TOKENS = 8, 128
+# A group's rewards are all but never equal, so no trainer can skip one.
+REWARD = "def length(messages, answer, row): return len(answer) / 100"
+
+
+def ours(work: Work, rows: list[Work], scratch: Path) -> Work:
+    from lm_assets.data.dataset.index import Prompt
+    from lm_assets.evaluation.rewards import Reward
+    from lm_assets.inference.generator import Generator
+    from lm_assets.recipe.schema import Objective
+    from lm_assets.training.objectives.grpo import Grpo
+    from lm_assets.training.objectives.rollouts import Sampler
+    from lm_assets.training.sample_log import SampleLog
+
+    tokenizer = AutoTokenizer.from_pretrained(work["model"])
+    prompts = [Prompt(row["input_ids"], [{"content": ""}], None, {}, "", at) for at, row in enumerate(rows)]
+    network = our_network(work, longest := max(len(prompt.ids) for prompt in prompts) + NEW_TOKENS)
+    settings = Objective(type="grpo", generations=GENERATIONS, max_new_tokens=NEW_TOKENS)
+    sampler = Sampler(Generator(network, [tokenizer.eos_token_id]), settings, 0)
+    kept = SampleLog(Path(work["samples"]) if work.get("record") else scratch, None)
+    objective = Grpo(sampler, [Reward("reward.py:length", REWARD)], tokenizer, kept)
+    examples = SimpleNamespace(prompt=prompts.__getitem__, max_length=longest)
+    state, norms = our_run(work, network, examples, scratch, objective)
+    return {"speed": state.timed_tokens / state.timed_seconds, "gradient norms": norms}
+
+
+def peer(work: Work, rows: list[Work], scratch: Path) -> Work:
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
+
+    def samples(step: int) -> list[Work]:
+        return json.loads(Path(work["samples"], "samples", f"{step}.json").read_text())
+
+    class Replaying(GRPOTrainer):
+        def _generate_single_turn(self, prompts: list[list[int]], *arguments: Any, **options: Any) -> Any:
+            _, *rest = super()._generate_single_turn(prompts, *arguments, **options)
+            recorded = samples(self.state.global_step + 1)
+            if prompts != [rows[sample["row"]]["input_ids"] for sample in recorded]:
+                raise SystemExit("The peer was not given our prompts.")
+            return [sample["answer_ids"] for sample in recorded], *rest
+
+    def length(completions: list[str], **_: Any) -> list[float]:
+        return [len(answer) / 100 for answer in completions]
+
+    tokenizer, clock = AutoTokenizer.from_pretrained(work["model"]), Clock()
+    options = GRPOConfig(
+        **peer_settings(work, scratch, GENERATIONS),
+        num_generations=GENERATIONS,
+        max_completion_length=NEW_TOKENS,
+        shuffle_dataset=False,
+        generation_kwargs={"use_cache": True},
+    )
+    prompts = Dataset.from_list([{"prompt": tokenizer.decode(row["input_ids"])} for row in rows])
+    trainer = Replaying(
+        peer_model(work), length, options, prompts, processing_class=tokenizer, callbacks=[clock]
+    )
+    trainer.train()
+    timed = [sample for step in range(UNTIMED, options.max_steps) for sample in samples(step + 1)]
+    tokens = sum(len(rows[sample["row"]]["input_ids"]) + len(sample["answer_ids"]) for sample in timed)
+    return {"speed": tokens / clock.seconds, "gradient norms": logged(trainer, "grad_norm")}
+
+
+if __name__ == "__main__":
+    main(ours, peer)
