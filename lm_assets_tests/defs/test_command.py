@@ -44,7 +44,8 @@ def test_built_in_default_learns_with_a_real_model(project, tmp_path):
         tmp_path, {"it": {"folder": folder, "base": base, "quantized": False, "examples": held_out}}
     )
     # Over so few targets, bf16's rounding moves even peft's loss by 1%. So like is compared with like.
-    own = {kind: own_loss(base, folder, held_out, kind) for kind in {"fp32", metrics["precision"]}}
+    weights = folder.with_name("base_weights")
+    own = {kind: own_loss(weights, folder, held_out, kind) for kind in {"fp32", metrics["precision"]}}
     assert own["fp32"] == pytest.approx(scores["it"]["loss"], abs=1e-5)
     assert own[metrics["precision"]] == pytest.approx(metrics["val_loss"], abs=1e-3)
 
