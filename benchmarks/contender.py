@@ -57,7 +57,7 @@ def our_run(
     """The run's state, and each step's gradient norm."""
     from lm_assets.data.dataset.order import Budget
     from lm_assets.models.adapters.adapted import Adapted
-    from lm_assets.models.targets import target_layers
+    from lm_assets.models.target_layers import target_layers
     from lm_assets.recipe.schema import Adapter, Tracking, Train
     from lm_assets.training.checkpoints import Checkpoints
     from lm_assets.training.loop import Loop

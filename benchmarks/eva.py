@@ -39,7 +39,7 @@ def ours(rows: Rows, saved: Path) -> float:
     from lm_assets.models.eva.allocation import components_to_store
     from lm_assets.models.eva.svd_pass import run_pass
     from lm_assets.models.network import Network
-    from lm_assets.models.targets import target_layers
+    from lm_assets.models.target_layers import target_layers
     from lm_assets.recipe.schema import Adapter
 
     examples: Any = [[Segment(np.array(row["input_ids"]), np.array(row["labels"]) >= 0)] for row in rows]

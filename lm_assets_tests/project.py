@@ -17,7 +17,7 @@ import torch
 from lm_assets.assets.kinds import open_graph
 from lm_assets.cli.init import SCAFFOLD
 from lm_assets.cli.main import main
-from lm_assets.data.readers.sources import SAMPLES
+from lm_assets.data.readers.finding import SAMPLES
 from lm_assets.engine.builder import Builder
 from lm_assets.models.process_group import ProcessGroup
 from lm_assets.reports.inspection import Inspection

@@ -27,7 +27,7 @@ TASK_THAT_LOGS = """
 from pathlib import Path
 from lm_assets.recipe.settings import Ray
 from lm_assets.backends.backend import FileTask
-from lm_assets.backends.ray.files import build_on_ray
+from lm_assets.backends.ray.file_tasks import build_on_ray
 from lm_assets.store.shared import open_store
 
 def build(work):

@@ -13,7 +13,7 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from lm_assets.data.readers.sources import SAMPLES
+from lm_assets.data.readers.finding import SAMPLES
 from lm_assets_tests.tiny_configs import tiny_config
 
 VOCABULARY = 512

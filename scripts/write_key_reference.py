@@ -17,6 +17,7 @@ SECTIONS = {
     "Adapter": "adapter",
     "Eva": "adapter.eva",
     "AdaLora": "adapter.adalora",
+    "Objective": "objective",
     "Train": "train",
     "Galore": "train.galore",
     "Tracking": "tracking",

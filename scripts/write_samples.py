@@ -75,6 +75,12 @@ def compound(chance: random.Random) -> dict[str, Any]:
     }
 
 
+def sums(chance: random.Random) -> list[dict[str, Any]]:
+    rows = [{"prompt": f"What is {a} + {b}?", "total": a + b} for a in range(1, 21) for b in range(1, 11)]
+    chance.shuffle(rows)
+    return rows
+
+
 if __name__ == "__main__":
     writers = {"orders": order, "order_pairs": order_pair, "forecasts": forecast, "compounds": compound}
     for name, write in writers.items():
@@ -82,3 +88,4 @@ if __name__ == "__main__":
         while len(lines) < 400:
             lines[json.dumps(write(chance)) + "\n"] = None
         (SAMPLES / f"{name}.jsonl").write_text("".join(lines))
+    (SAMPLES / "sums.jsonl").write_text("".join(json.dumps(row) + "\n" for row in sums(random.Random(0))))

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from lm_assets.data.dataset.digest import training_digest
-from lm_assets.data.readers.sources import SourceFile
+from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.data.tokenizing.shards import read_columns
 from lm_assets.engine.contents import was_built
 from lm_assets.engine.kind import Nodes

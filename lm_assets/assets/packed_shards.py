@@ -6,7 +6,7 @@ from typing import Any
 
 from lm_assets.assets.pictures import sample_metadata
 from lm_assets.backends.backend import FileBuild, FileWork
-from lm_assets.data.readers.sources import SourceFile
+from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.data.rejections import Rejections
 from lm_assets.data.tokenizing.shards import ShardMetrics
 from lm_assets.data.tokenizing.tokenizer import template_source

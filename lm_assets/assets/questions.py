@@ -16,10 +16,12 @@ import numpy as np
 from lm_assets.assets.training_set import FileNodes, members
 from lm_assets.data.dataset.index import Fate
 from lm_assets.data.limits import BadFile, BadRow
+from lm_assets.data.readers.file_types import file_kind
 from lm_assets.data.readers.json_rows import JsonLine
 from lm_assets.data.readers.rows import read_rows
 from lm_assets.data.readers.snapshot import Snapshot
-from lm_assets.data.readers.sources import SourceFile, file_kind, files_of, notices_of
+from lm_assets.data.readers.source_file import SourceFile
+from lm_assets.data.readers.sources import files_of, notices_of
 from lm_assets.data.records.formats import formatted
 from lm_assets.data.tokenizing.shards import read_columns
 from lm_assets.engine.contents import Contents

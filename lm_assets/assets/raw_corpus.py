@@ -7,8 +7,9 @@ from lm_assets.assets.first_release import FIRST_COLUMNS
 from lm_assets.backends.backend import FileWork
 from lm_assets.data.corpus import CorpusMetrics, write_corpus
 from lm_assets.data.readers.documents import reader_libraries
+from lm_assets.data.readers.file_types import file_kind
 from lm_assets.data.readers.snapshot import Snapshot
-from lm_assets.data.readers.sources import SourceFile, file_kind
+from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.engine.kind import AssetKind, Nodes
 from lm_assets.engine.node import FileStage, Node
 from lm_assets.engine.resolved import ResolvedRecipe

@@ -4,7 +4,6 @@ import json
 import os
 from contextlib import suppress
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NotRequired
 
@@ -14,6 +13,7 @@ from lm_assets.assets.card import write_card
 from lm_assets.assets.earlier_keys import Successor
 from lm_assets.assets.processor import copy_processor, processor_input
 from lm_assets.assets.svd_checkpoint import SvdCheckpoint, ignored_anew
+from lm_assets.assets.training_needs import check_quantization, require_extras
 from lm_assets.assets.training_set import first_shard, for_worker
 from lm_assets.assets.training_summary import training_summary
 from lm_assets.engine.kind import AssetKind, Nodes, Shown
@@ -22,7 +22,7 @@ from lm_assets.engine.resolved import ResolvedRecipe
 from lm_assets.errors import UserError
 from lm_assets.evaluation.rewards import Reward
 from lm_assets.models.export.tokenizer_files import save_tokenizer
-from lm_assets.models.families.configs import UNDONE, expert_count, quantization
+from lm_assets.models.families.configs import expert_count
 from lm_assets.recipe.fingerprinting import own_keys, settings_of
 from lm_assets.recipe.schema import Recipe
 from lm_assets.store.hashing import hash_value
@@ -89,13 +89,13 @@ class _Trained(AssetKind[TrainedMetrics]):
 
     def node(self, graph: Nodes) -> Node:
         resolved, recipe, store = graph.resolved, graph.resolved.recipe, graph.resolved.store
-        _require_extras(recipe)
+        require_extras(recipe)
         inputs: dict[str, Any] = {asset: graph.node(asset) for asset in self.inputs(resolved.lineage) or ()}
         inputs["training_set"] = Content(inputs["training_set"])
         if svd_file := _svd_file(resolved):
             inputs["svd_file"] = store.file_hashes.of(svd_file)
         inputs |= feedback.feedback_inputs(graph, rewards := feedback.rewards(resolved))
-        _check_quantization(resolved)
+        check_quantization(resolved)
         processor = {} if recipe.adapter else processor_input(resolved)
 
         def build(work: Work) -> TrainedMetrics:
@@ -236,24 +236,6 @@ def _keyed(resolved: ResolvedRecipe, node: Node) -> Node:
     return Successor(own, replace(node, settings=earlier), adopts) if later else own
 
 
-def _check_quantization(resolved: ResolvedRecipe) -> None:
-    """Refuses what a published quantization rules out, before the weights are fetched."""
-    recipe, adapter = resolved.recipe, resolved.recipe.adapter
-    published = None if resolved.parent or recipe.model.init == "random" else quantization(resolved.config)
-    if published in UNDONE and recipe.model.quantize != "none":
-        raise UserError(f"model.quantize: the model is published in {published} already; remove the key.")
-    if published != "4bit":
-        return
-    for key, ruled_out, advice in (
-        ("model.name", not find_spec("bitsandbytes"), "run `pip install bitsandbytes`"),
-        ("adapter", not adapter, "add an adapter"),
-        ("adapter.init", adapter and adapter.initialisation in ("pissa", "olora", "loftq"), "use `eva`"),
-        ("train.sharding", recipe.train.sharding == "fsdp", "remove the key"),
-    ):
-        if ruled_out:
-            raise UserError(f"{key}: the model is published in 4 bits; {advice}, or name the original model.")
-
-
 def _with_new_tokenizer(graph: Nodes, weights: str, work: Work) -> TrainedMetrics:
     resolved = graph.resolved
     if not (found := resolved.store.find(resolved.recipe.result_asset, weights)):
@@ -280,14 +262,3 @@ def _portable(link: str) -> str:
     """A tracker's address, or its folder as seen from the project's."""
     _, store, rest = link.rpartition(f"{os.sep}.lm_assets{os.sep}")
     return store[1:] + rest
-
-
-def _require_extras(recipe: Recipe) -> None:
-    for key, wanted, module, extra in (
-        ("model.quantize", recipe.model.quantize != "none", "bitsandbytes", "bitsandbytes"),
-        ("train.optimizer", recipe.train.optimizer == "adamw_8bit", "bitsandbytes", "bitsandbytes"),
-        ("train.optimizer", recipe.train.optimizer == "galore", "galore_torch", "galore-torch"),
-        ("tracking.trackers", "tensorboard" in recipe.tracking.trackers, "tensorboard", "tensorboard"),
-    ):
-        if wanted and not find_spec(module):
-            raise UserError(f"{key}: needs {extra}; run `pip install {extra}`, or change the key.")

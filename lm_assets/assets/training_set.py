@@ -11,7 +11,8 @@ from lm_assets.assets.packed_shards import PackedShards
 from lm_assets.assets.raw_corpus import RawCorpus
 from lm_assets.data.dataset.indexing import IndexMetrics, write_index
 from lm_assets.data.dataset.selection import Member
-from lm_assets.data.readers.sources import SourceFile, source_notices
+from lm_assets.data.readers.source_file import SourceFile
+from lm_assets.data.readers.sources import source_notices
 from lm_assets.data.tokenizing.completeness import KINDS
 from lm_assets.engine.contents import Contents
 from lm_assets.engine.kind import AssetKind, Nodes, Shown, Verdict

@@ -15,7 +15,7 @@ from lm_assets.data.parallel import ordered_map
 from lm_assets.data.readers.json_rows import JsonLine
 from lm_assets.data.readers.lines import Row
 from lm_assets.data.readers.rows import read_rows
-from lm_assets.data.readers.sources import SourceFile
+from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.data.records.fields import UnknownShape
 from lm_assets.data.records.flags import LeftOut
 from lm_assets.data.records.formats import Reader, apply_format, load_format

@@ -9,7 +9,7 @@ from typing import Any
 import dagster as dg
 import psutil
 
-from lm_assets.data.readers.sources import SourceFile
+from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.defs.catalogue import Catalogue, identifier
 from lm_assets.defs.reporting import DATA_VERSION, add_partitions, latest_tags, sync_partitions
 from lm_assets.engine.graph import Graph

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from lm_assets.data.readers.sources import SourceFile
+from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.engine.kind import AssetKind
 from lm_assets.engine.node import Node
 from lm_assets.engine.resolved import ResolvedRecipe

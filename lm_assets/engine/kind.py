@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
-from lm_assets.data.readers.sources import SourceFile
+from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.engine.node import Build, FileStage, Node
 from lm_assets.engine.resolved import ResolvedRecipe
 from lm_assets.recipe.schema import Recipe

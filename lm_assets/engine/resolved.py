@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 from lm_assets.backends.backend import Backend
 from lm_assets.backends.choice import open_backend
-from lm_assets.data.readers.sources import SourceFile, source_files
+from lm_assets.data.readers.source_file import SourceFile
+from lm_assets.data.readers.sources import source_files
 from lm_assets.data.records import molecules
 from lm_assets.data.tokenizing.tokenizer import TEMPLATE_NAMES, TokenizerSetup, names_a_model, template_source
 from lm_assets.engine.model_files import ModelFiles

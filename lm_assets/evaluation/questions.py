@@ -11,7 +11,7 @@ from lm_assets.data import corpus
 from lm_assets.data.limits import BadFile, BadRow
 from lm_assets.data.readers.json_rows import JsonLine
 from lm_assets.data.readers.rows import read_rows
-from lm_assets.data.readers.sources import SourceFile
+from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.data.records.formats import formatted
 from lm_assets.data.tokenizing.shards import Shard
 from lm_assets.data.tokenizing.sides import Side

@@ -16,7 +16,7 @@ from lm_assets.models.batches import MicroBatch, MicroBatches, Row, idle_batch, 
 from lm_assets.models.costs import CPU_MICRO_BATCH
 from lm_assets.models.families.configs import expert_count
 from lm_assets.models.families.family import family
-from lm_assets.models.families.parts import decoder_of
+from lm_assets.models.families.structure import decoder_of
 from lm_assets.models.kernels import attention
 from lm_assets.models.precision import torch_dtype
 from lm_assets.models.process_group import ProcessGroup

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from lm_assets.errors import UserError
 from lm_assets.store.atomic import aside, read_json
-from lm_assets.store.documents import now
 from lm_assets.store.result import MANIFEST, Result
 from lm_assets.store.store import Store
+from lm_assets.store.versioned_json import now
 
 
 def asset_label(recipe: str, asset: str) -> str:

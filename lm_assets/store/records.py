@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from lm_assets.store.documents import now, read_document, stamped, write_document
 from lm_assets.store.store import Store
+from lm_assets.store.versioned_json import now, read_document, stamped, write_document
 
 Record = dict[str, Any]
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from lm_assets.store.documents import read_document, write_document
 from lm_assets.store.shared import SharedStore
 from lm_assets.store.store import Store
+from lm_assets.store.versioned_json import read_document, write_document
 
 _RECORD = "run.json"
 

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from lm_assets.recipe.loader import load_settings
-from lm_assets.store.documents import readable, stamped
 from lm_assets.store.hashing import hash_file, hash_value
 from lm_assets.store.remote import Remote
 from lm_assets.store.result import MANIFEST, Damaged, Result, signed, sound_manifest
 from lm_assets.store.store import Hold, Store
+from lm_assets.store.versioned_json import readable, stamped
 
 
 def open_store(project: Path) -> Store:

@@ -16,10 +16,10 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from lm_assets.store.atomic import publish_folder, remove_folder, write_json
-from lm_assets.store.documents import now, read_document, stamped, write_document
 from lm_assets.store.hashing import FileHashes, hash_file, hash_value
 from lm_assets.store.result import CARD, MANIFEST, Result, signed, sound_manifest
 from lm_assets.store.spares import Spares, copy_file
+from lm_assets.store.versioned_json import now, read_document, stamped, write_document
 
 COLLECTING = "collecting"
 """The lock that `gc` holds."""

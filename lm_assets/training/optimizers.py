@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from lm_assets.models.targets import linear_layers
+from lm_assets.models.target_layers import linear_layers
 from lm_assets.recipe.schema import Train
 
 

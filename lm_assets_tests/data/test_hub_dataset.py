@@ -118,7 +118,8 @@ import json, sys
 from pathlib import Path
 from lm_assets.data.readers.rows import read_rows
 from lm_assets.data.readers.snapshot import Snapshot
-from lm_assets.data.readers.sources import files_of, notices_of
+from lm_assets.data.readers.sources import files_of
+from lm_assets.data.readers.sources import notices_of
 from lm_assets.errors import UserError
 from lm_assets.recipe.schema import Source
 from lm_assets.store.store import Store

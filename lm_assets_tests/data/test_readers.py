@@ -22,7 +22,7 @@ from hypothesis import strategies as st
 from lm_assets.data.corpus import read_records, write_corpus
 from lm_assets.data.limits import BadFile
 from lm_assets.data.readers.rows import read_rows
-from lm_assets.data.readers.sources import SourceFile
+from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.errors import UserError
 from lm_assets.recipe.schema import Columns, Source
 from lm_assets_tests.project import BIN, public_data

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from lm_assets import bare_command
 from lm_assets.assets.pictures import marked_markdown
-from lm_assets.data.readers.sources import SourceFile
+from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.defs.project import project_definitions
 
 NAME = st.text(st.sampled_from("a/.,[]|% 2C\né"), min_size=1, max_size=8)

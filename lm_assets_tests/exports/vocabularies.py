@@ -8,7 +8,7 @@ from tokenizers import AddedToken
 from transformers import AutoTokenizer, GemmaTokenizer, LlamaTokenizer
 from transformers.tokenization_utils_base import generate_merges
 
-from lm_assets.data.readers.sources import SAMPLES
+from lm_assets.data.readers.finding import SAMPLES
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TURNS = (

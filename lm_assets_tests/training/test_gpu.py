@@ -11,7 +11,7 @@ from lm_assets.models.eva.allocation import read_spectra
 from lm_assets.models.eva.svd_pass import run_pass
 from lm_assets.models.network import Network
 from lm_assets.models.sharding import shard
-from lm_assets.models.targets import target_layers
+from lm_assets.models.target_layers import target_layers
 from lm_assets.recipe.schema import Adapter, Eva, Tracking, Train
 from lm_assets.training.checkpoints import Checkpoints
 from lm_assets.training.loop import Loop

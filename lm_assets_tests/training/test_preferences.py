@@ -12,7 +12,7 @@ from torch.nn.functional import logsigmoid
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lm_assets.backends.local import LocalBackend
-from lm_assets.data.readers.sources import SAMPLES
+from lm_assets.data.readers.finding import SAMPLES
 from lm_assets.errors import UserError
 from lm_assets.models import loss
 from lm_assets.recipe.schema import Objective

@@ -6,7 +6,7 @@ from typing import Any
 from lm_assets.backends.backend import Backend, FileTask
 from lm_assets.backends.local import LocalBackend
 from lm_assets.backends.ray.actors import start_actors
-from lm_assets.backends.ray.files import build_on_ray
+from lm_assets.backends.ray.file_tasks import build_on_ray
 from lm_assets.backends.supervision import Worker
 from lm_assets.progress import Log
 from lm_assets.recipe.settings import Ray

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from lm_assets.data.readers.sources import SourceFile
+from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.data.records.formats import format_code
 from lm_assets.errors import UserError
 from lm_assets.store.hashing import file_stamp, hash_file

@@ -1,84 +1,17 @@
 """Turns a recipe's paths, folders, globs and datasets into a list of files."""
 
-import os
-import re
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
-from lm_assets.data.readers import folders, hub
-from lm_assets.data.readers.file_types import DOCUMENTS, TEXTS, TYPES_READ, file_kind
-from lm_assets.data.readers.listing import Listing, keep_data, without_hidden_folders
-from lm_assets.data.readers.objects import StoredObject, matching_objects
+from lm_assets.data.readers.file_types import DOCUMENTS, file_kind
+from lm_assets.data.readers.finding import Found, find, listing_notices
+from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.data.readers.split_choice import (
     TRAINING,
-    folder_layout,
-    keep_named_split,
-    keep_saved_train_split,
-    keep_train_split,
 )
-from lm_assets.data.readers.splits import NoLayout, listed, named_held_out
-from lm_assets.errors import UserError
-from lm_assets.recipe.schema import Data, RowForm, Source
-from lm_assets.store.shared import open_store
-from lm_assets.store.store import Store
-
-SAMPLES = Path(__file__).parent.parent / "samples"
-_OPTIONS = {
-    "records": TEXTS | DOCUMENTS,
-    "sheet": {"xlsx"},
-    "encoding": {"jsonl", "json", "csv", "tsv", "html", "code"} | TEXTS,
-}
-
-
-@dataclass(frozen=True)
-class SourceFile:
-    path: Path
-    name: str
-    """What messages and `inspect` call it: the path as seen from the project folder."""
-    source: Source
-    split: Literal["train", "validation"] | None
-    excludes: bool = False
-    stored: StoredObject | hub.HubFile | None = None
-    """Where it is in object storage or on the Hub. `path` then gives only its type."""
-    commit: str | None = None
-    """Of the Hub dataset that it belongs to."""
-    rows: RowForm = "answers"
-
-    @property
-    def partition(self) -> str:
-        """The name, with what Dagster's selection syntax reserves percent-encoded."""
-        return re.sub(
-            r"[,\[\]|%\x00-\x1f\x7f\udc80-\udcff]|\.(?=\.\.)|^\s|\s$",
-            lambda match: "".join(f"%{byte:02X}" for byte in os.fsencode(match[0])),
-            self.name,
-        )
-
-    @property
-    def portable(self) -> bool:
-        """Whether a cluster's nodes can read it. They may have no way to the Hub, or no token for it."""
-        return isinstance(self.stored, StoredObject)
-
-    @property
-    def identity(self) -> tuple[str | None, ...]:
-        """The same for two entries that name one file."""
-        return (
-            (self.name, self.commit)
-            if self.stored or self.commit
-            else (os.path.realpath(self.path), self.source.sheet)
-        )
-
-
-@dataclass(frozen=True)
-class _Found:
-    """What one source stands for."""
-
-    files: list[SourceFile]
-    listing: Listing
-    shown: Callable[[str], str]
-    """From a name in the listing to what messages call it."""
+from lm_assets.data.readers.splits import named_held_out
+from lm_assets.recipe.schema import Data, Source
 
 
 def source_files(project: Path, data: Data) -> list[SourceFile]:
@@ -88,7 +21,7 @@ def source_files(project: Path, data: Data) -> list[SourceFile]:
 
 def files_of(project: Path, source: Source, key: str) -> list[SourceFile]:
     """`key` is where the recipe names the source."""
-    return _find(project, source, key).files
+    return find(project, source, key).files
 
 
 def _with_format(source: Source, data: Data) -> Source:
@@ -109,26 +42,26 @@ def source_notices(project: Path, data: Data) -> list[str]:
                 )
                 if held_out and found.shown(name) in trained:
                     found.listing.remarks.setdefault(name, "named like a held-out split, and trained on")
-        lines += _notices(key, found, used)
+        lines += listing_notices(key, found, used)
     return list(dict.fromkeys(lines))
 
 
 def notices_of(project: Path, source: Source, key: str) -> list[str]:
     """As `source_notices`, for a source outside `data`."""
-    return list(_notices(key, _find(project, source, key), set()))
+    return list(listing_notices(key, find(project, source, key), set()))
 
 
-def _each_source(project: Path, data: Data) -> Iterator[tuple[str, _Found]]:
+def _each_source(project: Path, data: Data) -> Iterator[tuple[str, Found]]:
     held_out = data.validation if isinstance(data.validation, tuple) else ()
     for key, sources in (
         (TRAINING, data.sources),
         ("data.validation", held_out),
         ("data.exclude", data.exclude),
     ):
-        yield from ((key, _find(project, _with_format(source, data), key)) for source in sources)
+        yield from ((key, find(project, _with_format(source, data), key)) for source in sources)
 
 
-def _merged(entries: list[tuple[str, _Found]]) -> list[SourceFile]:
+def _merged(entries: list[tuple[str, Found]]) -> list[SourceFile]:
     files: dict[tuple[str | None, ...], SourceFile] = {}
     for key, found in entries:
         for file in found.files:
@@ -140,154 +73,3 @@ def _merged(entries: list[tuple[str, _Found]]) -> list[SourceFile]:
                 file = replace(file, split="validation" if validates else None, excludes=True)
             files[identity] = file
     return list(files.values())
-
-
-def _notices(key: str, found: _Found, used: set[str]) -> Iterator[str]:
-    listing, groups = found.listing, dict[tuple[str, str], list[str]]()
-    for name in listing.names:
-        if name in listing.left_out and found.shown(name) not in used:
-            groups.setdefault(("leaves out", listing.left_out[name]), []).append(name)
-        elif name in listing.remarks and name not in listing.left_out:
-            groups.setdefault(("reads", listing.remarks[name]), []).append(name)
-    if groups:
-        parts = (f"{verb} {_printable(listed(names))} ({why})" for (verb, why), names in groups.items())
-        yield f"{key}: `{listing.label}` {'; '.join(parts)}."
-
-
-def _find(project: Path, source: Source, key: str) -> _Found:
-    written = source.path.strip()
-    try:
-        if source.dataset:
-            found = _dataset(project, source, key)
-        elif written.startswith("hf://"):
-            found = _hub_address(project, source, key)
-        elif "://" in written:
-            found = _objects(project, source, key)
-        elif written.startswith("bundled:"):
-            found = _local(project, source, key, SAMPLES, "bundled:", written.removeprefix("bundled:"))
-        else:
-            found = _local(project, source, key, project, "", os.path.expanduser(written))
-    except NoLayout as fault:
-        raise UserError(f"{key}: {fault}. To read its files as they are, name them with `path`.") from None
-    except UserError as fault:
-        raise UserError(f"{key}: {fault}") from None
-    if not found.files:
-        advice = f"Paths start at {project}, and the types read are {TYPES_READ}."
-        if re.fullmatch(r"[\w-]+/[\w-]+", written) and not (project / written.partition("/")[0]).exists():
-            advice += f" For a Hub dataset, write `{{dataset: {written}}}`."
-        skipped = "".join(f"\n{line}" for line in _notices(key, found, set()))
-        raise UserError(f"{key}: `{source.path}` matches no data file. {advice}{skipped}")
-    kinds = {file_kind(file.path)[0] for file in found.files}
-    asked = {option: types for option, types in _OPTIONS.items() if getattr(source, option)}
-    for option, types in (asked | ({"documents": DOCUMENTS} if source.documents is True else {})).items():
-        if not kinds & types:
-            raise UserError(
-                f"{key}: `{option}` applies only to {', '.join(sorted(types))} files, "
-                f"and `{source.path}` has none; remove the key."
-            )
-    return found
-
-
-def _select(project: Path, listing: Listing, source: Source, key: str, whole: bool) -> None:
-    """Only a whole folder that is trained on loses its other splits: a glob says which files it means."""
-    training = whole and key == TRAINING
-    keep_saved_train_split(listing, whole, training)
-    keep_data(listing, source)
-    if training:
-        keep_train_split(listing, Store(project))
-
-
-def _file(path: Path, name: str, source: Source, **place: object) -> SourceFile:
-    sheet = f"#{source.sheet}" if source.sheet else ""
-    return SourceFile(path, _printable(name) + sheet, source, "train", **place)  # type: ignore[arg-type]
-
-
-def _local(project: Path, source: Source, key: str, root: Path, prefix: str, pattern: str) -> _Found:
-    if not os.path.exists(root / pattern):
-        pattern = pattern.replace("\\", "/")
-    folders.check_link(named := root / pattern)
-    base, label = named if named.is_dir() else root, source.path.strip()
-    if named.is_file():
-        listing = Listing(label, [pattern], lambda name: b"")
-    else:
-        listing = _listed(label, base, [named] if named.is_dir() else folders.matches(root, pattern))
-        _select(project, listing, source, key, whole=named.is_dir())
-    return _on_disk(listing, source, base, root, prefix)
-
-
-def _listed(label: str, base: Path, starts: list[Path]) -> Listing:
-    names, seen = [], set[Path]()
-    for start in starts:
-        if not (start.is_dir() and start.resolve() in seen):
-            for path, is_folder in folders.entries(start, seen) if start.is_dir() else [(start, False)]:
-                names.append(_from(base, path) + "/" * is_folder)
-    return Listing(label, list(dict.fromkeys(names)), lambda name: (base / name).read_bytes())
-
-
-def _on_disk(listing: Listing, source: Source, base: Path, root: Path, prefix: str) -> _Found:
-    def shown(name: str) -> str:
-        return prefix + os.path.normpath(_from(root, base / name))
-
-    files = {os.path.realpath(base / name): _file(base / name, shown(name), source) for name in listing.kept}
-    return _Found(list(files.values()), listing, shown)
-
-
-def _objects(project: Path, source: Source, key: str) -> _Found:
-    written = source.path.strip()
-    folder, objects = matching_objects(written)
-    listing = Listing(written, without_hidden_folders(objects), lambda name: objects[name].read())
-    if "" not in objects:
-        _select(project, listing, source, key, whole=folder == written.rstrip("/"))
-    files = [
-        _file(Path(own.url), own.url, source, stored=own) for own in map(objects.__getitem__, listing.kept)
-    ]
-    return _Found(files, listing, lambda name: f"{folder}/{name}")
-
-
-def _dataset(project: Path, source: Source, key: str) -> _Found:
-    name = source.path.strip()
-    folders.check_link(folder := project / os.path.expanduser(name))
-    if folder.is_dir():
-        if source.revision:
-            raise UserError(f"`revision` applies to a Hub dataset, and `{name}` is a folder; remove the key.")
-        listing = _listed(name, folder, [folder])
-        layout = folder_layout(listing, "", source.config, Store(project))
-        return _on_disk(listing, keep_named_split(listing, layout, source, key), folder, project, "")
-    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) or folder.exists():
-        raise UserError(
-            f"there is no folder {folder}; give `dataset` a folder or OWNER/NAME, and `path` a file."
-        )
-    dataset = hub.HubDataset.at(open_store(project), name, source.revision)
-    listing = Listing(name, without_hidden_folders(dataset.tree), dataset.read)
-    return _on_hub(dataset, listing, keep_named_split(listing, dataset.layout(source.config), source, key))
-
-
-def _hub_address(project: Path, source: Source, key: str) -> _Found:
-    repo, commit, pattern = hub.parse_address(source.path.strip())
-    if not pattern:
-        dataset = hub.HubDataset(open_store(project), repo, commit)
-        with suppress(hub.Unreachable):  # The Hub's cache may hold all of it, from before it was pinned.
-            listing = Listing(repo, without_hidden_folders(dataset.tree), dataset.read)
-            _select(project, listing, source, key, whole=True)
-            return _on_hub(dataset, listing, source)
-    root = hub.snapshot(repo, commit, pattern or "**")
-    found = _local(project, source, key, root, f"hf://datasets/{repo}/", pattern or ".")
-    return replace(found, files=[replace(file, commit=commit) for file in found.files])
-
-
-def _on_hub(dataset: hub.HubDataset, listing: Listing, source: Source) -> _Found:
-    shown = f"hf://datasets/{dataset.repo}/".__add__
-    files = [
-        _file(Path(own.name), shown(own.name), source, stored=own, commit=own.commit)
-        for own in dataset.files(listing.kept)
-    ]
-    return _Found(files, listing, shown)
-
-
-def _from(folder: Path, path: Path) -> str:
-    return str(path.relative_to(folder) if path.is_relative_to(folder) else path)
-
-
-def _printable(name: str) -> str:
-    """A name that is not UTF-8 could be neither logged nor stored."""
-    return os.fsencode(name).decode(errors="backslashreplace")

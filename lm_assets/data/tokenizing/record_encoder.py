@@ -12,7 +12,7 @@ from lm_assets.data.limits import BadRow
 from lm_assets.data.records import prompts
 from lm_assets.data.records.record import Message, Record
 from lm_assets.data.tokenizing.chat_template import ANSWER, QUESTION, ChatTemplate
-from lm_assets.data.tokenizing.conversations import Conversations, Target
+from lm_assets.data.tokenizing.conversation_layout import Conversations, Target
 from lm_assets.data.tokenizing.encoder import Encoder, Ids, span_mask
 from lm_assets.data.tokenizing.sides import Side
 from lm_assets.data.tokenizing.special_tokens import SpecialTokens, undoubled

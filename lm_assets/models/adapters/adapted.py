@@ -13,9 +13,9 @@ from transformers.pytorch_utils import Conv1D
 
 from lm_assets.errors import UserError
 from lm_assets.models.eva.components import Rows
-from lm_assets.models.families.parts import BareWeight, language_modules
+from lm_assets.models.families.structure import BareWeight, language_modules
 from lm_assets.models.kernels.fused_blocks import fuse
-from lm_assets.models.targets import matching, only_linear, widths
+from lm_assets.models.target_layers import matching, only_linear, widths
 from lm_assets.recipe.schema import Adapter
 
 _SUBTRACTS_FROM_BASE = ("pissa", "olora")

@@ -13,9 +13,9 @@ from peft.utils.transformers_weight_conversion import convert_peft_adapter_state
 from lm_assets.errors import UserError
 from lm_assets.models import fallbacks
 from lm_assets.models.batches import lay_out
-from lm_assets.models.families.parts import BareWeight
+from lm_assets.models.families.structure import BareWeight
 from lm_assets.models.network import Network
-from lm_assets.models.targets import only_linear, widths
+from lm_assets.models.target_layers import only_linear, widths
 from lm_assets.recipe.schema import Adapter
 
 

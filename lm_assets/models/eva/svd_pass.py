@@ -18,7 +18,7 @@ from lm_assets.models.batches import lay_out
 from lm_assets.models.eva.allocation import COMPONENTS, SPECTRA
 from lm_assets.models.eva.moments import Moments
 from lm_assets.models.network import Network
-from lm_assets.models.targets import widths
+from lm_assets.models.target_layers import widths
 from lm_assets.progress import Log, Progress
 from lm_assets.recipe.schema import Eva
 

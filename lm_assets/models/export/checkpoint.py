@@ -13,7 +13,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from lm_assets.models.families.configs import expert_count, quantization
-from lm_assets.models.families.parts import decoder_of
+from lm_assets.models.families.structure import decoder_of
 from lm_assets.models.file_patterns import WEIGHTS
 from lm_assets.models.loading import load_plain, read_config, whole_class
 from lm_assets.models.sharding import save_gathered

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from lm_assets.models import fallbacks
-from lm_assets.models.families.parts import decoder_of
+from lm_assets.models.families.structure import decoder_of
 from lm_assets.models.kernels import elementwise
 from lm_assets.models.kernels.attention import NAME, SHAPE_STEP, Boundaries, packed_attention
 from lm_assets.models.kernels.fused_lora import Projections, fusable, fuse_lora

@@ -14,7 +14,7 @@ from lm_assets.models.families.end_of_turn import unlearned
 from lm_assets.models.loading import load_model
 from lm_assets.models.network import Network
 from lm_assets.models.router_loss import RouterLoss
-from lm_assets.models.targets import linear_layers, only_linear, target_layers
+from lm_assets.models.target_layers import linear_layers, only_linear, target_layers
 from lm_assets.progress import Log
 from lm_assets.worker.job import Job, TrainTask
 

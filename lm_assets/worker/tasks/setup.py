@@ -8,7 +8,7 @@ import torch
 
 from lm_assets.models import fallbacks
 from lm_assets.models.context import checked_length
-from lm_assets.models.families.parts import freeze_towers
+from lm_assets.models.families.structure import freeze_towers
 from lm_assets.models.loading import fit_vocabulary, load_model, load_result
 from lm_assets.models.network import Network
 from lm_assets.models.precision import torch_dtype

@@ -9,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from lm_assets.errors import UserError
 from lm_assets.models.families.family import family
-from lm_assets.models.families.parts import BareWeight, expert_weights, language_modules
+from lm_assets.models.families.structure import BareWeight, expert_weights, language_modules
 from lm_assets.models.layer_names import lies_in
 from lm_assets.recipe.schema import Adapter
 from lm_assets.recipe.spelling import nearest
