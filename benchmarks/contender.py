@@ -22,6 +22,11 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 Work = dict[str, Any]
 
 
+def untimed_steps(work: Work) -> int:
+    """As in our loop, the last step is always timed."""
+    return min(UNTIMED, len(work["rows"]) // work["batch"] - 1)
+
+
 def load(work: Work) -> Any:
     dtype = torch.bfloat16 if work["lora"] and work["precision"] == "bf16" else torch.float32
     torch.manual_seed(0)
@@ -102,7 +107,7 @@ class Clock(TrainerCallback):
 
     @property
     def seconds(self) -> float:
-        return self.marks[-1] - self.marks[UNTIMED - 1]
+        return self.marks[-1] - self.marks[min(UNTIMED, len(self.marks) - 1) - 1]
 
 
 def peer_model(work: Work) -> Any:
@@ -164,7 +169,7 @@ def peer(work: Work, rows: list[Work], scratch: Path) -> Work:
         options = transformers.TrainingArguments(**settings, remove_unused_columns=False)
         trainer = transformers.Trainer(model, options, collator, rows, callbacks=[clock])
     trainer.train()
-    tokens = sum(len(row["input_ids"]) for row in rows[UNTIMED * work["batch"] :])
+    tokens = sum(len(row["input_ids"]) for row in rows[untimed_steps(work) * work["batch"] :])
     return {"speed": tokens / clock.seconds, "losses": logged(trainer, "loss")}
 
 

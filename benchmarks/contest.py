@@ -1,10 +1,12 @@
 """Runs lm_assets and its peers in turn on the same work, each in a process of its own, and prints a table."""
 
+import argparse
 import json
 import os
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -16,6 +18,7 @@ from lm_assets.worker.environment import ALLOCATOR, FULL_TRAINING
 
 Work = dict[str, Any]
 
+OURS = {"trainer": "lm_assets", "allocator": True}
 _LOSS_TOLERANCE = {"fp32": 0.001, "bf16": 0.01}
 _PEERS = {
     "trainer": "Trainer",
@@ -23,6 +26,22 @@ _PEERS = {
     "dpo": "TRL's DPOTrainer",
     "grpo": "TRL's GRPOTrainer",
 }
+
+
+def parse_options(parser: argparse.ArgumentParser, parts: list[str], model: str) -> argparse.Namespace:
+    parser.add_argument("parts", nargs="*", help=f"some of {', '.join(parts)}; default: all")
+    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--precision", choices=["auto", "fp32", "bf16"], default="auto")
+    parser.add_argument("--model", default=model, help="a Llama, as a Hub id or a folder")
+    parser.add_argument("--quick", action="store_true", help="one timed step, once, against one peer")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(parts):
+        parser.error(f"there is no part {min(unknown)}")
+    if options.quick:
+        options.steps, options.repeats = 2, 1
+    options.parts = options.parts or parts
+    return options
 
 
 def matmul_rate(precision: str) -> float:
@@ -67,7 +86,13 @@ def label(work: Work) -> str:
 
 
 def contest(
-    title: str, work: Work, config: Work | None, peers: list[Work], repeats: int, allocator: bool
+    title: str,
+    work: Work,
+    config: Work | None,
+    peers: list[Work],
+    repeats: int,
+    allocator: bool,
+    own_runs: Sequence[Work] = (),
 ) -> None:
     """Each of `peers` is tried once, and each trainer's fastest, compiled and not, goes on to the repeats.
 
@@ -75,7 +100,7 @@ def contest(
     """
     tried = [(entry, [figures]) for entry in peers if (figures := turn(work | entry))]
     tried.sort(key=lambda pair: pair[1][0]["speed"])
-    entries = [({"trainer": "lm_assets", "allocator": True}, [])]
+    entries = [(OURS, list(own_runs))]
     entries += {(entry["trainer"], entry.get("compile")): (entry, runs) for entry, runs in tried}.values()
     entries += [(entry | {"allocator": True}, []) for entry, _ in entries[1:] if allocator]
     rates = []

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 from contender import (
-    UNTIMED,
     Clock,
     Work,
     by_length,
@@ -16,6 +15,7 @@ from contender import (
     our_run,
     peer_model,
     peer_settings,
+    untimed_steps,
 )
 
 BETA = 0.1
@@ -41,7 +41,11 @@ def ours(work: Work, rows: list[Work], scratch: Path) -> Work:
         return Segment(ids, np.arange(len(ids)) >= len(row["prompt_ids"]), side)
 
     examples = [[sequence(row, side) for side in (Side.CHOSEN, Side.REJECTED)] for row in rows]
-    network, untimed, scores = our_network(work, max(map(_longest, rows))), UNTIMED * work["batch"], {}
+    network, untimed, scores = (
+        our_network(work, max(map(_longest, rows))),
+        untimed_steps(work) * work["batch"],
+        {},
+    )
     for part in (examples[:untimed], examples[untimed:]):
         segments, started = [segment for row in part for segment in row], time.perf_counter()
         scores |= zip(map(content_key, segments), log_probabilities(network, segments), strict=True)
@@ -81,7 +85,7 @@ def peer(work: Work, rows: list[Work], scratch: Path) -> Work:
         callbacks=[clock],
     )
     trainer.train()
-    tokens = sum(map(_tokens, rows[UNTIMED * work["batch"] :]))
+    tokens = sum(map(_tokens, rows[untimed_steps(work) * work["batch"] :]))
     scoring = trainer.scoring * tokens / sum(map(_tokens, rows))
     return {"speed": tokens / (clock.seconds + scoring), "losses": logged(trainer, "loss")}
 

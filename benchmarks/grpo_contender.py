@@ -8,7 +8,17 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from contender import UNTIMED, Clock, Work, logged, main, our_network, our_run, peer_model, peer_settings
+from contender import (
+    Clock,
+    Work,
+    logged,
+    main,
+    our_network,
+    our_run,
+    peer_model,
+    peer_settings,
+    untimed_steps,
+)
 from transformers import AutoTokenizer
 
 GENERATIONS, NEW_TOKENS = 8, 128
@@ -68,7 +78,7 @@ def peer(work: Work, rows: list[Work], scratch: Path) -> Work:
         peer_model(work), length, options, prompts, processing_class=tokenizer, callbacks=[clock]
     )
     trainer.train()
-    timed = [sample for step in range(UNTIMED, options.max_steps) for sample in samples(step + 1)]
+    timed = [sample for step in range(untimed_steps(work), options.max_steps) for sample in samples(step + 1)]
     tokens = sum(len(rows[sample["row"]]["input_ids"]) + len(sample["answer_ids"]) for sample in timed)
     return {"speed": tokens / clock.seconds, "gradient norms": logged(trainer, "grad_norm")}
 

@@ -4,10 +4,9 @@ import argparse
 import json
 import tempfile
 from collections import defaultdict
-from itertools import islice
 from pathlib import Path
 
-from contest import Work, contest, turn
+from contest import OURS, Work, contest, parse_options, turn
 from scratch import MODEL, project
 
 from lm_assets.models.precision import resolve_precision
@@ -32,43 +31,41 @@ def pairs(sequences: list[Work]) -> list[Work]:
     return found
 
 
-def dpo(data: Path, work: Work, steps: int, repeats: int) -> None:
-    rows = pairs(inspected(data / "preferences/dpo_en_demo.json", work["model"], {"type": "dpo"}))
-    work = work | {"script": "dpo_contender.py", "rows": rows[: 8 * steps], "batch": 8}
-    options = [{"micro_batch": 1}, {"micro_batch": 2}, {"micro_batch": 1, "precompute": True}]
-    peers = [{"trainer": "dpo"} | entry for entry in [*options, {"micro_batch": 1, "compile": True}]]
-    contest("DPO on dpo_en_demo.json", work, None, peers, repeats, allocator=True)
+def dpo(options: argparse.Namespace, work: Work) -> None:
+    rows = pairs(inspected(options.data / "preferences/dpo_en_demo.json", options.model, {"type": "dpo"}))
+    batch, quick = 4 if options.quick else 8, options.quick
+    work = work | {"script": "dpo_contender.py", "rows": rows[: batch * options.steps], "batch": batch}
+    tried = [{}] if quick else [{}, {"micro_batch": 2}, {"precompute": True}, {"compile": True}]
+    peers = [{"trainer": "dpo", "micro_batch": 1} | entry for entry in tried]
+    contest("DPO on dpo_en_demo.json", work, None, peers, options.repeats, allocator=not quick)
 
 
-def grpo(data: Path, work: Work, steps: int, repeats: int) -> None:
-    prompts = inspected(data / "gsm8k/train.jsonl", work["model"], {"type": "grpo", "rewards": ["gsm8k"]})
-    rows = [{"input_ids": row["input_ids"]} for row in islice(prompts, 4 * steps)]
+def grpo(options: argparse.Namespace, work: Work) -> None:
+    objective, quick = {"type": "grpo", "rewards": ["gsm8k"]}, options.quick
+    prompts, batch = (
+        inspected(options.data / "gsm8k/train.jsonl", options.model, objective),
+        2 if quick else 4,
+    )
+    rows = [{"input_ids": row["input_ids"]} for row in prompts[: batch * options.steps]]
     with tempfile.TemporaryDirectory() as samples:
         # GRPO's loss follows from the rewards and the lengths alone, so it would check little.
         work = work | {"script": "grpo_contender.py", "checked": "gradient norms", "samples": samples}
-        work |= {"rows": rows, "batch": 4}
-        turn(work | {"trainer": "lm_assets", "record": True})
+        work |= {"rows": rows, "batch": batch}
+        first = turn(work | OURS | {"record": True})
         # On a CPU, its continuous batching claims most of the memory and is many times slower.
-        peers = [{"trainer": "grpo", "micro_batch": size} for size in (2, 4, 8)]
-        contest("GRPO on GSM8K's questions", work, None, peers, repeats, allocator=True)
+        peers = [{"trainer": "grpo", "micro_batch": size} for size in ([4] if quick else [2, 4, 8])]
+        contest("GRPO on GSM8K's questions", work, None, peers, options.repeats, not quick, [first])
 
 
 def main() -> None:
     parts = {"dpo": dpo, "grpo": grpo}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder that holds preferences/ and gsm8k/")
-    parser.add_argument("parts", nargs="*", help="dpo or grpo; default: both")
-    parser.add_argument("--steps", type=int, default=4)
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--precision", choices=["auto", "fp32", "bf16"], default="auto")
-    parser.add_argument("--model", default=f"{MODEL}-Instruct", help="a Hub id or a folder")
-    options = parser.parse_args()
-    if unknown := set(options.parts) - parts.keys():
-        parser.error(f"there is no part {min(unknown)}")
+    options = parse_options(parser, [*parts], f"{MODEL}-Instruct")
     work = {"model": options.model, "lora": True, "rate": 2e-5}
     work["precision"] = resolve_precision(options.precision)
-    for part in options.parts or parts:
-        parts[part](options.data, work, options.steps, options.repeats)
+    for part in options.parts:
+        parts[part](options, work)
 
 
 if __name__ == "__main__":

@@ -3,28 +3,19 @@
 import argparse
 from pathlib import Path
 
-from contest import contest
+from contest import contest, parse_options
 from scratch import MODEL, model_config, project
 
 from lm_assets.models.precision import resolve_precision
-
-PARTS = ["lora", "full", "drone"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder that holds gsm8k/, wikitext2/ and openai_chat/")
-    parser.add_argument("parts", nargs="*", help="some of lora, full and drone; default: all")
-    parser.add_argument("--steps", type=int, default=4)
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--precision", choices=["auto", "fp32", "bf16"], default="auto")
     parser.add_argument("--compiled", action="store_true", help="only the peers that use torch.compile")
-    parser.add_argument("--model", default=MODEL, help="a Llama, as a Hub id or a folder")
-    options = parser.parse_args()
-    if unknown := set(options.parts) - set(PARTS):
-        parser.error(f"there is no part {min(unknown)}")
+    options = parse_options(parser, ["lora", "full", "drone"], MODEL)
     config = model_config(options.model)
-    for part in options.parts or PARTS:
+    for part in options.parts:
         lora, length, sizes = part != "full", 512, (1, 4)
         if part == "drone":  # Its rows are long, and all begin with the same system prompt and tools.
             title, source, batch, rate = (
@@ -46,6 +37,7 @@ def main() -> None:
             peers = [{"trainer": "trainer", "micro_batch": size} for size in (1, 2, 4)]
         compiled = [{"trainer": "trainer", "micro_batch": size, "compile": True} for size in sizes]
         peers = compiled if options.compiled else peers + compiled
+        peers = peers[:1] if options.quick else peers
         data = {"sources": [str(options.data.resolve() / source)], "max_length": length}
         with project(data, model={"name": options.model}) as made:
             rows = made.rows(batch * options.steps) if lora else made.blocks(batch * options.steps, 512)
@@ -54,7 +46,14 @@ def main() -> None:
         work = {"model": options.model, "rows": rows, "batch": batch, "rate": rate, "lora": lora}
         work["precision"] = resolve_precision(options.precision)
         # Shared tokens are not computed, so a share of the machine's rate would mislead.
-        contest(title, work, None if part == "drone" else config, peers, options.repeats, allocator=True)
+        contest(
+            title,
+            work,
+            None if part == "drone" else config,
+            peers,
+            options.repeats,
+            allocator=not options.quick,
+        )
 
 
 if __name__ == "__main__":
