@@ -3,7 +3,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from lm_assets.assets import trained
+from lm_assets.assets import training_needs
 from lm_assets.errors import UserError
 
 
@@ -39,7 +39,7 @@ def test_recipe_that_cannot_work_fails_before_training(project, in_process, chan
 
 
 def test_4bit_without_bitsandbytes(project, monkeypatch):
-    monkeypatch.setattr(trained, "find_spec", lambda name: None)
+    monkeypatch.setattr(training_needs, "find_spec", lambda name: None)
     with pytest.raises(UserError, match="pip install bitsandbytes"):
         project.recipe(model={"quantize": "4bit"}).build()
     assert project.log == []

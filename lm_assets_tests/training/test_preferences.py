@@ -237,7 +237,9 @@ def test_stop_changes_no_bit_and_micro_batches_only_rounding(
 def assert_alike(result, reference):
     assert result.fingerprint == reference.fingerprint
     for name in ("train", "margin", "chosen_reward"):
-        assert losses(result).get(name) == pytest.approx(losses(reference).get(name), abs=1e-4, rel=1e-5)
+        # A step of KTO that holds one kind of label has no margin.
+        own, expected = ([math.nan if x is None else x for x in losses(r)[name]] for r in (result, reference))
+        assert own == pytest.approx(expected, abs=1e-4, rel=1e-5, nan_ok=True)
     assert result.metrics["val_loss"] == pytest.approx(reference.metrics["val_loss"], abs=1e-5, rel=1e-5)
 
 
