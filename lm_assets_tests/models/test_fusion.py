@@ -6,6 +6,7 @@ from peft import LoraConfig, get_peft_model
 
 from lm_assets.models import fallbacks
 from lm_assets.models.batches import lay_out
+from lm_assets.models.kernels.decoding import decoding_layers
 from lm_assets.models.kernels.fused_blocks import fuse
 from lm_assets.models.network import Network
 from lm_assets_tests import tiny
@@ -59,3 +60,24 @@ def test_disabling_or_merging_the_adapter_reaches_the_fused_layers():
     assert torch.equal(logits(network), changed)
     peft.merge_adapter()
     torch.testing.assert_close(logits(network), changed, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("tokens", [3, 80])
+@torch.no_grad()
+def test_decoding_layers_give_pefts_logits_and_then_give_way(tokens):
+    network = Network(model := tiny.model("qwen2"), "fp32", 128, None)
+    for layer in model.model.layers:
+        layer.self_attn.q_proj.bias.normal_()
+    peft, ids = adapted(model), torch.arange(tokens)[None]
+    with network.ordinary():
+        expected = peft(ids).logits
+        with peft.disable_adapter():
+            untouched = peft(ids).logits
+    fuse(model)
+    fused = {module: vars(module).get("forward") for module in model.modules()}
+    with network.ordinary():
+        with decoding_layers(network):
+            torch.testing.assert_close(peft(ids).logits, expected, atol=1e-4, rtol=0)
+        with peft.disable_adapter(), decoding_layers(network):
+            torch.testing.assert_close(peft(ids).logits, untouched, atol=1e-4, rtol=0)
+    assert fused == {module: vars(module).get("forward") for module in model.modules()}

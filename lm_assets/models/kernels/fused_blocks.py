@@ -22,7 +22,7 @@ def fuse(model: Any) -> None:
     if unfused := fuse_lora(model):
         fallbacks.note("fusing", f"{unfused:,} adapted layers run peft's own code, which is slower")
     decoder = decoder_of(model)
-    if not any(_part(module) == "MLP" for module in decoder.modules()):
+    if not any(block_part(module) == "MLP" for module in decoder.modules()):
         fallbacks.note("fusing", "this architecture's blocks run transformers' own code, which is slower")
     forwards = {module: forward for module in decoder.modules() if (forward := _fused_forward(module))}
     for module in (differing := _differing(decoder, forwards)):
@@ -33,7 +33,7 @@ def fuse(model: Any) -> None:
         module.forward = forwards[module]
 
 
-def _part(module: Any) -> str | None:
+def block_part(module: Any) -> str | None:
     """A model's own code may use the same class names for something else."""
     own = type(module).forward.__module__.startswith("transformers.")
     named = re.fullmatch(f"(?:{'|'.join(_FAMILIES)})(RMSNorm|MLP|Attention)", type(module).__name__)
@@ -41,7 +41,7 @@ def _part(module: Any) -> str | None:
 
 
 def _fused_forward(module: Any) -> Callable[..., Any] | None:
-    part = _part(module)
+    part = block_part(module)
     if part == "RMSNorm" and not module.weight.requires_grad:
         return partial(_norm, module, torch.tensor(module.variance_epsilon, device=module.weight.device))
     if part == "MLP" and module.config.hidden_act == "silu":
