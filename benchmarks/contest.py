@@ -20,6 +20,7 @@ Work = dict[str, Any]
 
 OURS = {"trainer": "lm_assets", "allocator": True}
 _LOSS_TOLERANCE = {"fp32": 0.001, "bf16": 0.01}
+_WARM_UP_TOKENS = 48
 _PEERS = {
     "trainer": "Trainer",
     "trl": "TRL's SFTTrainer",
@@ -34,7 +35,7 @@ def parse_options(parser: argparse.ArgumentParser, parts: list[str], model: str)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--precision", choices=["auto", "fp32", "bf16"], default="auto")
     parser.add_argument("--model", default=model, help="a Llama, as a Hub id or a folder")
-    parser.add_argument("--quick", action="store_true", help="one timed step, once, against one peer")
+    parser.add_argument("--quick", action="store_true", help="one timed step, against the fastest peer alone")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(parts):
         parser.error(f"there is no part {min(unknown)}")
@@ -83,6 +84,23 @@ def label(work: Work) -> str:
     name = _PEERS[work["trainer"]] + (" + peft" if work["lora"] else "")
     chosen = [text for key, text in options.items() if work.get(key)]
     return ", ".join([name, f"micro-batches of {work['micro_batch']}", *chosen])
+
+
+def fastest(trial: Work, peers: list[Work]) -> list[Work]:
+    """The one peer that is fastest on a small trial, with our allocator settings if they help it."""
+
+    def speed(entry: Work) -> float:
+        return (turn(trial | entry) or {"speed": 0})["speed"]
+
+    top, best = max(((speed(entry), entry) for entry in peers), key=lambda pair: pair[0])
+    return [tuned if speed(tuned := best | {"allocator": True}) > top else best]
+
+
+def quick_work(work: Work, batch: int) -> Work:
+    """A step of this many rows, after an untimed one in which all rows but two keep only their ends."""
+    first, timed = work["rows"][:batch], work["rows"][work["batch"] :][:batch]
+    first[2:] = [{key: ids[-_WARM_UP_TOKENS:] for key, ids in row.items()} for row in first[2:]]
+    return work | {"rows": first + timed, "batch": batch}
 
 
 def contest(

@@ -6,7 +6,7 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-from contest import OURS, Work, contest, parse_options, turn
+from contest import OURS, Work, contest, fastest, parse_options, quick_work, turn
 from scratch import MODEL, project
 
 from lm_assets.models.precision import resolve_precision
@@ -35,26 +35,31 @@ def dpo(options: argparse.Namespace, work: Work) -> None:
     rows = pairs(inspected(options.data / "preferences/dpo_en_demo.json", options.model, {"type": "dpo"}))
     batch, quick = 4 if options.quick else 8, options.quick
     work = work | {"script": "dpo_contender.py", "rows": rows[: batch * options.steps], "batch": batch}
-    tried = [{}] if quick else [{}, {"micro_batch": 2}, {"precompute": True}, {"compile": True}]
+    tried = [{}, {"micro_batch": 2}, {"precompute": True}, {"compile": True}]
     peers = [{"trainer": "dpo", "micro_batch": 1} | entry for entry in tried]
+    if quick:
+        work, peers = quick_work(work, batch), fastest(quick_work(work, 2), peers)
     contest("DPO on dpo_en_demo.json", work, None, peers, options.repeats, allocator=not quick)
 
 
 def grpo(options: argparse.Namespace, work: Work) -> None:
-    objective, quick = {"type": "grpo", "rewards": ["gsm8k"]}, options.quick
-    prompts, batch = (
-        inspected(options.data / "gsm8k/train.jsonl", options.model, objective),
-        2 if quick else 4,
-    )
-    rows = [{"input_ids": row["input_ids"]} for row in prompts[: batch * options.steps]]
-    with tempfile.TemporaryDirectory() as samples:
-        # GRPO's loss follows from the rewards and the lengths alone, so it would check little.
-        work = work | {"script": "grpo_contender.py", "checked": "gradient norms", "samples": samples}
-        work |= {"rows": rows, "batch": batch}
-        first = turn(work | OURS | {"record": True})
-        # On a CPU, its continuous batching claims most of the memory and is many times slower.
-        peers = [{"trainer": "grpo", "micro_batch": size} for size in ([4] if quick else [2, 4, 8])]
-        contest("GRPO on GSM8K's questions", work, None, peers, options.repeats, not quick, [first])
+    objective = {"type": "grpo", "rewards": ["gsm8k"]}
+    prompts = inspected(options.data / "gsm8k/train.jsonl", options.model, objective)
+    # On a CPU, its continuous batching claims most of the memory and is many times slower.
+    peers = [{"trainer": "grpo", "micro_batch": size} for size in (2, 4, 8)]
+    with tempfile.TemporaryDirectory() as scratch:
+
+        def sampled(batch: int) -> tuple[Work, Work | None]:
+            """The work, and our turn at it, which leaves the samples that the peer learns from."""
+            rows = [{"input_ids": row["input_ids"]} for row in prompts[: batch * options.steps]]
+            # GRPO's loss follows from the rewards and the lengths alone, so it would check little.
+            own = work | {"script": "grpo_contender.py", "checked": "gradient norms"}
+            own |= {"rows": rows, "batch": batch, "samples": f"{scratch}/{batch}"}
+            return own, turn(own | OURS | {"record": True})
+
+        peers = fastest(sampled(1)[0], peers) if options.quick else peers
+        whole, first = sampled(4)
+        contest("GRPO on GSM8K's questions", whole, None, peers, options.repeats, not options.quick, [first])
 
 
 def main() -> None:

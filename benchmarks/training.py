@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from contest import contest, parse_options
+from contest import contest, fastest, parse_options, quick_work
 from scratch import MODEL, model_config, project
 
 from lm_assets.models.precision import resolve_precision
@@ -37,7 +37,6 @@ def main() -> None:
             peers = [{"trainer": "trainer", "micro_batch": size} for size in (1, 2, 4)]
         compiled = [{"trainer": "trainer", "micro_batch": size, "compile": True} for size in sizes]
         peers = compiled if options.compiled else peers + compiled
-        peers = peers[:1] if options.quick else peers
         data = {"sources": [str(options.data.resolve() / source)], "max_length": length}
         with project(data, model={"name": options.model}) as made:
             rows = made.rows(batch * options.steps) if lora else made.blocks(batch * options.steps, 512)
@@ -45,6 +44,8 @@ def main() -> None:
             parser.error(f"{source} has rows for only {len(rows) // batch} steps")
         work = {"model": options.model, "rows": rows, "batch": batch, "rate": rate, "lora": lora}
         work["precision"] = resolve_precision(options.precision)
+        if options.quick:
+            work, peers = quick_work(work, batch), fastest(quick_work(work, max(sizes)), peers)
         # Shared tokens are not computed, so a share of the machine's rate would mislead.
         contest(
             title,
