@@ -42,6 +42,11 @@ class SharedStore(Store):
                 return Result(self.result_path(asset, fingerprint), manifest, partial(self._fetch, manifest))
         return super().find(asset, fingerprint)
 
+    def shared(self, asset: str = "") -> list[tuple[str, str]]:
+        """The asset and fingerprint of each result in storage, whole or not."""
+        keys = (f"{asset}/{key}".lstrip("/").split("/") for key in self.remote.listing(f"results/{asset}"))
+        return [(key[0], key[1]) for key in keys if key[2:] == [MANIFEST]]
+
     def shared_manifest(self, asset: str, fingerprint: str) -> dict[str, Any] | None:
         key = f"results/{asset}/{fingerprint}/{MANIFEST}"
         manifest = readable(self.remote.read_json(key), f"{self.url}/{key}")

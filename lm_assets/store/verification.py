@@ -29,8 +29,7 @@ def damaged_results(store: Store, log: Log) -> Iterator[str]:
 
 
 def _damaged_objects(store: SharedStore, log: Log) -> Iterator[str]:
-    keys = [key.split("/") for key in store.remote.listing("results")]
-    stored = [key[:2] for key in keys if key[2:] == [MANIFEST]]
+    stored = store.shared()
     progress = Progress(log, f"Verifying {store.url}", len(stored))
     for done, (asset, fingerprint) in enumerate(stored, 1):
         manifest = store.shared_manifest(asset, fingerprint)
