@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from lm_assets.inference import kv_cache
-from lm_assets.inference.sampling import Advance, Answer
+from lm_assets.inference.sampling import Advance, Answer, Arrivals
 from lm_assets.models.batches import idle_batch
 from lm_assets.models.network import Network
 
@@ -24,10 +24,9 @@ class ContinuousBatch:
         """By slot."""
         self._blank = idle_batch(True, network.device)
 
-    def write(self, answers: list[Answer]) -> None:
+    def write(self, answers: list[Answer], arrivals: Arrivals = list) -> None:
         width, decoder = self.slots.count, self.network.decoder
-        groups = [list(own) for _, own in groupby(answers, lambda answer: answer.request.prompt)]
-        waiting = deque(own[at : at + width] for own in groups for at in range(0, len(own), width))
+        waiting = deque(self._groups(answers))
         usual = decoder.config._attn_implementation
         decoder.set_attn_implementation(kv_cache.NAME)
         try:
@@ -37,9 +36,17 @@ class ContinuousBatch:
                     self._admit(waiting)
                 else:
                     self._continue()
+                waiting += self._groups(arrivals())
+                while waiting and all(answer.done for answer in waiting[0]):
+                    waiting.popleft()
                 self._retire()
         finally:
             decoder.set_attn_implementation(usual)
+
+    def _groups(self, answers: list[Answer]) -> list[list[Answer]]:
+        width = self.slots.count
+        groups = [list(own) for _, own in groupby(answers, lambda answer: answer.request.prompt)]
+        return [own[at : at + width] for own in groups for at in range(0, len(own), width)]
 
     def _admit(self, waiting: deque[list[Answer]]) -> None:
         first, prompts, slots = len(self.running), [], []
@@ -65,7 +72,7 @@ class ContinuousBatch:
     def _retire(self) -> None:
         """The last answers move into the slots of those that have finished."""
         going = [slot for slot, answer in enumerate(self.running) if not answer.done]
-        if holes := [slot for slot in range(len(going)) if self.running[slot].done]:
+        if holes := sorted(set(range(len(going))).difference(going)):
             self.slots.move(moved := going[-len(holes) :], holes)
             for source, target in zip(moved, holes, strict=True):
                 self.running[target] = self.running[source]

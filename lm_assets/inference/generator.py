@@ -1,4 +1,4 @@
-"""The one way to have a model write: for sampling in training, for evaluation and for chat."""
+"""The one way to have a model write: for sampling in training, for evaluation, for chat and for serving."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -8,7 +8,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lm_assets.inference.continuous_batch import ContinuousBatch
-from lm_assets.inference.sampling import Advance, Answer, Request, next_tokens
+from lm_assets.inference.sampling import Advance, Answer, Arrivals, Request, next_tokens
 from lm_assets.inference.static_batch import StaticBatch
 from lm_assets.models import fallbacks
 from lm_assets.models.memory import out_of_memory
@@ -40,12 +40,19 @@ class Generator:
         precision = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(plain.dtype, "fp32")
         return cls(Network(plain, precision, longest, None), stops)
 
+    def answer(self, requests: list[Request], watch: Callable[[Answer], Any] | None = None) -> list[Answer]:
+        """`watch` sees an answer after each of its tokens. Equal prompts should be next to each other."""
+        self.write(answers := [*map(Answer, requests)], watch)
+        return answers
+
     # Not cuDNN's attention, which would build a kernel for each new length, and so for each token.
     @sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
     @torch.no_grad()
-    def answer(self, requests: list[Request], watch: Callable[[Answer], Any] | None = None) -> list[Answer]:
-        """`watch` sees an answer after each of its tokens. Equal prompts should be next to each other."""
-        answers, network = [*map(Answer, requests)], self.network
+    def write(
+        self, answers: list[Answer], watch: Callable[[Answer], Any] | None, arrivals: Arrivals | None = None
+    ) -> None:
+        """Until these, and all that arrive meanwhile, are done. If memory runs out, they start again."""
+        network = self.network
 
         def advance(going: list[Answer], logits: torch.Tensor) -> None:
             for answer, token in zip(going, next_tokens(going, logits), strict=True):
@@ -63,18 +70,24 @@ class Generator:
                 self._way, self._reason = self._fastest_way(packed)
             if self._reason and len(answers) > 1:
                 fallbacks.note("continuous batching", self._reason)
-            self._write(answers, advance)
+            self._write(answers, advance, arrivals)
             while self._anyone_busy(False):  # The others need this process's part of each block.
                 model(input_ids=torch.zeros(1, 2, dtype=torch.long, device=network.device), use_cache=False)
         network.model.train(training)
-        return answers
 
-    def _write(self, answers: list[Answer], advance: Advance) -> None:
-        width = self.width
-        while left := [answer for answer in answers if not answer.done]:
-            width = min(width, len(left))
+    def _write(self, answers: list[Answer], advance: Advance, arrivals: Arrivals | None) -> None:
+        width, announce, left = self.width, partial(self._anyone_busy, True), answers
+
+        def arrived() -> list[Answer]:
+            nonlocal left
+            if new := arrivals() if arrivals else []:
+                left = [answer for answer in left if not answer.done] + new
+            return new
+
+        while left := [answer for answer in left if not answer.done]:
+            width = width if arrivals else min(width, len(left))
             try:
-                return self._way(self.network, partial(self._anyone_busy, True), advance, width).write(left)
+                return self._way(self.network, announce, advance, width).write(left, arrived)
             except (RuntimeError, MemoryError) as error:
                 if not out_of_memory(error) or width == 1 or self.network.sharded:
                     raise

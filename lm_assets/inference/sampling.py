@@ -1,5 +1,6 @@
 """An answer as it is written, and the choice of its next token."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import isqrt
@@ -10,6 +11,27 @@ from torch.nn.functional import pad
 
 
 @dataclass(frozen=True)
+class Steering:
+    """Changes to the logits, as OpenAI's parameters of these names make them."""
+
+    top_p: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+
+    def applied(self, logits: torch.Tensor, written: list[int], temperature: float) -> torch.Tensor:
+        changes = dict(self.logit_bias)
+        for token, count in Counter(written).items():
+            changes[token] = changes.get(token, 0) - count * self.frequency_penalty - self.presence_penalty
+        logits = logits.clone()
+        logits[list(changes)] += logits.new_tensor(list(changes.values()))
+        if temperature and self.top_p < 1:
+            weights, order = (logits / temperature).softmax(0).sort(descending=True)
+            logits[order[1:][weights.cumsum(0)[:-1] >= self.top_p]] = -torch.inf
+        return logits
+
+
+@dataclass(frozen=True)
 class Request:
     prompt: list[int]
     room: int
@@ -17,6 +39,7 @@ class Request:
     temperature: float = 0.0
     """0 is greedy."""
     seed: tuple[int, ...] = ()
+    steering: Steering | None = None
 
 
 @dataclass(eq=False)
@@ -25,22 +48,29 @@ class Answer:
     tokens: list[int] = field(default_factory=list)
     """Without the stop token."""
     stop: int | None = None
+    abandoned: bool = False
+    """Any thread may set this, to free its place in the batch."""
 
     @property
     def done(self) -> bool:
-        return self.stop is not None or len(self.tokens) >= self.request.room
+        return self.abandoned or self.stop is not None or len(self.tokens) >= self.request.room
 
 
 Advance = Callable[[list[Answer], torch.Tensor], None]
 """Gives each answer its next token, from its row of the logits."""
+Arrivals = Callable[[], list[Answer]]
+"""The answers that have been asked for since the last call. It does not wait."""
 
 
 def next_tokens(answers: list[Answer], logits: torch.Tensor) -> list[int]:
     """A sample depends on its logits, its seed and its place in the answer, and on nothing beside it."""
+    if any(answer.request.steering for answer in answers):
+        logits = torch.stack([*map(_steered, answers, logits.float())])
     if not any(answer.request.temperature for answer in answers):
         return logits.argmax(1).tolist()
-    heat = torch.tensor([[answer.request.temperature] for answer in answers], device=logits.device)
-    weights = (logits.float() / heat.where(heat > 0, 1)).softmax(1)
+    logits = logits.float()
+    heat = logits.new_tensor([[answer.request.temperature] for answer in answers])
+    weights = (logits / heat.where(heat > 0, 1)).softmax(1)
     # The largest of weight over exponential noise is an exact sample, and rounding seldom changes which that
     # is. Choosing a block of tokens first, and then one in it, takes far less noise.
     side = isqrt(logits.shape[1] - 1) + 1
@@ -53,3 +83,8 @@ def next_tokens(answers: list[Answer], logits: torch.Tensor) -> list[int]:
     block = (blocks.sum(2) / noise[:, 0]).argmax(1)
     within = (blocks[torch.arange(len(block), device=block.device), block] / noise[:, 1]).argmax(1)
     return (block * side + within).where(heat[:, 0] > 0, logits.argmax(1)).tolist()
+
+
+def _steered(answer: Answer, logits: torch.Tensor) -> torch.Tensor:
+    steering = answer.request.steering
+    return steering.applied(logits, answer.tokens, answer.request.temperature) if steering else logits

@@ -1,13 +1,13 @@
 """Writes answers in batches that run to their end, for a model with a state or a cache of its own."""
 
 from collections.abc import Callable
-from itertools import groupby
+from itertools import islice
 from typing import Any
 
 import torch
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
-from lm_assets.inference.sampling import Advance, Answer
+from lm_assets.inference.sampling import Advance, Answer, Arrivals
 from lm_assets.models.network import Network
 
 
@@ -26,16 +26,18 @@ class StaticBatch:
         self.network, self.announce, self.advance = network, announce, advance
         self.width, self.padded, self.cached = width, padded, cached
 
-    def write(self, answers: list[Answer]) -> None:
+    def write(self, answers: list[Answer], arrivals: Arrivals = list) -> None:
+        """Arrivals wait for the batch that runs, and then queue behind these answers."""
+
         def shape(answer: Answer) -> tuple[int, int]:
             # A shorter room may be the end of the model's context, which no row may be carried past.
             return answer.request.room, 0 if self.padded else len(answer.request.prompt)
 
         with self.network.model.register_forward_pre_hook(self._before_pass):
-            for _, alike in groupby(sorted(answers, key=shape), shape):
-                own = list(alike)
-                for at in range(0, len(own), self.width):
-                    (self._generate if self.cached else self._recompute)(own[at : at + self.width])
+            while answers := [answer for answer in answers + arrivals() if not answer.done]:
+                first = shape(answers[0])
+                alike = list(islice((answer for answer in answers if shape(answer) == first), self.width))
+                (self._generate if self.cached else self._recompute)(alike)
 
     def _before_pass(self, *_: Any) -> None:
         self.announce()

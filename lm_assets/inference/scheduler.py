@@ -1,0 +1,47 @@
+"""Runs a generator on a thread of its own, so that requests can join its batch from any other."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
+
+from lm_assets.inference.generator import Generator
+from lm_assets.inference.sampling import Answer
+
+Listener = Callable[[Answer, Exception | None], None]
+"""Is called on the generator's thread after each token of an answer, or with the error that ended it."""
+
+
+class Scheduler:
+    """It needs no closing: its thread ends once its answers are done and nothing refers to it."""
+
+    def __init__(self, generator: Generator) -> None:
+        self._generator, self._thread = generator, ThreadPoolExecutor(1)
+        self._arrived: SimpleQueue[tuple[list[Answer], Listener]] = SimpleQueue()
+
+    def submit(self, answers: list[Answer], listener: Listener) -> None:
+        self._arrived.put((answers, listener))
+        self._thread.submit(self._work)
+
+    def _work(self) -> None:
+        listeners: dict[Answer, Listener] = {}
+
+        def arrivals() -> list[Answer]:
+            new: dict[Answer, Listener] = {}
+            while not self._arrived.empty():
+                new |= dict.fromkeys(*self._arrived.get())
+            for answer in [answer for answer in listeners if answer.done]:
+                del listeners[answer]
+            listeners.update(new)
+            return list(new)
+
+        def watch(answer: Answer) -> None:
+            if not answer.abandoned:
+                listeners[answer](answer, None)
+
+        try:
+            if first := arrivals():
+                self._generator.write(first, watch, arrivals)
+        except Exception as error:
+            for answer, listener in listeners.items():
+                if not answer.done:
+                    listener(answer, error)
