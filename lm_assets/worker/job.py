@@ -111,6 +111,14 @@ class PredictTask(Task[metrics.PredictMetrics]):
 
 
 @dataclass(frozen=True)
+class AnswerTask(Task[metrics.PredictMetrics]):
+    requests: dict[str, Any]
+    """Each `ChatRequest`, by its key."""
+    run: RunFolder
+    """Where the replies are kept."""
+
+
+@dataclass(frozen=True)
 class HarnessTask(Task[metrics.HarnessMetrics]):
     trained: Path | None
     name: str
