@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from lm_assets.recipe.rules import named_model
 from lm_assets.recipe.rules.faults import Fault, Need
 from lm_assets.recipe.schema import Recipe
 
@@ -21,10 +22,8 @@ def impossible(recipe: Recipe) -> Iterator[Fault]:
         yield "objective.reward_weights", "must have one weight for each of `objective.rewards`"
     if objective.type == "distill" and not objective.teacher:
         yield "objective.teacher", "is required for `distill`; give a Hub id, a folder or `{recipe: NAME}`"
-    elif isinstance(objective.teacher, dict) and not (
-        objective.teacher_recipe and len(objective.teacher) == 1
-    ):
-        yield "objective.teacher", "must be a Hub id, a folder or `{recipe: NAME}`"
+    elif objective.teacher:
+        yield from named_model.impossible("objective.teacher", objective.teacher, servers=False)
     if objective.type == "distill" and (objective.beta or 0) > 1:
         yield "objective.beta", "must be from 0 to 1 for `distill`"
     if objective.samples and recipe.train.tokens:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from lm_assets.recipe.schema.named_model import NamedModel, recipe_of
 from lm_assets.recipe.schema.section import Section, limits
 
 RowForm = Literal["answers", "pairs", "thumbs", "prompts"]
@@ -59,7 +60,7 @@ class Objective(Section):
     """Whether `grpo` divides an advantage by the deviation of its group's rewards."""
     normalize: Literal["tokens", "constant"] = "tokens"
     """`grpo` divides its loss by the step's answer tokens, or by its answers times `max_new_tokens`."""
-    teacher: str | dict[str, str] | None = None
+    teacher: NamedModel | None = None
     """For `distill`: a Hub id, a folder or `{recipe: NAME}`, with the student's vocabulary."""
     on_policy: bool = False
     """Whether `distill` learns at the student's own samples, in place of the data's answers."""
@@ -75,7 +76,7 @@ class Objective(Section):
 
     @property
     def teacher_recipe(self) -> str | None:
-        return self.teacher.get("recipe") if isinstance(self.teacher, dict) else None
+        return recipe_of(self.teacher)
 
     def idle_keys(self) -> dict[str, str]:
         """The keys of `grpo` and `distill` that it does not use, each with what it would need."""

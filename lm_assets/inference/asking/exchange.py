@@ -1,0 +1,55 @@
+"""What a teacher or a judge is asked, and what it replies."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+from lm_assets.data.records.record import Message
+from lm_assets.data.tokenizing.thoughts import CLOSE, OPEN, thought_and_answer
+from lm_assets.store.hashing import hash_value
+
+Fault = Literal["cut off", "empty", "refused"]
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    messages: list[Message]
+    tools: list[Any] | None = None
+    max_new_tokens: int = 1024
+    temperature: float | None = 0.0
+    """None leaves it to a server, and is greedy for a local model."""
+    sample: int = 0
+    """Tells apart several answers to one conversation."""
+
+    @cached_property
+    def key(self) -> str:
+        """Without `max_new_tokens`, so that a higher limit asks again only for what was cut off."""
+        heat = None if self.temperature is None else float(self.temperature)
+        return hash_value([self.messages, self.tools, heat, self.sample])
+
+
+@dataclass(frozen=True)
+class ChatReply:
+    message: Message | None = None
+    """Its `role` and `content`, with any `reasoning_content` and `tool_calls`. None where it has a fault."""
+    fault: Fault | None = None
+    detail: str = ""
+    """Why the request was refused."""
+    tokens: int = 0
+    """How many were written, or 0 where the server does not say."""
+
+    @classmethod
+    def of(cls, message: Message, finished: bool, tokens: int) -> "ChatReply":
+        thought, text = thought_and_answer(message)
+        if not finished or (text.lstrip().startswith(OPEN) and CLOSE not in text):
+            return cls(fault="cut off", tokens=tokens)
+        if not (text.strip() or message.get("tool_calls")):
+            return cls(fault="empty", tokens=tokens)
+        more = {"reasoning_content": thought, "tool_calls": message.get("tool_calls")}
+        whole = {"role": "assistant", "content": text} | {key: own for key, own in more.items() if own}
+        return cls(whole, tokens=tokens)
+
+    @property
+    def text(self) -> str:
+        """Without the reasoning."""
+        return self.message["content"] if self.message else ""

@@ -1,0 +1,126 @@
+"""Sends many requests to a server, a few at once, and tries again what fails."""
+
+import random
+import threading
+import time
+from collections import deque
+
+from lm_assets.errors import UserError
+from lm_assets.inference.asking.chat_client import ChatClient, Failure
+from lm_assets.inference.asking.exchange import ChatReply, ChatRequest
+from lm_assets.inference.asking.kept_replies import KeptReplies
+from lm_assets.progress import Log, Progress, duration
+from lm_assets.recipe.schema.named_model import Server
+
+FIRST_PAUSE = 0.5
+_LONGEST_PAUSE, _LONGEST_RETRY_AFTER = 30, 300
+_TRIES_AT_A_REPLY = 3
+_TIMEOUTS = 2
+# With no reply in between, so many requests that fail for good, or are refused, end the run.
+_FAILURES_IN_A_ROW, _FIRST_REFUSALS = 3, 50
+
+
+class ServerRun:
+    def __init__(self, server: Server, recipe_key: str, kept: KeptReplies, log: Log) -> None:
+        self.server, self.recipe_key, self.kept, self.log = server, recipe_key, kept, log
+        self._stop, self._lock = threading.Event(), threading.Lock()
+        self._unusable: list[tuple[ChatRequest, ChatReply]] = []
+        self._error: BaseException | None = None
+        self._answered = self._failed_in_a_row = 0
+        self._resume_at = 0.0
+        self._said: set[str] = set()
+
+    def ask(self, requests: list[ChatRequest], known: bool) -> dict[str, ChatReply]:
+        """Gives the refusals, which are not kept. `known` says that requests like these were answered."""
+        self._client, self._waiting = ChatClient(self.server, self.recipe_key), deque(requests)
+        self._progress, self._known = Progress(self.log, f"Asking {self.server.name}", len(requests)), known
+        # Daemons, so that Ctrl-C does not wait for a server that hangs.
+        threads = [
+            threading.Thread(target=self._work, daemon=True) for _ in requests[: self.server.concurrency]
+        ]
+        try:
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                thread.join()
+        finally:
+            self._stop.set()
+        self._client.close()
+        if isinstance(self._error, Failure):
+            raise UserError(
+                f"{self.recipe_key}: {self.server.name} at {self.server.address} has left "
+                f"{len(self.kept.missing(requests)):,} of {len(requests):,} requests unanswered: "
+                f"{self._error.reason}. Every answer so far is kept; run again to ask for the rest."
+            )
+        if self._error:
+            raise self._error
+        # Only now, since a server that is about to die may give empty replies to anything.
+        self.kept.add(pair for pair in self._unusable if pair[1].fault != "refused")
+        return {request.key: reply for request, reply in self._unusable if reply.fault == "refused"}
+
+    def _work(self) -> None:
+        while request := self._next():
+            try:
+                self._settle(request, self._reply(request))
+            except BaseException as error:
+                with self._lock:
+                    if not self._stop.is_set() or not isinstance(error, Failure):
+                        self._error = error
+                    self._failed_in_a_row += 1
+                    passing = isinstance(error, Failure) and error.kind in ("error", "timeout")
+                    if not passing or self._failed_in_a_row >= _FAILURES_IN_A_ROW:
+                        self._stop.set()
+
+    def _next(self) -> ChatRequest | None:
+        with self._lock:
+            return self._waiting.popleft() if self._waiting and not self._stop.is_set() else None
+
+    def _reply(self, request: ChatRequest) -> ChatReply:
+        failures = unusable = timeouts = 0
+        answered, pause = self._answered, 0.0
+        while not self._stop.wait(max(pause, self._resume_at - time.monotonic())):
+            pause = 0
+            if self._resume_at > time.monotonic():
+                continue
+            try:
+                reply = self._client.ask(request)
+            except Failure as failure:
+                # A rate limit is no failure while other requests get through.
+                failures = 1 if failure.kind == "busy" and self._answered > answered else failures + 1
+                answered, timeouts = self._answered, timeouts + (failure.kind == "timeout")
+                if failure.kind == "fatal" or failures > self.server.retries or timeouts == _TIMEOUTS:
+                    raise
+                pause = self._pause(failure, failures)
+                continue
+            if _is_final(request, reply) or (unusable := unusable + 1) == _TRIES_AT_A_REPLY:
+                return reply
+        raise Failure("fatal", "it was stopped")
+
+    def _pause(self, failure: Failure, failures: int) -> float:
+        if failure.retry_after > _LONGEST_RETRY_AFTER:
+            raise Failure(
+                "fatal", f"{failure.reason}, and asks to wait {duration(min(failure.retry_after, 1e6))}"
+            )
+        with self._lock:
+            self._resume_at = max(self._resume_at, time.monotonic() + failure.retry_after)
+            if failure.kind not in self._said:
+                self._said.add(failure.kind)
+                self.log(f"Asking {self.server.name} again after a pause: {failure.reason}.")
+        return min(FIRST_PAUSE * 2 ** (failures - 1), _LONGEST_PAUSE) * random.uniform(0.75, 1)
+
+    def _settle(self, request: ChatRequest, reply: ChatReply) -> None:
+        if keep := _is_final(request, reply) and reply.fault != "refused":
+            self.kept.add([(request, reply)])
+        with self._lock:
+            self._answered, self._failed_in_a_row = self._answered + 1, 0
+            self._known |= reply.fault != "refused"
+            if not keep:
+                self._unusable.append((request, reply))
+            self._progress.update(self._answered, f"{self._answered:,} of {self._progress.total:,.0f}")
+            if not self._known and self._answered >= min(_FIRST_REFUSALS, self._progress.total):
+                raise Failure("fatal", f"it refuses every request ({reply.detail})")
+
+
+def _is_final(request: ChatRequest, reply: ChatReply) -> bool:
+    """A reply that has used all of its tokens would most likely do so again."""
+    return reply.fault in (None, "refused") or reply.tokens >= request.max_new_tokens
