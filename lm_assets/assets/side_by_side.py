@@ -1,0 +1,110 @@
+"""Several trained models side by side: the settings in which they differ, and their figures."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, is_dataclass
+from typing import Any
+
+from lm_assets.assets.training_set import first_shard
+from lm_assets.recipe.schema import Adapter, Data, Model, Train
+from lm_assets.store.records import last_builds
+from lm_assets.store.result import Result
+from lm_assets.store.store import Store
+
+_METRICS = (
+    "steps",
+    "tokens",
+    "train_loss",
+    "base_val_loss",
+    "val_loss",
+    "tokens_per_second",
+    "peak_memory_gb",
+)
+
+
+@dataclass(frozen=True)
+class Compared:
+    recipe: str
+    fingerprint: str
+    settings: dict[str, Any]
+    """Only those in which the models differ."""
+    metrics: dict[str, float]
+    losses: dict[str, Any]
+    validation_rows: str | None
+    """Identifies the rows that its validation loss is on."""
+
+
+def side_by_side(store: Store, models: Iterable[tuple[str, Result, dict[str, Any] | None]]) -> list[Compared]:
+    """Each model comes with its name, and the manifest of its evaluation if it has one."""
+    found = []
+    for recipe, result, scored in models:
+        metrics = {key: result.metrics[key] for key in _METRICS if key in result.metrics}
+        for label, entry in scored["metrics"]["results"].items() if scored else ():
+            name, score = next(iter(entry["scores"].items()))
+            metrics[f"{label} {name}"] = score["trained"]["value"]
+        losses = json.loads((result.path / "losses.json").read_bytes())
+        rows = _validation_rows(store, recipe, result) if "val_loss" in metrics else None
+        found.append(
+            Compared(recipe, result.fingerprint, _settings(store, result.manifest), metrics, losses, rows)
+        )
+    keys = sorted({key for model in found for key in model.settings})
+    values = {
+        key: [model.settings.get(key, _default(key, model.settings)) for model in found] for key in keys
+    }
+    for place, model in enumerate(found):
+        model.settings.clear()
+        model.settings.update({k: own[place] for k, own in values.items() if own.count(own[0]) < len(own)})
+    return found
+
+
+def table(models: list[Compared]) -> list[list[str]]:
+    rows = [{"recipe": model.recipe} | model.settings | model.metrics for model in models]
+    header = list(dict.fromkeys(key for row in rows for key in row))
+    return [header, *([_cell(row.get(key)) for key in header] for row in rows)]
+
+
+def incomparable(models: list[Compared]) -> str | None:
+    """Why their validation losses cannot be compared, if they cannot."""
+    groups: dict[str | None, list[str]] = {}
+    for model in models:
+        groups.setdefault(model.validation_rows, []).append(model.recipe)
+    if len(alike := [", ".join(names) for rows, names in groups.items() if rows]) < 2:
+        return None
+    return (
+        "These were validated on different rows, so their losses cannot be compared: "
+        f"{' | '.join(alike)}. Give them one file as `data.validation`."
+    )
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if value >= 100 else f"{value:.5g}"
+    return "-" if value is None else value if isinstance(value, str) else json.dumps(value)
+
+
+def _validation_rows(store: Store, recipe: str, model: Result) -> str:
+    """By the latest training set that was found to give the model, since the first release's did not say."""
+    last = last_builds(store, recipe).get(model.manifest["asset"], {}).get("", {})
+    inputs = last["inputs"] if last.get("fingerprint") == model.fingerprint else model.manifest["inputs"]
+    index = store.manifest("training_set", inputs["training_set"]) or {}
+    return index.get("metrics", {}).get("validation_digest", inputs["training_set"])
+
+
+def _settings(store: Store, manifest: dict[str, Any]) -> dict[str, Any]:
+    inputs, settings = manifest["inputs"], dict(manifest["settings"])
+    settings |= {"asset": manifest["asset"], "base_weights": inputs["base_weights"][:8]}
+    if data := store.manifest("training_set", inputs["training_set"]):
+        settings |= data["settings"] | (first_shard(store, manifest) or {}).get("settings", {})
+    content = manifest.get("contents", {}).get(inputs["training_set"], inputs["training_set"])
+    return settings | {"training_set": content[:8]}
+
+
+def _default(key: str, others: dict[str, Any]) -> Any:
+    """A manifest leaves out the keys that have their default."""
+    first, *rest = key.split(".")
+    value: Any = {"model": Model, "data": Data, "adapter": Adapter, "train": Train}.get(first)
+    if first == "adapter" and others["asset"] != "lora_adapter":
+        return None
+    for part in rest:
+        value = getattr(value, part, None) if is_dataclass(value) else None
+    return list(value) if isinstance(value, tuple) else value
