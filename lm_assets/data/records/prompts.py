@@ -20,8 +20,7 @@ def to_prompts(value: Any, columns: Columns | None, seen: Seen) -> list[Record]:
     """No field is unused, since a reward may read any of them."""
     if shapes.is_blank(value):
         return []
-    whole = value if isinstance(value, dict) else {"messages" if isinstance(value, list) else "text": value}
-    row = shapes.flattened(whole, columns)
+    row = shapes.flattened(_with_names(value), columns)
     fields = _fields(row, columns)
     named, held = dict(fields.named), shapes.held_fields(row, fields)
     shapes.obey_the_row(row, fields, held, Seen())
@@ -46,7 +45,20 @@ def to_prompts(value: Any, columns: Columns | None, seen: Seen) -> list[Record]:
         raise BadRow("has no question to answer; add one or remove the row")
     reference = _reference(given) or (last["content"] if replied else "")
     reply = [{"role": "assistant", "content": reference}] if reference.strip() else []
-    return [Record(messages=asked + reply, tools=record.tools, fields=json.dumps(whole, default=str))]
+    return [Record(messages=asked + reply, tools=record.tools, fields=whole_row(value))]
+
+
+def whole_row(value: Any) -> str:
+    """As JSON, for the user's functions."""
+    return json.dumps(_with_names(value), default=str)
+
+
+def _with_names(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {"messages" if isinstance(value, list) else "text": value}
+
+
+def plain_messages(messages: list[Message]) -> list[Message]:
+    return [{key: item for key, item in turn.items() if key not in _OUR_MARKS} for turn in messages]
 
 
 def parted(record: Record) -> tuple[list[Message], str | None]:
@@ -59,8 +71,7 @@ def parted(record: Record) -> tuple[list[Message], str | None]:
 def context(record: Record) -> str:
     """All that a reward may know of a row. It is in the hash of the row's tokens, so its form is fixed."""
     asked, reference = parted(record)
-    messages = [{key: item for key, item in turn.items() if key not in _OUR_MARKS} for turn in asked]
-    return json.dumps([messages, reference, json.loads(record.fields or "{}")])
+    return json.dumps([plain_messages(asked), reference, json.loads(record.fields or "{}")])
 
 
 def _fields(row: dict[str, Any], columns: Columns | None) -> Fields:

@@ -47,7 +47,7 @@ class Objective(Section):
     undesirable_weight: float = limits(1.0, gt=0)
     """The weight of a bad answer's loss in `kto`."""
     rewards: tuple[str, ...] = ()
-    """For `grpo`: `exact_match`, `gsm8k`, `math`, or your own as `file.py:function`."""
+    """For `grpo`: `exact_match`, `gsm8k`, `math`, `f1`, `rouge_l`, or your own as `file.py:function`."""
     reward_weights: tuple[float, ...] = ()
     """One for each of `rewards`. Each defaults to 1."""
     generations: int = limits(8, ge=2)
