@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from lm_assets.assets import pictures
+from lm_assets.assets.carrying_on import budget_of
 from lm_assets.assets.training_set import for_worker
 from lm_assets.engine.kind import AssetKind, Nodes
 from lm_assets.engine.node import Content, Node, Work
@@ -46,6 +47,7 @@ class SvdCheckpoint(AssetKind[SvdMetrics]):
         resolved, base = graph.resolved, graph.node("base_weights")
 
         def build(work: Work) -> SvdMetrics:
+            budget_of(resolved, work.result(graph.node("training_set")).metrics)  # It may be refused.
             job = resolved.job(DecomposeTask(for_worker(graph, work)), work.folder, work.result(base).path)
             return resolved.backend.run(job, work.log, resolved.recipe.train.processes)
 

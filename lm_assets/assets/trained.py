@@ -10,12 +10,13 @@ from typing import Any, NotRequired
 from lm_assets.assets import feedback, pictures
 from lm_assets.assets.base_weights import copy_result
 from lm_assets.assets.card import write_card
+from lm_assets.assets.carrying_on import CarryingOn, budget_of, checkpoints_of
 from lm_assets.assets.earlier_keys import Successor
 from lm_assets.assets.processor import copy_processor, processor_input
 from lm_assets.assets.svd_checkpoint import SvdCheckpoint, ignored_anew
 from lm_assets.assets.training_needs import check_quantization, require_extras
 from lm_assets.assets.training_set import first_shard, for_worker
-from lm_assets.assets.training_summary import training_summary
+from lm_assets.assets.training_summary import kept_checkpoints, training_summary
 from lm_assets.engine.kind import AssetKind, Nodes, Shown
 from lm_assets.engine.node import Content, Node, Work
 from lm_assets.engine.resolved import ResolvedRecipe
@@ -28,9 +29,9 @@ from lm_assets.recipe.schema import Recipe
 from lm_assets.store.hashing import hash_value
 from lm_assets.store.outputs import output_path
 from lm_assets.store.result import CARD, Result
+from lm_assets.store.run_identities import known_runs, note_identity
 from lm_assets.store.runs import record_run
-from lm_assets.store.store import Store
-from lm_assets.training.checkpoints import Checkpoints
+from lm_assets.training.schedule import branching_step
 from lm_assets.worker.job import Baseline, TrainTask
 from lm_assets.worker.metrics import TrainingMetrics
 
@@ -102,6 +103,9 @@ class _Trained(AssetKind[TrainedMetrics]):
             if weights := node.identity["inputs"].get("weights"):
                 return _with_new_tokenizer(graph, weights, work)
             record_run(store, work.fingerprint, {"recipe": resolved.name, "inputs": node.identity["inputs"]})
+            note_identity(store, node.identity)
+            sizes = work.result(graph.node("training_set")).metrics
+            CarryingOn(resolved, node.identity, sizes, known_runs(store, self.name)).take_over(work.log)
             return self._train(graph, work, node.identity["settings"], rewards, inputs.get("teacher"))
 
         def reissue(stored: Result) -> dict[str, Any]:
@@ -117,7 +121,9 @@ class _Trained(AssetKind[TrainedMetrics]):
             return {"weights": stored.fingerprint, **now, **processor} if stale else {}
 
         def after(result: Result) -> None:
-            checkpoints_of(store, result.fingerprint).keep(recipe.train.keep_checkpoints)
+            index = graph.node("training_set").stored()
+            also = index and branching_step(budget_of(resolved, index.metrics), bool(recipe.adapter))
+            checkpoints_of(store, result.fingerprint).keep(recipe.train.keep_checkpoints, also=also)
 
         settings = {"train.precision": resolved.precision}
         node = _keyed(resolved, self.new_node(graph, build, inputs, settings, reissue=reissue, after=after))
@@ -128,18 +134,8 @@ class _Trained(AssetKind[TrainedMetrics]):
     ) -> TrainedMetrics:
         resolved, recipe, store = graph.resolved, graph.resolved.recipe, graph.resolved.store
         base, data = work.result(graph.node("base_weights")), graph.node("training_set")
-        # In bf16, an adapter's frozen base is rounded and a fully trained one is not.
-        form = [
-            resolved.precision,
-            self.name,
-            self.version,
-            recipe.model.quantize,
-            resolved.tokenizer.settings,
-        ]
-        start = f"baselines/{hash_value([base.fingerprint, data.content, form, resolved.tokenizer.inputs])}"
-        # Another objective's loss depends on its own settings.
-        supervised, scored = recipe.objective.type == "sft", recipe.objective.uses_reference_scores
-        known = (store.note(start) or {}).get("figures") if supervised else None
+        start, scored = baseline_key(graph), recipe.objective.uses_reference_scores
+        known = (store.note(start) or {}).get("figures") if start else None
         on_hub = not resolved.parent and recipe.model.init == "pretrained" and not resolved.model_files.local
         task = TrainTask(
             for_worker(graph, work),
@@ -161,7 +157,7 @@ class _Trained(AssetKind[TrainedMetrics]):
         if job.adapter and _END_OF_TURN not in settings:  # A run that began without the row ends without it.
             job = replace(job, adapter=replace(job.adapter, train_end_of_turn=False))
         metrics = resolved.backend.run(job, work.log, recipe.train.processes)
-        if supervised and "base_val_loss" in metrics and not known:
+        if start and "base_val_loss" in metrics and not known:
             answer = metrics["held_out"]["before"] if "held_out" in metrics else None
             store.set_note(start, {"figures": vars(Baseline(metrics["base_val_loss"], answer))})
         metrics["trackers"] = {name: _portable(link) for name, link in metrics["trackers"].items()}
@@ -196,6 +192,9 @@ class _Trained(AssetKind[TrainedMetrics]):
         adapter, settings = resolved.recipe.adapter, result.manifest["settings"]
         if adapter and not adapter.targets and expert_count(resolved.config) and _EXPERTS not in settings:
             lines.append("An earlier release began it, and adapted no expert. `version: 2` trains them too.")
+        run = result.manifest["inputs"].get("weights", result.fingerprint)
+        if steps := checkpoints_of(resolved.store, run).steps():
+            lines.append(kept_checkpoints(steps))
         if resolved.recipe.sweep:
             lines.append(f"To build the sweep: dagster asset materialize --select tag:sweep={resolved.name}")
         return "\n".join(lines)
@@ -211,8 +210,15 @@ class TrainedModel(_Trained):
     description = "The trained model, as a transformers folder."
 
 
-def checkpoints_of(store: Store, fingerprint: str) -> Checkpoints:
-    return Checkpoints(store.run_folder(fingerprint), store.run_url(fingerprint))
+def baseline_key(graph: Nodes) -> str | None:
+    """The note of the starting model's validation loss, where other runs would find the same one."""
+    resolved, recipe = graph.resolved, graph.resolved.recipe
+    if recipe.objective.type != "sft":
+        return None
+    # In bf16, an adapter's frozen base is rounded and a fully trained one is not.
+    form = [resolved.precision, recipe.result_asset, _Trained.version, recipe.model.quantize]
+    keys = [graph.node("base_weights").fingerprint, graph.node("training_set").content]
+    return f"baselines/{hash_value([*keys, [*form, resolved.tokenizer.settings], resolved.tokenizer.inputs])}"
 
 
 def _keyed(resolved: ResolvedRecipe, node: Node) -> Node:

@@ -5,7 +5,7 @@ from typing import cast
 from lm_assets.progress import printable
 from lm_assets.worker.metrics import TrainingMetrics
 
-_SHOWN = 300
+_SHOWN, _STEPS_NAMED = 300, 8
 
 
 def training_summary(metrics: TrainingMetrics, trained: bool) -> list[str]:
@@ -37,3 +37,9 @@ def training_summary(metrics: TrainingMetrics, trained: bool) -> list[str]:
         lines.append(f"{labels[key] + ':':<17}{shown}")
     lines += [f"{name}: {link}" for name, link in metrics["trackers"].items()]
     return lines
+
+
+def kept_checkpoints(steps: list[int]) -> str:
+    """`steps` has the newest first."""
+    named = ", ".join(map(str, steps[:_STEPS_NAMED])) + (", ..." if steps[_STEPS_NAMED:] else "")
+    return f"Kept checkpoints: step {named}. `--set train.stop_at_step={steps[0]}` builds one as a model."

@@ -8,25 +8,36 @@ from typing import Any
 
 from lm_assets.assets.kinds import open_graph
 from lm_assets.progress import duration, printable
+from lm_assets.recipe.loader import variant_names
 from lm_assets.reports import estimate as estimating
 from lm_assets.reports.plan import plan
 from lm_assets.store.shared import open_store
 
 _FILES_LISTED = 20
+_WORTH_SAVING = 10
 
 
 def run(recipe: str, json: bool, estimate: bool, asset: str | None) -> None:
-    graph = open_graph(open_store(Path.cwd()), recipe)
-    if json:
-        print(dumps(asdict(estimating.estimate(graph)) if estimate else plan(graph, asset), indent=2))
+    graph = open_graph(store := open_store(Path.cwd()), recipe)
+    if json and not estimate:
+        print(dumps(plan(graph, asset), indent=2))
         return
+    variants = [open_graph(store, name) for name in variant_names(store.project, recipe)]
     if not estimate:
         entries = plan(graph, asset)
         print(printable("\n".join(_actions(entries))))
-        if not any(e["asset"] == graph.recipe.result_asset and e["action"] == "build" for e in entries):
+        trains = any(e["asset"] == graph.recipe.result_asset and e["action"] == "build" for e in entries)
+        if not (trains or variants):
             return
         print()
-    print("\n".join(_costs(estimating.estimate(graph))))
+    found = estimating.estimate_sweep(store, variants) if variants else estimating.estimate(graph)
+    if json:
+        print(dumps(asdict(found), indent=2))
+        return
+    if variants:
+        print(f"The sweep has {len(variants):,} variants, and {found.runs:,} to train.")
+    if found.runs:
+        print("\n".join(_costs(found)))
 
 
 def _actions(entries: list[dict[str, Any]]) -> Iterator[str]:
@@ -42,19 +53,24 @@ def _actions(entries: list[dict[str, Any]]) -> Iterator[str]:
 
 
 def _costs(found: estimating.Estimate) -> Iterator[str]:
-    about, parts = "about" if found.counted else "up to", []
-    if found.steps:
+    about, parts = "about" if found.counted and not found.sampled else "up to", []
+    if found.steps is not None:
         parts += [f"{found.steps:,} steps", f"{about} {found.tokens:,} tokens"]
     if found.memory_gb:
         parts.append(f"{about} {found.memory_gb:,.1f} GB")
     if found.seconds:
-        parts.append(f"{about} {duration(max(found.seconds, 1))} in steps")
+        parts.append(f"{about} {duration(found.seconds)}")
     if parts:
-        yield f"Training takes {', '.join(parts)}."
+        yield f"Training{' them all' * (found.runs > 1)} takes {', '.join(parts)}."
+    if times := [f"{duration(max(seconds, 1))} for {name}" for name, seconds in found.parts.items()]:
+        yield f"That is {', '.join(times)}."
+    steps = sum(found.parts.get(name, 0) for name in ("steps", "sampling", "the teacher"))
+    if found.steps and found.parts.get("validation", 0) > max(steps, _WORTH_SAVING):
+        yield "Validation takes longer than the steps. `data.validation: auto` holds out at most 200 rows."
     if not found.memory_gb:
         yield "There is no estimate of memory or time for this architecture."
     if not found.counted:
-        yield "The data is not tokenized yet. After `lm-assets inspect`, the estimate is closer."
+        yield "The data is not tokenized yet, so this may miss validation. `lm-assets inspect` builds it."
     if found.fits is False:
         yield (
             f"Warning: that will not fit in this device's {found.device_memory_gb:,.1f} GB. Try an adapter, "

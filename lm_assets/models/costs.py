@@ -1,5 +1,6 @@
 """What training will cost, by arithmetic on a model's config. Nothing here imports torch."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ CPU_MICRO_BATCH = 1024
 _RUNTIME_BYTES = 0.6e9
 # An allocator holds this much for each byte of activations that is in use.
 _SLACK = 1.3
+# In bf16, a CPU keeps a kernel for each shape of product that it meets, up to a limit.
+_KERNEL_BYTES, _STEPS_TO_FILL = 0.55e9, 33
 _UNGATED = ("gpt2", "gpt_neox", "gptj", "bloom", "opt", "phi", "falcon", "starcoder2", "gpt_bigcode")
 
 
@@ -124,6 +127,24 @@ def operations_per_token(shape: Shape, lora: bool, length: float, trained_share:
     """Two for each weight forward, two backward, and two more where the weight is trained."""
     attention = 6 * shape.layers * shape.attention_width * length
     return (4 if lora else 6) * (shape.active + shape.in_head * trained_share) + attention
+
+
+def forward_operations(shape: Shape, length: float, scored_share: float) -> float:
+    """For each token."""
+    return 2 * (shape.active + shape.in_head * scored_share + shape.layers * shape.attention_width * length)
+
+
+def svd_operations(shape: Shape, tokens: int, length: float, memory_gb: float) -> float:
+    """The model's passes, and for each distinct input of a block its Gram matrix and eigenvectors."""
+    inputs = [shape.width, shape.width, shape.attention_width, max(m.inputs for m in shape.linear)]
+    squares, cubes = (shape.layers * sum(width**power for width in inputs) for power in (2, 3))
+    passes = math.ceil(4 * squares / (memory_gb * 1e9))
+    return tokens * (passes * forward_operations(shape, length, 0) + 2 * squares) + 10 * cubes
+
+
+def kernel_cache_bytes(train: Train, steps: int | None, gpu: bool) -> float:
+    filled = min((steps or _STEPS_TO_FILL) / _STEPS_TO_FILL, 1)
+    return _KERNEL_BYTES * filled if train.precision == "bf16" and not gpu else 0
 
 
 def memory_bytes(

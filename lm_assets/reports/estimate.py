@@ -3,7 +3,8 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -11,20 +12,31 @@ from typing import Any
 import numpy as np
 import psutil
 
+from lm_assets.assets.carrying_on import CarryingOn, budget_of
+from lm_assets.assets.trained import baseline_key
 from lm_assets.assets.training_set import members
 from lm_assets.data.dataset.index import Examples
-from lm_assets.data.dataset.order import Budget
+from lm_assets.data.dataset.split import AUTO_ROWS
 from lm_assets.engine.graph import Graph
+from lm_assets.engine.model_files import ModelFiles
+from lm_assets.engine.node import Node, Pending, replace_nodes
+from lm_assets.engine.resolved import ResolvedRecipe
 from lm_assets.models import grouping
-from lm_assets.models.costs import CPU_MICRO_BATCH, Shape, memory_bytes, operations_per_token
+from lm_assets.models.costs import CPU_MICRO_BATCH, Shape, kernel_cache_bytes, memory_bytes
 from lm_assets.models.families.configs import quantization
 from lm_assets.models.precision import may_have_gpu, torch_dtype
 from lm_assets.models.prefix_trees import distinct_tokens
+from lm_assets.reports.workload import Workload, answers_each
+from lm_assets.store.hashing import hash_value
+from lm_assets.store.run_identities import known_runs
+from lm_assets.store.store import Store
 
 # The share of large products' rate that a whole step reaches.
 _EFFICIENCY = 0.6
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _SAMPLED_STEPS, _GPU_MICRO_BATCH = 3, 8192
+# A worker imports its libraries, and then reads the model's weights.
+_START_SECONDS, _PARAMETERS_A_SECOND = 8, 2e8
 
 
 @dataclass
@@ -34,72 +46,202 @@ class Estimate:
     counted: bool
     """Whether the training set is built. If not, every example counts as `data.max_length` tokens."""
     steps: int | None = None
+    """Those that no checkpoint holds. The tokens and the time are of these."""
     tokens: int | None = None
     memory_gb: float | None = None
     """What the device must hold: on a GPU one process's least, and on the CPU all the processes'."""
     device_memory_gb: float | None = None
     fits: bool | None = None
     seconds: float | None = None
+    parts: dict[str, float] = field(default_factory=dict)
+    """The seconds of each part of the work."""
+    runs: int = 1
+    sampled: bool = False
+    """Whether answers are sampled. Each counts as `objective.max_new_tokens` long."""
 
 
 def estimate(graph: Graph) -> Estimate:
-    recipe, resolved, remote = graph.recipe, graph.resolved, graph.resolved.backend.remote_device
-    train = replace(recipe.train, precision=resolved.precision)  # type: ignore[arg-type]
-    index = graph.node("training_set").stored()
-    sizes = (
-        index.metrics if index else {"train_examples": 1, "tokens": resolved.max_length, "trained_share": 1}
+    return Estimator(graph.store).of(graph)
+
+
+def estimate_sweep(store: Store, variants: list[Graph]) -> Estimate:
+    """For those that are yet to be trained, one after another. The memory is that of the largest."""
+    estimator = Estimator(store)
+    each = [
+        estimator.of(graph) for graph in variants if estimator.is_new(graph.node(graph.recipe.result_asset))
+    ]
+
+    def joined(name: str, join: Callable[[list[Any]], Any] = sum) -> Any:
+        values = [getattr(own, name) for own in each]
+        return None if None in values or not values else join(values)
+
+    names = dict.fromkeys(name for own in each for name in own.parts)
+    return Estimate(
+        all(own.counted for own in each),
+        joined("steps"),
+        joined("tokens"),
+        joined("memory_gb", max),
+        joined("device_memory_gb", max),
+        joined("fits", all),
+        seconds := joined("seconds"),
+        {name: sum(own.parts.get(name, 0) for own in each) for name in names} if seconds else {},
+        len(each),
+        any(own.sampled for own in each),
     )
-    length, found = sizes["tokens"] / sizes["train_examples"], Estimate(counted=bool(index))
-    if index or not train.epochs:
-        budget = Budget(train, sizes["train_examples"], sizes["tokens"], resolved.max_length)
-        found.steps, found.tokens = budget.steps, round(budget.total * length)
-    if recipe.objective.samples or recipe.objective.teacher:  # Their answers and teachers are not known yet.
-        return Estimate(found.counted, found.steps)
-    if not (shape := Shape.of(resolved.config)):
+
+
+class Estimator:
+    """Work that several of its runs share is counted for the first."""
+
+    def __init__(self, store: Store) -> None:
+        self._runs = cache(partial(known_runs, store))
+        self._shared: dict[str, tuple[float, int]] = {}
+        self._counted: set[str] = set()
+        self._rates: dict[str, float] = {}
+
+    @cached_property
+    def _torch(self) -> Any:
+        return _torch_with_gpu()
+
+    def of(self, graph: Graph) -> Estimate:
+        recipe, resolved, remote = graph.recipe, graph.resolved, graph.resolved.backend.remote_device
+        index, node = graph.node("training_set").stored(), graph.node(recipe.result_asset)
+        sizes = index.metrics if index else assumed_sizes(resolved)
+        found, known = (
+            Estimate(bool(index), sampled=recipe.objective.samples),
+            index or not recipe.train.epochs,
+        )
+        budget, done = budget_of(resolved, sizes, None if known else _one_step(resolved)), 0
+        if index and not node.pending and not node.stored():
+            done = CarryingOn(resolved, node.identity, sizes, self._runs(node.asset)).done
+        length = sizes["tokens"] / sizes["train_examples"]
+        answer = found.sampled and min(recipe.objective.max_new_tokens, max(resolved.max_length - length, 1))
+        shape = Shape.of(resolved.config)
+        gpu = remote == "gpu" if remote else bool(self._torch)
+        computed, largest_tree = self._sharing(graph, gpu) if shape and not answer else (1.0, 0)
+        if known:
+            found.steps = budget.steps - done
+            found.tokens = round(budget.rows_after(done) * answers_each(recipe) * (length + answer))
+        if not shape:
+            return found
+        work = Workload(recipe, budget, shape, _teacher(graph), sizes, computed, answer, gpu)
+        memory = _memory_bytes(graph, work, largest_tree, found.steps)
+        found.memory_gb = memory * (1 if gpu or remote else recipe.train.processes) / 1e9
+        if remote:  # This machine says nothing about the nodes.
+            return found
+        torch = self._torch
+        found.device_memory_gb = (
+            torch.cuda.get_device_properties(0).total_memory if torch else _memory()
+        ) / 1e9
+        found.fits = found.memory_gb <= found.device_memory_gb
+        if known:
+            found.parts = self._parts(graph, work, done)
+            found.seconds = sum(found.parts.values())
         return found
 
-    torch = None if remote else _torch_with_gpu()
-    gpu = remote == "gpu" if remote else bool(torch)
-    longest = (
-        min(resolved.max_length, index.metrics["length_histogram"]["edges"][-1])
-        if index
-        else resolved.max_length
+    def is_new(self, node: Node) -> bool:
+        """Whether it has to be built, and has not been counted."""
+        return not node.stored() and self._first(_described(node))
+
+    def _first(self, key: str) -> bool:
+        first = key not in self._counted
+        self._counted.add(key)
+        return first
+
+    def _parts(self, graph: Graph, work: Workload, done: int) -> dict[str, float]:
+        operations = {
+            "steps": work.steps(done),
+            "sampling": work.sampling(done),
+            "the teacher": work.teaching(done),
+            "validation": work.validation(done, not done and self._validates_base(graph)),
+        }
+        jobs = 1
+        for asset, name, count in (
+            ("svd_checkpoint", "the SVD pass", work.svd_pass),
+            ("reference_scores", "the reference's pass", work.reference_pass),
+        ):
+            if asset in graph.layout and self.is_new(graph.node(asset)):
+                operations[name], jobs = count(), jobs + 1
+        if (precision := graph.resolved.precision) not in self._rates:
+            self._rates[precision] = _gpu_rate(self._torch, precision) if work.gpu else _cpu_rate(precision)
+        rate = _EFFICIENCY * self._rates[precision] * (graph.recipe.train.processes if work.gpu else 1)
+        loading = jobs * (_START_SECONDS + work.shape.parameters / _PARAMETERS_A_SECOND)
+        return {name: count / rate for name, count in operations.items() if count} | {"loading": loading}
+
+    def _validates_base(self, graph: Graph) -> bool:
+        with suppress(Pending):
+            if key := baseline_key(graph):
+                return not graph.store.note(key) and self._first(key)
+        return True
+
+    def _sharing(self, graph: Graph, gpu: bool) -> tuple[float, int]:
+        recipe, train, data = graph.recipe, graph.recipe.train, graph.node("training_set")
+        if not data.stored() or (recipe.adapter and recipe.adapter.dropout):
+            return 1.0, 0
+        key = hash_value([data.fingerprint, train.batch_size, train.micro_batch_tokens, train.processes])
+        if key not in self._shared:
+            self._shared[key] = _sharing(graph, gpu)
+        return self._shared[key]
+
+
+def assumed_sizes(resolved: ResolvedRecipe) -> dict[str, Any]:
+    """For a training set that is not built: rows of full length, enough for any run."""
+    wanted, rows = resolved.recipe.data.validation, 10**12
+    held_out = AUTO_ROWS if wanted == "auto" else wanted if isinstance(wanted, int) else 0
+    length = resolved.max_length // (2 if resolved.recipe.objective.samples else 1)
+    sizes = {"train_examples": rows, "tokens": rows * length, "trained_share": 1}
+    return sizes | {"validation_examples": held_out, "validation_tokens": held_out * length}
+
+
+def _one_step(resolved: ResolvedRecipe) -> Any:
+    return replace(resolved.recipe.train, steps=1, epochs=None, stop_at_step=None)
+
+
+def _described(node: Node) -> str:
+    """As its fingerprint, but known before its data is built."""
+    if not node.pending:
+        return node.fingerprint
+    return hash_value(
+        [node.asset, node.settings, replace_nodes(node.inputs, lambda need, _: _described(need))]
     )
+
+
+def _teacher(graph: Graph) -> Shape | None:
+    objective = graph.recipe.objective
+    if name := objective.teacher_recipe:
+        return Shape.of(ResolvedRecipe(graph.store, name).config)
+    if isinstance(objective.teacher, str):
+        return Shape.of(ModelFiles(graph.store, "objective.teacher", objective.teacher).config)
+    return None
+
+
+def _memory_bytes(graph: Graph, work: Workload, largest_tree: int, steps: int | None) -> float:
+    """Of one process."""
+    recipe, resolved, gpu = graph.recipe, graph.resolved, work.gpu
+    train = replace(recipe.train, precision=resolved.precision)  # type: ignore[arg-type]
+    lengths = work.sizes.get("length_histogram", {"edges": [resolved.max_length]})["edges"]
+    longest, length = min(resolved.max_length, lengths[-1] + work.answer), work.length + work.answer
     # A GPU's micro-batch is sized to what is left, so there it takes only the longest example.
     wanted = train.micro_batch_tokens or (0 if gpu else CPU_MICRO_BATCH)
-    at_once = max(min(wanted, length * train.batch_size / train.processes), longest)
-    computed, largest_tree = _sharing(graph, gpu)
+    at_once = max(min(wanted, length * answers_each(recipe) * train.batch_size / train.processes), longest)
     at_once = at_once if gpu else max(at_once, largest_tree)
     published = None if resolved.parent else quantization(resolved.config)
     quantized = "4bit" in (recipe.model.quantize, published)
-    memory = memory_bytes(shape, train, recipe.adapter, quantized, at_once, length, gpu)
-    found.memory_gb = memory * (1 if gpu or remote else train.processes) / 1e9
-    if remote:  # This machine says nothing about the nodes.
-        return found
-    found.device_memory_gb = (torch.cuda.get_device_properties(0).total_memory if torch else _memory()) / 1e9
-    found.fits = found.memory_gb <= found.device_memory_gb
-    if found.tokens:
-        # The head runs for every target, and a branch attends to the whole of its trunk.
-        targets, reach = sizes["trained_share"] / computed, length * (2 - computed)
-        work = found.tokens * computed * operations_per_token(shape, bool(recipe.adapter), reach, targets)
-        rate = _gpu_rate(torch, train.precision) * train.processes if torch else _cpu_rate(train.precision)
-        # Each of these runs the model forward once more.
-        passes = train.gradient_checkpointing + bool(shape.experts and recipe.model.router_loss)
-        found.seconds = work * (1 + 0.4 * passes) / (_EFFICIENCY * rate)
-    return found
+    teacher = work.teacher.parameters * (4 if train.precision == "fp32" else 2) if work.teacher else 0
+    own = memory_bytes(work.shape, train, recipe.adapter, quantized, at_once, length, gpu)
+    return own + teacher + kernel_cache_bytes(train, steps, gpu)
 
 
 def _sharing(graph: Graph, gpu: bool) -> tuple[float, int]:
     """In the first steps, the share of tokens that is computed, and the tokens of the largest prefix tree."""
     recipe, train, index = graph.recipe, graph.recipe.train, graph.node("training_set").stored()
-    if not index or (recipe.adapter and recipe.adapter.dropout):
-        return 1.0, 0
+    assert index
     shards = [entry.shard.stored() for entry in members(graph, index)]
     if not all(shards):
         return 1.0, 0
     length, paths = graph.resolved.max_length, [shard.path for shard in shards if shard]
     examples = Examples(index.path, paths, "train", length, recipe.data.attention)
-    budget = Budget(train, len(examples), index.metrics["tokens"], length)
+    budget = budget_of(graph.resolved, index.metrics)
     room = train.micro_batch_tokens or (_GPU_MICRO_BATCH if gpu else CPU_MICRO_BATCH)
     tokens = computed = largest = 0
     for step in range(1, min(budget.steps, _SAMPLED_STEPS) + 1):

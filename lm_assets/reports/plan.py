@@ -5,10 +5,12 @@ import re
 from functools import cache, partial
 from typing import Any
 
-from lm_assets.data.dataset.order import Budget
+from lm_assets.assets.carrying_on import CarryingOn, budget_of
 from lm_assets.engine.graph import Graph
 from lm_assets.engine.node import Node, Pending, replace_nodes, with_upstream
+from lm_assets.reports.estimate import assumed_sizes
 from lm_assets.store.records import Record, last_builds
+from lm_assets.store.run_identities import known_runs
 
 _INPUTS = {
     "file": "the file's content changed",
@@ -124,6 +126,23 @@ class _Planner:
         return all(verdicts)
 
 
+def _length(graph: Graph, node: Node) -> list[str]:
+    train, resolved = graph.recipe.train, graph.resolved
+    if node.asset != graph.recipe.result_asset:
+        return []
+    index = graph.node("training_set").stored()
+    if not index and train.epochs:
+        return []
+    budget = budget_of(resolved, index.metrics if index else assumed_sizes(resolved))
+    proviso = " if examples are full blocks" if train.tokens and not index else ""
+    found = [f"{budget.steps:,} steps with {budget.warmup:,} of warmup{proviso}"]
+    if index and not node.pending:
+        found += CarryingOn(
+            resolved, node.identity, index.metrics, known_runs(graph.store, node.asset)
+        ).remarks()
+    return found
+
+
 def _key(node: Node, by_content: bool) -> str | None:
     """None where it is not known yet."""
     try:
@@ -152,16 +171,3 @@ def _fate(name: str, old: dict[str, Any], new: dict[str, Any]) -> str:
 
 def _differing(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     return [key for key in old | new if old.get(key) != new.get(key)]
-
-
-def _length(graph: Graph, node: Node) -> list[str]:
-    train, max_length = graph.recipe.train, graph.resolved.max_length
-    if node.asset != graph.recipe.result_asset:
-        return []
-    index = graph.node("training_set").stored()
-    if not index and train.epochs:
-        return []
-    sizes = index.metrics if index else {"train_examples": 1, "tokens": max_length}
-    budget = Budget(train, sizes["train_examples"], sizes["tokens"], max_length)
-    proviso = " if examples are full blocks" if train.tokens and not index else ""
-    return [f"{budget.steps:,} steps with {budget.warmup:,} of warmup{proviso}"]

@@ -30,8 +30,8 @@ class Checkpoints:
     def save(
         self, step: int, state: dict[str, Any], tensors: dict[str, Any], group: "ProcessGroup | None"
     ) -> None:
-        """Each entry of `tensors` becomes a file. Given a `group`, all of it calls this with its parts."""
-        name, files = f"step-{step:08d}", {}
+        """Each entry of `tensors` becomes a file, or is one. All of a `group` calls this with its parts."""
+        name, files = checkpoint_name(step), {}
         draft = self.folder / f".{name}"
         try:
             for kind, value in tensors.items():
@@ -57,6 +57,18 @@ class Checkpoints:
         shutil.rmtree(self.folder / name, ignore_errors=True)  # Only a damaged one is ever in the way.
         publish_folder(draft, self.folder / name)
 
+    def copy(self, source: "Checkpoints", step: int, state: dict[str, Any]) -> bool:
+        """Takes another run's tensors, unless they are damaged."""
+        with source.opened(checkpoint_name(step)) as whole:
+            if whole:
+                self.save(step, state, whole[1], None)
+        return bool(whole)
+
+    def state(self, step: int) -> dict[str, Any] | None:
+        """Its tensors are not read, and so may yet prove damaged."""
+        saved = self._index(checkpoint_name(step))
+        return saved and saved["state"]
+
     def latest(self, log: Log) -> tuple[dict[str, Any], list[dict[str, Any]]] | None:
         """The state, and the tensors of each process that saved a part."""
         import torch
@@ -77,12 +89,9 @@ class Checkpoints:
     def opened(self, name: str) -> Iterator[tuple[dict[str, Any], dict[str, Path]] | None]:
         """Its state and its files, or None unless all of it is as it was written."""
         folder = self.folder / name
-        saved = self.remote.read_json(f"{name}/{_STATE}") if self.remote else read_json(folder / _STATE)
-        if not (isinstance(saved, dict) and {"format_version", "files", "state"} <= saved.keys()):
+        if not (saved := self._index(name)):
             yield None
             return
-        if saved["format_version"] > FORMAT_VERSION:
-            raise UserError(f"{folder} was written by a newer lm_assets; upgrade to resume from it.")
         if self.remote:
             self.folder.mkdir(parents=True, exist_ok=True)
         with (
@@ -95,10 +104,22 @@ class Checkpoints:
                 with suppress(FileNotFoundError):
                     if self.remote:
                         self.remote.download(f"{name}/{path.name}", path)
-            # Version 1 has no hash of its state.
-            whole = saved["format_version"] == 1 or saved.get("hash") == hash_value(saved["state"])
-            whole &= all(f.exists() and hash_file(f) == saved["files"][part] for part, f in files.items())
+            whole = all(f.exists() and hash_file(f) == saved["files"][part] for part, f in files.items())
             yield (saved["state"], files) if whole else None
+
+    def _index(self, name: str) -> dict[str, Any] | None:
+        key = f"{name}/{_STATE}"
+        saved = self.remote.read_json(key) if self.remote else read_json(self.folder / key)
+        if not (isinstance(saved, dict) and {"format_version", "files", "state"} <= saved.keys()):
+            return None
+        if saved["format_version"] > FORMAT_VERSION:
+            raise UserError(
+                f"{self.folder / name} was written by a newer lm_assets; upgrade to resume from it."
+            )
+        # Version 1 has no hash of its state.
+        return (
+            saved if saved["format_version"] == 1 or saved.get("hash") == hash_value(saved["state"]) else None
+        )
 
     def state_file(self, name: str) -> bytes:
         if self.remote:
@@ -113,10 +134,15 @@ class Checkpoints:
             found = [path.name for path in self.folder.glob("*")]
         return sorted((name for name in found if re.fullmatch(r"step-\d{8}", name)), reverse=True)
 
-    def keep(self, count: int | str, up_to: float = float("inf")) -> None:
+    def steps(self) -> list[int]:
+        """Newest first."""
+        return [int(name.removeprefix("step-")) for name in self.names()]
+
+    def keep(self, count: int | str, up_to: float = float("inf"), also: int | None = None) -> None:
         """Keeps the newest `count`. One past the step `up_to` is damaged, or the run would be there."""
-        usable = [name for name in self.names() if int(name.removeprefix("step-")) <= up_to]
-        kept = usable if isinstance(count, str) else usable[:count]
+        usable = [step for step in self.steps() if step <= up_to]
+        newest = usable if isinstance(count, str) else usable[:count]
+        kept = {checkpoint_name(step) for step in usable if step in newest or step == also}
         if self.remote:
             for name in {key.partition("/")[0] for key in self.remote.listing()}.difference(kept):
                 self.remote.remove(f"{name}/{_STATE}")
@@ -126,10 +152,21 @@ class Checkpoints:
                 remove_folder(path)
 
 
+def checkpoint_name(step: int) -> str:
+    return f"step-{step:08d}"
+
+
 def _write(value: Any, path: Path) -> str:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.unlink(missing_ok=True)  # What a kill left here may be a link to another run's file.
+    if isinstance(value, Path):
+        try:
+            path.hardlink_to(value)
+        except OSError:  # The file system has no links.
+            shutil.copyfile(value, path)
+        return hash_file(path)
     import torch
 
-    path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
         try:
             torch.save(value, file)

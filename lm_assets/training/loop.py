@@ -23,9 +23,10 @@ from lm_assets.training.checkpoint_tensors import CheckpointTensors
 from lm_assets.training.checkpoints import Checkpoints
 from lm_assets.training.objectives.cross_entropy import CrossEntropy
 from lm_assets.training.objectives.objective import Objective
-from lm_assets.training.optimizers import create_optimizer, learning_rate, step_optimizer
+from lm_assets.training.optimizers import create_optimizer, step_optimizer
 from lm_assets.training.parameters import TrainableParameters
 from lm_assets.training.run_state import RunState
+from lm_assets.training.schedule import learning_rate, validated_steps
 from lm_assets.training.step import Figures, Step, TooLarge, add_gradients
 from lm_assets.training.trackers import Trackers
 
@@ -49,6 +50,8 @@ class Loop:
     trackers: Trackers
     log: Log
     objective: Objective = field(default_factory=CrossEntropy)
+    branching_step: int | None = None
+    """Its checkpoint is always saved and kept."""
 
     def __post_init__(self) -> None:
         network, state = self.network, self.state
@@ -68,7 +71,9 @@ class Loop:
         state, train, steps = self.state, self.train, self.budget.steps
         resumed_at = state.step
         progress = Progress(self.log, "Training", steps, resumed_at)
-        validate_every = self.budget.interval(train.validate_every or steps)
+        due = validated_steps(self.budget)
+        if resumed_at in due or resumed_at == steps:
+            self._validate_late()
         prefetched = self._prefetch()
         with stopping.deferred():
             while state.step < steps and not state.out_of_patience(train):
@@ -83,12 +88,18 @@ class Loop:
                 detail += described(state.figures[-1]) if work.loss else ""
                 progress.update(step, detail, force=step in (resumed_at + 1, steps))
 
-                if len(self.held_out) and (step % validate_every == 0 or step == steps):
+                if len(self.held_out) and step in due:
                     values |= self._validate(step)
+                if (
+                    stop
+                    or step == self.branching_step
+                    or step % self.budget.interval(train.checkpoint_every) == 0
+                ):
+                    self._save(step)
+                if step == steps and not stop:  # After the save, since a longer run would not validate here.
+                    values |= self._validate_late()
                 if step % self.trackers.tracking.every == 0 or "validation/loss" in values:
                     self.trackers.report(values, step)
-                if stop or step % self.budget.interval(train.checkpoint_every) == 0:
-                    self._save(step)
                 if stop:
                     self._finish_writing()
                     raise UserError(
@@ -99,7 +110,8 @@ class Loop:
             state.timed_tokens, state.timed_seconds = state.tokens, time.monotonic() - progress.started
         if state.step < steps:
             self.log(f"Stopped early at step {state.step}: the best validation was at step {state.best[0]}.")
-        self.parameters.load(self.parameters.best)
+        if train.ends_with_best:
+            self.parameters.load(self.parameters.best)
 
     def prepare(self, step: int) -> Step:
         return self.objective.step(self.network, step, self.examples, self.budget.examples(step))
@@ -159,7 +171,7 @@ class Loop:
             self.parameters.zero_grad()
 
     def _rate(self, step: int) -> float:
-        return learning_rate(self.train, step, self.budget.steps, self.budget.warmup)
+        return learning_rate(self.budget, step)
 
     def _record(self, step: int, work: Step, outcome: list[float]) -> tuple[Figures, bool]:
         *sums, votes, norm = outcome
@@ -183,6 +195,11 @@ class Loop:
             values["train/loss_scale"] = self.state.loss_scale
         loss_scale.count_step(self.state)
         return values, votes > 0
+
+    def _validate_late(self) -> dict[str, float]:
+        """Validates the step that the run is at, unless that has been done."""
+        done = not len(self.held_out) or self.state.step in dict(self.state.validations)
+        return {} if done else self._validate(self.state.step)
 
     def _validate(self, step: int) -> dict[str, float]:
         loss, figures = self.objective.validate(self.network, self.held_out, self.log)
@@ -208,7 +225,9 @@ class Loop:
             self.checkpoints.save(step, saved, tensors, self.group if in_parts else None)
             if self.group.is_main:
                 # Two, so that damage to the newest costs only the steps between them.
-                self.checkpoints.keep(kept if isinstance(kept, str) else max(kept, 2), up_to=step)
+                self.checkpoints.keep(
+                    kept if isinstance(kept, str) else max(kept, 2), step, self.branching_step
+                )
 
         # A save in parts ends in an all-gather, and GaLore's state holds objects that steps change.
         if self.network.device.type == "cpu" or in_parts or self.train.optimizer == "galore":

@@ -1,22 +1,11 @@
-"""The optimizer and its learning rate."""
+"""The optimizer."""
 
-import math
 from typing import Any
 
 import torch
 
 from lm_assets.models.target_layers import linear_layers
 from lm_assets.recipe.schema import Train
-
-
-def learning_rate(train: Train, step: int, steps: int, warmup: int) -> float:
-    """Steps count from 1. Warmup reaches the peak on its last step, so no step is wasted at zero."""
-    peak, floor = train.learning_rate or 0.0, train.min_learning_rate
-    if step <= warmup:
-        return peak * step / warmup
-    progress = (step - 1 - warmup) / (steps - warmup)
-    left = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-    return floor + (peak - floor) * left[train.schedule]
 
 
 def create_optimizer(model: Any, trainable: list[torch.Tensor], train: Train) -> torch.optim.Optimizer:

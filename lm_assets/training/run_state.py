@@ -1,7 +1,8 @@
 """What a run has done so far. It is saved with each checkpoint, and becomes the result's metrics."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 
 from lm_assets.recipe.schema import Train
 
@@ -36,6 +37,13 @@ class RunState:
     @property
     def best(self) -> tuple[int, float]:
         return min(self.validations, key=lambda entry: entry[1])
+
+    def with_validations(self, steps: Collection[int]) -> "RunState":
+        """As if no other steps had been validated."""
+        kept = {0, *steps}
+        figures = {step: own for step, own in self.validation_figures.items() if int(step) in kept}
+        validations = [entry for entry in self.validations if entry[0] in kept]
+        return replace(self, validations=validations, validation_figures=figures)
 
     def out_of_patience(self, train: Train) -> bool:
         worse = [step for step, _ in self.validations if step > self.best[0]] if train.patience else []

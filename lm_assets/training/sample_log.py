@@ -22,11 +22,14 @@ class SampleLog:
         else:
             write_json(self.folder / f"{step}.json", samples)
 
+    def read(self, step: int) -> list[Sample]:
+        name = f"{step}.json"
+        return (self.remote.read_json(name) if self.remote else read_json(self.folder / name)) or []
+
     def save(self, output: Path, steps: int) -> None:
         with (output / SAMPLES).open("w") as out:
-            for name in (f"{step}.json" for step in range(1, steps + 1)):
-                kept = self.remote.read_json(name) if self.remote else read_json(self.folder / name)
-                out.writelines(json.dumps(sample) + "\n" for sample in kept or ())
+            for step in range(1, steps + 1):
+                out.writelines(json.dumps(sample) + "\n" for sample in self.read(step))
 
 
 def read_samples(result: Path) -> Iterator[Sample]:

@@ -79,5 +79,5 @@ def test_time_counts_a_shared_prefix_once(project, monkeypatch):
             "data/rows.jsonl", [{"prompt": prompt.format(n), "completion": "ok"} for n in range(16)]
         )
         project.recipe(train={"batch_size": 16}).build(asset="training_set")
-        seconds.append(estimate.estimate(project.graph()).seconds)
+        seconds.append(estimate.estimate(project.graph()).parts["steps"])
     assert seconds[0] < seconds[1] / 3

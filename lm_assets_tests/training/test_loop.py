@@ -11,7 +11,7 @@ from lm_assets.errors import UserError
 from lm_assets.recipe.schema import Train
 from lm_assets.training import loop
 from lm_assets.training.checkpoints import Checkpoints
-from lm_assets.training.optimizers import learning_rate
+from lm_assets.training.schedule import learning_rate
 from lm_assets_tests import tiny
 from lm_assets_tests.project import ORDERS, losses
 
@@ -63,13 +63,15 @@ def test_geitje_plans_the_published_steps_on_eight_devices(project, tmp_path):
     [
         ("linear", 0, [0.5, 1, 1, 0.75, 0.5, 0.25]),
         ("constant", 0, [0.5, 1, 1, 1, 1, 1]),
+        ("wsd", 0.1, [0.5, 1, 1, 1, 0.7, 0.4]),
         ("cosine", 0, [0.5, 1, 1, 0.85355, 0.5, 0.14645]),
         ("cosine", 0.1, [0.5, 1, 1, 0.8682, 0.55, 0.2318]),
     ],
 )
 def test_schedules(schedule, floor, expected):
-    train = Train(learning_rate=1, schedule=schedule, min_learning_rate=floor)
-    assert [learning_rate(train, step, 6, 2) for step in range(1, 7)] == pytest.approx(expected, abs=1e-4)
+    train = Train(steps=6, warmup=2, decay=0.5, learning_rate=1, schedule=schedule, min_learning_rate=floor)
+    budget = Budget(train, 10, 100, 10)
+    assert [learning_rate(budget, step) for step in range(1, 7)] == pytest.approx(expected, abs=1e-4)
 
 
 def test_training_equals_a_hand_written_loop(project, in_process):

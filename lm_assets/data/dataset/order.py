@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 from lm_assets.errors import UserError
 from lm_assets.recipe.schema import Train
 
+# A step may repeat the rows of a small file, as when a preset is tried on one.
+_ANY_BATCH, _REPEATS = 2048, 4
+
 
 @lru_cache(maxsize=2)
 def shuffled(size: int, seed: int, epoch: int) -> NDArray[np.int64]:
@@ -21,6 +24,11 @@ class Budget:
 
     def __init__(self, train: Train, examples: int, tokens: int, max_length: int) -> None:
         self.train, self.size = train, examples
+        if train.batch_size > max(_ANY_BATCH, _REPEATS * examples):
+            raise UserError(
+                f"train.batch_size: is {train.batch_size:,}, but there are only {examples:,} examples to "
+                f"train on. It counts examples, not tokens; lower it to {examples:,} or fewer."
+            )
         if train.epochs:
             total = max(1, round(train.epochs * examples))
             self.total = total - total % train.batch_size if train.drop_last else total
@@ -30,13 +38,23 @@ class Budget:
             self.total = int(train.tokens // per_step) * train.batch_size
         else:
             self.total = (train.steps or 0) * train.batch_size
-        self.steps = math.ceil(self.total / train.batch_size)
-        if not self.steps:
+        self.planned = math.ceil(self.total / train.batch_size)
+        """The steps that schedules and shares go by."""
+        if not self.planned:
             raise UserError(
                 f"The budget is less than one step of {train.batch_size} examples (there are {examples:,}); "
                 "raise `train.tokens` or `train.epochs`, or lower `train.batch_size`."
             )
-        self.warmup = int(train.warmup if train.warmup >= 1 else train.warmup * self.steps + 1e-9)
+        self.steps = train.stop_at_step or self.planned
+        if self.steps > self.planned:
+            raise UserError(f"train.stop_at_step: the run has only {self.planned:,} steps; lower it.")
+        self.total = min(self.total, self.steps * train.batch_size)
+        self.full_steps = self.total // train.batch_size
+        self.warmup = self.in_steps(train.warmup)
+
+    def in_steps(self, length: float) -> int:
+        """Below 1, it is a share of the run."""
+        return int(length if length >= 1 else length * self.planned + 1e-9)
 
     def examples(self, step: int) -> list[int]:
         positions = range((step - 1) * self.train.batch_size, min(step * self.train.batch_size, self.total))
@@ -44,5 +62,8 @@ class Budget:
             int(shuffled(self.size, self.train.seed, at // self.size)[at % self.size]) for at in positions
         ]
 
+    def rows_after(self, step: int) -> int:
+        return max(self.total - step * self.train.batch_size, 0)
+
     def interval(self, every: float) -> int:
-        return int(every) if every >= 1 else int(every * self.steps) + 1
+        return int(every) if every >= 1 else int(every * self.planned) + 1

@@ -194,8 +194,7 @@ def _token_rows(model: Any, tokens: list[int], whole: list[str]) -> dict[str, li
 
 def _pruning(adapter: Adapter, steps: int) -> dict[str, Any]:
     schedule = adapter.adalora
-    final = steps // 10 if schedule.final_steps is None else schedule.final_steps
-    warmup = final // 4 if schedule.warmup_steps is None else schedule.warmup_steps
+    warmup, final = schedule.phases(steps)
     if warmup + final >= steps - 1:
         raise UserError(
             f"adapter.adalora: {steps} steps leave none for pruning between `warmup_steps` ({warmup}) "

@@ -11,7 +11,7 @@ def impossible(recipe: Recipe) -> Iterator[Fault]:
     budgets = [key for key in ("steps", "epochs", "tokens") if getattr(train, key)]
     if len(budgets) > 1:
         yield f"train.{budgets[1]}", f"cannot be combined with `train.{budgets[0]}`; keep one budget"
-    for key in ("warmup", "checkpoint_every", "validate_every"):
+    for key in ("warmup", "decay", "checkpoint_every", "validate_every"):
         value = getattr(train, key) or 0
         if value > 1 and value % 1:
             yield f"train.{key}", "must be a whole number of steps, or a share below 1"
@@ -36,7 +36,8 @@ def needs(recipe: Recipe) -> list[Need]:
     data, train = recipe.data, recipe.train
     return [
         ("train.galore", train.optimizer == "galore", "`train.optimizer: galore`"),
-        ("train.min_learning_rate", train.schedule != "constant", "a cosine or linear `train.schedule`"),
+        ("train.min_learning_rate", train.schedule != "constant", "a `train.schedule` that decays"),
+        ("train.decay", train.schedule == "wsd", "`train.schedule: wsd`"),
         ("train.drop_last", not (train.steps or train.tokens), "a budget in epochs"),
         ("train.validate_every", bool(data.validation), "`data.validation`"),
         ("tracking.project", "wandb" in recipe.tracking.trackers, "`wandb` in `tracking.trackers`"),

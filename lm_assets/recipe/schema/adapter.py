@@ -57,6 +57,11 @@ class AdaLora(Section):
     orthogonality: float = limits(0.1, ge=0)
     """The weight of the orthogonality penalty."""
 
+    def phases(self, steps: int) -> tuple[int, int]:
+        """The steps before pruning, and after it."""
+        final = steps // 10 if self.final_steps is None else self.final_steps
+        return final // 4 if self.warmup_steps is None else self.warmup_steps, final
+
 
 @dataclass(frozen=True)
 class Adapter(Section):

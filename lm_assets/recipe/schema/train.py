@@ -30,18 +30,22 @@ class Train(Section):
     """A budget in passes over the training set."""
     tokens: int | None = limits(None, ge=1)
     """A budget in tokens, rounded down to whole steps."""
+    stop_at_step: int | None = limits(None, ge=1)
+    """The result is the weights after this step. Where its checkpoint was kept, nothing is trained."""
     batch_size: int = limits(16, ge=1)
     """Examples, pairs or blocks in a step, over all processes."""
     drop_last: bool = False
     """Leaves out the short last step of a budget in epochs."""
     learning_rate: float | None = limits(None, gt=0)
     """The peak rate. Defaults to 5e-4 for an adapter, else 5e-5. Objectives other than `sft` take less."""
-    schedule: Literal["cosine", "linear", "constant"] = "cosine"
-    """The rate after warmup."""
+    schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
+    """The rate after warmup. `wsd` (warmup, stable, decay) lets a longer run carry on from this one."""
+    decay: float = limits(0.1, gt=0)
+    """The last steps, in which `wsd` lowers the rate, or below 1 a share of the run."""
     min_learning_rate: float = limits(0.0, ge=0)
     """The floor that the rate decays to."""
     warmup: float = limits(0.03, ge=0)
-    """Steps of linear warmup, or below 1 a share of the run."""
+    """Steps of linear warmup, or below 1 a share of the run. With `wsd`, it defaults to 10 steps."""
     optimizer: Literal["adamw", "adamw_8bit", "galore"] = "adamw"
     """`adamw_8bit` needs the bitsandbytes extra, and `galore` the galore extra."""
     betas: tuple[float, float] = (0.9, 0.999)
@@ -68,13 +72,17 @@ class Train(Section):
     checkpoint_every: float = limits(50, gt=0)
     """Steps between checkpoints, or below 1 a share of the run."""
     keep_checkpoints: int | Literal["all"] = 0
-    """How many of the newest checkpoints outlive the run."""
+    """How many of the newest checkpoints outlive the run, besides one to carry on from."""
     validate_every: float | None = limits(None, gt=0)
     """Steps between validations, or below 1 a share of the run. The start and end are always validated."""
     keep_best: bool = False
     """The result is the weights with the lowest validation loss, not the last ones."""
     patience: int | None = limits(None, ge=1)
     """Stops after this many validations in a row without a new lowest loss."""
+
+    @property
+    def ends_with_best(self) -> bool:
+        return self.keep_best and not self.stop_at_step
 
 
 @dataclass(frozen=True)

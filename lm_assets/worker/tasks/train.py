@@ -19,6 +19,7 @@ from lm_assets.training.checkpoints import Checkpoints
 from lm_assets.training.held_out_prompt import HeldOutPrompt
 from lm_assets.training.loop import Loop, described
 from lm_assets.training.run_state import RunState
+from lm_assets.training.schedule import branching_step
 from lm_assets.training.step import fitting_budget, seed_all
 from lm_assets.training.trackers import Trackers
 from lm_assets.worker.job import Job, TrainTask
@@ -68,7 +69,7 @@ def run(job: Job[TrainTask], group: ProcessGroup, log: Log) -> TrainingMetrics |
         state.answer_before = answer()
 
     seed_all(train.seed)
-    adapted = adaptation.apply(budget.steps) if adaptation else None
+    adapted = adaptation.apply(budget.planned) if adaptation else None
     if train.gradient_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     if group.device.type == "cuda" and not (saved or train.micro_batch_tokens):
@@ -82,9 +83,8 @@ def run(job: Job[TrainTask], group: ProcessGroup, log: Log) -> TrainingMetrics |
         "train": asdict(train),
     }
     trackers = Trackers(task.tracking, task.run.path, task.name, settings, log)
-    loop = Loop(
-        network, train, budget, examples, held_out, pruner, state, checkpoints, trackers, log, objective
-    )
+    parts = (network, train, budget, examples, held_out, pruner, state, checkpoints, trackers, log)
+    loop = Loop(*parts, objective, branching_step(budget, bool(adapted)))
     objective.begin(network)
     if saved:
         loop.restore(saved[1])
@@ -159,7 +159,7 @@ def _metrics(job: Job[TrainTask], loop: Loop, parameters_per_process: list[int])
         for name, curve in state.curves.items()
     }
     if state.validations and state.base_val_loss is not None:
-        metrics["result_step"], loss = state.best if job.train.keep_best else state.validations[-1]
+        metrics["result_step"], loss = state.best if job.train.ends_with_best else state.validations[-1]
         for prefix, step, own in (
             ("base_val", 0, state.base_val_loss),
             ("val", metrics["result_step"], loss),

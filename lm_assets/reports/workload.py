@@ -1,0 +1,102 @@
+"""The arithmetic in each part of a training run, as floating-point operations."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from lm_assets.data.dataset.order import Budget
+from lm_assets.models.costs import Shape, forward_operations, operations_per_token, svd_operations
+from lm_assets.recipe.schema import Recipe
+from lm_assets.training.schedule import validated_steps
+
+# Writing a token reads every weight, which takes as long as computing this many tokens would.
+_TOKENS_PER_READ = {"cpu": 48, "gpu": 600}
+_ANSWERS_AT_ONCE = 64
+_HELD_OUT_ANSWER = 64
+
+
+def answers_each(recipe: Recipe) -> int:
+    """For a row."""
+    return recipe.objective.generations if recipe.objective.type == "grpo" else 1
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A sampled answer counts as `objective.max_new_tokens` long."""
+
+    recipe: Recipe
+    budget: Budget
+    shape: Shape
+    teacher: Shape | None
+    sizes: dict[str, Any]
+    """The training set's metrics."""
+    computed: float
+    """The share of its tokens that shared prefixes leave."""
+    answer: float
+    """The tokens in a sampled answer, or 0."""
+    gpu: bool
+
+    @property
+    def length(self) -> float:
+        """Of a row, without what is sampled for it."""
+        return self.sizes["tokens"] / self.sizes["train_examples"]
+
+    def steps(self, done: int) -> float:
+        recipe, (tokens, reach, targets) = self.recipe, self._row
+        own = operations_per_token(self.shape, bool(recipe.adapter), reach, targets)
+        # Each of these runs the model forward once more.
+        passes = recipe.train.gradient_checkpointing + bool(self.shape.experts and recipe.model.router_loss)
+        objective = recipe.objective
+        passes += objective.type == "kto" or (objective.type == "grpo" and bool(objective.beta))
+        return self.budget.rows_after(done) * (tokens * own + passes * self._scored(self.shape))
+
+    def teaching(self, done: int) -> float:
+        return self.budget.rows_after(done) * self._scored(self.teacher)
+
+    def sampling(self, done: int) -> float:
+        steps = self.budget.steps - done
+        return steps and steps * self._sampled(self.budget.rows_after(done) / steps)
+
+    def validation(self, done: int, of_base: bool) -> float:
+        if not (rows := self.sizes["validation_examples"]):
+            return 0
+        later = {step for step in validated_steps(self.budget) if step > done} | {self.budget.steps}
+        passes = {"grpo": 0, "kto": 2}.get(self.recipe.objective.type, 1)
+        once = self._held_out * (passes * self._scored(self.shape) + self._scored(self.teacher))
+        shown = self._written(1, _HELD_OUT_ANSWER)
+        return (len(later) + of_base) * (once + self._sampled(rows)) + (1 + of_base) * shown
+
+    def svd_pass(self) -> float:
+        assert self.recipe.adapter
+        eva = self.recipe.adapter.eva
+        return svd_operations(self.shape, min(eva.tokens, self.sizes["tokens"]), self.length, eva.memory_gb)
+
+    def reference_pass(self) -> float:
+        rows = min(self.budget.total, self.budget.size) + self._held_out
+        return rows * self._scored(self.shape) * (2 if self.recipe.objective.type == "kto" else 1)
+
+    @property
+    def _held_out(self) -> float:
+        """As a number of training rows."""
+        return self.sizes["validation_tokens"] / self.length
+
+    @property
+    def _row(self) -> tuple[float, float, float]:
+        """The tokens that a row computes, how far they attend, and the head's runs for each of them."""
+        if written := answers_each(self.recipe) * self.answer:
+            return self.length + written, self.length + self.answer, written / (self.length + written)
+        # The head runs for every target, and a branch attends to the whole of its trunk.
+        computed = self.computed
+        return self.length * computed, self.length * (2 - computed), self.sizes["trained_share"] / computed
+
+    def _scored(self, shape: Shape | None) -> float:
+        tokens, reach, targets = self._row
+        return tokens * forward_operations(shape, reach, targets) if shape else 0
+
+    def _sampled(self, rows: float) -> float:
+        prompts = rows * self.length * forward_operations(self.shape, self.length, 0)
+        return self.answer and prompts + self._written(rows * answers_each(self.recipe), self.answer)
+
+    def _written(self, answers: float, tokens: float) -> float:
+        reads = math.ceil(answers / _ANSWERS_AT_ONCE) * _TOKENS_PER_READ["gpu" if self.gpu else "cpu"]
+        return tokens * (answers + reads) * forward_operations(self.shape, 2 * self.length + tokens, 1)
