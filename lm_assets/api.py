@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from lm_assets.assets.kinds import open_graph
+from lm_assets.assets.model_refs import find_result
 from lm_assets.engine.builder import Builder
-from lm_assets.store.outputs import current_output
 from lm_assets.store.result import Result
 from lm_assets.store.shared import open_store
 
@@ -24,8 +24,11 @@ def build(asset: str | None = None, recipe: str = "default", project: str | Path
 
 
 def load(asset: str, recipe: str = "default", project: str | Path = ".") -> Result:
-    """The current output, with its `path`, `fingerprint`, `metrics` and `manifest`. Nothing is built."""
-    return current_output(open_store(Path(project).resolve()), recipe, asset)
+    """The current output, with its `path`, `fingerprint`, `metrics` and `manifest`. Nothing is built.
+
+    Here and in `load_model`, `recipe` may also be a tag, or the start of a model's fingerprint.
+    """
+    return find_result(open_store(Path(project).resolve()), recipe, asset)
 
 
 def load_model(recipe: str = "default", project: str | Path = ".") -> tuple[Any, Any]:

@@ -5,11 +5,11 @@ from contextlib import suppress
 
 from lm_assets.assets.kinds import trained_assets
 from lm_assets.errors import UserError
-from lm_assets.recipe.loader import load_recipe, recipe_names
-from lm_assets.store.outputs import current_outputs, output_path
+from lm_assets.recipe.loader import load_recipe, recipe_names, variant_names
+from lm_assets.recipe.overrides import saved_overrides
+from lm_assets.store.outputs import current_output, current_outputs, output_path
 from lm_assets.store.records import all_builds
 from lm_assets.store.result import Result
-from lm_assets.store.shared import SharedStore
 from lm_assets.store.store import Store
 from lm_assets.store.tags import current_tags
 
@@ -24,8 +24,8 @@ def find_model(store: Store, ref: str) -> Result:
     if ref in tags:
         meanings[f"the tag `{ref}`"] = (tags[ref].models[0]["asset"], tags[ref].models[0]["fingerprint"])
     if not meanings and FINGERPRINT.fullmatch(ref):
-        starting = (own for own in stored_results(store, trained_assets()) if own[1].startswith(ref.lower()))
-        meanings = {f"the {asset} {fingerprint}": (asset, fingerprint) for asset, fingerprint in starting}
+        stored = (entry for asset in trained_assets() for entry in store.everywhere(asset))
+        meanings = {f"the {kind} {own}": (kind, own) for kind, own in stored if own.startswith(ref.lower())}
     if not meanings:
         raise UserError(_unknown(store, ref, list(recipes), list(tags)))
     if len(set(meanings.values())) > 1:
@@ -59,16 +59,38 @@ def recipes_of(store: Store, fingerprint: str) -> list[str]:
     return list(dict.fromkeys(recipe for _, recipe in sorted(own, reverse=True)))
 
 
-def stored_results(store: Store, assets: list[str]) -> list[tuple[str, str]]:
-    """The asset and fingerprint of each, on this machine or in the team's storage."""
-    found = {entry for asset in assets for entry in store.stored(asset)}
-    if isinstance(store, SharedStore):
-        found |= {entry for asset in assets for entry in store.shared(asset)}
-    return sorted(found)
+def find_result(store: Store, ref: str, asset: str) -> Result:
+    """A recipe's current output. Of any other model: itself, an input, or the newest made from it."""
+    if (ref, asset) in current_outputs(store) or ref in recipe_names(store.project):
+        return current_output(store, ref, asset)
+    model = find_model(store, ref)
+    if asset == model.manifest["asset"]:
+        return model
+    made = sorted(
+        store.derived({(model.manifest["asset"], model.fingerprint)}), key=lambda own: own["created"]
+    )
+    named = [model.manifest["inputs"].get(asset), *(m["fingerprint"] for m in made if m["asset"] == asset)]
+    if not (named[-1] and (result := store.find(asset, named[-1]))):
+        raise UserError(f"`{ref}` is a {model.manifest['asset']}, and no {asset} of it is stored.")
+    return result
+
+
+def recipe_behind(store: Store, ref: str) -> str:
+    """For commands that read a recipe. A tag or a fingerprint stands for the recipe that trained it."""
+    names = {*recipe_names(store.project), *saved_overrides(store.project)}
+    if ref in names or not (FINGERPRINT.fullmatch(ref) or ref in current_tags(store)):
+        return ref
+    if not (
+        recipes := [own for own in recipes_of(store, find_model(store, ref).fingerprint) if own in names]
+    ):
+        raise UserError(f"No recipe here trained `{ref}`; `lm-assets trace {ref}` shows where it came from.")
+    return recipes[0]
 
 
 def _unknown(store: Store, ref: str, recipes: list[str], tags: list[str]) -> str:
-    if ref in recipe_names(store.project):
+    if variant_names(store.project, ref):
+        fault = f"`{ref}` is a sweep; name one of its variants."
+    elif ref in recipe_names(store.project) or ref in saved_overrides(store.project):
         fault = f"`{ref}` has not been built; run `lm-assets build --recipe {ref}`."
     else:
         fault = f"`{ref}` is no trained recipe, no tag, and not the first 6 or more digits of a stored model."

@@ -14,7 +14,8 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 import torch
 from transformers import TextStreamer
 
-from lm_assets.assets.current_model import load_output
+from lm_assets.assets.current_model import load_trained
+from lm_assets.assets.model_refs import find_model
 from lm_assets.data.limits import BadRow
 from lm_assets.data.tokenizing.chat_template import ChatTemplate
 from lm_assets.errors import UserError
@@ -41,11 +42,11 @@ def run(recipe: str, prompt: str | None, system: str | None, base: bool, max_tok
     for library in ("bitsandbytes", "kernels"):  # They warn that they may not fetch a kernel from the Hub.
         logging.getLogger(library).setLevel(logging.ERROR)
     store = open_store(Path.cwd())
-    model, tokenizer = load_output(store, recipe)
+    model, tokenizer = load_trained(store, result := find_model(store, recipe))
     adapted = hasattr(model, "disable_adapter")
     trained = untrained = _generator(model, tokenizer)
     if base and not adapted:
-        untrained = _generator(load_output(store, recipe, untrained=True)[0], tokenizer)
+        untrained = _generator(load_trained(store, result, untrained=True)[0], tokenizer)
     messages = [{"role": "system", "content": system}] if system else []
     for asked in [prompt] if prompt is not None else _typed():
         messages.append({"role": "user", "content": asked})

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from lm_assets.assets.kinds import trained_assets
+from lm_assets.assets.variants import forget_variant, set_variants
 from lm_assets.errors import UserError
 from lm_assets.progress import printable
 from lm_assets.reports.wanted import wanted_fingerprints
@@ -15,19 +16,28 @@ _SHORTEST_PREFIX = 6
 
 def run(delete: bool, abandon: list[str], abandon_after: int | None) -> None:
     store, models = open_store(Path.cwd()), trained_assets()
-    starts = tuple(start.lower() for start in abandon)
+    variants = set_variants(store)
+    let_go = [name for name in abandon if name in variants]
+    starts = tuple(start.lower() for start in abandon if start not in variants)
     unfinished = [run.fingerprint for run in unfinished_runs(store, models)] if starts else []
     for start in starts:
         if len(start) < _SHORTEST_PREFIX or sum(own.startswith(start) for own in unfinished) != 1:
             raise UserError(
-                f"--abandon: `{start}` does not name one unfinished run; give at least {_SHORTEST_PREFIX} "
-                "digits of a fingerprint that `lm-assets gc` lists."
+                f"--abandon: `{start}` does not name one unfinished run; give a variant's name, or at least "
+                f"{_SHORTEST_PREFIX} digits of a fingerprint that `lm-assets gc` lists."
             )
 
     def abandoned(run: UnfinishedRun) -> bool:
-        return run.fingerprint.startswith(starts) or (abandon_after is not None and run.days >= abandon_after)
+        named = run.fingerprint.startswith(starts) or (run.record or {}).get("recipe") in let_go
+        return named or (abandon_after is not None and run.days >= abandon_after)
 
-    found = collect(store, set(wanted_fingerprints(store)), models, abandoned, delete)
+    found = collect(store, set(wanted_fingerprints(store)), models, abandoned, delete, let_go)
+    for name in variants:
+        if name not in let_go:
+            print(f"Kept the variant `{name}`. `--abandon {name}` lets it go.")
+        elif delete:
+            forget_variant(store, name)
+            print(f"Removed the variant `{name}`.")
     for kept in found.unfinished:
         owner = f" of `{kept.record['recipe']}`" if kept.record else ""
         print(

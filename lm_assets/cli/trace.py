@@ -4,9 +4,11 @@ from json import dumps
 from pathlib import Path
 from typing import Any
 
+from lm_assets.assets.model_refs import find_model
 from lm_assets.progress import printable
 from lm_assets.reports.trace import Tracer
 from lm_assets.store.shared import open_store
+from lm_assets.store.tags import current_tags
 
 _RANGES_SHOWN = 8
 _STATES = {"current": "the current model", "earlier": "an earlier model", "removed": "no longer stored"}
@@ -14,7 +16,9 @@ _FILES = {"edited": "  (edited since)", "gone": "  (no longer there)"}
 
 
 def run(subject: str, json: bool) -> None:
-    models = Tracer(open_store(Path.cwd())).trace(subject)
+    store = open_store(Path.cwd())
+    tagged = subject in current_tags(store)
+    models = Tracer(store).trace(find_model(store, subject).fingerprint if tagged else subject)
     if json:
         print(dumps(models, indent=2))
     else:

@@ -2,15 +2,24 @@
 
 import logging
 import os
+import signal
+import subprocess
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
+from types import SimpleNamespace
 from typing import TextIO
 
 import dagster as dg
+from dagster._core.execution import compute_logs
 
+from lm_assets.bare_command import STOPPED
 from lm_assets.errors import UserError
 from lm_assets.progress import printable
+
+_INTERRUPTS = ("DagsterExecutionInterruptedError", "KeyboardInterrupt")
 
 
 @contextmanager
@@ -39,17 +48,22 @@ class _Console(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self.out, self.err = _Terminal(sys.stdout), _Terminal(sys.stderr)
+        self.farewell = STOPPED
 
     def emit(self, record: logging.LogRecord) -> None:
         meta = getattr(record, "dagster_meta", {})
         text = meta.get("orig_message", record.getMessage())
         if event := getattr(record, "dagster_event", None) or meta.get("dagster_event"):
+            if _is_stop(event):
+                self.err.print(self.farewell)
+                # The event has been stored, and Dagster's command would add that the run failed.
+                raise SystemExit(130)
             if event.is_step_failure:
                 data = event.event_specific_data
                 if data.error and data.error.cls_name == "DagsterAssetCheckFailedError":
                     return  # The check has given its reason.
-                if data.error and data.error.cls_name == "DagsterExecutionInterruptedError":
-                    return self.err.print("Stopped. The same command carries on.")
+                if data.error and data.error.cls_name in _INTERRUPTS:
+                    return
                 text = (
                     data.user_failure_data.description
                     if data.user_failure_data
@@ -57,12 +71,27 @@ class _Console(logging.Handler):
                 )
             elif "blocked by limit for pool" not in text:
                 return
+            elif threading.current_thread() is threading.main_thread():
+                # Dagster would put off Ctrl-C until the run has its slot.
+                signal.signal(signal.SIGINT, signal.default_int_handler)
+        elif type(sys.exception()).__name__ in _INTERRUPTS and record.levelno >= logging.INFO:
+            self.farewell = text  # A job that was asked to stop says what it has saved.
+            return
         if record.levelno >= logging.INFO or event:
             (self.err if record.levelno >= logging.WARNING else self.out).print(text)
 
 
+def _is_stop(event: dg.DagsterEvent) -> bool:
+    error = getattr(event.event_specific_data, "error", None)
+    ended = event.event_type in (dg.DagsterEventType.RUN_FAILURE, dg.DagsterEventType.RUN_CANCELED)
+    return ended and error is not None and error.cls_name in _INTERRUPTS
+
+
 @dg.logger({}, description="Prints progress and errors as plain lines.")
 def console(context: dg.InitLoggerContext) -> logging.Logger:
+    # Dagster watches each `tail` with a Python process, which would answer Ctrl-C with a traceback.
+    quiet = {"Popen": partial(subprocess.Popen, stderr=subprocess.DEVNULL)}
+    vars(compute_logs)["subprocess"] = SimpleNamespace(**vars(subprocess) | quiet)
     logger = logging.Logger("lm_assets")
     logger.addHandler(_Console())
     return logger

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from lm_assets.errors import UserError
-from lm_assets.recipe import settings, sweeps
+from lm_assets.recipe import overrides, settings, sweeps
 from lm_assets.recipe.files import read_file
 from lm_assets.recipe.rules import recipe as rules
 from lm_assets.recipe.schema import Objective, Recipe, Section
@@ -58,14 +58,27 @@ def variant_names(project: Path, name: str) -> list[str]:
     return [variant for variant, sweep in recipe_names(project).items() if sweep == name]
 
 
+def swept_values(project: Path, name: str) -> dict[str, dict[str, Any]]:
+    """Each variant of a file's sweep, with its own value of each swept key."""
+    files = recipe_files(project)
+    if name not in files:
+        return {}
+    variants, keys = _variants(name, files), _layers(name, files)[0][1].get("sweep", {})
+    return {
+        own: dict(zip(keys, map(overrides.value_at, variants[own], keys), strict=True)) for own in variants
+    }
+
+
 def load_recipe(project: Path, name: str) -> Recipe:
-    files, names = recipe_files(project), {name: None}
-    if name not in files and name not in (names := recipe_names(project)):  # type: ignore[assignment]
+    files = recipe_files(project)
+    names = {name: None} if name in files else recipe_names(project)
+    overridden = None if name in names else overrides.find_overrides(project, name)
+    file = overridden.recipe if overridden else names.get(name) or name
+    if file not in files:
         raise UserError(
-            f"There is no recipes/{name}.yaml; did you mean `{nearest(name, names)}`? "
+            f"There is no recipes/{file}.yaml; did you mean `{nearest(file, names)}`? "
             f"The recipes are {', '.join(files)}."
         )
-    file = names[name] or name
     if not valid_name(file):
         raise UserError(f"recipes/{files[file][0].name}: rename it, using only letters, digits, _ and -.")
     layers, variants = _layers(file, files), _variants(file, files)
@@ -80,7 +93,10 @@ def load_recipe(project: Path, name: str) -> Recipe:
     # A sweep's own file may set a key that only some of its variants use.
     checked = swept if name in variants else [own]
     layers = [*((f"{label}: sweep", values) for values in reversed(swept)), *layers]
-    recipe, faults = _validated(layers, {} if name in variants else own.get("sweep", {}))
+    if overridden:
+        checked = [overrides.as_sections(overridden.values)]
+        layers.insert(0, (overrides.FLAG, checked[0]))
+    recipe, faults = _validated(layers, own.get("sweep", {}) if name == file else {})
     if recipe:
         faults = (
             dict(rules.unused(recipe, lambda key: any(_sets(values, key) for values in checked))) | faults
@@ -95,6 +111,8 @@ def _validated(layers: list[Layer], sweep: dict[str, Any]) -> tuple[Recipe | Non
     merged: dict[str, Any] = {}
     for _, values in reversed(layers):
         merged = _merge(merged, values)
+    if isinstance(train := merged.get("train"), dict) and train.get("schedule") == "wsd":
+        merged |= {"train": {"warmup": 10} | train}  # A share of the run would differ in a longer one.
     if merged.get("version") == 2:
         merged = _with_version_2(Recipe, merged)
     try:

@@ -3,18 +3,20 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from lm_assets.store import activity
 from lm_assets.store.atomic import remove_folder
-from lm_assets.store.outputs import current_outputs
+from lm_assets.store.outputs import TAGS, current_outputs, fingerprint_at, output_path
 from lm_assets.store.records import all_builds, last_builds, recorded_recipes
 from lm_assets.store.result import MANIFEST
 from lm_assets.store.runs import UnfinishedRun, unfinished_runs
 from lm_assets.store.shared import SharedStore
 from lm_assets.store.store import COLLECTING, Store
+from lm_assets.store.tags import current_tags
 
 
 @dataclass
@@ -33,8 +35,12 @@ def collect(
     models: list[str],
     abandoned: Callable[[UnfinishedRun], bool],
     delete: bool,
+    let_go: Container[str] = (),
 ) -> Collection:
-    """Keeps what is `wanted`, outputs, running jobs and unfinished runs. No build starts meanwhile."""
+    """Keeps what is `wanted` or tagged, running jobs, unfinished runs, and outputs but those of `let_go`.
+
+    No build starts meanwhile, and no tag moves.
+    """
     found = Collection()
     if not store.root.exists():
         return found
@@ -42,7 +48,8 @@ def collect(
         running = set(_running(store, delete))
         runs = [run for run in unfinished_runs(store, models) if run.fingerprint not in running]
         found.unfinished = [run for run in runs if not abandoned(run)]
-        roots = {*wanted, *running, *current_outputs(store).values(), *_resumable(store, found.unfinished)}
+        outputs = [own for (recipe, _), own in current_outputs(store).items() if recipe not in let_go]
+        roots = {*wanted, *running, *outputs, *_tagged(store), *_resumable(store, found.unfinished)}
         kept = _with_inputs(store, roots)
         for asset, fingerprint in store.stored():
             folder = store.result_path(asset, fingerprint)
@@ -56,7 +63,7 @@ def collect(
             if delete:
                 remove_folder(path)
         if delete:
-            _trim_caches(store)
+            _trim_caches(store, kept)
         if isinstance(store, SharedStore):
             found.garbage |= _collect_shared(store, kept, delete)
     return found
@@ -72,6 +79,16 @@ def _running(store: Store, delete: bool) -> Iterator[str]:
         elif delete:
             claim.unlink(missing_ok=True)
             (store.root / "locks" / claim.name).unlink(missing_ok=True)
+
+
+def _tagged(store: Store) -> Iterator[str]:
+    """Each tag's model and those that it can roll back to, with their evaluations and exports."""
+    models = {
+        (own["asset"], own["fingerprint"]) for move in current_tags(store).values() for own in move.models
+    }
+    yield from (fingerprint for _, fingerprint in models)
+    yield from (manifest["fingerprint"] for manifest in store.derived(models))
+    yield from filter(None, map(fingerprint_at, output_path(store, TAGS, "").glob("*")))  # It may be behind.
 
 
 def _resumable(store: Store, runs: list[UnfinishedRun]) -> Iterator[str]:
@@ -96,10 +113,14 @@ def _with_inputs(store: Store, roots: set[str]) -> set[str]:
     for asset, fingerprint in store.stored():
         if manifest := store.manifest(asset, fingerprint):
             inputs.setdefault(fingerprint, []).append(manifest["inputs"])
+    # A model that another machine built and tagged has its inputs only in storage.
+    shared = {own: asset for asset, own in store.shared()} if isinstance(store, SharedStore) else {}
     kept, pending = set(), list(roots)
     while pending:
         if (fingerprint := pending.pop()) not in kept:
             kept.add(fingerprint)
+            if fingerprint in shared and fingerprint not in inputs:
+                inputs[fingerprint] = [(store.manifest(shared[fingerprint], fingerprint) or {}).get("inputs")]
             pending += _fingerprints_in(inputs.get(fingerprint))
     return kept
 
@@ -114,7 +135,9 @@ def _unneeded(store: Store, kept: set[str]) -> Iterator[Path]:
             yield path
 
 
-def _trim_caches(store: Store) -> None:
+def _trim_caches(store: Store, kept: set[str]) -> None:
+    for fingerprint in set(activity.begun(store)) - kept:
+        activity.forget(store, fingerprint)
     hashes = store.file_hashes
     hashes.known = {
         name: known for name, known in hashes.known.items() if "://" in name or Path(name).exists()

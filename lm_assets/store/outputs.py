@@ -9,6 +9,9 @@ from lm_assets.store.result import MANIFEST, Result
 from lm_assets.store.store import Store
 from lm_assets.store.versioned_json import now
 
+TAGS = "tags"
+"""The folder of the tags' links. A recipe of that name can share it, since no tag has an asset's name."""
+
 
 def asset_label(recipe: str, asset: str) -> str:
     return asset if recipe == "default" else f"{recipe}/{asset}"
@@ -20,16 +23,26 @@ def output_path(store: Store, recipe: str, asset: str) -> Path:
 
 def fingerprint_at(path: Path) -> str | None:
     """Of the result that a link names, or that a folder is a copy of."""
+    return _result_at(path)[1]
+
+
+def _result_at(path: Path) -> tuple[str | None, str | None]:
     if path.is_symlink():
-        return path.readlink().name
+        return path.readlink().parent.name, path.readlink().name
     manifest = read_json(path / MANIFEST)
-    return manifest.get("fingerprint") if isinstance(manifest, dict) else None
+    return (
+        (manifest.get("asset"), manifest.get("fingerprint")) if isinstance(manifest, dict) else (None, None)
+    )
 
 
 def current_outputs(store: Store) -> dict[tuple[str, str], str]:
     """The fingerprint of each recipe's assets."""
     paths = (path for path in sorted(store.project.glob("outputs/*/*")) if "." not in path.name)
-    return {(path.parent.name, path.name): found for path in paths if (found := fingerprint_at(path))}
+    return {
+        (path.parent.name, path.name): found
+        for path in paths
+        if (found := fingerprint_at(path)) and (path.parent.name != TAGS or _result_at(path)[0] == path.name)
+    }
 
 
 def current_output(store: Store, recipe: str, asset: str) -> Result:
@@ -37,12 +50,16 @@ def current_output(store: Store, recipe: str, asset: str) -> Result:
     if fingerprint and (result := store.find(asset, fingerprint)):
         return result
     key, state = asset_label(recipe, asset), "is missing or damaged" if fingerprint else "has not been built"
-    raise UserError(f"{key} {state}; run `dagster asset materialize --select {key}`.")
+    raise UserError(f"{key} {state}; run `lm-assets build {key}`.")
 
 
 def set_output(store: Store, recipe: str, result: Result) -> None:
-    link, target = output_path(store, recipe, result.manifest["asset"]), result.path.resolve()
-    copied = link.exists() and not link.is_symlink()
+    set_link(store, output_path(store, recipe, result.manifest["asset"]), result)
+
+
+def set_link(store: Store, link: Path, result: Result) -> None:
+    """A reader finds the old result or the new one, and never neither."""
+    target, copied = result.path.resolve(), link.exists() and not link.is_symlink()
     if link.resolve() == target or (copied and read_json(link / MANIFEST) == result.manifest):
         return
     if copied:  # It may have been edited since.

@@ -47,6 +47,9 @@ class SharedStore(Store):
         keys = (f"{asset}/{key}".lstrip("/").split("/") for key in self.remote.listing(f"results/{asset}"))
         return [(key[0], key[1]) for key in keys if key[2:] == [MANIFEST]]
 
+    def everywhere(self, asset: str = "") -> list[tuple[str, str]]:
+        return sorted({*super().everywhere(asset), *self.shared(asset)})
+
     def shared_manifest(self, asset: str, fingerprint: str) -> dict[str, Any] | None:
         key = f"results/{asset}/{fingerprint}/{MANIFEST}"
         manifest = readable(self.remote.read_json(key), f"{self.url}/{key}")

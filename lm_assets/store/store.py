@@ -93,6 +93,20 @@ class Store:
         """The asset and fingerprint of each result on this machine, whole or not."""
         return sorted((path.parent.name, path.name) for path in self.root.glob(f"results/{asset}/[!.]*"))
 
+    def everywhere(self, asset: str = "") -> list[tuple[str, str]]:
+        """As `stored`, with those that other machines have shared."""
+        return self.stored(asset or "*")
+
+    def derived(self, results: set[tuple[str, str]]) -> Iterator[dict[str, Any]]:
+        """The manifests that name one of these results under its asset, those that name them, and so on."""
+        manifests = (
+            list(filter(None, (self.manifest(*entry) for entry in self.everywhere()))) if results else []
+        )
+        while results:
+            made = [own for own in manifests if any(own["inputs"].get(a) == f for a, f in results)]
+            yield from made
+            results = {(own["asset"], own["fingerprint"]) for own in made}
+
     def manifest(self, asset: str, fingerprint: str) -> dict[str, Any] | None:
         manifest = read_document(self.result_path(asset, fingerprint) / MANIFEST)
         return manifest if sound_manifest(manifest, fingerprint) else None

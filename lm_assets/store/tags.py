@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from lm_assets.errors import UserError
+from lm_assets.store.outputs import TAGS, output_path
 from lm_assets.store.shared import SharedStore
 from lm_assets.store.store import Store
 from lm_assets.store.versioned_json import now, stamped
@@ -28,7 +29,7 @@ class Move:
 
 
 def tag_path(store: Store, name: str) -> Path:
-    return store.project / "outputs" / "tags" / name
+    return output_path(store, TAGS, name)
 
 
 def current_tags(store: Store) -> dict[str, Move]:

@@ -1,0 +1,71 @@
+"""Names and keeps the variants that `--set` makes. They are named as a sweep's are."""
+
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+
+from lm_assets.recipe import overrides, sweeps
+from lm_assets.recipe.lineage import lineage
+from lm_assets.recipe.loader import load_recipe, recipe_names, swept_values, variant_names
+from lm_assets.recipe.overrides import Overrides
+from lm_assets.store.hashing import hash_value
+from lm_assets.store.outputs import current_outputs, output_path
+from lm_assets.store.store import Store
+from lm_assets.store.tags import current_tags
+from lm_assets.store.versioned_json import write_document
+
+_NAME_LENGTH = 80
+
+
+def variants_of(store: Store, recipe: str, assignments: list[str]) -> list[str]:
+    """What building `recipe` means: itself, or a sweep's variants, each with these keys set.
+
+    A key that is set takes the place of a swept one. New variants are checked, and not yet saved.
+    """
+    project, values = store.project, overrides.parse(assignments)
+    names, saved = recipe_names(project), overrides.saved_overrides(project)
+    if not values or not (recipe in names or recipe in saved):
+        load_recipe(project, recipe)
+        return variant_names(project, recipe) or [recipe]
+    file = (names[recipe] or recipe) if recipe in names else saved[recipe].recipe
+    swept = {name: Overrides(file, own) for name, own in swept_values(project, file).items()}
+    known = {name: own for name, own in saved.items() if name not in names} | swept
+    starts = [known[recipe]] if recipe in known else [*swept.values()] or [Overrides(file, {})]
+    taken = {*names, *saved, *current_tags(store), *(name for name, _ in current_outputs(store))}
+    found = []
+    for wanted in (Overrides(file, start.values | values) for start in starts):
+        if not (name := next((name for name, own in known.items() if own == wanted), None)):
+            name = _name(wanted, taken | known.keys())
+            known[name] = overrides.unsaved[project, name] = wanted
+        lineage(project, name)
+        found.append(name)
+    return list(dict.fromkeys(found))
+
+
+def save_variant(store: Store, name: str) -> None:
+    """So that later commands know the name. Any other kind of recipe has its file."""
+    if wanted := overrides.unsaved.pop((store.project, name), None):
+        write_document(overrides.overrides_path(store.project, name), asdict(wanted))
+
+
+def set_variants(store: Store) -> dict[str, Overrides]:
+    """A recipe that has since taken a variant's name keeps it."""
+    names = recipe_names(store.project)
+    return {name: own for name, own in overrides.saved_overrides(store.project).items() if name not in names}
+
+
+def forget_variant(store: Store, name: str) -> None:
+    """Its links go. Whatever else the user has put beside them stays."""
+    folder = output_path(store, name, "")
+    for link in filter(Path.is_symlink, list(folder.glob("*"))):
+        link.unlink()
+    with suppress(OSError):
+        folder.rmdir()
+    overrides.overrides_path(store.project, name).unlink(missing_ok=True)
+
+
+def _name(wanted: Overrides, taken: set[str]) -> str:
+    (name,) = sweeps.variants(wanted.recipe, {key: [value] for key, value in wanted.values.items()})
+    if len(name) > _NAME_LENGTH or name.lower() in map(str.lower, taken):
+        return f"{name[:_NAME_LENGTH].rstrip('.-')}-{hash_value(asdict(wanted))[:6]}"
+    return name

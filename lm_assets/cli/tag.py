@@ -1,0 +1,60 @@
+"""`lm-assets tag`."""
+
+import sys
+from json import dumps
+from pathlib import Path
+
+from lm_assets.assets import tagging
+from lm_assets.assets.model_refs import find_model
+from lm_assets.errors import UserError
+from lm_assets.progress import printable
+from lm_assets.reports.tags import move_entry, tag_entries, tag_table
+from lm_assets.store.shared import open_store
+from lm_assets.store.store import Store
+from lm_assets.store.tags import tag_history
+from lm_assets.text_tables import aligned
+
+
+def run(
+    ref: str | None,
+    name: str | None,
+    rollback: str | None,
+    remove: str | None,
+    history: str | None,
+    json: bool,
+) -> None:
+    store = open_store(Path.cwd())
+    if history is not None:
+        return _show_history(store, history, json)
+    if ref is not None:
+        if name is None:
+            raise UserError(f"Give a model and a name for it, as in `lm-assets tag {ref} prod`.")
+        tagging.promote(store, name, find_model(store, ref))
+    elif rollback is not None:
+        tagging.roll_back(store, name := rollback)
+    elif remove is not None:
+        tagging.remove(store, name := remove)
+    for notice in store.notices:
+        print(printable(notice), file=sys.stderr)
+    entries = [entry for entry in tag_entries(store) if name in (None, entry["tag"])]
+    if json:
+        print(dumps(entries, indent=2))
+    elif remove:
+        print(
+            f"Removed the tag `{name}`. Its models stay until `lm-assets gc` finds that nothing needs them."
+        )
+    elif name:
+        print("`{tag}` is now {fingerprint:.12}, in {path}".format(**entries[0]))
+        for earlier in entries[0]["earlier"][:1]:
+            print(f"To go back to {earlier[:12]}: lm-assets tag --rollback {name}")
+    else:
+        print(tag_table(entries) if entries else "There are no tags. To make one: lm-assets tag default prod")
+
+
+def _show_history(store: Store, name: str, json: bool) -> None:
+    if not (moves := [move_entry(store, name, move) for move in tag_history(store, name)]):
+        raise tagging.no_such_tag(store, name)
+    rows = [
+        [own["time"], own["action"], (own["fingerprint"] or "-")[:12], own["recipe"] or "-"] for own in moves
+    ]
+    print(dumps(moves, indent=2) if json else aligned([["time", "action", "model", "recipe"], *rows]))

@@ -1,0 +1,118 @@
+"""`--set KEY=VALUE`: a variant that is a recipe's file, as it is now, with a few keys overridden."""
+
+import json
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import reduce
+from operator import getitem
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+
+from lm_assets.errors import UserError
+from lm_assets.recipe.schema import Recipe, Section
+from lm_assets.recipe.spelling import KeyFault, tidy
+
+FLAG = "--set"
+FORMAT_VERSION = 1
+_WHOLE_LISTS = "a list is replaced whole, as in `data.sources=[a.csv, b.csv]`."
+
+
+@dataclass(frozen=True)
+class Overrides:
+    recipe: str
+    values: dict[str, Any]
+    """By dotted key."""
+
+
+unsaved: dict[tuple[Path, str], Overrides] = {}
+"""By project and name: variants that only this process knows, so that a plan leaves no trace."""
+
+
+def overrides_path(project: Path, name: str) -> Path:
+    return project / ".lm_assets" / "variants" / f"{name}.json"
+
+
+def saved_overrides(project: Path) -> dict[str, Overrides]:
+    found = {}
+    for path in sorted(overrides_path(project, "*").parent.glob("[!.]*.json")):
+        with suppress(FileNotFoundError, ValueError, KeyError, TypeError):  # Building it again mends it.
+            saved = json.loads(path.read_bytes())
+            if saved["format_version"] > FORMAT_VERSION:
+                raise UserError(f"{path} was written by a newer lm_assets; upgrade to read it.")
+            found[path.stem] = Overrides(saved["recipe"], saved["values"])
+    return found
+
+
+def find_overrides(project: Path, name: str) -> Overrides | None:
+    return unsaved.get((project, name)) or saved_overrides(project).get(name)
+
+
+def parse(assignments: list[str]) -> dict[str, Any]:
+    """In canonical spelling and order, so that the same wish gives the same variant."""
+    typed: dict[str, Any] = {}
+    for assignment in assignments:
+        written, _, text = assignment.partition("=")
+        if not (written.strip() and text.strip()):
+            raise UserError(
+                f"{FLAG}: `{assignment}` is not KEY=VALUE, as in `train.steps=20` or `adapter=null`."
+            )
+        if (key := _key(written)) in typed:
+            raise UserError(f"{FLAG}: {key}: is given twice; keep one.")
+        typed[key] = _value(key, text.strip())
+    try:
+        tidied = tidy(Recipe, as_sections(typed))
+    except KeyFault as fault:
+        raise UserError(f"{FLAG}: {fault}") from None
+    values = {}
+    for key in sorted(typed):
+        try:
+            values[key] = value_at(tidied, key)
+        except TypeError:
+            raise UserError(f"{FLAG}: {key}: {_WHOLE_LISTS}") from None
+    return json.loads(json.dumps(values, default=str))
+
+
+def as_sections(values: dict[str, Any]) -> dict[str, Any]:
+    sections: dict[str, Any] = {}
+    for key, value in values.items():
+        if inner := [other for other in values if other.startswith(f"{key}.")]:
+            raise UserError(f"{FLAG}: {inner[0]}: is also given as a part of `{key}`; keep one.")
+        *outer, last = key.split(".")
+        reduce(lambda section, part: section.setdefault(part, {}), outer, sections)[last] = value
+    return sections
+
+
+def value_at(sections: dict[str, Any], key: str) -> Any:
+    return reduce(getitem, key.split("."), sections)
+
+
+def _key(written: str) -> str:
+    """The keys within a value, such as a template's variables, are left as they are typed."""
+    parts: list[str] = []
+    section: type[Section] | None = Recipe
+    for part in map(str.strip, written.split(".")):
+        if section and re.search(r"^\d+$|\[", part):
+            raise UserError(f"{FLAG}: {written}: {_WHOLE_LISTS}")
+        parts.append(part := part.lower().replace("-", "_") if section else part)
+        section = section.subsection(part) if section and part in section.keys() else None  # noqa: SIM118
+    if parts[0] in ("sweep", "extends"):
+        raise UserError(f"{FLAG}: {parts[0]}: can only be written in a recipe's file.")
+    return ".".join(parts)
+
+
+def _value(key: str, text: str) -> Any:
+    """As in YAML, but text needs no quotes of its own, since the shell has taken them off."""
+    structured = text.startswith(("[", "{", '"', "'"))
+    if not structured and not re.fullmatch(r"~|[+-]?[\w.][\w.+-]*", text):
+        return text
+    try:
+        value = YAML(typ="safe", pure=True).load(text)
+    except (YAMLError, ValueError, RecursionError):
+        if not structured:
+            return text
+        raise UserError(f"{FLAG}: {key}: `{text}` is not valid YAML; close each bracket and quote.") from None
+    return value

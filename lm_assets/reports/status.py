@@ -1,0 +1,107 @@
+"""What is built, stale, running or stopped. Nothing is built, and no model is loaded."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from lm_assets.assets.kinds import open_graph, trained_assets
+from lm_assets.assets.variants import set_variants
+from lm_assets.engine.graph import Graph
+from lm_assets.errors import UserError
+from lm_assets.recipe.loader import BUILT_IN_DEFAULT, load_recipe, recipe_files, recipe_names
+from lm_assets.reports.plan import plan
+from lm_assets.store.activity import Activity, activity, begun
+from lm_assets.store.outputs import current_outputs, output_path
+from lm_assets.store.runs import unfinished_runs
+from lm_assets.store.store import Store
+
+
+@dataclass(frozen=True)
+class Status:
+    recipe: str | None
+    asset: str | None
+    state: str
+    """`built`, `stale`, `running`, `stopped`, `unbuilt` or `unknown`."""
+    reason: str = ""
+    fingerprint: str | None = None
+    """Of the run, where one is running or stopped, and else of the current output."""
+    path: str | None = None
+    step: int | None = None
+    steps: int | None = None
+
+
+def status(store: Store) -> list[Status]:
+    outputs, names, files = current_outputs(store), recipe_names(store.project), recipe_files(store.project)
+    runs = _runs(store)
+    used = {recipe for recipe, _ in outputs} | {run.recipe for run in runs.values()}
+    # These are not expected to be built: a sweep's own recipe, and the built-in one beside the user's.
+    idle = {*names.values(), *(["default"] if files["default"] == [BUILT_IN_DEFAULT] else [])}
+    known = [name for name in [*names, *set_variants(store)] if name in used or name not in idle]
+    found = []
+    for name in sorted({*known, *(recipe for recipe, _ in outputs)}):
+        own = {asset: fingerprint for (recipe, asset), fingerprint in outputs.items() if recipe == name}
+        started = {run.asset for run in runs.values() if run.recipe == name}
+        try:
+            if name not in known:
+                raise UserError("its recipe is gone")
+            if name in used:
+                found += list(_of_recipe(open_graph(store, name), own, started))
+            else:  # Resolving it would ask the Hub about its model.
+                found.append(Status(name, load_recipe(store.project, name).result_asset, "unbuilt"))
+        except UserError as error:
+            unknown = Status(name, None, "unknown", str(error))
+            models = [
+                _at_output(store, replace(unknown, asset=a), own[a]) for a in trained_assets() if a in own
+            ]
+            found += models or [unknown]
+    shown = {entry.fingerprint for entry in found}
+    for fingerprint, run in runs.items():  # Source files, and what a recipe no longer asks for.
+        if fingerprint not in shown and (run.running or run.step):
+            entry = _of_run(run.recipe, run.asset, fingerprint, run)
+            earlier = "; its recipe or data has changed since" if run.step else ""
+            found.append(replace(entry, reason=entry.reason + earlier))
+    return sorted(found, key=lambda entry: entry.recipe or "")
+
+
+def _runs(store: Store) -> dict[str, Activity]:
+    """Each build that was begun and has no result."""
+    owners = {run.fingerprint: run.record or {} for run in unfinished_runs(store, trained_assets())}
+    found = {}
+    for fingerprint in [*owners, *begun(store)]:
+        if (run := activity(store, fingerprint)) and not (run.asset and store.find(run.asset, fingerprint)):
+            found[fingerprint] = replace(run, recipe=run.recipe or owners[fingerprint].get("recipe"))
+    return found
+
+
+def _of_recipe(graph: Graph, outputs: dict[str, str], started: set[str | None]) -> Iterator[Status]:
+    """The trained asset, and each other one that has been built or begun."""
+    store, trained = graph.store, graph.recipe.result_asset
+    planned = {entry["asset"]: entry for entry in plan(graph, trained)}
+    for asset in (name for name in graph.layout if not graph.kinds[name].partitioned):
+        if not (asset in planned or asset in outputs or asset in started):
+            continue
+        node, entry = graph.node(asset), planned.get(asset) or plan(graph, asset)[-1]
+        reused = entry["action"] == "reuse"
+        if not (reused or node.pending) and (run := activity(store, node.fingerprint)):
+            yield _of_run(graph.name, asset, node.fingerprint, run)
+        elif asset in outputs:
+            current = reused and (node.pending or node.fingerprint == outputs[asset])
+            state = ("built", "") if current else ("stale", entry["reason"])
+            yield _at_output(store, Status(graph.name, asset, *state), outputs[asset])
+        elif asset == trained:
+            yield Status(graph.name, asset, "unbuilt")
+
+
+def _of_run(recipe: str | None, asset: str | None, fingerprint: str, run: Activity) -> Status:
+    if run.running:
+        reason = run.line if run.line.startswith("Training: ") or not run.step else run.progress
+    else:
+        reason = run.progress + (f": {run.line}" if run.ending == "failed" else "")
+    state = "running" if run.running else "stopped"
+    return Status(recipe, asset, state, reason, fingerprint, None, run.step, run.steps)
+
+
+def _at_output(store: Store, entry: Status, fingerprint: str) -> Status:
+    assert entry.recipe and entry.asset
+    steps = (store.manifest(entry.asset, fingerprint) or {}).get("metrics", {}).get("steps")
+    path = store.shown(output_path(store, entry.recipe, entry.asset))
+    return replace(entry, fingerprint=fingerprint, path=path, step=steps, steps=steps)

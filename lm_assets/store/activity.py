@@ -1,0 +1,99 @@
+"""How far each build has come, for other processes to read. A build's record goes when it succeeds."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from lm_assets.errors import first_line
+from lm_assets.progress import Log
+from lm_assets.store.atomic import aside
+from lm_assets.store.runs import saved_step
+from lm_assets.store.store import Store
+from lm_assets.store.versioned_json import read_document, stamped
+
+# A job's log is all that reaches this machine from every backend.
+_STEP = re.compile(r"^Training: .*?\bstep (\d+) of (\d+)")
+
+
+@dataclass(frozen=True)
+class Activity:
+    recipe: str | None = None
+    asset: str | None = None
+    step: int | None = None
+    """While it runs, the step that it last reported. Afterwards, the step that it carries on from."""
+    steps: int | None = None
+    line: str = ""
+    """The last line of its log, or its error."""
+    ending: str = "was killed"
+    running: bool = False
+
+    @property
+    def progress(self) -> str:
+        at = f"step {self.step or 0:,}" + (f" of {self.steps:,}" if self.steps else "")
+        if self.running:
+            return f"running, at {at}" if self.step else "running"
+        return f"{self.ending}, and carries on from {at}" if self.step else self.ending
+
+
+@contextmanager
+def reported(store: Store, fingerprint: str, recipe: str, asset: str, log: Log) -> Iterator[Log]:
+    """Gives a log that also keeps the record. The caller holds the fingerprint's lock."""
+    path, state = _path(store, fingerprint), Activity(recipe, asset)
+
+    def record(**changes: object) -> None:
+        nonlocal state
+        state = replace(state, **changes)  # type: ignore[arg-type]
+        with suppress(OSError):  # The build itself says so, where the disk is full.
+            # Not synced, since each source file has one, and a power cut ends the build anyway.
+            path.parent.mkdir(exist_ok=True)
+            (draft := aside(path)).write_text(json.dumps(stamped(asdict(state))))
+            draft.replace(path)
+
+    def follow(line: str) -> None:
+        counts = map(int, found.groups()) if (found := _STEP.match(line)) else ()
+        record(line=line, **dict(zip(("step", "steps"), counts, strict=False)))
+        log(line)
+
+    record()
+    try:
+        yield follow
+    except Exception as error:
+        record(ending="failed", line=first_line(error))
+        raise
+    except BaseException:
+        record(ending="was stopped")
+        raise
+    path.unlink(missing_ok=True)
+
+
+def activity(store: Store, fingerprint: str) -> Activity | None:
+    """Of a result that is not stored. None where no build of it has left a mark."""
+    record, saved = read_document(_path(store, fingerprint)), saved_step(store, fingerprint)
+    if not record:
+        elsewhere = "was stopped or runs on another machine" if store.url else "was stopped"
+        return Activity(step=saved, ending=elsewhere) if saved else None
+    found = Activity(**{key: value for key, value in record.items() if key != "format_version"})
+    if _is_building(store, fingerprint):
+        return replace(found, step=max(found.step or 0, saved) or None, running=True)
+    return replace(found, step=saved or None)
+
+
+def _is_building(store: Store, fingerprint: str) -> bool:
+    """The kernel frees the lock of a process that is killed."""
+    return (store.root / "drafts" / fingerprint).exists() and store.writable and store.is_locked(fingerprint)
+
+
+def begun(store: Store) -> list[str]:
+    """The fingerprint of each build that has a record."""
+    return store.notes("activity")
+
+
+def forget(store: Store, fingerprint: str) -> None:
+    _path(store, fingerprint).unlink(missing_ok=True)
+
+
+def _path(store: Store, fingerprint: str) -> Path:
+    return store.root / "activity" / f"{fingerprint}.json"
