@@ -9,6 +9,7 @@ from lm_assets.assets.carrying_on import CarryingOn, budget_of
 from lm_assets.engine.graph import Graph
 from lm_assets.engine.node import Node, Pending, replace_nodes, with_upstream
 from lm_assets.reports.estimate import assumed_sizes
+from lm_assets.store.activity import activity
 from lm_assets.store.records import Record, last_builds
 from lm_assets.store.run_identities import known_runs
 
@@ -21,6 +22,7 @@ _INPUTS = {
     "tokenizer_code": "the tokenizer's code changed",
     "template": "the chat template changed",
     "svd_file": "the SVD file changed",
+    "starting_adapter": "the starting adapter changed",
     "libraries": "a library that it uses was upgraded",
 }
 _NAMED = 3
@@ -67,6 +69,9 @@ class _Planner:
             return "reuse", f"unchanged, provided that {_IF_THE_SAME}"
         if not node.pending and "weights" in node.identity["inputs"]:
             return "build", "the template or tokenizer changed but the tokens did not, so nothing is trained"
+        run = None if node.pending or node.partition else activity(node.store, node.fingerprint)
+        if run and (run.running or run.step):
+            return "build", run.progress
         reasons = self._changes(node, last) if last else ["a new file" if node.partition else "never built"]
         if last and node.pending and not self._own_changes(node, last):
             reasons.append(f"it is reused if {_IF_THE_SAME}")
