@@ -15,6 +15,7 @@ from lm_assets.engine.node import Node, Work
 from lm_assets.engine.resolved import ResolvedRecipe
 from lm_assets.evaluation.scores import table
 from lm_assets.recipe.schema import Recipe
+from lm_assets.recipe.schema.named_model import model_label, without_secrets
 from lm_assets.store.result import CARD
 from lm_assets.text_tables import fenced, literal, markdown
 from lm_assets.worker.metrics import TrainingMetrics
@@ -50,6 +51,7 @@ def write_card(
         markdown([["Metric", "Value"], *figures]),
         "## Data",
         markdown(_files(graph, work)),
+        *_teachers(recipe),
         "## Recipe",
         fenced(_yaml(_recipe(graph.resolved)), "yaml"),
     ]
@@ -82,15 +84,17 @@ def _recipe(resolved: ResolvedRecipe) -> dict[str, Any]:
     values: dict[str, Any] = asdict(resolved.recipe) | {"extends": None, "sweep": {}}
     values["train"]["precision"], values["data"]["max_length"] = resolved.precision, resolved.max_length
     values["model"]["recipe"] = None
-    return _without_folders(values)
+    return _public(values)
 
 
-def _without_folders(value: Any) -> Any:
-    """An absolute path, which is of one machine, is cut down to its last part."""
+def _public(value: Any) -> Any:
+    """An absolute path, which is of one machine, is cut down to its last part, and a server to its name."""
+    if isinstance(value, dict) and isinstance(value.get("url"), str) and "name" in value:
+        return {"url": without_secrets(value["url"]), "name": value["name"]}
     if isinstance(value, dict):
-        return {key: _without_folders(item) for key, item in value.items()}
+        return {key: _public(item) for key, item in value.items()}
     if isinstance(value, tuple | list):
-        return list(map(_without_folders, value))
+        return list(map(_public, value))
     return re.sub(r"^~?/.*/(?=.)", ".../", value) if isinstance(value, str) else value
 
 
@@ -98,16 +102,25 @@ def _files(graph: Nodes, work: Work) -> list[list[str]]:
     index = work.result(graph.node("training_set"))
     rows = sorted(
         [
-            _without_folders(entry.file.name),
+            _public(entry.file.name),
             entry.file.split or "excluded",
             f"{work.result(entry.shard).metrics['tokens']:,}",
             f"{tokens:,}",
-            entry.corpus.inputs["file"],
+            entry.read.inputs["file"],
         ]
         for entry, tokens in zip(members(graph, index), index.metrics["tokens_per_member"], strict=True)
     )
     more = [[f"{len(rows) - _FILES_LISTED:,} more", "", "", "", ""]] if rows[_FILES_LISTED:] else []
     return [["File", "Use", "Tokens", "Tokens in an epoch", "SHA-256"], *rows[:_FILES_LISTED], *more]
+
+
+def _teachers(recipe: Recipe) -> list[str]:
+    taught = [
+        (f"The answers in {literal(_public(own.path))} are", own.answered_by)
+        for own in recipe.data.taught.values()
+    ]
+    taught.append(("The probabilities that it learned are", recipe.objective.teacher))
+    return [f"{what} those of {literal(_public(model_label(model)))}." for what, model in taught if model]
 
 
 def _figure(value: float) -> str:

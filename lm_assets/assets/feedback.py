@@ -10,6 +10,7 @@ from lm_assets.engine.kind import Nodes, Shown
 from lm_assets.engine.resolved import ResolvedRecipe
 from lm_assets.evaluation.rewards import Reward
 from lm_assets.recipe.schema import Objective
+from lm_assets.recipe.schema.named_model import model_label
 from lm_assets.store.hashing import hash_value
 from lm_assets.store.result import SAMPLES, Result
 from lm_assets.training.sample_log import read_samples
@@ -42,6 +43,10 @@ def feedback_inputs(graph: Nodes, scoring: list[Reward]) -> dict[str, Any]:
     if teacher:
         inputs["teacher"] = Respondent(graph, _KEY, teacher).weights
     return inputs
+
+
+def teacher_name(objective: Objective) -> dict[str, str]:
+    return {"teacher": model_label(objective.teacher)} if objective.teacher else {}
 
 
 def sample_metadata(result: Result) -> dict[str, Shown]:

@@ -32,7 +32,7 @@ class PackedShards(AssetKind[ShardMetrics]):
     counted = ("rows_rejected", "tokens")
 
     def inputs(self, lineage: list[Recipe]) -> list[str]:
-        return ["raw_corpus", "base_weights"]
+        return [_records_asset(lineage[0]), "base_weights"]
 
     def settings(self, recipe: Recipe) -> dict[str, Any]:
         return settings_of("data", recipe.data, ("train_on", "separator", "allow_dropping", "special_tokens"))
@@ -46,20 +46,29 @@ class PackedShards(AssetKind[ShardMetrics]):
 
     def file_node(self, graph: Nodes, file: SourceFile, hidden: bool) -> Node:
         data, tokenizer = graph.resolved.recipe.data, graph.resolved.tokenizer
-        corpus = graph.file_node("raw_corpus", file, hidden)
+        corpus, records = graph.file_node("raw_corpus", file, hidden), records_node(graph, file, hidden)
         assert isinstance(corpus.build, FileStage)
 
         def prepare() -> FileBuild:
             return partial(_tokenize, file.name, tokenizer.pickled(data), data.allow_bad_rows)
 
         stage = FileStage(prepare, corpus.build.source_bytes, portable=True)
-        inputs = {"raw_corpus": corpus, **tokenizer.inputs, **tokenizer.code}
+        inputs = {records.asset: records, **tokenizer.inputs, **tokenizer.code}
         return self.new_node(
             graph, stage, inputs, tokenizer.settings, partition=file.partition, hidden=hidden
         )
 
     def metadata(self, graph: Nodes, result: Result) -> dict[str, Any]:
         return sample_metadata(result.metrics.get("sample"))
+
+
+def records_node(graph: Nodes, file: SourceFile, hidden: bool) -> Node:
+    """What is tokenized. An evaluation's files, which are hidden, have no teacher."""
+    return graph.file_node("raw_corpus" if hidden else _records_asset(graph.resolved.recipe), file, hidden)
+
+
+def _records_asset(recipe: Recipe) -> str:
+    return "teacher_answers" if recipe.data.taught else "raw_corpus"
 
 
 def _tokenize(name: str, tokenizer: bytes, allow_bad_rows: float, work: FileWork) -> ShardMetrics:

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NotRequired
 
 from lm_assets.assets import first_release, pictures
-from lm_assets.assets.packed_shards import PackedShards
+from lm_assets.assets.packed_shards import PackedShards, records_node
 from lm_assets.assets.raw_corpus import RawCorpus
 from lm_assets.data.dataset.indexing import IndexMetrics, write_index
 from lm_assets.data.dataset.selection import Member
@@ -54,12 +54,15 @@ class TrainingSetMetrics(IndexMetrics):
 @dataclass(frozen=True)
 class FileNodes:
     file: SourceFile
+    read: Node
     corpus: Node
+    """The records that are tokenized: those that were read, or those with a teacher's answers."""
     shard: Node
 
     @classmethod
     def of(cls, graph: Nodes, file: SourceFile, hidden: bool = False) -> "FileNodes":
-        return cls(file, *(graph.file_node(asset, file, hidden) for asset in ("raw_corpus", "packed_shards")))
+        read, shard = (graph.file_node(asset, file, hidden) for asset in ("raw_corpus", "packed_shards"))
+        return cls(file, read, records_node(graph, file, hidden), shard)
 
     @property
     def use(self) -> list[Any]:
@@ -102,9 +105,9 @@ class TrainingSet(AssetKind[TrainingSetMetrics]):
             {"packed_shards": [[entry.shard, *entry.use] for entry in entries]},
             {"data.max_length": resolved.max_length},
             waits_for=[entry.shard for entry in in_source_order],
-            files={entry.file.name: entry.corpus.inputs["file"] for entry in in_source_order},
+            files={entry.file.name: entry.read.inputs["file"] for entry in in_source_order},
             contents=contents,
-            notices=partial(source_notices, resolved.store.project, resolved.recipe.data),
+            notices=partial(source_notices, resolved.found),
         )
 
     def checks(self, recipe: Recipe) -> dict[str, str | None]:
@@ -145,7 +148,11 @@ def _listed(graph: Nodes) -> list[FileNodes]:
     if graph.resolved.recipe.data.order == "files":
         return [FileNodes.of(graph, file) for file in first_release.file_order(graph, files)]
     entries = [FileNodes.of(graph, file) for file in files]
-    return sorted(entries, key=lambda entry: [entry.shard.fingerprint, *entry.use])
+    # A shard's fingerprint is pending while its teacher is a recipe whose data is not built.
+    taught = graph.resolved.recipe.data.taught
+    return sorted(
+        entries, key=lambda entry: [(entry.read if taught else entry.shard).fingerprint, *entry.use]
+    )
 
 
 def _build(resolved: ResolvedRecipe, entries: list[FileNodes], work: Work) -> TrainingSetMetrics:

@@ -86,7 +86,7 @@ def write_corpus(
     unused: set[str] = set()
     thumbs: set[str] = set()
     try:
-        with pq.ParquetWriter(folder / RECORDS, SCHEMA, use_dictionary=False, write_statistics=False) as out:
+        with _writer(folder) as out:
             for cleaned in ordered_map(partial(_clean, file.source, file.rows, format_code), chunks, spread):
                 rejections.add(cleaned.rejected)
                 rejections.keep(cleaned.left_out)
@@ -113,6 +113,17 @@ def write_corpus(
         "rows_left_out": left_out,
         "unused_fields": sorted(name[:100] for name in unused)[:_FIELDS_LISTED],
     }
+
+
+def write_records(folder: Path, stored: list[dict[str, Any]]) -> None:
+    """Each is a record's `stored` form, with its `row`."""
+    with _writer(folder) as out:
+        for start in range(0, len(stored), _CHUNK_ROWS):
+            out.write_batch(pa.RecordBatch.from_pylist(stored[start : start + _CHUNK_ROWS], SCHEMA))
+
+
+def _writer(folder: Path) -> pq.ParquetWriter:
+    return pq.ParquetWriter(folder / RECORDS, SCHEMA, use_dictionary=False, write_statistics=False)
 
 
 def _chunks(rows: Iterator[Row]) -> Iterator[Chunk]:

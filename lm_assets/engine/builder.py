@@ -64,11 +64,12 @@ class Builder:
             self._give_notices()
             # Data comes first, so that a fault in it is found before any model is downloaded or trained.
             hold_what_is_known()
-            self._files([node for node in nodes if node.partition])
-            for node in with_upstream([*(node for node in nodes if node.contents), *nodes]):
+            self._files(nodes)
+            answered = [node for node in nodes if node.partition and not isinstance(node.build, FileStage)]
+            for node in with_upstream([*answered, *(node for node in nodes if node.contents), *nodes]):
                 if node not in self.results:
                     hold_what_is_known()
-                    self._whole(node)
+                    self._files(nodes) if isinstance(node.build, FileStage) else self._whole(node)
         finally:
             done = [node for node in nodes if node in self.results and not node.hidden]
             for recipe, own in groupby(sorted(done, key=attrgetter("recipe")), attrgetter("recipe")):
@@ -81,14 +82,19 @@ class Builder:
         result = self._one(node, spread=False, announce=True)
         if node.contents:
             note_digest(self.store, result)
-        if not node.hidden:
+        if not (node.hidden or node.partition):
             set_output(self.store, node.recipe, result)
             self.store.keep_spares(result)
         self._give_notices()
 
     def _files(self, nodes: list[Node]) -> None:
+        """Builds, side by side, each file's stages as far as they wait for no other kind of result."""
         waiting: dict[tuple[str, str], list[Node]] = {}
+        reached = set(self.results)
         for node in nodes:
+            if node in reached or not (isinstance(node.build, FileStage) and reached.issuperset(node.needs)):
+                continue
+            reached.add(node)
             if result := node.stored():
                 self._use(node, result)
             else:

@@ -61,8 +61,7 @@ class Graph:
         return Graph(resolved, self.kinds.values(), self._opened)
 
     def has_gpu_upstream(self, asset: str) -> bool:
-        """A file's result waits for no model, though it uses a model's tokenizer."""
-        if self.kinds[asset].partitioned:
-            return False
         own = self.layout[asset]
+        if self.kinds[asset].partitioned:  # It does not wait for the base, though it uses its tokenizer.
+            own = [name for name in own if "/" in name or self.kinds[name].partitioned]
         return any("/" in name or self.kinds[name].gpu or self.has_gpu_upstream(name) for name in own)

@@ -68,6 +68,10 @@ class Node:
     """What it needs besides its inputs. These are in no fingerprint, and are built first."""
     files: dict[str, str] = field(default_factory=dict)
     """The source files behind it, by name. These are recorded, and are not in the fingerprint."""
+    names: dict[str, str] = field(default_factory=dict)
+    """What the recipe calls some of its inputs. These too are only recorded."""
+    requests: Callable[[], int | None] | None = None
+    """Set where building it asks a teacher or a judge. Counts the requests, unless that cannot be told."""
     contents: Contents | None = None
     """Set where other nodes depend on its `Content`."""
     reissue: Callable[[Result], dict[str, Any]] | None = None
@@ -136,7 +140,8 @@ class Node:
         return None if self.pending else self.store.find(self.asset, self.fingerprint)
 
     def record(self) -> dict[str, Any]:
-        return self.identity | {"partition": self.partition, "files": self.files}
+        names = {"names": self.names} if self.names else {}
+        return self.identity | {"partition": self.partition, "files": self.files} | names
 
 
 def replace_nodes(value: Any, change: Callable[[Node, bool], Any]) -> Any:

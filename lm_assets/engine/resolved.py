@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from lm_assets.backends.backend import Backend
 from lm_assets.backends.choice import open_backend
 from lm_assets.data.readers.source_file import SourceFile
-from lm_assets.data.readers.sources import source_files
+from lm_assets.data.readers.sources import Entries, find_sources, source_files
 from lm_assets.data.records import molecules
 from lm_assets.data.tokenizing.tokenizer import TEMPLATE_NAMES, TokenizerSetup, names_a_model, template_source
 from lm_assets.engine.model_files import ModelFiles
@@ -36,9 +36,16 @@ class ResolvedRecipe:
         return ResolvedRecipe(self.store, self.recipe.model.recipe) if self.recipe.model.recipe else None
 
     @cached_property
+    def found(self) -> Entries:
+        return find_sources(self.store.project, self.recipe.data)
+
+    @cached_property
     def sources(self) -> list[SourceFile]:
-        files, rows = source_files(self.store.project, self.recipe.data), self.recipe.objective.rows
-        return [replace(file, rows=rows) if file.split else file for file in files]
+        rows = self.recipe.objective.rows
+        return [
+            replace(file, rows="prompts" if file.source.answered_by else rows) if file.split else file
+            for file in source_files(self.found)
+        ]
 
     @cached_property
     def model(self) -> Model:

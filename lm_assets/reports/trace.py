@@ -80,6 +80,10 @@ class Tracer:
             if only is None or digest in only
         ]
         parent = self._parent(model)
+        teachers = [
+            {"name": name, "answered": answered, "model": teacher and self.backward(teacher, only)}
+            for name, answered, teacher in self._teachers(model)
+        ]
         return {
             "recipe": recipe,
             "asset": asset,
@@ -89,7 +93,7 @@ class Tracer:
             "files": files,
             "derived": self._derived.get((recipe, fingerprint), {}),
             "starts_from": parent and self.backward(parent, only),
-        }
+        } | ({"teachers": teachers} if teachers else {})
 
     def _forward(self, subject: str, path: Path) -> list[dict[str, Any]]:
         """By the file's name, and by its content under any other name."""
@@ -100,8 +104,10 @@ class Tracer:
                 own.add(digest)
 
         def saw(model: Record | None) -> bool:
-            files = self._data(model).get("files", {}) if model else {}
-            return model is not None and (not own.isdisjoint(files.values()) or saw(self._parent(model)))
+            if not model:
+                return False
+            behind = [self._parent(model), *(teacher for *_, teacher in self._teachers(model))]
+            return not own.isdisjoint(self._data(model).get("files", {}).values()) or any(map(saw, behind))
 
         return [self.backward(model, own) for model in self._newest(filter(saw, self._trainings))]
 
@@ -115,8 +121,33 @@ class Tracer:
 
     def _parent(self, model: Record) -> Record | None:
         base = self.records.get(model["inputs"]["base_weights"], {})
-        handed_on = self.records.get(base.get("inputs", {}).get("model"))
-        return self.records.get(self._trained(handed_on)) if handed_on else None
+        return self._model_behind(base.get("inputs", {}).get("model"))
+
+    def _teachers(self, model: Record) -> list[tuple[str, list[str] | None, Record | None]]:
+        """Each one's name, the files that it answered (None in distillation), and any record of it."""
+        data, files = self._data(model), dict[tuple[str, str], list[str]]()
+        for shard, *_ in data.get("inputs", {}).get("packed_shards", ()):
+            answers = self._input(self.records.get((model["recipe"], shard), {}), "teacher_answers")
+            if name := answers.get("names", {}).get("teacher"):
+                digest = self._input(answers, "raw_corpus").get("inputs", {}).get("file")
+                own = files.setdefault((name, str(answers["inputs"]["teacher"])), [])
+                own += [file for file, known in data["files"].items() if known == digest and file not in own]
+        found: list[Any] = [
+            (name, own, self._model_behind(weights)) for (name, weights), own in files.items()
+        ]
+        if weights := model["inputs"].get("teacher"):
+            teacher = self._model_behind(weights)
+            unnamed = f"the recipe {teacher['recipe']}" if teacher else f"the weights {weights}"
+            found.append((model.get("names", {}).get("teacher", unnamed), None, teacher))
+        return found
+
+    def _input(self, record: Record, name: str) -> Record:
+        return self.records.get((record.get("recipe"), record.get("inputs", {}).get(name)), {})
+
+    def _model_behind(self, weights: str | None) -> Record | None:
+        """Where a recipe trained these weights."""
+        record = self.records.get(weights)
+        return self.records.get(self._trained(record)) if record else None
 
     def _trained(self, record: Record) -> str | None:
         """The trained model that this is, or was made from."""
@@ -166,13 +197,17 @@ class Tracer:
         found: dict[str, dict[str, Any]] = {}
         for place, (fingerprint, *_) in enumerate(in_index_order(data["inputs"]["packed_shards"], index)):
             shard = self.store.find("packed_shards", fingerprint)
-            if shard and (
-                corpus := self.store.manifest("raw_corpus", shard.manifest["inputs"]["raw_corpus"])
-            ):
+            if shard and (corpus := self._corpus(shard.manifest["inputs"])):
                 (rows,), part = read_columns(shard.path, ["row"]), slice(*examples.starts[place : place + 2])
                 own = found.setdefault(corpus["inputs"]["file"], {kind: rows[:0] for kind in kinds})
                 own |= {kind: np.union1d(own[kind], rows[chosen[part]]) for kind, chosen in kinds.items()}
         return {digest: {kind: _ranges(rows) for kind, rows in own.items()} for digest, own in found.items()}
+
+    def _corpus(self, inputs: dict[str, Any]) -> dict[str, Any] | None:
+        """The manifest of the `raw_corpus` behind a shard's inputs."""
+        if answers := inputs.get("teacher_answers"):
+            inputs = (self.store.manifest("teacher_answers", answers) or {}).get("inputs", {})
+        return self.store.manifest("raw_corpus", inputs["raw_corpus"]) if "raw_corpus" in inputs else None
 
 
 def _ranges(rows: NDArray) -> list[list[int]]:

@@ -9,7 +9,7 @@ import datasets
 import pytest
 
 from lm_assets.data.readers import folders, splits
-from lm_assets.data.readers.sources import files_of, source_files, source_notices
+from lm_assets.data.readers.sources import files_of, find_sources, source_files, source_notices
 from lm_assets.errors import UserError
 from lm_assets.recipe.loader import load_recipe
 from lm_assets.recipe.schema import Source
@@ -36,9 +36,9 @@ def fill(project, names, folder="data"):
 def found(project, *sources, version=1, **keys):
     """The files, by their names below `data`, and the log."""
     project.recipe(version=version, data={"sources": list(sources or ["data"]), **keys})
-    data = load_recipe(project.path, "default").data
-    names = [file.name.removeprefix("data/") for file in source_files(project.path, data)]
-    return names, "\n".join(source_notices(project.path, data))
+    entries = find_sources(project.path, load_recipe(project.path, "default").data)
+    names = [file.name.removeprefix("data/") for file in source_files(entries)]
+    return names, "\n".join(source_notices(entries))
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,7 @@ REMOVALS = {
     Fate.NOT_SAMPLED: "outside the share that its source's `weight` keeps",
     Fate.TIE: "its two answers do not differ within `data.max_length`",
 }
-LEFT_OUT = "labelled as not to be learned, or a preference with an empty answer"
+LEFT_OUT = "labelled as not to be learned, a preference with an empty answer, or a teacher's unusable answer"
 
 
 @dataclass(frozen=True)

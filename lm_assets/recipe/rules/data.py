@@ -13,7 +13,6 @@ _GIVEN = ("messages", "tools", "documents", "add_generation_prompt", "bos_token"
 
 def impossible(recipe: Recipe) -> Iterator[Fault]:
     data = recipe.data
-    held_out = data.validation if isinstance(data.validation, tuple) else ()
     if isinstance(data.validation, int | float) and (
         data.validation < 0 or (isinstance(data.validation, float) and data.validation >= 1)
     ):
@@ -21,11 +20,22 @@ def impossible(recipe: Recipe) -> Iterator[Fault]:
     yield from _template_faults(data)
     if data.min_tokens and data.max_tokens and data.min_tokens > data.max_tokens:
         yield "data.min_tokens", "is above `data.max_tokens`; lower it"
-    for key, sources in (("sources", data.sources), ("validation", held_out), ("exclude", data.exclude)):
-        for index, source in enumerate(sources):
-            prompts = recipe.objective.samples and key != "exclude"
-            for name, problem in source_rules.impossible(source, key == "sources", prompts):
-                yield f"data.{key}.{index}.{name}", problem
+    for key, source in data.listed.items():
+        read = not key.startswith("data.exclude")
+        prompts = read and (recipe.objective.samples or bool(source.answered_by))
+        faults = source_rules.impossible(source, key.startswith("data.sources"), prompts, teachable=read)
+        yield from ((f"{key}.{name}", problem) for name, problem in faults)
+    for key, source in data.taught.items():
+        if recipe.objective.rows != "answers":
+            yield f"{key}.answered_by", "needs an objective that learns the data's answers, such as `sft`"
+        several = source.answers.samples > 1 and source.answers.keep == "all"
+        if several and data.split_by == "row" and _draws_validation(data):
+            advice = "set `data.split_by: prompt`"
+            yield f"{key}.answers.samples", f"would put one prompt on both sides of the split; {advice}"
+
+
+def _draws_validation(data: Data) -> bool:
+    return bool(data.validation) and not isinstance(data.validation, tuple)
 
 
 def _template_faults(data: Data) -> Iterator[Fault]:
@@ -49,7 +59,10 @@ def _template_faults(data: Data) -> Iterator[Fault]:
 
 def needs(recipe: Recipe) -> Iterator[Need]:
     data = recipe.data
-    drawn = bool(data.validation) and not isinstance(data.validation, tuple)
-    yield "data.split_by", drawn, "a share or a row count in `data.validation`"
+    yield "data.split_by", _draws_validation(data), "a share or a row count in `data.validation`"
     yield "data.min_window", data.packing == "windows", "`data.packing: windows`"
     yield "data.attention", data.packing == "blocks", "`data.packing: blocks`"
+    for key, source in data.taught.items():
+        answers = source.answers
+        yield f"{key}.answers.min_reward", bool(answers.reward), "`answers.reward`"
+        yield f"{key}.answers.keep", bool(answers.reward) and answers.samples > 1, "a `reward`, and `samples`"

@@ -3,14 +3,17 @@
 import re
 from collections.abc import Iterator
 
-from lm_assets.recipe.rules import columns
+from lm_assets.recipe.rules import columns, named_model
 from lm_assets.recipe.rules.faults import Fault
 from lm_assets.recipe.schema import Source
+from lm_assets.recipe.schema.answers import Answers
 
 _HELD_OUT = "set an evaluation's `limit`, or give `data.validation` a share or a row count"
 
 
-def impossible(source: Source, trained: bool, prompts: bool = False) -> Iterator[Fault]:
+def impossible(
+    source: Source, trained: bool, prompts: bool = False, teachable: bool = False
+) -> Iterator[Fault]:
     if not source.path.strip():
         yield "path", "is required; give a file, folder or glob, or name a `dataset`"
     elif source.dataset and source.dataset != source.path:
@@ -35,3 +38,12 @@ def impossible(source: Source, trained: bool, prompts: bool = False) -> Iterator
         yield "format", "cannot be combined with `columns`; keep one"
     if source.columns:
         yield from columns.impossible(source.columns, prompts)
+    if source.answered_by is None:
+        if source.answers != Answers():
+            yield "answers", "needs a teacher; name one in `answered_by`, or remove the key"
+    elif not teachable:
+        yield "answered_by", "applies only to `data.sources` and `data.validation`; remove it"
+    else:
+        yield from named_model.impossible("answered_by", source.answered_by)
+    if source.answers.samples > 1 and source.answers.temperature == 0:
+        yield "answers.samples", "would all be the same at a temperature of 0; raise `answers.temperature`"

@@ -65,3 +65,15 @@ class Data(Section):
     """Evaluation sets. Records that overlap them are removed."""
     order: Literal["files", "tokens"] = "files"
     """What orders the files, and draws a source's share. With `tokens`, the way they were saved does not."""
+
+    @property
+    def listed(self) -> dict[str, Source]:
+        """Every source, by its key."""
+        held_out = self.validation if isinstance(self.validation, tuple) else ()
+        lists = {"sources": self.sources, "validation": held_out, "exclude": self.exclude}
+        return {f"data.{key}.{at}": source for key, own in lists.items() for at, source in enumerate(own)}
+
+    @property
+    def taught(self) -> dict[str, Source]:
+        """The sources that a teacher answers, by their keys."""
+        return {key: source for key, source in self.listed.items() if source.answered_by}
