@@ -12,6 +12,7 @@ from lm_assets.engine.contents import note_digest
 from lm_assets.engine.node import FileStage, Node, Work, with_upstream
 from lm_assets.errors import UserError
 from lm_assets.progress import Log, Notice, Progress, duration
+from lm_assets.store.activity import reported
 from lm_assets.store.outputs import set_output
 from lm_assets.store.records import record_builds
 from lm_assets.store.result import Damaged, Result
@@ -129,23 +130,25 @@ class Builder:
         if not (result := node.stored()):
             waiting = f"Waiting for another build of {node.label}."
             with self.store.lock(node.fingerprint, lambda: self.log(waiting)):
-                result = node.stored() or self._build(node, spread, announce)
+                if not (result := node.stored()):
+                    with reported(self.store, node.fingerprint, node.recipe, node.asset, self.log) as log:
+                        result = self._build(node, spread, announce, log)
         return self._use(node, result)
 
     def _use(self, node: Node, result: Result) -> Result:
         self.results[node] = self.store.share(self.store.mend(result))
         return self.results[node]
 
-    def _build(self, node: Node, spread: bool, announce: bool) -> Result:
+    def _build(self, node: Node, spread: bool, announce: bool, log: Log) -> Result:
         try:
             if isinstance(build := node.build, FileStage):
                 inputs = [self.results[need] for need in node.needs]
                 sizes = (build.source_bytes, build.portable, spread)
                 task = FileTask(node.label, node.identity, build.prepare(), inputs, *sizes)
-                result = self.backend.build_file(task, self.log)
+                result = self.backend.build_file(task, log)
             else:
-                self.log(f"Building {node.label}.")
-                given = (node.fingerprint, self.results.__getitem__, self.log)
+                log(f"Building {node.label}.")
+                given = (node.fingerprint, self.results.__getitem__, log)
                 result = self.store.build(node.identity, lambda folder: build(Work(folder, *given)))
         except OSError as error:
             raise UserError(
