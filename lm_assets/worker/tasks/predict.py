@@ -35,20 +35,24 @@ def run(job: Job[PredictTask], group: ProcessGroup, log: Log) -> PredictMetrics:
     tokenizer, cache = job.load_tokenizer(), PredictionCache(task.run.path, task.run.url)
     keys = [hash_value([task.form, asks]) for asks in asked]
     waiting = {key: asks for key, asks in zip(keys, asked, strict=True) if key not in cache.known}
+    for key, asks in list(waiting.items()) if "ids" in asked[0] else ():
+        # A greedy answer that was written with another limit serves, unless that limit cut it too short.
+        written = cache.known.get(hash_value([task.form, asks["ids"]]))
+        if written and (written["ended"] or len(written["tokens"]) >= asks["room"]):
+            cache.known[key] = {"text": tokenizer.decode(written["tokens"][: asks["room"]])}
+            del waiting[key]
     if waiting:
         model = model_to_score(job, task.trained, tokenizer, group)
-        size, progress, known = (
-            _BATCH.get(group.device.type, 16),
-            Progress(log, "Evaluating", len(waiting)),
-            len(cache.known),
-        )
+        size, progress = _BATCH.get(group.device.type, 16), Progress(log, "Evaluating", len(waiting))
+        done: set[str] = set()
 
         def keep(found: dict[str, Any]) -> None:
             cache.add(found)
-            progress.update(len(cache.known) - known)
+            done.update(key for key in found if key in waiting)
+            progress.update(len(done))
 
         if "ids" in asked[0]:
-            _answer(model, tokenizer, waiting, size, keep)
+            _answer(model, tokenizer, task.form, waiting, size, keep)
         else:
             longest = max(len(ids) for asks in waiting.values() for ids, _ in asks["segments"])
             plain = getattr(model, "get_base_model", lambda: model)()
@@ -61,16 +65,19 @@ def run(job: Job[PredictTask], group: ProcessGroup, log: Log) -> PredictMetrics:
 
 
 def _answer(
-    model: Any, tokenizer: Any, waiting: dict[str, Any], size: int, keep: Callable[[Any], None]
+    model: Any, tokenizer: Any, form: str, waiting: dict[str, Any], size: int, keep: Callable[[Any], None]
 ) -> None:
     order = sorted(waiting, key=lambda key: -len(waiting[key]["ids"]))
     requests = [Request(waiting[key]["ids"], waiting[key]["room"]) for key in order]
-    keys, found = dict(zip(map(id, requests), order, strict=True)), {}
+    keys = dict(zip(map(id, requests), order, strict=True))
+    found: dict[str, Any] = {}
 
     def watch(answer: Answer) -> None:
         if answer.done:
             found[keys.pop(id(answer.request))] = {"text": tokenizer.decode(answer.tokens)}
-            if len(found) == size or not keys:
+            written = {"tokens": answer.tokens, "ended": answer.stop is not None}
+            found[hash_value([form, answer.request.prompt])] = written
+            if len(keys) % size == 0:
                 keep(found)
                 found.clear()
 
