@@ -11,6 +11,7 @@ from lm_assets.inference.continuous_batch import ContinuousBatch
 from lm_assets.inference.sampling import Advance, Answer, Arrivals, Request, next_tokens
 from lm_assets.inference.static_batch import StaticBatch
 from lm_assets.models import fallbacks
+from lm_assets.models.kernels.decoding import decoding_layers
 from lm_assets.models.memory import out_of_memory
 from lm_assets.models.network import Network
 
@@ -65,7 +66,7 @@ class Generator:
 
         training, packed = network.model.training, network.packed
         network.model.eval()
-        with network.ordinary() as model:
+        with network.ordinary() as model, decoding_layers(network):
             if not self._way:
                 self._way, self._reason = self._fastest_way(packed)
             if self._reason and len(answers) > 1:
