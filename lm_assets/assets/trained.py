@@ -13,6 +13,7 @@ from lm_assets.assets.card import write_card
 from lm_assets.assets.carrying_on import CarryingOn, budget_of, checkpoints_of
 from lm_assets.assets.earlier_keys import Successor
 from lm_assets.assets.processor import copy_processor, processor_input
+from lm_assets.assets.starting_adapter import base_name, lent_adapter, starting_folder, starting_inputs
 from lm_assets.assets.svd_checkpoint import SvdCheckpoint, ignored_anew
 from lm_assets.assets.training_needs import check_quantization, require_extras
 from lm_assets.assets.training_set import first_shard, for_worker
@@ -62,7 +63,8 @@ class _Trained(AssetKind[TrainedMetrics]):
         ]
 
     def borrows(self, resolved: ResolvedRecipe) -> list[str]:
-        return [asset] if (asset := feedback.teaching_asset(resolved)) else []
+        teaching = feedback.teaching_asset(resolved)
+        return [*filter(None, [teaching]), *lent_adapter(resolved)]
 
     def definition(self, resolved: ResolvedRecipe) -> list[Any]:
         objective = resolved.recipe.objective
@@ -82,7 +84,11 @@ class _Trained(AssetKind[TrainedMetrics]):
         }
         if adapter:
             eva = replace(adapter.eva, file=None)
-            sections |= {"adapter": adapter, "adapter.eva": eva, "adapter.adalora": adapter.adalora}
+            sections |= {
+                "adapter": replace(adapter, start_from=None),
+                "adapter.eva": eva,
+                "adapter.adalora": adapter.adalora,
+            }
         found = settings_of("model", recipe.model, ("quantize", "add_tokens", "router_loss"))
         for prefix, section in sections.items():
             found |= settings_of(prefix, section, own_keys(prefix, section))
@@ -96,6 +102,7 @@ class _Trained(AssetKind[TrainedMetrics]):
         if svd_file := _svd_file(resolved):
             inputs["svd_file"] = store.file_hashes.of(svd_file)
         inputs |= feedback.feedback_inputs(graph, rewards := feedback.rewards(resolved))
+        inputs |= starting_inputs(graph)
         check_quantization(resolved)
         processor = {} if recipe.adapter else processor_input(resolved)
 
@@ -106,7 +113,7 @@ class _Trained(AssetKind[TrainedMetrics]):
             note_identity(store, node.identity)
             sizes = work.result(graph.node("training_set")).metrics
             CarryingOn(resolved, node.identity, sizes, known_runs(store, self.name)).take_over(work.log)
-            return self._train(graph, work, node.identity["settings"], rewards, inputs.get("teacher"))
+            return self._train(graph, work, node.identity["settings"], rewards, inputs)
 
         def reissue(stored: Result) -> dict[str, Any]:
             """The same tokens give the same weights, but the result also holds the template."""
@@ -130,20 +137,23 @@ class _Trained(AssetKind[TrainedMetrics]):
         return node
 
     def _train(
-        self, graph: Nodes, work: Work, settings: dict[str, Any], rewards: list[Reward], teacher: Node | None
+        self,
+        graph: Nodes,
+        work: Work,
+        settings: dict[str, Any],
+        rewards: list[Reward],
+        inputs: dict[str, Any],
     ) -> TrainedMetrics:
         resolved, recipe, store = graph.resolved, graph.resolved.recipe, graph.resolved.store
         base, data = work.result(graph.node("base_weights")), graph.node("training_set")
         start, scored = baseline_key(graph), recipe.objective.uses_reference_scores
         known = (store.note(start) or {}).get("figures") if start else None
-        on_hub = not resolved.parent and recipe.model.init == "pretrained" and not resolved.model_files.local
         task = TrainTask(
             for_worker(graph, work),
             resolved.run_folder(work.fingerprint),
             recipe.tracking,
             resolved.name,
-            base_name=resolved.model_files.name if on_hub else store.shown(base.path),
-            base_revision=resolved.model_files.commit if on_hub else None,
+            *base_name(graph),
             baseline=known and Baseline(**known),
             svd=work.result(graph.node("svd_checkpoint")).path if SvdCheckpoint().inputs([recipe]) else None,
             svd_file=_svd_file(resolved),
@@ -151,7 +161,8 @@ class _Trained(AssetKind[TrainedMetrics]):
             objective=recipe.objective,
             reference=work.result(graph.node("reference_scores")).path if scored else None,
             rewards=tuple(rewards),
-            teacher=work.result(teacher).path if teacher else None,
+            teacher=work.result(inputs["teacher"]).path if "teacher" in inputs else None,
+            starting_adapter=starting_folder(graph, work, inputs),
         )
         job = resolved.job(task, work.folder, base.path)
         if job.adapter and _END_OF_TURN not in settings:  # A run that began without the row ends without it.
@@ -190,7 +201,8 @@ class _Trained(AssetKind[TrainedMetrics]):
         output = output_path(resolved.store, resolved.name, self.name)
         lines.append(f"The {'adapter' if resolved.recipe.adapter else 'model'} is in {output}")
         adapter, settings = resolved.recipe.adapter, result.manifest["settings"]
-        if adapter and not adapter.targets and expert_count(resolved.config) and _EXPERTS not in settings:
+        usual = adapter and not (adapter.targets or adapter.start_from)
+        if usual and expert_count(resolved.config) and _EXPERTS not in settings:
             lines.append("An earlier release began it, and adapted no expert. `version: 2` trains them too.")
         run = result.manifest["inputs"].get("weights", result.fingerprint)
         if steps := checkpoints_of(resolved.store, run).steps():
@@ -218,6 +230,7 @@ def baseline_key(graph: Nodes) -> str | None:
     # In bf16, an adapter's frozen base is rounded and a fully trained one is not.
     form = [resolved.precision, recipe.result_asset, _Trained.version, recipe.model.quantize]
     keys = [graph.node("base_weights").fingerprint, graph.node("training_set").content]
+    keys += [node.fingerprint for node in starting_inputs(graph).values()]
     return f"baselines/{hash_value([*keys, [*form, resolved.tokenizer.settings], resolved.tokenizer.inputs])}"
 
 
@@ -226,7 +239,7 @@ def _keyed(resolved: ResolvedRecipe, node: Node) -> Node:
     recipe, settings, later = resolved.recipe, dict(node.settings), set()
     if not expert_count(resolved.config):
         settings.pop("model.router_loss", None)
-    elif recipe.adapter:
+    elif recipe.adapter and not recipe.adapter.start_from:
         settings[_EXPERTS] = "adapted"
         later |= {_EXPERTS} if recipe.version == 1 else set()
     if settings.get(_END_OF_TURN) == "auto":

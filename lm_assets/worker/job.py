@@ -88,6 +88,7 @@ class TrainTask(Task[metrics.TrainingMetrics]):
     """The result of `reference_scores`."""
     rewards: tuple[Reward, ...] = ()
     teacher: Path | None = None
+    starting_adapter: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,7 @@ class ReferenceTask(Task[metrics.ReferenceMetrics]):
     rows: int | None
     """How many training rows the run reaches, unless it reaches all."""
     mismatches: bool
+    starting_adapter: Path | None = None
 
 
 @dataclass(frozen=True)

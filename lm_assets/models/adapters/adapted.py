@@ -72,9 +72,7 @@ class Adapted:
                 layer.olora_init("default") if init == "olora" else layer.pissa_init("default", init)
             if bare and adapter.dropout:
                 layer.lora_dropout["default"] = nn.Dropout(adapter.dropout)
-        for parameter in model.parameters():
-            if parameter.requires_grad:
-                parameter.data = parameter.data.float()
+        train_in_fp32(model)
         if rows is not None and adapter.initialisation == "eva":
             for name in self.layers.keys() & rows.keys():
                 copied = rows[name][: adapter.eva.init_components]
@@ -107,7 +105,7 @@ class Adapted:
     def save(self, folder: Path, base: str, revision: str | None) -> dict[str, int]:
         """Whatever the training form, this is a LoRA or DoRA on the untouched base. Returns the ranks."""
         self.peft.peft_config["default"].rank_pattern = None if self.adapter.type == "adalora" else {}
-        weights = get_peft_model_state_dict(self.peft, save_embedding_layers=False)
+        weights = adapter_weights(self.peft)
         factors = tuple(f"base_model.model.{name}.lora_{x}" for name in self.layers for x in "ABE")
         weights = {key: value for key, value in weights.items() if not key.startswith(factors)}
         ranks, alphas, trained = {}, {}, dict.fromkeys(self.untargeted, 0)
@@ -127,14 +125,7 @@ class Adapted:
                 weights |= {
                     f"base_model.model.{name}.lora_{x}.weight": w for x, w in (("A", down), ("B", up))
                 }
-        config = self._lora_config(ranks, alphas, True)
-        config.base_model_name_or_path, config.revision, config.inference_mode = base, revision, True
-        config.save_pretrained(folder)
-        tensors = {
-            key: value.detach().cpu().clone(memory_format=torch.contiguous_format)
-            for key, value in weights.items()
-        }
-        save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+        save_adapter(self._lora_config(ranks, alphas, True), weights, folder, base, revision)
         return trained | self._bare
 
     def _alpha(self, rank: int) -> float:
@@ -174,6 +165,28 @@ class Adapted:
         if not any(other.lora_E["default"].any() for other in self.layers.values()):
             alive = ~alive  # Nothing has been learned yet, and peft cannot load an adapter with no layer.
         return (down * values)[alive], up[:, alive], scale / (float(layer.ranknum["default"]) + 1e-5)
+
+
+def train_in_fp32(model: Any) -> None:
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()
+
+
+def adapter_weights(peft: Any) -> dict[str, torch.Tensor]:
+    return get_peft_model_state_dict(peft, save_embedding_layers=False)
+
+
+def save_adapter(
+    config: Any, weights: dict[str, torch.Tensor], folder: Path, base: str, revision: str | None
+) -> None:
+    config.base_model_name_or_path, config.revision, config.inference_mode = base, revision, True
+    config.save_pretrained(folder)
+    tensors = {
+        key: value.detach().cpu().clone(memory_format=torch.contiguous_format)
+        for key, value in weights.items()
+    }
+    save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
 
 
 def _token_rows(model: Any, tokens: list[int], whole: list[str]) -> dict[str, list[int]] | None:

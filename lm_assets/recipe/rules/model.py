@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from lm_assets.recipe.rules import named_model
 from lm_assets.recipe.rules.faults import Fault, Need
 from lm_assets.recipe.schema import Adapter, Recipe
 
@@ -27,7 +28,10 @@ def impossible(recipe: Recipe) -> Iterator[Fault]:
 
 def needs(recipe: Recipe) -> list[Need]:
     found = [("model.config", recipe.model.init == "random", "`model.init: random`")]
-    if adapter := recipe.adapter:
+    if (adapter := recipe.adapter) and adapter.start_from:
+        fresh = "a new adapter, since that of `adapter.start_from` has its own config"
+        found += [(f"adapter.{key}", False, fresh) for key in adapter.form_keys()]
+    elif adapter:
         eva, copies = adapter.eva, adapter.initialisation == "eva"
         found += [
             ("adapter.niter", adapter.initialisation == "pissa", "`adapter.init: pissa`"),
@@ -52,6 +56,8 @@ def needs(recipe: Recipe) -> list[Need]:
 
 def _adapter(adapter: Adapter, quantized: bool) -> Iterator[Fault]:
     init, eva = adapter.initialisation, adapter.eva
+    if adapter.start_from is not None:
+        yield from named_model.impossible("adapter.start_from", adapter.start_from, servers=False)
     if adapter.type == "adalora":
         if init != "default":
             yield "adapter.init", "AdaLoRA has its own initialisation; use `default`"

@@ -55,6 +55,7 @@ def _sharding(recipe: Recipe) -> Iterator[Fault]:
         ("model.add_tokens", adapter and recipe.model.add_tokens),
         ("adapter.type", adapter and adapter.type == "dora"),
         ("adapter.init", adapter and adapter.initialisation in ("pissa", "olora")),
+        ("adapter.start_from", adapter and adapter.start_from),
         ("adapter.also_train", adapter and adapter.also_train),
     ):
         if needs_whole:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
+from lm_assets.recipe.schema.named_model import NamedModel
 from lm_assets.recipe.schema.section import Section, limits
 
 
@@ -69,6 +70,8 @@ class Adapter(Section):
 
     VERSION_2: ClassVar = {"train_end_of_turn": "auto"}
 
+    start_from: NamedModel | None = None
+    """A peft adapter to train further: a folder, a Hub id or `{recipe: NAME}`. Its config gives its form."""
     type: Literal["lora", "rslora", "dora", "adalora"] = "lora"
     """The kind of adapter."""
     rank: int = limits(16, ge=1)
@@ -95,10 +98,17 @@ class Adapter(Section):
     def __post_init__(self) -> None:
         if "all-linear" in self.targets:  # peft's word for the default.
             object.__setattr__(self, "targets", ())
+        for key in self.form_keys() if self.start_from else ():  # What is inherited for these lies idle.
+            object.__setattr__(self, key, getattr(Adapter, key))
+
+    @classmethod
+    def form_keys(cls) -> list[str]:
+        """Those that an existing adapter has settled."""
+        return [key for key in cls.keys() if key not in ("start_from", "dropout")]  # noqa: SIM118
 
     @property
     def initialisation(self) -> str:
-        return self.init or ("default" if self.type == "adalora" else "eva")
+        return self.init or ("default" if self.type == "adalora" or self.start_from else "eva")
 
     @property
     def redistributes(self) -> bool:

@@ -4,9 +4,11 @@ from typing import Any
 
 import torch
 
+from lm_assets.errors import UserError
 from lm_assets.inference.generating import end_of_turn
 from lm_assets.models import fallbacks
 from lm_assets.models.adapters.adapted import Adapted
+from lm_assets.models.adapters.continued import Continued
 from lm_assets.models.adapters.reach import trainable_targets
 from lm_assets.models.eva import components
 from lm_assets.models.families.configs import expert_count
@@ -78,6 +80,22 @@ class Adaptation:
             for name, module in self.model.named_modules()
             for suffix in self.adapter.also_train
         )
+
+
+def continued_adapter(job: Job[TrainTask], network: Network, tokenizer: Any, log: Log) -> Continued | None:
+    if not (job.adapter and job.task.starting_adapter):
+        return None
+    adapter = Continued(network.model, job.task.starting_adapter, job.adapter.dropout)
+    rows, added = adapter.trained_rows, job.model.add_tokens
+    if rows is not None and not rows.issuperset(tokenizer.convert_tokens_to_ids(list(added))):
+        raise UserError(
+            "model.add_tokens: the adapter of `adapter.start_from` has no rows for these tokens, so they "
+            "could not be learned; remove them, or train a new adapter on its merged model."
+        )
+    log(f"Starting from an adapter of rank {adapter.config.r} on {len(adapter.layers):,} layers.")
+    if adapter.own_dropout != job.adapter.dropout:
+        log(f"It had a dropout of {adapter.own_dropout:g}, and `adapter.dropout` is {job.adapter.dropout:g}.")
+    return adapter
 
 
 def router_loss(network: Network, wanted: float | str, log: Log) -> RouterLoss | None:

@@ -24,7 +24,7 @@ from lm_assets.training.step import fitting_budget, seed_all
 from lm_assets.training.trackers import Trackers
 from lm_assets.worker.job import Job, TrainTask
 from lm_assets.worker.metrics import TrainingMetrics
-from lm_assets.worker.tasks.adapting import Adaptation, router_loss
+from lm_assets.worker.tasks.adapting import Adaptation, continued_adapter, router_loss
 from lm_assets.worker.tasks.objectives import create_objective
 from lm_assets.worker.tasks.setup import machine, training_network
 
@@ -38,9 +38,12 @@ def run(job: Job[TrainTask], group: ProcessGroup, log: Log) -> TrainingMetrics |
     network = training_network(job, task.data, tokenizer, group, log)
     model = network.model
     generation = generation_config(model, tokenizer, task.data.conversations)
-    adaptation = Adaptation(job, network, tokenizer, log) if job.adapter else None
+    adaptation = (
+        Adaptation(job, network, tokenizer, log) if job.adapter and not task.starting_adapter else None
+    )
     network.router_loss = router_loss(network, job.model.router_loss, log)
     objective = create_objective(job, network, tokenizer, log)
+    continued = continued_adapter(job, network, tokenizer, log)
     finder = HeldOutPrompt.first if task.objective.samples else HeldOutPrompt.find
     prompt = finder(held_out) if group.is_main or network.sharded else None
 
@@ -84,7 +87,7 @@ def run(job: Job[TrainTask], group: ProcessGroup, log: Log) -> TrainingMetrics |
     }
     trackers = Trackers(task.tracking, task.run.path, task.name, settings, log)
     parts = (network, train, budget, examples, held_out, pruner, state, checkpoints, trackers, log)
-    loop = Loop(*parts, objective, branching_step(budget, bool(adapted)))
+    loop = Loop(*parts, objective, branching_step(budget, bool(job.adapter)))
     objective.begin(network)
     if saved:
         loop.restore(saved[1])
@@ -101,13 +104,14 @@ def run(job: Job[TrainTask], group: ProcessGroup, log: Log) -> TrainingMetrics |
         trackers.finish()
     after = answer()
     held = group.all_gather(sum(local(parameter).numel() for parameter in model.parameters()))
-    if not adapted:
+    if not job.adapter:
         with network.ordinary():
             _save_weights(job, model, network.sharded, output if group.is_main else None)
     if not group.is_main:
         return None
 
-    ranks = adapted.save(output, task.base_name, task.base_revision) if adapted else None
+    adapter = adapted or continued
+    ranks = adapter.save(output, task.base_name, task.base_revision) if adapter else None
     if adaptation and adaptation.rows:
         torch.save(adaptation.rows, output / "eva_svd.bin")
     save_tokenizer(tokenizer, job.tokenizer_folder, output)
