@@ -1,30 +1,56 @@
 """Reads one YAML file of a project, in canonical spelling."""
 
+import json
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from copy import deepcopy
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from lm_assets.errors import UserError, first_line
 from lm_assets.recipe import sweeps
 from lm_assets.recipe.schema import Recipe, Section
-from lm_assets.recipe.spelling import KeyFault, tidy
+from lm_assets.recipe.spelling import KeyFault, each, tidy
 
 MAX_RECIPE_BYTES = 1_000_000
 MAX_VALUES = 500_000
 
 
 def read_file(path: Path, label: str, section: type[Section] = Recipe) -> dict[str, Any]:
+    with _reading(path, label) as content:
+        return deepcopy(_parse(content, section))  # type: ignore[arg-type]
+
+
+def read_foreign(path: Path, label: str) -> tuple[Any, list[str]]:
+    """Another program's YAML or JSON, and the keys that it gives twice. As in PyYAML, the last one holds."""
+    repeated = []
+
+    class LastHolds(SafeConstructor):
+        def check_mapping_key(self, node: Any, key_node: Any, mapping: Any, key: Any, value: Any) -> bool:
+            if key in mapping:
+                repeated.append(str(key))
+            return True
+
+    with _reading(path, label) as content:
+        with suppress(ValueError):  # JSON may hold tabs and surrogate pairs, which YAML may not.
+            return json.loads(content), []
+        return _load(content, LastHolds), repeated
+
+
+@contextmanager
+def _reading(path: Path, label: str) -> Iterator[bytes]:
     try:
         if path.stat().st_size > MAX_RECIPE_BYTES:
             raise UserError(f"{label}: is over {MAX_RECIPE_BYTES:,} bytes, too large for a recipe.")
-        return deepcopy(_parse(path.read_bytes(), section))  # type: ignore[arg-type]
+        yield path.read_bytes()
     except KeyFault as fault:
-        raise UserError(f"{label}: {fault}") from None
+        raise UserError("\n".join(f"{label}: {line}" for line in str(fault).split("\n"))) from None
     except MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(
@@ -37,13 +63,24 @@ def read_file(path: Path, label: str, section: type[Section] = Recipe) -> dict[s
         raise UserError(f"{label}: cannot be read ({error.strerror}).") from None
 
 
-@lru_cache(maxsize=1024)
-def _parse(content: bytes, section: type[Section]) -> dict[str, Any]:
+def _load(content: bytes, constructor: type[SafeConstructor] = SafeConstructor) -> Any:
     if b"&" in content and _size(YAML(typ="safe", pure=True).compose(content), {}) > MAX_VALUES:
         raise KeyFault(
             "", f"its aliases expand to more than the limit of {MAX_VALUES:,} values; write fewer."
         )
-    values = tidy(section, YAML(typ="safe", pure=True).load(content) or {})
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = constructor
+    return yaml.load(content)
+
+
+@lru_cache(maxsize=1024)
+def _parse(content: bytes, section: type[Section]) -> dict[str, Any]:
+    written = _load(content) or {}
+    sweep = written.get("sweep") if isinstance(written, dict) and section is Recipe else None
+    if isinstance(sweep, dict):  # Its unknown keys are named along with the others.
+        axes = (partial(dict, sweeps.axes({key: values})) for key, values in sweep.items())
+        each([partial(tidy, section, written), *axes])
+    values = tidy(section, written)
     if sweep := values.pop("sweep", None):
         values["sweep"] = dict(sweeps.axes(sweep))
     return values

@@ -2,32 +2,39 @@
 
 import datetime
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
+from lm_assets.recipe import peer_keys
 from lm_assets.recipe.schema import Recipe, Section, Source
-
-# Other trainers' names, which no measure of spelling would lead to ours.
-_KNOWN_ELSEWHERE = {
-    "lr": "learning_rate",
-    "r": "rank",
-    "lora_r": "rank",
-    "base_model": "name",
-    "datasets": "sources",
-    "subset": "config",
-    "data_files": "path",
-    "sequence_len": "max_length",
-    "cutoff_len": "max_length",
-    "target_modules": "targets",
-    "modules_to_save": "also_train",
-}
 
 
 class KeyFault(Exception):
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(f"{key}: {problem}" if key else problem)
         self.key = key
+
+
+class KeyFaults(KeyFault):
+    """Several, one to a line."""
+
+    def __init__(self, faults: list[KeyFault]) -> None:
+        super().__init__("", "\n".join(map(str, faults)))
+
+
+def each(readers: Iterable[Callable[[], Any]]) -> list[Any]:
+    """Calls them all before it raises, so that one message names every fault."""
+    results, faults = [], []
+    for read in readers:
+        try:
+            results.append(read())
+        except KeyFault as fault:
+            faults.append(fault)
+    if faults:
+        raise KeyFaults(faults)
+    return results
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
@@ -42,23 +49,33 @@ def tidy(section: type[Section], values: Any, at: str = "") -> dict[str, Any]:
         example = section.keys()[0]
         raise KeyFault(at, f"expected keys and values, such as `{example}: ...`, not {values!r}")
     hints, tidied = get_type_hints(section), {}
-    for written, value in values.items():
+
+    def read(written: Any, value: Any) -> None:
         key = str(written).strip().lower().replace("-", "_")
         path = f"{at}.{key}" if at else key
         if key not in section.keys():  # noqa: SIM118
-            raise KeyFault(path, f"unknown key; did you mean `{_suggestion(section, key, at)}`?")
+            raise KeyFault(path, f"unknown key; {_advice(section, key, at)}")
         if key in tidied:
             raise KeyFault(path, "is given twice; keep one")
         tidied[key] = _value(hints[key], value, path)
+
+    each(partial(read, *item) for item in values.items())
     return tidied
 
 
-def _suggestion(section: type[Section], key: str, at: str) -> str:
-    key = _KNOWN_ELSEWHERE.get(key, key)
+def _advice(section: type[Section], key: str, at: str) -> str:
+    if ours := peer_keys.equivalent(key, section is Source):
+        return f"here that is {ours}."
+    reason = peer_keys.without_equivalent(key)
     elsewhere = [path for path in _paths(Recipe) if path.rpartition(".")[2] == key]
-    if elsewhere and not difflib.get_close_matches(key, section.keys(), cutoff=0.8):
-        return min(elsewhere, key=lambda path: path.count("."))
-    return f"{at}.{nearest(key, section.keys())}".lstrip(".")
+    near = difflib.get_close_matches(key, section.keys(), cutoff=0.9 if reason or elsewhere else 0.6)
+    if near:
+        return f"did you mean `{f'{at}.{near[0]}'.lstrip('.')}`?"
+    if reason:
+        return f"remove it. {reason[0].value}: {reason[1]}."
+    if elsewhere:
+        return f"did you mean `{min(elsewhere, key=lambda path: path.count('.'))}`?"
+    return f"the keys here are {', '.join(section.keys())}."
 
 
 def _paths(section: type[Section]) -> Iterator[str]:
@@ -88,14 +105,16 @@ def _value(hint: Any, value: Any, path: str) -> Any:
         return value.strip().lower()
     if sequence and not (numeric and isinstance(value, int | float)):
         items = value if isinstance(value, list) else [value]
-        return [_value(get_args(sequence)[0], item, f"{path}.{i}") for i, item in enumerate(items)]
+        return each(partial(_value, get_args(sequence)[0], x, f"{path}.{i}") for i, x in enumerate(items))
     if choices and isinstance(value, str):
+        if str in options and ":" in value:  # The user's own, as `file.py:function`.
+            return value.strip()
         choice, names = value.strip().lower(), [str(choice) for choice in choices]
         if choice not in names:
             raise KeyFault(
                 path,
                 f"`{value}` is not a choice; did you mean `{nearest(choice, names)}`? "
-                f"The choices are {', '.join(names)}",
+                f"The choices are {', '.join(names)}{', or `file.py:function`' if str in options else ''}",
             )
         return choices[names.index(choice)]
     if str in options and type(value) in (int, datetime.date):
