@@ -41,4 +41,10 @@ def _shown(model: dict[str, Any]) -> str:
     lines += [f"  gave {asset} {fingerprint}" for asset, fingerprint in model["derived"].items()]
     if model["starts_from"]:
         lines.append("  starts from " + _shown(model["starts_from"]).replace("\n", "\n  "))
+    for teacher in model.get("teachers", ()):
+        files = teacher["answered"]
+        did = "distilled from" if files is None else f"{', '.join(files) or 'other files'} answered by"
+        lines.append(f"  {did} {teacher['name']}")
+        if teacher["model"]:
+            lines.append("    " + _shown(teacher["model"]).replace("\n", "\n    "))
     return "\n".join(lines)

@@ -5,6 +5,7 @@ from pathlib import Path
 from lm_assets.errors import UserError
 from lm_assets.recipe.loader import load_recipe
 from lm_assets.recipe.schema import Recipe
+from lm_assets.recipe.schema.named_model import recipe_of
 
 
 def lineage(project: Path, name: str, students: tuple[str, ...] = ()) -> list[Recipe]:
@@ -24,9 +25,11 @@ def lineage(project: Path, name: str, students: tuple[str, ...] = ()) -> list[Re
         waiting = (*students, *list(recipes)[:at])
         if name in students:
             raise UserError(f"goes in a circle ({' > '.join(waiting)}).")
-        try:
-            if teacher := recipe.objective.teacher_recipe:
-                lineage(project, teacher, waiting)
-        except UserError as error:
-            raise UserError(f"recipes/{name}.yaml: objective.teacher: {error}") from None
+        models = {f"{key}.answered_by": source.answered_by for key, source in recipe.data.taught.items()}
+        for key, model in (models | {"objective.teacher": recipe.objective.teacher}).items():
+            try:
+                if teacher := recipe_of(model):
+                    lineage(project, teacher, waiting)
+            except UserError as error:
+                raise UserError(f"recipes/{name}.yaml: {key}: {error}") from None
     return list(recipes.values())
