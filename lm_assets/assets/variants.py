@@ -65,7 +65,9 @@ def forget_variant(store: Store, name: str) -> None:
 
 
 def _name(wanted: Overrides, taken: set[str]) -> str:
-    (name,) = sweeps.variants(wanted.recipe, {key: [value] for key, value in wanted.values.items()})
+    """A URL may hold a password, so it stays out of the name."""
+    values = {key: ["url" if "://" in str(value) else value] for key, value in wanted.values.items()}
+    (name,) = sweeps.variants(wanted.recipe, values)
     if len(name) > _NAME_LENGTH or name.lower() in map(str.lower, taken):
         return f"{name[:_NAME_LENGTH].rstrip('.-')}-{hash_value(asdict(wanted))[:6]}"
     return name

@@ -25,7 +25,9 @@ def run(asset: str | None, recipe: str | None, settings: list[str], json: bool) 
         assets = {graph.name: _target(graph, asset, swept=len(graphs) > 1) for graph in graphs}
         for name in assets:
             save_variant(store, name)
-        tags = {"lm_assets/set": shlex.join(settings)} if settings else {}
+        # A URL may hold a password, so it stays out of the history.
+        shown = [f"{own.partition('=')[0]}=..." if "://" in own else own for own in settings]
+        tags = {"lm_assets/set": shlex.join(shown)} if settings else {}
         if not launch(history, store.project, assets, tags):
             raise UserError("The build failed.")
         results = {name: current_output(store, name, own) for name, own in assets.items()}

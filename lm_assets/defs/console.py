@@ -20,6 +20,8 @@ from lm_assets.errors import UserError
 from lm_assets.progress import printable
 
 _INTERRUPTS = ("DagsterExecutionInterruptedError", "KeyboardInterrupt")
+_farewells: list[str] = []
+"""What a job said as it was stopped. Its step and its run each have a logger of their own."""
 
 
 @contextmanager
@@ -48,14 +50,13 @@ class _Console(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self.out, self.err = _Terminal(sys.stdout), _Terminal(sys.stderr)
-        self.farewell = STOPPED
 
     def emit(self, record: logging.LogRecord) -> None:
         meta = getattr(record, "dagster_meta", {})
         text = meta.get("orig_message", record.getMessage())
         if event := getattr(record, "dagster_event", None) or meta.get("dagster_event"):
             if _is_stop(event):
-                self.err.print(self.farewell)
+                self.err.print(_farewells.pop() if _farewells else STOPPED)
                 # The event has been stored, and Dagster's command would add that the run failed.
                 raise SystemExit(130)
             if event.is_step_failure:
@@ -75,8 +76,7 @@ class _Console(logging.Handler):
                 # Dagster would put off Ctrl-C until the run has its slot.
                 signal.signal(signal.SIGINT, signal.default_int_handler)
         elif type(sys.exception()).__name__ in _INTERRUPTS and record.levelno >= logging.INFO:
-            self.farewell = text  # A job that was asked to stop says what it has saved.
-            return
+            return _farewells.append(text)
         if record.levelno >= logging.INFO or event:
             (self.err if record.levelno >= logging.WARNING else self.out).print(text)
 
