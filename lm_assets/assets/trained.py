@@ -134,6 +134,7 @@ class _Trained(AssetKind[TrainedMetrics]):
 
         settings = {"train.precision": resolved.precision}
         node = _keyed(resolved, self.new_node(graph, build, inputs, settings, reissue=reissue, after=after))
+        node.names = feedback.teacher_name(recipe.objective)
         return node
 
     def _train(

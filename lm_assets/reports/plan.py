@@ -17,6 +17,9 @@ _INPUTS = {
     "file": "the file's content changed",
     "format": "the format's code changed",
     "raw_corpus": "the file's records changed",
+    "teacher_answers": "the teacher's answers changed",
+    "teacher": "the teacher changed",
+    "reward": "the reward's code changed",
     "model": "the model changed",
     "tokenizer": "the tokenizer changed",
     "tokenizer_code": "the tokenizer's code changed",
@@ -48,7 +51,12 @@ class _Planner:
     def entry(self, node: Node) -> dict[str, Any]:
         action, reason = self._decide(node)
         asset = node.asset if node.recipe == self.graph.name else f"{node.recipe}/{node.asset}"
-        return {"asset": asset, "partition": node.partition or None, "action": action, "reason": reason}
+        entry = {"asset": asset, "partition": node.partition or None, "action": action, "reason": reason}
+        if action == "build" and node.requests:
+            count = node.requests()
+            sends = "some requests" if count is None else f"{count:,} request{'s' * (count != 1)}"
+            return entry | {"reason": f"{reason}; it sends {sends}", "requests": count}
+        return entry
 
     def _last(self, node: Node) -> Record | None:
         return self._builds(node.recipe).get(node.asset, {}).get(node.partition)
