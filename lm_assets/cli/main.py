@@ -7,6 +7,7 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
+from lm_assets.bare_command import STOPPED
 from lm_assets.errors import UserError
 from lm_assets.progress import printable
 
@@ -30,6 +31,22 @@ def parser() -> argparse.ArgumentParser:
     init.add_argument(
         "--example", choices=examples, type=str.lower, help="start from a small recipe for this method"
     )
+    build = command("build", "Build what is missing or outdated upstream, and then the asset.")
+    build.add_argument("asset", nargs="?", metavar="ASSET", help="default: the trained one")
+    build.add_argument("--recipe", type=_recipe_name, metavar="NAME", help="or a sweep; default: default")
+    build.add_argument("--json", action="store_true", help="end with the result's path and fingerprint")
+    status = command("status", "Say what is built, stale, running or stopped, and list the tags.")
+    status.add_argument("--json", action="store_true", help="print JSON")
+    tag = command("tag", "Give a model a name and a stable path. With no arguments, list the tags.")
+    actions = tag.add_mutually_exclusive_group()
+    actions.add_argument(
+        "ref", nargs="?", type=_recipe_name, metavar="REF", help="a recipe, a tag or a fingerprint's start"
+    )
+    tag.add_argument("name", nargs="?", metavar="NAME", help="the tag, which is made or moved")
+    actions.add_argument("--rollback", metavar="NAME", help="move this tag back to its previous model")
+    actions.add_argument("--history", metavar="NAME", help="list this tag's moves")
+    actions.add_argument("--remove", metavar="NAME", help="remove this tag")
+    tag.add_argument("--json", action="store_true", help="print a JSON list")
     plan = command("plan", "Say what a build would do, and why. Nothing is built.")
     inspect = command("inspect", "Show what is trained on. The data stages are built if needed.")
     chat = command("chat", "Talk to a trained model. Answers are greedy, so they repeat exactly.")
@@ -38,10 +55,18 @@ def parser() -> argparse.ArgumentParser:
     )
     trace = command("trace", "Go from a model back to its files and rows, or from a file to its models.")
     command("verify", "Read the whole store back, and name what is damaged. The next build replaces it.")
-    gc = command("gc", "List what no output or unfinished run needs. With --delete, remove it.")
+    gc = command("gc", "List what no output, tag or unfinished run needs. With --delete, remove it.")
     for reader in (plan, inspect, chat):
         reader.add_argument(
-            "recipe", nargs="?", default="default", type=_recipe_name, help="default: default"
+            "recipe",
+            nargs="?",
+            default="default",
+            type=_recipe_name,
+            help="or a tag or fingerprint; default: default",
+        )
+    for varied in (build, plan, inspect):
+        varied.add_argument(
+            "--set", action="append", default=[], dest="settings", metavar="KEY=VALUE", help="make a variant"
         )
     plan.add_argument("--json", action="store_true", help="print JSON")
     plan.add_argument("--asset", metavar="NAME", help="plan this asset; default: the trained one")
@@ -65,12 +90,14 @@ def parser() -> argparse.ArgumentParser:
     compare.add_argument(
         "--plot", type=Path, default="outputs/compare.png", metavar="FILE", help="default: %(default)s"
     )
-    trace.add_argument("subject", help="a recipe, an output folder, a model's fingerprint, or a source file")
+    trace.add_argument(
+        "subject", help="a recipe, a tag, an output folder, a model's fingerprint, or a source file"
+    )
     for lister in (compare, trace):
         lister.add_argument("--json", action="store_true", help="print a JSON list")
     gc.add_argument("--delete", action="store_true", help="remove what is listed")
     gc.add_argument(
-        "--abandon", action="append", default=[], metavar="FINGERPRINT", help="let this unfinished run go"
+        "--abandon", action="append", default=[], metavar="RUN", help="let this unfinished run or variant go"
     )
     gc.add_argument(
         "--abandon-after", type=_count, metavar="DAYS", help="let unfinished runs go that are this old"
@@ -93,8 +120,13 @@ def main(argv: list[str] | None = None) -> int:
     arguments = vars(parser().parse_args(argv))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    name = arguments.pop("command")
     try:
-        import_module(f"lm_assets.cli.{arguments.pop('command')}").run(**arguments)
+        if name in ("plan", "inspect"):
+            from lm_assets.cli.recipe_choice import chosen_recipe
+
+            arguments["recipe"] = chosen_recipe(arguments["recipe"], arguments.pop("settings"))
+        import_module(f"lm_assets.cli.{name}").run(**arguments)
         sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -102,5 +134,7 @@ def main(argv: list[str] | None = None) -> int:
         print(printable(str(error)), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
+        if name == "build":
+            print(STOPPED, file=sys.stderr)
         return 130
     return 0
