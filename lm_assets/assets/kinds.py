@@ -13,6 +13,7 @@ from lm_assets.assets import (
     reference_scores,
     serving_adapter,
     svd_checkpoint,
+    teacher_answers,
     trained,
     training_set,
 )
@@ -24,6 +25,7 @@ from lm_assets.store.store import Store
 KINDS: list[AssetKind[Any]] = [
     base_weights.BaseWeights(),
     raw_corpus.RawCorpus(),
+    teacher_answers.TeacherAnswers(),
     packed_shards.PackedShards(),
     training_set.TrainingSet(),
     svd_checkpoint.SvdCheckpoint(),

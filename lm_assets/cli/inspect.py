@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from lm_assets.assets.kinds import open_graph
-from lm_assets.assets.training_set import tokens_per_source
+from lm_assets.assets.training_set import members, tokens_per_source
 from lm_assets.data.dataset.index import LEFT_OUT, REMOVALS
 from lm_assets.data.tokenizing.marking import marked
 from lm_assets.progress import printable
@@ -67,7 +67,7 @@ def _show_examples(inspection: Inspection, limit: int) -> None:
     for source, tokens in tokens_per_source(inspection.graph, inspection.index).items():
         print(printable(f"{tokens:>13,} tokens from {source}"))
     counts = {"truncated": metrics["rows_truncated"], "rejected": metrics["rows_rejected"]}
-    files = [result.metrics for node, result in inspection.results.items() if node.asset == "raw_corpus"]
+    files = [inspection.results[own.corpus].metrics for own in members(inspection.graph, inspection.index)]
     counts[f"left out: {LEFT_OUT}"] = sum(own["rows_left_out"] for own in files)
     counts |= {
         f"removed: {why}": metrics["rows_removed"].get(fate.name.lower()) for fate, why in REMOVALS.items()

@@ -43,6 +43,8 @@ NAMED = {
     "source.encoding": "cp1252",
     "source.sheet": "B",
     "source.documents": True,
+    "source.answered_by": "other_model",
+    "source.answers.reward": "gsm8k",
 }
 # These choose among a Hub's files, whose content is in the fingerprint.
 ON_THE_HUB = {"model.revision", "source.revision", "source.config", "source.split"}
@@ -57,7 +59,10 @@ BASES = {
         "hub": {"repo": "us/it"},
         "train": {"validate_every": 2, "keep_best": True},
     },
-    "experts": {"model": {"name": "experts"}},
+    "experts": {
+        "model": {"name": "experts"},
+        "data": {"sources": [{"path": "data", "answered_by": "model"}]},
+    },
     "full": {"adapter": None, "model": {"init": "random"}},
 }
 

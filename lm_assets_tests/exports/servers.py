@@ -27,6 +27,7 @@ def _serving(command, port, ready, log, environment=None):
         with _DIRECT.open(request, timeout=120) as answer:
             return json.load(answer)
 
+    ask.url = f"http://127.0.0.1:{port}"
     with log.open("w") as file:
         server = psutil.Popen(command, stdout=file, stderr=file, env=environment)
     try:
