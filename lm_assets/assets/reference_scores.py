@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from lm_assets.assets.starting_adapter import lent_adapter, starting_folder, starting_inputs
 from lm_assets.assets.training_set import for_worker
 from lm_assets.data.dataset.order import Budget
 from lm_assets.engine.kind import AssetKind, Nodes
@@ -29,6 +30,9 @@ class ReferenceScores(AssetKind[ReferenceMetrics]):
     def inputs(self, lineage: list[Recipe]) -> list[str] | None:
         return ["base_weights", "training_set"] if lineage[0].objective.uses_reference_scores else None
 
+    def borrows(self, resolved: ResolvedRecipe) -> list[str]:
+        return lent_adapter(resolved)
+
     def settings(self, recipe: Recipe) -> dict[str, Any]:
         """Beta and the rate are absent, and `dpo` and `ipo` share their scores."""
         mismatches = {"mismatches": True} if recipe.objective.type == "kto" else {}
@@ -43,6 +47,7 @@ class ReferenceScores(AssetKind[ReferenceMetrics]):
     def node(self, graph: Nodes) -> Node:
         resolved, recipe = graph.resolved, graph.resolved.recipe
         base, data = graph.node("base_weights"), graph.node("training_set")
+        start = starting_inputs(graph)
         form: dict[str, Any] = {"train.precision": resolved.precision}
         if added := resolved.tokenizer.setup.add_tokens:
             form["model.add_tokens"] = list(added)
@@ -61,14 +66,17 @@ class ReferenceScores(AssetKind[ReferenceMetrics]):
             task = ReferenceTask(
                 for_worker(graph, work),
                 resolved.run_folder(base.fingerprint),
-                hash_value([self.version, form, recipe.model.quantize]),
+                hash_value(
+                    [self.version, form, recipe.model.quantize, *(own.fingerprint for own in start.values())]
+                ),
                 reach().get(_ROWS),
                 recipe.objective.type == "kto",
+                starting_folder(graph, work, start),
             )
             job = resolved.job(task, work.folder, work.result(base).path)
             return resolved.backend.run(job, work.log, recipe.train.processes)
 
-        inputs = {"base_weights": base, "training_set": Content(data)}
+        inputs = {"base_weights": base, "training_set": Content(data)} | start
         return _Reaching(self.new_node(graph, build, inputs, form), reach)
 
 

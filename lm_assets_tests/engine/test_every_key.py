@@ -31,6 +31,7 @@ NAMED = {
     "data.validation": 3,
     "data.max_length": 100,
     "data.template_variables": {"enable_thinking": False},
+    "adapter.start_from": {"recipe": "experts"},
     "adapter.eva.file": "other.jsonl",
     "evaluation.task": "piqa",
     "objective.rewards": ("gsm8k",),
@@ -48,6 +49,7 @@ NAMED = {
 }
 # These choose among a Hub's files, whose content is in the fingerprint.
 ON_THE_HUB = {"model.revision", "source.revision", "source.config", "source.split"}
+CIRCLES = {("model.recipe", "full"), ("adapter.start_from", "experts")}
 SCORED = [
     {"source": "data/a.jsonl", "metric": "exact_match"},
     {"task": "hellaswag"},
@@ -137,7 +139,7 @@ def bases(tmp_path_factory):
 def test_key_is_in_a_fingerprint_or_is_declared_harmless(bases, key):
     path, moves = key.replace("source.", "data.sources.", key.startswith("source.")), False
     for name in BASES:
-        if key in ("sweep", "extends", "version") or (key, name) == ("model.recipe", "full"):
+        if key in ("sweep", "extends", "version") or (key, name) in CIRCLES:
             continue
         recipe = changed(bases.graph(name).recipe, path, key)
         moves = moves or described(bases, name, recipe) != described(bases, name)

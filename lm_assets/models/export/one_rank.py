@@ -57,6 +57,11 @@ def _require_linear_layers(config: dict[str, Any]) -> None:
             "serving_adapter: this adapter is on experts too, which servers do not read in peft's form. "
             f"Serve `merged_model`, or train with `adapter.ignore: [{', '.join(owners)}]`."
         )
+    if config.get("use_dora") or config.get("modules_to_save"):
+        raise UserError(
+            "serving_adapter: the adapter that this one started from is a DoRA or holds whole modules, "
+            "which servers do not load. Serve `merged_model`."
+        )
     if config.get("trainable_token_indices"):
         raise UserError(
             "serving_adapter: this adapter holds trained token rows, which servers do not load. "

@@ -10,6 +10,7 @@ from lm_assets.data.dataset.order import shuffled
 from lm_assets.errors import UserError
 from lm_assets.inference.prediction_cache import PredictionCache
 from lm_assets.models import fallbacks
+from lm_assets.models.adapters.continued import Continued
 from lm_assets.models.process_group import ProcessGroup
 from lm_assets.progress import Log, Progress
 from lm_assets.training.objectives.reference import ReferenceScores, content_key, log_probabilities
@@ -31,6 +32,8 @@ def run(job: Job[ReferenceTask], group: ProcessGroup, log: Log) -> ReferenceMetr
     count = len(waiting)
     if waiting:
         network = training_network(job, task.data, job.load_tokenizer(), group, log)
+        if task.starting_adapter:
+            Continued(network.model, task.starting_adapter)
         progress = Progress(log, "Scoring with the reference", count)
         unknown = _each_once(_sequences(job), waiting)
         while batch := dict(islice(unknown, _SEQUENCES_AT_ONCE * group.world_size)):
