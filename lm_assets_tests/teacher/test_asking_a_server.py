@@ -26,6 +26,8 @@ FAULTS = [
     Response(b'{"choices": [{"message": {"content": "BROKEN JS'),
     completion(" \n"),
     completion(None),
+    completion("", tool_calls=[{"function": {"name": "half", "arguments": '{"a'}}]),
+    completion(7),
     Response({"choices": []}),
 ]
 
@@ -158,6 +160,11 @@ def test_the_key_is_sent_and_is_never_written(project, server, monkeypatch, in_p
     assert KEY[:7] not in json.dumps([said, project.log])
     files = [path for path in project.path.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
     assert {path.name for path in files} <= {"default.yaml"}
+
+
+def test_a_stand_in_for_a_key_is_left_in_answers(project, server, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "ANYTHING")
+    assert answers(teach(project, server.model, ["anything goes"])) == ["ANYTHING GOES"]
 
 
 def test_the_usual_key_goes_only_where_it_is_meant_for(monkeypatch):

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
@@ -22,8 +23,8 @@ from lm_assets.recipe.schema.named_model import Server
 _OPENAI, _USUAL_VARIABLE = "api.openai.com", "OPENAI_API_KEY"
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _CONNECT_SECONDS = 10
-# A shorter key is a stand-in, such as `EMPTY`, and an answer may well hold that word.
-_SHORTEST_SECRET = 8
+# Local servers are given stand-ins for a key, such as `EMPTY` or `anything`, which an answer may well hold.
+_WORD = re.compile(r"[A-Za-z]{,15}|.{,7}")
 _SENT = ("role", "content", "name", "tool_call_id", "tool_calls")
 
 
@@ -62,8 +63,12 @@ class ChatClient:
 
     def ask(self, request: ChatRequest) -> ChatReply:
         """Raises `Failure`."""
-        options = {self._limit: request.max_new_tokens, "temperature": request.temperature}
-        options = {key: own for key, own in (options | {"tools": request.tools}).items() if own is not None}
+        given = {
+            self._limit: request.max_new_tokens,
+            "temperature": request.temperature,
+            "tools": request.tools,
+        }
+        options = {key: own for key, own in given.items() if own is not None}
         try:
             response = self._client.chat.completions.with_raw_response.create(
                 model=self.server.name,
@@ -107,13 +112,16 @@ class ChatClient:
             advice = f"check {variable}" if variable else "name the variable with its key in `key_variable`"
         raise Failure("fatal", f"it replies {said}; {advice}")
 
-    def _without_secrets(self, text: str, shortest: int = _SHORTEST_SECRET) -> str:
+    def _without_secrets(self, text: str, even_words: bool = False) -> str:
         for secret in self._secrets:
-            text = text.replace(secret, "[key]") if len(secret) >= shortest else text
+            if (even_words and len(secret) > 2) or not _WORD.fullmatch(secret):
+                text = text.replace(secret, "[key]")
         return text
 
     def _quoted(self, said: object) -> str:
-        return printable(re.sub(r"\s+", " ", self._without_secrets(str(said), 3))[:300].strip(" ."))
+        return printable(
+            re.sub(r"\s+", " ", self._without_secrets(str(said), even_words=True))[:300].strip(" .")
+        )
 
 
 def _key_variable(server: Server) -> str | None:
@@ -147,23 +155,26 @@ def _with_text(function: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _reply(body: Any, cleaned: Any) -> ChatReply:
+def _reply(body: Any, cleaned: Callable[[str], str]) -> ChatReply:
     choice, tokens = body["choices"][0], int((body.get("usage") or {}).get("completion_tokens") or 0)
     said, finish = choice["message"], choice.get("finish_reason")
     if isinstance(content := said.get("content") or "", list):
         content = "".join(part["text"] for part in content if part["type"] == "text")
-    finished = finish not in ("length", "content_filter", "abort", "error")
-    message = {
+    thought = said.get("reasoning_content") or said.get("reasoning") or ""
+    message: Message = {
         "role": "assistant",
-        "content": cleaned(content + ""),
-        "reasoning_content": cleaned((said.get("reasoning_content") or said.get("reasoning") or "") + ""),
-        "tool_calls": [_call(call, cleaned) for call in (finished and said.get("tool_calls")) or ()],
+        "content": cleaned(content),
+        "reasoning_content": cleaned(thought),
     }
-    json.dumps(message, ensure_ascii=False).encode()  # Half of a surrogate pair could not be trained on.
-    return ChatReply.of(message, finished, tokens)
+    try:
+        message["tool_calls"] = [_call(call, cleaned) for call in said.get("tool_calls") or ()]
+        json.dumps(message, ensure_ascii=False).encode()
+    except ValueError:  # Half of a call's arguments, or of a surrogate pair.
+        return ChatReply(fault="cut off", tokens=tokens)
+    return ChatReply.of(message, finish not in ("length", "content_filter", "abort", "error"), tokens)
 
 
-def _call(call: dict[str, Any], cleaned: Any) -> dict[str, Any]:
+def _call(call: dict[str, Any], cleaned: Callable[[str], str]) -> dict[str, Any]:
     arguments = json.loads(cleaned(_with_text(call["function"])["arguments"]), strict=False)
     function = {"name": cleaned(call["function"]["name"]), "arguments": arguments}
     return ({"id": cleaned(call["id"])} if call.get("id") else {}) | {
