@@ -1,0 +1,90 @@
+"""`lm-assets predict`."""
+
+import codecs
+import sys
+from pathlib import Path
+from typing import Any
+
+from lm_assets.assets.model_refs import find_model
+from lm_assets.cli.quiet import quieten_libraries
+from lm_assets.data.readers.file_types import file_kind
+from lm_assets.data.records.formats import format_code, load_format
+from lm_assets.errors import UserError
+from lm_assets.progress import printable
+from lm_assets.recipe.schema import Columns, Source
+from lm_assets.serving.prompt_file import PromptFile, columns_of_training
+from lm_assets.store.shared import open_store
+
+_NOTES = {
+    "bad": "Bad rows, which have a `prediction_error`",
+    "cut_off": "Answers cut off by --max-tokens or the model's context",
+    "replaced": "Rows whose own `prediction` was replaced",
+}
+
+
+def run(
+    ref: str,
+    file: Path,
+    output: Path,
+    overwrite: bool,
+    allow_bad_rows: bool,
+    system: str | None,
+    max_tokens: int,
+    parallel: int,
+    columns: list[str],
+    **reading: Any,
+) -> None:
+    store = open_store(Path.cwd())
+    result, source = find_model(store, ref), _source(file, columns, reading)
+    if file_kind(output) not in (("jsonl", None), (None, None)):
+        raise UserError(f"--output: predictions are written as JSON lines; end {output.name} in .jsonl.")
+    code = format_code(store.project, source.format) if source.format else None
+    if source.format:
+        load_format(source.format, code)
+    rows = PromptFile(file, source, code, system, columns_of_training(store, result))
+    quieten_libraries()
+    from lm_assets.serving.chat_model import ChatModel
+    from lm_assets.serving.prediction_file import Output, write_predictions
+
+    origin = {"model": result.fingerprint, "input file": str(file.resolve())}
+    target = Output(output.resolve(), origin | {"set of options": [system, max_tokens, columns, reading]})
+    target.check(file, overwrite)
+    model = ChatModel(store, result, parallel)
+    counts = write_predictions(model, rows, target, max_tokens, allow_bad_rows, _say)
+    print(
+        printable(f"Wrote {output}. Rows: {counts['rows']:,}. Answers computed now: {counts['computed']:,}.")
+    )
+    for key, note in _NOTES.items():
+        if counts[key]:
+            _say(f"{note}: {counts[key]:,}.")
+
+
+def _source(file: Path, pairs: list[str], reading: dict[str, Any]) -> Source:
+    if not file.is_file():
+        raise UserError(f"{file} is not a file; name one that holds prompts.")
+    try:
+        "".encode(codecs.lookup(reading["encoding"] or "utf-8").name)
+    except LookupError:
+        raise UserError(f"--encoding: there is no `{reading['encoding']}`; try `cp1252`.") from None
+    kind = file_kind(file)[0]
+    unread = {
+        "sheet": kind != "xlsx",
+        "records": kind in ("jsonl", "json", "parquet", "arrow", "csv", "tsv", "xlsx"),
+    }
+    for key in (key for key, idle in unread.items() if idle and reading[key]):
+        raise UserError(f"--{key} has no effect on a file of this type; leave it out.")
+    records = reading["records"] or ("line" if kind == "text" else None)
+    return Source(str(file), _columns(pairs), **reading | {"records": records})
+
+
+def _columns(pairs: list[str]) -> Columns | None:
+    named: dict[str, Any] = {}
+    for role, _, name in (pair.partition("=") for pair in pairs):
+        if role not in Columns.keys() or not name:  # noqa: SIM118
+            raise UserError(f"--columns takes ROLE=FIELD, and the roles are {', '.join(Columns.keys())}.")
+        named[role] = (*named.get(role, ()), name) if role == "ignore" else name
+    return Columns(**named) if named else None
+
+
+def _say(line: str) -> None:
+    print(printable(line), file=sys.stderr, flush=True)

@@ -1,0 +1,212 @@
+"""Reads tool calls in the syntax that a chat template writes them in, as its probes show."""
+
+import ast
+import json
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+from lm_assets.data.tokenizing.chat_template import probe_call
+
+FIRST, _SECOND, _KEY, _KEY_2, _TEXT, _TEXT_2 = (f"Zq7{letter}7qZ" for letter in "fgkltu")
+_NUMBER, _NUMBER_2 = 70707, 80808
+_NAME = r"[\w.:/-]+"
+_PIECES = re.compile(rf"(?P<varies>{FIRST}|{_SECOND}|call0000\d)|\w+|\S")
+_QUOTED = r"""(?P<double>"(?:[^"\\]|\\.)*")|(?P<single>'(?:[^'\\]|\\.)*')"""
+_WORDS = {"True": "true", "False": "false", "None": "null"}
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: dict[str, Any]
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(name)
+
+
+_JSON = json.JSONDecoder(strict=False, parse_constant=_refuse_constant)
+
+
+def _pattern(piece: str) -> str:
+    """A model may space the inside otherwise. At the edges, more space than this belongs to a value."""
+    inner = r"\s*".join(_NAME if own["varies"] else re.escape(own[0]) for own in _PIECES.finditer(piece))
+    before, after = piece[: len(piece) - len(piece.lstrip())], piece[len(piece.rstrip()) :] if inner else ""
+    return f"(?:{re.escape(before)})?{inner}(?:{re.escape(after)})?"
+
+
+def first_tag(marker: str) -> str:
+    """Or as far as its first colon or line break. This much of a marker must be written exactly."""
+    return re.split(r"(?<=[>\]:])|\n", marker.strip())[0]
+
+
+def _between(text: str, start: object, end: object = None) -> str:
+    after = text.partition(str(start))[2]
+    return after if end is None else after.partition(str(end))[0]
+
+
+def _closing(another: str, last: str) -> str:
+    """What ends a call. The group `another` matches where the name of a further call follows."""
+    ending = _pattern(last) if last.strip() else r"\s*\Z"
+    return f"(?:(?P<another>{_pattern(another) if another else '(?!)'})(?={_NAME})|{ending})"
+
+
+@dataclass(frozen=True)
+class _Object:
+    """Arguments as one JSON object."""
+
+    opening: str
+    closing: str
+
+    def read(self, text: str, at: int, types: dict[str, Any]) -> tuple[dict[str, Any], re.Match[str]]:
+        if opened := re.compile(rf"{self.opening}\s*(?=\{{)").match(text, at):
+            arguments, end = _JSON.raw_decode(text, opened.end())
+            if closed := re.compile(rf"\s*{self.closing}").match(text, end):
+                return arguments, closed
+        raise ValueError
+
+
+@dataclass(frozen=True)
+class _Pairs:
+    """Arguments as keys and values between markers: XML, a Python call and the like."""
+
+    empty: str
+    """All that follows the name of a call without arguments."""
+    opening: str
+    before_text: str
+    before_value: str
+    """Of any value but a text. Where the two are the same, only the tool's schema tells them apart."""
+    quote: str
+    escapes: bool
+    separator: str
+    closing: str
+
+    def read(self, text: str, at: int, types: dict[str, Any]) -> tuple[dict[str, Any], re.Match[str]]:
+        key = rf"(?P<key>[\w.$@-]+)(?:(?P<text>{self.before_text})|{self.before_value})"
+        if not (found := re.compile(self.opening + key).match(text, at)):
+            if closed := re.compile(self.empty).match(text, at):
+                return {}, closed
+            raise ValueError
+        arguments = {}
+        while found["key"]:
+            name, start, quoted = found["key"], found.end(), found["text"] is not None
+            ending = rf"{re.escape(self.quote) if quoted else ''}(?:{self.separator}{key}|{self.closing})"
+            for found in re.compile(ending).finditer(text, start):
+                with suppress(ValueError, SyntaxError):  # What looked like its end lies within the value.
+                    arguments[name] = self._value(text[start : found.start()], quoted, types.get(name))
+                    break
+            else:
+                raise ValueError
+        return arguments, found
+
+    def _value(self, written: str, quoted: bool, kind: Any) -> Any:
+        if self.before_text == self.before_value:
+            with suppress(ValueError, SyntaxError):
+                value = self._literal(written)
+                kinds = kind if isinstance(kind, list) else [kind]
+                if not isinstance(value, str) and (
+                    "string" not in kinds or (value is None and "null" in kinds)
+                ):
+                    return value
+            return written
+        if quoted and not self.escapes:
+            return written
+        return self._literal(self.quote + written + self.quote if quoted else written)
+
+    def _literal(self, written: str) -> Any:
+        """Of JSON, of Python, or with bare keys and the template's own quotes."""
+
+        def as_json(match: re.Match[str]) -> str:
+            if match["double"]:
+                return match[0]
+            if match["single"]:
+                return json.dumps(ast.literal_eval(match[0].replace("\n", "\\n")))
+            return _WORDS[match[0]] if match["word"] else json.dumps(match["own"] or match["key"] or "")
+
+        quote = re.escape(self.quote) if len(self.quote) > 1 else "(?!)"
+        parts = rf"{quote}(?P<own>.*?){quote}|{_QUOTED}|(?P<key>[\w-]+)(?=:)|(?P<word>True|False|None)"
+        return _JSON.decode(re.sub(parts, as_json, written, flags=re.DOTALL))
+
+
+@dataclass(frozen=True)
+class CallSyntax:
+    before_name: str
+    """All of a reply up to the name of its first call."""
+    after_name: str
+    """What follows that name whatever the arguments are. It may hold the name again, as FIRST."""
+    arguments: _Object | _Pairs
+
+    @classmethod
+    def of(cls, reply: Callable[[list[dict[str, Any]]], str]) -> "CallSyntax | None":
+        """`reply` gives the text that training makes of some calls, or nothing."""
+
+        def written(arguments: dict[str, Any], twice: bool = False) -> str:
+            second = [probe_call(_SECOND, arguments, 1)] if twice else []
+            return reply([probe_call(FIRST, arguments), *second])
+
+        def closing(arguments: dict[str, Any], last: object) -> str:
+            two = written(arguments, twice=True)
+            another = _between(two, last, _SECOND) if _SECOND in two else ""
+            return _closing(another, _between(written(arguments), last))
+
+        pair = {_KEY: _NUMBER, _KEY_2: _NUMBER_2}
+        numbers, texts = written(pair), written({_KEY: f"{_TEXT}\\", _KEY_2: _TEXT_2})
+        before, _, after = numbers.partition(FIRST)
+        if str(_NUMBER_2) not in after:
+            return None
+        shared = commonprefix([after, _between(written({}), FIRST)]).rstrip(" {(<")  # noqa: RUF071
+        if whole := re.search(rf'\{{\s*"{_KEY}":\s*{_NUMBER},[^}}]*\}}', after):
+            return cls(before, shared, _Object(_pattern(after[: whole.start()]), closing(pair, whole[0])))
+        separator, after_text = _between(after, _NUMBER, _KEY_2), _between(texts, _TEXT, _KEY_2)
+        pairs = _Pairs(
+            closing({}, FIRST),
+            _pattern(after.partition(_KEY)[0]),
+            _pattern(_between(texts, _KEY, _TEXT)),
+            _pattern(_between(after, _KEY, _NUMBER)),
+            after_text.lstrip("\\").removesuffix(separator),
+            after_text.startswith("\\\\"),
+            _pattern(separator),
+            closing(pair, _NUMBER_2),
+        )
+        return cls(before, shared, pairs)
+
+    def opening(self, name: str | None) -> str:
+        """The start of a reply that calls this function, or any."""
+        return self.before_name + (name + self.after_name.replace(FIRST, name) if name else "")
+
+    def read(self, text: str, markers: set[str], tools: list[Any]) -> tuple[str, list[Call]]:
+        """The text around the calls, and the calls. One of `markers` comes before a first call's name."""
+        calls: list[Call] = []
+        around, at = "", 0
+        parted = (marker.partition(first_tag(marker)) for marker in sorted(markers))
+        starts = "|".join(rf"{re.escape(tag)}\s*{_pattern(rest)}" for _, tag, rest in parted)
+        for start in re.finditer(starts, text):
+            with suppress(ValueError, RecursionError):  # What is no whole call stays text.
+                if start.start() >= at:
+                    found, end = self._run(text, start.end(), tools)
+                    around, at, calls = around + text[at : start.start()], end, calls + found
+        return around + text[at:], calls
+
+    def _run(self, text: str, at: int, tools: list[Any]) -> tuple[list[Call], int]:
+        calls = []
+        while name := re.compile(_NAME).match(text, at):
+            arguments, closed = self.arguments.read(text, name.end(), _types(tools, name[0]))
+            calls.append(Call(name[0], arguments))
+            at = closed.end()
+            if closed["another"] is None:
+                return calls, at
+        raise ValueError
+
+
+def _types(tools: list[Any], name: str) -> dict[str, Any]:
+    """The JSON types that each of a function's parameters may have."""
+    for function in (tool["function"] for tool in tools if tool["function"].get("name") == name):
+        with suppress(KeyError, TypeError, AttributeError):
+            return {
+                key: own.get("type") or [other.get("type") for other in own.get("anyOf", ())]
+                for key, own in function["parameters"]["properties"].items()
+            }
+    return {}

@@ -1,0 +1,128 @@
+"""A trained model, ready for conversations: its prompts are training's, and its tokens become replies."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from lm_assets.assets.current_model import load_trained
+from lm_assets.assets.training_set import first_shard
+from lm_assets.data.limits import BadRow
+from lm_assets.data.records.record import Message
+from lm_assets.data.tokenizing.record_encoder import RecordEncoder
+from lm_assets.data.tokenizing.thoughts import without_thought
+from lm_assets.data.tokenizing.tokenizer import TokenizerSetup
+from lm_assets.inference.generating import stop_tokens
+from lm_assets.inference.generator import Generator
+from lm_assets.models.context import context_length
+from lm_assets.recipe.schema import Data
+from lm_assets.serving.reply_form import Parts, ReplyForm, before_any, held_back
+from lm_assets.store.result import Result
+from lm_assets.store.store import Store
+
+_UNSTATED_CONTEXT = 32_768
+_PIECE = 8192
+
+
+class TooLong(BadRow):
+    def __init__(self, count: str, context: int) -> None:
+        super().__init__(f"has {count} tokens, and the model's context holds {context:,}; shorten it")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: list[int]
+    tools: list[Any] | None
+    opens_thought: bool
+    cue: str
+    """The start of the reply, which is given to the model."""
+
+
+class ChatModel:
+    def __init__(self, store: Store, result: Result, width: int) -> None:
+        """`width` is the most answers that are written at once."""
+        self.fingerprint = result.fingerprint
+        model, tokenizer = load_trained(store, result)
+        if width > 1 and model.device.type == "cpu":
+            _widen(model)
+        settings = (first_shard(store, result.manifest) or result.manifest)["settings"]
+        added = settings.get("model.add_tokens", [])
+        data = Data(
+            (),
+            special_tokens=settings.get("data.special_tokens", "tokens"),
+            allow_dropping=tuple(settings.get("data.allow_dropping", ())),
+        )
+        self._encoder = RecordEncoder.of(tokenizer, TokenizerSetup(added, None, None, "auto"), data)
+        self._backend = self._encoder.encoder.reference
+        self.form = ReplyForm(self._encoder.conversations.template)
+        self._silent = {
+            number
+            for number, token in self._backend.get_added_tokens_decoder().items()
+            if token.special
+            and token.content not in self.form.spelling
+            and token.content not in self._encoder.special.meant
+        }
+        self.vocabulary: int = model.get_output_embeddings().weight.shape[0]
+        self.context = context_length(model.config.to_dict()) or _UNSTATED_CONTEXT
+        self.generator = Generator.of(model, stop_tokens(model, tokenizer, conversations=True), self.context)
+        self.generator.width = width
+        self.generator.answer([])  # It finds its way to write now, and not during the first request.
+
+    def prompt(self, messages: list[Message], tools: list[Any] | None, cue: str = "") -> Prompt:
+        self._refuse_far_too_long(messages, tools)
+        text, ids = self._encoder.prompt(messages, tools, self.form.unprompted + cue)
+        if len(ids) >= self.context:
+            raise TooLong(f"{len(ids):,}", self.context)
+        return Prompt(ids, tools, self.form.thoughts.opened_by(text.removesuffix(cue)), cue)
+
+    def decode(self, tokens: list[int]) -> str:
+        return self._backend.decode([own for own in tokens if own not in self._silent], False)
+
+    def _refuse_far_too_long(self, messages: list[Message], tools: Any) -> None:
+        """Counts in pieces, and stops at twice the context. Templates may leave out earlier reasoning."""
+        last = max((at for at, message in enumerate(messages) if message["role"] == "user"), default=0)
+        kept = [*map(without_thought, messages[:last]), *messages[last:]]
+        values = [tools, *(own for message in kept for key, own in message.items() if key != "role")]
+        text = "".join(
+            own if isinstance(own, str) else json.dumps(own, ensure_ascii=False) for own in values if own
+        )
+        count, most = 0, 2 * self.context
+        for at in range(0, len(text) if len(text) > most else 0, _PIECE):
+            if (count := count + len(self._backend.encode(text[at : at + _PIECE]))) > most:
+                raise TooLong(f"more than {most:,}", self.context)
+
+
+def _widen(model: Any) -> None:
+    """In bf16, a batch's shape changes the rounding enough for one answer to depend on the others."""
+    torch.nn.Module.float(model)  # transformers' own refuses 4-bit models, whose weights this leaves alone.
+    for module in model.modules():
+        if hasattr(module, "compute_dtype"):
+            module.compute_dtype = torch.float32
+
+
+class Reply:
+    """One answer as its tokens come. Stop strings end its content, and do not apply to reasoning or calls."""
+
+    def __init__(self, model: ChatModel, prompt: Prompt, stops: Sequence[str] = ()) -> None:
+        self._model, self._prompt, self._stops = model, prompt, stops
+        self.tokens: list[int] = []
+        self.stopped = False
+        self._text = prompt.cue
+        self._start = self._read = 0
+
+    def add(self, tokens: list[int], last: bool) -> Parts:
+        """All that is certain so far."""
+        self.tokens += tokens
+        # A token's text may depend on the one before it, and a character may take several.
+        known, text = (self._model.decode(self.tokens[self._start : end]) for end in (self._read, None))
+        if last or (len(text) > len(known) and not text.endswith("\ufffd")):
+            self._text += text[len(known) :]
+            self._start, self._read = self._read, len(self.tokens)
+        form, prompt = self._model.form, self._prompt
+        parts = form.parts(self._text, prompt.opens_thought, prompt.tools, last)
+        if (kept := before_any(parts.content, self._stops)) != parts.content:
+            self.stopped = True
+            return Parts(parts.reasoning, kept)
+        return parts if last else replace(parts, content=held_back(parts.content, self._stops))

@@ -1,0 +1,150 @@
+"""One chat completion, from its parameters to a whole response or a stream of chunks."""
+
+import asyncio
+import json
+import secrets
+import time
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Any
+
+from lm_assets.data.limits import BadRow
+from lm_assets.data.records.conversations import conversation
+from lm_assets.data.records.record import Message
+from lm_assets.inference.sampling import Answer
+from lm_assets.inference.scheduler import Scheduler
+from lm_assets.serving.api_errors import ApiError
+from lm_assets.serving.call_syntax import Call
+from lm_assets.serving.chat_model import ChatModel, Prompt, Reply, TooLong
+from lm_assets.serving.parameters import Parameters
+from lm_assets.serving.reply_form import Parts
+
+_Event = tuple[int, int, list[int], bool, Exception | None]
+"""A choice's index, its count of tokens, its latest token, whether it is done, and any error."""
+
+
+class Completion:
+    def __init__(self, model: ChatModel, asked: Parameters) -> None:
+        self._asked, self._prompt = asked, _prompt(model, asked)
+        self._answers = [*map(Answer, asked.requests(self._prompt.ids, model.context, model.vocabulary))]
+        self._replies = [Reply(model, self._prompt, asked.stop) for _ in self._answers]
+        self._parts = [Parts() for _ in self._answers]
+        self._finished: dict[int, str] = {}
+        self._written = 0
+        self._events: asyncio.Queue[_Event] = asyncio.Queue()
+        self._heading = {
+            "id": f"chatcmpl-{secrets.token_hex(12)}",
+            "created": int(time.time()),
+            "model": asked.model,
+            "system_fingerprint": model.fingerprint,
+        }
+
+    def start(self, scheduler: Scheduler) -> None:
+        loop = asyncio.get_running_loop()
+
+        def listen(answer: Answer, error: Exception | None) -> None:
+            event = (self._answers.index(answer), len(answer.tokens), answer.tokens[-1:], answer.done, error)
+            with suppress(RuntimeError):  # The server has stopped.
+                loop.call_soon_threadsafe(self._events.put_nowait, event)
+
+        scheduler.submit(self._answers, listen)
+
+    def abandon(self) -> None:
+        for answer in self._answers:
+            answer.abandoned = True
+
+    async def whole(self) -> dict[str, Any]:
+        async for _ in self._changes():
+            pass
+        choices = []
+        for index, parts in enumerate(self._parts):
+            message = {"role": "assistant", "content": None if parts.calls else ""} | _delta(Parts(), parts)
+            choices.append(self._choice(index) | {"message": message})
+        return self._heading | {"object": "chat.completion", "choices": choices, "usage": self._usage()}
+
+    async def chunks(self) -> AsyncIterator[dict[str, Any]]:
+        heading = self._heading | {"object": "chat.completion.chunk"}
+        for index in range(self._asked.n):
+            yield heading | {
+                "choices": [self._choice(index) | {"delta": {"role": "assistant", "content": ""}}]
+            }
+        async for index, before in self._changes():
+            if delta := _delta(before, self._parts[index]):
+                if calls := delta.get("tool_calls"):
+                    delta["tool_calls"] = [{"index": at} | call for at, call in enumerate(calls)]
+                yield heading | {"choices": [self._choice(index) | {"delta": delta, "finish_reason": None}]}
+            if index in self._finished:
+                yield heading | {"choices": [self._choice(index) | {"delta": {}}]}
+        if self._asked.stream_options.include_usage:
+            yield heading | {"choices": [], "usage": self._usage()}
+
+    async def _changes(self) -> AsyncIterator[tuple[int, Parts]]:
+        """For each token: its choice's index, and the parts that this had before it."""
+        while len(self._finished) < len(self._answers):
+            index, count, latest, done, error = await self._events.get()
+            if error:
+                raise error
+            reply, before = self._replies[index], self._parts[index]
+            new = latest if count > len(reply.tokens) else []  # After memory ran out, tokens come again.
+            if index not in self._finished and (new or done):
+                self._written += 1
+                self._parts[index] = reply.add(new, done)
+                if done or reply.stopped:
+                    self._finish(index, cut_off=bool(new) and not reply.stopped)
+                yield index, before
+
+    def _finish(self, index: int, cut_off: bool) -> None:
+        self._answers[index].abandoned, asked, calls = True, self._asked, self._parts[index].calls
+        if isinstance(asked.tool_choice, dict) or not asked.parallel_tool_calls:
+            del calls[1:]
+        obeyed = calls and asked.function in (None, calls[0].name)
+        if asked.must_call and not (obeyed or cut_off):
+            message = "The model was made to start a tool call, and did not write a valid one."
+            raise ApiError(400, message, "tool_choice", "tool_use_failed")
+        self._finished[index] = "length" if cut_off else "tool_calls" if calls else "stop"
+
+    def _choice(self, index: int) -> dict[str, Any]:
+        return {"index": index, "logprobs": None, "finish_reason": self._finished.get(index)}
+
+    def _usage(self) -> dict[str, int]:
+        given, written = len(self._prompt.ids), self._written
+        return {"prompt_tokens": given, "completion_tokens": written, "total_tokens": given + written}
+
+
+def _prompt(model: ChatModel, asked: Parameters) -> Prompt:
+    tools = asked.tools if asked.tool_choice != "none" else None
+    if tools and not model.form.calls:
+        raise ApiError(400, "This model's chat template has no place for tool calls.", "tools")
+    cue = model.form.calls.opening(asked.function) if model.form.calls and asked.must_call else ""
+    try:  # A conversation is read as far as a reply, so it is lent one.
+        turns = [*map(_as_context, asked.messages), {"role": "assistant", "content": "?"}]
+        record = conversation(turns, "", tools, set())
+        assert record.messages
+        return model.prompt(record.messages[:-1], record.tools, cue)
+    except TooLong as fault:
+        raise ApiError(400, f"The conversation {fault}.", "messages", "context_length_exceeded") from None
+    except BadRow as fault:  # What follows the semicolon is advice for a recipe.
+        raise ApiError(400, f"`messages`: {str(fault).partition(';')[0]}.", "messages") from None
+
+
+def _as_context(message: Message) -> Message:
+    """An earlier reply is not trained on, and so may be empty, as one that was cut off in thought is."""
+    if message.get("role") != "assistant":
+        return message
+    said = message.get("content") or message.get("tool_calls") or message.get("function_call")
+    return (message if said else {"role": "assistant", "content": ""}) | {"weight": 0}
+
+
+def _delta(before: Parts, now: Parts) -> dict[str, Any]:
+    delta = {
+        "reasoning_content": now.reasoning[len(before.reasoning) :],
+        "content": now.content[len(before.content) :],
+        "tool_calls": [*map(_tool_call, now.calls)],
+    }
+    return {key: own for key, own in delta.items() if own}
+
+
+def _tool_call(call: Call) -> dict[str, Any]:
+    """Some templates take only ids of nine letters and digits."""
+    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+    return {"id": f"c{secrets.token_hex(4)}", "type": "function", "function": function}

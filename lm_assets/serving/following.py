@@ -1,0 +1,53 @@
+"""The model that a recipe or a tag stands for now."""
+
+import gc
+import time
+from threading import Lock
+from typing import NamedTuple
+
+from lm_assets.assets.model_refs import find_model
+from lm_assets.errors import first_line
+from lm_assets.inference.scheduler import Scheduler
+from lm_assets.progress import Log
+from lm_assets.serving.chat_model import ChatModel
+from lm_assets.store.result import Result
+from lm_assets.store.store import Store
+
+_RETRY_SECONDS = 60
+
+
+class Loaded(NamedTuple):
+    model: ChatModel
+    scheduler: Scheduler
+
+
+class Following:
+    """A request keeps the model that it started with, so a change of model drops none."""
+
+    def __init__(self, store: Store, ref: str, width: int, log: Log) -> None:
+        self.store, self.ref, self.width, self.log = store, ref, width, log
+        self.loaded = self._load(find_model(store, ref))
+        self._lock, self._said = Lock(), ""
+        self._failed: dict[str, float] = {}
+
+    def current(self) -> Loaded:
+        """Waits for a new model to load. If it cannot be, the old one goes on answering."""
+        with self._lock:
+            old = self.loaded.model.fingerprint
+            try:
+                new = (result := find_model(self.store, self.ref)).fingerprint
+                if new != old and self._failed.get(new, 0) <= time.monotonic():
+                    self._failed[new] = time.monotonic() + _RETRY_SECONDS
+                    gc.collect()  # Frees the model before the old one.
+                    self.loaded, self._said = self._load(result), ""
+                    del self._failed[new]
+                    self.log(f"`{self.ref}` is now the model {new[:12]}.")
+            except Exception as error:
+                if (line := f"Still serving the model {old[:12]}: {first_line(error)}") != self._said:
+                    self._said = line
+                    self.log(line)
+            return self.loaded
+
+    def _load(self, result: Result) -> Loaded:
+        model = ChatModel(self.store, result, self.width)
+        return Loaded(model, Scheduler(model.generator))

@@ -1,0 +1,173 @@
+"""Writes a file's rows with their predictions. Answers are kept by request, so a stopped run resumes."""
+
+import json
+import re
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from lm_assets.data.limits import BadRow
+from lm_assets.errors import UserError
+from lm_assets.inference.prediction_cache import PredictionCache
+from lm_assets.inference.sampling import Answer, Request
+from lm_assets.progress import Log, Progress
+from lm_assets.serving.chat_model import ChatModel, Prompt, Reply
+from lm_assets.serving.prompt_file import PromptFile, PromptRow
+from lm_assets.store.atomic import sync
+from lm_assets.store.hashing import hash_value
+from lm_assets.store.versioned_json import FORMAT_VERSION, read_document, write_document
+
+_ROWS_AT_ONCE = 512
+_SAVE_SECONDS = 1
+_SHOWN = 5
+_OURS = ("prediction", "prediction_reasoning", "prediction_tool_calls", "prediction_error")
+# JSON allows these in a string, but some programs end a line at them.
+_LINE_ENDS = re.compile("[\x85\u2028\u2029]")
+
+
+@dataclass(frozen=True)
+class Output:
+    """It appears only when it is whole. A hidden folder beside it has the answers so far."""
+
+    path: Path
+    origin: dict[str, Any]
+    """The model, the file and the options."""
+
+    @property
+    def folder(self) -> Path:
+        return self.path.with_name(f".{self.path.name}.resume")
+
+    def check(self, file: Path, overwrite: bool) -> None:
+        path = self.path
+        if not path.exists():
+            return
+        if path.samefile(file) or not path.is_file():
+            raise UserError(
+                f"--output: {path} is {'the input' if path.is_file() else 'no file'}; name another."
+            )
+        if overwrite or not path.stat().st_size:
+            return
+        with path.open("rb") as old:
+            origin = b'"prediction":' in old.readline() and read_document(self.folder / "origin.json")
+        if not origin:
+            raise UserError(f"{path} exists; name another --output, or add --overwrite.")
+        if others := [key for key, own in self.origin.items() if origin.get(key) != own]:
+            raise UserError(
+                f"{path} holds predictions with another {' and '.join(others)}; "
+                "name another --output, or add --overwrite."
+            )
+
+
+def write_predictions(
+    model: ChatModel, file: PromptFile, output: Output, max_tokens: int, allow_bad_rows: bool, log: Log
+) -> Counter[str]:
+    """Gives the counts of rows: all, bad, computed now, cut off, and those that had a prediction."""
+    progress, counts = Progress(log, "Predicting", _checked(model, file, allow_bad_rows, log)), Counter[str]()
+    output.folder.mkdir(parents=True, exist_ok=True)
+    draft, rows = output.folder / "draft", _prompted(model, file)
+    try:
+        with FileLock(output.folder / "lock", blocking=False), draft.open("w", encoding="utf-8") as out:
+            answers = _Answers(model, max_tokens, output.folder, progress)
+            while chunk := list(islice(rows, _ROWS_AT_ONCE)):
+                answers.complete([prompt for _, prompt in chunk if prompt], counts["rows"])
+                for row, prompt in chunk:
+                    found, cut = answers.of(prompt) if prompt else (_failed(row), False)
+                    counts.update(rows=1, bad=not prompt, cut_off=cut, replaced="prediction" in row.fields)
+                    kept = {key: own for key, own in row.fields.items() if key not in _OURS}
+                    line = json.dumps(kept | found, ensure_ascii=False)
+                    out.write(_LINE_ENDS.sub(lambda match: json.dumps(match[0])[1:-1], line) + "\n")
+            out.flush()
+            sync(draft)
+            draft.replace(output.path)
+            write_document(output.folder / "origin.json", output.origin)
+    except Timeout:
+        raise UserError(f"Another `lm-assets predict` is writing {output.path}; wait for it.") from None
+    counts["computed"] = answers.computed
+    return counts
+
+
+def _failed(row: PromptRow) -> dict[str, Any]:
+    return {"prediction": None, "prediction_error": f"{row.place}: {row.fault}"}
+
+
+def _prompted(model: ChatModel, file: PromptFile) -> Iterator[tuple[PromptRow, Prompt | None]]:
+    for row in file:
+        try:
+            prompt = None if row.fault else model.prompt(row.messages, row.tools)
+        except BadRow as fault:
+            prompt, row.fault = None, str(fault)
+        yield row, prompt
+
+
+def _checked(model: ChatModel, file: PromptFile, allow_bad_rows: bool, log: Log) -> int:
+    """The count of rows. Bad ones are named before any time is spent on answers."""
+    count, bad, lines = 0, 0, []
+    for row, prompt in _prompted(model, file):
+        count, bad = count + 1, bad + (not prompt)
+        if not prompt and bad <= _SHOWN:
+            # The readers' advice is for a recipe's source, whose keys are options here.
+            fault = re.sub(
+                r"(?:add to the source )?`columns: \{(\w+): \[?([^]}]*)\]?\}`(?: to the source)?",
+                _as_option,
+                str(row.fault),
+            )
+            lines.append(f"{file.path}, {row.place}: {fault}.")
+    if not count:
+        raise UserError(f"{file.path} holds no rows.")
+    if bad == count:
+        raise UserError("\n".join([*lines, "No row of it can be used."]))
+    if bad and not allow_bad_rows:
+        advice = f"{bad:,} of {count:,} rows are bad. To answer the others, add --allow-bad-rows."
+        raise UserError("\n".join([*lines, advice]))
+    for line in lines:
+        log(line)
+    return count
+
+
+def _as_option(match: re.Match[str]) -> str:
+    return f"{'add ' * match[0].startswith('add')}`--columns {match[1]}={match[2]}`"
+
+
+class _Answers:
+    def __init__(self, model: ChatModel, max_tokens: int, folder: Path, progress: Progress) -> None:
+        self.model, self.max_tokens, self.progress = model, max_tokens, progress
+        self.cache, self.computed = PredictionCache(folder, None), 0
+
+    def _key(self, prompt: Prompt) -> str:
+        return hash_value([FORMAT_VERSION, self.model.fingerprint, prompt.ids, self.max_tokens])
+
+    def complete(self, prompts: list[Prompt], rows_before: int) -> None:
+        missing = {key: own.ids for own in prompts if (key := self._key(own)) not in self.cache.known}
+        rooms = {key: min(self.max_tokens, self.model.context - len(ids)) for key, ids in missing.items()}
+        keys = {Answer(Request(ids, rooms[key])): key for key, ids in missing.items()}
+        unsaved: dict[str, Any] = {}
+        saved = 0.0
+
+        def watch(answer: Answer) -> None:
+            nonlocal saved
+            if answer.done:
+                unsaved[keys.pop(answer)] = {"tokens": answer.tokens, "cut_off": answer.stop is None}
+                self.computed += 1
+            if unsaved and (not keys or time.monotonic() - saved > _SAVE_SECONDS):
+                self.cache.add(unsaved)
+                unsaved.clear()
+                saved = time.monotonic()
+                self.progress.update(rows_before + len(prompts) - len(keys))
+
+        self.model.generator.write(list(keys), watch)
+
+    def of(self, prompt: Prompt) -> tuple[dict[str, Any], bool]:
+        """A row's new fields, and whether its answer was cut off."""
+        answer = self.cache.known[self._key(prompt)]
+        parts = Reply(self.model, prompt).add(answer["tokens"], last=True)
+        calls = [call._asdict() for call in parts.calls]
+        more = {"prediction_reasoning": parts.reasoning, "prediction_tool_calls": calls}
+        return {"prediction": parts.content} | {key: own for key, own in more.items() if own}, answer[
+            "cut_off"
+        ]
