@@ -102,6 +102,32 @@ def parser() -> argparse.ArgumentParser:
     gc.add_argument(
         "--abandon-after", type=_count, metavar="DAYS", help="let unfinished runs go that are this old"
     )
+    serve = command("serve", "Answer OpenAI's chat completions. The model changes when its tag moves.")
+    predict = command("predict", "Write each row of a file with the model's answer. A stopped run resumes.")
+    for user in (serve, predict):
+        user.add_argument("ref", type=_recipe_name, help="a recipe, a tag, or the start of a fingerprint")
+        user.add_argument(
+            "--parallel", type=_positive, default=8, metavar="N", help="answers written at once; default: 8"
+        )
+    serve.add_argument("--port", type=_count, default=8000, metavar="N", help="default: 8000; 0 for any")
+    serve.add_argument("--host", default="127.0.0.1", help="any but loopback needs LM_ASSETS_API_KEY")
+    serve.add_argument(
+        "--queue", type=_count, default=64, metavar="N", help="requests that wait; default: 64"
+    )
+    predict.add_argument("file", type=Path, help="prompts, or rows whose answers are held back")
+    predict.add_argument("--output", type=Path, required=True, metavar="OUT.jsonl")
+    predict.add_argument("--overwrite", action="store_true", help="replace another file of that name")
+    predict.add_argument("--allow-bad-rows", action="store_true", help="give them no prediction, and go on")
+    predict.add_argument("--system", metavar="TEXT", help="for rows that have no system message")
+    predict.add_argument(
+        "--max-tokens", type=_positive, default=512, metavar="N", help="in an answer; default: 512"
+    )
+    predict.add_argument(
+        "--columns", action="append", default=[], metavar="ROLE=FIELD", help="as in prompt=ticket"
+    )
+    for key in ("format", "encoding", "sheet"):
+        predict.add_argument(f"--{key}", metavar="NAME", help=f"as a source's `{key}`")
+    predict.add_argument("--records", choices=("file", "paragraph", "line"), help="one prompt of a text")
     return top
 
 
@@ -114,6 +140,12 @@ def _count(written: str) -> int:
     if not written.isdecimal():
         raise argparse.ArgumentTypeError(f"{written!r} is not a whole number")
     return int(written)
+
+
+def _positive(written: str) -> int:
+    if not (count := _count(written)):
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return count
 
 
 def main(argv: list[str] | None = None) -> int:
