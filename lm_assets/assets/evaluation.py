@@ -3,22 +3,30 @@
 import json
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypedDict
 
 from lm_assets.assets import predictions, questions
 from lm_assets.assets.card import write_card
+from lm_assets.assets.stored_evaluation import StoredEvaluation, json_lines
 from lm_assets.engine.kind import AssetKind, Nodes, Shown, Verdict
 from lm_assets.engine.node import Content, Node, Work
 from lm_assets.engine.resolved import ResolvedRecipe
-from lm_assets.evaluation import scores
+from lm_assets.errors import UserError
+from lm_assets.evaluation import review_text, scores
+from lm_assets.evaluation.rewards import Reward
 from lm_assets.recipe import schema
 from lm_assets.recipe.fingerprinting import own_keys, settings_of
 from lm_assets.recipe.schema import Recipe
+from lm_assets.store.hashing import hash_value
+from lm_assets.store.records import all_builds
 from lm_assets.store.result import Result
 from lm_assets.text_tables import aligned, markdown
 from lm_assets.worker.job import PREDICTIONS, QUESTIONS
+
+_SHOWN = 5
 
 
 class EvaluationMetrics(TypedDict):
@@ -35,10 +43,13 @@ class Evaluation(AssetKind[EvaluationMetrics]):
         return [lineage[0].result_asset] if lineage[0].evaluations else None
 
     def definition(self, resolved: ResolvedRecipe) -> list[Any]:
-        entries = [
+        entries: list[Any] = [
             [repr(entry.source), settings_of("evaluation", entry, own_keys("evaluation", entry))]
             for entry in resolved.recipe.evaluation
         ]
+        with suppress(UserError):  # A build says what is wrong with them.
+            functions = (questions.scoring_function(resolved, own) for own in resolved.recipe.evaluations)
+            entries += [[function.code] for function in functions if function]
         return [*super().definition(resolved), entries]
 
     def node(self, graph: Nodes) -> Node:
@@ -48,14 +59,13 @@ class Evaluation(AssetKind[EvaluationMetrics]):
             asked = None if entry.task else questions.node(graph, entry)
             parts[entry] = {side: predictions.node(graph, entry, side, asked) for side in scores.SIDES}
             parts[entry] |= {"questions": asked} if asked else {}
+        functions = {entry: questions.scoring_function(graph.resolved, entry) for entry in parts}
 
         def build(work: Work) -> EvaluationMetrics:
-            results = {
-                entry.label: _score(
-                    entry, {name: work.result(part) for name, part in own.items()}, work.folder
-                )
-                for entry, own in parts.items()
-            }
+            results = {}
+            for entry, own in parts.items():
+                found = {name: work.result(part) for name, part in own.items()}
+                results[entry.label] = _score(entry, found, functions[entry], work.folder)
             write_card(graph, work, results)
             return {"results": results}
 
@@ -63,9 +73,16 @@ class Evaluation(AssetKind[EvaluationMetrics]):
             entry.label: [Content(part) if part.contents else part for part in own.values()]
             for entry, own in parts.items()
         }
-        inputs = {recipe.result_asset: graph.node(recipe.result_asset), "predictions": scored}
+        inputs: dict[str, Any] = {recipe.result_asset: graph.node(recipe.result_asset), "predictions": scored}
         if any(entry.metric == "math" for entry in parts):
             inputs["libraries"] = {"math-verify": version("math-verify")}
+        # Metrics that share their questions are told apart here.
+        scoring = {
+            entry.label: [entry.function, hash_value(function.code)] if function else [entry.metric]
+            for entry, function in functions.items()
+            if function or entry.metric == "rouge_l"
+        }
+        inputs |= {"scoring": scoring} if scoring else {}
         return self.new_node(graph, build, inputs)
 
     def checks(self, recipe: Recipe) -> dict[str, str | None]:
@@ -79,18 +96,20 @@ class Evaluation(AssetKind[EvaluationMetrics]):
         for label, found in result.metrics["results"].items():
             name, score = next(iter(found["scores"].items()))
             shown |= {f"{label} {name} ({side})": float(score[side]["value"]) for side in scores.SIDES}
-        return shown
+        return shown | _answers_shown(graph, result)
 
     def summary(self, graph: Nodes, result: Result, built: bool) -> str:
         return aligned(scores.table(result.metrics["results"]))
 
 
-def _score(entry: schema.Evaluation, parts: dict[str, Result], folder: Path) -> dict[str, Any]:
+def _score(
+    entry: schema.Evaluation, parts: dict[str, Result], function: Reward | None, folder: Path
+) -> dict[str, Any]:
     if entry.task:
         for side, result in parts.items():
             shutil.copyfile(result.path / PREDICTIONS, folder / f"{entry.label}.{side}.jsonl")
         return scores.harness_summary({side: result.metrics for side, result in parts.items()})
-    rows = _lines(parts["questions"].path / QUESTIONS)
+    rows = json_lines(parts["questions"].path / QUESTIONS)
     for row in rows:
         asks = row.pop("asks")
         if entry.metric == "loss":
@@ -98,8 +117,8 @@ def _score(entry: schema.Evaluation, parts: dict[str, Result], folder: Path) -> 
         if entry.metric == "preference":
             row["targets"] = [sum(mask[1:]) for _, mask in asks["segments"]]
     for side in scores.SIDES:
-        for row, prediction in zip(rows, _lines(parts[side].path / PREDICTIONS), strict=True):
-            row[side] = scores.judged(entry.metric, row, prediction)
+        for row, prediction in zip(rows, json_lines(parts[side].path / PREDICTIONS), strict=True):
+            row[side] = scores.judged(entry.metric, row, prediction, function)
     if entry.metric == "preference":
         for row in rows:
             scores.rank_by_reward(row)
@@ -107,6 +126,27 @@ def _score(entry: schema.Evaluation, parts: dict[str, Result], folder: Path) -> 
     return scores.summary(entry.metric, rows)
 
 
-def _lines(path: Path) -> list[dict[str, Any]]:
-    with path.open() as lines:
-        return list(map(json.loads, lines))
+def _answers_shown(graph: Nodes, result: Result) -> dict[str, Shown]:
+    resolved, asset = graph.resolved, graph.resolved.recipe.result_asset
+    store, model = resolved.store, result.manifest["inputs"][asset]
+    ours, shown = StoredEvaluation(store, result, store.result_path(asset, model)), {}
+    others = [
+        record["fingerprint"]
+        for record in all_builds(store)
+        if (record["recipe"], record["asset"]) == (resolved.name, "evaluation")
+        and record["inputs"].get(asset) != model
+    ]
+    found = store.find("evaluation", others[-1]) if others else None
+    previous = found and StoredEvaluation(store, found)
+    for label in ours.labels:
+        review = ours.review(label, None, _SHOWN)
+        shown[f"{label}: worst"] = review_text.markdown(review["worst"], review["score"], "base")
+        reviews = {"base": review}
+        if previous and label in previous.labels:
+            reviews["previous model"] = ours.review(label, previous, _SHOWN)
+        for other, own in reviews.items():
+            worse = review_text.markdown(own["worse"], own["score"], other)
+            shown[f"{label}: worse than the {other}"] = (
+                f"{review_text.tally(own['counts'], f'the {other}')}\n\n{worse}"
+            )
+    return {title: Shown("md", text) for title, text in shown.items()}

@@ -27,8 +27,10 @@ from lm_assets.data.tokenizing.shards import read_columns
 from lm_assets.engine.contents import Contents
 from lm_assets.engine.kind import Nodes
 from lm_assets.engine.node import Node, Work
+from lm_assets.engine.resolved import ResolvedRecipe
 from lm_assets.errors import UserError
 from lm_assets.evaluation import questions
+from lm_assets.evaluation.rewards import Reward
 from lm_assets.models.context import context_length
 from lm_assets.recipe.fingerprinting import settings_of
 from lm_assets.recipe.schema import Evaluation
@@ -57,7 +59,11 @@ def node(graph: Nodes, entry: Evaluation) -> Node:
         files = [_with_format(resolved.store, file, resolved.recipe.data.format) for file in files]
     if entry.metric == "preference":
         files = [replace(file, rows="thumbs") for file in files]
-    settings = settings_of("evaluation", entry, _KEYS) | tokenizer.settings
+    if entry.function:
+        files = [replace(file, rows="prompts") for file in files]
+    # Metrics that ask the same share their questions, and so their answers.
+    asked_as = "function" if entry.function else "f1" if entry.metric == "rouge_l" else entry.metric
+    settings = settings_of("evaluation", replace(entry, metric=asked_as), _KEYS) | tokenizer.settings
     settings["length"] = resolved.max_length if entry.metric in _FROM_SHARDS else context
     inputs: dict[str, Any] = tokenizer.inputs | tokenizer.code
     if entry.metric == "math":
@@ -87,7 +93,12 @@ def node(graph: Nodes, entry: Evaluation) -> Node:
             hashes = None if chosen is None else set(read_columns(shard, ["hash"])[0][chosen].tolist())
             records = work.result(own.corpus).path
             encoder = pickle.loads(tokenizer.pickled(resolved.recipe.data))
-            yield name, questions.for_generation(name, records, hashes, entry, encoder, context)
+            asked = questions.for_generation(name, records, hashes, entry, encoder, context)
+            if entry.function and own.file.rows != "prompts" and (listed := [*islice(asked, entry.limit)]):
+                snapshot = Snapshot.take(resolved.store, own.file)
+                with snapshot.opened(work.folder) as file:
+                    asked = questions.with_fields(listed, file, snapshot.format_code)
+            yield name, asked
 
     def build(work: Work) -> QuestionMetrics:
         asked, count = ({"source": name} | question for name, own in each_file(work) for question in own), 0
@@ -99,7 +110,7 @@ def node(graph: Nodes, entry: Evaluation) -> Node:
             raise UserError(
                 f"evaluation: `{entry.label}` has no row to score; check its source or the split."
             )
-        return {"examples": count, "digest": _digest(work.folder, entry.metric)}
+        return {"examples": count, "digest": _digest(work.folder, asked_as)}
 
     contents = Contents(
         lambda old: _digest(old.path, old.manifest["settings"].get("evaluation.metric", "loss"))
@@ -109,7 +120,16 @@ def node(graph: Nodes, entry: Evaluation) -> Node:
     def notices() -> list[str]:
         return notices_of(resolved.store.project, entry.source, "evaluation") if entry.source else []
 
-    return Node(*identity, build, hidden=True, contents=contents, notices=notices)
+    def gate(_: object) -> None:
+        """Questions are built first, so a function that cannot be loaded is found before training."""
+        if function := scoring_function(resolved, entry):
+            function.load()
+
+    return Node(*identity, build, hidden=True, contents=contents, notices=notices, gate=gate)
+
+
+def scoring_function(resolved: ResolvedRecipe, entry: Evaluation) -> Reward | None:
+    return Reward.named(resolved.store.project, entry.metric, "evaluation.metric") if entry.function else None
 
 
 def _with_format(store: Store, file: SourceFile, name: str | None) -> SourceFile:

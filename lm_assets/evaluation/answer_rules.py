@@ -1,4 +1,4 @@
-"""The rules that say whether a generated answer matches its reference."""
+"""The rules that say how well a generated answer matches its reference."""
 
 import logging
 import operator
@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from lm_assets.errors import UserError
+from lm_assets.evaluation.overlap import rouge_l, token_f1
 
 # MetaMathQA's marker, and GSM8K's own.
 _MARKER = re.compile(r"The answer is:|####")
@@ -23,12 +24,14 @@ class Rule(NamedTuple):
 
     prediction: Callable[[str], str | None]
     reference: Callable[[str], str | None]
-    equal: Callable[[str, str], bool] = operator.eq
+    compare: Callable[[str, str], float] = operator.eq
     needs: str = "an answer"
     """What a reference must have."""
+    graded: bool = False
+    """It gives any score from 0 to 1, and not only right or wrong."""
 
-    def right(self, answer: str | None, expected: str) -> bool:
-        return answer is not None and self.equal(answer, expected)
+    def score(self, answer: str | None, expected: str) -> float:
+        return 0.0 if answer is None else float(self.compare(answer, expected))
 
 
 def _marked(text: str) -> str | None:
@@ -115,4 +118,6 @@ RULES = {
     "exact_match": Rule(str.strip, str.strip),
     "gsm8k": Rule(lambda text: _number(_marked(text)), _gsm8k_reference, needs="a number after `#### `"),
     "math": Rule(_math_prediction, _math_reference, _math_equal, "a `\\boxed{}`"),
+    "f1": Rule(str.strip, str.strip, token_f1, graded=True),
+    "rouge_l": Rule(str.strip, str.strip, rouge_l, graded=True),
 }

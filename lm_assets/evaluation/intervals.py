@@ -35,5 +35,13 @@ def ratio(totals: Sequence[float], sizes: Sequence[float]) -> Score:
     return around(value, float(np.sqrt(spread) / bottoms.sum()))
 
 
+def mean(values: Sequence[float], bounded: bool) -> Score:
+    """`bounded` says that every score lies from 0 to 1, and so must the interval."""
+    if set(values) <= {0, 1}:  # The normal interval would have no width where they are all alike.
+        return proportion(values)
+    score = ratio(values, [1] * len(values))
+    return {key: own and min(max(own, 0), 1) for key, own in score.items()} if bounded else score
+
+
 def perplexity(loss: float) -> float:
     return math.exp(min(loss, 700))

@@ -1,6 +1,8 @@
 """Turns rows into what a model is asked. Each question has the tokens that it `asks` with."""
 
+import json
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +15,8 @@ from lm_assets.data.readers.json_rows import JsonLine
 from lm_assets.data.readers.rows import read_rows
 from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.data.records.formats import formatted
+from lm_assets.data.records.prompts import parted, plain_messages, whole_row
+from lm_assets.data.records.record import Message, Record
 from lm_assets.data.tokenizing.shards import Shard
 from lm_assets.data.tokenizing.sides import Side
 from lm_assets.errors import UserError
@@ -26,6 +30,7 @@ if TYPE_CHECKING:
 Question = dict[str, Any]
 
 _NEW_TOKENS = {"exact_match": 64, "gsm8k": 512, "math": 2048}
+_FREE_TEXT_TOKENS = 256
 
 
 def for_loss(folder: Path, chosen: NDArray | None, max_length: int) -> Iterator[Question]:
@@ -64,20 +69,16 @@ def for_generation(
     encoder: "RecordEncoder",
     context: int,
 ) -> Iterator[Question]:
-    rule = RULES[entry.metric]
+    """Without a rule to compare them, answers need no reference."""
+    rule = RULES.get(entry.metric)
     for row, digest, record in corpus.read_records(records):
         if (hashes is not None and digest not in hashes) or (record.rejected and not record.chosen):
             continue
         try:
-            if not record.messages:
-                raise BadRow("is a text, with no answer to score; use `metric: loss`, or name its `columns`")
-            if record.fields and record.messages[-1]["role"] != "assistant":
+            messages, reference = _question_and_reference(record)
+            if rule and reference is None:
                 raise BadRow("is a prompt with no answer to score against; add one")
-            last = max(at for at, message in enumerate(record.messages) if message["role"] == "assistant")
-            messages, reference = record.messages[:last], record.messages[last]["content"]
-            if not messages:
-                raise BadRow("has nothing before its answer; add a question")
-            if (expected := rule.reference(reference)) is None:
+            if rule and (reference := rule.reference(reference or "")) is None:
                 raise BadRow(f"its answer lacks {rule.needs}; add one, or use `metric: exact_match`")
             if entry.prompt:
                 asked = entry.prompt.replace("{question}", messages[-1]["content"])
@@ -87,8 +88,44 @@ def for_generation(
                 raise BadRow(f"has {len(ids):,} tokens, which fill the model's context; shorten it")
         except BadRow as fault:
             raise UserError(f"{name}, row {row}: {fault}.") from None
-        room = min(entry.max_new_tokens or _NEW_TOKENS[entry.metric], context - len(ids))
-        yield {"row": row, "prompt": prompt, "reference": expected, "asks": {"ids": ids, "room": room}}
+        room = min(
+            entry.max_new_tokens or _NEW_TOKENS.get(entry.metric, _FREE_TEXT_TOKENS), context - len(ids)
+        )
+        question: Question = {"row": row, "prompt": prompt, "reference": reference}
+        if not rule or rule.graded:
+            question["messages"] = plain_messages(messages)
+        if entry.function and record.fields:
+            question["fields"] = json.loads(record.fields)
+        yield question | {"asks": {"ids": ids, "room": room}}
+
+
+def _question_and_reference(record: Record) -> tuple[list[Message], str | None]:
+    if not record.messages:
+        raise BadRow("is a text, with no answer to score; use `metric: loss`, or name its `columns`")
+    if record.fields:
+        return parted(record)
+    last = max(at for at, message in enumerate(record.messages) if message["role"] == "assistant")
+    if not last:
+        raise BadRow("has nothing before its answer; add a question")
+    return record.messages[:last], record.messages[last]["content"]
+
+
+def with_fields(asked: list[Question], file: SourceFile, code: str | None) -> Iterator[Question]:
+    """A record that was read for training has lost the row's other fields, so its file is read again."""
+    wanted, fields = {question["row"] for question in asked}, {}
+    for row, (_, written) in enumerate(
+        islice(read_rows(file.path, file.source, lambda _: None), max(wanted)), 1
+    ):
+        if row in wanted:
+            fields[row] = json.loads(whole_row(row_value(written, file.source.format, code)))
+    return (question | {"fields": fields[question["row"]]} for question in asked)
+
+
+def row_value(written: Any, format_name: str | None, code: str | None) -> Any:
+    if isinstance(written, BadRow):
+        raise written
+    value = written.parse() if isinstance(written, JsonLine) else written
+    return formatted(format_name, code, value) if format_name else value
 
 
 def for_choices(
@@ -98,10 +135,7 @@ def for_choices(
     row, source = 0, file.source
     try:
         for row, (_, written) in enumerate(read_rows(file.path, source, lambda _: None), 1):
-            if isinstance(written, BadRow):
-                raise written
-            value = written.parse() if isinstance(written, JsonLine) else written
-            if not (value := formatted(source.format, code, value) if source.format else value):
+            if not (value := row_value(written, source.format, code)):
                 continue
             question = multiple_choice(value, entry)
             prompt = (entry.prompt or "Question: {question}\nAnswer:").replace("{question}", question.text)

@@ -1,6 +1,7 @@
-"""Scores a sampled answer, by our rules or by the user's functions."""
+"""Scores an answer, by our rules or by the user's functions."""
 
 import math
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,39 +21,43 @@ class Reward:
     name: str
     code: str | None = None
     """The source of the user's file. It travels with a job, and is in the model's fingerprint."""
+    key: str = _KEY
+    """The recipe's key that names it."""
 
     @classmethod
-    def named(cls, project: Path, name: str) -> "Reward":
+    def named(cls, project: Path, name: str, key: str = _KEY) -> "Reward":
         if ":" in name:
-            return cls(name, read_code(_KEY, project, name))
+            return cls(name, read_code(key, project, name), key)
         if name not in RULES:
             raise UserError(
-                f"{_KEY}: there is no `{name}`; did you mean `{nearest(name, RULES)}`? "
+                f"{key}: there is no `{name}`; did you mean `{nearest(name, RULES)}`? "
                 f"The rules are {', '.join(RULES)}, or your own as `file.py:function`."
             )
-        return cls(name)
+        return cls(name, key=key)
+
+    def load(self) -> Callable[..., Any]:
+        assert self.code is not None
+        return load_function(self.key, self.name, self.code)
 
     def check(self, prompt: Prompt) -> None:
         """Finds, without an answer, what would stop the run at this row."""
         if self.code is None:
             self._expected(prompt)
         else:
-            load_function(_KEY, self.name, self.code)
+            self.load()
 
     def __call__(self, prompt: Prompt, answer: str) -> float:
         if self.code is None:
             rule = RULES[self.name]
-            return float(rule.right(rule.prediction(answer), self._expected(prompt)))
-        function, where = (
-            load_function(_KEY, self.name, self.code),
-            f"{prompt.where}: the reward `{self.name}`",
-        )
+            return rule.score(rule.prediction(answer), self._expected(prompt))
+        role = "metric" if self.key.endswith("metric") else "reward"
+        function, where = self.load(), f"{prompt.where}: the {role} `{self.name}`"
         try:
             value = function(deepcopy(prompt.messages), answer, deepcopy(prompt.fields))
         except (Exception, SystemExit) as error:
             raise UserError(
                 f"{where} fails on the answer {answer[:200]!r} ({type(error).__name__}: "
-                f"{first_line(error)}); mend it, as `def reward(messages, answer, row) -> float`."
+                f"{first_line(error)}); mend it, as `def {role}(messages, answer, row) -> float`."
             ) from None
         if not math.isfinite(number := _number(value)):
             raise UserError(

@@ -1,12 +1,15 @@
 """Scores the trained model's predictions beside the base's, and holds the scores against thresholds."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from lm_assets.data.dataset.index import Prompt
 from lm_assets.evaluation.answer_rules import RULES
-from lm_assets.evaluation.intervals import Score, around, perplexity, proportion, ratio
+from lm_assets.evaluation.intervals import Score, around, mean, perplexity, proportion, ratio
+from lm_assets.evaluation.rewards import Reward
 from lm_assets.recipe.schema import Evaluation
 
 SIDES = ("base", "trained")
@@ -15,7 +18,7 @@ Row = dict[str, Any]
 """A question, with each side's prediction."""
 
 
-def judged(metric: str, question: Row, prediction: Row) -> Row:
+def judged(metric: str, question: Row, prediction: Row, function: Reward | None = None) -> Row:
     if metric == "loss":
         return {"summed_loss": sum(prediction["losses"])}
     if metric == "preference":
@@ -35,12 +38,13 @@ def judged(metric: str, question: Row, prediction: Row) -> Row:
             "right": int(likelihoods.argmax()) == question["reference"],
             "right_per_character": int(per_character.argmax()) == question["reference"],
         }
-    answer = RULES[metric].prediction(prediction["text"])
-    return {
-        "text": prediction["text"],
-        "answer": answer,
-        "right": RULES[metric].right(answer, question["reference"]),
-    }
+    text = prediction["text"]
+    if function:
+        asked = (question[key] for key in ("messages", "reference", "fields", "source", "row"))
+        return {"text": text, "score": function(Prompt([], *asked), text)}
+    rule = RULES[metric]
+    score = rule.score(answer := rule.prediction(text), question["reference"])
+    return {"text": text} | ({"score": score} if rule.graded else {"answer": answer, "right": bool(score)})
 
 
 def _by_answer(question: Row, values: list[float]) -> dict[str, float]:
@@ -64,20 +68,25 @@ def rank_by_reward(row: Row) -> None:
 def summary(metric: str, rows: list[Row]) -> dict[str, Any]:
     """The first of its `scores` is the one that thresholds apply to."""
     if metric == "loss":
-        loss = _paired(rows, "summed_loss", [row["targets"] for row in rows])
+        targets = [row["targets"] for row in rows]
+        loss = _paired(rows, "summed_loss", partial(ratio, sizes=targets), targets)
         raised = {side: {k: v and perplexity(v) for k, v in loss[side].items()} for side in SIDES}
         scores = {"loss": loss, "perplexity": raised}
+    elif "score" in rows[0]["base"]:
+        scores = {metric.rpartition(":")[2]: _paired(rows, "score", partial(mean, bounded=metric in RULES))}
     else:
         kinds = {"accuracy": "right", "accuracy_per_character": "right_per_character"}
         kinds |= {"accuracy_by_likelihood": "likelier", "accuracy_per_token": "likelier_per_token"}
         judging = {name: key for name, key in kinds.items() if all(key in row["base"] for row in rows)}
-        scores = {name: _paired(rows, key, None) for name, key in judging.items()}
+        scores = {name: _paired(rows, key, proportion) for name, key in judging.items()}
     return {"examples": len(rows), "higher_is_better": metric != "loss", "scores": scores}
 
 
-def _paired(rows: list[Row], key: str, sizes: list[int] | None) -> dict[str, Score]:
+def _paired(
+    rows: list[Row], key: str, estimate: Callable[[list[float]], Score], sizes: list[int] | None = None
+) -> dict[str, Score]:
     values = {side: [float(row[side][key]) for row in rows] for side in SIDES}
-    scores = {side: ratio(own, sizes) if sizes else proportion(own) for side, own in values.items()}
+    scores = {side: estimate(own) for side, own in values.items()}
     changes = np.subtract(values["trained"], values["base"]).tolist()
     return scores | {"change": ratio(changes, sizes or [1] * len(rows))}
 

@@ -14,7 +14,7 @@ from lm_assets_tests.project import json_lines, public_data
 def right(metric, text, reference):
     expected = RULES[metric].reference(reference)
     assert expected is not None
-    return RULES[metric].right(RULES[metric].prediction(text), expected)
+    return RULES[metric].score(RULES[metric].prediction(text), expected) == 1
 
 
 @pytest.mark.parametrize("marker", ["#### ", "The answer is: "])

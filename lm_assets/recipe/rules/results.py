@@ -20,6 +20,8 @@ def impossible(recipe: Recipe) -> Iterator[Fault]:
 def _evaluation(entry: Evaluation, recipe: Recipe) -> Iterator[Fault]:
     choosing = entry.metric == "multiple_choice"
     generating = not entry.task and not choosing and entry.metric not in ("loss", "preference")
+    if ":" in entry.metric and not all(entry.metric.rpartition(":")):
+        yield "metric", "must name both a file and a function, as in `scores.py:close`"
     if entry.task and (entry.source or entry.metric != "loss"):
         yield "task", "cannot be combined with `source` or `metric`; keep one"
     if not (entry.task or entry.source) and (choosing or not recipe.data.validation):
@@ -42,8 +44,8 @@ def _evaluation(entry: Evaluation, recipe: Recipe) -> Iterator[Fault]:
             yield key, f"has no effect here: it needs {requirement}. Set that, or remove the key"
     if entry.prompt and "{question}" not in entry.prompt:
         yield "prompt", "lacks `{question}`; put that where the question goes"
-    for key in ("at_least", "at_most") if not entry.task and entry.metric != "loss" else ():
+    for key in ("at_least", "at_most") if entry.metric != "loss" and not entry.function else ():
         if not 0 <= (getattr(entry, key) or 0) <= 1:
-            yield key, "is an accuracy, from 0 to 1; write it as 0.6 or 60%"
+            yield key, "is a score from 0 to 1; write it as 0.6 or 60%"
     if [other.label for other in recipe.evaluation].count(entry.label) > 1:
         yield "name", f"two entries are called `{entry.label}`; give each a `name` of its own"

@@ -7,6 +7,8 @@ from typing import Literal
 from lm_assets.recipe.schema.section import Section, limits
 from lm_assets.recipe.schema.source import Source
 
+AnswerRule = Literal["exact_match", "gsm8k", "math", "f1", "rouge_l"]
+
 
 @dataclass(frozen=True)
 class Evaluation(Section):
@@ -16,8 +18,9 @@ class Evaluation(Section):
     """Names its scores, checks and file of predictions. Defaults to the source's or the task's name."""
     source: Source | None = None
     """The rows to score. Defaults to the validation split."""
-    metric: Literal["loss", "exact_match", "gsm8k", "math", "multiple_choice", "preference"] = "loss"
-    """`loss` also gives perplexity, and the others give accuracy. `preference` scores pairs or thumbs."""
+    metric: Literal["loss", AnswerRule, "multiple_choice", "preference"] | str = "loss"
+    """`loss`, `exact_match`, `gsm8k`, `math`, `f1`, `rouge_l`, `multiple_choice`, `preference`, or your own
+    as `file.py:function`."""
     task: str | None = None
     """A task of lm-evaluation-harness, or your own YAML file for it, in place of `source` and `metric`."""
     shots: int | None = limits(None, ge=0)
@@ -31,7 +34,7 @@ class Evaluation(Section):
     cue: str = ""
     """The start of the reply, which the model continues."""
     max_new_tokens: int | None = limits(None, ge=1)
-    """Defaults to 64 for `exact_match`, 512 for `gsm8k` and 2048 for `math`."""
+    """Defaults to 64 for `exact_match`, 512 for `gsm8k`, 2048 for `math`, and otherwise 256."""
     choices: str | None = None
     """The field that lists a question's choices, where it is not recognised."""
     at_least: float | None = None
@@ -42,7 +45,13 @@ class Evaluation(Section):
     """Nothing is exported if the base scores better."""
 
     @property
+    def function(self) -> str | None:
+        """The name of the user's function, without its file."""
+        return self.metric.rpartition(":")[2] if ":" in self.metric else None
+
+    @property
     def label(self) -> str:
         named = self.task or (self.source.path if self.source else "validation")
         stem = named.rstrip("/").rpartition("/")[2].partition(".")[0]
-        return "_".join(re.findall("[A-Za-z0-9]+", self.name or stem))[:100] or self.metric
+        usual = "function" if self.function else self.metric
+        return "_".join(re.findall("[A-Za-z0-9]+", self.name or stem))[:100] or usual

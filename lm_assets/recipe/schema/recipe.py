@@ -47,9 +47,9 @@ class Recipe(Section):
     def evaluations(self) -> tuple[Evaluation, ...]:
         objective = self.objective
         usual = [Evaluation(metric="preference" if objective.compares else "loss")]
-        if objective.samples:  # A prompt has no loss, so only a reward that is a rule can score it.
-            room, rules = objective.max_new_tokens, ("exact_match", "gsm8k", "math")
-            usual = [Evaluation(metric=own, max_new_tokens=room) for own in objective.rewards if own in rules]  # type: ignore[arg-type]
+        if objective.samples:  # A prompt has no loss, so only a reward can score it.
+            rules_first = sorted(objective.rewards, key=lambda name: ":" in name)
+            usual = [Evaluation(metric=own, max_new_tokens=objective.max_new_tokens) for own in rules_first]
         return self.evaluation or (tuple(usual[:1]) if self.data.validation else ())
 
     @property
