@@ -8,14 +8,15 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypedDict
 
-from lm_assets.assets import predictions, questions
+from lm_assets.assets import predictions, questions, verdicts
 from lm_assets.assets.card import write_card
+from lm_assets.assets.respondent import borrowed_assets
 from lm_assets.assets.stored_evaluation import StoredEvaluation, json_lines
 from lm_assets.engine.kind import AssetKind, Nodes, Shown, Verdict
 from lm_assets.engine.node import Content, Node, Work
 from lm_assets.engine.resolved import ResolvedRecipe
 from lm_assets.errors import UserError
-from lm_assets.evaluation import review_text, scores
+from lm_assets.evaluation import judging, review_text, scores
 from lm_assets.evaluation.rewards import Reward
 from lm_assets.recipe import schema
 from lm_assets.recipe.fingerprinting import own_keys, settings_of
@@ -31,7 +32,7 @@ _SHOWN = 5
 
 class EvaluationMetrics(TypedDict):
     results: dict[str, Any]
-    """By each entry's label: its `examples`, `scores` and whether `higher_is_better`."""
+    """By each entry's label: its `examples`, `scores` and whether `higher_is_better`; a judge's `counts`."""
 
 
 class Evaluation(AssetKind[EvaluationMetrics]):
@@ -52,6 +53,10 @@ class Evaluation(AssetKind[EvaluationMetrics]):
             entries += [[function.code] for function in functions if function]
         return [*super().definition(resolved), entries]
 
+    def borrows(self, resolved: ResolvedRecipe) -> list[str]:
+        judges = (borrowed_assets(resolved, entry.judge) for entry in resolved.recipe.evaluation)
+        return list(dict.fromkeys(asset for assets in judges for asset in assets))
+
     def node(self, graph: Nodes) -> Node:
         recipe = graph.resolved.recipe
         parts: dict[schema.Evaluation, dict[str, Node]] = {}
@@ -59,6 +64,8 @@ class Evaluation(AssetKind[EvaluationMetrics]):
             asked = None if entry.task else questions.node(graph, entry)
             parts[entry] = {side: predictions.node(graph, entry, side, asked) for side in scores.SIDES}
             parts[entry] |= {"questions": asked} if asked else {}
+            if entry.judge:
+                parts[entry]["verdicts"] = verdicts.node(graph, entry, parts[entry])
         functions = {entry: questions.scoring_function(graph.resolved, entry) for entry in parts}
 
         def build(work: Work) -> EvaluationMetrics:
@@ -76,12 +83,15 @@ class Evaluation(AssetKind[EvaluationMetrics]):
         inputs: dict[str, Any] = {recipe.result_asset: graph.node(recipe.result_asset), "predictions": scored}
         if any(entry.metric == "math" for entry in parts):
             inputs["libraries"] = {"math-verify": version("math-verify")}
-        # Metrics that share their questions are told apart here.
-        scoring = {
+        # What decides the scores, where the questions do not say.
+        scoring: dict[str, list[Any]] = {
             entry.label: [entry.function, hash_value(function.code)] if function else [entry.metric]
             for entry, function in functions.items()
             if function or entry.metric == "rouge_l"
         }
+        for entry, own in parts.items():
+            if judged := own.get("verdicts"):
+                scoring[entry.label] = [entry.metric, judged.inputs["judge"], entry.criteria]
         inputs |= {"scoring": scoring} if scoring else {}
         return self.new_node(graph, build, inputs)
 
@@ -122,8 +132,13 @@ def _score(
     if entry.metric == "preference":
         for row in rows:
             scores.rank_by_reward(row)
+    tallies = {}
+    if entry.judge:
+        for row, given in zip(rows, json_lines(parts["verdicts"].path / verdicts.VERDICTS), strict=True):
+            judging.award(row, given)
+        tallies["counts"] = judging.counts(rows)
     (folder / f"{entry.label}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return scores.summary(entry.metric, rows)
+    return scores.summary(entry.metric, rows) | tallies
 
 
 def _answers_shown(graph: Nodes, result: Result) -> dict[str, Shown]:
@@ -146,7 +161,5 @@ def _answers_shown(graph: Nodes, result: Result) -> dict[str, Shown]:
             reviews["previous model"] = ours.review(label, previous, _SHOWN)
         for other, own in reviews.items():
             worse = review_text.markdown(own["worse"], own["score"], other)
-            shown[f"{label}: worse than the {other}"] = (
-                f"{review_text.tally(own['counts'], f'the {other}')}\n\n{worse}"
-            )
+            shown[f"{label}: worse than the {other}"] = f"{review_text.tally(own['counts'])}\n\n{worse}"
     return {title: Shown("md", text) for title, text in shown.items()}

@@ -59,7 +59,7 @@ def node(graph: Nodes, entry: Evaluation) -> Node:
         files = [_with_format(resolved.store, file, resolved.recipe.data.format) for file in files]
     if entry.metric == "preference":
         files = [replace(file, rows="thumbs") for file in files]
-    if entry.function:
+    if entry.function or entry.judge:
         files = [replace(file, rows="prompts") for file in files]
     # Metrics that ask the same share their questions, and so their answers.
     asked_as = "function" if entry.function else "f1" if entry.metric == "rouge_l" else entry.metric
@@ -94,10 +94,8 @@ def node(graph: Nodes, entry: Evaluation) -> Node:
             records = work.result(own.corpus).path
             encoder = pickle.loads(tokenizer.pickled(resolved.recipe.data))
             asked = questions.for_generation(name, records, hashes, entry, encoder, context)
-            if entry.function and own.file.rows != "prompts" and (listed := [*islice(asked, entry.limit)]):
-                snapshot = Snapshot.take(resolved.store, own.file)
-                with snapshot.opened(work.folder) as file:
-                    asked = questions.with_fields(listed, file, snapshot.format_code)
+            if entry.function:
+                asked = _with_fields([*islice(asked, entry.limit)], own.file, resolved.store, work.folder)
             yield name, asked
 
     def build(work: Work) -> QuestionMetrics:
@@ -130,6 +128,17 @@ def node(graph: Nodes, entry: Evaluation) -> Node:
 
 def scoring_function(resolved: ResolvedRecipe, entry: Evaluation) -> Reward | None:
     return Reward.named(resolved.store.project, entry.metric, "evaluation.metric") if entry.function else None
+
+
+def _with_fields(
+    asked: list[questions.Question], source: SourceFile, store: Store, scratch: Path
+) -> Iterator[questions.Question]:
+    """A record that was read for training has lost the row's other fields, so its file is read again."""
+    if not (rows := {question["row"] for question in asked if "fields" not in question}):
+        return iter(asked)
+    with (snapshot := Snapshot.take(store, source)).opened(scratch) as file:
+        fields = questions.fields_by_row(file, snapshot.format_code, rows)
+    return (question | {"fields": fields[question["row"]]} for question in asked)
 
 
 def _with_format(store: Store, file: SourceFile, name: str | None) -> SourceFile:

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, is_dataclass
 from typing import Any
 
+from lm_assets.assets.stored_evaluation import StoredEvaluation
 from lm_assets.assets.training_set import first_shard
-from lm_assets.recipe.schema import Adapter, Data, Model, Train
+from lm_assets.recipe.schema import Adapter, Data, Model, Objective, Train
 from lm_assets.store.records import last_builds
 from lm_assets.store.result import Result
 from lm_assets.store.store import Store
@@ -32,6 +33,8 @@ class Compared:
     losses: dict[str, Any]
     validation_rows: str | None
     """Identifies the rows that its validation loss is on."""
+    scored_on: dict[str, str]
+    """For each score of its evaluation, identifies the rows, their references and any function or judge."""
 
 
 def side_by_side(store: Store, models: Iterable[tuple[str, Result, dict[str, Any] | None]]) -> list[Compared]:
@@ -39,14 +42,16 @@ def side_by_side(store: Store, models: Iterable[tuple[str, Result, dict[str, Any
     found = []
     for recipe, result, scored in models:
         metrics = {key: result.metrics[key] for key in _METRICS if key in result.metrics}
-        for label, entry in scored["metrics"]["results"].items() if scored else ():
-            name, score = next(iter(entry["scores"].items()))
-            metrics[f"{label} {name}"] = score["trained"]["value"]
+        terms = {}
+        if stored := scored and store.find("evaluation", scored["fingerprint"]):
+            evaluation = StoredEvaluation(store, stored)
+            for label in stored.metrics["results"]:
+                name, value = evaluation.first_score(label)
+                metrics[f"{label} {name}"], terms[f"{label} {name}"] = value, evaluation.terms(label)
         losses = json.loads((result.path / "losses.json").read_bytes())
         rows = _validation_rows(store, recipe, result) if "val_loss" in metrics else None
-        found.append(
-            Compared(recipe, result.fingerprint, _settings(store, result.manifest), metrics, losses, rows)
-        )
+        settings = _settings(store, result.manifest)
+        found.append(Compared(recipe, result.fingerprint, settings, metrics, losses, rows, terms))
     keys = sorted({key for model in found for key in model.settings})
     values = {
         key: [model.settings.get(key, _default(key, model.settings)) for model in found] for key in keys
@@ -64,16 +69,29 @@ def table(models: list[Compared]) -> list[list[str]]:
 
 
 def incomparable(models: list[Compared]) -> str | None:
-    """Why their validation losses cannot be compared, if they cannot."""
-    groups: dict[str | None, list[str]] = {}
-    for model in models:
-        groups.setdefault(model.validation_rows, []).append(model.recipe)
-    if len(alike := [", ".join(names) for rows, names in groups.items() if rows]) < 2:
-        return None
-    return (
-        "These were validated on different rows, so their losses cannot be compared: "
-        f"{' | '.join(alike)}. Give them one file as `data.validation`."
-    )
+    """Why their validation losses or their scores cannot be compared, if they cannot."""
+    reasons = []
+    if unlike := _unlike({model.recipe: model.validation_rows for model in models}):
+        reasons.append(
+            f"These were validated on different rows, so their losses cannot be compared: {unlike}. "
+            "Give them one file as `data.validation`."
+        )
+    for score in dict.fromkeys(score for model in models for score in model.scored_on):
+        if unlike := _unlike({model.recipe: model.scored_on.get(score) for model in models}):
+            reasons.append(
+                "These were scored on different rows or references, or by another function or judge, so "
+                f"their `{score}` cannot be compared: {unlike}."
+            )
+    return "\n".join(reasons) or None
+
+
+def _unlike(identities: dict[str, str | None]) -> str | None:
+    """The names in groups that are alike, where there is more than one group."""
+    groups: dict[str, list[str]] = {}
+    for name, identity in identities.items():
+        if identity:
+            groups.setdefault(identity, []).append(name)
+    return " | ".join(map(", ".join, groups.values())) if len(groups) > 1 else None
 
 
 def _cell(value: Any) -> str:
@@ -102,7 +120,8 @@ def _settings(store: Store, manifest: dict[str, Any]) -> dict[str, Any]:
 def _default(key: str, others: dict[str, Any]) -> Any:
     """A manifest leaves out the keys that have their default."""
     first, *rest = key.split(".")
-    value: Any = {"model": Model, "data": Data, "adapter": Adapter, "train": Train}.get(first)
+    sections = {"model": Model, "data": Data, "adapter": Adapter, "objective": Objective, "train": Train}
+    value: Any = sections.get(first)
     if first == "adapter" and others["asset"] != "lora_adapter":
         return None
     for part in rest:

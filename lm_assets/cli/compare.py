@@ -4,75 +4,46 @@ import sys
 from dataclasses import asdict
 from json import dumps
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-from matplotlib.figure import Figure
-
+from lm_assets.assets.comparison_figure import comparison_figure
+from lm_assets.assets.side_by_side import incomparable, table
 from lm_assets.errors import UserError
-from lm_assets.reports.comparison import Compared, compare
+from lm_assets.evaluation.review_text import tally
+from lm_assets.progress import printable
+from lm_assets.reports.comparison import Changes, compare
 from lm_assets.store.shared import open_store
 from lm_assets.text_tables import aligned
 
+_FILES_LISTED = 10
+
 
 def run(recipes: list[str], plot: Path, json: bool) -> None:
-    models = compare(open_store(Path.cwd()), recipes)
+    found = compare(open_store(Path.cwd()), recipes)
+    models = [model for model, _ in found]
     if json:
-        print(dumps([asdict(model) for model in models], indent=2))
+        print(dumps([asdict(model) | asdict(changes) for model, changes in found], indent=2))
     else:
-        rows = [{"recipe": model.recipe} | model.settings | model.metrics for model in models]
-        header = list(dict.fromkeys(key for row in rows for key in row))
-        print(aligned([header, *([_cell(row.get(key)) for key in header] for row in rows)]))
-    groups: dict[str | None, list[str]] = {}
-    for model in models:
-        groups.setdefault(model.validation_rows, []).append(model.recipe)
-    if len(alike := [", ".join(names) for rows, names in groups.items() if rows]) > 1:
-        print(
-            f"\nThese were validated on different rows, so their losses cannot be compared: "
-            f"{' | '.join(alike)}. Give them one file as `data.validation`.",
-            file=sys.stderr if json else sys.stdout,
-        )
+        print(aligned(table(models)))
+        for model, changes in found[1:]:
+            if lines := _lines(changes, models[0].recipe, model.recipe, with_answers=len(found) == 2):
+                print(printable("\n  ".join([f"\nFrom {models[0].recipe} to {model.recipe}:", *lines])))
+        if 0 < len(unscored := [model.recipe for model in models if not model.scored_on]) < len(models):
+            print(f"\nThese have no stored evaluation: {', '.join(unscored)}.")
+    if warning := incomparable(models):
+        print(f"\n{warning}", file=sys.stderr if json else sys.stdout)
     plot.parent.mkdir(parents=True, exist_ok=True)
     try:
-        _figure(models).savefig(plot, dpi=110)
+        comparison_figure(models).savefig(plot, dpi=110)
     except ValueError:
         raise UserError(f"--plot: {plot} is no type of picture; end it in .png, .svg or .pdf.") from None
     print(f"\nThe curves are in {plot}", file=sys.stderr)
 
 
-def _cell(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:,.0f}" if value >= 100 else f"{value:.5g}"
-    return "-" if value is None else value if isinstance(value, str) else dumps(value)
-
-
-def _figure(models: list[Compared]) -> Figure:
-    """Runs that differ only in their seed share a colour, and their training curves are averaged."""
-    groups: dict[str, list[Compared]] = {}
-    seeded = "train.seed" in models[0].settings and len(models[0].settings) > 1
-    for model in models:
-        others = dumps({key: value for key, value in model.settings.items() if key != "train.seed"})
-        groups.setdefault(others if seeded else model.recipe, []).append(model)
-    figure = Figure(figsize=(11, max(4, 0.25 * len(groups))), layout="constrained")
-    curves, ends = figure.subplots(1, 2, width_ratios=[3, 2])
-    for place, own in enumerate(groups.values()):
-        steps, colour = min(len(model.losses["train"]) for model in own), f"C{place}"
-        mean = np.mean([model.losses["train"][:steps] for model in own], 0)
-        curves.plot(range(1, steps + 1), mean, color=colour)
-        finals = [model.metrics["val_loss"] for model in own if "val_loss" in model.metrics]
-        ends.plot(finals, [place] * len(finals), "o", color=colour)
-    ends.set_yticks(range(len(groups)), [_shared_name(own) for own in groups.values()])
-    for place, label in enumerate(ends.get_yticklabels()):
-        label.set_color(f"C{place}")
-    ends.invert_yaxis()
-    ends.set(xlabel="validation loss")
-    curves.set(xlabel="step", ylabel="training loss")
-    for axes in (curves, ends):
-        axes.spines[["top", "right"]].set_visible(False)
-    return figure
-
-
-def _shared_name(models: list[Compared]) -> str:
-    parts = [model.recipe.split("-") for model in models]
-    shared = [part for part in parts[0] if all(part in own for own in parts)]
-    return "-".join(shared) or ", ".join(model.recipe for model in models)
+def _lines(changes: Changes, old: str, new: str, with_answers: bool) -> list[str]:
+    lines = [f"{change}." for change in changes.data_changes[:_FILES_LISTED]]
+    if more := changes.data_changes[_FILES_LISTED:]:
+        lines.append(f"{len(more):,} more files differ.")
+    if with_answers and changes.answer_changes:
+        lines += [f"Rows of {label}: {tally(counts)}" for label, counts in changes.answer_changes.items()]
+        lines.append(f"To read them: lm-assets answers {new} --against {old}")
+    return lines

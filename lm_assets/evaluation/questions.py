@@ -110,18 +110,16 @@ def _question_and_reference(record: Record) -> tuple[list[Message], str | None]:
     return record.messages[:last], record.messages[last]["content"]
 
 
-def with_fields(asked: list[Question], file: SourceFile, code: str | None) -> Iterator[Question]:
-    """A record that was read for training has lost the row's other fields, so its file is read again."""
-    wanted, fields = {question["row"] for question in asked}, {}
-    for row, (_, written) in enumerate(
-        islice(read_rows(file.path, file.source, lambda _: None), max(wanted)), 1
-    ):
-        if row in wanted:
-            fields[row] = json.loads(whole_row(row_value(written, file.source.format, code)))
-    return (question | {"fields": fields[question["row"]]} for question in asked)
+def fields_by_row(file: SourceFile, code: str | None, rows: set[int]) -> dict[int, dict[str, Any]]:
+    read = enumerate(islice(read_rows(file.path, file.source, lambda _: None), max(rows)), 1)
+    return {
+        row: json.loads(whole_row(_value(written, file.source.format, code)))
+        for row, (_, written) in read
+        if row in rows
+    }
 
 
-def row_value(written: Any, format_name: str | None, code: str | None) -> Any:
+def _value(written: Any, format_name: str | None, code: str | None) -> Any:
     if isinstance(written, BadRow):
         raise written
     value = written.parse() if isinstance(written, JsonLine) else written
@@ -135,7 +133,7 @@ def for_choices(
     row, source = 0, file.source
     try:
         for row, (_, written) in enumerate(read_rows(file.path, source, lambda _: None), 1):
-            if not (value := row_value(written, source.format, code)):
+            if not (value := _value(written, source.format, code)):
                 continue
             question = multiple_choice(value, entry)
             prompt = (entry.prompt or "Question: {question}\nAnswer:").replace("{question}", question.text)

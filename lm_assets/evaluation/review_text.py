@@ -8,8 +8,8 @@ from lm_assets.text_tables import fenced, literal
 _CHARACTERS = 600
 
 
-def tally(counts: dict[str, int], other: str) -> str:
-    line = f"Against {other}: {counts['better']:,} better, {counts['worse']:,} worse, {counts['same']:,} the same"
+def tally(counts: dict[str, int]) -> str:
+    line = f"{counts['better']:,} better, {counts['worse']:,} worse, {counts['same']:,} the same"
     return line + (f", {counts['not_compared']:,} not comparable." if counts["not_compared"] else ".")
 
 

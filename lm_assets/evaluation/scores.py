@@ -39,6 +39,8 @@ def judged(metric: str, question: Row, prediction: Row, function: Reward | None 
             "right_per_character": int(per_character.argmax()) == question["reference"],
         }
     text = prediction["text"]
+    if metric == "judge":  # It scores both sides at once.
+        return {"text": text}
     if function:
         asked = (question[key] for key in ("messages", "reference", "fields", "source", "row"))
         return {"text": text, "score": function(Prompt([], *asked), text)}
@@ -72,6 +74,8 @@ def summary(metric: str, rows: list[Row]) -> dict[str, Any]:
         loss = _paired(rows, "summed_loss", partial(ratio, sizes=targets), targets)
         raised = {side: {k: v and perplexity(v) for k, v in loss[side].items()} for side in SIDES}
         scores = {"loss": loss, "perplexity": raised}
+    elif metric == "judge":
+        scores = {"win_rate": _paired([row for row in rows if row["outcome"]], "score", proportion)}
     elif "score" in rows[0]["base"]:
         scores = {metric.rpartition(":")[2]: _paired(rows, "score", partial(mean, bounded=metric in RULES))}
     else:
@@ -117,13 +121,17 @@ def verdicts(entries: tuple[Evaluation, ...], results: dict[str, Any]) -> Iterat
         result = results[entry.label]
         name, score = next(iter(result["scores"].items()))
         value, base = score["trained"]["value"], score["base"]["value"]
+        unreadable = result.get("counts", {}).get("unreadable")
+        unread = f" ({unreadable:,} of {result['examples']:,} rows have no verdict)" if unreadable else ""
         for key, check in check_names(entry).items():
             bound = base if key == "no_worse_than_base" else getattr(entry, key)
             floor = result["higher_is_better"] if key == "no_worse_than_base" else key == "at_least"
             wanted = f"{'at least' if floor else 'at most'} {bound:.4g}"
             wanted += ", as the base's is" if key == "no_worse_than_base" else ""
             passed = value >= bound if floor else value <= bound
-            yield Verdict(check, passed, f"{entry.label}: {name} is {value:.4g}, and must be {wanted}")
+            yield Verdict(
+                check, passed, f"{entry.label}: {name} is {value:.4g}, and must be {wanted}{unread}"
+            )
 
 
 def table(results: dict[str, Any]) -> list[list[str]]:
@@ -133,8 +141,10 @@ def table(results: dict[str, Any]) -> list[list[str]]:
         interval = "" if score["low"] is None else f" ({score['low']:.4g} to {score['high']:.4g})"
         return f"{score['value']:.4g}{interval}"
 
-    return [["Evaluation", "Examples", "Score", "Base", "Trained", "Change"]] + [
-        [label, f"{result['examples']:,}", name, *(shown(score.get(key)) for key in (*SIDES, "change"))]
-        for label, result in results.items()
-        for name, score in result["scores"].items()
-    ]
+    rows = [["Evaluation", "Examples", "Score", "Base", "Trained", "Change"]]
+    for label, result in results.items():
+        start = [label, f"{result['examples']:,}"]
+        for name, score in result["scores"].items():
+            rows.append([*start, name, *(shown(score.get(key)) for key in (*SIDES, "change"))])
+        rows += [[*start, name, "", f"{count:,}", ""] for name, count in result.get("counts", {}).items()]
+    return rows

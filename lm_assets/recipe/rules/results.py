@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from lm_assets.recipe.rules import source
+from lm_assets.recipe.rules import named_model, source
 from lm_assets.recipe.rules.faults import Fault
 from lm_assets.recipe.schema import Evaluation, Recipe
 
@@ -18,10 +18,14 @@ def impossible(recipe: Recipe) -> Iterator[Fault]:
 
 
 def _evaluation(entry: Evaluation, recipe: Recipe) -> Iterator[Fault]:
-    choosing = entry.metric == "multiple_choice"
+    choosing, judging = entry.metric == "multiple_choice", entry.metric == "judge"
     generating = not entry.task and not choosing and entry.metric not in ("loss", "preference")
     if ":" in entry.metric and not all(entry.metric.rpartition(":")):
         yield "metric", "must name both a file and a function, as in `scores.py:close`"
+    if judging and entry.judge is None:
+        yield "judge", "is required for `metric: judge`; name the model that compares the answers"
+    if entry.judge is not None:
+        yield from named_model.impossible("judge", entry.judge)
     if entry.task and (entry.source or entry.metric != "loss"):
         yield "task", "cannot be combined with `source` or `metric`; keep one"
     if not (entry.task or entry.source) and (choosing or not recipe.data.validation):
@@ -38,6 +42,7 @@ def _evaluation(entry: Evaluation, recipe: Recipe) -> Iterator[Fault]:
         ("prompt", generating or choosing, "a `metric` that asks questions"),
         ("cue", generating, "a `metric` that generates answers"),
         ("max_new_tokens", generating, "a `metric` that generates answers"),
+        *((key, judging, "`metric: judge`") for key in ("judge", "criteria", "judge_max_tokens")),
         ("choices", choosing, "`metric: multiple_choice`"),
     ):
         if getattr(entry, key) != getattr(Evaluation, key) and not met:

@@ -1,13 +1,16 @@
 """How the result is scored."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
+from lm_assets.recipe.schema.named_model import NamedModel
 from lm_assets.recipe.schema.section import Section, limits
 from lm_assets.recipe.schema.source import Source
 
-AnswerRule = Literal["exact_match", "gsm8k", "math", "f1", "rouge_l"]
+Metric = Literal[
+    "loss", "exact_match", "gsm8k", "math", "f1", "rouge_l", "judge", "multiple_choice", "preference"
+]
 
 
 @dataclass(frozen=True)
@@ -18,9 +21,15 @@ class Evaluation(Section):
     """Names its scores, checks and file of predictions. Defaults to the source's or the task's name."""
     source: Source | None = None
     """The rows to score. Defaults to the validation split."""
-    metric: Literal["loss", AnswerRule, "multiple_choice", "preference"] | str = "loss"
-    """`loss`, `exact_match`, `gsm8k`, `math`, `f1`, `rouge_l`, `multiple_choice`, `preference`, or your own
-    as `file.py:function`."""
+    metric: Metric | str = "loss"
+    """`loss`, `exact_match`, `gsm8k`, `math`, `f1`, `rouge_l`, `judge`, `multiple_choice`, `preference`, or
+    your own as `file.py:function`."""
+    judge: NamedModel | None = field(default=None, hash=False, repr=False)
+    """For `metric: judge`: a Hub id, a folder, `{recipe: NAME}`, or a server as `{url: ..., name: ...}`."""
+    criteria: str | None = None
+    """Tells the judge what makes an answer better. Defaults to being correct, as asked, and clear."""
+    judge_max_tokens: int = limits(1024, ge=1)
+    """The longest reply of the judge, with its reasoning."""
     task: str | None = None
     """A task of lm-evaluation-harness, or your own YAML file for it, in place of `source` and `metric`."""
     shots: int | None = limits(None, ge=0)

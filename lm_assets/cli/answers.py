@@ -1,0 +1,26 @@
+"""`lm-assets answers`."""
+
+from json import dumps
+from pathlib import Path
+
+from lm_assets.evaluation.review_text import plain, tally
+from lm_assets.reports.answers import answers
+from lm_assets.store.shared import open_store
+
+
+def run(ref: str, against: str | None, limit: int, json: bool) -> None:
+    reviews, other = answers(open_store(Path.cwd()), ref, against, limit), against or "base"
+    if json:
+        print(dumps(reviews, indent=2))
+        return
+    titles = {"worst": "The worst", "worse": "Worse than the base"}
+    if against:
+        titles = {"worse": f"Worse than {against}", "better": f"Better than {against}"}
+    blocks = []
+    for review in reviews:
+        (_, examples), (name, value) = review["overall"].items()
+        overall = f"{review['name']}: {name} is {value:.4g} over {examples:,} rows."
+        blocks.append(f"{overall} Against {against or 'the base'}: {tally(review['counts'])}")
+        for key, title in titles.items():
+            blocks += [f"== {title} ==", plain(review[key], review["score"], other)] if review[key] else []
+    print("\n\n".join(blocks))

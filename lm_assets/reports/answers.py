@@ -1,0 +1,71 @@
+"""A model's worst answers, and those that got worse or better, from what its evaluation stored."""
+
+from dataclasses import replace
+from typing import Any
+
+from lm_assets.assets.model_refs import find_model
+from lm_assets.assets.stored_evaluation import StoredEvaluation
+from lm_assets.errors import UserError
+from lm_assets.store.outputs import current_outputs
+from lm_assets.store.records import all_builds
+from lm_assets.store.result import Result
+from lm_assets.store.store import Store
+
+
+class Evaluations:
+    """Finds each model's own, also after its recipe has gone on to another model."""
+
+    def __init__(self, store: Store) -> None:
+        self.store, self._outputs = store, current_outputs(store)
+        manifests = (store.manifest(*entry) for entry in store.everywhere("evaluation"))
+        self._manifests = [manifest for manifest in manifests if manifest]
+        history = sorted(all_builds(store), key=lambda record: record["time"])
+        self._last_used = {record["fingerprint"]: place for place, record in enumerate(history)}
+
+    def of(self, ref: str, model: Result) -> StoredEvaluation | None:
+        """Of several, the recipe's current one, or else the one that a build gave last."""
+        current, asset = self._outputs.get((ref, "evaluation")), model.manifest["asset"]
+        ranked = [
+            (
+                own["fingerprint"] == current,
+                self._last_used.get(own["fingerprint"], -1),
+                own["created"],
+                own["fingerprint"],
+            )
+            for own in self._manifests
+            if own["inputs"].get(asset) == model.fingerprint
+        ]
+        results = (
+            self.store.find("evaluation", fingerprint) for *_, fingerprint in sorted(ranked, reverse=True)
+        )
+        return next((StoredEvaluation(self.store, result) for result in results if result), None)
+
+
+def answers(store: Store, ref: str, against: str | None, limit: int) -> list[dict[str, Any]]:
+    """One review for each entry of the evaluation that both models have."""
+    evaluations = Evaluations(store)
+
+    def evaluation_of(name: str, model: Result) -> StoredEvaluation:
+        if found := evaluations.of(name, model):
+            return found
+        raise UserError(
+            f"`{name}` has no stored evaluation. Run `lm-assets build evaluation` with the recipe and "
+            "data that give this model; it is not trained again."
+        )
+
+    model = find_model(store, ref)
+    ours = replace(evaluation_of(ref, model), model_folder=model.path)
+    theirs = evaluation_of(against, find_model(store, against)) if against else None
+    if not ours.labels:
+        raise UserError(
+            f"`{ref}` was scored on harness tasks alone; their answers are in"
+            f" {store.shown(ours.result.path)}."
+        )
+    if theirs and not set(ours.labels) & set(theirs.labels):
+        raise UserError(
+            f"`{ref}` was scored on {', '.join(ours.labels)}, and `{against}` was not. "
+            "Entries of `evaluation` are matched by `name`, so give them the same one."
+        )
+    return [
+        ours.review(label, theirs, limit) for label in ours.labels if not theirs or label in theirs.labels
+    ]
