@@ -8,10 +8,10 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lm_assets.inference.continuous_batch import ContinuousBatch
+from lm_assets.inference.decoding_layers import decoding_layers
 from lm_assets.inference.sampling import Advance, Answer, Arrivals, Request, next_tokens
 from lm_assets.inference.static_batch import StaticBatch
 from lm_assets.models import fallbacks
-from lm_assets.models.kernels.decoding import decoding_layers
 from lm_assets.models.memory import out_of_memory
 from lm_assets.models.network import Network
 

@@ -16,9 +16,9 @@ from lm_assets.data.tokenizing.thoughts import without_thought
 from lm_assets.data.tokenizing.tokenizer import TokenizerSetup
 from lm_assets.inference.generating import stop_tokens
 from lm_assets.inference.generator import Generator
+from lm_assets.inference.reply_form import Parts, ReplyForm, before_any, held_back
 from lm_assets.models.context import context_length
 from lm_assets.recipe.schema import Data
-from lm_assets.serving.reply_form import Parts, ReplyForm, before_any, held_back
 from lm_assets.store.result import Result
 from lm_assets.store.store import Store
 
@@ -57,13 +57,8 @@ class ChatModel:
         self._encoder = RecordEncoder.of(tokenizer, TokenizerSetup(added, None, None, "auto"), data)
         self._backend = self._encoder.encoder.reference
         self.form = ReplyForm(self._encoder.conversations.template)
-        self._silent = {
-            number
-            for number, token in self._backend.get_added_tokens_decoder().items()
-            if token.special
-            and token.content not in self.form.spelling
-            and token.content not in self._encoder.special.meant
-        }
+        stray = self.form.stray_tokens(tokenizer)
+        self._silent = {token for token, text in stray.items() if text not in self._encoder.special.meant}
         self.vocabulary: int = model.get_output_embeddings().weight.shape[0]
         self.context = context_length(model.config.to_dict()) or _UNSTATED_CONTEXT
         self.generator = Generator.of(model, stop_tokens(model, tokenizer, conversations=True), self.context)

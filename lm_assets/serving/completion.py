@@ -11,13 +11,13 @@ from typing import Any
 from lm_assets.data.limits import BadRow
 from lm_assets.data.records.conversations import conversation
 from lm_assets.data.records.record import Message
+from lm_assets.inference.call_syntax import Call
+from lm_assets.inference.reply_form import Parts
 from lm_assets.inference.sampling import Answer
 from lm_assets.inference.scheduler import Scheduler
 from lm_assets.serving.api_errors import ApiError
-from lm_assets.serving.call_syntax import Call
 from lm_assets.serving.chat_model import ChatModel, Prompt, Reply, TooLong
 from lm_assets.serving.parameters import Parameters
-from lm_assets.serving.reply_form import Parts
 
 _Event = tuple[int, int, list[int], bool, Exception | None]
 """A choice's index, its count of tokens, its latest token, whether it is done, and any error."""

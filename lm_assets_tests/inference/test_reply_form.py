@@ -9,7 +9,7 @@ from lm_assets.data.limits import BadRow
 from lm_assets.data.tokenizing.chat_template import ChatTemplate
 from lm_assets.data.tokenizing.conversation_layout import Conversations
 from lm_assets.data.tokenizing.tokenizer import TEMPLATES
-from lm_assets.serving.reply_form import Parts, ReplyForm
+from lm_assets.inference.reply_form import Parts, ReplyForm
 from lm_assets_tests import tiny
 from lm_assets_tests.data.serving import TRL, markers
 

@@ -17,7 +17,7 @@ from lm_assets.data.tokenizing.chat_template import (
 )
 from lm_assets.data.tokenizing.conversation_layout import Conversations
 from lm_assets.data.tokenizing.thoughts import CLOSE, OPEN, Thoughts
-from lm_assets.serving.call_syntax import FIRST, Call, CallSyntax, first_tag
+from lm_assets.inference.call_syntax import FIRST, Call, CallSyntax, first_tag
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,8 @@ class ReplyForm:
     def __init__(self, template: ChatTemplate) -> None:
         self._conversations = Conversations(template, allow_dropping=("tools", "reasoning"))
         self.thoughts = Thoughts.of(template)
-        self.spelling = self.thoughts.opening + self.thoughts.closing
-        """The text of all the probes. A special token that is not in it means nothing in a reply."""
+        self._spelling = self.thoughts.opening + self.thoughts.closing
+        """The text of all the probes."""
         self._opening = self.thoughts.opening.strip() or OPEN
         self._closing = first_tag(self.thoughts.closing) or CLOSE
         prompt = template.prompt([QUESTION], None)
@@ -48,13 +48,18 @@ class ReplyForm:
         calling = ANSWER | {"content": ""}
         self.calls = CallSyntax.of(lambda calls: self._written(calling | {"tool_calls": calls}))
         self._markers: set[str] = set()
-        """What comes before the name of a call, straight after the prompt and after a thought."""
+        """What comes before the name of a call, after the prompt, a thought or some text."""
         if self.calls:
-            for thought in ({}, {"reasoning_content": THOUGHT}):
-                before = self._written(calling | thought | {"tool_calls": [probe_call(FIRST, {})]}).partition(
-                    FIRST
-                )[0]
-                self._markers |= {self._without_heading(after_thought(before)).lstrip()} - {""}
+            for first in ({}, {"reasoning_content": THOUGHT}, ANSWER):
+                written = self._written(calling | first | {"tool_calls": [probe_call(FIRST, {})]})
+                heading, said, marker = after_thought(written.partition(FIRST)[0]).rpartition(STAND_IN)
+                self._headings.update([heading] if said else [])
+                self._markers |= {self._without_heading(marker).lstrip()} - {""}
+
+    def stray_tokens(self, tokenizer: Any) -> dict[int, str]:
+        """The special tokens that have no part in a reply's form, and so are left out of its text."""
+        added = tokenizer.added_tokens_decoder.items()
+        return {at: own.content for at, own in added if own.special and own.content not in self._spelling}
 
     def parts(self, text: str, opened: bool, tools: list[Any] | None, whole: bool) -> Parts:
         """Until the text is `whole`, whatever may yet prove to be a marker is held back, so parts only grow.
@@ -100,7 +105,7 @@ class ReplyForm:
         except BadRow:
             return ""
         template, text = self._conversations.template, text[slice(*spans[0])]
-        self.spelling += text
+        self._spelling += text
         stop = next(filter(text.endswith, [*template.stops, template.variables["eos_token"]]), "")
         return text.removesuffix(stop)
 
