@@ -66,7 +66,7 @@ def _costs(found: estimating.Estimate) -> Iterator[str]:
         yield f"That is {', '.join(times)}."
     steps = sum(found.parts.get(name, 0) for name in ("steps", "sampling", "the teacher"))
     if found.steps and found.parts.get("validation", 0) > max(steps, _WORTH_SAVING):
-        yield "Validation takes longer than the steps. `data.validation: auto` holds out at most 200 rows."
+        yield "Validation takes longer than the steps. Set `data.validation` to a lower count of rows."
     if not found.memory_gb:
         yield "There is no estimate of memory or time for this architecture."
     if not found.counted:

@@ -149,6 +149,10 @@ class Estimator:
         return first
 
     def _parts(self, graph: Graph, work: Workload, done: int) -> dict[str, float]:
+        if (precision := graph.resolved.precision) not in self._rates:
+            self._rates[precision] = _gpu_rate(self._torch, precision) if work.gpu else _cpu_rate(precision)
+        rate = _EFFICIENCY * self._rates[precision] * (graph.recipe.train.processes if work.gpu else 1)
+        work = replace(work, rate=rate)
         operations = {
             "steps": work.steps(done),
             "sampling": work.sampling(done),
@@ -162,9 +166,6 @@ class Estimator:
         ):
             if asset in graph.layout and self.is_new(graph.node(asset)):
                 operations[name], jobs = count(), jobs + 1
-        if (precision := graph.resolved.precision) not in self._rates:
-            self._rates[precision] = _gpu_rate(self._torch, precision) if work.gpu else _cpu_rate(precision)
-        rate = _EFFICIENCY * self._rates[precision] * (graph.recipe.train.processes if work.gpu else 1)
         loading = jobs * (_START_SECONDS + work.shape.parameters / _PARAMETERS_A_SECOND)
         return {name: count / rate for name, count in operations.items() if count} | {"loading": loading}
 

@@ -9,10 +9,10 @@ from lm_assets.models.costs import Shape, forward_operations, operations_per_tok
 from lm_assets.recipe.schema import Recipe
 from lm_assets.training.schedule import validated_steps
 
-# Writing a token reads every weight, which takes as long as computing this many tokens would.
-_TOKENS_PER_READ = {"cpu": 48, "gpu": 600}
+# Writing a token reads every weight and starts each layer's kernels, however few answers are being written.
+_CPU_WEIGHTS_A_SECOND, _GPU_WEIGHTS_A_SECOND, _LAYER_SECONDS = 3e9, 5e11, 5e-4
 _ANSWERS_AT_ONCE = 64
-_HELD_OUT_ANSWER = 64
+_HELD_OUT_ANSWER = 96
 
 
 def answers_each(recipe: Recipe) -> int:
@@ -35,6 +35,8 @@ class Workload:
     answer: float
     """The tokens in a sampled answer, or 0."""
     gpu: bool
+    rate: float = 0
+    """Operations a second, by which waiting is counted as operations."""
 
     @property
     def length(self) -> float:
@@ -63,7 +65,9 @@ class Workload:
         later = {step for step in validated_steps(self.budget) if step > done} | {self.budget.steps}
         passes = {"grpo": 0, "kto": 2}.get(self.recipe.objective.type, 1)
         once = self._held_out * (passes * self._scored(self.shape) + self._scored(self.teacher))
-        shown = self._written(1, _HELD_OUT_ANSWER)
+        shown = self._written(
+            1, min(self.answer or self.length * self.sizes["trained_share"], _HELD_OUT_ANSWER)
+        )
         return (len(later) + of_base) * (once + self._sampled(rows)) + (1 + of_base) * shown
 
     def svd_pass(self) -> float:
@@ -98,5 +102,7 @@ class Workload:
         return self.answer and prompts + self._written(rows * answers_each(self.recipe), self.answer)
 
     def _written(self, answers: float, tokens: float) -> float:
-        reads = math.ceil(answers / _ANSWERS_AT_ONCE) * _TOKENS_PER_READ["gpu" if self.gpu else "cpu"]
-        return tokens * (answers + reads) * forward_operations(self.shape, 2 * self.length + tokens, 1)
+        shape, speed = self.shape, _GPU_WEIGHTS_A_SECOND if self.gpu else _CPU_WEIGHTS_A_SECOND
+        wait = (shape.active + shape.in_head) / speed + shape.layers * _LAYER_SECONDS
+        waiting = math.ceil(answers / _ANSWERS_AT_ONCE) * wait * self.rate
+        return tokens * (waiting + answers * forward_operations(shape, 2 * self.length + tokens, 1))

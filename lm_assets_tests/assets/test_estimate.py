@@ -2,11 +2,20 @@ import json
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from lm_assets.backends.local import LocalBackend
+from lm_assets.errors import UserError
 from lm_assets.models.costs import Shape, memory_bytes
 from lm_assets.recipe.schema import Adapter, Train
 from lm_assets.reports import estimate
+from lm_assets_tests import tiny
+from lm_assets_tests.project import ORDERS
+from lm_assets_tests.training.sampled import GRPO, prompted
+
+PLAIN = {"adapter": {"init": "default"}}
+PAIRS = {"objective": {"type": "dpo"}, "data": {"sources": ["bundled:order_pairs.jsonl"]}}
 
 
 @pytest.mark.parametrize("kind", ["llama", "mistral", "qwen3", "gemma2", "gpt2", "gpt_neox", "bloom"])
@@ -81,3 +90,106 @@ def test_time_counts_a_shared_prefix_once(project, monkeypatch):
         project.recipe(train={"batch_size": 16}).build(asset="training_set")
         seconds.append(estimate.estimate(project.graph()).parts["steps"])
     assert seconds[0] < seconds[1] / 3
+
+
+def estimated(project, *arguments):
+    return json.loads(project.command("plan", *arguments, "--estimate", "--json"))
+
+
+@pytest.fixture
+def steady(monkeypatch):
+    """A machine so slow that only arithmetic counts. Gives the times that it was measured."""
+    timings = []
+    monkeypatch.setattr(estimate, "may_have_gpu", lambda: False)
+    monkeypatch.setattr(estimate, "_cpu_rate", lambda precision: timings.append(precision) or 1e6)
+    return timings
+
+
+def test_plan_of_a_sweep_of_200_gives_the_cost_of_all_that_are_left(project, in_process, steady):
+    one = estimated(project.recipe(train={"steps": 2}))
+    project.recipe(sweep={"train.seed": list(range(100)), "train.steps": [2, 6]})
+    found = estimated(project)
+    assert (found["runs"], found["steps"], found["tokens"]) == (200, 800, 400 * one["tokens"])
+    assert found["parts"]["steps"] == pytest.approx(400 * one["parts"]["steps"])
+    assert found["parts"]["the SVD pass"] == one["parts"]["the SVD pass"]
+    assert found["memory_gb"] == one["memory_gb"]
+    assert len(steady) == 2
+    project.build("default-seed0-steps6")
+    assert (
+        "The sweep has 200 variants, and 199 to train.\nTraining them all takes 794 steps"
+        in project.command("plan")
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "asset", "part"),
+    [
+        ({}, "svd_checkpoint", "the SVD pass"),
+        (PAIRS | PLAIN, "reference_scores", "the reference's pass"),
+    ],
+)
+def test_time_holds_a_pass_until_it_is_done(project, in_process, steady, changes, asset, part):
+    project.recipe(**changes).build(asset="training_set")
+    before = estimated(project)
+    assert before["seconds"] == pytest.approx(sum(before["parts"].values()))
+    assert f"for {part}" in project.command("plan")
+    project.build(asset=asset)
+    after = estimated(project)
+    assert part not in after["parts"]
+    assert before["seconds"] - after["seconds"] > before["parts"][part] > 0
+
+
+def test_estimate_holds_the_arithmetic_of_steps_and_validation(project, in_process, steady):
+    data = {"sources": ["bundled:forecasts.jsonl"], "validation": 60, "max_length": 64}
+    project.recipe(adapter=None, data=data, train={"steps": 4, "validate_every": 2})
+    project.build(asset="training_set")
+    expected = estimated(project)["parts"]
+    assert "Validation takes longer than the steps" in project.command("plan")
+    with FlopCounterMode(display=False) as counter:
+        project.build()
+    operations = (expected["steps"] + expected["validation"]) * 1e6 * estimate._EFFICIENCY
+    assert operations == pytest.approx(counter.get_total_flops(), rel=0.25)
+
+
+def test_version_2_validates_at_most_200_rows(project):
+    project.write(
+        "data/a.jsonl", [{"prompt": f"Add 1 to {n}.", "completion": str(n + 1)} for n in range(6000)]
+    )
+    recipe = {"version": 2, "model": {"name": str(project.model)}, "data": {"sources": ["data"]}}
+    project.write("recipes/default.yaml", json.dumps(recipe | {"train": {"steps": 10}}))
+    assert project.build(asset="training_set").metrics["validation_rows"] == 200
+
+
+def test_sampling_and_a_teacher_have_a_time_and_a_memory(project, steady):
+    short, long = (estimated(prompted(project, GRPO | {"max_new_tokens": n})) for n in (8, 32))
+    assert long["parts"]["sampling"] > 2 * short["parts"]["sampling"] > 0
+    assert long["tokens"] - short["tokens"] == 8 * 4 * 3 * (32 - 8)
+    teacher = tiny.save(project.path / "teacher", num_hidden_layers=8)
+    alone = estimated(project.recipe(**PLAIN))
+    taught = estimated(project.recipe(**PLAIN, objective={"type": "distill", "teacher": "teacher"}))
+    weights = (teacher / "model.safetensors").stat().st_size / 1e9
+    assert taught["memory_gb"] - alone["memory_gb"] == pytest.approx(weights, rel=0.05)
+    assert taught["parts"]["the teacher"] > taught["parts"]["steps"] == alone["parts"]["steps"]
+
+
+def test_memory_in_bf16_on_a_cpu_holds_kernels_that_level_off(project, steady):
+    def gb(steps, precision):
+        return estimated(project.recipe(train={"steps": steps, "precision": precision}))["memory_gb"]
+
+    assert gb(4, "bf16") + 0.4 < gb(60, "bf16") == gb(600, "bf16")
+    assert gb(4, "fp32") == gb(600, "fp32")
+
+
+@pytest.mark.parametrize("budget", [{"steps": 8}, {"steps": None, "epochs": 1}])
+def test_batch_far_larger_than_the_data_is_refused_before_any_job(project, monkeypatch, budget):
+    monkeypatch.setattr(LocalBackend, "run", lambda *_: pytest.fail("a job was started"))
+    project.write("data/a.jsonl", ORDERS[:369])
+    with pytest.raises(UserError, match="is 1,000,000, but there are only 369 examples"):
+        project.recipe(train={"batch_size": 1000000, **budget}).build()
+    assert "train.batch_size" in project.command("plan", status=1)
+
+
+def test_batch_somewhat_larger_than_a_small_file_repeats_its_rows(project, in_process):
+    project.write("data/a.jsonl", ORDERS[:3])
+    result = project.recipe(**PLAIN, train={"batch_size": 48, "steps": 1}).build()
+    assert result.metrics["tokens"] == 16 * sum(len(example["input_ids"]) for example in project.examples())

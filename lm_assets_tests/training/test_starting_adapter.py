@@ -97,6 +97,8 @@ def test_another_recipes_adapter_is_the_start_and_the_reference_of_dpo(project):
     more, first = project.build("more"), project.build("sft")
     assert more.metrics["base_val_loss"] == pytest.approx(first.metrics["val_loss"], abs=1e-4)
     assert more.metrics["ranks"] == {name: rank for name, rank in first.metrics["ranks"].items() if rank}
+    (traced,) = json.loads(project.command("trace", "more", "--json"))
+    assert traced["starts_from"]["fingerprint"] == first.fingerprint
     pairs = {"objective": {"type": "dpo"}, "data": {"sources": ["bundled:order_pairs.jsonl"]}}
     project.write("recipes/dpo.yaml", json.dumps({"extends": "sft", **pairs}))
     project.build("dpo", "reference_scores")
