@@ -84,6 +84,8 @@ def _recipe(resolved: ResolvedRecipe) -> dict[str, Any]:
     values: dict[str, Any] = asdict(resolved.recipe) | {"extends": None, "sweep": {}}
     values["train"]["precision"], values["data"]["max_length"] = resolved.precision, resolved.max_length
     values["model"]["recipe"] = None
+    if (adapter := resolved.recipe.adapter) and adapter.start_from:  # adapter_config.json has the rest.
+        values["adapter"] = {"start_from": "another adapter", "dropout": adapter.dropout}
     return _public(values)
 
 

@@ -121,7 +121,8 @@ class Tracer:
 
     def _parent(self, model: Record) -> Record | None:
         base = self.records.get(model["inputs"]["base_weights"], {})
-        return self._model_behind(base.get("inputs", {}).get("model"))
+        adapter = self._model_behind(model["inputs"].get("starting_adapter"))
+        return adapter or self._model_behind(base.get("inputs", {}).get("model"))
 
     def _teachers(self, model: Record) -> list[tuple[str, list[str] | None, Record | None]]:
         """Each one's name, the files that it answered (None in distillation), and any record of it."""
