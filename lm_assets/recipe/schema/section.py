@@ -1,6 +1,7 @@
 """What every section of a recipe has."""
 
 from dataclasses import field, fields, is_dataclass
+from functools import cache
 from typing import Any, ClassVar, get_args, get_type_hints
 
 
@@ -19,6 +20,7 @@ class Section:
     """The defaults that `version: 2` changes. A preset's or a recipe's own value takes their place."""
 
     @classmethod
+    @cache
     def subsection(cls, key: str) -> "type[Section] | None":
         """The section that `key` holds, alone or in a list."""
         pending = [get_type_hints(cls).get(key)]
