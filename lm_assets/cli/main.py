@@ -53,6 +53,12 @@ def parser() -> argparse.ArgumentParser:
     compare = command(
         "compare", "Show the settings and scores in which models differ, and plot their losses."
     )
+    answers = command("answers", "Show an evaluated model's worst answers, and those that got worse.")
+    answers.add_argument(
+        "ref", nargs="?", default="default", type=_recipe_name, help="a recipe, a tag or a fingerprint"
+    )
+    answers.add_argument("--against", type=_recipe_name, metavar="REF", help="default: the model's base")
+    answers.add_argument("--limit", type=_count, default=5, metavar="N", help="of each kind; default: 5")
     trace = command("trace", "Go from a model back to its files and rows, or from a file to its models.")
     command("verify", "Read the whole store back, and name what is damaged. The next build replaces it.")
     gc = command("gc", "List what no output, tag or unfinished run needs. With --delete, remove it.")
@@ -84,8 +90,8 @@ def parser() -> argparse.ArgumentParser:
         "recipes",
         nargs="*",
         type=_recipe_name,
-        metavar="recipe",
-        help="or a sweep; default: all that are built",
+        metavar="ref",
+        help="a recipe, a tag, a fingerprint or a sweep; default: all that are built",
     )
     compare.add_argument(
         "--plot", type=Path, default="outputs/compare.png", metavar="FILE", help="default: %(default)s"
@@ -93,7 +99,7 @@ def parser() -> argparse.ArgumentParser:
     trace.add_argument(
         "subject", help="a recipe, a tag, an output folder, a model's fingerprint, or a source file"
     )
-    for lister in (compare, trace):
+    for lister in (compare, answers, trace):
         lister.add_argument("--json", action="store_true", help="print a JSON list")
     gc.add_argument("--delete", action="store_true", help="remove what is listed")
     gc.add_argument(

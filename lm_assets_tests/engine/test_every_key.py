@@ -34,6 +34,7 @@ NAMED = {
     "adapter.start_from": {"recipe": "experts"},
     "adapter.eva.file": "other.jsonl",
     "evaluation.task": "piqa",
+    "evaluation.judge": "other_model",
     "objective.rewards": ("gsm8k",),
     "objective.teacher": "other_model",
     "train.precision": "bf16",
@@ -53,6 +54,7 @@ CIRCLES = {("model.recipe", "full"), ("adapter.start_from", "experts")}
 SCORED = [
     {"source": "data/a.jsonl", "metric": "exact_match"},
     {"task": "hellaswag"},
+    {"metric": "judge", "judge": "model"},
 ]
 BASES = {
     "default": {
