@@ -7,7 +7,7 @@ from lm_assets.models import fallbacks
 from lm_assets.models.process_group import ProcessGroup
 from lm_assets.progress import Log
 from lm_assets.worker import job as jobs
-from lm_assets.worker.tasks import decompose, harness, initialise, merge, predict, reference, train
+from lm_assets.worker.tasks import answer, decompose, harness, initialise, merge, predict, reference, train
 
 _TASKS: dict[type, Callable[[jobs.Job[Any], ProcessGroup, Log], Any]] = {
     jobs.InitialiseTask: initialise.run,
@@ -16,6 +16,7 @@ _TASKS: dict[type, Callable[[jobs.Job[Any], ProcessGroup, Log], Any]] = {
     jobs.ReferenceTask: reference.run,
     jobs.TrainTask: train.run,
     jobs.PredictTask: predict.run,
+    jobs.AnswerTask: answer.run,
     jobs.HarnessTask: harness.run,
 }
 
