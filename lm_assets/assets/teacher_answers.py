@@ -102,7 +102,7 @@ class _Asking:
     @cached_property
     def reward(self) -> Reward | None:
         name = self.file.source.answers.reward
-        return Reward.named(self.resolved.store.project, name) if name else None
+        return Reward.named(self.resolved.store.project, name, "answers.reward") if name else None
 
     @property
     def system(self) -> str | None:

@@ -6,10 +6,12 @@ from functools import partial
 import pytest
 
 from lm_assets.backends.local import LocalBackend
+from lm_assets_tests import tiny
 from lm_assets_tests.exports import vocabularies
 from lm_assets_tests.exports.conftest import converter_here  # noqa: F401
 from lm_assets_tests.exports.servers import llama_server
 from lm_assets_tests.exports.test_gguf import ANSWERS, exported
+from lm_assets_tests.serving.lessons import LESSONS
 from lm_assets_tests.teacher.taught import FILE, answers, replies, teach
 
 pytestmark = [pytest.mark.usefixtures("in_process"), pytest.mark.filterwarnings("ignore")]
@@ -46,6 +48,17 @@ def test_another_recipe_is_trained_and_then_answers_and_trace_follows_it(project
     assert "fill the context of 256" in project.removed()[0]["reason"]
     monkeypatch.setattr(LocalBackend, "run", None)
     assert answers(teach(project, "outputs/expert/trained_model", QUOTED[::-1])) == [*ANSWERS.values()][::-1]
+
+
+def test_a_local_teachers_reasoning_and_tool_calls_are_kept(project, tmp_path):
+    project.model = tiny.save(tmp_path / "base", max_position_embeddings=512)
+    project.write("data/lessons.jsonl", LESSONS)
+    train = {"steps": 70, "batch_size": len(LESSONS), "learning_rate": 0.01}
+    project.recipe("expert", adapter=None, data={"template": "chatml"}, train=train)
+    project.write("asked.jsonl", [own | {"messages": own["messages"][:1]} for own in LESSONS])
+    teach(project, {"recipe": "expert"}, path="asked.jsonl")
+    taught = json.loads(json.dumps([own["messages"][1] for own in LESSONS]).replace("call00001", "call00000"))
+    assert replies(project) == [*enumerate(taught, 1)]
 
 
 @pytest.mark.usefixtures("converter_here")

@@ -1,6 +1,7 @@
 """The stage that puts a teacher's answers into a source."""
 
 import json
+import shutil
 from itertools import cycle
 
 import pytest
@@ -53,6 +54,15 @@ def test_plan_counts_and_only_what_is_missing_is_asked(project, server):
     assert "it sends 10 requests" in project.command("plan", "default")
     assert answers(project) == in_capitals(more)
     assert server.asked() == more[:10]
+
+
+def test_a_shared_store_keeps_the_replies_for_every_machine(project, server, tmp_path):
+    project.write("lm_assets.yaml", f"store: memory://{tmp_path.name}")
+    answers(teach(project, server.model, questions(70)))
+    shutil.rmtree(project.path / ".lm_assets")
+    server.asked()
+    assert answers(teach(project, server.model, questions(71))) == in_capitals(questions(71))
+    assert server.asked() == questions(1, 70)
 
 
 def test_a_damaged_file_of_replies_costs_only_itself_and_a_newer_one_is_refused(project, server):
@@ -140,6 +150,15 @@ def test_reasoning_and_tool_calls_are_kept_and_a_rows_own_answer_is_replaced(pro
     assert (first["messages"], first["tools"], first["top_p"]) == ([user], tools, 0.5)
     assert second["messages"][1]["tool_calls"] == [sent]
     assert "data/a.jsonl: 1 rows hold an answer, which is replaced by the teacher's." in project.log
+
+
+def test_held_out_rows_are_scored_against_the_teachers_answers(project, server, in_process):
+    scored = [{"metric": "exact_match", "max_new_tokens": 2}]
+    briefly = {"adapter": {"init": "default"}, "train": {"steps": 1}}
+    teach(project, server.model, questions(6), data={"validation": 2}, evaluation=scored, **briefly)
+    project.build(asset="evaluation")
+    (asked,) = project.path.glob(".lm_assets/results/questions/*/questions.jsonl")
+    assert ["QUESTION 0" in line for line in asked.read_text().splitlines()] == [True, True]
 
 
 def test_trace_and_the_card_name_the_teacher(project, server, in_process):

@@ -3,12 +3,13 @@
 from typing import Any
 
 from lm_assets.data.limits import BadRow
-from lm_assets.data.tokenizing.chat_template import ChatTemplate
+from lm_assets.data.tokenizing.chat_template import ChatTemplate, probe_call
 from lm_assets.data.tokenizing.conversation_layout import Conversations
 from lm_assets.inference.asking.exchange import ChatReply, ChatRequest
 from lm_assets.inference.asking.kept_replies import KeptReplies
 from lm_assets.inference.generating import stop_tokens
 from lm_assets.inference.generator import Generator
+from lm_assets.inference.reply_form import ReplyForm
 from lm_assets.inference.sampling import Answer, Request
 from lm_assets.models import fallbacks
 from lm_assets.models.context import context_length
@@ -23,38 +24,52 @@ def run(job: Job[AnswerTask], group: ProcessGroup, log: Log) -> PredictMetrics:
     kept, tokenizer = KeptReplies(job.task.run.path, job.task.run.url), job.load_tokenizer()
     waiting = kept.missing(job.task.requests.values())
     model = model_to_score(job, None, tokenizer, group)
-    context = context_length(model.config.to_dict()) or 1 << 20
-    conversations = Conversations(ChatTemplate.of(tokenizer))
-    asked: dict[int, ChatRequest] = {}
+    chat = _Chat(tokenizer, context_length(model.config.to_dict()) or 1 << 20)
+    asked: dict[int, tuple[ChatRequest, str]] = {}
     requests = []
     for own in waiting.values():
         try:
-            requests.append(request := _tokenized(own, conversations, tokenizer, context))
-            asked[id(request)] = own
+            prompt, request = chat.prompt(own)
         except BadRow as fault:
             kept.add([(own, ChatReply(fault="refused", detail=str(fault)))])
+            continue
+        asked[id(request)] = own, prompt
+        requests.append(request)
     progress = Progress(log, "Answering", len(requests))
 
     def watch(answer: Answer) -> None:
         if answer.done:
-            message = {"role": "assistant", "content": tokenizer.decode(answer.tokens)}
-            finished = answer.stop is not None
-            reply = ChatReply.of(message, finished, len(answer.tokens) + finished)
-            kept.add([(asked.pop(id(answer.request)), reply)])
+            own, prompt = asked.pop(id(answer.request))
+            kept.add([(own, chat.reply(answer, prompt, own.tools))])
             progress.update(len(requests) - len(asked))
 
     if requests:
         requests.sort(key=lambda request: (-len(request.prompt), request.prompt))
         longest = max(len(request.prompt) + request.room for request in requests)
-        Generator.of(model, stop_tokens(model, tokenizer, conversations=True), longest).answer(
-            requests, watch
-        )
+        stops = stop_tokens(model, tokenizer, conversations=True)
+        Generator.of(model, stops, longest).answer(requests, watch)
     return {"examples": len(job.task.requests), "computed": len(waiting), "fallbacks": fallbacks.reasons()}
 
 
-def _tokenized(request: ChatRequest, conversations: Conversations, tokenizer: Any, context: int) -> Request:
-    ids = tokenizer.encode(conversations.prompt(request.messages, request.tools), add_special_tokens=False)
-    if len(ids) >= context:
-        raise BadRow(f"its {len(ids):,} tokens fill the context of {context:,}")
-    room = min(request.max_new_tokens, context - len(ids))
-    return Request(ids, room, request.temperature or 0.0, (int(request.key[:15], 16),))
+class _Chat:
+    def __init__(self, tokenizer: Any, context: int) -> None:
+        template = ChatTemplate.of(tokenizer)
+        self.tokenizer, self.context = tokenizer, context
+        self.conversations, self.form = Conversations(template), ReplyForm(template)
+        self.stray = self.form.stray_tokens(tokenizer)
+
+    def prompt(self, asked: ChatRequest) -> tuple[str, Request]:
+        text = self.conversations.prompt(asked.messages, asked.tools) + self.form.unprompted
+        ids = self.tokenizer.encode(text, add_special_tokens=False)
+        if len(ids) >= self.context:
+            raise BadRow(f"its {len(ids):,} tokens fill the context of {self.context:,}")
+        room = min(asked.max_new_tokens, self.context - len(ids))
+        return text, Request(ids, room, asked.temperature or 0.0, (int(asked.key[:15], 16),))
+
+    def reply(self, answer: Answer, prompt: str, tools: list[Any] | None) -> ChatReply:
+        text = self.tokenizer.decode([token for token in answer.tokens if token not in self.stray])
+        parts = self.form.parts(text, self.form.thoughts.opened_by(prompt), tools, whole=True)
+        calls = [probe_call(call.name, call.arguments, at) for at, call in enumerate(parts.calls)]
+        message = {"content": parts.content, "reasoning_content": parts.reasoning, "tool_calls": calls}
+        finished = answer.stop is not None
+        return ChatReply.of({"role": "assistant", **message}, finished, len(answer.tokens) + finished)
