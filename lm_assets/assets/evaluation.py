@@ -64,7 +64,7 @@ class Evaluation(AssetKind[EvaluationMetrics]):
             asked = None if entry.task else questions.node(graph, entry)
             parts[entry] = {side: predictions.node(graph, entry, side, asked) for side in scores.SIDES}
             parts[entry] |= {"questions": asked} if asked else {}
-            if entry.judge:
+            if entry.metric == "judge":
                 parts[entry]["verdicts"] = verdicts.node(graph, entry, parts[entry])
         functions = {entry: questions.scoring_function(graph.resolved, entry) for entry in parts}
 
@@ -133,7 +133,7 @@ def _score(
         for row in rows:
             scores.rank_by_reward(row)
     tallies = {}
-    if entry.judge:
+    if entry.metric == "judge":
         for row, given in zip(rows, json_lines(parts["verdicts"].path / verdicts.VERDICTS), strict=True):
             judging.award(row, given)
         tallies["counts"] = judging.counts(rows)
