@@ -65,6 +65,9 @@ class Backend(ABC):
     @abstractmethod
     def files_at_once(self, spread: bool) -> int: ...
 
+    def warm_up(self, processes: int) -> None:  # noqa: B027
+        """A job of so many processes is likely to follow. It must not wait, and need do nothing."""
+
     def precision(self, wanted: str, older_gpus: str = "fp32") -> str:
         """A cluster is not asked for its cards: they may change, and a plan must not need it to be up."""
         if wanted == "auto" and self.remote_device == "gpu":

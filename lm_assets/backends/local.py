@@ -8,27 +8,32 @@ from pathlib import Path
 from typing import Any
 
 from lm_assets.backends.backend import Backend, FileBuild, FileTask, FileWork
+from lm_assets.backends.forking import fork_process, start_template
 from lm_assets.backends.supervision import Worker
-from lm_assets.backends.worker_process import WorkerProcess, group_settings
+from lm_assets.backends.worker_process import WorkerProcess, group_settings, worker_environment
 from lm_assets.data import parallel
 from lm_assets.progress import Log
 from lm_assets.store.result import Result
 from lm_assets.worker.job import Job
 
+_ADDRESS = "127.0.0.1"
+
 
 class LocalBackend(Backend):
     @contextmanager
     def start(self, job: Job[Any], processes: int, log: Log) -> Iterator[list[Worker]]:
-        threads = os.environ.get("OMP_NUM_THREADS", str(max(1, parallel.cores() // processes)))
         with tempfile.TemporaryDirectory() as scratch, ExitStack() as started:
             workers: list[Worker] = []
             for place in range(processes):
                 # A rendezvous through a file opens no port to the network.
                 settings = group_settings(place, processes, place, processes, f"file://{scratch}/rendezvous")
-                settings |= {"OMP_NUM_THREADS": threads} if processes > 1 else {}
-                workers.append(worker := WorkerProcess(job, settings, "127.0.0.1"))
+                worker = WorkerProcess(job, settings | _threads(processes), _ADDRESS, fork_process)
+                workers.append(worker)
                 started.callback(worker.end)
             yield workers
+
+    def warm_up(self, processes: int) -> None:
+        start_template(worker_environment(None, _threads(processes), _ADDRESS))
 
     def files_at_once(self, spread: bool) -> int:
         """With twice the threads, the processes have work while results are hashed and published."""
@@ -46,6 +51,11 @@ class LocalBackend(Backend):
             return metrics
 
         return self.store.build(task.identity, build)
+
+
+def _threads(processes: int) -> dict[str, str]:
+    each = os.environ.get("OMP_NUM_THREADS", str(max(1, parallel.cores() // processes)))
+    return {"OMP_NUM_THREADS": each} if processes > 1 else {}
 
 
 def _build_whole(build: FileBuild, folder: Path, inputs: list[Result]) -> tuple[Mapping[str, Any], list[str]]:

@@ -5,9 +5,9 @@ import os
 import pickle
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
 import psutil
 
@@ -16,24 +16,49 @@ from lm_assets.worker.job import HarnessTask, Job, TrainTask
 from lm_assets.worker.messages import Exited, Message, decode
 
 
+class Process(Protocol):
+    """The part of `subprocess.Popen` that a worker needs."""
+
+    stdin: Any
+    stdout: Any
+
+    def kill(self) -> None: ...
+
+    def wait(self) -> int: ...
+
+
+def python_module(name: str) -> list[str]:
+    # -P keeps a project's own files, such as a `tokenizers.py`, from standing in for a library.
+    return [sys.executable, "-P", "-m", name]
+
+
+def new_process(environment: dict[str, str]) -> Process:
+    command = python_module("lm_assets.worker.main")
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
+
+
+def worker_environment(job: Job[Any] | None, settings: dict[str, str], address: str) -> dict[str, str]:
+    """The other workers reach it at `address`. Without a job, it is that of most jobs."""
+    task = job.task if job else None
+    environment = WORKER | (FULL_TRAINING if job and isinstance(task, TrainTask) and not job.adapter else {})
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(own.address == address for own in addresses):
+            environment["GLOO_SOCKET_IFNAME"] = name
+    if not isinstance(task, HarnessTask):  # The others need no network, but bitsandbytes looks online.
+        environment["HF_HUB_OFFLINE"] = "1"
+    environment |= {key: value for key, value in os.environ.items() if key != "LOCAL_RANK"}
+    return environment | settings | {"MASTER_ADDR": address}
+
+
 class WorkerProcess:
-    def __init__(self, job: Job[Any], settings: dict[str, str], address: str) -> None:
-        """The other workers reach it at `address`."""
-        environment = WORKER | (FULL_TRAINING if isinstance(job.task, TrainTask) and not job.adapter else {})
-        for name, addresses in psutil.net_if_addrs().items():
-            if any(own.address == address for own in addresses):
-                environment["GLOO_SOCKET_IFNAME"] = name
-        if not isinstance(
-            job.task, HarnessTask
-        ):  # The others need no network, but bitsandbytes looks online.
-            environment["HF_HUB_OFFLINE"] = "1"
-        environment |= {key: value for key, value in os.environ.items() if key != "LOCAL_RANK"}
-        environment |= settings | {"MASTER_ADDR": address}
-        # -P keeps a project's own files, such as a `tokenizers.py`, from standing in for a library.
-        command = [sys.executable, "-P", "-m", "lm_assets.worker.main"]
-        self.process: Any = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment
-        )
+    def __init__(
+        self,
+        job: Job[Any],
+        settings: dict[str, str],
+        address: str,
+        start: Callable[[dict[str, str]], Process] = new_process,
+    ) -> None:
+        self.process = start(worker_environment(job, settings, address))
         self._tell(base64.b64encode(pickle.dumps(job)) + b"\n")
 
     def messages(self) -> Iterator[Message]:

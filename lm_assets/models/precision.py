@@ -36,6 +36,11 @@ def may_have_gpu() -> bool:
     return not _CPU_INFO.exists() or (not gpus_hidden() and any(Path(d).exists() for d in _GPU_DRIVERS))
 
 
+def has_opened_gpu() -> bool:
+    """Whether this process has, on Linux. No fork of it could then use the GPU."""
+    return any(os.path.realpath(link) in _GPU_DRIVERS for link in Path("/proc/self/fd").glob("*"))
+
+
 def has_native_bf16() -> bool:
     """Of the current CUDA GPU."""
     import torch

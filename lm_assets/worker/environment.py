@@ -16,3 +16,5 @@ WORKER = ALLOCATOR | {
     "PYTORCH_ENABLE_MPS_FALLBACK": "1",  # What Apple's GPU lacks, such as `eigh`, runs on the CPU.
     "WANDB_ERROR_REPORTING": "false",
 }
+# A worker takes these after its imports, so jobs that differ only in them can share a template.
+OF_ONE_JOB = {"WORLD_SIZE", "RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "LM_ASSETS_RENDEZVOUS", *FULL_TRAINING}

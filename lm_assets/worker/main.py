@@ -23,16 +23,22 @@ def _obey_parent() -> None:
     os._exit(1)
 
 
-def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C ends.
-    signal.signal(signal.SIGTERM, lambda *_: stopping.ask())
-    job = pickle.loads(base64.b64decode(sys.stdin.buffer.readline()))  # Only its parent can write here.
-    threading.Thread(target=_obey_parent, daemon=True).start()
-    channel = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # What libraries print must not be taken for a message.
+def silence_libraries() -> None:
     if not sys.warnoptions:
         warnings.simplefilter("ignore")
         logging.disable(logging.WARNING)
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C ends.
+    signal.signal(signal.SIGTERM, lambda *_: stopping.ask())
+    if not (line := sys.stdin.buffer.readline()).endswith(b"\n"):  # Its parent was stopped as it started.
+        os._exit(1)
+    job = pickle.loads(base64.b64decode(line))  # Only its parent can write here.
+    threading.Thread(target=_obey_parent, daemon=True).start()
+    channel = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # What libraries print must not be taken for a message.
+    silence_libraries()
 
     def send(message: Message) -> None:
         channel.write(encode(message))

@@ -1,0 +1,114 @@
+"""Starts workers as forks of a template, so that a build imports torch and transformers only once."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+import weakref
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+import psutil
+
+from lm_assets.backends.worker_process import Process, new_process, python_module
+from lm_assets.worker.environment import OF_ONE_JOB
+from lm_assets.worker.template import IDLE
+
+# Apple's system libraries are not safe in a fork.
+_CAN_FORK = sys.platform == "linux"
+
+
+class _Template:
+    def __init__(self, environment: dict[str, str]) -> None:
+        self.socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            # Whatever goes wrong in it is said by the new process that then takes the job.
+            self.process = subprocess.Popen(
+                python_module("lm_assets.worker.template"),
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                env=environment,
+            )
+        weakref.finalize(self, _end, self.process, self.socket)
+
+    @property
+    def replaceable(self) -> bool:
+        """It was killed, or left idle. One that failed would fail again."""
+        status = self.process.poll() or 0
+        return status < 0 or status == IDLE
+
+    def ask(self, request: dict[str, Any], *streams: int) -> int | None:
+        """None if it has ended."""
+        reading, writing = os.pipe()
+        with open(reading, "rb") as answer:
+            with open(writing, "wb"), suppress(OSError):
+                socket.send_fds(self.socket, [json.dumps(request).encode()], [writing, *streams])
+            return int(number) if (number := answer.read()) else None
+
+
+def _end(template: subprocess.Popen[bytes], requests: socket.socket) -> None:
+    requests.close()
+    template.kill()
+    template.wait()
+
+
+class _Fork:
+    """A `Process` that is the template's child. It outlives a template that is killed."""
+
+    def __init__(self, template: _Template, variables: dict[str, str]) -> None:
+        """Raises `psutil.NoSuchProcess` if the template gives none."""
+        (their_input, to_them), (from_them, their_output) = os.pipe(), os.pipe()
+        self.stdin, self.stdout = os.fdopen(to_them, "wb"), os.fdopen(from_them, "rb")
+        request = {"folder": os.getcwd(), "variables": variables}
+        with open(their_input, "rb"), open(their_output, "wb"):
+            if (pid := template.ask(request, their_input, their_output, 2)) is None:
+                raise psutil.NoSuchProcess(template.process.pid)
+        self._template, self._process, self._waiting = template, psutil.Process(pid), threading.Lock()
+        self._status: int | None = None
+
+    def kill(self) -> None:
+        with suppress(psutil.NoSuchProcess):
+            self._process.kill()
+
+    def wait(self) -> int:
+        with self._waiting:
+            if self._status is None:
+                self._status = self._template.ask({"wait": self._process.pid})
+            with suppress(psutil.NoSuchProcess):  # Without its template, its status is lost.
+                while self._process.is_running() and self._process.status() != psutil.STATUS_ZOMBIE:
+                    time.sleep(0.01)
+        return 1 if self._status is None else self._status
+
+
+@lru_cache(maxsize=2)
+def _place(environment: frozenset[tuple[str, str]]) -> list[_Template]:
+    """Libraries read variables as they are imported, so each environment has a template of its own."""
+    return []
+
+
+def _template(environment: dict[str, str]) -> _Template:
+    shared = {name: value for name, value in environment.items() if name not in OF_ONE_JOB}
+    place = _place(frozenset(shared.items()))
+    if not place or place[0].replaceable:
+        place[:] = [_Template(shared)]
+    return place[0]
+
+
+def start_template(environment: dict[str, str]) -> None:
+    """Returns at once, while it imports."""
+    if _CAN_FORK:
+        _template(environment)
+
+
+def fork_process(environment: dict[str, str]) -> Process:
+    """A new process, where there can be no fork."""
+    if _CAN_FORK:
+        own = {name: value for name, value in environment.items() if name in OF_ONE_JOB}
+        with suppress(psutil.NoSuchProcess):
+            return _Fork(_template(environment), own)
+    return new_process(environment)
