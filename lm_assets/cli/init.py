@@ -2,29 +2,39 @@
 
 import json
 import re
+from itertools import chain, count
 from pathlib import Path
 
 from lm_assets.cli.main import EXAMPLES
 from lm_assets.data.readers.finding import SAMPLES
 from lm_assets.errors import UserError
 from lm_assets.recipe.loader import BUILT_IN_DEFAULT, json_schema, load_recipe, recipe_files
+from lm_assets.recipe.peers import writing
+from lm_assets.recipe.peers.converting import convert
 
 SCAFFOLD = Path(__file__).parent / "scaffold"
 _SCHEMA_LINE = "# yaml-language-server: $schema=../recipe.schema.json\n"
 
 
-def run(folder: Path, example: str | None) -> None:
-    recipe = (EXAMPLES / f"{example}.yaml" if example else BUILT_IN_DEFAULT).read_text()
-    name = "default"
-    if recipe_files(folder)["default"] != [BUILT_IN_DEFAULT]:
+def run(folder: Path, example: str | None, config: Path | None = None) -> None:
+    name, existing = "default", recipe_files(folder)
+    if existing["default"] != [BUILT_IN_DEFAULT]:
         name = example or name
     files = {
         **{name: (SCAFFOLD / name).read_bytes() for name in ("dagster.yaml", "workspace.yaml", "dg.toml")},
         ".gitignore": (SCAFFOLD / "gitignore").read_bytes(),
         "recipe.schema.json": (json.dumps(json_schema(), indent=2) + "\n").encode(),
     }
-    if recipe_files(folder).get(name, [BUILT_IN_DEFAULT]) == [BUILT_IN_DEFAULT]:
-        files |= _recipe_and_samples(name, recipe)
+    report = []
+    if config:
+        conversion = convert(config, folder)
+        recipe = (_SCHEMA_LINE + writing.recipe_text(conversion, config)).encode()
+        name, report = _free_name(existing, config, recipe), ["", *writing.report(conversion)]
+        files[f"recipes/{name}.yaml"] = recipe
+        files |= {path: text.encode(errors="replace") for path, text in conversion.files.items()}
+    elif existing.get(name, [BUILT_IN_DEFAULT]) == [BUILT_IN_DEFAULT]:
+        example_file = EXAMPLES / f"{example}.yaml" if example else BUILT_IN_DEFAULT
+        files |= _recipe_and_samples(name, example_file.read_text())
     for relative, content in files.items():
         path = folder / relative
         if path.exists():
@@ -33,6 +43,8 @@ def run(folder: Path, example: str | None) -> None:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content)
             print(f"Wrote {path}")
+    for line in report:
+        print(line)
     try:
         asset = load_recipe(folder, name).result_asset
     except UserError:
@@ -40,6 +52,16 @@ def run(folder: Path, example: str | None) -> None:
     selection = asset if name == "default" else f"{name}/{asset}"
     print(f"\nIn {folder.resolve()}, train with:\n  dagster asset materialize --select {selection}")
     print("or open the UI with:\n  dagster dev")
+
+
+def _free_name(existing: dict[str, list[Path]], config: Path, recipe: bytes) -> str:
+    """The first name that is unused, or whose file is this very recipe."""
+    stem = "_".join(re.findall(r"[A-Za-z0-9_]+", config.stem)) or "converted"
+    for name in chain(["default", stem], (f"{stem}_{number}" for number in count(2))):
+        path = existing.get(name, [BUILT_IN_DEFAULT])[0]
+        if path == BUILT_IN_DEFAULT or (path.suffix == ".yaml" and path.read_bytes() == recipe):
+            break
+    return name
 
 
 def _recipe_and_samples(name: str, recipe: str) -> dict[str, bytes]:

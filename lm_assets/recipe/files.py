@@ -78,8 +78,8 @@ def _parse(content: bytes, section: type[Section]) -> dict[str, Any]:
     written = _load(content) or {}
     sweep = written.get("sweep") if isinstance(written, dict) and section is Recipe else None
     if isinstance(sweep, dict):  # Its unknown keys are named along with the others.
-        axes = (partial(dict, sweeps.axes({key: values})) for key, values in sweep.items())
-        each([partial(tidy, section, written), *axes])
+        axes = [sweeps.axes({key: values}) for key, values in sweep.items()]
+        each([partial(tidy, section, written), *(partial(list, axis) for axis in axes)])
     values = tidy(section, written)
     if sweep := values.pop("sweep", None):
         values["sweep"] = dict(sweeps.axes(sweep))

@@ -16,6 +16,7 @@ SAME = {
     "data.limit": "max_samples max_train_samples",
     "data.system": "default_system_message default_system",
     "data.template_variables": "chat_template_kwargs",
+    "adapter.start_from": "lora_model_dir adapter_name_or_path",
     "adapter.rank": "lora_r lora_rank r",
     "adapter.alpha": "lora_alpha",
     "adapter.dropout": "lora_dropout",
@@ -30,9 +31,9 @@ SAME = {
     "objective.max_new_tokens": "max_completion_length",
     "train.epochs": "num_epochs num_train_epochs",
     "train.steps": "max_steps",
-    "train.learning_rate": "lr",
+    "train.learning_rate": "learning_rate lr",
     "train.schedule": "lr_scheduler lr_scheduler_type",
-    "train.optimizer": "optim",
+    "train.optimizer": "optimizer optim",
     "train.drop_last": "dataloader_drop_last",
     "train.checkpoint_every": "save_steps",
     "train.keep_checkpoints": "save_total_limit",
@@ -169,7 +170,8 @@ _REASONS = {
         "auto_find_batch_size eval_accumulation_steps average_tokens_across_devices",
         "kernels and number formats are chosen for the machine": "*attn* *_attention flash_* *liger* "
         "*_kernel *kernels kernel_config *cross_entropy* torch_compile* tf32 tiled_mlp* use_unsloth* "
-        "experts_implementation use_s*moe *_fusion *_full_eval fp8_* upcast_* use_cache torch_empty_cache_* "
+        "experts_implementation use_s*moe *_fusion llama4_linearized_experts *_full_eval "
+        "fp8_* upcast_* use_cache torch_empty_cache_* "
         "*_checkpointing_kwargs use_reentrant_gc",
         "the classes come from the model's own files": "model_type tokenizer_type tokenizer_use_* "
         "tokenizer_legacy use_fast_tokenizer cls_model_config is_*_derived_model lora_fan_in_fan_out "

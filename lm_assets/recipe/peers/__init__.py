@@ -1,0 +1,1 @@
+"""Turns the config of axolotl or LLaMA-Factory into a recipe."""
