@@ -50,7 +50,8 @@ def rank_map(ranks: dict[str, int]) -> Shown:
     depth = max(layer for _, layer in places) + 1
     axes = _axes("layer", "")
     grid = [[places.get((kind, layer), float("nan")) for layer in range(depth)] for kind in kinds]
-    axes.figure.colorbar(axes.imshow(grid, aspect="auto", cmap="Purples", vmin=0), label="rank")
+    bar = axes.figure.colorbar(axes.imshow(grid, aspect="auto", cmap="Purples", vmin=0), label="rank")
+    bar.ax.yaxis.get_major_locator().set_params(integer=True)
     axes.set_yticks(range(len(kinds)), kinds)
     return _markdown(axes, "Rank of each layer")
 
@@ -64,11 +65,18 @@ def length_histogram(histogram: dict[str, Any], max_length: int) -> Shown:
     return _markdown(axes, "Token lengths")
 
 
+def embedded(png: bytes, title: str) -> Shown:
+    return Shown("md", f"![{title}](data:image/png;base64,{base64.b64encode(png).decode()})")
+
+
 def _axes(across: str, up: str) -> Any:
+    """What runs across is counted, so its ticks are whole numbers."""
     from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
 
     axes = Figure(figsize=(6.4, 3), layout="constrained").subplots()
     axes.set(xlabel=across, ylabel=up)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.spines[["top", "right"]].set_visible(False)
     return axes
 
@@ -76,4 +84,4 @@ def _axes(across: str, up: str) -> Any:
 def _markdown(axes: Any, title: str) -> Shown:
     image = io.BytesIO()
     axes.figure.savefig(image, format="png", dpi=100)
-    return Shown("md", f"![{title}](data:image/png;base64,{base64.b64encode(image.getvalue()).decode()})")
+    return embedded(image.getvalue(), title)

@@ -6,47 +6,27 @@ from typing import Any
 
 import dagster as dg
 
-from lm_assets.assets.kinds import KINDS
-from lm_assets.defs.catalogue import Catalogue, asset_key, identifier
+from lm_assets.defs.catalogue import Catalogue, identifier, kind_of
+from lm_assets.defs.checks import report_checks
 from lm_assets.defs.console import plain_failures
 from lm_assets.defs.gpu_pool import GPU_OP, watch_pool
 from lm_assets.defs.metadata import describe
 from lm_assets.defs.reporting import refresh, report
+from lm_assets.defs.staleness import CODE_VERSION, record_version
 from lm_assets.engine.builder import Builder
 from lm_assets.engine.graph import Graph
-from lm_assets.engine.kind import AssetKind
 from lm_assets.engine.node import Node, with_upstream
 from lm_assets.errors import UserError
 
 _AFTER = {"after": dg.In(dg.Nothing)}
-_NOTHING = dg.Out(dg.Nothing)
+_UNLESS_PASSED_OVER = dg.Out(dg.Nothing, is_required=False)
 
 
 def recipe_assets(catalogue: Catalogue) -> list[dg.AssetsDefinition]:
     whole = [
         _whole_asset(catalogue, asset) for asset in catalogue.specs if asset not in catalogue.partitioned
     ]
-    return [_file_assets(catalogue), *whole]
-
-
-def broken_recipe_assets(name: str, message: str) -> list[dg.AssetsDefinition]:
-    """Stand-ins that fail with the recipe's fault, so that the usual command explains itself."""
-
-    def stand_in(asset: str) -> dg.AssetsDefinition:
-        description = "\n".join(f"    {line}" for line in message.splitlines())
-
-        @dg.op(name=f"{identifier(name)}_{asset}", out=_NOTHING)
-        def fail() -> None:
-            raise dg.Failure(message, allow_retries=False)
-
-        return dg.AssetsDefinition.from_op(
-            fail,
-            keys_by_output_name={"result": asset_key(name, asset)},
-            group_name=identifier(name),
-            descriptions_by_output_name={"result": f"This recipe has a fault:\n\n{description}"},
-        )
-
-    return [stand_in(kind.name) for kind in KINDS if not kind.partitioned]
+    return [_file_assets(catalogue), *whole] if catalogue.partitioned else whole
 
 
 @lru_cache(maxsize=8)
@@ -65,9 +45,9 @@ def _built(
     try:
         builder.ensure(nodes)
     except UserError:
-        yield from report(context.instance, graph, builder, always)
+        yield from report(context, graph, builder, always)
         raise
-    yield from report(context.instance, graph, builder, always)
+    yield from report(context, graph, builder, always)
 
 
 def _file_assets(catalogue: Catalogue) -> dg.AssetsDefinition:
@@ -81,6 +61,8 @@ def _file_assets(catalogue: Catalogue) -> dg.AssetsDefinition:
         # Events, not outputs: an output would give every partition the same data version.
         with plain_failures():
             graph, wanted = catalogue.graph(), set(context.partition_keys)
+            if not wanted:
+                raise UserError("The partitions have moved since this range was chosen; choose them again.")
             sources = [file for file in graph.resolved.sources if file.partition in wanted]
             assets = [
                 name for name in catalogue.partitioned if catalogue.key(name) in context.selected_asset_keys
@@ -107,14 +89,21 @@ def _whole_asset(catalogue: Catalogue, asset: str) -> dg.AssetsDefinition:
     """Several ops, since Dagster reads an op's provenance before it runs, and pools bind whole ops."""
     spec, name = catalogue.specs[asset], f"{identifier(catalogue.name)}_{asset}"
     inputs = {f"input_{number}": dep.asset_key for number, dep in enumerate(spec.deps)}
-    kind = catalogue.loaded.kinds[asset]
-    optional = type(kind).unavailable is not AssetKind.unavailable
+    entry, kind = catalogue.assets[asset], kind_of(asset)
+
+    def present_graph() -> Graph:
+        graph = catalogue.graph()
+        if asset not in graph.layout:
+            raise UserError(
+                f"The recipe `{graph.name}` has no `{asset}` now; reload the definitions to see what it has."
+            )
+        return graph
 
     def upstream(context: dg.OpExecutionContext, wanted: Callable[[Node], bool]) -> Iterator[Any]:
         with plain_failures():
-            graph = catalogue.graph()
-            if _materializes_all(context) and (advice := kind.unavailable(graph.recipe)):
-                return context.log.warning(f"Passed over: {advice}")
+            graph = present_graph()
+            if _materializes_all(context) and (reason := kind.obstacle(graph)):
+                return context.log.warning(f"Passed over: {reason}")
             nodes = list(filter(wanted, with_upstream(graph.node(asset).needs)))
             yield from _built(context, graph, _builder(context, graph), nodes)
         yield dg.Output(None)
@@ -122,38 +111,44 @@ def _whole_asset(catalogue: Catalogue, asset: str) -> dg.AssetsDefinition:
     @dg.op(
         name=f"{name}_inputs",
         ins={key: dg.In(dg.Nothing) for key in inputs},
-        out=dg.Out(dg.Nothing, is_required=not optional),
+        out=_UNLESS_PASSED_OVER,
     )
     def build_inputs(context: dg.OpExecutionContext) -> Iterator[Any]:
         watch_pool(context.instance, context.run_id, context.job_def.executor_def.name == "in_process")
         yield from upstream(context, lambda node: not any(need.gpu for need in with_upstream([node])))
 
-    @dg.op(name=f"{name}_gpu_inputs", ins=_AFTER, out=_NOTHING, **GPU_OP)
+    @dg.op(name=f"{name}_gpu_inputs", ins=_AFTER, out=_UNLESS_PASSED_OVER, **GPU_OP)
     def build_gpu_inputs(context: dg.OpExecutionContext) -> Iterator[Any]:
         yield from upstream(context, lambda node: True)
 
-    @dg.op(name=f"{name}_build", ins=_AFTER, out=_NOTHING, **(GPU_OP if kind.gpu else {}))
+    @dg.op(name=f"{name}_build", ins=_AFTER, out=dg.Out(dg.Nothing), **(GPU_OP if kind.gpu else {}))
     def build(context: dg.OpExecutionContext) -> Iterator[Any]:
         with plain_failures():
-            graph = catalogue.graph()
+            graph = present_graph()
             node, builder = graph.node(asset), _builder(context, graph)
             builder.ensure([node])
         if builder.built - {node}:  # A file changed between the ops.
-            yield from report(context.instance, graph, builder, skip=node)
+            yield from report(context, graph, builder, skip=node)
         result, built = builder.results[node], node in builder.built
         if summary := kind.summary(graph, result, built):
             context.log.info(summary)
         yield dg.Output(
-            None, metadata=describe(graph, result, built), data_version=dg.DataVersion(node.fingerprint)
+            None,
+            metadata=describe(graph, result, built),
+            data_version=dg.DataVersion(node.fingerprint),
+            tags={CODE_VERSION: record_version(graph, asset)},
         )
-        if node.contents:
-            yield from refresh(context.instance, graph, node)
+        if entry.inputs != graph.layout[asset]:  # Dagster has recorded the inputs that it knows of.
+            context.log.warning(
+                f"The recipe now gives {asset} other inputs; reload the definitions to see them."
+            )
+            yield from report(context, graph, builder, {node})
+        report_checks(context.instance, context.run.run_id, graph, result)
+        yield from refresh(context, graph, asset)
 
     def wiring(**upstream_assets: Any) -> Any:
         ready = build_inputs(**upstream_assets)
-        return build(
-            after=build_gpu_inputs(after=ready) if catalogue.loaded.has_gpu_upstream(asset) else ready
-        )
+        return build(after=build_gpu_inputs(after=ready) if entry.gpu_upstream else ready)
 
     return dg.AssetsDefinition.from_graph(
         dg.graph(name=name, ins={key: dg.GraphIn() for key in inputs})(wiring),

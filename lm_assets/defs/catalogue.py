@@ -1,15 +1,21 @@
 """A recipe's assets as Dagster knows them. All of it comes from the kinds of asset."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import dagster as dg
 
-from lm_assets.assets.kinds import open_graph
+from lm_assets.assets.kinds import KINDS, open_graph
+from lm_assets.assets.sweep import Sweep, compared_by
 from lm_assets.engine.graph import Graph
+from lm_assets.engine.kind import AssetKind
 from lm_assets.store.shared import open_store
 from lm_assets.store.store import Store
+
+_STAND_IN = "It stands in until the recipe's fault is mended."
 
 
 def asset_key(recipe: str, asset: str) -> dg.AssetKey:
@@ -21,24 +27,55 @@ def identifier(recipe: str) -> str:
     return recipe.replace("-", "__").replace(".", "_dot_")
 
 
+def kind_of(asset: str) -> AssetKind[Any]:
+    return next(kind for kind in KINDS if kind.name == asset)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One asset's place in the graph."""
+
+    inputs: list[str]
+    gpu_upstream: bool
+    checks: dict[str, str | None] = field(default_factory=dict)
+    code_version: str | None = None
+
+
 @dataclass(frozen=True)
 class Catalogue:
-    loaded: Graph
-    """As the recipe was when the definitions were loaded. Only its layout is used."""
+    """Plain data, so that a run can be given the one that its server loaded."""
+
+    project: Path
+    name: str
+    assets: dict[str, Entry]
     sweep: str | None = None
     """The recipe that this is a variant of."""
+    compared_by: str | None = None
+    retrain: bool = False
+    fault: str | None = None
+    """Why the recipe does not load. Its assets are then stand-ins."""
 
     @classmethod
-    def load(cls, project: Path, name: str, sweep: str | None = None) -> "Catalogue":
-        return cls(open_graph(Store(project), name), sweep)
+    def of(
+        cls, graph: Graph, sweep: str | None = None, outdated: dict[str, str] | None = None
+    ) -> "Catalogue":
+        """`outdated` gives the code version of each asset that is to show as unsynced."""
+        recipe, versions = graph.recipe, outdated or {}
+        assets = {
+            name: Entry(
+                inputs, graph.has_gpu_upstream(name), kind_of(name).checks(recipe), versions.get(name)
+            )
+            for name, inputs in graph.layout.items()
+        }
+        return cls(graph.store.project, graph.name, assets, sweep, compared_by(recipe), recipe.retrain)
 
-    @property
-    def name(self) -> str:
-        return self.loaded.name
+    @classmethod
+    def load(cls, project: Path, name: str) -> "Catalogue":
+        return cls.of(open_graph(Store(project), name))
 
     def graph(self) -> Graph:
         """Resolved afresh, since files and recipes change under a running server."""
-        return open_graph(open_store(self.loaded.store.project), self.name)
+        return open_graph(open_store(self.project), self.name)
 
     def key(self, asset: str) -> dg.AssetKey:
         recipe, _, name = asset.rpartition("/")
@@ -46,7 +83,7 @@ class Catalogue:
 
     @property
     def partitioned(self) -> list[str]:
-        return [asset for asset in self.loaded.layout if self.loaded.kinds[asset].partitioned]
+        return [asset for asset in self.assets if kind_of(asset).partitioned]
 
     @cached_property
     def partitions(self) -> dg.DynamicPartitionsDefinition:
@@ -56,21 +93,26 @@ class Catalogue:
     def partitions_name(self) -> str:
         return f"{identifier(self.name)}_files"
 
+    @property
+    def group(self) -> str:
+        """A variant's lies inside its sweep's."""
+        if not self.sweep:
+            return identifier(self.name)
+        return f"{identifier(self.sweep)}/{re.sub('[.-]', '_', self.name[len(self.sweep) + 1 :])}"
+
     @cached_property
     def specs(self) -> dict[str, dg.AssetSpec]:
-        specs, recipe = {}, self.loaded.recipe
-        # This one gives a variant all the figures that it is compared by.
-        scored = "evaluation" if recipe.evaluation else recipe.result_asset
-        for asset, inputs in self.loaded.layout.items():
-            kind = self.loaded.kinds[asset]
-            specs[asset] = dg.AssetSpec(
+        sweeps = {self.compared_by: self.sweep, Sweep.name: self.name}
+        return {
+            asset: dg.AssetSpec(
                 self.key(asset),
-                deps=list(map(self.key, inputs)),
-                description=kind.description,
-                group_name=identifier(self.name),
-                code_version=kind.code_version(self.loaded.resolved),
-                partitions_def=self.partitions if kind.partitioned else None,
-                skippable=kind.partitioned,
-                tags={"sweep": self.sweep[:63]} if self.sweep and asset == scored else {},
+                deps=list(map(self.key, entry.inputs)),
+                description=_STAND_IN if self.fault else kind_of(asset).description,
+                group_name=self.group,
+                code_version=entry.code_version,
+                partitions_def=self.partitions if kind_of(asset).partitioned else None,
+                skippable=kind_of(asset).partitioned,
+                tags={"sweep": sweep[:63]} if (sweep := sweeps.get(asset)) else {},
             )
-        return specs
+            for asset, entry in self.assets.items()
+        }

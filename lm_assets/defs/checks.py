@@ -4,37 +4,64 @@ from collections.abc import Iterator
 from typing import Any
 
 import dagster as dg
+from dagster._core.definitions.asset_checks.asset_check_evaluation import (
+    AssetCheckEvaluationTargetMaterializationData as Target,
+)
 
-from lm_assets.defs.catalogue import Catalogue, identifier
+from lm_assets.defs.catalogue import Catalogue, asset_key, identifier, kind_of
 from lm_assets.defs.console import plain_failures
+from lm_assets.defs.metadata import rounded
 from lm_assets.engine.graph import Graph
 from lm_assets.errors import UserError
 from lm_assets.store.result import Result
 
+_GONE = "The recipe no longer has this check, and a reload of the definitions removes it"
 
-def outcomes(graph: Graph, result: Result) -> Iterator[dict[str, Any]]:
+
+def recipe_checks(catalogue: Catalogue) -> list[dg.AssetChecksDefinition]:
+    return [_checks(catalogue, asset) for asset, entry in catalogue.assets.items() if entry.checks]
+
+
+def report_checks(instance: dg.DagsterInstance, run_id: str, graph: Graph, result: Result) -> None:
+    """For an asset that a run needs on its way. The UI shows only a result for its latest materialization."""
+    key, outcomes = asset_key(graph.name, result.manifest["asset"]), _outcomes(graph, result)
+    for latest in instance.fetch_materializations(key, limit=1).records if outcomes else ():
+        target = Target(storage_id=latest.storage_id, run_id=latest.run_id, timestamp=latest.timestamp)
+        checks = [dg.AssetCheckKey(key, name) for name in outcomes]
+        records = instance.event_log_storage.get_latest_asset_check_execution_by_key(checks)
+        for check in checks:
+            new = dg.AssetCheckEvaluation(key, target_materialization_data=target, **outcomes[check.name])
+            if record := records.get(check):
+                planned = record.status.value == "PLANNED"
+                if record.run_id == run_id if planned else _verdict(record.evaluation) == _verdict(new):
+                    continue  # It is known, or this run has a step for it.
+            instance.report_runless_asset_event(new)
+
+
+def _verdict(evaluation: Any) -> tuple[Any, ...]:
+    return evaluation.target_materialization_data, evaluation.passed, evaluation.description
+
+
+def _outcomes(graph: Graph, result: Result) -> dict[str, dict[str, Any]]:
     """The arguments of each check's result."""
     kind = graph.kinds[result.manifest["asset"]]
-    for verdict in kind.verdicts(graph.recipe, result.metrics):
-        yield {
+    return {
+        verdict.check: {
             "check_name": verdict.check,
             "passed": verdict.passed,
             "severity": dg.AssetCheckSeverity.ERROR if kind.checks_block else dg.AssetCheckSeverity.WARN,
             "description": verdict.reason,
-            "metadata": dict(verdict.figures),
+            "metadata": {name: rounded(value) for name, value in verdict.figures.items()},
         }
-
-
-def recipe_checks(catalogue: Catalogue) -> list[dg.AssetChecksDefinition]:
-    graph = catalogue.loaded
-    return [_checks(catalogue, asset) for asset in graph.layout if graph.kinds[asset].checks(graph.recipe)]
+        for verdict in kind.verdicts(graph.recipe, result.metrics)
+    }
 
 
 def _checks(catalogue: Catalogue, asset: str) -> dg.AssetChecksDefinition:
-    key, kind = catalogue.key(asset), catalogue.loaded.kinds[asset]
+    key = catalogue.key(asset)
     specs = [
-        dg.AssetCheckSpec(name, asset=key, description=text, blocking=kind.checks_block)
-        for name, text in kind.checks(catalogue.loaded.recipe).items()
+        dg.AssetCheckSpec(name, asset=key, description=text, blocking=kind_of(asset).checks_block)
+        for name, text in catalogue.assets[asset].checks.items()
     ]
 
     @dg.multi_asset_check(name=f"{identifier(catalogue.name)}_{asset}_checks", specs=specs, can_subset=True)
@@ -43,13 +70,11 @@ def _checks(catalogue: Catalogue, asset: str) -> dg.AssetChecksDefinition:
             graph = catalogue.graph()
             if not (result := graph.node(asset).stored()):
                 raise UserError(f"Its inputs have changed since {asset} was built; materialize it again.")
-        selected = {check.name for check in context.selected_asset_check_keys}
-        for outcome in outcomes(graph, result):
-            if outcome["check_name"] in selected:
-                if outcome["description"]:
-                    (context.log.info if outcome["passed"] else context.log.error)(
-                        f"{outcome['description']}."
-                    )
-                yield dg.AssetCheckResult(asset_key=key, **outcome)
+        outcomes = _outcomes(graph, result)
+        for name in (spec.name for spec in specs if spec.key in context.selected_asset_check_keys):
+            outcome = outcomes.get(name, {"check_name": name, "passed": True, "description": _GONE})
+            if outcome["description"]:
+                (context.log.info if outcome["passed"] else context.log.error)(f"{outcome['description']}.")
+            yield dg.AssetCheckResult(asset_key=key, **outcome)
 
     return checks

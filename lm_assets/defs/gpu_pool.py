@@ -1,5 +1,7 @@
 """The pool that lets one job at a time use the GPU."""
 
+import os
+import signal
 import socket
 import threading
 import time
@@ -8,12 +10,15 @@ from typing import Any
 
 import dagster as dg
 import psutil
+from dagster._core.execution.plan.instance_concurrency_context import InstanceConcurrencyContext
+from dagster._utils.interrupts import raise_interrupts_as
 
 POOL = "gpu"
 GPU_OP: dict[str, Any] = {"pool": POOL, "tags": {"lm_assets/gpu": "true"}}
 
 _OWNER = "lm_assets/process"
 _POLL_SECONDS = 3
+_TERMINATED = (dg.DagsterRunStatus.CANCELING, dg.DagsterRunStatus.CANCELED)
 
 
 def watch_pool(instance: dg.DagsterInstance, run_id: str, whole_run: bool) -> None:
@@ -25,15 +30,26 @@ def watch_pool(instance: dg.DagsterInstance, run_id: str, whole_run: bool) -> No
         return
     if whole_run:  # Under another executor, this process ends while its run goes on.
         instance.add_run_tags(run_id, {_OWNER: _identity(psutil.Process())})
+        InstanceConcurrencyContext.interval_to_next_pending_claim_check = _pause  # type: ignore[method-assign]
     _free_slots_of_the_dead(instance)
 
     def watch() -> None:
         with suppress(Exception):  # The instance is closed when the run ends.
-            while (run := instance.get_run_by_id(run_id)) and not run.is_finished:
+            while (run := instance.get_run_by_id(run_id)) and run.status == dg.DagsterRunStatus.STARTED:
                 _free_slots_of_the_dead(instance)
                 time.sleep(_POLL_SECONDS)
+            # The UI can signal only the runs that it launched.
+            if whole_run and run and run.status in _TERMINATED and not run.remote_job_origin:
+                os.kill(os.getpid(), signal.SIGINT)
 
     threading.Thread(target=watch, name=name, daemon=True).start()
+
+
+def _pause(self: InstanceConcurrencyContext) -> float:
+    """While the in-process executor waits for a slot, it spins, and is deaf to a request to stop."""
+    with raise_interrupts_as(dg.DagsterExecutionInterruptedError):
+        time.sleep(0.2)
+    return 0
 
 
 def _identity(process: psutil.Process) -> str:

@@ -6,15 +6,37 @@ import dagster as dg
 
 from lm_assets.engine.graph import Graph
 from lm_assets.engine.kind import Shown
+from lm_assets.store.outputs import output_path
 from lm_assets.store.result import Result
 
 
 def describe(graph: Graph, result: Result, built: bool) -> dict[str, Any]:
-    shown = {key: value for key, value in result.metrics.items() if isinstance(value, int | float | str)}
-    shown |= {f"no {path}": reason for path, reason in result.metrics.get("fallbacks", {}).items()}
-    own = {"reused": not built, "path": Shown("path", result.location)}
-    own |= graph.kinds[result.manifest["asset"]].metadata(graph, result)
-    return shown | {
-        key: getattr(dg.MetadataValue, value.form)(value.value) if isinstance(value, Shown) else value
-        for key, value in own.items()
-    }
+    """What its kind puts first, then where it is, the kind's own entries, and the other metrics."""
+    kind = graph.kinds[result.manifest["asset"]]
+    metrics = {key: value for key, value in result.metrics.items() if isinstance(value, int | float | str)}
+    path = result.location if kind.partitioned else output_path(graph.store, graph.name, kind.name)
+    shown: dict[str, Any] = {"path": Shown("path", path)}
+    shown |= {f"no {fast}": reason for fast, reason in result.metrics.get("fallbacks", {}).items()}
+    shown |= (own := kind.metadata(graph, result)) | {"reused": not built}
+    shown |= {key: value for key, value in metrics.items() if key not in own}
+    first = [key for key in (*kind.headline, *kind.counted) if key in shown]
+    return {key: _entry(shown[key]) for key in (*first, *shown)}
+
+
+def rounded(value: Any) -> Any:
+    """To four digits, or to a whole number if that is longer."""
+    if not isinstance(value, float):
+        return value
+    return float(f"{value:.0f}" if abs(value) >= 1000 else f"{value:.4g}")
+
+
+def _entry(value: Any) -> Any:
+    if not isinstance(value, Shown):
+        return rounded(value)
+    if value.form != "table":
+        return getattr(dg.MetadataValue, value.form)(value.value)
+    header, *rows = value.value
+    schema = dg.TableSchema([dg.TableColumn(name) for name in header])
+    return dg.MetadataValue.table(
+        [dg.TableRecord(dict(zip(header, row, strict=True))) for row in rows], schema
+    )

@@ -3,47 +3,50 @@
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import groupby
+from typing import Any
 
 import dagster as dg
-from sqlalchemy.exc import IntegrityError
 
 from lm_assets.defs.catalogue import Catalogue
-from lm_assets.defs.checks import outcomes
+from lm_assets.defs.checks import report_checks
 from lm_assets.defs.metadata import describe
+from lm_assets.defs.partitions import sync_partitions
+from lm_assets.defs.staleness import CODE_VERSION, code_version, record_version
 from lm_assets.engine.builder import Builder
 from lm_assets.engine.graph import Graph
 from lm_assets.engine.node import Node
 from lm_assets.errors import UserError
 
 DATA_VERSION = "dagster/data_version"
-_CODE_VERSION = "dagster/code_version"
 
 
-def sync_partitions(instance: dg.DagsterInstance, catalogue: Catalogue, keys: list[str]) -> None:
-    known = set(instance.get_dynamic_partitions(catalogue.partitions_name))
-    for gone in known.difference(keys):
-        instance.delete_dynamic_partition(catalogue.partitions_name, gone)
-    if new := [key for key in keys if key not in known]:
-        add_partitions(instance, catalogue.partitions_name, new)
-
-
-def add_partitions(instance: dg.DagsterInstance, name: str, keys: list[str]) -> None:
-    # Dagster looks, then inserts, and another run can add a key in between. Each clash settles a key.
-    for _ in keys:
-        with suppress(IntegrityError):
-            instance.add_dynamic_partitions(name, keys)
-            return
-    instance.add_dynamic_partitions(name, keys)
+def failed_runs(instance: dg.DagsterInstance, key: dg.AssetKey, partitioned: bool) -> dict[str, str]:
+    """Each partition that the UI shows as failed, with its run. An unpartitioned asset's partition is ""."""
+    storage = instance.event_log_storage
+    if partitioned:
+        attempts = storage.get_latest_asset_partition_materialization_attempts_without_materializations(key)
+        runs = {partition: run_id for partition, (run_id, _) in attempts.items()}
+    else:
+        planned = storage.get_latest_planned_materialization_info(key)
+        made = [record.storage_id for record in instance.fetch_materializations(key, limit=1).records]
+        runs = {"": planned.run_id} if planned and planned.storage_id > max(made, default=0) else {}
+    if not runs:
+        return {}
+    failed = {
+        *instance.get_run_ids(dg.RunsFilter([*{*runs.values()}], statuses=[dg.DagsterRunStatus.FAILURE]))
+    }
+    return {partition: run_id for partition, run_id in runs.items() if run_id in failed}
 
 
 def latest_tags(
     instance: dg.DagsterInstance, key: dg.AssetKey, partitions: Collection[str]
 ) -> dict[str, dict[str, str]]:
-    """The tags of each partition's latest materialization. An unpartitioned asset's partition is ""."""
+    """The tags of each partition's latest materialization, unless a run has failed to replace it."""
     tags: dict[str, dict[str, str]] = {}
     missing = (
         set(partitions) if "" in partitions else set(partitions) & instance.get_materialized_partitions(key)
     )
+    missing -= failed_runs(instance, key, "" not in partitions).keys()
     cursor = None
     while missing:
         wanted = dg.AssetRecordsFilter(
@@ -61,15 +64,12 @@ def latest_tags(
 
 
 def report(
-    instance: dg.DagsterInstance,
-    graph: Graph,
-    builder: Builder,
-    always: Collection[Node] = (),
-    skip: Node | None = None,
+    context: Any, graph: Graph, builder: Builder, always: Collection[Node] = (), skip: Node | None = None
 ) -> Iterator[dg.AssetMaterialization]:
     """Each event must be stored before the next is asked for, since provenance points at earlier events."""
-    for owner in graph.with_upstream():
-        catalogue = Catalogue(owner)
+    instance, alone = context.instance, all(node.recipe == graph.name for node in builder.results)
+    for owner in [graph] if alone else graph.with_upstream():
+        catalogue = Catalogue.of(owner)
         order = list(catalogue.specs)
         nodes = [n for n in builder.results if n.recipe == owner.name and n is not skip and not n.hidden]
         for asset, group in groupby(
@@ -79,46 +79,51 @@ def report(
             if asset == catalogue.partitioned[0]:
                 sync_partitions(instance, catalogue, [file.partition for file in owner.resolved.sources])
             known = latest_tags(instance, spec.key, {node.partition for node in same_asset})
-            provenance = _provenance(instance, spec)
+            provenance = _provenance(instance, spec, record_version(owner, asset))
             for node in same_asset:
-                tags = provenance | {DATA_VERSION: node.fingerprint}
+                tags, result = provenance | {DATA_VERSION: node.fingerprint}, builder.results[node]
                 for need in node.needs if node.partition else ():
                     tags[_input_version(catalogue.key(need.asset))] = need.fingerprint
+                gathers_files = not node.partition and any(need.partition for need in node.needs)
                 if (
                     node in always
                     or node in builder.built
-                    or _outdated(known.get(node.partition, {}), tags, node)
+                    or _outdated(known.get(node.partition, {}), tags, gathers_files)
                 ):
-                    result = builder.results[node]
                     metadata = describe(owner, result, node in builder.built)
                     yield dg.AssetMaterialization(spec.key, None, metadata, node.partition or None, tags)
-                    for outcome in outcomes(owner, result):
-                        instance.report_runless_asset_event(
-                            dg.AssetCheckEvaluation(asset_key=spec.key, **outcome)
-                        )
+                report_checks(instance, context.run.run_id, owner, result)
 
 
-def refresh(instance: dg.DagsterInstance, graph: Graph, changed: Node) -> Iterator[dg.AssetMaterialization]:
-    """Dagster takes all that follows a new result for stale. This reports again what has stayed the same."""
-    catalogue = Catalogue(graph)
-    for asset in (name for name, inputs in graph.layout.items() if changed.asset in inputs):
-        spec = catalogue.specs[asset]
+def refresh(context: Any, graph: Graph, asset: str) -> Iterator[dg.AssetMaterialization]:
+    """What follows an asset may show as stale, and yet have stayed the same. This reports that again."""
+    instance, catalogue, current = context.instance, Catalogue.of(graph), {asset}
+    for name, inputs in graph.layout.items():
+        spec = catalogue.specs[name]
+        if current.isdisjoint(inputs) or spec.partitions_def:
+            continue
         if not (known := latest_tags(instance, spec.key, {""}).get("")):
             continue
+        tags = _provenance(instance, spec, code_version(graph, name)) | {
+            DATA_VERSION: known.get(DATA_VERSION, "")
+        }
+        if not _outdated(known, tags, False):
+            current.add(name)
+            continue
         with suppress(UserError):  # Its own run says what is wrong.
-            node = graph.node(asset)
-            if (result := node.stored()) and known.get(DATA_VERSION) == node.fingerprint:
-                tags = _provenance(instance, spec) | {DATA_VERSION: node.fingerprint}
-                if _outdated(known, tags, node):
-                    yield dg.AssetMaterialization(spec.key, None, describe(graph, result, False), None, tags)
+            if (result := graph.node(name).stored()) and result.fingerprint == tags[DATA_VERSION]:
+                current.add(name)
+                record_version(graph, name)
+                yield dg.AssetMaterialization(spec.key, None, describe(graph, result, False), None, tags)
+                report_checks(instance, context.run.run_id, graph, result)
 
 
 def _input_version(key: dg.AssetKey) -> str:
     return f"dagster/input_data_version/{key.to_user_string()}"
 
 
-def _provenance(instance: dg.DagsterInstance, spec: dg.AssetSpec) -> dict[str, str]:
-    tags = {_CODE_VERSION: spec.code_version or "", "dagster/data_version_is_user_provided": "true"}
+def _provenance(instance: dg.DagsterInstance, spec: dg.AssetSpec, code: str) -> dict[str, str]:
+    tags = {CODE_VERSION: code, "dagster/data_version_is_user_provided": "true"}
     for dep in spec.deps:
         version, pointer = "INITIAL", "NULL"
         for record in instance.fetch_materializations(dep.asset_key, limit=1).records:
@@ -130,9 +135,8 @@ def _provenance(instance: dg.DagsterInstance, spec: dg.AssetSpec) -> dict[str, s
     return tags
 
 
-def _outdated(known: dict[str, str], tags: dict[str, str], node: Node) -> bool:
+def _outdated(known: dict[str, str], tags: dict[str, str], gathers_files: bool) -> bool:
     """Dagster judges a partitioned input by where its events stand, and any other by its version."""
-    gathers_files = not node.partition and any(need.partition for need in node.needs)
     by_position = "dagster/input_event_pointer/" if gathers_files else "dagster/input_data_version/"
-    compared = [key for key in tags if key in (DATA_VERSION, _CODE_VERSION) or key.startswith(by_position)]
-    return any(known.get(key) != tags[key] for key in compared)
+    compared = (DATA_VERSION, CODE_VERSION, by_position)
+    return any(known.get(key) != tags.get(key) for key in known | tags if key.startswith(compared))

@@ -30,8 +30,9 @@ class Nodes(Protocol):
 class Shown:
     """A value that the UI shows as more than text or a number."""
 
-    form: Literal["md", "json", "url", "path"]
+    form: Literal["md", "json", "url", "path", "table"]
     value: Any
+    """A table's is its header, and then its rows."""
 
 
 class Verdict(NamedTuple):
@@ -60,6 +61,8 @@ class AssetKind(Generic[Metrics]):
     checks_block = False
     counted: tuple[str, ...] = ()
     """The metrics that the log gives once it is built."""
+    headline: tuple[str, ...] = ()
+    """The metrics and `metadata` entries that the UI shows first."""
 
     def inputs(self, lineage: list[Recipe]) -> list[str] | None:
         """The assets that it is built from, or None where the first recipe has no such asset."""
@@ -104,8 +107,12 @@ class AssetKind(Generic[Metrics]):
         return hash_value(self.definition(resolved))[:12]
 
     def unavailable(self, recipe: Recipe) -> str | None:
-        """What to install, if this machine cannot build it. A run of every asset then passes over it."""
+        """What to install, if this machine cannot build it."""
         return None
+
+    def obstacle(self, graph: Nodes) -> str | None:
+        """Why it cannot be built here, or from its stored inputs. A run of every asset passes over it."""
+        return self.unavailable(graph.resolved.recipe)
 
     def checks(self, recipe: Recipe) -> dict[str, str | None]:
         """Each check's name and description."""

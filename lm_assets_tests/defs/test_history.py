@@ -7,7 +7,7 @@ import dagster as dg
 import pytest
 from dagster._core.storage.event_log.schema import SqlEventLogStorageMetadata
 
-from lm_assets.defs.reporting import add_partitions
+from lm_assets.defs.partitions import add_partitions
 
 RUNS = 3
 FILES = [f"data/{number}.jsonl" for number in range(20)]

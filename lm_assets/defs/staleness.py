@@ -1,0 +1,86 @@
+"""Shows as unsynced whatever `plan` would build, when a server loads the definitions.
+
+Dagster calls an asset unsynced if it has a code version, and its latest materialization records another.
+So an asset has one only while it is outdated. The store keeps it, so that a run from any process records it.
+"""
+
+import threading
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from lm_assets.assets.kinds import open_graph
+from lm_assets.engine.graph import Graph
+from lm_assets.errors import UserError
+from lm_assets.reports.plan import plan
+from lm_assets.store.records import last_builds
+from lm_assets.store.shared import open_store
+from lm_assets.store.store import Store
+
+CODE_VERSION = "dagster/code_version"
+# Dagster gives up on a load after three minutes, and large new files can take longer to hash.
+_SECONDS = 60
+
+
+def outdated_versions(project: Path, recipes: list[str]) -> dict[str, dict[str, str]]:
+    """The code version of each recipe's outdated assets."""
+    found: dict[str, dict[str, str]] = {}
+
+    def look() -> None:
+        with suppress(UserError):  # A shared store is out of reach.
+            store = open_store(project)
+            for graph in (open_graph(store, name) for name in recipes if last_builds(store, name)):
+                found[graph.name] = {asset: _new_version(graph, asset) for asset in _outdated(graph)}
+            store.save_file_hashes()
+
+    thread = threading.Thread(target=look, daemon=True)
+    thread.start()
+    thread.join(_SECONDS)
+    return dict(found)
+
+
+def code_version(graph: Graph, asset: str) -> str:
+    """What a materialization must record to show as fresh."""
+    return (_local(graph).note(_key(graph, asset)) or {}).get("version", "current")
+
+
+def record_version(graph: Graph, asset: str) -> str:
+    """The same, for a materialization that is about to be reported."""
+    if (note := _local(graph).note(_key(graph, asset))) and not note["recorded"]:
+        _local(graph).set_note(_key(graph, asset), {"version": note["version"], "recorded": True})
+    return code_version(graph, asset)
+
+
+def _outdated(graph: Graph) -> set[str]:
+    built = last_builds(graph.store, graph.name)
+    entries: list[dict[str, Any]] = []
+    for asset in reversed(graph.layout):  # One plan covers all that is upstream.
+        if (
+            asset in built
+            and not graph.kinds[asset].partitioned
+            and all(e["asset"] != asset for e in entries)
+        ):
+            with suppress(UserError):  # Its run says what is wrong.
+                entries += plan(graph, asset)
+    # A result that the store has, but that is not yet the output, is outdated too.
+    changed = (e for e in entries if e["action"] == "build" or not e["reason"].startswith("unchanged"))
+    return {
+        entry["asset"] for entry in changed if (entry["partition"] or "") in built.get(entry["asset"], {})
+    }
+
+
+def _new_version(graph: Graph, asset: str) -> str:
+    """One that no materialization has recorded. Until one does, every server is given the same."""
+    store, key = _local(graph), _key(graph, asset)
+    if not (note := store.note(key)) or note["recorded"]:
+        store.set_note(key, note := {"version": f"outdated-{uuid.uuid4().hex[:8]}", "recorded": False})
+    return note["version"]
+
+
+def _local(graph: Graph) -> Store:
+    return Store(graph.store.project)
+
+
+def _key(graph: Graph, asset: str) -> str:
+    return f"code_versions/{graph.name}/{asset}"
