@@ -13,6 +13,7 @@ from lm_assets.defs.gpu_pool import GPU_OP, watch_pool
 from lm_assets.defs.metadata import describe
 from lm_assets.defs.reporting import refresh, report
 from lm_assets.defs.staleness import CODE_VERSION, record_version
+from lm_assets.defs.warming import warm_up
 from lm_assets.engine.builder import Builder
 from lm_assets.engine.graph import Graph
 from lm_assets.engine.node import Node, with_upstream
@@ -35,6 +36,7 @@ def _noticed(run_id: str) -> set[str]:
 
 
 def _builder(context: Any, graph: Graph) -> Builder:
+    warm_up(context.run, graph)
     return Builder(graph.store, context.log.info, _noticed(context.run.run_id))
 
 
