@@ -1,6 +1,5 @@
 """packed_shards: one source file as tokens."""
 
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -9,11 +8,8 @@ from lm_assets.backends.backend import FileBuild, FileWork
 from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.data.rejections import Rejections
 from lm_assets.data.tokenizing.shards import ShardMetrics
-from lm_assets.data.tokenizing.tokenizer import template_source
 from lm_assets.engine.kind import AssetKind, Nodes
 from lm_assets.engine.node import FileStage, Node
-from lm_assets.engine.resolved import ResolvedRecipe
-from lm_assets.errors import UserError
 from lm_assets.progress import Progress
 from lm_assets.recipe.fingerprinting import settings_of
 from lm_assets.recipe.schema import Recipe
@@ -24,10 +20,6 @@ class PackedShards(AssetKind[ShardMetrics]):
     name = "packed_shards"
     description = "One source file as tokens and a loss mask. It uses only the base's tokenizer."
     version = 3
-    named_by = (
-        *("data.template", "data.template_variables", "data.template_date", "data.system", "data.bos"),
-        *("model.add_tokens", "model.tokenizer"),
-    )
     partitioned = True
     counted = ("rows_rejected", "tokens")
 
@@ -36,13 +28,6 @@ class PackedShards(AssetKind[ShardMetrics]):
 
     def settings(self, recipe: Recipe) -> dict[str, Any]:
         return settings_of("data", recipe.data, ("train_on", "separator", "allow_dropping", "special_tokens"))
-
-    def definition(self, resolved: ResolvedRecipe) -> list[Any]:
-        template = None
-        with suppress(UserError):  # It names a model, or a build says what is wrong with it.
-            if name := resolved.recipe.data.template:
-                template = template_source(resolved.store.project, name)
-        return [*super().definition(resolved), template]
 
     def file_node(self, graph: Nodes, file: SourceFile, hidden: bool) -> Node:
         data, tokenizer = graph.resolved.recipe.data, graph.resolved.tokenizer

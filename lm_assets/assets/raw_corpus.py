@@ -12,7 +12,6 @@ from lm_assets.data.readers.snapshot import Snapshot
 from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.engine.kind import AssetKind, Nodes
 from lm_assets.engine.node import FileStage, Node
-from lm_assets.engine.resolved import ResolvedRecipe
 from lm_assets.recipe.fingerprinting import settings_of
 from lm_assets.recipe.schema import Columns, Recipe
 from lm_assets.store.hashing import hash_value
@@ -22,7 +21,6 @@ class RawCorpus(AssetKind[CorpusMetrics]):
     name = "raw_corpus"
     description = "One source file as clean records, with its rejected rows."
     version = 2
-    named_by = ("data.format", "data.limit")
     partitioned = True
     counted = ("rows_kept", "rows_rejected", "rows_left_out")
 
@@ -31,10 +29,6 @@ class RawCorpus(AssetKind[CorpusMetrics]):
 
     def settings(self, recipe: Recipe) -> dict[str, Any]:
         return settings_of("data", recipe.data, ("allow_bad_rows",))
-
-    def definition(self, resolved: ResolvedRecipe) -> list[Any]:
-        rows = resolved.recipe.objective.rows
-        return [*super().definition(resolved), *([] if rows == "answers" else [rows])]
 
     def file_node(self, graph: Nodes, file: SourceFile, hidden: bool) -> Node:
         source, snapshot = file.source, Snapshot.take(graph.resolved.store, file)

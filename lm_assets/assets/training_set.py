@@ -7,8 +7,7 @@ from functools import partial
 from typing import Any, NotRequired
 
 from lm_assets.assets import first_release, pictures
-from lm_assets.assets.packed_shards import PackedShards, records_node
-from lm_assets.assets.raw_corpus import RawCorpus
+from lm_assets.assets.packed_shards import records_node
 from lm_assets.data.dataset.indexing import IndexMetrics, write_index
 from lm_assets.data.dataset.selection import Member
 from lm_assets.data.readers.source_file import SourceFile
@@ -73,7 +72,6 @@ class TrainingSet(AssetKind[TrainingSetMetrics]):
     name = "training_set"
     description = "Which records are trained on and which are held out, as an index over the shards."
     version = 3
-    named_by = ("data.sources", "data.validation", "data.exclude", "data.max_length")
     counted = ("train_rows", "validation_rows", "rows_rejected", "rows_left_out", "rows_truncated", "tokens")
 
     def inputs(self, lineage: list[Recipe]) -> list[str]:
@@ -83,14 +81,6 @@ class TrainingSet(AssetKind[TrainingSetMetrics]):
         data = recipe.data
         held_out = {} if isinstance(data.validation, tuple) else {"data.validation": data.validation or 0}
         return settings_of("data", data, _KEYS) | held_out
-
-    def definition(self, resolved: ResolvedRecipe) -> list[Any]:
-        """With those of its files, since Dagster does not pass staleness on."""
-        return [
-            super().definition(resolved),
-            RawCorpus().definition(resolved),
-            PackedShards().definition(resolved),
-        ]
 
     def node(self, graph: Nodes) -> Node:
         resolved, entries = graph.resolved, _listed(graph)

@@ -39,10 +39,9 @@ class Source(Section):
     """A branch, tag or commit of a Hub dataset. Each is pinned to a commit when it is first used."""
     documents: bool | Literal["alone", "with_text"] = "alone"
     """Whether a folder's or glob's PDF, DOCX, HTML and code are read: by default, only beside no data."""
-    # A source's `repr` is in a code version, which these must leave as it was. A url may also hold a key.
     answered_by: NamedModel | None = field(default=None, repr=False, hash=False)
     """A teacher that answers the rows: a Hub id, a folder, `{recipe: NAME}` or `{url: ..., name: ...}`."""
-    answers: Answers = field(default=Answers(), repr=False)
+    answers: Answers = Answers()
 
     def __post_init__(self) -> None:
         if self.dataset and not self.path:  # Messages and labels call a source by its `path`.
