@@ -59,7 +59,7 @@ def node(graph: Nodes, entry: Evaluation) -> Node:
         files = [_with_format(resolved.store, file, resolved.recipe.data.format) for file in files]
     if entry.metric == "preference":
         files = [replace(file, rows="thumbs") for file in files]
-    if entry.function or entry.metric == "judge":
+    if entry.reads_prompts:
         files = [replace(file, rows="prompts") for file in files]
     # Metrics that ask the same share their questions, and so their answers.
     asked_as = "function" if entry.function else "f1" if entry.metric == "rouge_l" else entry.metric

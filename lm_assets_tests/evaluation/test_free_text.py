@@ -103,13 +103,12 @@ def test_another_metric_or_function_scores_the_same_answers(project):
 
 
 def test_function_needs_no_reference_and_its_fault_names_the_row(project):
-    project.write("asked.csv", "question,limit\nA tea?,3\nTwo teas?,x\n")
+    project.write("asked.csv", "ticket,limit\nA tea?,3\nTwo teas?,x\n")
     project.write(
         "scores.py", "def short(messages, answer, row):\n    return len(answer) / int(row['limit'])"
     )
-    project.recipe(
-        **QUICK, evaluation={"source": "asked.csv", "metric": "scores.py:short", "max_new_tokens": 2}
-    )
+    source = {"path": "asked.csv", "columns": {"prompt": "ticket"}}
+    project.recipe(**QUICK, evaluation={"source": source, "metric": "scores.py:short", "max_new_tokens": 2})
     with pytest.raises(UserError, match=r"asked.csv, row 2: the metric `scores.py:short` fails.*ValueError"):
         project.build(asset="evaluation")
 

@@ -6,6 +6,7 @@ import pytest
 
 from lm_assets.errors import UserError
 from lm_assets.evaluation.judging import ballots
+from lm_assets.evaluation.scores import verdicts
 from lm_assets_tests.chat_server import ChatServer, completion
 from lm_assets_tests.project import ORDERS, json_lines
 
@@ -61,10 +62,9 @@ def test_both_orders_give_a_win_rate_and_no_verdict_is_asked_for_twice(project):
         model = server.model | {"url": server.model["url"] + "?key=hush"}
         entry = {"source": "asked.jsonl", "metric": "judge", "judge": model, "max_new_tokens": 6}
 
-        def build(asset="evaluation", **more):
-            return project.recipe(adapter=None, train={"steps": 20}, evaluation=entry | more).build(
-                asset=asset
-            )
+        def build(**more):
+            project.recipe(adapter=None, train={"steps": 20}, evaluation=entry | more)
+            return project.build(asset="evaluation")
 
         result = build()
         found = result.metrics["results"]["asked"]
@@ -84,8 +84,10 @@ def test_both_orders_give_a_win_rate_and_no_verdict_is_asked_for_twice(project):
         assert "3 better, 1 worse, 2 the same, 2 not comparable" in shown
         assert "asked.jsonl, row 4: win_rate 0 (base: 1)" in shown
 
-        with pytest.raises(UserError, match=r"at least 0.7 \(2 of 8 rows have no verdict\)"):
-            build("merged_model", at_least="70%", no_worse_than_base=True)
+        assert build(at_least="70%", no_worse_than_base=True) == result
+        missed, met = verdicts(project.graph().recipe.evaluation, result.metrics["results"])
+        assert (missed.passed, met.passed) == (False, True)
+        assert "at least 0.7 (2 of 8 rows have no verdict)" in missed.reason
         project.write("asked.jsonl", [{"prompt": "Vote lose"}, *asked])
         assert build().metrics["results"]["asked"]["counts"]["losses"] == 2
         assert ["Vote lose\n" in prompt for prompt in server.asked()] == [True, True]

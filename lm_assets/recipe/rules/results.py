@@ -33,9 +33,8 @@ def _evaluation(entry: Evaluation, recipe: Recipe) -> Iterator[Fault]:
     if entry.metric == "preference" and not (entry.source or recipe.objective.compares):
         yield "source", "is required for `preference`, unless `objective.type` learns from preferences"
     if entry.source:
-        yield from (
-            (f"source.{key}", problem) for key, problem in source.impossible(entry.source, trained=False)
-        )
+        faults = source.impossible(entry.source, trained=False, prompts=entry.reads_prompts)
+        yield from ((f"source.{key}", problem) for key, problem in faults)
     for key, met, requirement in (
         ("shots", entry.task, "a `task`"),
         ("chat_template", entry.task, "a `task`"),

@@ -59,6 +59,11 @@ class Evaluation(Section):
         return self.metric.rpartition(":")[2] if ":" in self.metric else None
 
     @property
+    def reads_prompts(self) -> bool:
+        """Whether a row may lack an answer."""
+        return bool(self.function) or self.metric == "judge"
+
+    @property
     def label(self) -> str:
         named = self.task or (self.source.path if self.source else "validation")
         stem = named.rstrip("/").rpartition("/")[2].partition(".")[0]
