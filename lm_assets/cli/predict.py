@@ -41,6 +41,7 @@ def run(
     code = format_code(store.project, source.format) if source.format else None
     if source.format:
         load_format(source.format, code)
+    system = system and system.encode(errors="replace").decode()
     rows = PromptFile(file, source, code, system, columns_of_training(store, result))
     quieten_libraries()
     from lm_assets.serving.chat_model import ChatModel
@@ -69,12 +70,13 @@ def _source(file: Path, pairs: list[str], reading: dict[str, Any]) -> Source:
     kind = file_kind(file)[0]
     unread = {
         "sheet": kind != "xlsx",
+        "encoding": kind in ("parquet", "arrow", "xlsx", "pdf", "docx"),
         "records": kind in ("jsonl", "json", "parquet", "arrow", "csv", "tsv", "xlsx"),
     }
     for key in (key for key, idle in unread.items() if idle and reading[key]):
         raise UserError(f"--{key} has no effect on a file of this type; leave it out.")
-    records = reading["records"] or ("line" if kind == "text" else None)
-    return Source(str(file), _columns(pairs), **reading | {"records": records})
+    by_line: dict[str, Any] = {"records": "line"} if kind == "text" and not reading["records"] else {}
+    return Source(str(file), _columns(pairs), **reading | by_line)
 
 
 def _columns(pairs: list[str]) -> Columns | None:

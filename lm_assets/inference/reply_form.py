@@ -70,7 +70,7 @@ class ReplyForm:
         markers = self._markers if tools else set()
         if not whole and any(own.lstrip().startswith(rest.lstrip()) for own in self._headings):
             return Parts(reasoning)
-        rest, calls = self._without_heading(rest), []
+        rest, calls = self._without_heading(rest), list[Call]()
         rest = rest.lstrip() if reasoning else rest
         if not whole:
             tags = [*map(first_tag, markers)]

@@ -85,7 +85,10 @@ class ChatModel:
         )
         count, most = 0, 2 * self.context
         for at in range(0, len(text) if len(text) > most else 0, _PIECE):
-            if (count := count + len(self._backend.encode(text[at : at + _PIECE]))) > most:
+            (piece,) = self._backend.encode_batch_fast(
+                [text[at : at + _PIECE]]
+            )  # Other threads run meanwhile.
+            if (count := count + len(piece)) > most:
                 raise TooLong(f"more than {most:,}", self.context)
 
 

@@ -26,7 +26,12 @@ from lm_assets.store.versioned_json import FORMAT_VERSION, read_document, write_
 _ROWS_AT_ONCE = 512
 _SAVE_SECONDS = 1
 _SHOWN = 5
+_ORIGIN = "origin.json"
 _OURS = ("prediction", "prediction_reasoning", "prediction_tool_calls", "prediction_error")
+# The readers' advice is for a recipe's source, whose keys are options here.
+_COLUMNS_ADVICE = re.compile(
+    r"add (?:to the source )?`columns: \{(\w+): \[?([^]}]*)\]?\}`(?: to the source)?"
+)
 # JSON allows these in a string, but some programs end a line at them.
 _LINE_ENDS = re.compile("[\x85\u2028\u2029]")
 
@@ -54,7 +59,7 @@ class Output:
         if overwrite or not path.stat().st_size:
             return
         with path.open("rb") as old:
-            origin = b'"prediction":' in old.readline() and read_document(self.folder / "origin.json")
+            origin = b'"prediction":' in old.readline() and read_document(self.folder / _ORIGIN)
         if not origin:
             raise UserError(f"{path} exists; name another --output, or add --overwrite.")
         if others := [key for key, own in self.origin.items() if origin.get(key) != own]:
@@ -84,8 +89,8 @@ def write_predictions(
                     out.write(_LINE_ENDS.sub(lambda match: json.dumps(match[0])[1:-1], line) + "\n")
             out.flush()
             sync(draft)
+            write_document(output.folder / _ORIGIN, output.origin)
             draft.replace(output.path)
-            write_document(output.folder / "origin.json", output.origin)
     except Timeout:
         raise UserError(f"Another `lm-assets predict` is writing {output.path}; wait for it.") from None
     counts["computed"] = answers.computed
@@ -111,12 +116,7 @@ def _checked(model: ChatModel, file: PromptFile, allow_bad_rows: bool, log: Log)
     for row, prompt in _prompted(model, file):
         count, bad = count + 1, bad + (not prompt)
         if not prompt and bad <= _SHOWN:
-            # The readers' advice is for a recipe's source, whose keys are options here.
-            fault = re.sub(
-                r"(?:add to the source )?`columns: \{(\w+): \[?([^]}]*)\]?\}`(?: to the source)?",
-                _as_option,
-                str(row.fault),
-            )
+            fault = _COLUMNS_ADVICE.sub(r"add `--columns \1=\2`", str(row.fault))
             lines.append(f"{file.path}, {row.place}: {fault}.")
     if not count:
         raise UserError(f"{file.path} holds no rows.")
@@ -130,17 +130,14 @@ def _checked(model: ChatModel, file: PromptFile, allow_bad_rows: bool, log: Log)
     return count
 
 
-def _as_option(match: re.Match[str]) -> str:
-    return f"{'add ' * match[0].startswith('add')}`--columns {match[1]}={match[2]}`"
-
-
 class _Answers:
     def __init__(self, model: ChatModel, max_tokens: int, folder: Path, progress: Progress) -> None:
         self.model, self.max_tokens, self.progress = model, max_tokens, progress
         self.cache, self.computed = PredictionCache(folder, None), 0
 
     def _key(self, prompt: Prompt) -> str:
-        return hash_value([FORMAT_VERSION, self.model.fingerprint, prompt.ids, self.max_tokens])
+        model = [self.model.fingerprint, self.model.generator.network.precision]
+        return hash_value([FORMAT_VERSION, model, prompt.ids, self.max_tokens])
 
     def complete(self, prompts: list[Prompt], rows_before: int) -> None:
         missing = {key: own.ids for own in prompts if (key := self._key(own)) not in self.cache.known}

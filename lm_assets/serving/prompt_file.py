@@ -92,7 +92,7 @@ def columns_of_training(store: Store, model: Result) -> list[Columns]:
     for fingerprint, *_ in index["inputs"]["packed_shards"] if index else ():
         shard = store.manifest("packed_shards", fingerprint)
         corpus = shard and store.manifest("raw_corpus", shard["inputs"]["raw_corpus"])
-        named = corpus["settings"].get("source.columns", {}) if corpus else {}
+        named: Any = corpus["settings"].get("source.columns", {}) if corpus else {}
         found.append(Columns(**{role: named.get(role) for role in _ASKING}))
     return [columns for columns in dict.fromkeys(found) if columns.gives_shape]
 
