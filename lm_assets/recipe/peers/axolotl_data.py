@@ -257,7 +257,12 @@ class _Datasets:
             return {}
         self.templates.append((Key(layout.name, None), jinja))
         self.out.use(layout, bare, kind["system_format"])
-        self.out.put("data.system", kind["system_prompt"].text() or None, kind["system_prompt"])
+        if system := kind["system_prompt"]:
+            self.out.put("data.system", self.out.values.get("data.system", system.text()), system)
+            if len(self.out.config["datasets"].children()) > 1:
+                self.out.differs(
+                    system, "`data.system` is one message, for every dataset's rows that have none"
+                )
         fields = {"system": "system", "prompt": "instruction", "input": "input", "completion": "output"}
         return self._named(kind, **{role: (f"field_{name}", name) for role, name in fields.items()})
 
