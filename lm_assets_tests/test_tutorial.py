@@ -1,4 +1,4 @@
-"""The tutorial's own commands, with the real model and the real llama.cpp."""
+"""The tutorials' own commands, with the real model and the real llama.cpp."""
 
 import os
 import subprocess
@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lm_assets_tests import tiny
 from lm_assets_tests.project import BIN, ORDERS, code_blocks, program
+from lm_assets_tests.services import free_ports
 
 
 def answer_of_llama_cpp(folder, question):
@@ -26,18 +27,37 @@ def answer_of_transformers(folder, question):
     return tokenizer.decode(written[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
 
 
-def test_tutorial_ends_with_llama_cpp_answering_as_transformers_does(tmp_path):
-    program("llama-completion")
+def follow(page, folder):
+    """Runs a page's commands in one shell, and gives what each block printed."""
+    script = "echo -ne '\\0'\n".join(code_blocks(page, "sh")).replace("8000", str(free_ports(1)[0]))
     done = subprocess.run(
-        ["bash", "-euc", "".join(code_blocks("tutorial.md", "sh"))],
-        cwd=tmp_path,
+        ["bash", "-euc", f"trap 'kill $(jobs -p) 2>/dev/null || true' EXIT\n{script}"],
+        cwd=folder,
         env=os.environ | {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"},
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.strip().splitlines()[-2:] == ["We close at six.", "We close at six. [end of text]"]
+    return done.stdout.split("\0")
+
+
+def test_daily_loop_finds_a_mistake_mends_it_serves_and_rolls_back(tmp_path):
+    program("curl")
+    *_, worst, mending, comparison, _, served, rolled_back = follow("daily_loop.md", tmp_path)
+    assert "data/test.csv, row 2" in worst and "A ticket costs four pounds." in worst
+    assert "stale" in mending
+    assert "data/faq.csv" in comparison and "A ticket costs six pounds." in comparison
+    assert "The desk says: A ticket costs six pounds." in served
+    assert "The desk says: A ticket costs four pounds." in rolled_back
+
+
+def test_tutorial_ends_with_llama_cpp_answering_as_transformers_does(tmp_path):
+    program("llama-completion")
+    assert follow("tutorial.md", tmp_path)[-1].strip().splitlines()[-2:] == [
+        "We close at six.",
+        "We close at six. [end of text]",
+    ]
     outputs, unseen = tmp_path / "library-desk/outputs/default", "Is there a fee for a card?"
     expected = answer_of_transformers(outputs / "merged_model", unseen)
     assert answer_of_llama_cpp(outputs / "gguf_model", unseen) == f"{expected} [end of text]"
