@@ -17,11 +17,14 @@ from hypothesis import settings
 
 from lm_assets.backends.local import LocalBackend
 from lm_assets.models.loading import offline
+from lm_assets.worker.environment import OF_ONE_JOB
 from lm_assets_tests import tiny
 from lm_assets_tests.project import Project, run_here
 
 with offline():
     import bitsandbytes  # noqa: F401  On some CPUs, it looks online as it loads.
+
+OF_ONE_JOB.add("PYTEST_CURRENT_TEST")  # So that one template serves every test.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

@@ -5,7 +5,6 @@ import signal
 import threading
 import time
 
-import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -13,6 +12,7 @@ from safetensors.torch import load_file
 from lm_assets.backends.local import LocalBackend
 from lm_assets.errors import UserError
 from lm_assets_tests import tiny
+from lm_assets_tests.backends.processes import workers_of
 from lm_assets_tests.project import Project, losses, run_here
 
 TRAIN = {"batch_size": 5, "steps": 6, "learning_rate": 1e-3, "checkpoint_every": 3, "keep_checkpoints": "all"}
@@ -77,7 +77,7 @@ def test_two_ranks_resume_a_run_of_one_lose_a_rank_and_carry_on(project, tmp_pat
     def kill_a_rank():
         while not (saved[1] / "state.json").exists():
             time.sleep(0.01)
-        workers.extend(p for p in psutil.Process().children() if "lm_assets.worker.main" in p.cmdline())
+        workers.extend(workers_of())
         os.kill(workers[1].pid, signal.SIGKILL)
 
     workers = []

@@ -15,6 +15,7 @@ from lm_assets.errors import UserError
 from lm_assets.training import checkpoints as checkpointing
 from lm_assets.training import step
 from lm_assets.training.checkpoints import Checkpoints
+from lm_assets_tests.backends.processes import workers_of
 from lm_assets_tests.defs.ui import eventually
 from lm_assets_tests.faults import Faults, gone
 from lm_assets_tests.project import BIN, Project, losses, run_here
@@ -38,7 +39,7 @@ def started(project, **train):
         arguments = ["asset", "materialize", "--select", "lora_adapter"]
         command = psutil.Popen([BIN / "dagster", *arguments], cwd=project.path, stdout=file, stderr=file)
     eventually(lambda: "Training:" in log.read_text() or command.poll() is not None, pause=0.1)
-    return command, [p for p in command.children() if "lm_assets.worker.main" in p.cmdline()], log
+    return command, workers_of(command), log
 
 
 def saved_step(project):
