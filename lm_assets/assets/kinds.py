@@ -13,6 +13,7 @@ from lm_assets.assets import (
     reference_scores,
     serving_adapter,
     svd_checkpoint,
+    sweep,
     teacher_answers,
     trained,
     training_set,
@@ -37,6 +38,7 @@ KINDS: list[AssetKind[Any]] = [
     serving_adapter.ServingAdapter(),
     gguf_model.GgufModel(),
     hub_upload.HubUpload(),
+    sweep.Sweep(),
 ]
 
 

@@ -23,7 +23,6 @@ _ROWS = "rows_reached"
 class ReferenceScores(AssetKind[ReferenceMetrics]):
     name = "reference_scores"
     description = "The starting model's log-probability of each answer that training reaches."
-    named_by = ("train.precision",)
     gpu = True
     counted = ("computed", "reused")
 
@@ -37,12 +36,6 @@ class ReferenceScores(AssetKind[ReferenceMetrics]):
         """Beta and the rate are absent, and `dpo` and `ipo` share their scores."""
         mismatches = {"mismatches": True} if recipe.objective.type == "kto" else {}
         return settings_of("model", recipe.model, ("quantize",)) | mismatches
-
-    def definition(self, resolved: ResolvedRecipe) -> list[Any]:
-        train = resolved.recipe.train
-        budget = ("steps", "epochs", "tokens", "batch_size", "drop_last", "seed")
-        whole = (train.epochs or 0) >= 1 and not train.drop_last
-        return [*super().definition(resolved), {} if whole else settings_of("train", train, budget)]
 
     def node(self, graph: Nodes) -> Node:
         resolved, recipe = graph.resolved, graph.resolved.recipe

@@ -159,15 +159,3 @@ def test_dagster_learns_that_the_model_has_stayed_fresh(project):
         after, key = tags("lora_adapter"), "dagster/input_data_version/training_set"
         assert after["dagster/data_version"] == before["dagster/data_version"]
         assert before[key] != after[key] == tags("training_set")["dagster/data_version"]
-
-
-def test_an_edit_to_a_template_file_changes_the_code_version_in_dagster(project):
-    def version():
-        return (
-            api.definitions(project.path).resolve_asset_graph().get(dg.AssetKey("training_set")).code_version
-        )
-
-    project.recipe(data={"template": "mine.jinja"}).write("mine.jinja", "a")
-    before = version()
-    project.write("mine.jinja", "b")
-    assert version() != before

@@ -3,7 +3,7 @@
 import json
 import re
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import TypedDict
 
 import numpy as np
 from safetensors.numpy import load_file, save_file
@@ -23,7 +23,8 @@ class ServingMetrics(TypedDict):
 def write_one_rank(adapter: Path, folder: Path, base: Path | None = None) -> ServingMetrics:
     """Given the `base`, layers are named as in its files."""
     config = json.loads((adapter / _CONFIG).read_bytes())
-    _require_linear_layers(config)
+    if reason := unservable(adapter):
+        raise UserError(reason)
     tensors, served = load_file(adapter / _WEIGHTS), {}
     layers = [
         key[len(_PREFIX) :].removesuffix(".lora_A.weight")
@@ -49,11 +50,13 @@ def write_one_rank(adapter: Path, folder: Path, base: Path | None = None) -> Ser
     return {"rank": rank, "layers": len(layers)}
 
 
-def _require_linear_layers(config: dict[str, Any]) -> None:
+def unservable(adapter: Path) -> str | None:
+    """Why servers cannot read it, if they cannot."""
+    config = json.loads((adapter / _CONFIG).read_bytes())
     if bare := config.get("target_parameters"):
         # vLLM reads these in one of two layouts, by model, and llama.cpp in neither.
         owners = sorted({name.split(".")[-2] for name in bare})
-        raise UserError(
+        return (
             "serving_adapter: this adapter is on experts too, which servers do not read in peft's form. "
             f"Serve `merged_model`, or train with `adapter.ignore: [{', '.join(owners)}]`."
         )
@@ -63,7 +66,8 @@ def _require_linear_layers(config: dict[str, Any]) -> None:
             "which servers do not load. Serve `merged_model`."
         )
     if config.get("trainable_token_indices"):
-        raise UserError(
+        return (
             "serving_adapter: this adapter holds trained token rows, which servers do not load. "
             "Serve `merged_model`, or train with `adapter.train_end_of_turn: false`."
         )
+    return None
