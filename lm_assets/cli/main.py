@@ -28,8 +28,12 @@ def parser() -> argparse.ArgumentParser:
     init = command("init", "Make a working project folder. Files that exist are left alone.")
     init.add_argument("folder", nargs="?", default=".", type=Path, help="default: this one")
     examples = sorted(path.stem for path in EXAMPLES.glob("*.yaml"))
-    init.add_argument(
+    start = init.add_mutually_exclusive_group()
+    start.add_argument(
         "--example", choices=examples, type=str.lower, help="start from a small recipe for this method"
+    )
+    start.add_argument(
+        "--from", dest="config", metavar="FILE", type=Path, help="convert an axolotl or LLaMA-Factory config"
     )
     build = command("build", "Build what is missing or outdated upstream, and then the asset.")
     build.add_argument("asset", nargs="?", metavar="ASSET", help="default: the trained one")
