@@ -1,6 +1,6 @@
 """The template: a process that imports what jobs need, once, and forks a worker for each job.
 
-It runs no job and no tensor operation, since neither a GPU's driver nor OpenMP's threads survive a fork.
+It runs no job and loads no model, since neither a GPU's driver nor OpenMP's threads survive a fork.
 Requests come on standard input, an unnamed socket. Each brings a pipe, on which one number is the answer.
 """
 
@@ -15,9 +15,10 @@ import sys
 import threading
 from contextlib import suppress
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
-from lm_assets.models.precision import has_opened_gpu
+from lm_assets.models.precision import has_opened_gpu, may_have_gpu
 from lm_assets.worker import main as worker
 
 IDLE = 3
@@ -32,7 +33,7 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     _import_libraries()
-    if has_opened_gpu():  # A library might, as it is imported.
+    if may_have_gpu() and has_opened_gpu():  # A library might, as it is imported.
         os._exit(1)
     parent, running = socket.socket(fileno=0), set[int]()
     while select.select([parent], [], [], None if running else _IDLE_SECONDS)[0]:
@@ -67,6 +68,10 @@ def _import_libraries() -> None:
     worker.silence_libraries()
     gc.disable()  # Imports leave little to collect, and searching for it takes a quarter of their time.
     import_module("lm_assets.worker.tasks.dispatch")
+    # peft imports it, if it is installed, for any adapter. Where there is a GPU, its import opens that.
+    if find_spec("bitsandbytes") and not may_have_gpu():
+        with import_module("lm_assets.models.loading").offline():
+            import_module("bitsandbytes")
     gc.freeze()  # A worker's collections would otherwise copy every page that it shares with the template.
     gc.enable()
 

@@ -47,11 +47,14 @@ def while_training(project, action):
 
 @pytest.mark.parametrize("adapter", [PLAIN, None], ids=["lora", "full"])
 def test_fork_after_other_jobs_gives_the_bits_of_a_new_process(project, tmp_path, monkeypatch, adapter):
-    project.recipe(train={"seed": 5, "precision": "bf16"}).build()
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")  # A fork would hang if the template had used them.
+    monkeypatch.setenv("OMP_WAIT_POLICY", "passive")  # Other tests need the cores.
+    project.recipe(adapter=None, train={"seed": 5, "steps": 2}).build()
     templates = templates_of()
     forked = project.recipe(adapter=adapter).build()
     assert templates and templates_of() == templates
     assert not any(template.children() for template in templates)  # Their memory is given back.
+    assert not any(template.net_connections("inet") for template in templates)
     monkeypatch.setattr(forking, "_CAN_FORK", False)
     assert hashes(forked) == hashes(Project(tmp_path / "new", project.model).recipe(adapter=adapter).build())
 
