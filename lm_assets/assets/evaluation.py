@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Iterator
-from contextlib import suppress
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypedDict
@@ -15,11 +15,9 @@ from lm_assets.assets.stored_evaluation import StoredEvaluation, json_lines
 from lm_assets.engine.kind import AssetKind, Nodes, Shown, Verdict
 from lm_assets.engine.node import Content, Node, Work
 from lm_assets.engine.resolved import ResolvedRecipe
-from lm_assets.errors import UserError
 from lm_assets.evaluation import judging, review_text, scores
 from lm_assets.evaluation.rewards import Reward
 from lm_assets.recipe import schema
-from lm_assets.recipe.fingerprinting import own_keys, settings_of
 from lm_assets.recipe.schema import Recipe
 from lm_assets.store.hashing import hash_value
 from lm_assets.store.records import all_builds
@@ -42,16 +40,6 @@ class Evaluation(AssetKind[EvaluationMetrics]):
 
     def inputs(self, lineage: list[Recipe]) -> list[str] | None:
         return [lineage[0].result_asset] if lineage[0].evaluations else None
-
-    def definition(self, resolved: ResolvedRecipe) -> list[Any]:
-        entries: list[Any] = [
-            [repr(entry.source), settings_of("evaluation", entry, own_keys("evaluation", entry))]
-            for entry in resolved.recipe.evaluation
-        ]
-        with suppress(UserError):  # A build says what is wrong with them.
-            functions = (questions.scoring_function(resolved, own) for own in resolved.recipe.evaluations)
-            entries += [[function.code] for function in functions if function]
-        return [*super().definition(resolved), entries]
 
     def borrows(self, resolved: ResolvedRecipe) -> list[str]:
         judges = (borrowed_assets(resolved, entry.judge) for entry in resolved.recipe.evaluation)
@@ -83,17 +71,11 @@ class Evaluation(AssetKind[EvaluationMetrics]):
         inputs: dict[str, Any] = {recipe.result_asset: graph.node(recipe.result_asset), "predictions": scored}
         if any(entry.metric == "math" for entry in parts):
             inputs["libraries"] = {"math-verify": version("math-verify")}
-        # What decides the scores, where the questions do not say.
-        scoring: dict[str, list[Any]] = {
-            entry.label: [entry.function, hash_value(function.code)] if function else [entry.metric]
-            for entry, function in functions.items()
-            if function or entry.metric == "rouge_l"
-        }
-        for entry, own in parts.items():
-            if judged := own.get("verdicts"):
-                scoring[entry.label] = [entry.metric, judged.inputs["judge"], entry.criteria]
-        inputs |= {"scoring": scoring} if scoring else {}
-        return self.new_node(graph, build, inputs)
+        scoring = {entry.label: _scoring(entry, functions[entry], own) for entry, own in parts.items()}
+        if scoring := {label: own for label, own in scoring.items() if own}:
+            inputs["scoring"] = scoring
+        judged = [own["verdicts"] for own in parts.values() if "verdicts" in own]
+        return self.new_node(graph, build, inputs, requests=partial(_requests, judged) if judged else None)
 
     def checks(self, recipe: Recipe) -> dict[str, str | None]:
         return {name: None for entry in recipe.evaluation for name in scores.check_names(entry).values()}
@@ -110,6 +92,20 @@ class Evaluation(AssetKind[EvaluationMetrics]):
 
     def summary(self, graph: Nodes, result: Result, built: bool) -> str:
         return aligned(scores.table(result.metrics["results"]))
+
+
+def _scoring(entry: schema.Evaluation, function: Reward | None, parts: dict[str, Node]) -> list[Any]:
+    """What decides an entry's scores, where its questions do not say."""
+    if function:
+        return [entry.function, hash_value(function.code)]
+    if entry.metric == "judge":
+        return [entry.metric, parts["verdicts"].inputs["judge"], entry.criteria]
+    return [entry.metric] if entry.metric == "rouge_l" else []
+
+
+def _requests(judged: list[Node]) -> int | None:
+    counts = [node.requests() for node in judged if node.requests and not node.stored()]
+    return None if None in counts else sum(filter(None, counts))
 
 
 def _score(

@@ -23,4 +23,9 @@ def run(ref: str, against: str | None, limit: int, json: bool) -> None:
         blocks.append(f"{overall} Against {against or 'the base'}: {tally(review['counts'])}")
         for key, title in titles.items():
             blocks += [f"== {title} ==", plain(review[key], review["score"], other)] if review[key] else []
+    if against and any(review["counts"]["not_compared"] for review in reviews):
+        blocks.append(
+            "A row is comparable only if both models were scored on it. To hold out the same rows after "
+            "editing their answers, set `data.split_by: prompt`, or give the evaluation its own `source`."
+        )
     print("\n\n".join(blocks))

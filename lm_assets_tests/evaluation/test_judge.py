@@ -92,8 +92,12 @@ def test_both_orders_give_a_win_rate_and_no_verdict_is_asked_for_twice(project):
         assert build().metrics["results"]["asked"]["counts"]["losses"] == 2
         assert ["Vote lose\n" in prompt for prompt in server.asked()] == [True, True]
 
-        build(criteria="Prefer the terser.", limit=9)
-        assert project.built == ["evaluation", "questions", "verdicts"]
+        project.recipe(
+            adapter=None, train={"steps": 20}, evaluation=entry | {"criteria": "Prefer the terser."}
+        )
+        assert "it sends 18 requests" in project.command("plan", "--asset", "evaluation")
+        project.build(asset="evaluation")
+        assert project.built == ["evaluation", "verdicts"]
         assert ["Prefer the terser." in prompt for prompt in set(server.asked())] == [True] * 18
     assert not [path for path in project.path.glob(".lm_assets/**/*.*") if b"hush" in path.read_bytes()]
 
