@@ -35,9 +35,13 @@ class StoredEvaluation:
     def review(self, label: str, other: "StoredEvaluation | None", limit: int) -> dict[str, Any]:
         """Against the entry of that name in `other`, or else against the base."""
         name, value = self.first_score(label)
-        about = {"name": label, "score": "margin" if self._scoring(label) == ["preference"] else name}
+        theirs = other._scored(label) if other else None
+        about: dict[str, Any] = {
+            "name": label,
+            "score": "margin" if self._scoring(label) == ["preference"] else name,
+        }
         about["overall"] = {"examples": self.result.metrics["results"][label]["examples"], name: value}
-        return about | review(self._scored(label), other and other._scored(label), limit, self._decode)
+        return about | review(self._scored(label), theirs, limit, self._decode)
 
     def terms(self, label: str) -> str:
         """The same for two entries whose scores can be compared, in whatever order their rows lie."""
@@ -74,6 +78,6 @@ class StoredEvaluation:
         return self._tokenizer.decode(ids) if self._tokenizer else None
 
 
-def json_lines(path: Path) -> list[dict[str, Any]]:
+def json_lines(path: Path) -> list[Any]:
     with path.open() as lines:
         return list(map(json.loads, lines))
