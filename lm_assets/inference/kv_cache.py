@@ -21,12 +21,14 @@ class Slots:
         self.count, self.device = count, device
         self._layers: list[list[torch.Tensor]] = []
         """Each one's keys and values, as (slots, heads, tokens, width)."""
-        self._called = self._needed = 0
+        self._called = self._needed = self._rows = 0
         self._attend: Attend
 
     def expect_prompts(self, lengths: list[int], slots: list[slice]) -> None:
         """The next pass has these prompts end to end, and each goes into all of its slots."""
         self._called, self._needed, self._attend = 0, max(lengths), partial(self._prompts, lengths, slots)
+        if self._rows < slots[-1].stop:  # A server's slots are seldom all taken.
+            self._rows = min(max(2 * self._rows, slots[-1].stop), self.count)
 
     def expect_tokens(self, positions: list[int]) -> None:
         """The next pass has one token for each of the first slots."""
@@ -41,11 +43,12 @@ class Slots:
 
     def attend(self, query: torch.Tensor, new: list[torch.Tensor], window: int | None, mix: Attend) -> Any:
         if self._called == len(self._layers):
-            self._layers.append([part.new_zeros(self.count, part.shape[1], 0, part.shape[3]) for part in new])
+            self._layers.append([part.new_zeros(0, part.shape[1], 0, part.shape[3]) for part in new])
         layer = self._layers[self._called]
         self._called += 1
-        if (short := self._needed - layer[0].shape[2]) > 0:
-            layer[:] = [pad(held, (0, 0, 0, short + -short % _GROWTH)) for held in layer]
+        tokens, rows = max(self._needed - layer[0].shape[2], 0), self._rows - len(layer[0])
+        if tokens or rows:
+            layer[:] = [pad(held, (0, 0, 0, tokens + -tokens % _GROWTH, 0, 0, 0, rows)) for held in layer]
         return self._attend(query, new, layer, window, mix)
 
     def _prompts(
