@@ -53,7 +53,7 @@ class Evaluation(AssetKind[EvaluationMetrics]):
             parts[entry] = {side: predictions.node(graph, entry, side, asked) for side in scores.SIDES}
             parts[entry] |= {"questions": asked} if asked else {}
             if entry.metric == "judge":
-                parts[entry]["verdicts"] = verdicts.node(graph, entry, parts[entry])
+                parts[entry] = parts[entry] | {"verdicts": verdicts.node(graph, entry, parts[entry])}
         functions = {entry: questions.scoring_function(graph.resolved, entry) for entry in parts}
 
         def build(work: Work) -> EvaluationMetrics:
