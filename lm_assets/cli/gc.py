@@ -7,6 +7,7 @@ from lm_assets.assets.variants import forget_variant, set_variants
 from lm_assets.errors import UserError
 from lm_assets.progress import printable
 from lm_assets.reports.wanted import wanted_fingerprints
+from lm_assets.store.activity import activity, begun
 from lm_assets.store.garbage import collect
 from lm_assets.store.runs import UnfinishedRun, unfinished_runs
 from lm_assets.store.shared import open_store
@@ -27,11 +28,18 @@ def run(delete: bool, abandon: list[str], abandon_after: int | None) -> None:
                 f"{_SHORTEST_PREFIX} digits of a fingerprint that `lm-assets gc` lists."
             )
 
+    for fingerprint in begun(store) if let_go else ():
+        if (job := activity(store, fingerprint)) and job.running and job.recipe in let_go:
+            raise UserError(f"--abandon: `{job.recipe}` is being built; stop that first.")
+    wanted = set(wanted_fingerprints(store, variants.keys() - let_go))
+
     def abandoned(run: UnfinishedRun) -> bool:
-        named = run.fingerprint.startswith(starts) or (run.record or {}).get("recipe") in let_go
+        # A recipe that has taken up a variant's values has taken up its run.
+        of_variant = (run.record or {}).get("recipe") in let_go and run.fingerprint not in wanted
+        named = of_variant or run.fingerprint.startswith(starts)
         return named or (abandon_after is not None and run.days >= abandon_after)
 
-    found = collect(store, set(wanted_fingerprints(store)), models, abandoned, delete, let_go)
+    found = collect(store, wanted, models, abandoned, delete, let_go)
     for name in variants:
         if name not in let_go:
             print(f"Kept the variant `{name}`. `--abandon {name}` lets it go.")

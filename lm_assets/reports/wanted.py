@@ -1,6 +1,6 @@
 """What the project's recipes would use if they were built now, for `gc` to keep."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 
 from lm_assets.assets.kinds import open_graph
@@ -11,13 +11,15 @@ from lm_assets.store.records import all_builds, last_builds
 from lm_assets.store.store import Store
 
 
-def wanted_fingerprints(store: Store) -> Iterator[str]:
+def wanted_fingerprints(store: Store, variants: Iterable[str] = ()) -> Iterator[str]:
+    """`variants` are those of `--set` that count as recipes."""
+
     @cache
     def manifests(asset: str) -> list[dict]:
         return list(filter(None, (store.manifest(*entry) for entry in store.stored(asset))))
 
     out_of_reach, files = [], recipe_files(store.project)
-    for name in recipe_names(store.project):
+    for name in [*recipe_names(store.project), *variants]:
         if files.get(name) == [BUILT_IN_DEFAULT] and not last_builds(store, name):
             continue
         try:
