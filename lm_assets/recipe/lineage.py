@@ -27,6 +27,7 @@ def lineage(project: Path, name: str, students: tuple[str, ...] = ()) -> list[Re
             raise UserError(f"goes in a circle ({' > '.join(waiting)}).")
         models = {f"{key}.answered_by": source.answered_by for key, source in recipe.data.taught.items()}
         models["adapter.start_from"] = recipe.adapter.start_from if recipe.adapter else None
+        models |= {f"evaluation.{place}.judge": entry.judge for place, entry in enumerate(recipe.evaluation)}
         for key, model in (models | {"objective.teacher": recipe.objective.teacher}).items():
             try:
                 if teacher := recipe_of(model):
