@@ -6,9 +6,10 @@ from json import dumps
 from pathlib import Path
 
 from lm_assets.assets.kinds import KINDS, open_graph
+from lm_assets.assets.model_refs import recipe_models
+from lm_assets.assets.sweep import Sweep, compared_by
 from lm_assets.assets.variants import save_variant, variants_of
 from lm_assets.defs.launch import launch, project_history
-from lm_assets.engine.graph import Graph
 from lm_assets.errors import UserError
 from lm_assets.recipe.loader import recipe_names
 from lm_assets.recipe.overrides import saved_overrides
@@ -21,8 +22,7 @@ def run(asset: str | None, recipe: str | None, settings: list[str], json: bool) 
     with project_history() as history:
         store = open_store(Path.cwd())
         recipe, asset = _named(store, recipe, asset)
-        graphs = [open_graph(store, name) for name in variants_of(store, recipe, settings)]
-        assets = {graph.name: _target(graph, asset, swept=len(graphs) > 1) for graph in graphs}
+        assets = _targets(store, recipe, asset, settings)
         for name in assets:
             save_variant(store, name)
         # A URL may hold a password, so it stays out of the history.
@@ -30,17 +30,15 @@ def run(asset: str | None, recipe: str | None, settings: list[str], json: bool) 
         tags = {"lm_assets/set": shlex.join(shown)} if settings else {}
         if not launch(history, store.project, assets, tags):
             raise UserError("The build failed.")
-        results = {name: current_output(store, name, own) for name, own in assets.items()}
-        if settings or len(graphs) > 1:
-            print(_next_steps(list(assets), None if settings else recipe))
-        for graph in sorted(graphs, key=_loss, reverse=True) if json else ():
-            name, result = graph.name, results[graph.name]
-            path = str(output_path(store, name, assets[name]))
-            print(
-                dumps(
-                    {"recipe": name, "asset": assets[name], "path": path, "fingerprint": result.fingerprint}
-                )
-            )
+        if settings:
+            print(_next_steps(list(assets)))
+        for name in _best_last(store, assets) if json else ():
+            entry = {
+                "recipe": name,
+                "asset": assets[name],
+                "path": str(output_path(store, name, assets[name])),
+            }
+            print(dumps(entry | {"fingerprint": current_output(store, name, assets[name]).fingerprint}))
 
 
 def _named(store: Store, recipe: str | None, asset: str | None) -> tuple[str, str | None]:
@@ -54,23 +52,36 @@ def _named(store: Store, recipe: str | None, asset: str | None) -> tuple[str, st
     return owner or recipe or "default", own.lower().replace("-", "_") or None
 
 
-def _target(graph: Graph, asset: str | None, swept: bool) -> str:
-    """A sweep's variants get all the figures that they are compared by."""
-    asset = asset or ("evaluation" if swept and graph.recipe.evaluation else graph.recipe.result_asset)
-    if asset not in graph.layout or graph.kinds[asset].partitioned:
-        graph.node(asset)  # It says what the recipe has.
-    return asset
+def _targets(store: Store, recipe: str, asset: str | None, settings: list[str]) -> dict[str, str]:
+    """Each recipe's asset. A sweep's variants get all that they are compared by, and the sweep its table."""
+    if asset == Sweep.name and settings:
+        raise UserError("--set: `sweep` compares the variants that a recipe's file lists; leave one out.")
+    names = [recipe] if asset == Sweep.name else variants_of(store, recipe, settings)
+    found, swept = {}, len(names) > 1 or not (settings or names == [recipe])
+    for name in names:
+        graph = open_graph(store, name)
+        found[name] = own = asset or (compared_by(graph.recipe) if swept else graph.recipe.result_asset)
+        if own not in graph.layout or graph.kinds[own].partitioned:
+            graph.node(own)  # It says what the recipe has.
+    return found | ({recipe: Sweep.name} if swept and not (asset or settings) else {})
 
 
-def _loss(graph: Graph) -> float:
-    try:
-        model = current_output(graph.store, graph.name, graph.recipe.result_asset)
-    except UserError:
-        return math.inf
-    return model.metrics.get("val_loss", math.inf)
+def _best_last(store: Store, assets: dict[str, str]) -> list[str]:
+    """The sweep's winner comes last, and the others are in the order of their validation loss."""
+    tables = [name for name in assets if assets[name] == Sweep.name]
+    winners = [
+        (current_output(store, name, Sweep.name).metrics["winner"] or {}).get("recipe") for name in tables
+    ]
+    models = recipe_models(store)
+
+    def loss(name: str) -> float:
+        manifest = store.manifest(*models[name]) if name in models else None
+        return manifest["metrics"].get("val_loss", math.inf) if manifest else math.inf
+
+    return sorted(assets, key=lambda name: (name not in tables, name in winners, -loss(name)))
 
 
-def _next_steps(names: list[str], sweep: str | None) -> str:
+def _next_steps(names: list[str]) -> str:
     if len(names) > 1:
-        return f"To compare the {len(names)} variants: lm-assets compare {sweep or ' '.join(names)}"
+        return f"To compare the {len(names)} variants: lm-assets compare {' '.join(names)}"
     return f"This variant is `{names[0]}`. Other commands take that name, as in `lm-assets chat {names[0]}`."

@@ -87,7 +87,7 @@ def _of_recipe(graph: Graph, outputs: dict[str, str], started: set[str | None]) 
             current = reused and (node.pending or node.fingerprint == outputs[asset])
             state = ("built", "") if current else ("stale", entry["reason"])
             yield _at_output(store, Status(graph.name, asset, *state), outputs[asset])
-        elif asset == trained:
+        elif asset == trained and not graph.recipe.sweep:
             yield Status(graph.name, asset, "unbuilt")
 
 

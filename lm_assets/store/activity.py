@@ -41,7 +41,8 @@ class Activity:
 @contextmanager
 def reported(store: Store, fingerprint: str, recipe: str, asset: str, log: Log) -> Iterator[Log]:
     """Gives a log that also keeps the record. The caller holds the fingerprint's lock."""
-    path, state = _path(store, fingerprint), Activity(recipe, asset)
+    path = _path(store, fingerprint)
+    state = Activity(recipe, asset, steps=(read_document(path) or {}).get("steps"))
 
     def record(**changes: object) -> None:
         nonlocal state

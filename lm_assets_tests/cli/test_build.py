@@ -83,8 +83,12 @@ def test_a_sweep_builds_each_variant_and_a_set_key_takes_the_place_of_a_swept_on
     names = ["s-lr1e-06-seed1", "s-lr0.005-seed1"]
     assert [json.loads(line)["recipe"] for line in output.splitlines()[-2:]] == names
     assert [recipe for recipe, own in states(project).items() if own["state"] == "built"] == sorted(names)
-    assert "lm-assets compare s\n" in build("training_set", "--recipe", "s")
-    assert len(list(project.path.glob("outputs/s-*/training_set"))) == 4
+    assert f"lm-assets compare {' '.join(sorted(names))}" in output
+    output = build("--recipe", "s", "--json")
+    losses = {name: project.manifest("lora_adapter", name)["metrics"]["val_loss"] for name in states(project)}
+    best = min(losses, key=losses.get)
+    assert (len(losses), last_line(output)["recipe"]) == (4, best)
+    assert f"The best by val_loss is {best}." in output
 
 
 def test_a_variant_takes_neither_the_name_of_another_nor_a_password(project, build):
