@@ -95,7 +95,7 @@ def test_sweep_shares_what_it_can_and_compare_shows_what_differs(project):
     assert [model["metrics"]["val_loss"] for model in models] == [r.metrics["val_loss"] for r in results]
     assert project.command("compare", *names[:2]).split()[:3] == ["recipe", "train.learning_rate", "steps"]
     assert (project.path / "outputs/compare.png").read_bytes().startswith(b"\x89PNG")
-    assert "has not been trained" in project.command("compare", "default", status=1)
+    assert "has not been built" in project.command("compare", "default", status=1)
 
 
 @pytest.mark.parametrize(
