@@ -34,9 +34,10 @@ def variants_of(store: Store, recipe: str, assignments: list[str]) -> list[str]:
     taken = {*names, *saved, *current_tags(store), *(name for name, _ in current_outputs(store))}
     found = []
     for wanted in (Overrides(file, start.values | values) for start in starts):
-        if not (name := next((name for name, own in known.items() if own == wanted), None)):
-            name = _name(wanted, taken | known.keys())
-            known[name] = overrides.unsaved[project, name] = wanted
+        if not (name := next((name for name, own in known.items() if own.public == wanted.public), None)):
+            known[name := _name(wanted.public, taken | known.keys())] = wanted
+        if name not in names:
+            overrides.unsaved[project, name] = wanted
         lineage(project, name)
         found.append(name)
     return list(dict.fromkeys(found))
@@ -44,8 +45,8 @@ def variants_of(store: Store, recipe: str, assignments: list[str]) -> list[str]:
 
 def save_variant(store: Store, name: str) -> None:
     """So that later commands know the name. Any other kind of recipe has its file."""
-    if wanted := overrides.unsaved.pop((store.project, name), None):
-        write_document(overrides.overrides_path(store.project, name), asdict(wanted))
+    if wanted := overrides.unsaved.get((store.project, name)):
+        write_document(overrides.overrides_path(store.project, name), asdict(wanted.public))
 
 
 def set_variants(store: Store) -> dict[str, Overrides]:
@@ -61,6 +62,7 @@ def forget_variant(store: Store, name: str) -> None:
         link.unlink()
     with suppress(OSError):
         folder.rmdir()
+    overrides.unsaved.pop((store.project, name), None)
     overrides.overrides_path(store.project, name).unlink(missing_ok=True)
 
 

@@ -1,15 +1,16 @@
 """`lm-assets chat`."""
 
-import logging
-import os
+# ruff: noqa: E402
+
 import sys
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+from lm_assets.cli.quiet import quieten_libraries
+
+quieten_libraries()
 
 import torch
 from transformers import TextStreamer
@@ -39,8 +40,6 @@ class _Printer(TextStreamer):
 
 
 def run(recipe: str, prompt: str | None, system: str | None, base: bool, max_tokens: int) -> None:
-    for library in ("bitsandbytes", "kernels"):  # They warn that they may not fetch a kernel from the Hub.
-        logging.getLogger(library).setLevel(logging.ERROR)
     store = open_store(Path.cwd())
     model, tokenizer = load_trained(store, result := find_model(store, recipe))
     adapted = hasattr(model, "disable_adapter")

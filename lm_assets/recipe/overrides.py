@@ -14,6 +14,7 @@ from ruamel.yaml.error import YAMLError
 
 from lm_assets.errors import UserError
 from lm_assets.recipe.schema import Recipe, Section
+from lm_assets.recipe.schema.named_model import without_secrets
 from lm_assets.recipe.spelling import KeyFault, tidy
 
 FLAG = "--set"
@@ -27,9 +28,14 @@ class Overrides:
     values: dict[str, Any]
     """By dotted key."""
 
+    @property
+    def public(self) -> "Overrides":
+        """Without the password or key that a server's `url` may hold."""
+        return Overrides(self.recipe, _public(self.values))
+
 
 unsaved: dict[tuple[Path, str], Overrides] = {}
-"""By project and name: variants that only this process knows, so that a plan leaves no trace."""
+"""By project and name, what only this process knows: a plan's variant, or the secrets of a saved one."""
 
 
 def overrides_path(project: Path, name: str) -> Path:
@@ -88,6 +94,17 @@ def as_sections(values: dict[str, Any]) -> dict[str, Any]:
 
 def value_at(sections: dict[str, Any], key: str) -> Any:
     return reduce(getitem, key.split("."), sections)
+
+
+def _public(value: Any, key: str = "") -> Any:
+    if isinstance(value, dict):
+        return {inner: _public(item, inner) for inner, item in value.items()}
+    if isinstance(value, list):
+        return [_public(item) for item in value]
+    with suppress(ValueError):  # The recipe's rules refuse what is no URL.
+        if isinstance(value, str) and key.rpartition(".")[2] == "url":
+            return without_secrets(value)
+    return value
 
 
 def _key(written: str) -> str:

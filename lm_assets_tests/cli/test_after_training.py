@@ -80,8 +80,8 @@ def test_sweep_shares_what_it_can_and_compare_shows_what_differs(project):
     assert names == [f"try-rank{rank}-lr{rate}" for rank in (4, 16) for rate in (0.001, 0.01)]
     definitions = api.definitions(project.path)
     tagged = dg.AssetSelection.tag("sweep", "try").resolve(definitions.resolve_asset_graph())
-    assert tagged == {dg.AssetKey([name, "lora_adapter"]) for name in names}
-    assert len({definitions.resolve_asset_graph().get(key).group_name for key in tagged}) == 4
+    assert tagged == {dg.AssetKey([name, "lora_adapter"]) for name in names} | {dg.AssetKey(["try", "sweep"])}
+    assert len({definitions.resolve_asset_graph().get(key).group_name for key in tagged}) == 5
 
     results = [project.build(name) for name in names]
     assert sum("known from an earlier run" in line for line in project.log) == 3

@@ -96,12 +96,13 @@ def test_a_variant_takes_neither_the_name_of_another_nor_a_password(project, bui
     assert last_line(build("training_set", "--set", "train.seed=1", "--json"))["recipe"].startswith(
         "default-seed1-"
     )
-    assert "`default-url`" in build("base_weights", "--set", "data.system=See https://me:secret@a.example")
-    with dg.DagsterInstance.from_config(str(project.path)) as history:
-        assert [run.tags["lm_assets/set"] for run in history.get_runs()] == [
-            "data.system=...",
-            "train.seed=1",
-        ]
+    teacher = "{url: 'http://me:hush@127.0.0.1:9/v1?key=hush', name: big}"
+    for _ in range(2):
+        output = build("base_weights", "--set", f"data.sources=[{{path: data, answered_by: {teacher}}}]")
+        assert "`default-url`" in output
+    assert "key=hush" in project.graph("default-url").recipe.data.sources[0].answered_by["url"]
+    files = [path for path in project.path.rglob("*") if path.is_file()]
+    assert [path for path in files if b"hush" in path.read_bytes()] == []
 
 
 @pytest.mark.parametrize(
@@ -188,6 +189,7 @@ def test_a_stopped_variant_resumes_and_its_run_outlives_it_where_a_recipe_needs_
         == "failed, and carries on from step 2 of 4: The disk is full."
     )
     project.recipe(train={"steps": 4, "seed": 5}).command("gc", "--delete", "--abandon", "default-seed5")
+    project.build(asset="training_set")
     assert {recipe: own["step"] for recipe, own in states(project).items()} == {"default": 2}
 
 
