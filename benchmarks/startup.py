@@ -1,7 +1,6 @@
 """Times a first build of a tiny model, through `evaluation`, beside another checkout of lm_assets."""
 
 import argparse
-import json
 import os
 import sys
 import tempfile
@@ -15,18 +14,16 @@ sys.path.insert(0, str(HERE))
 
 from lm_assets_tests import tiny  # noqa: E402
 
-# Every release reads this recipe alike: EVA's pass, two steps, and a loss for the model and for its base.
+# Four jobs: EVA's pass, two steps, and a loss for the model and for its base.
 DATA = {"sources": ["bundled:orders.jsonl"], "validation": 16}
 SECTIONS = {"train": {"steps": 2, "batch_size": 4}, "evaluation": [{"metric": "loss"}]}
 
 
-def first_build(checkout: Path, model: Path) -> tuple[float, str]:
-    """The seconds of the whole command in a new project, and the fingerprint of the adapter."""
+def first_build(checkout: Path, model: Path) -> float:
+    """The seconds of the whole command in a new project."""
     os.environ["PYTHONPATH"] = str(checkout.resolve())
     with project(DATA, model={"name": str(model)}, **SECTIONS) as made:
-        seconds = made.build("evaluation")
-        manifest = json.loads((made.root / "outputs/default/lora_adapter/manifest.json").read_text())
-        return seconds, manifest["fingerprint"]
+        return made.build("evaluation")
 
 
 def main() -> None:
@@ -38,12 +35,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         model = tiny.save(Path(scratch))
         runs = [[first_build(checkout, model) for checkout in checkouts] for _ in range(options.runs)]
-    print("| Checkout | Median seconds | Each run | Adapter |")
+    print("| Checkout | Median seconds | Each run |")
     medians = []
     for checkout, own in zip(checkouts, zip(*runs, strict=True), strict=True):
-        medians.append(median(seconds for seconds, _ in own))
-        each = ", ".join(f"{seconds:.1f}" for seconds, _ in own)
-        print(f"| {checkout} | {medians[-1]:.1f} | {each} | {own[0][1][:12]} |")
+        medians.append(median(own))
+        each = ", ".join(f"{seconds:.1f}" for seconds in own)
+        print(f"| {checkout} | {medians[-1]:.1f} | {each} |")
     if options.against:
         print(f"This checkout takes {medians[0] / medians[1]:.0%} of the other's time.")
 

@@ -1,12 +1,16 @@
 """Finds the templates and the workers that a process has started."""
 
-import psutil
+from contextlib import suppress
 
-from lm_assets_tests.faults import gone
+import psutil
 
 
 def _running(processes, module):
-    return [process for process in processes if not gone(process) and module in process.cmdline()]
+    found = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):  # A zombie is one too.
+            found += [process] if module in process.cmdline() else []
+    return found
 
 
 def templates_of(parent=None):
