@@ -30,7 +30,6 @@ class BaseWeights(AssetKind[BaseMetrics]):
 
     name = "base_weights"
     description = "The model that training starts from."
-    named_by = ("model.name", "model.revision", "model.trust_remote_code")
 
     def inputs(self, lineage: list[Recipe]) -> list[str]:
         child, *parents = lineage

@@ -24,7 +24,6 @@ _PASS_KEYS = ("label_mask", "tokens", "batch_size", "convergence", "min_batches"
 class SvdCheckpoint(AssetKind[SvdMetrics]):
     name = "svd_checkpoint"
     description = "The principal components of each target layer's input, for EVA."
-    named_by = ("train.precision",)
     gpu = True
     counted = ("tokens",)
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NotRequired
@@ -48,9 +47,9 @@ class TrainedMetrics(TrainingMetrics):
 class _Trained(AssetKind[TrainedMetrics]):
     """Raising its version retrains every model. A change of behaviour is a new key instead."""
 
-    named_by = ("adapter.eva.file",)
     gpu = trained = True
     counted = ("tokens",)
+    headline = ("val_loss", "base_val_loss", "val_reward", "val_accuracy", "train_loss", "loss_curve")
 
     def inputs(self, lineage: list[Recipe]) -> list[str] | None:
         if lineage[0].result_asset != self.name:
@@ -65,13 +64,6 @@ class _Trained(AssetKind[TrainedMetrics]):
     def borrows(self, resolved: ResolvedRecipe) -> list[str]:
         teaching = feedback.teaching_asset(resolved)
         return [*filter(None, [teaching]), *lent_adapter(resolved)]
-
-    def definition(self, resolved: ResolvedRecipe) -> list[Any]:
-        objective = resolved.recipe.objective
-        named: list[Any] = [objective.teacher] if objective.teacher else []
-        with suppress(UserError):  # A build says what is wrong with them.
-            named += [reward.code for reward in feedback.rewards(resolved)]
-        return [*super().definition(resolved), *named]
 
     def settings(self, recipe: Recipe) -> dict[str, Any]:
         train, adapter = recipe.train, recipe.adapter
