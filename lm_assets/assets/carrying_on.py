@@ -122,25 +122,16 @@ class CarryingOn:
     def _parting(self, theirs: Budget, most: int) -> tuple[int, str]:
         """The last step that the two runs take alike, and why the next one differs."""
         own, adapter, partings = self.budget, self.resolved.recipe.adapter, [(most, "")]
-        steps = range(1, most + 1)
-        if step := next(
-            (step for step in steps if learning_rate(own, step) != learning_rate(theirs, step)), None
-        ):
-            partings.append(
-                (step - 1, f"the learning rate differs from step {step:,}: {_remedy(own, theirs)}")
-            )
+        differing = (at for at in range(1, most + 1) if learning_rate(own, at) != learning_rate(theirs, at))
+        if step := next(differing, None):
+            partings.append((step - 1, f"the rate differs from step {step:,}: {_remedy(own, theirs)}"))
         shorter = min(own, theirs, key=lambda budget: budget.total)
         if own.total != theirs.total and shorter.full_steps < most:
-            why = (
-                f"step {shorter.steps:,} is short in one of them: set `train.drop_last: true` from the start"
-            )
+            why = f"step {shorter.steps:,} is short in one of them: `train.drop_last: true` avoids that"
             partings.append((shorter.full_steps, why))
         if adapter and adapter.type == "adalora" and own.planned != theirs.planned:
             unpruned = min(adapter.adalora.phases(budget.planned)[0] for budget in (own, theirs))
-            why = (
-                "AdaLoRA prunes by the length of the run: train on from its result with `adapter.start_from`"
-            )
-            partings.append((unpruned, why))
+            partings.append((unpruned, "AdaLoRA prunes by the length of the run: use `adapter.start_from`"))
         return min(partings)
 
     def _validated(self, step: int) -> list[int]:
@@ -150,11 +141,8 @@ class CarryingOn:
 
     def _other_validations(self, theirs: Train, state: RunState) -> str | None:
         """The checkpoint's own step can still be validated. An earlier one cannot."""
-        train, due, had = (
-            self.budget.train,
-            self._validated(state.step),
-            [own for own, _ in state.validations],
-        )
+        train, due = self.budget.train, self._validated(state.step)
+        had = [step for step, _ in state.validations]
         if train.keep_best and had and not theirs.keep_best:
             return "that run did not keep its best weights: remove `train.keep_best`"
         if set(due) - {*had, state.step} or (train.keep_best and had and state.best[0] not in due):

@@ -66,7 +66,8 @@ def starting_inputs(graph: Nodes) -> dict[str, Node]:
             place(files.folder() / own, work.folder / own, link=False)
             if hash_file(work.folder / own) != digest:
                 raise UserError(f"{_KEY}: {name} changed while it was being read; run again.")
-        _check(graph, work.folder)
+        config = _check(graph, work.folder)
+        (work.folder / _CONFIG).write_text(json.dumps(config, indent=2))  # peft reads no byte order mark.
         return {"commit": files.commit, "size_gb": (work.folder / weights).stat().st_size / 1e9}
 
     node = BaseWeights().new_node(graph, build, {"adapter": hash_value(hashes)})
@@ -97,7 +98,8 @@ def _published(resolved: ResolvedRecipe) -> ModelFiles | None:
     return None if resolved.parent or resolved.recipe.model.init == "random" else resolved.model_files
 
 
-def _check(graph: Nodes, folder: Path) -> None:
+def _check(graph: Nodes, folder: Path) -> dict[str, Any]:
+    """Gives its config."""
     try:
         config = json.loads((folder / _CONFIG).read_bytes())
         kind, init = config["peft_type"], config.get("init_lora_weights", True)
@@ -115,6 +117,7 @@ def _check(graph: Nodes, folder: Path) -> None:
             f"{_KEY}: was trained on {named}, which is not this recipe's model; set `model.name` to that. "
             f"If the two are the same weights, remove `base_model_name_or_path` from its {_CONFIG}."
         )
+    return config
 
 
 def _other_base(graph: Nodes, named: str) -> bool:

@@ -121,7 +121,7 @@ class _Trained(AssetKind[TrainedMetrics]):
 
         def after(result: Result) -> None:
             index = graph.node("training_set").stored()
-            also = index and branching_step(budget_of(resolved, index.metrics), bool(recipe.adapter))
+            also = branching_step(budget_of(resolved, index.metrics), bool(recipe.adapter)) if index else None
             checkpoints_of(store, result.fingerprint).keep(recipe.train.keep_checkpoints, also=also)
 
         settings = {"train.precision": resolved.precision}
@@ -198,7 +198,7 @@ class _Trained(AssetKind[TrainedMetrics]):
         if usual and expert_count(resolved.config) and _EXPERTS not in settings:
             lines.append("An earlier release began it, and adapted no expert. `version: 2` trains them too.")
         run = result.manifest["inputs"].get("weights", result.fingerprint)
-        if steps := checkpoints_of(resolved.store, run).steps():
+        if not resolved.recipe.train.stop_at_step and (steps := checkpoints_of(resolved.store, run).steps()):
             lines.append(kept_checkpoints(steps))
         if resolved.recipe.sweep:
             lines.append(f"To build the sweep: dagster asset materialize --select tag:sweep={resolved.name}")

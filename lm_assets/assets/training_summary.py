@@ -42,4 +42,4 @@ def training_summary(metrics: TrainingMetrics, trained: bool) -> list[str]:
 def kept_checkpoints(steps: list[int]) -> str:
     """`steps` has the newest first."""
     named = ", ".join(map(str, steps[:_STEPS_NAMED])) + (", ..." if steps[_STEPS_NAMED:] else "")
-    return f"Kept checkpoints: step {named}. `--set train.stop_at_step={steps[0]}` builds one as a model."
+    return f"Kept checkpoints: step {named}. `train.stop_at_step` builds one as a model."

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +13,14 @@ import psutil
 
 from lm_assets.assets.carrying_on import CarryingOn, budget_of
 from lm_assets.assets.trained import baseline_key
-from lm_assets.assets.training_set import members
-from lm_assets.data.dataset.index import Examples
 from lm_assets.data.dataset.split import AUTO_ROWS
 from lm_assets.engine.graph import Graph
 from lm_assets.engine.model_files import ModelFiles
 from lm_assets.engine.node import Node, Pending, replace_nodes
 from lm_assets.engine.resolved import ResolvedRecipe
-from lm_assets.models import grouping
-from lm_assets.models.costs import CPU_MICRO_BATCH, Shape, kernel_cache_bytes, memory_bytes
-from lm_assets.models.families.configs import quantization
+from lm_assets.models.costs import Shape
 from lm_assets.models.precision import may_have_gpu, torch_dtype
-from lm_assets.models.prefix_trees import distinct_tokens
+from lm_assets.reports.footprint import peak_bytes, prefix_sharing
 from lm_assets.reports.workload import Workload, answers_each
 from lm_assets.store.hashing import hash_value
 from lm_assets.store.run_identities import known_runs
@@ -34,7 +29,6 @@ from lm_assets.store.store import Store
 # The share of large products' rate that a whole step reaches.
 _EFFICIENCY = 0.6
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
-_SAMPLED_STEPS, _GPU_MICRO_BATCH = 3, 8192
 # A worker imports its libraries, and then reads the model's weights.
 _START_SECONDS, _PARAMETERS_A_SECOND = 8, 2e8
 
@@ -125,7 +119,7 @@ class Estimator:
         if not shape:
             return found
         work = Workload(recipe, budget, shape, _teacher(graph), sizes, computed, answer, gpu)
-        memory = _memory_bytes(graph, work, largest_tree, found.steps)
+        memory = peak_bytes(graph, work, largest_tree, found.steps)
         found.memory_gb = memory * (1 if gpu or remote else recipe.train.processes) / 1e9
         if remote:  # This machine says nothing about the nodes.
             return found
@@ -181,7 +175,7 @@ class Estimator:
             return 1.0, 0
         key = hash_value([data.fingerprint, train.batch_size, train.micro_batch_tokens, train.processes])
         if key not in self._shared:
-            self._shared[key] = _sharing(graph, gpu)
+            self._shared[key] = prefix_sharing(graph, gpu)
         return self._shared[key]
 
 
@@ -214,45 +208,6 @@ def _teacher(graph: Graph) -> Shape | None:
     if isinstance(objective.teacher, str):
         return Shape.of(ModelFiles(graph.store, "objective.teacher", objective.teacher).config)
     return None
-
-
-def _memory_bytes(graph: Graph, work: Workload, largest_tree: int, steps: int | None) -> float:
-    """Of one process."""
-    recipe, resolved, gpu = graph.recipe, graph.resolved, work.gpu
-    train = replace(recipe.train, precision=resolved.precision)  # type: ignore[arg-type]
-    lengths = work.sizes.get("length_histogram", {"edges": [resolved.max_length]})["edges"]
-    longest, length = min(resolved.max_length, lengths[-1] + work.answer), work.length + work.answer
-    # A GPU's micro-batch is sized to what is left, so there it takes only the longest example.
-    wanted = train.micro_batch_tokens or (0 if gpu else CPU_MICRO_BATCH)
-    at_once = max(min(wanted, length * answers_each(recipe) * train.batch_size / train.processes), longest)
-    at_once = at_once if gpu else max(at_once, largest_tree)
-    published = None if resolved.parent else quantization(resolved.config)
-    quantized = "4bit" in (recipe.model.quantize, published)
-    teacher = work.teacher.parameters * (4 if train.precision == "fp32" else 2) if work.teacher else 0
-    own = memory_bytes(work.shape, train, recipe.adapter, quantized, at_once, length, gpu)
-    return own + teacher + kernel_cache_bytes(train, steps, gpu)
-
-
-def _sharing(graph: Graph, gpu: bool) -> tuple[float, int]:
-    """In the first steps, the share of tokens that is computed, and the tokens of the largest prefix tree."""
-    recipe, train, index = graph.recipe, graph.recipe.train, graph.node("training_set").stored()
-    assert index
-    shards = [entry.shard.stored() for entry in members(graph, index)]
-    if not all(shards):
-        return 1.0, 0
-    length, paths = graph.resolved.max_length, [shard.path for shard in shards if shard]
-    examples = Examples(index.path, paths, "train", length, recipe.data.attention)
-    budget = budget_of(graph.resolved, index.metrics)
-    room = train.micro_batch_tokens or (_GPU_MICRO_BATCH if gpu else CPU_MICRO_BATCH)
-    tokens = computed = largest = 0
-    for step in range(1, min(budget.steps, _SAMPLED_STEPS) + 1):
-        rows = [[segment] for at in budget.examples(step) for segment in examples[at]]
-        tokens += (whole := sum(len(row[0].ids) for row in rows))
-        division = grouping.in_trees(rows, room, train.processes, not (gpu or train.micro_batch_tokens))
-        computed += division.computed_tokens if division else whole
-        for group in chain.from_iterable(division.shares if division else []):
-            largest = max(largest, distinct_tokens([rows[at][0] for at in group]))
-    return computed / tokens, largest
 
 
 def _torch_with_gpu() -> Any:

@@ -72,7 +72,8 @@ class Loop:
         resumed_at = state.step
         progress = Progress(self.log, "Training", steps, resumed_at)
         due = validated_steps(self.budget)
-        if resumed_at in due or resumed_at == steps:
+        checkpoint_every = self.budget.interval(train.checkpoint_every)
+        if resumed_at in due:  # The run that saved it may have validated other steps.
             self._validate_late()
         prefetched = self._prefetch()
         with stopping.deferred():
@@ -90,21 +91,17 @@ class Loop:
 
                 if len(self.held_out) and step in due:
                     values |= self._validate(step)
-                if (
-                    stop
-                    or step == self.branching_step
-                    or step % self.budget.interval(train.checkpoint_every) == 0
-                ):
-                    self._save(step)
-                if step == steps and not stop:  # After the save, since a longer run would not validate here.
-                    values |= self._validate_late()
-                if step % self.trackers.tracking.every == 0 or "validation/loss" in values:
+                if step % self.trackers.tracking.every == 0 or step in due or step == steps:
                     self.trackers.report(values, step)
+                if stop or step == self.branching_step or step % checkpoint_every == 0:
+                    self._save(step)
                 if stop:
                     self._finish_writing()
                     raise UserError(
                         f"Stopped after saving step {step}. The same command carries on from there."
                     )
+            if state.step == steps:  # After the save, since a longer run would not validate here.
+                self._validate_late()
             self._finish_writing()
         if not state.timed_tokens:  # It stopped early, within the untimed steps.
             state.timed_tokens, state.timed_seconds = state.tokens, time.monotonic() - progress.started
@@ -196,10 +193,10 @@ class Loop:
         loss_scale.count_step(self.state)
         return values, votes > 0
 
-    def _validate_late(self) -> dict[str, float]:
+    def _validate_late(self) -> None:
         """Validates the step that the run is at, unless that has been done."""
-        done = not len(self.held_out) or self.state.step in dict(self.state.validations)
-        return {} if done else self._validate(self.state.step)
+        if len(self.held_out) and (step := self.state.step) not in dict(self.state.validations):
+            self.trackers.report(self._validate(step), step)
 
     def _validate(self, step: int) -> dict[str, float]:
         loss, figures = self.objective.validate(self.network, self.held_out, self.log)

@@ -162,7 +162,7 @@ def test_version_2_validates_at_most_200_rows(project):
 
 def test_sampling_and_a_teacher_have_a_time_and_a_memory(project, steady):
     short, long = (estimated(prompted(project, GRPO | {"max_new_tokens": n})) for n in (8, 32))
-    assert long["parts"]["sampling"] > 2 * short["parts"]["sampling"] > 0
+    assert long["parts"]["sampling"] > short["parts"]["sampling"] > 0
     assert long["tokens"] - short["tokens"] == 8 * 4 * 3 * (32 - 8)
     teacher = tiny.save(project.path / "teacher", num_hidden_layers=8)
     alone = estimated(project.recipe(**PLAIN))

@@ -126,7 +126,7 @@ def test_stopped_run_is_carried_on_and_damage_is_passed_over(project, trained, m
 )
 def test_plan_and_log_say_why_a_run_cannot_carry_on(project, trained, changes, advice, mended):
     recipe(project, changes, steps=4).build()
-    assert advice in recipe(project, changes, steps=8).to_build().popitem()[1] + project.command("plan")
+    assert advice in recipe(project, changes, steps=8).command("plan")
     assert json.loads(project.command("plan", "--estimate", "--json"))["steps"] == 8
     if mended:
         recipe(project, changes, steps=8, **mended).build()

@@ -85,6 +85,9 @@ def test_its_content_is_in_the_fingerprint_and_its_place_is_not(project, monkeyp
     project.command("gc", "--delete")
     shutil.rmtree(project.path / ".lm_assets/results")
     assert starting(project, "them/adapter").build().metrics["first_loss"] == first.metrics["first_loss"]
+    config = folder / "adapter_config.json"
+    config.write_text(config.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert starting(project).build().metrics["first_loss"] == first.metrics["first_loss"]
     made_by_peft(folder, project.model, r=2)
     assert "the starting adapter changed" in starting(project).to_build()["lora_adapter"]
 

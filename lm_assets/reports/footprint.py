@@ -1,0 +1,55 @@
+"""What a training run holds in memory at once."""
+
+from dataclasses import replace
+from itertools import chain
+
+from lm_assets.assets.carrying_on import budget_of
+from lm_assets.assets.training_set import members
+from lm_assets.data.dataset.index import Examples
+from lm_assets.engine.graph import Graph
+from lm_assets.models import grouping
+from lm_assets.models.costs import CPU_MICRO_BATCH, kernel_cache_bytes, memory_bytes
+from lm_assets.models.families.configs import quantization
+from lm_assets.models.prefix_trees import distinct_tokens
+from lm_assets.reports.workload import Workload, answers_each
+
+_SAMPLED_STEPS, _GPU_MICRO_BATCH = 3, 8192
+
+
+def peak_bytes(graph: Graph, work: Workload, largest_tree: int, steps: int | None) -> float:
+    """Of one process."""
+    recipe, resolved, gpu = graph.recipe, graph.resolved, work.gpu
+    train = replace(recipe.train, precision=resolved.precision)  # type: ignore[arg-type]
+    lengths = work.sizes.get("length_histogram", {"edges": [resolved.max_length]})["edges"]
+    longest, length = min(resolved.max_length, lengths[-1] + work.answer), work.length + work.answer
+    # A GPU's micro-batch is sized to what is left, so there it takes only the longest example.
+    wanted = train.micro_batch_tokens or (0 if gpu else CPU_MICRO_BATCH)
+    at_once = max(min(wanted, length * answers_each(recipe) * train.batch_size / train.processes), longest)
+    at_once = at_once if gpu else max(at_once, largest_tree)
+    published = None if resolved.parent else quantization(resolved.config)
+    quantized = "4bit" in (recipe.model.quantize, published)
+    teacher = work.teacher.parameters * (4 if train.precision == "fp32" else 2) if work.teacher else 0
+    own = memory_bytes(work.shape, train, recipe.adapter, quantized, at_once, length, gpu)
+    return own + teacher + kernel_cache_bytes(train, steps, gpu)
+
+
+def prefix_sharing(graph: Graph, gpu: bool) -> tuple[float, int]:
+    """In the first steps, the share of tokens that is computed, and the tokens of the largest prefix tree."""
+    recipe, train, index = graph.recipe, graph.recipe.train, graph.node("training_set").stored()
+    assert index
+    shards = [entry.shard.stored() for entry in members(graph, index)]
+    if not all(shards):
+        return 1.0, 0
+    length, paths = graph.resolved.max_length, [shard.path for shard in shards if shard]
+    examples = Examples(index.path, paths, "train", length, recipe.data.attention)
+    budget = budget_of(graph.resolved, index.metrics)
+    room = train.micro_batch_tokens or (_GPU_MICRO_BATCH if gpu else CPU_MICRO_BATCH)
+    tokens = computed = largest = 0
+    for step in range(1, min(budget.steps, _SAMPLED_STEPS) + 1):
+        rows = [[segment] for at in budget.examples(step) for segment in examples[at]]
+        tokens += (whole := sum(len(row[0].ids) for row in rows))
+        division = grouping.in_trees(rows, room, train.processes, not (gpu or train.micro_batch_tokens))
+        computed += division.computed_tokens if division else whole
+        for group in chain.from_iterable(division.shares if division else []):
+            largest = max(largest, distinct_tokens([rows[at][0] for at in group]))
+    return computed / tokens, largest
