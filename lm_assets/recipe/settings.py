@@ -26,6 +26,8 @@ class Settings(Section):
 
     store: str | None = None
     """A folder in object storage, as `s3://BUCKET/FOLDER`. `.lm_assets/` is then its cache."""
+    lease_seconds: int = limits(60, ge=1)
+    """With `store`: how long a build may be silent before another machine takes it over."""
     ray: Ray | None = None
     version: Literal[1] = 1
     """The version of this file's format."""
