@@ -2,10 +2,8 @@
 
 import logging
 import os
-import signal
 import subprocess
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -72,9 +70,6 @@ class _Console(logging.Handler):
                 )
             elif "blocked by limit for pool" not in text:
                 return
-            elif threading.current_thread() is threading.main_thread():
-                # Dagster would put off Ctrl-C until the run has its slot.
-                signal.signal(signal.SIGINT, signal.default_int_handler)
         elif type(sys.exception()).__name__ in _INTERRUPTS and record.levelno >= logging.INFO:
             return _farewells.append(text)
         if record.levelno >= logging.INFO or event:
