@@ -1,6 +1,6 @@
 """Which assets a recipe has, and the node of each."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from lm_assets.data.readers.source_file import SourceFile
@@ -33,12 +33,27 @@ class Graph:
 
     def with_upstream(self) -> list["Graph"]:
         """Each recipe's graph that it is built from, after those that that one is, and then itself."""
-        names = [name.partition("/")[0] for own in self.layout.values() for name in own if "/" in name]
-        return list(dict.fromkeys([*(own for name in names for own in self._of(name).with_upstream()), self]))
+        return list(dict.fromkeys(self._owners(self.layout)))
+
+    def _owners(self, assets: Iterable[str]) -> Iterator["Graph"]:
+        """It follows assets, since what starts from a sweep's own model needs none of its variants."""
+        for name in self._borrowed(assets):
+            recipe, _, asset = name.partition("/")
+            yield from self._of(recipe)._owners([asset])
+        yield self
+
+    def _borrowed(self, assets: Iterable[str]) -> list[str]:
+        inputs = dict.fromkeys(name for asset in assets for name in self.layout.get(asset, ()))
+        further = self._borrowed(own) if (own := [name for name in inputs if "/" not in name]) else []
+        return list(dict.fromkeys([*further, *(name for name in inputs if "/" in name)]))
 
     def node(self, asset: str) -> Node:
-        if "/" in asset and (recipe := asset.partition("/")[0]) in (own.name for own in self.with_upstream()):
-            return self._of(recipe).node(asset.partition("/")[2])
+        recipe, _, own = asset.rpartition("/")
+        if recipe and (
+            any(asset in inputs for inputs in self.layout.values())
+            or any(owner.name == recipe for owner in self._owners(self.layout))
+        ):
+            return self._of(recipe).node(own)
         if asset not in (whole := [name for name in self.layout if not self.kinds[name].partitioned]):
             raise UserError(f"The recipe `{self.name}` has no `{asset}` to build; it has {', '.join(whole)}.")
         if asset not in self._nodes:
