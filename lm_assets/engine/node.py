@@ -82,6 +82,8 @@ class Node:
     """What the log says whenever it is needed, built or not."""
     after: Callable[[Result], None] = lambda result: None
     """Runs once the result is published."""
+    prepare_readers: Callable[[Callable[["Node"], Result], Log], object] = lambda result, log: None
+    """Runs whenever the result is needed, built or not. It stores what other machines need to read it."""
     gate: Callable[[Callable[["Node"], Result]], None] = lambda result: None
     """Raises where the result must be neither built nor handed out."""
 
