@@ -106,7 +106,7 @@ def _check(graph: Nodes, folder: Path) -> dict[str, Any]:
     except (ValueError, KeyError, TypeError):
         raise UserError(f"{_KEY}: its {_CONFIG} is not JSON with a `peft_type`; mend it.") from None
     if kind != "LORA":
-        raise UserError(f"{_KEY}: is of the type {kind}, and only LoRA, rsLoRA and DoRA can be trained on.")
+        raise UserError(f"{_KEY}: its `peft_type` is {kind!r}, and only 'LORA' can be trained further.")
     if init not in _PLAIN_INITS:
         raise UserError(
             f"{_KEY}: was trained on a base that `{init}` had changed. Save it as plain LoRA, with peft's "

@@ -119,7 +119,7 @@ def test_another_recipes_adapter_is_the_start_and_the_reference_of_dpo(project):
         ({}, {"model": {"init": "random", "config": {"hidden_size": 32}}}, "cannot be put on.*size mismatch"),
         ({}, {"model": {"init": "random", "config": {"num_hidden_layers": 1}}}, "the model has no"),
         ({}, {"model": {"add_tokens": ["<new>"]}}, "has no rows for these tokens"),
-        ({"config": IA3Config()}, {}, "is of the type IA3"),
+        ({"config": IA3Config()}, {}, "its `peft_type` is 'IA3'"),
         ({"init_lora_weights": "pissa"}, {}, "a base that `pissa` had changed"),
         ({"lora_bias": True}, {}, "its config sets `lora_bias`"),
         ({"target_modules": ["lm_head"]}, {}, "changes .*lm_head"),
