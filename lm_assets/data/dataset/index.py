@@ -87,12 +87,12 @@ class Examples:
         names: Sequence[str] = (),
     ) -> None:
         """`names` has the file behind each shard."""
-        self.max_length, self.attention, self.names = max_length, attention, names
+        self.shards, self.max_length, self.attention, self.names = shards, max_length, attention, names
         self.starts = np.load(folder / "starts.npy")
         self.pieces, self.stream, self.edges = (
             np.load(folder / f"{split}_{name}.npy", mmap_mode="r") for name in ("pieces", "stream", "edges")
         )
-        self._shard = lru_cache(maxsize=2048)(lambda index: Shard(shards[index]))
+        self._shard = lru_cache(maxsize=2048)(self._open)
 
     def __len__(self) -> int:
         return len(self.pieces) - (-int(self.edges[-1]) // self.max_length)
@@ -115,12 +115,11 @@ class Examples:
 
     def prompt(self, index: int) -> Prompt:
         """Where the rows were read as prompts."""
-        document = int(self.pieces[index, 0])
-        member = int(self.starts.searchsorted(document, "right")) - 1
-        shard, at = self._shard(member), document - int(self.starts[member])
+        member, at = self._place(int(self.pieces[index, 0]))
+        shard = self._shard(member)
         messages, reference, fields = json.loads(shard.context(at) or "")
-        row = shard.table["row"][at].as_py()
-        return Prompt(shard.document(at)[0].tolist(), messages, reference, fields, self.names[member], row)
+        ids = shard.document(at)[0].tolist()
+        return Prompt(ids, messages, reference, fields, self.names[member], shard.row(at))
 
     def documents(self, indices: NDArray) -> NDArray:
         """The numbers of the documents that these examples hold a part of."""
@@ -132,6 +131,13 @@ class Examples:
         return np.concatenate([self.pieces[indices[indices < len(self.pieces)], 0], in_blocks])
 
     def _segments(self, document: int, start: int, end: int) -> list[Segment]:
+        member, at = self._place(document)
+        return [Segment(*sequence) for sequence in self._shard(member).sided(at, start, end)]
+
+    def _place(self, document: int) -> tuple[int, int]:
+        """Its shard, and its number there."""
         member = int(self.starts.searchsorted(document, "right")) - 1
-        found = self._shard(member).sided(document - int(self.starts[member]), start, end)
-        return [Segment(*sequence) for sequence in found]
+        return member, document - int(self.starts[member])
+
+    def _open(self, member: int) -> Shard:
+        return Shard(self.shards[member])

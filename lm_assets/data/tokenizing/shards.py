@@ -110,11 +110,15 @@ class Shard:
     def __init__(self, folder: Path) -> None:
         self.path = folder / TOKENS
         with pa.memory_map(str(self.path)) as mapped:
-            self.table = pa.ipc.open_file(mapped).read_all()
+            self.file = mapped.read_buffer()
+        self.table = pa.ipc.open_file(self.file).read_all()
         self._names = set(self.table.schema.names)
 
     def column(self, name: str) -> NDArray:
         return self.table[name].to_numpy()
+
+    def row(self, index: int) -> int:
+        return self.table["row"][index].as_py()
 
     def context(self, index: int) -> str | None:
         return self.table["context"][index].as_py() if "context" in self._names else None
@@ -122,7 +126,7 @@ class Shard:
     def document(self, index: int, start: int = 0, end: int | None = None) -> tuple[NDArray, NDArray]:
         """The ids and loss mask of part of a document."""
         ids, mask = (self.table[name][index].values[start:end] for name in ("input_ids", "loss_mask"))
-        return ids.to_numpy().astype(np.int64), mask.to_numpy(zero_copy_only=False)
+        return self._ids(ids), mask.to_numpy(zero_copy_only=False)
 
     def sequences(self, index: int, start: int = 0, end: int | None = None) -> list[tuple[NDArray, NDArray]]:
         """That part of each of its sequences. One of several is left out if it then has no target."""
@@ -138,6 +142,9 @@ class Shard:
             return [(*self.document(index, start, end), sides[0])]
         ids, masks = ([part[start:end] for part in np.split(whole, breaks)] for whole in self.document(index))
         return [own for own in zip(ids, masks, sides, strict=True) if own[1][1:].any()]
+
+    def _ids(self, stored: pa.Array) -> NDArray[np.int64]:
+        return stored.to_numpy().astype(np.int64)
 
     def _listed(self, name: str, index: int) -> list[int]:
         return self.table[name][index].as_py() if name in self._names else []
