@@ -10,6 +10,7 @@ from typing import Protocol
 
 from lm_assets.errors import UserError
 from lm_assets.progress import Log, Notice
+from lm_assets.store.result import Damaged
 from lm_assets.worker.messages import Crashed, Exited, Finished, LogLine, Message, OutOfMemory, Refused
 
 _RESUME = "The same command carries on from the last checkpoint."
@@ -68,8 +69,8 @@ def follow(workers: list[Worker], log: Log) -> Finished | OutOfMemory:
     match _first_cause(sender, message, inbox) if len(workers) > 1 else message:
         case OutOfMemory() as smaller:
             return smaller
-        case Refused(text):
-            raise UserError(text)
+        case Refused(text, damaged):
+            raise (Damaged if damaged else UserError)(text)
         case Crashed(traceback):
             raise UserError(f"{traceback}A worker failed with the error above. {_RESUME}")
         case Exited(status) if status < 0:

@@ -28,6 +28,8 @@ class Settings(Section):
     """A folder in object storage, as `s3://BUCKET/FOLDER`. `.lm_assets/` is then its cache."""
     lease_seconds: int = limits(60, ge=1)
     """With `store`: how long a build may be silent before another machine takes it over."""
+    shard_cache_gb: float = limits(10.0, ge=0)
+    """With `store`: the disk that a machine may fill with examples that it fetched from the shards there."""
     ray: Ray | None = None
     version: Literal[1] = 1
     """The version of this file's format."""

@@ -12,6 +12,7 @@ import warnings
 
 from lm_assets.errors import UserError, first_line
 from lm_assets.progress import Notice
+from lm_assets.store.result import Damaged
 from lm_assets.training import stopping
 from lm_assets.worker.job import InitialiseTask, MergeTask
 from lm_assets.worker.messages import Crashed, Finished, LogLine, Message, OutOfMemory, Refused, encode
@@ -60,7 +61,7 @@ def main() -> None:
             log(Notice(notice))
         send(Finished(run_task(job, group, log)))
     except UserError as error:
-        send(Refused(str(error)))
+        send(Refused(str(error), isinstance(error, Damaged)))
     except TooLarge as error:
         send(OutOfMemory(error.args[0]))
     except Exception as error:

@@ -22,6 +22,8 @@ class Refused:
     """A fault that the user can mend, or a stop that they asked for."""
 
     text: str
+    damaged: bool = False
+    """Whether it withdrew a damaged input, which can be built again."""
 
 
 @dataclass(frozen=True)
