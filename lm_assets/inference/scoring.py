@@ -3,6 +3,7 @@
 import torch
 
 from lm_assets.data.dataset.index import Examples, Segment
+from lm_assets.data.dataset.remote_examples import in_batches, read_ahead
 from lm_assets.models.batches import count_targets
 from lm_assets.models.loss import chunked_loss
 from lm_assets.models.network import Network
@@ -18,13 +19,12 @@ def validation_loss(network: Network, examples: Examples, log: Log) -> float:
     network.model.eval()
     progress, size = Progress(log, "Validating", len(examples)), _VALIDATION_BATCH * network.group.world_size
     loss, targets = torch.zeros((), dtype=sum_dtype(network.device), device=network.device), 0
-    for start in range(0, len(examples), size):
-        indices = range(start, min(start + size, len(examples)))
+    for indices in read_ahead(examples, in_batches(range(len(examples)), size), network.group):
         segments = [segment for index in indices for segment in examples[index]]
         for batch in network.micro_batches(segments):
             loss += chunked_loss(network, batch).total
         targets += count_targets(segments)
-        progress.update(start + size)
+        progress.update(indices[-1] + 1)
     network.group.all_reduce([loss])
     return float(loss) / targets
 

@@ -38,7 +38,7 @@ def prefix_sharing(graph: Graph, gpu: bool) -> tuple[float, int]:
     recipe, train, index = graph.recipe, graph.recipe.train, graph.node("training_set").stored()
     assert index
     shards = [entry.shard.stored() for entry in members(graph, index)]
-    if not all(shards):
+    if not all(shard and shard.location.exists() for shard in shards):  # A plan downloads none.
         return 1.0, 0
     length, paths = graph.resolved.max_length, [shard.path for shard in shards if shard]
     examples = Examples(index.path, paths, "train", length, recipe.data.attention)

@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 
 from lm_assets.data.dataset.index import Examples, Segment
 from lm_assets.data.dataset.order import shuffled
+from lm_assets.data.dataset.remote_examples import Group, read_ahead
 from lm_assets.errors import UserError
 from lm_assets.models.batches import lay_out
 from lm_assets.models.eva.allocation import COMPONENTS, SPECTRA
@@ -42,7 +43,7 @@ def run_pass(
     def pooled(layer: Moments) -> Moments:
         return layer.pooled(network.group.all_reduce) if network.group.world_size > 1 else layer
 
-    batches = list(_batches(examples, eva))
+    batches = list(_batches(examples, eva, network.group))
     tokens = sum(_usable(segment, eva) for batch in batches for segment in batch)
     sharing = _sharing_inputs(network, layers, batches[0][:1])
     sizes = {owner: 4 * widths(layers[owner])[0] ** 2 for owner in sharing}
@@ -121,11 +122,13 @@ def _usable(segment: Segment, eva: Eva) -> int:
     return int(segment.mask[1:].sum()) if eva.label_mask else len(segment.ids)
 
 
-def _batches(examples: Examples, eva: Eva) -> Iterator[list[Segment]]:
+def _batches(examples: Examples, eva: Eva, group: Group) -> Iterator[list[Segment]]:
     """Never more than one epoch, so the pass always ends."""
-    order, tokens = iter(shuffled(len(examples), eva.seed, 0)), 0
-    while tokens < eva.tokens and (indices := list(islice(order, eva.batch_size))):
-        batch = [segment for index in indices for segment in examples[int(index)]]
+    order, tokens = map(int, shuffled(len(examples), eva.seed, 0)), 0
+    # Nothing is fetched ahead, since any batch may be the last.
+    batches = read_ahead(examples, iter(lambda: list(islice(order, eva.batch_size)), []), group, ahead=0)
+    while tokens < eva.tokens and (indices := next(batches, None)):
+        batch = [segment for index in indices for segment in examples[index]]
         tokens += sum(_usable(segment, eva) for segment in batch)
         yield batch
 

@@ -14,6 +14,8 @@ class Objective:
     prefetches = True
     """False where `step` runs the model. It is then called on the main thread, with that step's weights."""
     dropout = False
+    neighbours = False
+    """Whether a step also reads the example after each of its own."""
 
     def begin(self, network: Network) -> None:
         """Called with the weights that training starts from, before any checkpoint's are loaded."""

@@ -9,6 +9,7 @@ import torch
 
 from lm_assets.data.dataset.index import Examples, Segment
 from lm_assets.data.dataset.mismatches import mismatched
+from lm_assets.data.dataset.remote_examples import in_batches, read_ahead
 from lm_assets.data.tokenizing.sides import Side
 from lm_assets.models.batches import MicroBatch, count_targets
 from lm_assets.models.loss import weighted_loss
@@ -41,18 +42,21 @@ class Preference(Objective):
     def __init__(self, settings: schema.Objective, reference: ReferenceScores | None) -> None:
         self.settings, self.reference = settings, reference
         self.prefetches = settings.type != "kto"
+        self.neighbours = settings.type == "kto"
 
     def step(self, network: Network, number: int, examples: Examples, indices: list[int]) -> Step:
-        loss = self._loss(examples, indices, self._totals(network, examples, indices))
+        totals = self._totals(network, examples, _in_parts(network, indices))
+        loss = self._loss(examples, indices, totals)
         return Step.of(network, loss.scored, loss)
 
     @torch.no_grad()
     def validate(self, network: Network, examples: Examples, log: Log) -> tuple[float, Figures]:
         network.model.eval()
         progress, every = Progress(log, "Validating", len(examples)), range(len(examples))
-        totals = self._totals(network, examples, every)
+        parts = read_ahead(examples, _in_parts(network, every), network.group, neighbours=self.neighbours)
+        totals = self._totals(network, examples, parts)
         sums = torch.zeros(Comparison.size, dtype=sum_dtype(network.device), device=network.device)
-        for indices in _in_parts(network, every):
+        for indices in read_ahead(examples, _in_parts(network, every), network.group):
             loss = self._loss(examples, indices, totals)
             for batch in network.micro_batches(loss.scored):
                 sums += loss.sums(network, batch, None)
@@ -63,25 +67,24 @@ class Preference(Objective):
     def _loss(self, examples: Examples, indices: Sequence[int], totals: Totals) -> "Comparison":
         return Comparison(self.settings, [examples[index] for index in indices], self.reference, totals)
 
-    def _totals(self, network: Network, examples: Examples, indices: Sequence[int]) -> Totals:
-        totals = Totals()
-        for index in indices:
-            chosen, rejected = _by_side(examples[index])
-            totals.chosen += bool(chosen)
-            totals.rejected += bool(rejected)
-            totals.chosen_tokens += sum(len(segment.ids) - 1 for segment in chosen)
-        if self.settings.type == "kto":
-            totals.reference_point = self._reference_point(network, examples, indices)
+    def _totals(self, network: Network, examples: Examples, parts: Iterator[Sequence[int]]) -> Totals:
+        totals, ratios = Totals(), []
+        for part in parts:
+            for index in part:
+                chosen, rejected = _by_side(examples[index])
+                totals.chosen += bool(chosen)
+                totals.rejected += bool(rejected)
+                totals.chosen_tokens += sum(len(segment.ids) - 1 for segment in chosen)
+            ratios += self._mismatched_ratios(network, examples, part) if self.settings.type == "kto" else []
+        totals.reference_point = max(float(np.mean(ratios or 0)), 0.0)
         return totals
 
-    def _reference_point(self, network: Network, examples: Examples, indices: Sequence[int]) -> float:
+    def _mismatched_ratios(self, network: Network, examples: Examples, part: Sequence[int]) -> list[float]:
         assert self.reference
-        ratios: list[float] = []
-        for part in _in_parts(network, indices):
-            if segments := [segment for index in part for segment in mismatched(examples, index)]:
-                scores = zip(segments, log_probabilities(network, segments), strict=True)
-                ratios += [score - self.reference[segment] for segment, score in scores]
-        return max(float(np.mean(ratios or 0)), 0.0)
+        if not (segments := [segment for index in part for segment in mismatched(examples, index)]):
+            return []
+        scores = zip(segments, log_probabilities(network, segments), strict=True)
+        return [score - self.reference[segment] for segment, score in scores]
 
 
 class Comparison(StepLoss):
@@ -148,8 +151,7 @@ class Comparison(StepLoss):
 
 
 def _in_parts(network: Network, indices: Sequence[int]) -> Iterator[Sequence[int]]:
-    size = _ROWS_AT_ONCE * network.group.world_size
-    return (indices[start : start + size] for start in range(0, len(indices), size))
+    return in_batches(indices, _ROWS_AT_ONCE * network.group.world_size)
 
 
 def _by_side(row: list[Segment]) -> list[list[Segment]]:

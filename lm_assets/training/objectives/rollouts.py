@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from lm_assets.data.dataset.index import Examples, Prompt, Segment
+from lm_assets.data.dataset.remote_examples import in_batches, read_ahead
 from lm_assets.inference.generator import Generator
 from lm_assets.inference.sampling import Request
 from lm_assets.models.network import Network
@@ -75,6 +76,6 @@ class Sampler:
 def in_parts(network: Network, examples: Examples, log: Log) -> Iterator[list[int]]:
     """All held-out rows, with the progress that is made through them."""
     progress, size = Progress(log, "Validating", len(examples)), _ROWS_AT_ONCE * network.group.world_size
-    for start in range(0, len(examples), size):
-        yield list(range(start, end := min(start + size, len(examples))))
-        progress.update(end)
+    for part in read_ahead(examples, in_batches(range(len(examples)), size), network.group):
+        yield list(part)
+        progress.update(part[-1] + 1)

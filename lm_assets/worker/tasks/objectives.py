@@ -1,12 +1,18 @@
 """Makes a training job's objective."""
 
 from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from transformers import AutoTokenizer
 
-from lm_assets.data.dataset.order import shuffled
+from lm_assets.data.dataset.index import Examples
+from lm_assets.data.dataset.order import Budget, shuffled
+from lm_assets.data.dataset.remote_examples import RemoteExamples, in_batches, read_ahead
 from lm_assets.data.tokenizing.sides import Side
 from lm_assets.errors import UserError
 from lm_assets.inference.generating import stop_tokens
@@ -26,14 +32,14 @@ from lm_assets.training.objectives.rollouts import Sampler
 from lm_assets.training.sample_log import SampleLog
 from lm_assets.worker.job import Job, TrainTask
 
-_ROWS_COUNTED, _LOPSIDED = 2000, 1.5
+_ROWS_COUNTED, _LOPSIDED, _ROWS_AT_ONCE = 2000, 1.5, 256
 
 
 def create_objective(job: Job[TrainTask], network: Network, tokenizer: Any, log: Log) -> Objective:
     """The network is still the base, with no adapter."""
     task = job.task
     if task.objective.type == "kto":
-        _warn_of_lopsided_thumbs(task, log)
+        _warn_of_lopsided_thumbs(job, network, log)
     if task.objective.compares:
         return Preference(task.objective, ReferenceScores(task.reference) if task.reference else None)
     if task.objective.type == "sft":
@@ -42,8 +48,9 @@ def create_objective(job: Job[TrainTask], network: Network, tokenizer: Any, log:
     sampler = Sampler(Generator(network, stops), task.objective, job.train.seed)
     if task.teacher:
         return Distillation(sampler, _teacher(job, task.teacher, network, tokenizer))
-    for examples in map(task.data.examples, ("train", "validation")):
-        for prompt in map(examples.prompt, range(len(examples))):
+    examples, held_out = map(task.data.examples, ("train", "validation"))
+    for split, rows in ((examples, np.sort(_surveyed(job, examples))), (held_out, np.arange(len(held_out)))):
+        for prompt in map(split.prompt, _at_hand(split, rows.tolist(), network)):
             for reward in task.rewards:
                 reward.check(prompt)
     return Grpo(sampler, task.rewards, tokenizer, SampleLog(task.run.path, task.run.url))
@@ -70,9 +77,20 @@ def _teacher(job: Job[TrainTask], folder: Path, student: Network, tokenizer: Any
         raise UserError(f"objective.teacher: {str(error).removeprefix('model: ')}") from None
 
 
-def _warn_of_lopsided_thumbs(task: TrainTask, log: Log) -> None:
-    examples, settings = task.data.examples("train"), task.objective
-    sample = shuffled(len(examples), 0, 0)[:_ROWS_COUNTED].tolist()
+def _surveyed(job: Job[TrainTask], examples: Examples) -> NDArray[np.int64]:
+    """The rows that are looked at before training: all, or from storage only those that the run reaches."""
+    order, data = shuffled(len(examples), job.train.seed, 0), job.task.data
+    budget = Budget(job.train, len(examples), data.tokens, data.max_length)
+    return order[: budget.total] if isinstance(examples, RemoteExamples) else order
+
+
+def _at_hand(examples: Examples, rows: Sequence[int], network: Network) -> Iterator[int]:
+    return chain.from_iterable(read_ahead(examples, in_batches(rows, _ROWS_AT_ONCE), network.group))
+
+
+def _warn_of_lopsided_thumbs(job: Job[TrainTask], network: Network, log: Log) -> None:
+    examples, settings = job.task.data.examples("train"), job.task.objective
+    sample = _at_hand(examples, _surveyed(job, examples)[:_ROWS_COUNTED].tolist(), network)
     counts = Counter(side for index in sample for side in {segment.side for segment in examples[index]})
     good, bad = counts[Side.CHOSEN], counts[Side.REJECTED]
     weighed = good * settings.desirable_weight, bad * settings.undesirable_weight

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 
 from lm_assets.data.dataset.index import Segment
 from lm_assets.data.dataset.mismatches import mismatched
 from lm_assets.data.dataset.order import shuffled
+from lm_assets.data.dataset.remote_examples import in_batches, read_ahead
 from lm_assets.errors import UserError
 from lm_assets.inference.prediction_cache import PredictionCache
 from lm_assets.models import fallbacks
@@ -24,19 +25,16 @@ _SEQUENCES_AT_ONCE = 64
 def run(job: Job[ReferenceTask], group: ProcessGroup, log: Log) -> ReferenceMetrics | None:
     task, folder = job.task, f"reference-{job.task.form}"
     cache = PredictionCache(task.run.path / folder, task.run.url and f"{task.run.url}/{folder}")
-    keys = dict.fromkeys(map(content_key, _sequences(job)))
     # Another job may add to the cache between two processes' reading it.
-    waiting = set(
-        group.all_gather([key for key in keys if key not in cache.known] if group.is_main else [])[0]
-    )
-    count = len(waiting)
-    if waiting:
+    known = set(group.all_gather([*cache.known] if group.is_main else [])[0])
+    keys: dict[str, None] = {}
+    unknown = ((key, own) for key, own in _each_once(_sequences(job, group, log), keys) if key not in known)
+    batches, count = iter(lambda: dict(islice(unknown, _SEQUENCES_AT_ONCE * group.world_size)), {}), 0
+    if first := next(batches, None):
         network = training_network(job, task.data, job.load_tokenizer(), group, log)
         if task.starting_adapter:
             Continued(network.model, task.starting_adapter)
-        progress = Progress(log, "Scoring with the reference", count)
-        unknown = _each_once(_sequences(job), waiting)
-        while batch := dict(islice(unknown, _SEQUENCES_AT_ONCE * group.world_size)):
+        for batch in chain([first], batches):
             scores = log_probabilities(network, [*batch.values()])
             if not all(map(math.isfinite, scores)):
                 raise UserError(
@@ -45,7 +43,7 @@ def run(job: Job[ReferenceTask], group: ProcessGroup, log: Log) -> ReferenceMetr
                 )
             if group.is_main:
                 cache.add(dict(zip(batch, scores, strict=True)))
-            progress.update(count - len(waiting))
+            count += len(batch)
     if not group.is_main:
         return None
     ReferenceScores.write(job.output, {key: cache.known[key] for key in keys})
@@ -57,18 +55,21 @@ def run(job: Job[ReferenceTask], group: ProcessGroup, log: Log) -> ReferenceMetr
     }
 
 
-def _sequences(job: Job[ReferenceTask]) -> Iterator[Segment]:
+def _sequences(job: Job[ReferenceTask], group: ProcessGroup, log: Log) -> Iterator[Segment]:
     task = job.task
     examples, held_out = task.data.examples("train"), task.data.examples("validation")
     reached = sorted(shuffled(len(examples), job.train.seed, 0)[: task.rows].tolist())
+    progress, done = Progress(log, "Scoring with the reference", len(reached) + len(held_out)), 0
     for split, indices in ((examples, reached), (held_out, range(len(held_out)))):
-        for index in indices:
+        batches = in_batches(indices, _SEQUENCES_AT_ONCE * group.world_size)
+        for index in chain.from_iterable(read_ahead(split, batches, group, neighbours=task.mismatches)):
+            progress.update(done := done + 1)
             yield from split[index]
             yield from mismatched(split, index) if task.mismatches else ()
 
 
-def _each_once(segments: Iterator[Segment], waiting: set[str]) -> Iterator[tuple[str, Segment]]:
+def _each_once(segments: Iterator[Segment], seen: dict[str, None]) -> Iterator[tuple[str, Segment]]:
     for segment in segments:
-        if (key := content_key(segment)) in waiting:
-            waiting.remove(key)
+        if (key := content_key(segment)) not in seen:
+            seen[key] = None
             yield key, segment
