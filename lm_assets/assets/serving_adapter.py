@@ -8,7 +8,7 @@ from lm_assets.assets.card import write_card
 from lm_assets.assets.export import Export
 from lm_assets.engine.kind import Nodes
 from lm_assets.engine.node import Node, Work
-from lm_assets.models.export.one_rank import VLLM_RANKS, ServingMetrics, write_one_rank
+from lm_assets.models.export.one_rank import VLLM_RANKS, ServingMetrics, unservable, write_one_rank
 from lm_assets.models.families.configs import is_wrapped
 from lm_assets.models.file_patterns import small_files
 from lm_assets.recipe.schema import Recipe
@@ -26,6 +26,10 @@ class ServingAdapter(Export[ServingMetrics]):
         adds_tokens = model.add_tokens or "chemlactica" in formats
         servable = adapter and adapter.type != "dora" and not adapter.also_train and not adds_tokens
         return "lora_adapter" if servable else None
+
+    def obstacle(self, graph: Nodes) -> str | None:
+        adapter = self.source_node(graph).stored()
+        return unservable(adapter.path) if adapter else None
 
     def node(self, graph: Nodes) -> Node:
         def build(work: Work) -> ServingMetrics:

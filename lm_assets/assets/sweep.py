@@ -33,7 +33,7 @@ class SweepMetrics(TypedDict):
     """The column of its table that decides. There is none if the variants share no score."""
     winner: Winner | None
     table: list[list[str]]
-    """The header, and then the variants from the best to the worst."""
+    """The header, and then the variants from the best to the worst. The second column decides."""
     warning: str | None
 
 
@@ -50,8 +50,9 @@ class Sweep(AssetKind[SweepMetrics]):
         return [f"{name}/{compared_by(recipe)}" for name, recipe in _variants(resolved).items()]
 
     def node(self, graph: Nodes) -> Node:
-        resolved, variants = graph.resolved, {}
-        for name, recipe in _variants(resolved).items():
+        resolved, recipes, variants = graph.resolved, _variants(graph.resolved), {}
+        first = next((recipe.evaluation[0].label for recipe in recipes.values() if recipe.evaluation), None)
+        for name, recipe in recipes.items():
             assets = {"model": recipe.result_asset} | ({"scores": "evaluation"} if recipe.evaluation else {})
             variants[name] = {part: graph.node(f"{name}/{asset}") for part, asset in assets.items()}
 
@@ -63,7 +64,9 @@ class Sweep(AssetKind[SweepMetrics]):
                 n: work.result(own["scores"]).manifest for n, own in variants.items() if "scores" in own
             }
             models = side_by_side(resolved.store, [(n, own, scored.get(n)) for n, own in trained.items()])
-            column, sign = _criterion(models, list(scored.values()))
+            column, sign = _criterion(
+                models, [own["metrics"]["results"].get(first) for own in scored.values()], first
+            )
             winner, warning = None, incomparable(models)
             if column:
                 models.sort(key=lambda model: _place(sign * model.metrics[column]))
@@ -74,11 +77,16 @@ class Sweep(AssetKind[SweepMetrics]):
                 warning = "No score can choose a winner. Give the sweep an `evaluation` or `data.validation`."
             write_document(work.folder / _VARIANTS, {"variants": list(map(asdict, models))})
             comparison_figure(models).savefig(work.folder / _CURVES, dpi=100)
+            rows = table(models)
+            order = sorted(range(len(rows[0])), key=lambda at: rows[0][at] not in ("recipe", column))
+            rows = [[row[at] for at in order] for row in rows]
             return SweepMetrics(
-                variants=len(models), chosen_by=column, winner=winner, table=table(models), warning=warning
+                variants=len(models), chosen_by=column, winner=winner, table=rows, warning=warning
             )
 
-        return self.new_node(graph, build, {"variants": variants})
+        return self.new_node(
+            graph, build, {"variants": variants}, {"order": list(variants), "evaluation": first}
+        )
 
     def metadata(self, graph: Nodes, result: Result) -> dict[str, Any]:
         metrics: SweepMetrics = result.metrics
@@ -113,12 +121,13 @@ def _variants(resolved: ResolvedRecipe) -> dict[str, Recipe]:
     return variants
 
 
-def _criterion(models: list[Compared], evaluations: list[dict[str, Any]]) -> tuple[str | None, int]:
-    """The first evaluation's score, or else the validation loss, with the sign that puts the best first."""
-    columns = []
-    for evaluation in evaluations[:1]:
-        label, entry = next(iter(evaluation["metrics"]["results"].items()))
-        columns.append((f"{label} {next(iter(entry['scores']))}", -1 if entry["higher_is_better"] else 1))
+def _criterion(models: list[Compared], results: list[Any], label: str | None) -> tuple[str | None, int]:
+    """That evaluation's score, or else the validation loss, with the sign that puts the best first."""
+    columns = [
+        (f"{label} {next(iter(own['scores']))}", -1 if own["higher_is_better"] else 1)
+        for own in results
+        if own
+    ]
     shared = (own for own in [*columns, ("val_loss", 1)] if all(own[0] in model.metrics for model in models))
     return next(shared, (None, 1))
 
