@@ -5,7 +5,7 @@ import re
 from itertools import chain, count
 from pathlib import Path
 
-from lm_assets.cli.main import EXAMPLES
+from lm_assets.cli.arguments import EXAMPLES
 from lm_assets.data.readers.finding import SAMPLES
 from lm_assets.errors import UserError
 from lm_assets.recipe.loader import BUILT_IN_DEFAULT, json_schema, load_recipe, recipe_files

@@ -12,6 +12,7 @@ import numpy as np
 
 from lm_assets.assets.kinds import open_graph
 from lm_assets.assets.training_set import members, tokens_per_source
+from lm_assets.cli.recipe_choice import chosen_recipe
 from lm_assets.data.dataset.index import LEFT_OUT, REMOVALS
 from lm_assets.data.tokenizing.marking import marked
 from lm_assets.progress import printable
@@ -21,7 +22,8 @@ from lm_assets.store.shared import open_store
 _TOKENS_SHOWN = 600
 
 
-def run(recipe: str, json: bool, removed: bool, limit: int | None) -> None:
+def run(recipe: str, settings: list[str], json: bool, removed: bool, limit: int | None) -> None:
+    recipe = chosen_recipe(recipe, settings)
     graph = open_graph(open_store(Path.cwd()), recipe)
     inspection = Inspection(graph, lambda line: print(printable(line), file=sys.stderr))
     if json:

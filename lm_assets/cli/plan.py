@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lm_assets.assets.kinds import open_graph
+from lm_assets.cli.recipe_choice import chosen_recipe
 from lm_assets.progress import duration, printable
 from lm_assets.recipe.loader import variant_names
 from lm_assets.reports import estimate as estimating
@@ -17,7 +18,8 @@ _FILES_LISTED = 20
 _WORTH_SAVING = 10
 
 
-def run(recipe: str, json: bool, estimate: bool, asset: str | None) -> None:
+def run(recipe: str, settings: list[str], json: bool, estimate: bool, asset: str | None) -> None:
+    recipe = chosen_recipe(recipe, settings)
     graph = open_graph(store := open_store(Path.cwd()), recipe)
     if json and not estimate:
         print(dumps(plan(graph, asset), indent=2))

@@ -2,8 +2,9 @@ import json
 
 import pytest
 
+from lm_assets.cli.arguments import EXAMPLES
 from lm_assets.cli.init import SCAFFOLD
-from lm_assets.cli.main import EXAMPLES, main
+from lm_assets.cli.main import main
 from lm_assets.recipe.loader import load_recipe
 from lm_assets_tests.project import ORDERS, ROOT
 

@@ -5,7 +5,7 @@ import jsonschema
 import pytest
 from ruamel.yaml import YAML
 
-from lm_assets.cli.main import EXAMPLES
+from lm_assets.cli.arguments import EXAMPLES
 from lm_assets.errors import UserError
 from lm_assets.recipe.loader import BUILT_IN_DEFAULT, PRESETS, json_schema, load_recipe
 from lm_assets_tests.project import ROOT
