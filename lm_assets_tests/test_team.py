@@ -8,15 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 import psycopg2
 import pytest
 from ruamel.yaml import YAML
-from s3fs import S3FileSystem
 
 from lm_assets.errors import UserError
 from lm_assets.store.outputs import current_output
-from lm_assets.store.remote import Remote
 from lm_assets.store.shared import open_store
 from lm_assets_tests import services
 from lm_assets_tests.defs.ui import eventually
 from lm_assets_tests.project import BIN, ORDERS, Project, code_blocks, losses
+from lm_assets_tests.storage import bucket
 
 pytestmark = [pytest.mark.usefixtures("in_process"), pytest.mark.filterwarnings("ignore")]
 
@@ -41,21 +40,11 @@ print(build_on_ray(Ray(address={address!r}), open_store(Path.cwd()), task, print
 
 
 @pytest.fixture
-def s3(tmp_path, monkeypatch):
-    (tmp_path / "s3").mkdir()
-    server = services.S3(tmp_path / "s3")
-    for name, value in server.environment.items():
-        monkeypatch.setenv(name, value)
-    S3FileSystem.clear_instance_cache()
-    try:
-        server.start()
-        server.files = Remote("s3://models").files
-        server.files.mkdir("models")
+def s3(tmp_path):
+    with bucket(tmp_path / "s3") as server:
         for name, rows in FILES.items():
             server.files.pipe(f"models/data/{name}", "\n".join(map(json.dumps, rows)).encode() + b"\n")
         yield server
-    finally:
-        server.stop()
 
 
 def test_main_job_on_two_ray_nodes_matches_a_local_run_through_a_kill_and_a_restart(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from concurrent.futures import BrokenExecutor, ThreadPoolExecutor
+from contextlib import nullcontext
 from itertools import groupby
 from operator import attrgetter
 
@@ -13,6 +14,7 @@ from lm_assets.engine.node import FileStage, Node, Work, with_upstream
 from lm_assets.errors import UserError
 from lm_assets.progress import Log, Notice, Progress, duration
 from lm_assets.store.activity import reported
+from lm_assets.store.leases import LeaseLost
 from lm_assets.store.outputs import set_output
 from lm_assets.store.records import record_builds
 from lm_assets.store.result import Damaged, Result
@@ -20,6 +22,8 @@ from lm_assets.store.store import Hold, Store
 
 _ERRORS_SHOWN = 10
 _FILES_NAMED = 20
+_WORTH_A_LEASE = 50_000_000
+"""Bytes. A smaller file is built twice sooner than it is waited for, and the first to publish wins."""
 
 
 class Builder:
@@ -41,7 +45,7 @@ class Builder:
     def ensure(self, targets: Iterable[Node]) -> None:
         nodes = with_upstream(targets)
         try:
-            with self.store.claim() as hold:
+            with self.store.claim(self.log) as hold:
                 try:
                     self._all(nodes, hold)
                 except Damaged as error:
@@ -130,10 +134,22 @@ class Builder:
         if not (result := node.stored()):
             waiting = f"Waiting for another build of {node.label}."
             with self.store.lock(node.fingerprint, lambda: self.log(waiting)):
-                if not (result := node.stored()):
-                    with reported(self.store, node.fingerprint, node.recipe, node.asset, self.log) as log:
-                        result = self._build(node, spread, announce, log)
+                while not result:
+                    try:
+                        result = self._exclusively(node, spread, announce)
+                    except LeaseLost as error:
+                        self.log(str(error))
         return self._use(node, result)
+
+    def _exclusively(self, node: Node, spread: bool, announce: bool) -> Result:
+        small = isinstance(node.build, FileStage) and node.build.source_bytes < _WORTH_A_LEASE
+        about = {"recipe": node.recipe, "asset": node.asset}
+        lease = self.store.lease(node.fingerprint, node.label, self.log, **about)
+        with nullcontext(self.log) if small else lease as watched:
+            if result := node.stored():
+                return result
+            with reported(self.store, node.fingerprint, node.recipe, node.asset, watched) as log:
+                return self._build(node, spread, announce, log)
 
     def _use(self, node: Node, result: Result) -> Result:
         self.results[node] = self.store.share(self.store.mend(result))

@@ -10,8 +10,10 @@ from pathlib import Path
 from lm_assets.errors import first_line
 from lm_assets.progress import Log
 from lm_assets.store.atomic import aside
+from lm_assets.store.leases import described
 from lm_assets.store.runs import saved_step
-from lm_assets.store.store import Store
+from lm_assets.store.shared import SharedStore
+from lm_assets.store.store import COLLECTING, Store
 from lm_assets.store.versioned_json import read_document, stamped
 
 # A job's log is all that reaches this machine from every backend.
@@ -29,12 +31,18 @@ class Activity:
     """The last line of its log, or its error."""
     ending: str = "was killed"
     running: bool = False
+    machine: str | None = None
+    """Where it runs, if that is in another project folder."""
 
     @property
     def progress(self) -> str:
         at = f"step {self.step or 0:,}" + (f" of {self.steps:,}" if self.steps else "")
         if self.running:
-            return f"running, at {at}" if self.step else "running"
+            return (
+                "running"
+                + (f" on {self.machine}" if self.machine else "")
+                + (f", at {at}" if self.step else "")
+            )
         return f"{self.ending}, and carries on from {at}" if self.step else self.ending
 
 
@@ -54,8 +62,7 @@ def reported(store: Store, fingerprint: str, recipe: str, asset: str, log: Log) 
             draft.replace(path)
 
     def follow(line: str) -> None:
-        counts = map(int, found.groups()) if (found := _STEP.match(line)) else ()
-        record(line=line, **dict(zip(("step", "steps"), counts, strict=False)))
+        record(line=line, **_counts(line))
         log(line)
 
     record()
@@ -73,13 +80,22 @@ def reported(store: Store, fingerprint: str, recipe: str, asset: str, log: Log) 
 def activity(store: Store, fingerprint: str) -> Activity | None:
     """Of a result that is not stored. None where no build of it has left a mark."""
     record, saved = read_document(_path(store, fingerprint)), saved_step(store, fingerprint)
+    if isinstance(store, SharedStore) and (holder := store.leases.elsewhere(fingerprint)):
+        counts = _counts(str(holder.get("line")))
+        at = (max(counts.get("step", 0), saved) or None, counts.get("steps"))
+        return Activity(
+            holder.get("recipe"), holder.get("asset"), *at, running=True, machine=described(holder)
+        )
     if not record:
-        elsewhere = "was stopped or runs on another machine" if store.url else "was stopped"
-        return Activity(step=saved, ending=elsewhere) if saved else None
+        return Activity(step=saved, ending="was stopped") if saved else None
     found = Activity(**{key: value for key, value in record.items() if key != "format_version"})
     if _is_building(store, fingerprint):
         return replace(found, step=max(found.step or 0, saved) or None, running=True)
     return replace(found, step=saved or None)
+
+
+def _counts(line: str) -> dict[str, int]:
+    return {"step": int(found[1]), "steps": int(found[2])} if (found := _STEP.match(line)) else {}
 
 
 def _is_building(store: Store, fingerprint: str) -> bool:
@@ -88,8 +104,9 @@ def _is_building(store: Store, fingerprint: str) -> bool:
 
 
 def begun(store: Store) -> list[str]:
-    """The fingerprint of each build that has a record."""
-    return store.notes("activity")
+    """The fingerprint of each build that has a record, or a lease."""
+    leased = store.leases.taken() - {COLLECTING} if isinstance(store, SharedStore) else ()
+    return sorted({*store.notes("activity"), *leased})
 
 
 def forget(store: Store, fingerprint: str) -> None:

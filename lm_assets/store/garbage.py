@@ -2,14 +2,16 @@
 
 import json
 import re
-from collections import Counter
+import sys
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from lm_assets.store import activity
 from lm_assets.store.atomic import remove_folder
+from lm_assets.store.leases import Lease
 from lm_assets.store.outputs import TAGS, current_outputs, fingerprint_at, output_path
 from lm_assets.store.records import all_builds, last_builds, recorded_recipes
 from lm_assets.store.result import MANIFEST
@@ -65,7 +67,8 @@ def collect(
         if delete:
             _trim_caches(store, kept)
         if isinstance(store, SharedStore):
-            found.garbage |= _collect_shared(store, kept, delete)
+            with store.collecting(partial(print, file=sys.stderr)) if delete else nullcontext() as lease:
+                found.garbage |= _collect_shared(store, kept, lease)
     return found
 
 
@@ -148,24 +151,33 @@ def _trim_caches(store: Store, kept: set[str]) -> None:
     store.spares.remove_all_but({file["sha256"] for own in manifests for file in own["files"].values()})
 
 
-def _collect_shared(store: SharedStore, kept: set[str], delete: bool) -> dict[str, int]:
-    remote = store.remote
+def _collect_shared(store: SharedStore, kept: set[str], lease: Lease | None) -> dict[str, int]:
+    """It deletes only with the lease, which a build that is starting waits for."""
+    remote, delete = store.remote, lease is not None
     # Listed before the claims are read, so that whatever a job publishes from now on is not here.
     objects = {
-        f"{top}/{key}": entry for top in ("runs", "results") for key, entry in remote.listing(top).items()
+        f"{top}/{key}": entry["size"]
+        for top in ("runs", "results", "leases")
+        for key, entry in remote.listing(top).items()
     }
-    own, claimed = store.announce(sorted(kept)) if delete else None, set(kept)
+    own, claimed = store.announce(sorted(kept)) if delete else None, {*kept, COLLECTING}
     for claim in (f"claims/{key}" for key in remote.listing("claims")):
         if not claim.startswith(store.claims):
             claimed.update((remote.read_json(claim) or {}).get("fingerprints", ()))
         elif delete and claim != own:
             remote.remove(claim)
-    sizes: Counter[str] = Counter()
-    for key, entry in objects.items():
+    folders: dict[str, list[str]] = {}
+    for key in objects:
         parts = key.split("/")[: 3 if key.startswith("results/") else 2]
         if parts[-1] not in claimed:
-            sizes["/".join(parts)] += entry["size"]
-    for folder in sizes if delete else ():
-        remote.remove(f"{folder}/{MANIFEST}")
-        remote.remove(folder)
-    return {f"{store.url}/{folder}": size for folder, size in sizes.items()}
+            folders.setdefault("/".join(parts), []).append(key)
+    for folder, keys in folders.items():
+        if lease:
+            lease.check()
+            remote.remove_all([key for key in keys if key == f"{folder}/{MANIFEST}"])
+            remote.remove_all(keys)
+    return {
+        f"{store.url}/{folder}": sum(objects[key] for key in keys)
+        for folder, keys in folders.items()
+        if not folder.startswith("leases/")
+    }

@@ -6,6 +6,9 @@ import json
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,16 +18,21 @@ from lm_assets.store.atomic import aside, sync
 PATIENCE_SECONDS = 180.0
 # Asking again would give the same answer.
 _FINAL = (FileNotFoundError, FileExistsError, IsADirectoryError)
+_PROBE = "conditional_writes.json"
 
 Answer = TypeVar("Answer")
 
 
+class _Rejected(UserError):
+    """Storage does not take a request of this form, however often it is asked."""
+
+
 class Remote:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, patient: bool = True) -> None:
         import fsspec
 
         os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
-        self.url = url.rstrip("/")
+        self.url, self.patient = url.rstrip("/"), patient
         try:
             self.files, self.root = fsspec.url_to_fs(self.url, use_listings_cache=False)
         except ImportError as error:
@@ -40,11 +48,47 @@ class Remote:
             return None
 
     def write_json(self, key: str, value: Any, only_if_new: bool = False) -> None:
-        content, mode = json.dumps(value, indent=2).encode(), "create" if only_if_new else "overwrite"
+        if only_if_new and self.writes_conditionally:
+            with suppress(FileExistsError):
+                self._put(key, value, mode="create")
+        elif not (only_if_new and self.version(key)):
+            self._put(key, value)
+
+    @cached_property
+    def writes_conditionally(self) -> bool:
+        """Whether storage obeys `If-None-Match`. Some reject it, and some pass over it."""
         try:
-            self._writing(lambda: self.files.pipe_file(self._at(key), content, mode=mode))
-        except FileExistsError:
-            return
+            for _ in range(2):
+                self._put(_PROBE, {}, mode="create")
+        except (FileExistsError, _Rejected) as error:
+            return isinstance(error, FileExistsError)
+        return False
+
+    def version(self, key: str) -> str | None:
+        """It changes with the object. None where that is missing."""
+        with suppress(FileNotFoundError):
+            return str(self._patiently(lambda: self.files.info(self._at(key))).get("ETag", "unknown"))
+        return None
+
+    def replace_json(self, key: str, version: str, value: Any) -> None:
+        """Overwrites the object, or with None removes it, unless it has changed since `version`."""
+        with suppress(FileExistsError, FileNotFoundError):
+            if self._is_s3 and self.writes_conditionally:
+                request = {} if value is None else {"Body": _encoded(value)}
+                with suppress(_Rejected):
+                    self._call("put_object" if request else "delete_object", key, IfMatch=version, **request)
+                    return
+            if self.version(key) == version:
+                self.remove(key) if value is None else self._put(key, value)
+
+    def age(self, key: str) -> float | None:
+        """The seconds since it was written, by storage's own clock. None where that cannot be told."""
+        with suppress(FileNotFoundError, KeyError):
+            if self._is_s3:
+                head = self._call("head_object", key)
+                now = parsedate_to_datetime(head["ResponseMetadata"]["HTTPHeaders"]["date"])
+                return (now - head["LastModified"]).total_seconds()
+        return None
 
     def upload(self, path: Path, key: str) -> None:
         self._writing(lambda: self.files.put_file(str(path), self._at(key)))
@@ -78,22 +122,41 @@ class Remote:
 
     def remove(self, key: str) -> None:
         """The object, or all that is under it."""
-        if names := [self._at(f"{key}/{name}") for name in self.listing(key)]:
-            self._patiently(lambda: self.files.rm(names))
+        self.remove_all([f"{key}/{name}" for name in self.listing(key)])
+
+    def remove_all(self, keys: list[str]) -> None:
+        """These objects, and none that has come since they were listed."""
+        if names := list(map(self._at, keys)):
+            with suppress(FileNotFoundError):
+                self._patiently(lambda: self.files.rm(names))
+
+    @property
+    def _is_s3(self) -> bool:
+        return hasattr(self.files, "call_s3")
+
+    def _call(self, operation: str, key: str, **options: Any) -> Any:
+        bucket, name, _ = self.files.split_path(self._at(key))
+        request = partial(self.files.call_s3, operation, Bucket=bucket, Key=name, **options)
+        return self._patiently(request, "IfMatch" in options)
+
+    def _put(self, key: str, value: Any, mode: str = "overwrite") -> None:
+        self._writing(
+            lambda: self.files.pipe_file(self._at(key), _encoded(value), mode=mode), mode == "create"
+        )
 
     def _at(self, key: str) -> str:
         return f"{self.root}/{key}".rstrip("/")
 
-    def _writing(self, action: Callable[[], Any]) -> None:
+    def _writing(self, action: Callable[[], Any], conditional: bool = False) -> None:
         try:
-            self._patiently(action)
+            self._patiently(action, conditional)
         except FileNotFoundError as error:
             raise UserError(
                 f"{self.url}: cannot be written ({first_line(error)}); create the bucket."
             ) from None
 
-    def _patiently(self, action: Callable[[], Answer]) -> Answer:
-        deadline, pause = time.monotonic() + PATIENCE_SECONDS, 0.5
+    def _patiently(self, action: Callable[[], Answer], conditional: bool = False) -> Answer:
+        deadline, pause = time.monotonic() + PATIENCE_SECONDS * self.patient, 0.5
         while True:
             try:
                 return action()
@@ -107,6 +170,8 @@ class Remote:
                         f"{self.url}: access is refused ({first_line(error)}); check AWS_ACCESS_KEY_ID and "
                         "AWS_SECRET_ACCESS_KEY, or for an EC2 role set AWS_EC2_METADATA_DISABLED=false."
                     ) from None
+                if (status := _status(error)) == 501 or (conditional and status in (400, 405)):
+                    raise _Rejected(f"{self.url}: storage rejects a request ({first_line(error)}).") from None
                 if isinstance(error, OSError) and error.errno == errno.ENOSPC:
                     raise
                 if time.monotonic() > deadline:
@@ -116,3 +181,13 @@ class Remote:
                     ) from None
             time.sleep(pause)
             pause = min(2 * pause, 5)
+
+
+def _status(error: Exception) -> int | None:
+    """Of the HTTP answer behind one of s3fs's errors."""
+    answer = getattr(error.__cause__, "response", None)
+    return answer.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(answer, dict) else None
+
+
+def _encoded(value: Any) -> bytes:
+    return json.dumps(value, indent=2).encode()

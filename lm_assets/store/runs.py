@@ -55,7 +55,7 @@ def _saves(store: Store, run: str = "") -> Iterator[tuple[str, int, float]]:
         with suppress(FileNotFoundError):  # A running job has just dropped it.
             yield path.parts[-3], int(path.name.removeprefix("step-")), path.stat().st_mtime
     for key, entry in store.remote.listing(f"runs/{run}").items() if isinstance(store, SharedStore) else ():
-        if found := re.fullmatch(r"/?(\w+)/checkpoints/step-(\d+)/[^/]+", f"{run}/{key}"):
+        if found := re.fullmatch(r"/?(\w+)/checkpoints/(?:lease-\d+/)?step-(\d+)/.+", f"{run}/{key}"):
             changed = entry.get("LastModified")
             yield (
                 found[1],

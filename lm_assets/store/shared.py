@@ -5,32 +5,70 @@ them, and the result exists once its manifest does. Of two machines that publish
 """
 
 import socket
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import ContextVar
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from lm_assets.progress import Log, Notice
 from lm_assets.recipe.loader import load_settings
+from lm_assets.recipe.settings import Settings
 from lm_assets.store.hashing import hash_file, hash_value
+from lm_assets.store.leases import Lease, Leases
 from lm_assets.store.remote import Remote
 from lm_assets.store.result import MANIFEST, Damaged, Result, signed, sound_manifest
-from lm_assets.store.store import Hold, Store
+from lm_assets.store.store import COLLECTING, Hold, Store
 from lm_assets.store.versioned_json import readable, stamped
+
+_UNCONDITIONAL = (
+    "rejects or ignores `If-None-Match`. Builds and leases work without it, but of two machines that publish "
+    "one result or move one tag at the same instant, the later may replace the earlier."
+)
+_LEASE: ContextVar[Lease | None] = ContextVar("lease", default=None)
+"""That of the build which this thread is in, through whichever `Store` it asks."""
 
 
 def open_store(project: Path) -> Store:
-    url = load_settings(project).store
-    return SharedStore(project, url) if url else Store(project)
+    settings = load_settings(project)
+    return SharedStore(project, settings.store, settings.lease_seconds) if settings.store else Store(project)
 
 
 class SharedStore(Store):
-    def __init__(self, project: Path, url: str) -> None:
+    def __init__(self, project: Path, url: str, lease_seconds: int = Settings.lease_seconds) -> None:
         super().__init__(project)
-        self.remote = Remote(url)
+        self.remote, self._lease_seconds = Remote(url), lease_seconds
         self.url = self.remote.url
         self.claims = f"claims/{hash_value([socket.gethostname(), str(project.resolve())])}"
         """Where this project folder says what it needs."""
+
+    @cached_property
+    def leases(self) -> Leases:
+        return Leases(self.remote.url, self._lease_seconds, self.project)
+
+    @contextmanager
+    def lease(self, fingerprint: str, label: str, log: Log, **about: str) -> Iterator[Log]:
+        with self.leases.held(fingerprint, label, log, **about) as lease:
+            outer = _LEASE.set(lease)
+            try:
+                yield lease.watching(log)
+            finally:
+                _LEASE.reset(outer)
+
+    def run_url(self, fingerprint: str) -> str:
+        """Under the run's lease it names the ticket too, for `FencedFolder`."""
+        lease = _lease_of(fingerprint)
+        return f"{self.url}/runs/{fingerprint}" + (f"#{lease.ticket}" if lease else "")
+
+    def build(self, identity: dict[str, Any], build: Callable[[Path], Mapping[str, Any]]) -> Result:
+        def while_held(folder: Path) -> Mapping[str, Any]:
+            metrics = build(folder)
+            if lease := _lease_of(identity["fingerprint"]):
+                lease.check()
+            return metrics
+
+        return super().build(identity, while_held)
 
     def find(self, asset: str, fingerprint: str) -> Result | None:
         manifest = self.shared_manifest(asset, fingerprint)
@@ -64,10 +102,13 @@ class SharedStore(Store):
         manifest, key = _as_it_is(result), _key(result.manifest)
         for name, file in manifest["files"].items():
             self.remote.upload(result.path / name, f"{key}/{_object(name, file)}")
-        for only_if_new in (True, False):  # The second time, a damaged one is in the way.
-            self.remote.write_json(f"{key}/{MANIFEST}", manifest, only_if_new)
+        for _ in range(3):
+            self.remote.write_json(f"{key}/{MANIFEST}", manifest, only_if_new=True)
+            version = self.remote.version(f"{key}/{MANIFEST}")
             if (found := self.find(manifest["asset"], result.fingerprint)) and found.fetch:
                 return found
+            if version:  # A damaged one is in the way.
+                self.remote.replace_json(f"{key}/{MANIFEST}", version, manifest)
         raise Damaged(f"{self.url}/{key} is not as it was just written; check the storage, and run again.")
 
     def altered_objects(self, manifest: dict[str, Any]) -> Iterator[str]:
@@ -77,19 +118,31 @@ class SharedStore(Store):
                     continue
             yield name
 
-    def withdraw(self, asset: str, fingerprint: str) -> None:
-        self.remote.remove(f"results/{asset}/{fingerprint}/{MANIFEST}")
+    def withdraw(self, asset: str, fingerprint: str, damaged: dict[str, Any] | None) -> None:
+        """Removes the manifest, unless another machine has since replaced the `damaged` one."""
+        version = self.remote.version(key := f"results/{asset}/{fingerprint}/{MANIFEST}")
+        if version and self.shared_manifest(asset, fingerprint) == damaged:
+            self.remote.replace_json(key, version, None)
 
     @contextmanager
-    def claim(self) -> Iterator[Hold]:
+    def claim(self, log: Log = lambda line: None) -> Iterator[Hold]:
         """In storage, a claim stands until this project's own `gc`: no other can tell if it has lapsed."""
+        if not self.remote.writes_conditionally:
+            log(Notice(f"{self.url} {_UNCONDITIONAL}"))
         with super().claim() as hold_here:
 
             def hold(fingerprints: Iterable[str]) -> None:
                 hold_here(needed := sorted(fingerprints))
                 self.announce(needed)
+                if self.leases.taken(COLLECTING):  # That `gc` may have read the claims before this one.
+                    with self.lock(COLLECTING), self.collecting(log):
+                        pass
 
             yield hold
+
+    def collecting(self, log: Log) -> AbstractContextManager[Lease]:
+        """The lease under which `gc` deletes. The caller holds the lock of that name."""
+        return self.leases.held(COLLECTING, "`gc`", log)
 
     def announce(self, fingerprints: list[str]) -> str:
         key = f"{self.claims}/{hash_value(fingerprints)}.json"
@@ -107,7 +160,7 @@ class SharedStore(Store):
                     with suppress(FileNotFoundError):
                         self.remote.download(f"{_key(manifest)}/{_object(name, file)}", folder / name)
                 for name in self.damaged_files(folder, manifest):
-                    self.withdraw(asset, fingerprint)
+                    self.withdraw(asset, fingerprint, manifest)
                     raise Damaged(
                         f"{self.url}/{_key(manifest)}: {name} is damaged. The next build replaces it."
                     )
@@ -119,6 +172,10 @@ class SharedStore(Store):
     def set_note(self, key: str, value: dict[str, Any]) -> None:
         self.remote.write_json(f"{key}.json", stamped(value), only_if_new=True)
         super().set_note(key, value)
+
+
+def _lease_of(fingerprint: str) -> Lease | None:
+    return lease if (lease := _LEASE.get()) and lease.name == fingerprint else None
 
 
 def _as_it_is(result: Result) -> dict[str, Any]:

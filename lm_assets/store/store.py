@@ -15,6 +15,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from lm_assets.progress import Log
 from lm_assets.store.atomic import publish_folder, remove_folder, write_json
 from lm_assets.store.hashing import FileHashes, hash_file, hash_value
 from lm_assets.store.result import CARD, MANIFEST, Result, signed, sound_manifest
@@ -116,7 +117,12 @@ class Store:
         return result
 
     @contextmanager
-    def claim(self) -> Iterator[Hold]:
+    def lease(self, fingerprint: str, label: str, log: Log, **about: str) -> Iterator[Log]:
+        """Excludes other machines. The caller holds the lock. The log that it gives may raise `LeaseLost`."""
+        yield log
+
+    @contextmanager
+    def claim(self, log: Log = lambda line: None) -> Iterator[Hold]:
         """Gives a function that keeps `gc` from some fingerprints, until the context or the process ends."""
         name = f"claim-{uuid.uuid4().hex}"
         path = self.root / "claims" / name
@@ -217,7 +223,7 @@ class Store:
         return self.root / "results" / asset / fingerprint
 
     def run_url(self, fingerprint: str) -> str | None:
-        return self.url and f"{self.url}/runs/{fingerprint}"
+        return None
 
     def run_folder(self, fingerprint: str) -> Path:
         """Holds a model's checkpoints, tracker files and cached predictions. It survives a failed build."""

@@ -34,6 +34,6 @@ def _damaged_objects(store: SharedStore, log: Log) -> Iterator[str]:
     for done, (asset, fingerprint) in enumerate(stored, 1):
         manifest = store.shared_manifest(asset, fingerprint)
         if names := list(store.altered_objects(manifest)) if manifest else [MANIFEST]:
-            store.withdraw(asset, fingerprint)
+            store.withdraw(asset, fingerprint, manifest)
             yield from (f"{store.url}/results/{asset}/{fingerprint}/{name}" for name in names)
         progress.update(done)

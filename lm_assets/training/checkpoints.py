@@ -4,7 +4,7 @@ import json
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 from lm_assets.errors import UserError
 from lm_assets.progress import Log
 from lm_assets.store.atomic import publish_folder, read_json, remove_folder, write_json
+from lm_assets.store.fenced_folder import Entry, FencedFolder
 from lm_assets.store.hashing import hash_file, hash_value
-from lm_assets.store.remote import Remote
+from lm_assets.store.leases import LeaseLost
 
 if TYPE_CHECKING:  # It imports torch.
     from lm_assets.models.process_group import ProcessGroup
@@ -21,11 +22,13 @@ if TYPE_CHECKING:  # It imports torch.
 FORMAT_VERSION = 2
 _STATE = "state.json"
 
+Saved = tuple[dict[str, Any], list[dict[str, Any]]]
+
 
 class Checkpoints:
     def __init__(self, run: Path, url: str | None = None) -> None:
         self.folder = run / "checkpoints"
-        self.remote = Remote(f"{url}/checkpoints") if url else None
+        self.shared = FencedFolder(url, "checkpoints") if url else None
 
     def save(
         self, step: int, state: dict[str, Any], tensors: dict[str, Any], group: "ProcessGroup | None"
@@ -33,12 +36,14 @@ class Checkpoints:
         """Each entry of `tensors` becomes a file, or is one. All of a `group` calls this with its parts."""
         name, files = checkpoint_name(step), {}
         draft = self.folder / f".{name}"
+        if self.shared:
+            self.shared.check()
         try:
             for kind, value in tensors.items():
                 part = f"{kind}.{group.process_rank}" if group else kind
                 files[part] = _write(value, path := draft / f"{part}.pt")
-                if self.remote:
-                    self.remote.upload(path, f"{name}/{path.name}")
+                if self.shared:
+                    self.shared.remote.upload(path, self.shared.own(f"{name}/{path.name}"))
                     path.unlink()
         except OSError as error:
             shutil.rmtree(draft, ignore_errors=True)
@@ -51,8 +56,8 @@ class Checkpoints:
             if not group.is_main:
                 return
         saved = {"format_version": FORMAT_VERSION, "files": files, "state": state, "hash": hash_value(state)}
-        if self.remote:
-            return self.remote.write_json(f"{name}/{_STATE}", saved)
+        if self.shared:
+            return _commit(self.shared, name, saved)
         write_json(draft / _STATE, saved)
         shutil.rmtree(self.folder / name, ignore_errors=True)  # Only a damaged one is ever in the way.
         publish_folder(draft, self.folder / name)
@@ -66,14 +71,24 @@ class Checkpoints:
 
     def state(self, step: int) -> dict[str, Any] | None:
         """Its tensors are not read, and so may yet prove damaged."""
-        saved = self._index(checkpoint_name(step))
+        saved = self._index(self._place(checkpoint_name(step)))
         return saved and saved["state"]
 
-    def latest(self, log: Log) -> tuple[dict[str, Any], list[dict[str, Any]]] | None:
-        """The state, and the tensors of each process that saved a part."""
+    def latest(self, log: Log, group: "ProcessGroup | None" = None) -> Saved | None:
+        """The state, and the tensors of each process that saved a part. All of a `group` get the same."""
+        for _ in range(3):  # A former holder of the lease may add one while they look.
+            found = self._latest(log)
+            if not (group and self.shared) or len(set(group.all_gather(found and hash_value(found[0])))) == 1:
+                return found
+        raise UserError("The workers find different checkpoints; check that all reach the same storage.")
+
+    def _latest(self, log: Log) -> Saved | None:
         import torch
 
-        for name in self.names():
+        tried = set()
+        # Listed each time, since a former holder may have dropped one for a newer.
+        while name := next((own for own in self.names() if own not in tried), None):
+            tried.add(name)
             with self.opened(name) as whole:
                 if whole:
                     parts: dict[int, dict[str, Any]] = {}
@@ -88,33 +103,38 @@ class Checkpoints:
     @contextmanager
     def opened(self, name: str) -> Iterator[tuple[dict[str, Any], dict[str, Path]] | None]:
         """Its state and its files, or None unless all of it is as it was written."""
-        folder = self.folder / name
-        if not (saved := self._index(name)):
+        folder, place = self.folder / name, self._place(name)
+        if not (saved := self._index(place)):
             yield None
             return
-        if self.remote:
+        if self.shared:
             self.folder.mkdir(parents=True, exist_ok=True)
         with (
             tempfile.TemporaryDirectory(prefix=".", dir=self.folder)
-            if self.remote
+            if self.shared
             else nullcontext(folder) as at
         ):
             files = {part: Path(at, f"{part}.pt") for part in saved["files"]}
             for path in files.values():
                 with suppress(FileNotFoundError):
-                    if self.remote:
-                        self.remote.download(f"{name}/{path.name}", path)
+                    if self.shared:
+                        self.shared.remote.download(f"{place}/{path.name}", path)
             whole = all(f.exists() and hash_file(f) == saved["files"][part] for part, f in files.items())
             yield (saved["state"], files) if whole else None
 
-    def _index(self, name: str) -> dict[str, Any] | None:
-        key = f"{name}/{_STATE}"
-        saved = self.remote.read_json(key) if self.remote else read_json(self.folder / key)
+    def _place(self, name: str) -> str:
+        """Its folder. In storage, several holders of the run's lease may each have saved that step."""
+        terms = _committed(self.shared.entries()) if self.shared else {}
+        return Entry(terms.get(name, 1), name).key
+
+    def _index(self, place: str) -> dict[str, Any] | None:
+        key = f"{place}/{_STATE}"
+        saved = self.shared.remote.read_json(key) if self.shared else read_json(self.folder / key)
         if not (isinstance(saved, dict) and {"format_version", "files", "state"} <= saved.keys()):
             return None
         if saved["format_version"] > FORMAT_VERSION:
             raise UserError(
-                f"{self.folder / name} was written by a newer lm_assets; upgrade to resume from it."
+                f"{self.folder / place} was written by a newer lm_assets; upgrade to resume from it."
             )
         # Version 1 has no hash of its state.
         return (
@@ -122,31 +142,33 @@ class Checkpoints:
         )
 
     def state_file(self, name: str) -> bytes:
-        if self.remote:
-            return json.dumps(self.remote.read_json(f"{name}/{_STATE}")).encode()
+        if self.shared:
+            return json.dumps(self.shared.remote.read_json(f"{self._place(name)}/{_STATE}")).encode()
         return (self.folder / name / _STATE).read_bytes()
 
     def names(self) -> list[str]:
         """Newest first."""
-        if self.remote:
-            found = [key.removesuffix(f"/{_STATE}") for key in self.remote.listing()]
-        else:
-            found = [path.name for path in self.folder.glob("*")]
-        return sorted((name for name in found if re.fullmatch(r"step-\d{8}", name)), reverse=True)
+        return list(map(checkpoint_name, self.steps()))
 
     def steps(self) -> list[int]:
         """Newest first."""
-        return [int(name.removeprefix("step-")) for name in self.names()]
+        if self.shared:
+            return _steps(_committed(self.shared.entries()))
+        return _steps(path.name for path in self.folder.glob("*"))
 
     def keep(self, count: int | str, up_to: float = float("inf"), also: int | None = None) -> None:
         """Keeps the newest `count`. One past the step `up_to` is damaged, or the run would be there."""
-        usable = [step for step in self.steps() if step <= up_to]
+        entries = self.shared.entries() if self.shared else []  # One listing decides all.
+        terms = _committed(entries)
+        usable = [step for step in (_steps(terms) if self.shared else self.steps()) if step <= up_to]
         newest = usable if isinstance(count, str) else usable[:count]
         kept = {checkpoint_name(step) for step in usable if step in newest or step == also}
-        if self.remote:
-            for name in {key.partition("/")[0] for key in self.remote.listing()}.difference(kept):
-                self.remote.remove(f"{name}/{_STATE}")
-                self.remote.remove(name)
+        # Once a successor has written, what to keep of the earlier terms is for it to say.
+        if self.shared and all(entry.term <= self.shared.term for entry in entries):
+            wanted = {(terms[name], name) for name in kept}
+            dropped = [entry for entry in entries if (entry.term, entry.name.partition("/")[0]) not in wanted]
+            for states in (True, False):
+                self.shared.remove([own for own in dropped if own.name.endswith(f"/{_STATE}") == states])
         for path in list(self.folder.glob("*")):
             if path.name not in kept:
                 remove_folder(path)
@@ -154,6 +176,27 @@ class Checkpoints:
 
 def checkpoint_name(step: int) -> str:
     return f"step-{step:08d}"
+
+
+def _steps(names: Iterable[str]) -> list[int]:
+    found = (re.fullmatch(r"step-(\d{8})", name) for name in names)
+    return sorted((int(match[1]) for match in found if match), reverse=True)
+
+
+def _committed(entries: list[Entry]) -> dict[str, int]:
+    """The latest term that has saved each checkpoint to its end."""
+    return {name.removesuffix(f"/{_STATE}"): term for term, name in entries if name.endswith(f"/{_STATE}")}
+
+
+def _commit(shared: FencedFolder, name: str, saved: dict[str, Any]) -> None:
+    shared.remote.write_json(shared.own(f"{name}/{_STATE}"), saved)
+    try:
+        shared.check()
+    except LeaseLost:
+        own = [e for e in shared.entries() if e.term == shared.term and e.name.startswith(f"{name}/")]
+        if len(own) <= len(saved["files"]):  # The successor has cleared some away, so it would look damaged.
+            shared.remove(own)
+        raise
 
 
 def _write(value: Any, path: Path) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lm_assets.store.atomic import read_json, write_json
-from lm_assets.store.remote import Remote
+from lm_assets.store.fenced_folder import FencedFolder
 from lm_assets.store.result import SAMPLES
 
 Sample = dict[str, Any]
@@ -14,17 +14,22 @@ Sample = dict[str, Any]
 
 class SampleLog:
     def __init__(self, run: Path, url: str | None) -> None:
-        self.folder, self.remote = run / "samples", Remote(f"{url}/samples") if url else None
+        self.folder, self.shared = run / "samples", FencedFolder(url, "samples") if url else None
+        self._keys: dict[str, str] = {}
 
     def add(self, step: int, samples: list[Sample]) -> None:
-        if self.remote:
-            self.remote.write_json(f"{step}.json", samples)
+        if self.shared:
+            self.shared.remote.write_json(self.shared.own(f"{step}.json"), samples)
+            self._keys.clear()
         else:
             write_json(self.folder / f"{step}.json", samples)
 
     def read(self, step: int) -> list[Sample]:
         name = f"{step}.json"
-        return (self.remote.read_json(name) if self.remote else read_json(self.folder / name)) or []
+        if not self.shared:
+            return read_json(self.folder / name) or []
+        self._keys = self._keys or {entry.name: entry.key for entry in self.shared.entries()}
+        return self.shared.remote.read_json(self._keys.get(name, name)) or []
 
     def save(self, output: Path, steps: int) -> None:
         with (output / SAMPLES).open("w") as out:

@@ -10,12 +10,24 @@ from lm_assets.errors import first_line
 from lm_assets.progress import Log
 from lm_assets.recipe.schema import Tracking
 from lm_assets.store.atomic import read_json, write_json
+from lm_assets.store.fenced_folder import FencedFolder
 
 _PATIENCE_SECONDS = 20
+_WANDB = "wandb.json"
 
 
 class Trackers:
-    def __init__(self, tracking: Tracking, run: Path, name: str, config: dict[str, Any], log: Log) -> None:
+    def __init__(
+        self,
+        tracking: Tracking,
+        run: Path,
+        name: str,
+        config: dict[str, Any],
+        log: Log,
+        url: str | None = None,
+    ) -> None:
+        """`url` is the run's folder in object storage."""
+        self.url = url
         self.tracking, self.run, self.name, self.config, self.log = tracking, run, name, config, log
         self.links: dict[str, str] = {}
         self._open: dict[str, tuple[Callable[[dict[str, float], int], None], Callable[[], None]]] = {}
@@ -46,8 +58,7 @@ class Trackers:
     def _wandb(self) -> tuple[Any, Any]:
         import wandb
 
-        identity = read_json(self.run / "wandb.json") or {"id": uuid.uuid4().hex[:12]}
-        write_json(self.run / "wandb.json", identity)
+        identity = self._wandb_identity()
         settings = {"init_timeout": _PATIENCE_SECONDS, "console": "off", "silent": True}
         options: dict[str, Any] = {
             "project": self.tracking.project,
@@ -63,6 +74,18 @@ class Trackers:
             run = wandb.init(mode="offline", settings=settings, **identity, **options)
         self.links["wandb"] = str(Path(run.dir).parent) if run.offline else run.url
         return (lambda values, step: run.log(values, step=step)), run.finish
+
+    def _wandb_identity(self) -> dict[str, str]:
+        """It is kept in storage too, since the run may carry on from another machine."""
+        identity = read_json(self.run / _WANDB) or {"id": uuid.uuid4().hex[:12]}
+        if self.url:
+            shared = FencedFolder(self.url, "trackers")
+            if first := next(iter(shared.entries()), None):
+                identity = shared.remote.read_json(first.key) or identity
+            else:
+                shared.remote.write_json(shared.own(_WANDB), identity)
+        write_json(self.run / _WANDB, identity)
+        return identity
 
     def _tensorboard(self, first_step: int) -> tuple[Any, Any]:
         from torch.utils.tensorboard import SummaryWriter
