@@ -85,6 +85,7 @@ class Builder:
     def _whole(self, node: Node) -> None:
         node.gate(self.results.__getitem__)
         result = self._one(node, spread=False, announce=True)
+        node.prepare_readers(self.results.__getitem__, self.log)
         if node.contents:
             note_digest(self.store, result)
         if not (node.hidden or node.partition):

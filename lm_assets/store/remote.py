@@ -103,6 +103,9 @@ class Remote:
         finally:
             draft.unlink(missing_ok=True)
 
+    def read_range(self, key: str, start: int, size: int) -> bytes:
+        return self._patiently(lambda: self.files.cat_file(self._at(key), start=start, end=start + size))
+
     def sha256(self, key: str) -> str:
         def read() -> str:
             with self.files.open(self._at(key), block_size=1 << 24) as stream:

@@ -187,6 +187,15 @@ def _as_it_is(result: Result) -> dict[str, Any]:
     return signed(result.manifest | {"files": files}) if result.altered else result.manifest
 
 
+def manifest_key(manifest: dict[str, Any]) -> str:
+    return f"{_key(manifest)}/{MANIFEST}"
+
+
+def object_key(manifest: dict[str, Any], name: str) -> str:
+    """Where one of a result's files lies in storage."""
+    return f"{_key(manifest)}/{_object(name, manifest['files'][name])}"
+
+
 def _key(manifest: dict[str, Any]) -> str:
     return f"results/{manifest['asset']}/{manifest['fingerprint']}"
 
