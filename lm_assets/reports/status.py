@@ -57,7 +57,7 @@ def status(store: Store) -> list[Status]:
     for fingerprint, run in runs.items():  # Source files, and what a recipe no longer asks for.
         if fingerprint not in shown and (run.running or run.step):
             entry = _of_run(run.recipe, run.asset, fingerprint, run)
-            earlier = "; its recipe or data has changed since" if run.step else ""
+            earlier = "; its recipe or data has changed since" if run.step and not run.machine else ""
             found.append(replace(entry, reason=entry.reason + earlier))
     return sorted(found, key=lambda entry: entry.recipe or "")
 
@@ -68,7 +68,7 @@ def _runs(store: Store) -> dict[str, Activity]:
     found = {}
     for fingerprint in [*owners, *begun(store)]:
         if (run := activity(store, fingerprint)) and not (run.asset and store.find(run.asset, fingerprint)):
-            found[fingerprint] = replace(run, recipe=run.recipe or owners[fingerprint].get("recipe"))
+            found[fingerprint] = replace(run, recipe=run.recipe or owners.get(fingerprint, {}).get("recipe"))
     return found
 
 
@@ -92,7 +92,7 @@ def _of_recipe(graph: Graph, outputs: dict[str, str], started: set[str | None]) 
 
 
 def _of_run(recipe: str | None, asset: str | None, fingerprint: str, run: Activity) -> Status:
-    if run.running:
+    if run.running and not run.machine:
         reason = run.line if run.line.startswith("Training: ") or not run.step else run.progress
     else:
         reason = run.progress + (f": {run.line}" if run.ending == "failed" else "")
