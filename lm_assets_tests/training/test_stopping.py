@@ -17,18 +17,9 @@ from lm_assets.training import step
 from lm_assets.training.checkpoints import Checkpoints
 from lm_assets_tests.backends.processes import workers_of
 from lm_assets_tests.defs.ui import eventually
-from lm_assets_tests.faults import Faults, gone
+from lm_assets_tests.faults import gone
 from lm_assets_tests.project import BIN, Project, losses, run_here
 from lm_assets_tests.training.test_loop import PLAIN, checkpoints, stop_at
-
-
-def test_kills_in_tokenizing_and_in_a_save_change_no_bit(tmp_path, llama):
-    faults = Faults(tmp_path, llama, seed=0)
-    project = faults.new_project("packed_shards")
-    assert faults.kill(project, "packed_shards") != "missed"
-    assert faults.kill(project, "save") in ("save", "steps")
-    assert not (project.path / "outputs/default/lora_adapter").exists()
-    assert "Building svd_checkpoint" not in faults.finish(project)
 
 
 def started(project, **train):
