@@ -158,9 +158,11 @@ def memory_bytes(
 ) -> float:
     """The peak of one process, with micro-batches of `tokens` and examples of about `length`."""
     size = 4 if train.precision == "fp32" else 2
-    held = shape.parameters
+    held, gathered = shape.parameters, 0
     if train.sharding == "fsdp":
-        held -= shape.in_blocks * (train.processes - 1) // train.processes
+        held //= train.processes
+        # The head is whole while it runs. A trained embedding is too, and both have a whole gradient.
+        gathered = size * shape.in_head if adapter else 8 * (shape.parameters - shape.in_blocks)
     moments = 2 if train.optimizer == "adamw_8bit" else 8
     if adapter:
         adapted = shape.matrices if adapts_experts(adapter) else shape.linear
@@ -188,4 +190,4 @@ def memory_bytes(
     if train.gradient_checkpointing:
         per_token = 2 * kept + shape.layers * 4 * shape.width
     logits = shape.vocabulary * (2048 * 8 if gpu else (256 if adapter else 1024) * 3 * size)
-    return _RUNTIME_BYTES + weights + _SLACK * per_token * tokens + logits
+    return _RUNTIME_BYTES + weights + gathered + _SLACK * per_token * tokens + logits

@@ -19,9 +19,11 @@ from lm_assets.models.families.family import family
 from lm_assets.models.families.structure import decoder_of
 from lm_assets.models.kernels import attention
 from lm_assets.models.precision import torch_dtype
+from lm_assets.models.prefix_trees import Rows
 from lm_assets.models.process_group import ProcessGroup
 from lm_assets.models.router_loss import RouterLoss
 from lm_assets.models.sharding import is_sharded
+from lm_assets.models.vocabulary_shards import VocabularyShards
 
 Head = Callable[[torch.Tensor], torch.Tensor]
 
@@ -43,6 +45,8 @@ class Network:
         self.micro_batch_tokens = micro_batch_tokens or (
             8192 if self.device.type == "cuda" else CPU_MICRO_BATCH
         )
+        self.common_budget: int | None = None
+        """The other processes' `micro_batch_tokens`, once this one has lowered its own."""
         self._sized_for_speed = not micro_batch_tokens and self.device.type == "cpu"
         torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a kernel for each new length.
         self.decoder = decoder_of(model)
@@ -54,11 +58,15 @@ class Network:
             for ids in np.random.RandomState(0).randint(0, vocabulary, (3, _PROBE))
         ]
         self.sharded = any(map(is_sharded, model.parameters()))
+        self.vocabulary = VocabularyShards(model, self.sharded)
+        self.before_backward: Callable[[], None] | None = None
+        """Called once the head has its gradient, as the backward pass enters the decoder."""
         self._own_attention = self.decoder.config._attn_implementation
         self.packed = False
         self.sharing = False
         """Whether equal leading tokens may be computed once."""
-        self._choose_layout(max_length)
+        with self.vocabulary.gathered():
+            self._choose_layout(max_length)
 
     def micro_batches(
         self, rows: Sequence[Row], budget: int | None = None, *, alone: bool = False, share: bool = True
@@ -67,20 +75,34 @@ class Network:
         budget = budget or self.micro_batch_tokens
         listed = [[row] if isinstance(row, Segment) else row for row in rows]
         rank, size = (0, 1) if alone else (self.group.process_rank, self.group.world_size)
-        division = None
-        if share and self.sharing and self.packed:
-            # A CPU's default is no limit of its memory, and a long prefix would leave no room for branches.
-            free_trunk = self._sized_for_speed and budget == CPU_MICRO_BATCH
-            division = grouping.in_trees(listed, budget, size, free_trunk)
-        shares, trees, computed = division or grouping.whole(listed, budget, size, self.packed)
+        common = (size > 1 and self.common_budget) or budget
+        shares, trees, computed = self._divide(listed, common, size, share)
+        groups = shares[rank]
+        if common != budget:  # Which rows are whose depends on the budget, and all must agree on that.
+            own = [index for members in groups for index in members]
+            (parts,), trees, _ = self._divide([listed[index] for index in own], budget, 1, share)
+            groups = [[own[at] for at in members] for members in parts]
         batches = MicroBatches(
             lay_out_rows({index: listed[index] for index in members}, self.packed, self.device, trees)
-            for members in shares[rank]
+            for members in groups
         )
         missing = max(map(len, shares)) - len(batches) if self.sharded else 0
         batches.extend(idle_batch(self.packed, self.device) for _ in range(missing))
         batches.computed_tokens = computed
         return batches
+
+    def lower_budget(self, tokens: int) -> None:
+        """In this process alone."""
+        self.common_budget = self.common_budget or self.micro_batch_tokens
+        self.micro_batch_tokens = tokens
+
+    def _divide(self, rows: Rows, budget: int, processes: int, share: bool) -> grouping.Division:
+        division = None
+        if share and self.sharing and self.packed:
+            # A CPU's default is no limit of its memory, and a long prefix would leave no room for branches.
+            free_trunk = self._sized_for_speed and budget == CPU_MICRO_BATCH
+            division = grouping.in_trees(rows, budget, processes, free_trunk)
+        return division or grouping.whole(rows, budget, processes, self.packed)
 
     @torch.no_grad()
     def drops_out(self) -> bool:
@@ -112,17 +134,21 @@ class Network:
         states = (decoded.logits if whole else decoded.last_hidden_state).flatten(0, 1)
         if self.router_loss and balancing:
             states = self.router_loss.attach(states, decoded.router_logits, batch.real)
+        if (announce := self.before_backward) and states.requires_grad:
+            states.register_hook(lambda _: announce())
         if whole:
             return states, torch.clone
         if getattr(decoded, "router_logits", None):
             decoded = replace(decoded, router_logits=None)
+        # Here, since every process decodes as often as the others, but may have fewer chunks for the head.
+        weights = self.vocabulary.for_head()
 
         def head(hidden: torch.Tensor) -> torch.Tensor:
             # Going through the model's own forward keeps its logit scaling and soft-capping.
             ids = torch.zeros(1, len(hidden), dtype=torch.long, device=self.device)
             self.decoder.forward = lambda *_, **__: replace(decoded, last_hidden_state=hidden[None])
             try:
-                with self.autocast():
+                with self.autocast(), self.vocabulary.in_place(weights):
                     return self.model(input_ids=ids, use_cache=False).logits.squeeze(0)
             finally:
                 del self.decoder.forward
@@ -130,7 +156,7 @@ class Network:
         return states, head
 
     def run_decoder(self, batch: MicroBatch, routing: bool = False) -> Any:
-        with self.autocast():
+        with self.autocast(), self.vocabulary.gathered(head=self.decoder is self.model):
             return self.decoder(**batch.inputs, **({"output_router_logits": True} if routing else {}))
 
     @contextmanager
@@ -139,7 +165,7 @@ class Network:
         packed = self.packed
         self._pack(False)
         try:
-            with self.autocast():
+            with self.autocast(), self.vocabulary.gathered():
                 yield self.model
         finally:
             self._pack(packed)

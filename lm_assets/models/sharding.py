@@ -1,4 +1,4 @@
-"""Spreads a model's blocks over the processes with FSDP2. Embeddings, the head and adapters stay whole."""
+"""Spreads a model's blocks, embedding and head over the processes. Adapters stay whole."""
 
 import json
 from pathlib import Path
@@ -11,11 +11,14 @@ from lm_assets.errors import UserError
 
 _FILE_BYTES = 1 << 30
 
+Place = tuple[torch.nn.Module, str]
+
 
 def shard(model: Any, dtype: torch.dtype, device: torch.device) -> None:
     """`model` is mapped from its files, so that only one whole block is in memory at a time."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import DTensor, Shard
 
     blocks = [
         module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())
@@ -29,8 +32,30 @@ def shard(model: Any, dtype: torch.dtype, device: torch.device) -> None:
         # The loss is already divided by the whole step's count of targets.
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
+        if hasattr(sharded, "set_reduce_scatter_unused_params"):  # A GPU node may have an older torch.
+            sharded.set_reduce_scatter_unused_params(True)  # An expert may get tokens in one process only.
+    for whole, places in vocabulary_weights(model).items():
+        rows = rows_of(whole.detach(), mesh.get_rank(), mesh.size()).to(device, dtype, copy=True)
+        spread = DTensor.from_local(rows, mesh, [Shard(0)], shape=whole.shape, stride=whole.stride())
+        put(torch.nn.Parameter(spread, whole.requires_grad), places)
     _convert(model, dtype, device)
     model.config.dtype = dtype
+
+
+def vocabulary_weights(model: Any) -> dict[Any, list[Place]]:
+    """The embedding's and the head's, each with the places that hold it. Tied, they are one."""
+    found: dict[Any, list[Place]] = {
+        layer.weight: [] for layer in (model.get_input_embeddings(), model.get_output_embeddings())
+    }
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            found.get(parameter, []).append((module, name))
+    return found
+
+
+def put(parameter: torch.Tensor, places: list[Place]) -> None:
+    for module, name in places:
+        setattr(module, name, parameter)
 
 
 def _convert(module: Any, dtype: torch.dtype, device: torch.device) -> None:
@@ -52,8 +77,13 @@ def local(tensor: Any) -> torch.Tensor:
 
 def rows_of(whole: torch.Tensor, process_rank: int, world_size: int) -> torch.Tensor:
     """The rows that FSDP2 gives a process."""
-    each = -(-len(whole) // world_size)
-    return whole[process_rank * each : (process_rank + 1) * each]
+    rows = row_range(len(whole), process_rank, world_size)
+    return whole[rows.start : rows.stop]
+
+
+def row_range(count: int, process_rank: int, world_size: int) -> range:
+    each = -(-count // world_size)
+    return range(count)[process_rank * each : (process_rank + 1) * each]
 
 
 @torch.no_grad()

@@ -21,6 +21,7 @@ from lm_assets.recipe.schema import Train
 from lm_assets.training import loss_scale, stopping
 from lm_assets.training.checkpoint_tensors import CheckpointTensors
 from lm_assets.training.checkpoints import Checkpoints
+from lm_assets.training.gradient_buckets import GradientBuckets
 from lm_assets.training.objectives.cross_entropy import CrossEntropy
 from lm_assets.training.objectives.objective import Objective
 from lm_assets.training.optimizers import create_optimizer, step_optimizer
@@ -62,6 +63,7 @@ class Loop:
         self.parameters = TrainableParameters(self.network.model, self.group)
         self.optimizer = create_optimizer(self.network.model, list(self.parameters.held.values()), self.train)
         self._tensors = CheckpointTensors(self.parameters, self.optimizer)
+        self._buckets = GradientBuckets(network)
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
         if self.train.precision == "fp16" and not self.state.loss_scale:
@@ -117,7 +119,8 @@ class Loop:
         """Takes a step without waiting for the device. Gives its sums, the votes to stop, and its norm."""
         self.objective.start_training(self.network)
         sums = self._add_gradients(step, work).reshape(-1)
-        self.parameters.all_reduce_gradients()
+        self._buckets.finish()
+        self.parameters.take_gradients()
         if self.state.loss_scale:
             self.parameters.divide_gradients(self.state.loss_scale)
         if self.pruner:
@@ -155,7 +158,9 @@ class Loop:
         while True:
             work = work.within_budget(network)
             try:
-                return add_gradients(network, work, self.train.seed, step, loss_scale=scale)
+                with self._buckets.attempt() as before_last:
+                    seed = self.train.seed, step
+                    return add_gradients(network, work, *seed, loss_scale=scale, before_last=before_last)
             except (RuntimeError, MemoryError) as error:
                 divisible = [batch.computed_tokens for batch in work.batches if batch.examples > 1]
                 if not (out_of_memory(error) and divisible):
@@ -164,7 +169,8 @@ class Loop:
             if network.sharded:
                 raise TooLarge(smaller)
             self.log(f"Memory ran out, so step {step} is repeated in micro-batches of {smaller:,} tokens.")
-            network.micro_batch_tokens = self.state.micro_batch_tokens = smaller
+            network.lower_budget(smaller)
+            self.state.micro_batch_tokens = smaller
             self.parameters.zero_grad()
 
     def _rate(self, step: int) -> float:

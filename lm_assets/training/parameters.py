@@ -21,12 +21,12 @@ class TrainableParameters:
     def count(self) -> int:
         return sum(parameter.numel() for parameter in self.parameters.values())
 
-    def all_reduce_gradients(self) -> None:
+    def take_gradients(self) -> None:
+        """Once they are summed over the processes."""
         for name, held in self.held.items():
             gradient = self.parameters[name].grad
-            # Without one, it had no part in this process's examples.
+            # Without one, it had no part in the step's examples.
             held.grad = torch.zeros_like(held) if gradient is None else local(gradient)
-        self.group.all_reduce([held.grad for name, held in self.held.items() if name not in self.sharded])
 
     def divide_gradients(self, scale: float) -> None:
         gradients: list[Any] = [held.grad for held in self.held.values()]

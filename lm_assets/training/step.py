@@ -1,6 +1,6 @@
 """The gradient of one step, in micro-batches that fit the device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -75,7 +75,13 @@ def seed_all(*parts: int) -> None:
     torch.manual_seed(int(np.random.SeedSequence(parts).generate_state(1)[0]))
 
 
-def add_gradients(network: Network, step: Step, *seed: int, loss_scale: float = 1.0) -> torch.Tensor:
+def add_gradients(
+    network: Network,
+    step: Step,
+    *seed: int,
+    loss_scale: float = 1.0,
+    before_last: Callable[[], None] = lambda: None,
+) -> torch.Tensor:
     """Returns this process's part of the step's mean loss, without waiting for the device.
 
     The gradients are `loss_scale` times their true size. A step with a loss of its own gives all its sums.
@@ -90,12 +96,15 @@ def add_gradients(network: Network, step: Step, *seed: int, loss_scale: float = 
             alone = len(step.batches) == network.group.world_size == 1
             router_loss.sums = None if alone else _routing(network, router_loss, step, seed)
             router_loss.counted = None if alone else step.segments
-    for number, batch in enumerate(step.batches):
-        seed_all(*seed, network.group.process_rank, number)
-        if step.loss:
-            loss += step.loss.sums(network, batch, loss_scale)
-        else:
-            loss += chunked_loss(network, batch, max(step.targets, 1) / loss_scale).total
+    with network.vocabulary.training():
+        for number, batch in enumerate(step.batches):
+            seed_all(*seed, network.group.process_rank, number)
+            if batch is step.batches[-1]:
+                before_last()
+            if step.loss:
+                loss += step.loss.sums(network, batch, loss_scale)
+            else:
+                loss += chunked_loss(network, batch, max(step.targets, 1) / loss_scale).total
     return loss if step.loss else loss / max(step.targets, 1)
 
 
@@ -116,15 +125,17 @@ def fitting_budget(network: Network) -> int:
     length = min(_PROBE_TOKENS, network.max_length)
     probe = [Segment(np.zeros(length, np.int64), np.ones(length, bool))] * (_PROBE_TOKENS // length)
     device, model = network.device, network.model.train()
-    before = torch.cuda.memory_allocated(device)
-    torch.cuda.reset_peak_memory_stats(device)
-    hidden, _ = network.decode(lay_out(probe, network.packed, device))
-    per_token = (torch.cuda.max_memory_allocated(device) - before) / len(hidden)
-    hidden.sum().backward()
-    del hidden, _
-    trained = sum(p.grad.numel() for p in model.parameters() if p.grad is not None)
-    free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-    free -= torch.cuda.memory_allocated(device) + _LOGIT_BYTES * model.config.get_text_config().vocab_size
+    with network.vocabulary.gathered():
+        before = torch.cuda.memory_allocated(device)
+        torch.cuda.reset_peak_memory_stats(device)
+        hidden, _ = network.decode(lay_out(probe, network.packed, device))
+        per_token = (torch.cuda.max_memory_allocated(device) - before) / len(hidden)
+        hidden.sum().backward()
+        del hidden, _
+        trained = sum(p.grad.numel() for p in model.parameters() if p.grad is not None)
+        free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+        free -= torch.cuda.memory_allocated(device)
+    free -= _LOGIT_BYTES * model.config.get_text_config().vocab_size
     free -= _OPTIMIZER_BYTES * trained // (network.group.world_size if network.sharded else 1)
     model.zero_grad()
     return int(np.clip(_SHARE_OF_MEMORY * free / per_token, 256, _MOST_TOKENS))

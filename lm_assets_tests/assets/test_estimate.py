@@ -43,6 +43,20 @@ def _stacks(model):
     return [name for name, _ in model.named_parameters() if name.endswith("experts.down_proj")]
 
 
+@pytest.mark.parametrize("adapter", [None, Adapter()], ids=["full", "lora"])
+def test_sharding_spreads_the_embedding_and_head_but_for_what_is_gathered(adapter):
+    shape = Shape.of(AutoConfig.for_model("llama", tie_word_embeddings=False).to_dict())
+    whole, sharded = (
+        memory_bytes(
+            shape, Train(precision="fp32", processes=8, sharding=own), adapter, False, 512, 512, True
+        )
+        for own in ("none", "fsdp")
+    )
+    # Full training has a weight, a gradient and two moments, and gathers the first two of both matrices.
+    each, gathered = (4, 4) if adapter else (16, 2 * 8)
+    assert whole - sharded == pytest.approx(each * shape.parameters * 7 / 8 - gathered * 32000 * 4096)
+
+
 def test_memory_holds_every_expert_and_4_bits_do_not_shrink_them():
     shape, train = Shape.of(AutoConfig.for_model("mixtral").to_dict()), Train(precision="bf16")
 

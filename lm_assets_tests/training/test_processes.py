@@ -45,8 +45,8 @@ def test_two_ranks_train_as_one_does_and_one_resumes_their_run(
     two = project.recipe(adapter=adapter, train=TRAIN | TWO | {"sharding": sharding}).build()
     assert_same(two, one)
     assert (one.metrics["processes"], two.metrics["processes"]) == (1, 2)
-    (whole,), blocks = one.metrics["parameters_per_process"], tiny.model("llama").model.layers
-    sharded = sum(parameter.numel() for parameter in blocks.parameters()) if sharding == "fsdp" else 0
+    (whole,), base = one.metrics["parameters_per_process"], tiny.model("llama")
+    sharded = base.num_parameters() - base.model.norm.weight.numel() if sharding == "fsdp" else 0
     assert two.metrics["parameters_per_process"] == [whole - sharded // 2] * 2
     if adapter is None:
         weights = {k: v for file in two.path.glob("*.safetensors") for k, v in load_file(file).items()}

@@ -42,7 +42,8 @@ class Adaptation:
         added = tokenizer.convert_tokens_to_ids(list(dict.fromkeys(job.model.add_tokens)))
         endings = end_of_turn(tokenizer) if job.task.data.conversations else []
         endings = [] if self._trains_head() else [token for token in endings if token not in added]
-        self.unlearned = unlearned(self.model, endings)
+        with network.vocabulary.gathered():
+            self.unlearned = unlearned(self.model, endings)
         wish = self.adapter.train_end_of_turn
         self.tokens = added + (self.unlearned if wish == "auto" else endings if wish else [])
         if wish is True and not job.task.data.conversations:

@@ -72,7 +72,8 @@ def run(job: Job[TrainTask], group: ProcessGroup, log: Log) -> TrainingMetrics |
         state.answer_before = answer()
 
     seed_all(train.seed)
-    adapted = adaptation.apply(budget.planned) if adaptation else None
+    with network.vocabulary.gathered():
+        adapted = adaptation.apply(budget.planned) if adaptation else None
     if train.gradient_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     if group.device.type == "cuda" and not (saved or train.micro_batch_tokens):

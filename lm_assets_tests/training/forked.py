@@ -1,0 +1,60 @@
+"""Runs a function in several processes over gloo. They are forked, and so have nothing to import."""
+
+import multiprocessing
+from datetime import timedelta
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+import torch.distributed as distributed
+
+from lm_assets.data.dataset.order import Budget
+from lm_assets.models.adapters.adapted import Adapted
+from lm_assets.models.network import Network
+from lm_assets.models.process_group import ProcessGroup
+from lm_assets.models.sharding import shard
+from lm_assets.models.target_layers import target_layers
+from lm_assets.recipe.schema import Adapter, Tracking, Train
+from lm_assets.training.checkpoints import Checkpoints
+from lm_assets.training.loop import Loop
+from lm_assets.training.run_state import RunState
+from lm_assets.training.trackers import Trackers
+
+CPU = torch.device("cpu")
+
+
+def together(size, work):
+    """What `work(group)` gives in each process."""
+
+    def run(rank):
+        torch.set_num_threads(1)
+        store = distributed.FileStore(f"{scratch}/rendezvous", size)
+        distributed.init_process_group("gloo", None, timedelta(seconds=120), size, rank, store)
+        torch.save(work(ProcessGroup(CPU, rank, size)), Path(scratch, str(rank)))
+        distributed.barrier()
+
+    with TemporaryDirectory() as scratch:
+        processes = [multiprocessing.get_context("fork").Process(target=run, args=[n]) for n in range(size)]
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join()
+        assert [process.exitcode for process in processes] == [0] * size
+        return [torch.load(Path(scratch, str(rank))) for rank in range(size)]
+
+
+def loop_of(model, group, folder, examples=(), sharded=False, lora=False, tokens=(), url=None, **settings):
+    train = Train(**{"steps": 4, "batch_size": 4, "learning_rate": 1e-3, "checkpoint_every": 2} | settings)
+    if sharded:
+        shard(model.requires_grad_(not lora), torch.float32, CPU)
+    network = Network(model, "fp32", 256, train.micro_batch_tokens, group)
+    if lora:
+        torch.manual_seed(0)
+        adapter = Adapter(init="default")
+        with network.vocabulary.gathered():
+            Adapted(model, adapter, target_layers(model, adapter), None, list(tokens), 0)
+    budget, state = Budget(train, len(examples) or 4, 1, 1), RunState(network.micro_batch_tokens)
+    trackers = Trackers(Tracking(), folder, "", {}, print)
+    return Loop(
+        network, train, budget, examples, examples[:3], None, state, Checkpoints(folder, url), trackers, print
+    )
