@@ -51,7 +51,7 @@ def run(job: Job[TrainTask], group: ProcessGroup, log: Log) -> TrainingMetrics |
         return prompt.answer(network, tokenizer, generation.eos_token_id) if prompt else None
 
     checkpoints = Checkpoints(task.run.path, task.run.url)
-    saved = checkpoints.latest(log)
+    saved = checkpoints.latest(log, group)
     if saved and adaptation and not adaptation.carries_on(list(saved[1][0]["weights"])):
         log("The stopped run adapted layers that `adapter.ignore` leaves out, so training starts again.")
         saved = None
@@ -86,7 +86,7 @@ def run(job: Job[TrainTask], group: ProcessGroup, log: Log) -> TrainingMetrics |
         "objective": asdict(task.objective),
         "train": asdict(train),
     }
-    trackers = Trackers(task.tracking, task.run.path, task.name, settings, log)
+    trackers = Trackers(task.tracking, task.run.path, task.name, settings, log, task.run.url)
     parts = (network, train, budget, examples, held_out, pruner, state, checkpoints, trackers, log)
     loop = Loop(*parts, objective, branching_step(budget, bool(job.adapter)))
     objective.begin(network)
