@@ -20,9 +20,9 @@ class Eva(Section):
     alpha_scaling: Literal["proportional", "constant"] = "proportional"
     """`proportional` gives every layer the same scale; `constant` gives every layer the same alpha."""
     whiten: bool = False
-    """Divides each component by the root of its singular value."""
+    """Divides each component by the square root of its singular value."""
     scale_by_singular_values: bool = False
-    """Multiplies each component by its singular value over the largest."""
+    """Multiplies each component by the ratio of its singular value to the largest one."""
     init_components: int | None = limits(None, ge=1)
     """Copies only this many components into each layer; other rows stay random."""
     label_mask: bool = False
@@ -30,13 +30,13 @@ class Eva(Section):
     tokens: int = limits(40960, ge=2)
     """The pass ends once it has seen this many tokens, or all the data."""
     batch_size: int = limits(16, ge=1)
-    """Examples between looks at the budget and at convergence."""
+    """Examples in each batch of the pass. `tokens` and `convergence` are checked after each batch."""
     convergence: float | None = limits(None, gt=0, le=1)
-    """A layer is done once its leading components keep this cosine from one batch to the next."""
+    """A layer has converged once its leading components in successive batches have this cosine."""
     min_batches: int = limits(1, ge=1)
     """No layer counts as converged until more batches than this have been seen."""
     seed: int = limits(0, ge=0, lt=2**63)
-    """Chooses the examples of the pass."""
+    """Seeds the choice of examples for the pass."""
     memory_gb: float = limits(4.0, gt=0)
     """The budget for the pass's statistics. Layers are taken in groups that fit it."""
     file: str | None = None
@@ -48,7 +48,7 @@ class AdaLora(Section):
     """AdaLoRA's pruning schedule. `adapter.rank` is the average rank at the end."""
 
     initial_rank: int | None = limits(None, ge=1)
-    """Defaults to 1.5 times `rank`."""
+    """The rank before pruning. Defaults to 1.5 times `rank`."""
     warmup_steps: int | None = limits(None, ge=0)
     """Steps before pruning starts. Defaults to a quarter of `final_steps`."""
     final_steps: int | None = limits(None, ge=0)
@@ -71,17 +71,18 @@ class Adapter(Section):
     VERSION_2: ClassVar = {"train_end_of_turn": "auto"}
 
     start_from: NamedModel | None = None
-    """A peft adapter to train further: a folder, a Hub id or `{recipe: NAME}`. Its config gives its form."""
+    """A peft adapter to train further: a folder, a Hub id or `{recipe: NAME}`. Its own config sets the rank,
+    the type and the targets."""
     type: Literal["lora", "rslora", "dora", "adalora"] = "lora"
     """The kind of adapter."""
     rank: int = limits(16, ge=1)
     """The rank, or the average rank where it is redistributed."""
     alpha: float = limits(16.0, gt=0)
-    """The update is scaled by alpha over rank; for rsLoRA, over its root."""
+    """The update is scaled by alpha / rank, or for rsLoRA by alpha / sqrt(rank)."""
     dropout: float = limits(0.0, ge=0, lt=1)
     """Dropout on the adapter's input."""
     init: Literal["eva", "default", "gaussian", "olora", "pissa", "loftq"] | None = None
-    """Defaults to `eva`; for AdaLoRA, to `default`."""
+    """How the adapter is initialised. Defaults to `eva`; for AdaLoRA, to `default`, which is peft's."""
     niter: int | None = limits(None, ge=1)
     """For PiSSA: iterations of a fast SVD, in place of the exact one."""
     targets: tuple[str, ...] = ()
@@ -91,7 +92,7 @@ class Adapter(Section):
     also_train: tuple[str, ...] = ()
     """Modules to train in full and save with the adapter, by dotted suffix."""
     train_end_of_turn: bool | Literal["auto"] = False
-    """Trains the row of the token that ends a reply. `auto` does so if the base never learned that token."""
+    """Trains the embedding of the end-of-turn token. `auto` does so if the base never learned that token."""
     eva: Eva = Eva()
     adalora: AdaLora = AdaLora()
 

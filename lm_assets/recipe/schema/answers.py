@@ -15,10 +15,10 @@ class Answers(Section):
     temperature: float | None = limits(None, ge=0)
     """Defaults to 0, which is greedy, or to 1 with several `samples`."""
     samples: int = limits(1, ge=1, le=256)
-    """The answers to ask for to each prompt."""
+    """How many answers to request for each prompt."""
     reward: str | None = None
     """Filters the answers: a rule such as `gsm8k`, or your own as `file.py:function`."""
     min_reward: float = 1.0
     """An answer with a lower reward is left out."""
     keep: Literal["all", "best"] = "all"
-    """Of a prompt's answers that pass, `best` trains on only the one with the highest reward."""
+    """`all` keeps each answer that reaches `min_reward`; `best` keeps only the best one for each prompt."""

@@ -33,17 +33,17 @@ class Evaluation(Section):
     task: str | None = None
     """A task of lm-evaluation-harness, or your own YAML file for it, in place of `source` and `metric`."""
     shots: int | None = limits(None, ge=0)
-    """Solved examples that come before each of the task's questions."""
+    """How many solved examples come before each of the task's questions."""
     chat_template: bool = False
     """Asks the task's questions through the chat template, with each solved example as a turn."""
     limit: int | None = limits(None, ge=1)
     """Scores only the first rows."""
     prompt: str | None = None
-    """Words around each question, which stands in for `{question}`."""
+    """A template for the prompt, in which `{question}` is replaced by each question."""
     cue: str = ""
     """The start of the reply, which the model continues."""
     max_new_tokens: int | None = limits(None, ge=1)
-    """Defaults to 64 for `exact_match`, 512 for `gsm8k`, 2048 for `math`, and otherwise 256."""
+    """The longest answer. Defaults to 64 for `exact_match`, 512 for `gsm8k`, 2048 for `math`, else 256."""
     choices: str | None = None
     """The field that lists a question's choices, where it is not recognised."""
     at_least: float | None = None

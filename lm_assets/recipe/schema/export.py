@@ -8,12 +8,12 @@ from lm_assets.recipe.schema.section import Section
 
 @dataclass(frozen=True)
 class Merged(Section):
-    """The result folded into a plain model."""
+    """The export of the result as a plain transformers model."""
 
     VERSION_2: ClassVar = {"dtype": "base"}
 
     dtype: Literal["fp32", "base", "bf16", "fp16"] = "fp32"
-    """The number format of the weights. `base` is that of the model that was trained from."""
+    """The number format of the weights. `base` uses the same format as the base model."""
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,9 @@ class Hub(Section):
     """An upload to the Hugging Face Hub. The token comes from `hf auth login`, or from HF_TOKEN."""
 
     repo: str
-    """The repository, as `OWNER/NAME`. It is created if it must be."""
+    """The repository, as `OWNER/NAME`. It is created if it does not exist."""
     private: bool = True
-    """An existing repository that is otherwise is refused."""
+    """Whether the repository is private. If an existing one has the other visibility, the upload fails."""
     asset: (
         Literal["lora_adapter", "serving_adapter", "trained_model", "merged_model", "gguf_model"] | None
     ) = None

@@ -35,11 +35,12 @@ class Objective(Section):
     """What training minimizes."""
 
     type: Literal["sft", "dpo", "ipo", "kto", "orpo", "simpo", "grpo", "distill"] = "sft"
-    """`sft` learns the data's answers, `kto` from thumbs, `grpo` from rewards, `distill` from a teacher, and
-    the others from pairs."""
+    """`sft` learns from the data's answers, `kto` from good and bad answers, `grpo` from rewards, `distill`
+    from a teacher, and the others from preference pairs."""
     beta: float | None = limits(None, ge=0)
-    """The scale of the rewards, or for `orpo` the weight of the odds ratio. 0.1, or 2 for `simpo`. For
-    `grpo` the weight of the KL, and for `distill` the teacher's share of the mixture; both default to 0."""
+    """For preferences, it scales the rewards (in `orpo`, the odds ratio) and defaults to 0.1, or 2 for
+    `simpo`. It is the weight of the KL in `grpo`, and the teacher's share of the mixture in `distill`; both
+    default to 0."""
     gamma: float | None = limits(None, ge=0)
     """The margin that `simpo` asks for between the two rewards. Defaults to 0.55 times `beta`."""
     desirable_weight: float = limits(1.0, gt=0)
@@ -51,19 +52,19 @@ class Objective(Section):
     reward_weights: tuple[float, ...] = ()
     """One for each of `rewards`. Each defaults to 1."""
     generations: int = limits(8, ge=2)
-    """The answers that `grpo` samples for each prompt."""
+    """How many answers `grpo` samples for each prompt."""
     max_new_tokens: int = limits(256, ge=1)
     """The longest answer to sample."""
     temperature: float = limits(1.0, gt=0)
     """Divides the logits, in sampling and in the loss of `grpo` and `distill`."""
     scale_rewards: bool = True
-    """Whether `grpo` divides an advantage by the deviation of its group's rewards."""
+    """Whether `grpo` divides an advantage by the standard deviation of its group's rewards."""
     normalize: Literal["tokens", "constant"] = "tokens"
     """`grpo` divides its loss by the step's answer tokens, or by its answers times `max_new_tokens`."""
     teacher: NamedModel | None = None
     """For `distill`: a Hub id, a folder or `{recipe: NAME}`, with the student's vocabulary."""
     on_policy: bool = False
-    """Whether `distill` learns at the student's own samples, in place of the data's answers."""
+    """Whether `distill` trains on answers that the student samples, instead of the data's answers."""
 
     @property
     def rows(self) -> RowForm:

@@ -11,7 +11,7 @@ from lm_assets.recipe.schema.section import Section, limits
 
 @dataclass(frozen=True)
 class Source(Section):
-    """Some files of records. A bare path is short for `{path: ...}`."""
+    """A file, folder, glob or dataset. A bare path is short for `{path: ...}`."""
 
     VERSION_2: ClassVar = {"documents": "with_text"}
 
@@ -24,7 +24,8 @@ class Source(Section):
     weight: float = limits(1.0, gt=0, le=1000)
     """Below 1 trains on that share of the records; above 1 repeats them."""
     records: Literal["file", "paragraph", "line"] | None = None
-    """One record of a text. Defaults to `file`; for `.txt` to `paragraph`, or in a `dataset` `line`."""
+    """What one record of a text file is. The default is `file`; for `.txt` it is `paragraph`, or
+    `line` in a `dataset`."""
     encoding: str | None = None
     """The encoding of a file that is not Unicode, such as `cp1252`."""
     sheet: str | None = None
@@ -34,11 +35,12 @@ class Source(Section):
     config: str | None = None
     """The dataset's config. Defaults to the one that its card marks as the default."""
     split: str | None = None
-    """The dataset's split, or several joined by `+`. Defaults to `train`, or for held-out rows to theirs."""
+    """The dataset's split, or several joined by `+`. In `data.sources`, it defaults to `train`."""
     revision: str | None = None
     """A branch, tag or commit of a Hub dataset. Each is pinned to a commit when it is first used."""
     documents: bool | Literal["alone", "with_text"] = "alone"
-    """Whether a folder's or glob's PDF, DOCX, HTML and code are read: by default, only beside no data."""
+    """When a folder's or glob's PDF, DOCX, HTML and code files are read: always (`true`), never (`false`),
+    if it has no other data (`alone`), or if its other data is all `.txt` or `.md` (`with_text`)."""
     answered_by: NamedModel | None = field(default=None, repr=False, hash=False)
     """A teacher that answers the rows: a Hub id, a folder, `{recipe: NAME}` or `{url: ..., name: ...}`."""
     answers: Answers = Answers()

@@ -35,17 +35,18 @@ class Train(Section):
     batch_size: int = limits(16, ge=1)
     """Examples, pairs or blocks in a step, over all processes."""
     drop_last: bool = False
-    """Leaves out the short last step of a budget in epochs."""
+    """With a budget in epochs, skips the last step if it has less than a full batch."""
     learning_rate: float | None = limits(None, gt=0)
-    """The peak rate. Defaults to 5e-4 for an adapter, else 5e-5. Objectives other than `sft` take less."""
+    """The peak learning rate. For `sft` and `distill`, it defaults to 5e-4 with an adapter and 5e-5 without.
+    The other objectives have lower defaults."""
     schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
     """The rate after warmup. `wsd` (warmup, stable, decay) lets a longer run carry on from this one."""
     decay: float = limits(0.1, gt=0)
-    """The last steps, in which `wsd` lowers the rate, or below 1 a share of the run."""
+    """How many final steps `wsd` lowers the rate over. A value below 1 is a share of the run."""
     min_learning_rate: float = limits(0.0, ge=0)
     """The floor that the rate decays to."""
     warmup: float = limits(0.03, ge=0)
-    """Steps of linear warmup, or below 1 a share of the run. With `wsd`, it defaults to 10 steps."""
+    """Steps of linear warmup. A value below 1 is a share of the run. With `wsd`, it defaults to 10 steps."""
     optimizer: Literal["adamw", "adamw_8bit", "galore"] = "adamw"
     """`adamw_8bit` needs the bitsandbytes extra, and `galore` the galore extra."""
     betas: tuple[float, float] = (0.9, 0.999)
@@ -70,11 +71,12 @@ class Train(Section):
     gradient_checkpointing: bool = False
     """Recomputes activations, to save memory."""
     checkpoint_every: float = limits(50, gt=0)
-    """Steps between checkpoints, or below 1 a share of the run."""
+    """Steps between checkpoints. A value below 1 is a share of the run."""
     keep_checkpoints: int | Literal["all"] = 0
-    """How many of the newest checkpoints outlive the run, besides one to carry on from."""
+    """How many of the newest checkpoints to keep after the run, besides one that a longer run could use."""
     validate_every: float | None = limits(None, gt=0)
-    """Steps between validations, or below 1 a share of the run. The start and end are always validated."""
+    """Steps between validations. A value below 1 is a share of the run. Validation always runs before and
+    after training."""
     keep_best: bool = False
     """The result is the weights with the lowest validation loss, not the last ones."""
     patience: int | None = limits(None, ge=1)
