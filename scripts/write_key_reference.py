@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lm_assets.recipe import schema as sections
 from lm_assets.recipe.loader import json_schema
+from lm_assets.recipe.schema import Section
 
 PAGE = Path(__file__).parent.parent / "docs" / "keys.md"
 SECTIONS = {
@@ -14,6 +14,7 @@ SECTIONS = {
     "Data": "data",
     "Source": "data.sources[]",
     "Columns": "data.sources[].columns",
+    "Answers": "data.sources[].answers",
     "Adapter": "adapter",
     "Eva": "adapter.eva",
     "AdaLora": "adapter.adalora",
@@ -33,7 +34,7 @@ def table(section: dict[str, Any], version_2: dict[str, Any]) -> Iterator[str]:
     for key, entry in section["properties"].items():
         forms = [entry, entry.get("items", {}), *entry.get("anyOf", ())]
         choices = [f"`{choice}`" for form in forms for choice in form.get("enum", ())]
-        meaning = entry.get("description", "See below.") + (
+        meaning = entry.get("description", "See below.").replace("\n", " ") + (
             f" Choices: {', '.join(choices)}." if choices else ""
         )
         default = entry.get("default")
@@ -47,7 +48,7 @@ def table(section: dict[str, Any], version_2: dict[str, Any]) -> Iterator[str]:
 
 
 def page() -> str:
-    schema = json_schema()
+    schema, classes = json_schema(), {section.__name__: section for section in Section.__subclasses__()}
     lines = ["# Recipe keys", "", "`scripts/write_key_reference.py` writes this page from the schema.", ""]
     lines += table(schema, {})
     for name, path in SECTIONS.items():
@@ -58,7 +59,7 @@ def page() -> str:
             "",
             section["description"],
             "",
-            *table(section, getattr(sections, name).VERSION_2),
+            *table(section, classes[name].VERSION_2),
         ]
     return "\n".join(lines) + "\n"
 
