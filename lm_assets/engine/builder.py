@@ -140,6 +140,7 @@ class Builder:
                         result = self._exclusively(node, spread, announce)
                     except LeaseLost as error:
                         self.log(str(error))
+                        result = node.stored()
         return self._use(node, result)
 
     def _exclusively(self, node: Node, spread: bool, announce: bool) -> Result:

@@ -166,6 +166,7 @@ def _collect_shared(store: SharedStore, kept: set[str], lease: Lease | None) -> 
             claimed.update((remote.read_json(claim) or {}).get("fingerprints", ()))
         elif delete and claim != own:
             remote.remove(claim)
+    claimed.update(filter(store.leases.elsewhere, store.leases.taken()))
     folders: dict[str, list[str]] = {}
     for key in objects:
         parts = key.split("/")[: 3 if key.startswith("results/") else 2]

@@ -62,13 +62,17 @@ class SharedStore(Store):
         return f"{self.url}/runs/{fingerprint}" + (f"#{lease.ticket}" if lease else "")
 
     def build(self, identity: dict[str, Any], build: Callable[[Path], Mapping[str, Any]]) -> Result:
+        if not (lease := _lease_of(identity["fingerprint"])):
+            return super().build(identity, build)
+
         def while_held(folder: Path) -> Mapping[str, Any]:
             metrics = build(folder)
-            if lease := _lease_of(identity["fingerprint"]):
-                lease.check()
+            lease.check()
             return metrics
 
-        return super().build(identity, while_held)
+        result = super().build(identity, while_held)
+        lease.check()  # Tidying up is then left to a successor, who may be reading the checkpoints.
+        return result
 
     def find(self, asset: str, fingerprint: str) -> Result | None:
         manifest = self.shared_manifest(asset, fingerprint)
