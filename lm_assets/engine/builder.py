@@ -64,6 +64,10 @@ class Builder:
                 hold([node.fingerprint for node in known])
                 unheld.difference_update(known)
 
+        def ensure(further: Node) -> Result:
+            self._all(with_upstream([further]), hold)
+            return self.results[further]
+
         try:
             self.store.notices += [notice for node in nodes for notice in node.notices()]
             self._give_notices()
@@ -73,6 +77,7 @@ class Builder:
             answered = [node for node in nodes if node.partition and not isinstance(node.build, FileStage)]
             for node in with_upstream([*answered, *(node for node in nodes if node.contents), *nodes]):
                 if node not in self.results:
+                    node.steer(ensure, self.log)
                     hold_what_is_known()
                     self._files(nodes) if isinstance(node.build, FileStage) else self._whole(node)
         finally:

@@ -86,6 +86,8 @@ class Node:
     """Runs whenever the result is needed, built or not. It stores what other machines need to read it."""
     gate: Callable[[Callable[["Node"], Result]], None] = lambda result: None
     """Raises where the result must be neither built nor handed out."""
+    steer: Callable[[Callable[["Node"], Result], Log], object] = lambda ensure, log: None
+    """Runs once its needs are met. It has further nodes built, which it may choose by earlier results."""
 
     @property
     def label(self) -> str:
