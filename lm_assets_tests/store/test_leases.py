@@ -15,7 +15,7 @@ import pytest
 import torch
 import wandb
 
-from lm_assets.engine.builder import Builder
+from lm_assets.engine import builder
 from lm_assets.engine.node import Node
 from lm_assets.errors import UserError
 from lm_assets.store import leases
@@ -23,6 +23,7 @@ from lm_assets.store.hashing import hash_file, hash_value
 from lm_assets.store.leases import LeaseLost
 from lm_assets.store.remote import Remote
 from lm_assets.store.shared import SharedStore, open_store
+from lm_assets.store.tags import move_tag, tag_history
 from lm_assets.training.checkpoints import Checkpoints
 from lm_assets.training.sample_log import SampleLog
 from lm_assets_tests import services, storage
@@ -96,14 +97,14 @@ def objects(url):
     }
 
 
-def thing(folder, url, build, log, seconds=60):
+def thing(folder, url, build, log=print, seconds=60):
     """Builds one small result."""
     folder.mkdir(exist_ok=True)
     store = SharedStore(folder, url, seconds)
     node = Node(store, "default", "thing", 1, {}, {}, lambda work: build(store, work), hidden=True)
-    builder = Builder(store, log.append)
-    builder.ensure([node])
-    return builder.results[node]
+    building = builder.Builder(store, log)
+    building.ensure([node])
+    return building.results[node]
 
 
 def named(store, work):
@@ -142,7 +143,7 @@ def test_second_machine_waits_for_a_live_holder_and_takes_over_from_a_killed_one
         assert row["reason"].startswith(f"running on {holder}, at step ")
 
         before = objects(url)
-        second.recipe(**RECIPE | {"data": {"validation": 8}})  # It wants nothing of the other's.
+        second.recipe(**RECIPE | {"data": {"validation": 8}})  # It wants none of the other's training.
         second.command("gc", "--delete", "--abandon", unbroken.fingerprint)
         assert before.items() <= objects(url).items()
 
@@ -185,17 +186,21 @@ def test_two_machines_that_start_together_train_once(machine, unbroken):
     assert len(said(both[0].log + both[1].log, "Building lora_adapter")) == 1
     assert results[0].manifest == results[1].manifest
     assert same_weights(results[1], unbroken)
-    leased = {key.partition("/")[0] for key in open_store(both[0].path).remote.listing("leases")}
-    files = {
-        own for asset, own in open_store(both[0].path).shared() if asset in ("raw_corpus", "packed_shards")
-    }
-    assert len(files) == 2
-    assert not leased & files
+
+
+@pytest.mark.parametrize(("least", "leased"), [(builder._WORTH_A_LEASE, False), (1000, True)])
+def test_only_a_large_source_file_is_built_under_a_lease(machine, url, monkeypatch, least, leased):
+    monkeypatch.setattr(builder, "_WORTH_A_LEASE", least)
+    project = machine("first")
+    project.build(asset="training_set")
+    ((_, fingerprint),) = open_store(project.path).shared("raw_corpus")
+    assert bool(Remote(url).listing(f"leases/{fingerprint}")) == leased
 
 
 @pytest.mark.parametrize("wakes", ["while the other trains", "after the other has ended"])
 def test_holder_that_is_frozen_before_any_one_request_harms_nothing(tmp_path, s3, silent, monkeypatch, wakes):
-    frozen, go, requests, patiently = threading.Event(), threading.Event(), [], Remote._patiently
+    frozen, go, ended = (threading.Event() for _ in range(3))
+    requests, patiently = [], Remote._patiently
     writes = ("_writing", "remove_all", "_call")
 
     def freezing(self, *arguments):
@@ -207,11 +212,13 @@ def test_holder_that_is_frozen_before_any_one_request_harms_nothing(tmp_path, s3
                 go.wait()
         return patiently(self, *arguments)
 
-    def run_of(store, fingerprint):
-        return store.run_folder(fingerprint), store.run_url(fingerprint)
+    def patient_log(line):
+        log.append(line)
+        if line.startswith("Waiting for"):  # The successor does not renew either.
+            ended.wait()
 
     def train(store, work):
-        name, run = store.project.name, run_of(store, work.fingerprint)
+        name, run = store.project.name, (store.run_folder(work.fingerprint), store.run_url(work.fingerprint))
         if name == "first":
             requests.append("began")
         checkpoints, samples = Checkpoints(*run), SampleLog(*run)
@@ -232,25 +239,27 @@ def test_holder_that_is_frozen_before_any_one_request_harms_nothing(tmp_path, s3
         go.set()
         soon(lambda: former.done() or said(log, "Waiting for"))
         assert before.items() <= objects(url).items()
-        assert Checkpoints(tmp_path, f"{url}/runs/{former_run()}").latest(pytest.fail)[0]["step"] >= 2
-
-    def former_run():
-        return next(iter(Remote(url).listing("runs"))).partition("/")[0]
+        (run,) = {key.partition("/")[0] for key in Remote(url).listing("runs")}
+        published = not any("/lease-2/" in key for key in before)  # Then the other had nothing to do.
+        newest = {"step": 2, "by": "first"} if published else {"step": 3, "by": "second"}
+        assert Checkpoints(tmp_path, f"{url}/runs/{run}").latest(pytest.fail)[0] == newest
 
     monkeypatch.setattr(Remote, "_patiently", freezing)
     for point in itertools.count(2):
         url, log, folder = f"s3://models/{next(_STORES)}", [], tmp_path / str(point)
         folder.mkdir()
-        requests.clear(), frozen.clear(), go.clear()
-        former = aside(thing, folder / "first", url, train, log, 0.05)
+        for each in (requests, frozen, go, ended):
+            each.clear()
+        former = aside(thing, folder / "first", url, train, patient_log, 0.05)
         soon(lambda: frozen.is_set() or former.done())  # noqa: B023
         if not frozen.is_set():
             break
         try:
-            result = thing(folder / "second", url, train, [], 1)
+            result = thing(folder / "second", url, train, seconds=0.05)
             wake()
         finally:
             go.set()
+            ended.set()
         assert former.result().manifest == result.manifest
         assert (former.result().path / "by").read_text() == (result.path / "by").read_text()
     assert former.result()
@@ -260,27 +269,29 @@ def test_holder_that_is_frozen_before_any_one_request_harms_nothing(tmp_path, s3
 def test_live_holder_keeps_its_lease_whatever_the_clocks_say_and_through_an_outage(
     s3, url, tmp_path, monkeypatch
 ):
-    down, looks, log, go = threading.Event(), [], [], threading.Event()
+    down, renewals, log, go = threading.Event(), [], [], threading.Event()
 
     def outage(request):
         if down.is_set():
             return 503, "ServiceUnavailable"
-        looks.extend([1] * (request.command == "PUT" and "/leases/" in request.path))
+        if request.command == "PUT" and "/leases/" in request.path:
+            renewals.append(request.path)
         return None
 
     def renewed(times):
-        target = len(looks) + times
-        soon(lambda: len(looks) >= target)
+        target = len(renewals) + times
+        soon(lambda: len(renewals) >= target)
 
     def slow(store, work):
         go.wait()
         return named(store, work)
 
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")  # boto's own pauses are longer than this short lease.
     with storage.proxy(s3, outage) as variables, storage.environment(variables):
-        holding = aside(thing, tmp_path / "first", url, slow, [], 3)
+        holding = aside(thing, tmp_path / "first", url, slow, print, 3)
         try:
             renewed(2)
-            waiting = aside(thing, tmp_path / "second", url, named, log, 1)
+            waiting = aside(thing, tmp_path / "second", url, named, log.append, 1)
             soon(lambda: said(log, "Waiting for"))
             now = time.time
             monkeypatch.setattr(time, "time", lambda: now() + 86400)
@@ -339,18 +350,18 @@ def test_status_goes_by_the_clock_of_storage_and_a_newer_lease_is_refused(machin
 def test_build_that_starts_during_a_gc_waits_for_it(url, tmp_path):
     log = []
     with SharedStore(tmp_path, url, 12).collecting(print):
-        building = aside(thing, tmp_path / "second", url, named, log)
+        building = aside(thing, tmp_path / "second", url, named, log.append)
         soon(lambda: log)
         assert log == [f"Waiting for {socket.gethostname()}:{tmp_path}, which is at work on `gc`."]
     assert building.result()
 
 
 def test_late_mending_of_a_damaged_result_leaves_its_replacement_alone(url, tmp_path):
-    result, remote = thing(tmp_path, url, named, []), Remote(url)
+    result, remote = thing(tmp_path, url, named), Remote(url)
     key = f"results/thing/{result.fingerprint}/manifest.json"
     remote.write_json(key, "damaged")
     stale = remote.version(key)
-    mended = thing(tmp_path / "second", url, named, [])
+    mended = thing(tmp_path / "second", url, named)
     remote.replace_json(key, stale, result.manifest)
     remote.replace_json(key, stale, None)
     SharedStore(tmp_path, url).withdraw("thing", result.fingerprint, result.manifest)
@@ -366,12 +377,25 @@ def test_storage_that_rejects_or_ignores_conditional_writes_works_and_says_so(s3
 
     log = []
     with storage.proxy(s3, unconditional) as variables, storage.environment(variables):
-        result = thing(tmp_path / "first", url, named, log)
-        assert thing(tmp_path / "second", url, pytest.fail, []).manifest == result.manifest
+        result = thing(tmp_path / "first", url, named, log.append)
+        assert thing(tmp_path / "second", url, pytest.fail).manifest == result.manifest
         for value in (1, 2):
             SharedStore(tmp_path, url).set_note("pin", {"value": value})
         assert SharedStore(tmp_path, url).note("pin")["value"] == 1
     assert len(said(log, f"{url} rejects or ignores `If-None-Match`")) == 1
+
+
+def test_two_machines_that_move_a_tag_at_once_both_leave_their_mark(url, tmp_path):
+    first, second = (SharedStore(tmp_path / name, url) for name in ("first", "second"))
+    one, other = ({"asset": "thing", "fingerprint": name} for name in "ab")
+
+    def overtaken(models):
+        if not models:
+            move_tag(second, "prod", "tagged", lambda _: [other])
+        return [one, *models]
+
+    move_tag(first, "prod", "tagged", overtaken)
+    assert [move.models for move in tag_history(second, "prod")] == [[other], [one, other]]
 
 
 def test_checkpoint_of_the_first_release_resumes_under_a_later_lease(machine, url, unbroken, tmp_path):
