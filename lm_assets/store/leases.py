@@ -187,7 +187,8 @@ class Leases:
 
     def _free_term(self, name: str, label: str, log: Log) -> int:
         """Waits until the lease is let go of, or has run out."""
-        tickets, before, looks, told = Tickets(self._url, name), {}, 0, set()
+        tickets, looks, told = Tickets(self._url, name), 0, set()
+        before: dict[Ticket, Holder] = {}
         while True:
             started, listed = time.monotonic(), tickets.listed()
             others = tickets.standing(listed)

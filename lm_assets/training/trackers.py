@@ -75,7 +75,7 @@ class Trackers:
         self.links["wandb"] = str(Path(run.dir).parent) if run.offline else run.url
         return (lambda values, step: run.log(values, step=step)), run.finish
 
-    def _wandb_identity(self) -> dict[str, str]:
+    def _wandb_identity(self) -> dict[str, Any]:
         """It is kept in storage too, since the run may carry on from another machine."""
         identity = read_json(self.run / _WANDB) or {"id": uuid.uuid4().hex[:12]}
         if self.url:
