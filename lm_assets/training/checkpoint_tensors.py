@@ -1,4 +1,4 @@
-"""The tensors of a checkpoint: whole, or in parts that any number of processes can load."""
+"""The tensors of a checkpoint, which any number of processes can load, sharded or not."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,21 +17,27 @@ class CheckpointTensors:
         names = {id(tensor): name for name, tensor in parameters.held.items()}
         self._order = [names[id(tensor)] for group in optimizer.param_groups for tensor in group["params"]]
 
-    def state(self, in_parts: bool) -> State:
-        """In parts, this is the process's rows of every tensor, sharded or not."""
+    def files(self, pruner: State) -> State:
+        """What this process saves, for `Checkpoints.save`."""
         weights, best = {name: held.data for name, held in self.parameters.held.items()}, self.parameters.best
         state = {"weights": weights, "best_weights": best, "optimizer": self.optimizer.state_dict()}
-        if not in_parts:
-            return state
-        sharded = self.parameters.sharded
-        return self._each([state], lambda name, own: own[0] if name in sharded else self._rows(own[0]))
+        if not (sharded := self.parameters.sharded):
+            return state | {"pruner": pruner}
+        from lm_assets.training.shard_files import Rows, split  # DCP is slow to import.
+
+        def marked(name: str, own: list[torch.Tensor]) -> Any:
+            return Rows(own[0], self.parameters.parameters[name].shape) if name in sharded else own[0]
+
+        share = self.group.process_rank, self.group.world_size
+        return split(self._each([state], marked) | {"pruner": pruner}, share)
 
     def restore(self, parts: list[State]) -> None:
-        sharded = self.parameters.sharded
+        """From one part, with whole tensors or this process's rows, or from the parts of format 2."""
+        sharded, held = self.parameters.sharded, self.parameters.held
 
         def joined(name: str, pieces: list[torch.Tensor]) -> torch.Tensor:
-            whole = torch.cat(pieces)
-            return self._rows(whole) if name in sharded else whole
+            saved = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+            return self._rows(saved) if name in sharded and len(saved) > len(held[name]) else saved
 
         state = self._each(parts, joined) if len(parts) > 1 or sharded else parts[0]
         self.parameters.load(state["weights"])
@@ -44,8 +50,8 @@ class CheckpointTensors:
     def _rows(self, whole: torch.Tensor) -> torch.Tensor:
         return rows_of(whole, self.group.process_rank, self.group.world_size).clone()
 
-    def _each(self, parts: list[State], change: Callable[[str, list[torch.Tensor]], torch.Tensor]) -> State:
-        def changed(name: str, pieces: list[torch.Tensor]) -> torch.Tensor:
+    def _each(self, parts: list[State], change: Callable[[str, list[torch.Tensor]], Any]) -> State:
+        def changed(name: str, pieces: list[torch.Tensor]) -> Any:
             return change(name, pieces) if pieces[0].ndim else pieces[0]
 
         state: State = {

@@ -4,8 +4,8 @@ import json
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,10 +19,15 @@ from lm_assets.store.leases import LeaseLost
 if TYPE_CHECKING:  # It imports torch.
     from lm_assets.models.process_group import ProcessGroup
 
-FORMAT_VERSION = 2
-_STATE = "state.json"
+FORMAT_VERSION = 3
+"""That of a checkpoint with `shard_files`. Any other is written as 2, which older releases read too."""
+_STATE, _SHARD = "state.json", ".safetensors"
 
 Saved = tuple[dict[str, Any], list[dict[str, Any]]]
+
+
+class _Damaged(Exception):
+    pass
 
 
 class Checkpoints:
@@ -33,15 +38,14 @@ class Checkpoints:
     def save(
         self, step: int, state: dict[str, Any], tensors: dict[str, Any], group: "ProcessGroup | None"
     ) -> None:
-        """Each entry of `tensors` becomes a file, or is one. All of a `group` calls this with its parts."""
+        """Each entry of `tensors` becomes a file, is one, or writes one. Each of a `group` brings its own."""
         name, files = checkpoint_name(step), {}
         draft = self.folder / f".{name}"
         if self.shared:
             self.shared.check()
         try:
-            for kind, value in tensors.items():
-                part = f"{kind}.{group.process_rank}" if group else kind
-                files[part] = _write(value, path := draft / f"{part}.pt")
+            for part, value in tensors.items():
+                files[part] = _write(value, path := draft / _file_name(part))
                 if self.shared:
                     self.shared.remote.upload(path, self.shared.own(f"{name}/{path.name}"))
                     path.unlink()
@@ -55,7 +59,8 @@ class Checkpoints:
             files = {part: digest for own in group.all_gather(files) for part, digest in own.items()}
             if not group.is_main:
                 return
-        saved = {"format_version": FORMAT_VERSION, "files": files, "state": state, "hash": hash_value(state)}
+        version = FORMAT_VERSION if any(part.endswith(_SHARD) for part in files) else 2
+        saved = {"format_version": version, "files": files, "state": state, "hash": hash_value(state)}
         if self.shared:
             return _commit(self.shared, name, saved)
         write_json(draft / _STATE, saved)
@@ -74,53 +79,77 @@ class Checkpoints:
         saved = self._index(self._place(checkpoint_name(step)))
         return saved and saved["state"]
 
-    def latest(self, log: Log, group: "ProcessGroup | None" = None) -> Saved | None:
-        """The state, and the tensors of each process that saved a part. All of a `group` get the same."""
-        for _ in range(3):  # A former holder of the lease may add one while they look.
-            found = self._latest(log)
-            if not (group and self.shared) or len(set(group.all_gather(found and hash_value(found[0])))) == 1:
+    def latest(self, log: Log, group: "ProcessGroup | None" = None, sharded: bool = False) -> Saved | None:
+        """The state, and the tensors. All of a `group` get the same, or if `sharded` may get their own rows.
+
+        Format 2 in parts gives the tensors of each process that saved one.
+        """
+        share = (group.process_rank, group.world_size) if group and sharded else (0, 1)
+        damaged: set[str] = set()
+        disagreements = 0
+        while disagreements < 3:  # A former holder of the lease may add or drop one while they look.
+            name = next((own for own in self.names() if own not in damaged), None)
+            found = self._load(name, share) if name else None
+            seen = name, found and hash_value(found[0])
+            names, hashes = map(set, zip(*(group.all_gather(seen) if group else [seen]), strict=True))
+            if name and len(names) == 1 and None in hashes:
+                log(f"Passing over the damaged checkpoint {name}.")
+                damaged.add(name)
+            elif len(names) == len(hashes) == 1:
                 return found
+            else:
+                disagreements += 1
         raise UserError("The workers find different checkpoints; check that all reach the same storage.")
 
-    def _latest(self, log: Log) -> Saved | None:
+    def _load(self, name: str, share: tuple[int, int]) -> Saved | None:
         import torch
 
-        tried = set()
-        # Listed each time, since a former holder may have dropped one for a newer.
-        while name := next((own for own in self.names() if own not in tried), None):
-            tried.add(name)
-            with self.opened(name) as whole:
-                if whole:
-                    parts: dict[int, dict[str, Any]] = {}
-                    for part, path in whole[1].items():
-                        kind, _, owner = part.partition(".")
-                        loaded = torch.load(path, "cpu", weights_only=True, mmap=bool(owner))
-                        parts.setdefault(int(owner or 0), {})[kind] = loaded
-                    return whole[0], [parts[owner] for owner in sorted(parts)]
-            log(f"Passing over the damaged checkpoint {name}.")
+        with suppress(_Damaged), self._reading(name) as (saved, fetch):
+            parts: dict[int, dict[str, Any]] = {}
+            for part in (own for own in saved["files"] if not own.endswith(_SHARD)):
+                kind, _, owner = part.partition(".")
+                loaded = torch.load(fetch(part), "cpu", weights_only=True, mmap=bool(owner))
+                if saved["format_version"] >= 3:
+                    from lm_assets.training import shard_files
+
+                    loaded = shard_files.fill(kind, loaded, saved["files"], fetch, share)
+                parts.setdefault(int(owner or 0), {})[kind] = loaded
+            return saved["state"], [parts[owner] for owner in sorted(parts)]
         return None
 
     @contextmanager
     def opened(self, name: str) -> Iterator[tuple[dict[str, Any], dict[str, Path]] | None]:
         """Its state and its files, or None unless all of it is as it was written."""
-        folder, place = self.folder / name, self._place(name)
-        if not (saved := self._index(place)):
-            yield None
-            return
+        with ExitStack() as stack:
+            whole = None
+            with suppress(_Damaged):
+                saved, fetch = stack.enter_context(self._reading(name))
+                whole = saved["state"], {part: fetch(part) for part in saved["files"]}
+            yield whole
+
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[tuple[dict[str, Any], Callable[[str], Path]]]:
+        """Its index, and a function that gives one of its files, checked."""
+        if not (saved := self._index(place := self._place(name))):
+            raise _Damaged
+
+        def fetch(part: str) -> Path:
+            path = Path(at, _file_name(part))
+            with suppress(FileNotFoundError):
+                if self.shared:
+                    self.shared.remote.download(f"{place}/{path.name}", path)
+                if hash_file(path) == saved["files"][part]:
+                    return path
+            raise _Damaged
+
         if self.shared:
             self.folder.mkdir(parents=True, exist_ok=True)
         with (
             tempfile.TemporaryDirectory(prefix=".", dir=self.folder)
             if self.shared
-            else nullcontext(folder) as at
+            else nullcontext(self.folder / name) as at
         ):
-            files = {part: Path(at, f"{part}.pt") for part in saved["files"]}
-            for path in files.values():
-                with suppress(FileNotFoundError):
-                    if self.shared:
-                        self.shared.remote.download(f"{place}/{path.name}", path)
-            whole = all(f.exists() and hash_file(f) == saved["files"][part] for part, f in files.items())
-            yield (saved["state"], files) if whole else None
+            yield saved, fetch
 
     def _place(self, name: str) -> str:
         """Its folder. In storage, several holders of the run's lease may each have saved that step."""
@@ -178,6 +207,10 @@ def checkpoint_name(step: int) -> str:
     return f"step-{step:08d}"
 
 
+def _file_name(part: str) -> str:
+    return part if part.endswith(_SHARD) else f"{part}.pt"
+
+
 def _steps(names: Iterable[str]) -> list[int]:
     found = (re.fullmatch(r"step-(\d{8})", name) for name in names)
     return sorted((int(match[1]) for match in found if match), reverse=True)
@@ -207,6 +240,9 @@ def _write(value: Any, path: Path) -> str:
             path.hardlink_to(value)
         except OSError:  # The file system has no links.
             shutil.copyfile(value, path)
+        return hash_file(path)
+    if callable(value):
+        value(path)
         return hash_file(path)
     import torch
 

@@ -217,11 +217,11 @@ class Loop:
         return {f"validation/{name}": value for name, value in ({"loss": loss} | figures).items()}
 
     def _save(self, step: int) -> None:
-        in_parts, kept = self.network.sharded, self.train.keep_checkpoints
+        in_parts, kept = bool(self.parameters.sharded), self.train.keep_checkpoints
         if not (in_parts or self.group.is_main):
             return
         self._finish_writing()
-        tensors = self._tensors.state(in_parts) | {"pruner": self.pruner.state_dict() if self.pruner else {}}
+        tensors = self._tensors.files(self.pruner.state_dict() if self.pruner else {})
         saved = asdict(self.state)
 
         def write() -> None:

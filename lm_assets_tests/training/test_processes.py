@@ -56,7 +56,7 @@ def test_two_ranks_train_as_one_does_and_one_resumes_their_run(
 
     # As if it had stopped after step 3.
     first, last = sorted(project.path.glob(".lm_assets/runs/*/checkpoints/*"))
-    assert (first / "weights.1.pt").exists() == (sharding == "fsdp")
+    assert (first / "weights.1-of-2.safetensors").exists() == (adapter is None)
     (last / "state.json").unlink()
     (two.path / "manifest.json").unlink()
     resumed = alone(project, monkeypatch, adapter=adapter, train=TRAIN)
@@ -88,3 +88,17 @@ def test_two_ranks_resume_a_run_of_one_lose_a_rank_and_carry_on(project, tmp_pat
     resumed = alone(project, monkeypatch, adapter=None, train=train)
     assert resumed.metrics["resumed_from_step"] >= 6
     assert_same(resumed, one)
+
+
+def test_a_sharded_checkpoint_is_verified_exported_and_carried_on_from(project, tmp_path, monkeypatch):
+    train, reference = TRAIN | {"schedule": "constant", "warmup": 0}, Project(tmp_path / "one", project.model)
+    project.recipe(adapter=None, train=train | TWO | {"sharding": "fsdp"}).build()
+    assert "is whole" in project.command("verify")
+    for change, start in (({"stop_at_step": 3}, 3), ({"steps": 8}, 6)):
+        result, one = (
+            alone(own, monkeypatch, adapter=None, train=train | change) for own in (project, reference)
+        )
+        assert result.metrics["resumed_from_step"] == start
+        assert_same(result, one)
+        weights = (load_file(own.path / "model.safetensors") for own in (result, one))
+        torch.testing.assert_close(*weights, atol=1e-4, rtol=0)

@@ -51,7 +51,7 @@ def run(job: Job[TrainTask], group: ProcessGroup, log: Log) -> TrainingMetrics |
         return prompt.answer(network, tokenizer, generation.eos_token_id) if prompt else None
 
     checkpoints = Checkpoints(task.run.path, task.run.url)
-    saved = checkpoints.latest(log, group)
+    saved = checkpoints.latest(log, group, network.sharded)
     if saved and adaptation and not adaptation.carries_on(list(saved[1][0]["weights"])):
         log("The stopped run adapted layers that `adapter.ignore` leaves out, so training starts again.")
         saved = None
