@@ -50,6 +50,8 @@ class Backend(ABC):
     """How often a job whose worker is lost is started again."""
     remote_device: str | None = None
     """`gpu` or `cpu`, where jobs do not run on this machine."""
+    shares_files = False
+    """Whether its jobs see the project folder."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -67,6 +69,12 @@ class Backend(ABC):
 
     def warm_up(self, processes: int) -> None:  # noqa: B027
         """A job of so many processes is likely to follow. It must not wait, and need do nothing."""
+
+    def cancel_files(self) -> None:  # noqa: B027
+        """The build was interrupted while other threads were in `build_file`."""
+
+    def release(self, fingerprint: str) -> None:  # noqa: B027
+        """That result is stored, so its job need not be found again."""
 
     def precision(self, wanted: str, older_gpus: str = "fp32") -> str:
         """A cluster is not asked for its cards: they may change, and a plan must not need it to be up."""

@@ -20,6 +20,8 @@ _ADDRESS = "127.0.0.1"
 
 
 class LocalBackend(Backend):
+    shares_files = True
+
     @contextmanager
     def start(self, job: Job[Any], processes: int, log: Log) -> Iterator[list[Worker]]:
         with tempfile.TemporaryDirectory() as scratch, ExitStack() as started:

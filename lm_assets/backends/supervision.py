@@ -13,9 +13,10 @@ from lm_assets.progress import Log, Notice
 from lm_assets.store.result import Damaged
 from lm_assets.worker.messages import Crashed, Exited, Finished, LogLine, Message, OutOfMemory, Refused
 
-_RESUME = "The same command carries on from the last checkpoint."
+RESUME = "The same command carries on from the last checkpoint."
 # When a worker dies, the others fail for want of it. Its own end is the news, and may come a moment later.
 _ECHO_SECONDS = 2
+GRACE = "LM_ASSETS_GRACE_SECONDS"
 
 
 class Worker(Protocol):
@@ -72,21 +73,26 @@ def follow(workers: list[Worker], log: Log) -> Finished | OutOfMemory:
         case Refused(text, damaged):
             raise (Damaged if damaged else UserError)(text)
         case Crashed(traceback):
-            raise UserError(f"{traceback}A worker failed with the error above. {_RESUME}")
+            raise UserError(f"{traceback}A worker failed with the error above. {RESUME}")
         case Exited(status) if status < 0:
             raise WorkerLost(
                 f"A worker was killed by signal {-status}; if memory ran out, "
-                f"lower `train.micro_batch_tokens`. {_RESUME}"
+                f"lower `train.micro_batch_tokens`. {RESUME}"
             )
         case Exited(status):
-            raise WorkerLost(f"A worker ended with status {status}. {_RESUME}")
+            raise WorkerLost(f"A worker ended with status {status}. {RESUME}")
     raise AssertionError(message)
+
+
+def grace_seconds() -> float:
+    """How long a job that was asked to stop is waited for."""
+    return float(os.environ.get(GRACE, 60))
 
 
 def _stop(workers: list[Worker], running: set[int], inbox: _Inbox, log: Log) -> None:
     for worker in workers:
         worker.ask_to_stop()
-    for sender, message in inbox.within(float(os.environ.get("LM_ASSETS_GRACE_SECONDS", 60))):
+    for sender, message in inbox.within(grace_seconds()):
         if isinstance(message, Refused) and sender == 0:
             log(message.text)
         if not isinstance(message, LogLine) and not (running := running - {sender}):

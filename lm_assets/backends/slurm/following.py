@@ -1,0 +1,89 @@
+"""Follows a batch job from outside: passes on its log and its place in the queue, and says how it ended."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from lm_assets.backends.slurm.message_file import SAVED, interval
+from lm_assets.backends.slurm.queue import Entry, Unreachable
+from lm_assets.backends.slurm.submission import Submission, wait_for_sbatch
+from lm_assets.backends.supervision import RESUME, WorkerLost, grace_seconds
+from lm_assets.errors import UserError
+from lm_assets.progress import Log, Notice
+from lm_assets.store.result import Damaged
+from lm_assets.worker.messages import Finished, LogLine, Refused
+
+_LINES_SHOWN = 10
+_LONGEST_FOR_FILES, _LONGEST_FOR_QUEUE = 2, 30
+_LOST = ("PREEMPTED", "NODE_FAIL", "BOOT_FAIL")
+_ADVICE = {"TIMEOUT": "; raise its `time`, or `save_seconds`", "OUT_OF_MEMORY": "; raise its `memory`"}
+
+
+def follow_job(submission: Submission, log: Log, go_on: Callable[[], None] = lambda: None) -> Any:
+    """Gives its metrics. `go_on` raises to end the wait."""
+    messages, changed, state = submission.messages(), time.monotonic(), ""
+    backlog = messages.news()
+    notices = [own for own in backlog[:-_LINES_SHOWN] if isinstance(own, LogLine) and own.notice]
+    backlog = [*notices, *backlog[-_LINES_SHOWN:]]
+    retry = 0.0
+    while True:
+        go_on()
+        entry, ended, now = None, False, state
+        if time.monotonic() >= retry:
+            try:
+                entry = submission.entry(interval(changed, _LONGEST_FOR_QUEUE))
+                ended, now = not entry or entry.ended, f"{entry}."
+            except Unreachable as error:
+                now = f"{error} {submission.label} is not affected, so the wait goes on."
+                retry = time.monotonic() + interval(changed, _LONGEST_FOR_QUEUE)
+        if entry and "id" not in submission.record:
+            submission.note(id=entry.id)
+        if now != state and not ended:
+            changed, state = time.monotonic(), now
+            if not submission.record["index"]:  # An array's first task speaks for all.
+                log(state)
+        for message in [*backlog, *messages.news()]:  # After the queue, so that no last word is missed.
+            match message:
+                case LogLine(text, notice):
+                    log(Notice(text) if notice else text)
+                case Finished(metrics):
+                    return metrics
+                case Refused(text, damaged):
+                    raise (Damaged if damaged else UserError)(f"{text}\nThat was {submission.label}.")
+        if ended:
+            raise (WorkerLost if entry and entry.state in _LOST else UserError)(_ending(submission, entry))
+        backlog = []
+        time.sleep(interval(changed, _LONGEST_FOR_FILES))
+
+
+def cancel_job(submission: Submission, log: Log) -> None:
+    """Waits while it saves. A second interrupt ends the wait."""
+    messages, started = submission.messages(), time.monotonic()
+    messages.news()
+    try:
+        wait_for_sbatch(submission.store)
+        submission.queue.cancel()
+        while (
+            (entry := submission.entry()) and not entry.ended and time.monotonic() - started < grace_seconds()
+        ):
+            time.sleep(interval(started, _LONGEST_FOR_FILES))
+    except Unreachable as error:
+        return log(f"{error} {submission.label} may still run; cancel it with scancel.")
+    last = [own.text for own in messages.news() if isinstance(own, LogLine) and SAVED.match(own.text)]
+    log(" ".join([*last, f"{submission.label} was cancelled.", RESUME]))
+    if (not entry or entry.ended) and not submission.outcome():
+        submission.remove()
+
+
+def _ending(submission: Submission, entry: Entry | None) -> str:
+    if entry:
+        said = f"{entry}{_ADVICE.get(entry.state, '')}. {RESUME}"
+    else:
+        said = f"{submission.label} left the queue without a result. {RESUME}"
+    with suppress(OSError):
+        if lines := submission.log_file.read_text(errors="replace").splitlines()[-_LINES_SHOWN:]:
+            return "\n  ".join([f"{said}\n{submission.store.shown(submission.log_file)} ends:", *lines])
+    if entry and entry.state == "FAILED" and not submission.log_file.exists():
+        return f"{said} It left no log; check that the nodes see {submission.store.project}."
+    return said

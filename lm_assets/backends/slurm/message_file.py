@@ -1,0 +1,37 @@
+"""Messages that travel from one machine to another through a file."""
+
+import re
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from lm_assets.worker.messages import Message, decode, encode
+
+SAVED = re.compile(r"Stopped after saving step \d+\.")
+
+
+class MessageFile:
+    """It has one writer at a time. NFS shows a change only to those who open the file after it is closed."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._read = path, 0
+
+    def send(self, message: Message) -> None:
+        with self.path.open("a") as file:
+            file.write(encode(message))
+
+    def news(self) -> list[Message]:
+        with self.path.open("rb") as file:
+            file.seek(self._read)
+            lines = [line for line in file if line.endswith(b"\n")]
+        self._read += sum(map(len, lines))
+        messages = []
+        for line in lines:
+            with suppress(ValueError):  # A killed writer's last line may be cut short.
+                messages.append(decode(line))
+        return messages
+
+
+def interval(since: float, longest: float) -> float:
+    """Between two looks at something. The longer it has been as it is, the less often it is looked at."""
+    return min(0.2 + (time.monotonic() - since) / 20, longest)

@@ -1,0 +1,78 @@
+"""Submits a job or an array, through submitit."""
+
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from uuid import uuid4
+
+from lm_assets.backends.slurm.options import warning_seconds
+from lm_assets.backends.slurm.submission import log_folder, submitting_lock
+from lm_assets.backends.worker_process import python_module
+from lm_assets.errors import UserError
+from lm_assets.recipe.settings import FILE, Slurm
+from lm_assets.store.store import Store
+
+_OF_THE_CLUSTER = ("SLURM_CONF", "SLURM_JWT")
+
+
+def new_name(fingerprint: str) -> str:
+    return f"lm-assets-{fingerprint[:12]}-{uuid4().hex[:8]}"
+
+
+def submitter(store: Store, cluster: Slurm) -> Callable[[str, list[str], list[str]], str]:
+    """Raises where nothing can be submitted. What it gives takes a name, options and fingerprints."""
+    try:
+        from submitit import SlurmExecutor
+        from submitit.core.utils import FailedJobError, FailedSubmissionError
+    except ImportError:
+        raise UserError(f"{FILE}: slurm: needs submitit; run `pip install 'lm-assets[slurm]'`.") from None
+    for program in ("sbatch", "squeue", "scancel", "srun", "flock"):
+        if not shutil.which(program):
+            raise UserError(
+                f"{FILE}: slurm: there is no `{program}` here; build on the cluster's login node."
+            )
+    if re.search(r"[%\\\n]", str(store.project)):
+        raise UserError(
+            f"Slurm cannot keep its logs in {store.project}; use a path without % or a backslash."
+        )
+
+    def submit(name: str, options: list[str], fingerprints: list[str]) -> str:
+        array, scripts = any(own.startswith("--array=") for own in options), []
+        printed = log_folder(store) / f"{'%A_%a' if array else '%j'}_0_log.out"
+        own = [f"--job-name={name}", f"--chdir={store.project}", f"--output={printed}", "--requeue"]
+        own.append(f"--signal=B:USR2@{warning_seconds(cluster)}")
+
+        class Executor(SlurmExecutor):
+            def _make_submission_command(self, script: Path) -> list[str]:
+                # As arguments, options need no quoting, and they win over the SBATCH_ variables.
+                scripts.append(script)
+                sbatch = ["env", *_outer_job(), "sbatch", *options, *own, str(script)]
+                return ["flock", str(submitting_lock(store)), *sbatch]
+
+        log_folder(store).mkdir(exist_ok=True)
+        executor = Executor(log_folder(store))
+        setup = ["set -e", *cluster.setup]
+        executor.update_parameters(setup=setup, use_srun=False, stderr_to_stdout=True, time=None, wckey=None)
+        command = [*python_module("lm_assets.backends.slurm.batch"), name, str(store.project), *fingerprints]
+        try:
+            # `submit` gives a job its work only after sbatch returns, which a killed command would never do.
+            return executor._submit_command(f"exec {shlex.join(command)}").job_id
+        except (FailedJobError, FailedSubmissionError) as error:
+            said = " ".join(str(error).split()).replace("sbatch: error: ", "")
+            raise UserError(f"sbatch refused the job ({said}). Check `slurm` in {FILE}.") from None
+        finally:
+            for script in scripts:
+                script.unlink(missing_ok=True)
+
+    return submit
+
+
+def _outer_job() -> list[str]:
+    """Where the command itself runs in a job, that one's variables would shape the new one."""
+    names = [
+        name for name in os.environ if name.startswith("SLURM_") and not name.startswith(_OF_THE_CLUSTER)
+    ]
+    return [f"--unset={name}" for name in names if "SLURM_JOB_ID" in os.environ]
