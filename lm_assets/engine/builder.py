@@ -130,6 +130,10 @@ class Builder:
             for done, error in enumerate(threads.map(build_file, waiting.values()), 1):
                 errors[error] = None
                 progress.update(done, f"{done:,} of {len(waiting):,}")
+        except BaseException as stop:
+            if not isinstance(stop, Exception):  # Ctrl-C, SIGTERM or a cancel.
+                self.backend.cancel_files()
+            raise
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
         if messages := [error for error in errors if error]:
@@ -160,6 +164,7 @@ class Builder:
 
     def _use(self, node: Node, result: Result) -> Result:
         self.results[node] = self.store.share(self.store.mend(result))
+        self.backend.release(node.fingerprint)
         return self.results[node]
 
     def _build(self, node: Node, spread: bool, announce: bool, log: Log) -> Result:

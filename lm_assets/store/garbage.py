@@ -38,16 +38,17 @@ def collect(
     abandoned: Callable[[UnfinishedRun], bool],
     delete: bool,
     let_go: Container[str] = (),
+    submitted: Iterable[str] = (),
 ) -> Collection:
     """Keeps what is `wanted` or tagged, running jobs, unfinished runs, and outputs but those of `let_go`.
 
-    No build starts meanwhile, and no tag moves.
+    It also keeps what `submitted` batch jobs need. No build starts meanwhile, and no tag moves.
     """
     found = Collection()
     if not store.root.exists():
         return found
     with store.lock(COLLECTING) if delete or store.writable else nullcontext():
-        running = set(_running(store, delete))
+        running = {*_running(store, delete), *submitted}
         runs = [run for run in unfinished_runs(store, models) if run.fingerprint not in running]
         found.unfinished = [run for run in runs if not abandoned(run)]
         outputs = [own for (recipe, _), own in current_outputs(store).items() if recipe not in let_go]
