@@ -181,6 +181,8 @@ def save_adapter(
     config: Any, weights: dict[str, torch.Tensor], folder: Path, base: str, revision: str | None
 ) -> None:
     config.base_model_name_or_path, config.revision, config.inference_mode = base, revision, True
+    # peft would write a set in an order that differs from one process to the next.
+    vars(config).update({key: sorted(value) for key, value in vars(config).items() if isinstance(value, set)})
     config.save_pretrained(folder)
     tensors = {
         key: value.detach().cpu().clone(memory_format=torch.contiguous_format)
