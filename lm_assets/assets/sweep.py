@@ -3,6 +3,7 @@
 import math
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from typing import Any, TypedDict
 
 from lm_assets.assets import pictures
@@ -14,6 +15,7 @@ from lm_assets.errors import UserError
 from lm_assets.recipe.loader import load_recipe, variant_names
 from lm_assets.recipe.schema import Recipe
 from lm_assets.store.result import Result
+from lm_assets.store.store import Store
 from lm_assets.store.versioned_json import write_document
 from lm_assets.text_tables import aligned
 
@@ -55,38 +57,9 @@ class Sweep(AssetKind[SweepMetrics]):
         for name, recipe in recipes.items():
             assets = {"model": recipe.result_asset} | ({"scores": "evaluation"} if recipe.evaluation else {})
             variants[name] = {part: graph.node(f"{name}/{asset}") for part, asset in assets.items()}
-
-        def build(work: Work) -> SweepMetrics:
-            from lm_assets.assets.comparison_figure import comparison_figure
-
-            trained = {name: work.result(own["model"]) for name, own in variants.items()}
-            scored = {
-                n: work.result(own["scores"]).manifest for n, own in variants.items() if "scores" in own
-            }
-            models = side_by_side(resolved.store, [(n, own, scored.get(n)) for n, own in trained.items()])
-            column, sign = _criterion(
-                models, [own["metrics"]["results"].get(first) for own in scored.values()], first
-            )
-            winner, warning = None, incomparable(models)
-            if column:
-                models.sort(key=lambda model: _place(sign * model.metrics[column]))
-                best, asset = models[0], trained[models[0].recipe].manifest["asset"]
-                score = best.metrics[column]
-                winner = Winner(recipe=best.recipe, asset=asset, fingerprint=best.fingerprint, score=score)
-            else:
-                warning = "No score can choose a winner. Give the sweep an `evaluation` or `data.validation`."
-            write_document(work.folder / _VARIANTS, {"variants": list(map(asdict, models))})
-            comparison_figure(models).savefig(work.folder / _CURVES, dpi=100)
-            rows = table(models)
-            order = sorted(range(len(rows[0])), key=lambda at: rows[0][at] not in ("recipe", column))
-            rows = [[row[at] for at in order] for row in rows]
-            return SweepMetrics(
-                variants=len(models), chosen_by=column, winner=winner, table=rows, warning=warning
-            )
-
-        return self.new_node(
-            graph, build, {"variants": variants}, {"order": list(variants), "evaluation": first}
-        )
+        build = partial(_build, resolved.store, variants, first)
+        settings = {"order": list(variants), "evaluation": first}
+        return self.new_node(graph, build, {"variants": variants}, settings)
 
     def metadata(self, graph: Nodes, result: Result) -> dict[str, Any]:
         metrics: SweepMetrics = result.metrics
@@ -119,6 +92,32 @@ def _variants(resolved: ResolvedRecipe) -> dict[str, Recipe]:
         with suppress(UserError):  # Its own assets say what is wrong.
             variants[name] = load_recipe(project, name)
     return variants
+
+
+def _build(store: Store, variants: dict[str, dict[str, Node]], label: str | None, work: Work) -> SweepMetrics:
+    from lm_assets.assets.comparison_figure import comparison_figure
+
+    trained = {name: work.result(own["model"]) for name, own in variants.items()}
+    scored = {name: work.result(own["scores"]).manifest for name, own in variants.items() if "scores" in own}
+    models = side_by_side(store, [(name, own, scored.get(name)) for name, own in trained.items()])
+    column, sign = _criterion(
+        models, [own["metrics"]["results"].get(label) for own in scored.values()], label
+    )
+    winner, warning = None, incomparable(models)
+    if column:
+        models.sort(key=lambda model: _place(sign * model.metrics[column]))
+        best, asset = models[0], trained[models[0].recipe].manifest["asset"]
+        winner = Winner(
+            recipe=best.recipe, asset=asset, fingerprint=best.fingerprint, score=best.metrics[column]
+        )
+    else:
+        warning = "No score can choose a winner. Give the sweep an `evaluation` or `data.validation`."
+    write_document(work.folder / _VARIANTS, {"variants": list(map(asdict, models))})
+    comparison_figure(models).savefig(work.folder / _CURVES, dpi=100)
+    cells = table(models)
+    order = sorted(range(len(cells[0])), key=lambda at: cells[0][at] not in ("recipe", column))
+    rows = [[row[at] for at in order] for row in cells]
+    return SweepMetrics(variants=len(models), chosen_by=column, winner=winner, table=rows, warning=warning)
 
 
 def _criterion(models: list[Compared], results: list[Any], label: str | None) -> tuple[str | None, int]:

@@ -59,4 +59,5 @@ def _in_use(instance: dg.DagsterInstance, catalogue: Catalogue) -> bool:
     ]
     backfills = instance.get_backfills(BulkActionsFilter(statuses=[BulkActionStatus.REQUESTED]))
     runs = [run for wanted in filters for run in instance.get_runs(wanted) if _START in run.tags]
-    return any(own.intersection(user.asset_selection or own) for user in (*backfills, *runs))
+    selections = [backfill.asset_selection for backfill in backfills] + [run.asset_selection for run in runs]
+    return any(own.intersection(selection or own) for selection in selections)

@@ -2,14 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.engine.node import Build, FileStage, Node
 from lm_assets.engine.resolved import ResolvedRecipe
 from lm_assets.recipe.schema import Recipe
-from lm_assets.store.hashing import hash_value
 from lm_assets.store.result import Result
 
 Metrics = TypeVar("Metrics", bound=Mapping[str, Any])
@@ -49,8 +47,6 @@ class AssetKind(Generic[Metrics]):
     description: str
     version = 1
     """Raised when it would give another result for the same inputs."""
-    named_by: tuple[str, ...] = ()
-    """The recipe keys that name what it reads. Their content is in its fingerprint, and they are not."""
     gpu = False
     partitioned = False
     """It has a result for each source file, which `file_node` describes."""
@@ -98,14 +94,6 @@ class AssetKind(Generic[Metrics]):
         identity = (resolved.store, resolved.name, self.name, self.version, own, inputs)
         return Node(*identity, build, gpu=self.gpu, counts=self.counts, **others)
 
-    def definition(self, resolved: ResolvedRecipe) -> list[Any]:
-        """The part of its fingerprint that is known without reading data or a model."""
-        names = [repr(reduce(_part, key.split("."), resolved.recipe)) for key in self.named_by]
-        return [self.version, self.settings(resolved.recipe), names]
-
-    def code_version(self, resolved: ResolvedRecipe) -> str:
-        return hash_value(self.definition(resolved))[:12]
-
     def unavailable(self, recipe: Recipe) -> str | None:
         """What to install, if this machine cannot build it."""
         return None
@@ -131,7 +119,3 @@ class AssetKind(Generic[Metrics]):
     def summary(self, graph: Nodes, result: Result, built: bool) -> str | None:
         """The lines that end its run."""
         return None if built else f"{graph.node(self.name).label} is up to date."
-
-
-def _part(section: Any, key: str) -> Any:
-    return getattr(section, key, None)

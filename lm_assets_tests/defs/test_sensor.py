@@ -22,7 +22,7 @@ class Daemon:
             repository = self.definitions.get_repository_def()
             context = dg.build_sensor_context(self.instance, self.cursor, repository_def=repository)
             tick = repository.get_sensor_def("default_follow_files").evaluate_tick(context)
-            self.cursor = tick.cursor
+            self.cursor, self.said = tick.cursor, tick.skip_message
             if not tick.run_requests:
                 return runs
             (request,) = tick.run_requests
@@ -73,6 +73,7 @@ def test_bad_file_fails_once_and_the_others_build(project, daemon):
     project.write("data/a.jsonl", "{oops\n")
     project.write("data/c.jsonl", ORDERS[50:60])
     assert daemon.settle() == [("packed_shards", ["data/c.jsonl"], False)]
+    assert daemon.said.startswith("training_set waits. Failed: data/a.jsonl.\ndata/a.jsonl")
     (project.path / "data/a.jsonl").unlink()
     assert daemon.settle() == [INDEXED]
     assert sorted(daemon.instance.get_dynamic_partitions("default_files")) == ["data/b.jsonl", "data/c.jsonl"]
@@ -81,6 +82,7 @@ def test_bad_file_fails_once_and_the_others_build(project, daemon):
 def test_file_that_is_still_being_written_is_left(project, daemon, monkeypatch):
     with project.write("data/d.jsonl", ORDERS[50:60]).open("a"):
         assert daemon.settle() == []
+    assert daemon.said == "training_set waits. Being written: data/d.jsonl."
     monkeypatch.setattr(sensor, "QUIET_SECONDS", 3600)
     assert daemon.settle() == []
     assert "data/d.jsonl" not in daemon.instance.get_dynamic_partitions("default_files")
