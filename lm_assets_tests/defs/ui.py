@@ -14,6 +14,9 @@ from playwright.sync_api import sync_playwright
 
 from lm_assets_tests.project import BIN, program
 
+FINISHED = ("SUCCESS", "FAILURE", "CANCELED")
+_LOCATION = 'repositoryLocationName: "lm_assets.definitions"'
+_SENSOR = f'{{{_LOCATION}, repositoryName: "__repository__", sensorName: "default_follow_files"}}'
 _QUIET = [
     "--disable-background-networking",
     "--disable-component-update",
@@ -56,7 +59,7 @@ class Ui:
         return self.query("{runsOrError {... on Runs {results {id status}}}}")["runsOrError"]["results"]
 
     def idle(self):
-        return all(run["status"] in ("SUCCESS", "FAILURE") for run in self.runs())
+        return all(run["status"] in FINISHED for run in self.runs())
 
     def asset(self, name, fields):
         return self.query(
@@ -69,6 +72,50 @@ class Ui:
 
     def open(self, path):
         self.page.goto(self.address + path)
+
+    def see(self, text, **options):
+        self.page.get_by_text(text, **options).first.wait_for()
+
+    def reload(self):
+        self.query(f"mutation {{reloadRepositoryLocation({_LOCATION}) {{__typename}}}}")
+
+    def sensor(self, fields):
+        found = self.query(f"{{sensorOrError(sensorSelector: {_SENSOR}) {{... on Sensor {{{fields}}}}}}}")
+        return found["sensorOrError"]
+
+    def sensor_says(self):
+        ticks = self.sensor("sensorState {ticks(limit: 3) {skipReason}}")["sensorState"]["ticks"]
+        return next((tick["skipReason"] for tick in ticks if tick["skipReason"]), "")
+
+    def follow_files(self, on):
+        stop = f'stopSensor(id: "{self.sensor("id")["id"]}")'
+        self.query(f"mutation {{{f'startSensor(sensorSelector: {_SENSOR})' if on else stop} {{__typename}}}}")
+
+    def backfill(self, partitions):
+        chosen = f'assetSelection: [{{path: ["packed_shards"]}}], partitionNames: {json.dumps(partitions)}'
+        self.query(f"mutation {{launchPartitionBackfill(backfillParams: {{{chosen}}}) {{__typename}}}}")
+
+    def launch(self, asset):
+        """Clicks "Materialize", and gives the run's id."""
+        before = {run["id"] for run in self.runs()}
+        self.open(f"/assets/{asset}")
+        self.page.get_by_role("button", name="Materialize").first.click()
+
+        def launched():
+            # The UI asks first where something upstream was never materialized.
+            if (confirm := self.page.get_by_role("button", name="Confirm")).is_visible():
+                confirm.click()
+            return {run["id"] for run in self.runs()} - before
+
+        (run,) = eventually(launched)
+        return run
+
+    def outcome(self, run):
+        def status():
+            return next(own["status"] for own in self.runs() if own["id"] == run)
+
+        eventually(lambda: status() in FINISHED)
+        return status()
 
 
 @contextmanager
