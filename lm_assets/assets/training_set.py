@@ -1,14 +1,16 @@
 """training_set: which shards, with what weights, and an index over them."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NotRequired
 
 from lm_assets.assets import first_release, pictures
+from lm_assets.assets.example_table import example_table, remote_shards
 from lm_assets.assets.packed_shards import records_node
 from lm_assets.data.dataset.indexing import IndexMetrics, write_index
+from lm_assets.data.dataset.remote_examples import RemoteShards
 from lm_assets.data.dataset.selection import Member
 from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.data.readers.sources import source_notices
@@ -17,9 +19,12 @@ from lm_assets.engine.contents import Contents
 from lm_assets.engine.kind import AssetKind, Nodes, Shown, Verdict
 from lm_assets.engine.node import Node, Work
 from lm_assets.engine.resolved import ResolvedRecipe
+from lm_assets.progress import Log
 from lm_assets.recipe.fingerprinting import settings_of
+from lm_assets.recipe.loader import load_settings
 from lm_assets.recipe.schema import Recipe
 from lm_assets.store.result import Result
+from lm_assets.store.shared import SharedStore
 from lm_assets.store.store import Store
 from lm_assets.worker import job
 
@@ -97,6 +102,7 @@ class TrainingSet(AssetKind[TrainingSetMetrics]):
             waits_for=[entry.shard for entry in in_source_order],
             files={entry.file.name: entry.read.inputs["file"] for entry in in_source_order},
             contents=contents,
+            prepare_readers=partial(_table, graph),
             notices=partial(source_notices, resolved.found),
         )
 
@@ -202,12 +208,25 @@ def first_shard(store: Store, model: dict[str, Any]) -> dict[str, Any] | None:
 
 def for_worker(graph: Nodes, work: Work) -> job.TrainingSet:
     resolved, index = graph.resolved, work.result(graph.node("training_set"))
-    shards = [work.result(entry.shard).path for entry in members(graph, index)]
+    store, shards = resolved.store, [work.result(entry.shard) for entry in members(graph, index)]
+    at_hand = not load_settings(store.project).ray and all(shard.location.exists() for shard in shards)
+    files: job.LocalShards | RemoteShards
+    if not at_hand and (table := _table(graph, work.result, work.log)):
+        files = remote_shards(store, table, shards)
+    else:
+        files = job.LocalShards(index.path, [shard.path for shard in shards])
     sizes = index.metrics["tokens"], index.metrics["has_conversations"]
     names = tuple(entry.file.name for entry in members(graph, index))
-    return job.TrainingSet(
-        index.path, shards, resolved.max_length, resolved.recipe.data.attention, *sizes, names
-    )
+    return job.TrainingSet(files, resolved.max_length, resolved.recipe.data.attention, *sizes, names)
+
+
+def _table(graph: Nodes, result: Callable[[Node], Result], log: Log) -> Result | None:
+    """It is built with the training set, by a machine that has every shard, so that no other needs them."""
+    if not isinstance(store := graph.resolved.store, SharedStore):
+        return None
+    index = result(graph.node("training_set"))
+    shards = [result(entry.shard) for entry in members(graph, index)]
+    return example_table(store, index, shards, graph.resolved.recipe.data.attention, log)
 
 
 def tokens_per_source(graph: Nodes, index: Result) -> dict[str, int]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from lm_assets.data.dataset.index import Examples
+from lm_assets.data.dataset.remote_examples import CACHE, RemoteExamples, RemoteShards
 from lm_assets.data.tokenizing.tokenizer import TokenizerSetup, load_tokenizer
 from lm_assets.evaluation.rewards import Reward
 from lm_assets.recipe.schema import Adapter, Model, Objective, Tracking, Train
@@ -21,9 +22,14 @@ class Task(Generic[Metrics]):
 
 
 @dataclass(frozen=True)
-class TrainingSet:
-    folder: Path
+class LocalShards:
+    index: Path
     shards: list[Path]
+
+
+@dataclass(frozen=True)
+class TrainingSet:
+    files: LocalShards | RemoteShards
     max_length: int
     attention: str
     tokens: int
@@ -32,7 +38,9 @@ class TrainingSet:
     """The file behind each shard."""
 
     def examples(self, split: str) -> Examples:
-        return Examples(self.folder, self.shards, split, self.max_length, self.attention, self.names)
+        if isinstance(files := self.files, RemoteShards):
+            return RemoteExamples(files, split, self.max_length, self.names)
+        return Examples(files.index, files.shards, split, self.max_length, self.attention, self.names)
 
 
 @dataclass(frozen=True)
@@ -149,14 +157,23 @@ class Job(Generic[AnyTask]):
         return load_tokenizer(self.tokenizer_folder, self.tokenizer)
 
     def moved(
-        self, output: Path, read: Callable[[Path], Path], run: Callable[[Path], Path]
+        self,
+        output: Path,
+        read: Callable[[Path], Path],
+        run: Callable[[Path], Path],
+        root: Path | None = None,
     ) -> "Job[AnyTask]":
-        """The job as another machine sees it. `read` places what it reads, and `run` its run folder."""
+        """The job as another machine sees it. `read` places what it reads, and `run` its run folder.
+
+        `root` is that machine's store folder, if it has one of its own.
+        """
 
         def move(value: Any) -> Any:
             if isinstance(value, RunFolder):
                 return replace(value, path=run(value.path))
-            if isinstance(value, Task | TrainingSet) and is_dataclass(value):
+            if isinstance(value, RemoteShards) and root:
+                return replace(value, cache=replace(value.cache, path=root / CACHE))
+            if isinstance(value, Task | TrainingSet | LocalShards) and is_dataclass(value):
                 return replace(value, **{key: move(item) for key, item in vars(value).items()})
             if isinstance(value, list):
                 return list(map(move, value))

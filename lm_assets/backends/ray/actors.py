@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lm_assets.backends.ray.cluster import connect, node_store, shared_result
+from lm_assets.backends.ray.cluster import connect, node_store, scratch_folder, shared_result
 from lm_assets.backends.supervision import Worker, WorkerLost
 from lm_assets.backends.worker_process import WorkerProcess, group_settings
 from lm_assets.errors import UserError
 from lm_assets.models.file_patterns import small_files
 from lm_assets.progress import Log
 from lm_assets.recipe.settings import FILE, Ray
+from lm_assets.store.result import Damaged
 from lm_assets.store.store import Store
 from lm_assets.worker.job import Job
 from lm_assets.worker.messages import Crashed, Exited, Finished, Message, Refused
@@ -47,8 +48,7 @@ class _Actor:
     ) -> Iterator[Message | _OutputChunk]:
         """Yields the worker's messages. Its files go before its metrics, which end the job."""
         store = node_store(url)
-        (store.root / "drafts").mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=store.root / "drafts") as scratch:
+        with scratch_folder(store) as scratch:
 
             def here(path: Path) -> Path:
                 if path not in inline:
@@ -61,10 +61,13 @@ class _Actor:
 
             try:
                 job = job.moved(
-                    Path(tempfile.mkdtemp(dir=scratch)), here, lambda run: store.run_folder(run.name)
+                    Path(tempfile.mkdtemp(dir=scratch)),
+                    here,
+                    lambda run: store.run_folder(run.name),
+                    store.root,
                 )
             except (UserError, OSError) as error:
-                yield Refused(str(error))
+                yield Refused(str(error), isinstance(error, Damaged))
                 return
             store.save_file_hashes()
             self.worker = WorkerProcess(job, settings, self.place()[1])

@@ -3,6 +3,7 @@
 import logging
 import os
 import socket
+import tempfile
 import threading
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,12 @@ _CONNECTING = threading.Lock()
 
 
 def connect(cluster: Ray) -> Any:
+    if "://" in cluster.address:
+        raise UserError(
+            f"{FILE}: ray.address: Ray Client (`ray://`) cannot stream a job's log and files. Make this "
+            "machine a node, with `ray start --address HEAD:6379 --num-cpus 0 --num-gpus 0`, and set "
+            "`address: HEAD:6379`: the head's own port, and not the client's 10001."
+        )
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
         import ray
@@ -27,7 +34,7 @@ def connect(cluster: Ray) -> Any:
             try:
                 if cluster.address != "auto":  # Ray would try for minutes.
                     host, _, port = cluster.address.rpartition(":")
-                    socket.create_connection((host.removeprefix("ray://"), int(port)), 10).close()
+                    socket.create_connection((host, int(port)), 10).close()
                 ray.init(cluster.address, logging_level=logging.ERROR)
             except (OSError, ValueError, RuntimeError) as error:
                 raise UserError(
@@ -40,6 +47,11 @@ def connect(cluster: Ray) -> Any:
 def node_store(url: str) -> SharedStore:
     cache = Path(os.environ.get("LM_ASSETS_CACHE") or Path.home() / ".cache" / "lm_assets")
     return SharedStore(cache / hash_value(url), url)
+
+
+def scratch_folder(store: SharedStore) -> tempfile.TemporaryDirectory[str]:
+    (store.root / "drafts").mkdir(parents=True, exist_ok=True)
+    return tempfile.TemporaryDirectory(dir=store.root / "drafts")
 
 
 def shared_result(store: SharedStore, asset: str, fingerprint: str) -> Result:

@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
 from lm_assets.backends.backend import FileBuild, FileTask, FileWork
-from lm_assets.backends.ray.cluster import connect, node_store, shared_result
+from lm_assets.backends.ray.cluster import connect, node_store, scratch_folder, shared_result
 from lm_assets.errors import UserError, first_line
 from lm_assets.progress import Log
 from lm_assets.recipe.settings import Ray
 from lm_assets.store.result import Result
+from lm_assets.store.shared import SharedStore
 from lm_assets.store.store import Store
 
 
@@ -32,12 +34,13 @@ def _build(
     url: str, identity: dict[str, Any], build: FileBuild, needs: list[tuple[str, str]]
 ) -> Iterator[str]:
     """Yields its log. Ray runs it again if its node is lost."""
-    store, fingerprint = node_store(url), identity["fingerprint"]
     lines: SimpleQueue[str | None] = SimpleQueue()
 
     def run() -> None:
-        inputs = [shared_result(store, *need) for need in needs]
-        with store.lock(fingerprint):
+        # Nothing stays on the node, or tokenizing would fill its disk with records and shards.
+        with scratch_folder(node_store(url)) as scratch:
+            store = SharedStore(Path(scratch), url)
+            inputs = [shared_result(store, *need) for need in needs]
             store.build(identity, lambda folder: build(FileWork(folder, inputs, lines.put, False)))
 
     with ThreadPoolExecutor(1) as thread:
