@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from lm_assets.data.dataset.index import Examples
 from lm_assets.data.dataset.order import Budget
+from lm_assets.data.dataset.remote_examples import read_ahead
 from lm_assets.errors import UserError
 from lm_assets.models.adapters.pruning import Pruner
 from lm_assets.models.memory import out_of_memory
@@ -142,16 +143,20 @@ class Loop:
 
     def _prefetch(self) -> Iterator[Step]:
         """Each step is read and sent to the device while the one before it runs."""
+        steps, neighbours = range(self.state.step + 1, self.budget.steps + 1), self.objective.neighbours
+        batches = read_ahead(
+            self.examples, map(self.budget.examples, steps), self.group, neighbours=neighbours
+        )
+        at_hand = (step for step, _ in enumerate(batches, steps.start))
         if not self.objective.prefetches:
-            yield from map(self.prepare, range(self.state.step + 1, self.budget.steps + 1))
+            yield from map(self.prepare, at_hand)
             return
         with ThreadPoolExecutor(1) as reader:
-            ahead = reader.submit(self.prepare, self.state.step + 1)
-            for following in range(self.state.step + 2, self.budget.steps + 2):
-                current = ahead.result()
-                if following <= self.budget.steps:
-                    ahead = reader.submit(self.prepare, following)
+            ahead = reader.submit(self.prepare, next(at_hand))
+            for following in at_hand:
+                current, ahead = ahead.result(), reader.submit(self.prepare, following)
                 yield current
+            yield ahead.result()
 
     def _add_gradients(self, step: int, work: Step) -> torch.Tensor:
         network, scale = self.network, self.state.loss_scale or 1.0

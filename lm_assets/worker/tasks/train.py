@@ -45,7 +45,7 @@ def run(job: Job[TrainTask], group: ProcessGroup, log: Log) -> TrainingMetrics |
     objective = create_objective(job, network, tokenizer, log)
     continued = continued_adapter(job, network, tokenizer, log)
     finder = HeldOutPrompt.first if task.objective.samples else HeldOutPrompt.find
-    prompt = finder(held_out) if group.is_main or network.sharded else None
+    prompt = finder(held_out) if task.data.conversations and (group.is_main or network.sharded) else None
 
     def answer() -> str | None:
         return prompt.answer(network, tokenizer, generation.eos_token_id) if prompt else None
