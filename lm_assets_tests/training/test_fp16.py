@@ -74,8 +74,8 @@ def test_a_resumed_run_has_the_scales_and_weights_of_an_unbroken_one(project, re
 def test_gradients_that_overflow_at_any_scale_stop_the_run(project, monkeypatch):
     real = loop.add_gradients
 
-    def poisoned(network, *rest, loss_scale):
-        loss = real(network, *rest, loss_scale=loss_scale)
+    def poisoned(network, *rest, **options):
+        loss = real(network, *rest, **options)
         next(p for p in network.model.parameters() if p.requires_grad).grad.fill_(torch.inf)
         return loss
 

@@ -130,7 +130,7 @@ def test_checkpoint_retention(project, in_process, keep, left):
 def test_non_finite_loss_is_never_applied(project, in_process, monkeypatch):
     real, loops = loop.add_gradients, []
 
-    def poisoned(network, work, seed, step, loss_scale):
+    def poisoned(network, work, seed, step, **_):
         loops.append({name: p.clone() for name, p in network.model.named_parameters()})
         loops.append(network.model)
         return real(network, work, seed, step) * (math.nan if step == 3 else 1)
