@@ -18,6 +18,7 @@ from lm_assets.assets import (
     trained,
     training_set,
 )
+from lm_assets.assets.winners import GraphWithWinners, plain_name
 from lm_assets.engine.graph import Graph
 from lm_assets.engine.kind import AssetKind
 from lm_assets.engine.resolved import ResolvedRecipe
@@ -43,7 +44,7 @@ KINDS: list[AssetKind[Any]] = [
 
 
 def open_graph(store: Store, recipe: str) -> Graph:
-    return Graph(ResolvedRecipe(store, recipe), KINDS)
+    return GraphWithWinners(ResolvedRecipe(store, plain_name(store, recipe)), KINDS)
 
 
 def trained_assets() -> list[str]:

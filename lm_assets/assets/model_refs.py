@@ -1,12 +1,14 @@
-"""What a user may call a trained model: a recipe, a tag, or the start of a fingerprint."""
+"""What a user may call a trained model: a recipe, a sweep's winner, a tag, or the start of a fingerprint."""
 
 import re
 from contextlib import suppress
 
 from lm_assets.assets.kinds import trained_assets
+from lm_assets.assets.winners import current_winner, plain_name
 from lm_assets.errors import UserError
 from lm_assets.recipe.loader import load_recipe, recipe_names, variant_names
 from lm_assets.recipe.overrides import saved_overrides
+from lm_assets.recipe.sweeps import WINNER
 from lm_assets.store.outputs import current_output, current_outputs, output_path
 from lm_assets.store.records import all_builds
 from lm_assets.store.result import Result
@@ -21,6 +23,8 @@ def find_model(store: Store, ref: str) -> Result:
     """Builds nothing, and needs no recipe file."""
     recipes, tags = recipe_models(store), current_tags(store)
     meanings = {f"the recipe `{ref}`": recipes[ref]} if ref in recipes else {}
+    if not (meanings or ref in tags) and (winner := current_winner(store, ref)):
+        meanings[f"the variant `{winner['recipe']}`"] = (winner["asset"], winner["fingerprint"])
     if ref in tags:
         meanings[f"the tag `{ref}`"] = (tags[ref].models[0]["asset"], tags[ref].models[0]["fingerprint"])
     if not meanings and FINGERPRINT.fullmatch(ref):
@@ -79,7 +83,7 @@ def recipe_behind(store: Store, ref: str) -> str:
     """For commands that read a recipe. A tag or a fingerprint stands for the recipe that trained it."""
     names = {*recipe_names(store.project), *saved_overrides(store.project)}
     if ref in names or not (FINGERPRINT.fullmatch(ref) or ref in current_tags(store)):
-        return ref
+        return plain_name(store, ref)
     if not (
         recipes := [own for own in recipes_of(store, find_model(store, ref).fingerprint) if own in names]
     ):
@@ -89,7 +93,7 @@ def recipe_behind(store: Store, ref: str) -> str:
 
 def _unknown(store: Store, ref: str, recipes: list[str], tags: list[str]) -> str:
     if variant_names(store.project, ref):
-        fault = f"`{ref}` is a sweep; name one of its variants."
+        fault = f"`{ref}` is a sweep; name one of its variants, or `{ref}{WINNER}` for the best."
     elif ref in recipe_names(store.project) or ref in saved_overrides(store.project):
         fault = f"`{ref}` has not been built; run `lm-assets build --recipe {ref}`."
     else:

@@ -12,7 +12,7 @@ from lm_assets.engine.model_files import ModelFiles
 from lm_assets.engine.node import Node, Work
 from lm_assets.engine.resolved import ResolvedRecipe
 from lm_assets.errors import UserError
-from lm_assets.recipe.loader import load_recipe
+from lm_assets.recipe.lineage import named_recipe
 from lm_assets.recipe.schema.named_model import recipe_of
 from lm_assets.store.hashing import hash_file, hash_value
 
@@ -38,7 +38,7 @@ def lent_adapter(resolved: ResolvedRecipe) -> list[str]:
     adapter = resolved.recipe.adapter
     if not (name := adapter and recipe_of(adapter.start_from)):
         return []
-    if not load_recipe(resolved.store.project, name).adapter:
+    if not named_recipe(resolved.store.project, name).adapter:
         raise UserError(f"{_KEY}: the recipe `{name}` trains no adapter; use `model.recipe: {name}`.")
     return [f"{name}/lora_adapter"]
 

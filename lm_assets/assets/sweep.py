@@ -2,18 +2,22 @@
 
 import math
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict, cast
 
 from lm_assets.assets import pictures
+from lm_assets.assets.race import Fate, Race, compared_nodes
 from lm_assets.assets.side_by_side import Compared, incomparable, side_by_side, table
+from lm_assets.engine.graph import Graph
 from lm_assets.engine.kind import AssetKind, Nodes, Shown
-from lm_assets.engine.node import Node, Work
+from lm_assets.engine.late_node import LateNode
+from lm_assets.engine.node import Node, Pending, Work
 from lm_assets.engine.resolved import ResolvedRecipe
 from lm_assets.errors import UserError
 from lm_assets.recipe.loader import load_recipe, variant_names
 from lm_assets.recipe.schema import Recipe
+from lm_assets.recipe.sweeps import WINNER
 from lm_assets.store.result import Result
 from lm_assets.store.store import Store
 from lm_assets.store.versioned_json import write_document
@@ -37,6 +41,8 @@ class SweepMetrics(TypedDict):
     table: list[list[str]]
     """The header, and then the variants from the best to the worst. The second column decides."""
     warning: str | None
+    fates: NotRequired[dict[str, Fate]]
+    """With `halving`, how far each variant came."""
 
 
 class Sweep(AssetKind[SweepMetrics]):
@@ -49,17 +55,36 @@ class Sweep(AssetKind[SweepMetrics]):
         return [] if lineage[0].sweep else None
 
     def borrows(self, resolved: ResolvedRecipe) -> list[str]:
+        if resolved.recipe.halving:  # It has only some of the variants finished.
+            names = variant_names(resolved.store.project, resolved.name)
+            return [f"{name}/{asset}" for name in names for asset in ("base_weights", "training_set")]
         return [f"{name}/{compared_by(recipe)}" for name, recipe in _variants(resolved).items()]
 
     def node(self, graph: Nodes) -> Node:
-        resolved, recipes, variants = graph.resolved, _variants(graph.resolved), {}
-        first = next((recipe.evaluation[0].label for recipe in recipes.values() if recipe.evaluation), None)
-        for name, recipe in recipes.items():
-            assets = {"model": recipe.result_asset} | ({"scores": "evaluation"} if recipe.evaluation else {})
-            variants[name] = {part: graph.node(f"{name}/{asset}") for part, asset in assets.items()}
-        build = partial(_build, resolved.store, variants, first)
-        settings = {"order": list(variants), "evaluation": first}
-        return self.new_node(graph, build, {"variants": variants}, settings)
+        store, halving = graph.resolved.store, graph.resolved.recipe.halving
+        variants = [cast(Graph, graph).of(name) for name in variant_names(store.project, graph.resolved.name)]
+        first = next((own.recipe.evaluation[0].label for own in variants if own.recipe.evaluation), None)
+        settings = {"order": [own.name for own in variants], "evaluation": first}
+
+        def comparing(finished: list[Graph], fates: dict[str, Fate], **inputs: Node) -> Node:
+            nodes = {own.name: compared_nodes(own) for own in finished}
+            build = partial(_build, store, nodes, fates, first)
+            return self.new_node(graph, build, {"variants": nodes, **inputs}, settings)
+
+        if not halving:
+            return comparing(variants, {})
+        outline = comparing([], {})
+        race = Race(outline, variants, halving).node
+
+        def resolve() -> Node:
+            if not (run := race.stored()):
+                raise Pending(race.label)
+            fates = run.metrics["fates"]
+            return comparing(
+                [v for v in variants if fates[v.name]["outcome"] == "finished"], fates, halving=race
+            )
+
+        return LateNode(replace(outline, inputs={"halving": race}), resolve)
 
     def metadata(self, graph: Nodes, result: Result) -> dict[str, Any]:
         metrics: SweepMetrics = result.metrics
@@ -74,7 +99,10 @@ class Sweep(AssetKind[SweepMetrics]):
     def summary(self, graph: Nodes, result: Result, built: bool) -> str:
         metrics: SweepMetrics = result.metrics
         winner = metrics["winner"]
-        verdict = winner and f"The best by {metrics['chosen_by']} is {winner['recipe']}."
+        verdict = winner and (
+            f"The best by {metrics['chosen_by']} is {winner['recipe']}. "
+            f"Recipes and commands can call it `{graph.resolved.name}{WINNER}`."
+        )
         return "\n".join(filter(None, [aligned(metrics["table"]), metrics["warning"], verdict]))
 
 
@@ -94,12 +122,17 @@ def _variants(resolved: ResolvedRecipe) -> dict[str, Recipe]:
     return variants
 
 
-def _build(store: Store, variants: dict[str, dict[str, Node]], label: str | None, work: Work) -> SweepMetrics:
+def _build(
+    store: Store, variants: dict[str, dict[str, Node]], fates: dict[str, Fate], label: str | None, work: Work
+) -> SweepMetrics:
+    """`variants` are those that are finished."""
     from lm_assets.assets.comparison_figure import comparison_figure
 
     trained = {name: work.result(own["model"]) for name, own in variants.items()}
     scored = {name: work.result(own["scores"]).manifest for name, own in variants.items() if "scores" in own}
-    models = side_by_side(store, [(name, own, scored.get(name)) for name, own in trained.items()])
+    paused = _paused(store, fates)
+    every = side_by_side(store, [(name, own, scored.get(name)) for name, own in (trained | paused).items()])
+    models, losers = every[: len(trained)], every[len(trained) :]
     column, sign = _criterion(
         models, [own["metrics"]["results"].get(label) for own in scored.values()], label
     )
@@ -112,12 +145,45 @@ def _build(store: Store, variants: dict[str, dict[str, Node]], label: str | None
         )
     else:
         warning = "No score can choose a winner. Give the sweep an `evaluation` or `data.validation`."
+    models += losers
     write_document(work.folder / _VARIANTS, {"variants": list(map(asdict, models))})
     comparison_figure(models).savefig(work.folder / _CURVES, dpi=100)
     cells = table(models)
     order = sorted(range(len(cells[0])), key=lambda at: cells[0][at] not in ("recipe", column))
     rows = [[row[at] for at in order] for row in cells]
-    return SweepMetrics(variants=len(models), chosen_by=column, winner=winner, table=rows, warning=warning)
+    found = SweepMetrics(variants=len(models), chosen_by=column, winner=winner, table=rows, warning=warning)
+    return (
+        {**found, "variants": len(fates), "table": _with_fates(rows, fates), "fates": fates}
+        if fates
+        else found
+    )
+
+
+def _paused(store: Store, fates: dict[str, Fate]) -> dict[str, Result]:
+    """Each loser's model as far as it came, from the best to the worst."""
+    found = {
+        name: model
+        for name, fate in fates.items()
+        if fate["outcome"] != "finished" and (model := store.find(fate["asset"], fate["fingerprint"] or "-"))
+    }
+
+    def place(name: str) -> tuple[bool, int, float]:
+        return fates[name]["outcome"] == "diverged", -fates[name]["step"], found[name].metrics["val_loss"]
+
+    return {name: found[name] for name in sorted(found, key=place)}
+
+
+def _with_fates(table: list[list[str]], fates: dict[str, Fate]) -> list[list[str]]:
+    """A column says where each variant ended, in place of the setting that paused it there."""
+    header, *rows = table
+    shown = {row[0] for row in rows}
+    rows += [[name, *["-"] * len(header[1:])] for name in fates if name not in shown]
+    outcomes = ["{outcome} at step {step:,}".format_map(fates[row[0]]) for row in rows]
+    others = [at for at, name in enumerate(header) if at > 1 and name != "train.stop_at_step"]
+    return [
+        [*row[:2], outcome, *(row[at] for at in others)]
+        for row, outcome in zip([header, *rows], ["outcome", *outcomes], strict=True)
+    ]
 
 
 def _criterion(models: list[Compared], results: list[Any], label: str | None) -> tuple[str | None, int]:

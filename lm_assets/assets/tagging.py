@@ -7,6 +7,7 @@ from lm_assets.assets.model_refs import FINGERPRINT, recipe_models
 from lm_assets.errors import UserError
 from lm_assets.recipe.loader import recipe_names, valid_name
 from lm_assets.recipe.overrides import saved_overrides
+from lm_assets.recipe.sweeps import WINNER
 from lm_assets.store.outputs import set_link
 from lm_assets.store.result import Result
 from lm_assets.store.store import Store
@@ -76,6 +77,8 @@ def _check_name(store: Store, name: str) -> None:
     recipes = [*recipe_names(store.project), *saved_overrides(store.project), *recipe_models(store)]
     taken = {own.lower(): f"the recipe `{own}`" for own in recipes}
     taken |= {own.lower(): f"the tag `{own}`" for own in current_tags(store)}
+    sweeps = filter(None, recipe_names(store.project).values())
+    taken |= {f"{own}{WINNER}".lower(): f"the winner of the sweep `{own}`" for own in sweeps}
     taken |= {kind.name: "an asset" for kind in KINDS}
     if not valid_name(name) or len(name) > _NAME_LENGTH:
         fault = f"use up to {_NAME_LENGTH} letters, digits and _, with single dots or hyphens between them"

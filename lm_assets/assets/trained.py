@@ -11,6 +11,7 @@ from lm_assets.assets.base_weights import copy_result
 from lm_assets.assets.card import write_card
 from lm_assets.assets.carrying_on import CarryingOn, budget_of, checkpoints_of
 from lm_assets.assets.earlier_keys import Successor
+from lm_assets.assets.pausing import mark_pause
 from lm_assets.assets.processor import copy_processor, processor_input
 from lm_assets.assets.starting_adapter import base_name, lent_adapter, starting_folder, starting_inputs
 from lm_assets.assets.svd_checkpoint import SvdCheckpoint, ignored_anew
@@ -123,6 +124,7 @@ class _Trained(AssetKind[TrainedMetrics]):
             index = graph.node("training_set").stored()
             also = branching_step(budget_of(resolved, index.metrics), bool(recipe.adapter)) if index else None
             checkpoints_of(store, result.fingerprint).keep(recipe.train.keep_checkpoints, also=also)
+            mark_pause(store, resolved.name, None)
 
         settings = {"train.precision": resolved.precision}
         node = _keyed(resolved, self.new_node(graph, build, inputs, settings, reissue=reissue, after=after))

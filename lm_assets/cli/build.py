@@ -9,9 +9,10 @@ from lm_assets.assets.kinds import KINDS, open_graph
 from lm_assets.assets.model_refs import recipe_models
 from lm_assets.assets.sweep import Sweep, compared_by
 from lm_assets.assets.variants import save_variant, variants_of
+from lm_assets.assets.winners import plain_name
 from lm_assets.defs.launch import launch, project_history
 from lm_assets.errors import UserError
-from lm_assets.recipe.loader import recipe_names
+from lm_assets.recipe.loader import drops_losers, recipe_names, sweep_won_by
 from lm_assets.recipe.overrides import saved_overrides
 from lm_assets.store.outputs import current_output, output_path
 from lm_assets.store.shared import open_store
@@ -22,7 +23,7 @@ def run(asset: str | None, recipe: str | None, settings: list[str], json: bool) 
     with project_history() as history:
         store = open_store(Path.cwd())
         recipe, asset = _named(store, recipe, asset)
-        assets = _targets(store, recipe, asset, settings)
+        assets = _targets(store, plain_name(store, recipe), asset, settings)
         for name in assets:
             save_variant(store, name)
         # A URL may hold a password, so it stays out of the history.
@@ -32,6 +33,9 @@ def run(asset: str | None, recipe: str | None, settings: list[str], json: bool) 
             raise UserError("The build failed.")
         if settings:
             print(_next_steps(list(assets)))
+        if json and assets.get(recipe) == Sweep.name and not asset:  # `halving` selects no variant.
+            winner = current_output(store, recipe, Sweep.name).metrics["winner"]
+            assets = ({winner["recipe"]: winner["asset"]} if winner else {}) | assets
         for name in _best_last(store, assets) if json else ():
             entry = {
                 "recipe": name,
@@ -45,7 +49,7 @@ def _named(store: Store, recipe: str | None, asset: str | None) -> tuple[str, st
     """The asset may also be written as Dagster's key, `RECIPE/ASSET`, or be a recipe's name."""
     owner, _, own = (asset or "").rpartition("/")
     recipes = {*recipe_names(store.project), *saved_overrides(store.project)} - {kind.name for kind in KINDS}
-    if not owner and own in recipes:
+    if not owner and (own in recipes or sweep_won_by(store.project, own)):
         owner, own = own, ""
     if owner and recipe not in (None, owner):
         raise UserError(f"`{asset}` and `--recipe {recipe}` name two recipes; keep one.")
@@ -57,6 +61,10 @@ def _targets(store: Store, recipe: str, asset: str | None, settings: list[str]) 
     if asset == Sweep.name and settings:
         raise UserError("--set: `sweep` compares the variants that a recipe's file lists; leave one out.")
     names = [recipe] if asset == Sweep.name else variants_of(store, recipe, settings)
+    if len(names) > 1 and not asset and drops_losers(store.project, recipe):
+        if settings:
+            raise UserError(f"--set: `halving` takes the variants that `{recipe}` lists; edit its file.")
+        return _targets(store, recipe, Sweep.name, [])
     found, swept = {}, len(names) > 1 or not (settings or names == [recipe])
     for name in names:
         graph = open_graph(store, name)

@@ -6,10 +6,13 @@ from json import dumps
 from pathlib import Path
 from typing import Any
 
+from lm_assets.assets.halving import rung_name
 from lm_assets.assets.kinds import open_graph
+from lm_assets.assets.sweep import Sweep
 from lm_assets.cli.recipe_choice import chosen_recipe
 from lm_assets.progress import duration, printable
 from lm_assets.recipe.loader import variant_names
+from lm_assets.recipe.schema import Halving
 from lm_assets.reports import estimate as estimating
 from lm_assets.reports.plan import plan
 from lm_assets.store.shared import open_store
@@ -21,6 +24,8 @@ _WORTH_SAVING = 10
 def run(recipe: str, settings: list[str], json: bool, estimate: bool, asset: str | None) -> None:
     recipe = chosen_recipe(recipe, settings)
     graph = open_graph(store := open_store(Path.cwd()), recipe)
+    if halving := graph.recipe.halving:
+        asset = asset or Sweep.name
     if json and not estimate:
         print(dumps(plan(graph, asset), indent=2))
         return
@@ -32,7 +37,7 @@ def run(recipe: str, settings: list[str], json: bool, estimate: bool, asset: str
         if not (trains or variants):
             return
         print()
-    found = estimating.estimate_sweep(store, variants) if variants else estimating.estimate(graph)
+    found = estimating.estimate_sweep(store, variants, halving) if variants else estimating.estimate(graph)
     if json:
         print(dumps(asdict(found), indent=2))
         return
@@ -40,6 +45,15 @@ def run(recipe: str, settings: list[str], json: bool, estimate: bool, asset: str
         print(f"The sweep has {len(variants):,} variants, and {found.runs:,} to train.")
     if found.runs:
         print("\n".join(_costs(found)))
+    if found.runs and halving:
+        print(_saving(halving, len(variants), estimating.estimate_sweep(store, variants)))
+
+
+def _saving(halving: Halving, variants: int, whole: estimating.Estimate) -> str:
+    rungs = ", and ".join(f"{keep:,} from {rung_name(at)}" for at, keep in halving.rungs(variants))
+    time = f" and about {duration(whole.seconds)}" if whole.seconds else ""
+    cost = f" Finishing them all would take {whole.steps:,} steps{time}." if whole.steps else ""
+    return f"`halving` carries on with {rungs}.{cost}"
 
 
 def _actions(entries: list[dict[str, Any]]) -> Iterator[str]:

@@ -12,6 +12,7 @@ from lm_assets.assets.kinds import KINDS, open_graph
 from lm_assets.assets.sweep import Sweep, compared_by
 from lm_assets.engine.graph import Graph
 from lm_assets.engine.kind import AssetKind
+from lm_assets.recipe.loader import drops_losers
 from lm_assets.store.shared import open_store
 from lm_assets.store.store import Store
 
@@ -51,6 +52,7 @@ class Catalogue:
     sweep: str | None = None
     """The recipe that this is a variant of."""
     compared_by: str | None = None
+    """The asset that its sweep's tag selects. A sweep that drops losers builds its variants itself."""
     retrain: bool = False
     fault: str | None = None
     """Why the recipe does not load. Its assets are then stand-ins."""
@@ -67,7 +69,9 @@ class Catalogue:
             )
             for name, inputs in graph.layout.items()
         }
-        return cls(graph.store.project, graph.name, assets, sweep, compared_by(recipe), recipe.retrain)
+        project = graph.store.project
+        tagged = None if sweep and drops_losers(project, sweep) else compared_by(recipe)
+        return cls(project, graph.name, assets, sweep, tagged, recipe.retrain)
 
     @classmethod
     def load(cls, project: Path, name: str) -> "Catalogue":

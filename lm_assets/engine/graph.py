@@ -39,7 +39,7 @@ class Graph:
         """It follows assets, since what starts from a sweep's own model needs none of its variants."""
         for name in self._borrowed(assets):
             recipe, _, asset = name.partition("/")
-            yield from self._of(recipe)._owners([asset])
+            yield from self.of(recipe)._owners([asset])
         yield self
 
     def _borrowed(self, assets: Iterable[str]) -> list[str]:
@@ -53,7 +53,7 @@ class Graph:
             any(asset in inputs for inputs in self.layout.values())
             or any(owner.name == recipe for owner in self._owners(self.layout))
         ):
-            return self._of(recipe).node(own)
+            return self.of(recipe).node(own)
         if asset not in (whole := [name for name in self.layout if not self.kinds[name].partitioned]):
             raise UserError(f"The recipe `{self.name}` has no `{asset}` to build; it has {', '.join(whole)}.")
         if asset not in self._nodes:
@@ -66,14 +66,14 @@ class Graph:
         return self._nodes[key]
 
     def owner(self, node: Node) -> "Graph":
-        return self._of(node.recipe)
+        return self.of(node.recipe)
 
-    def _of(self, recipe: str) -> "Graph":
+    def of(self, recipe: str) -> "Graph":
         if recipe in self._opened:
             return self._opened[recipe]
         parent = self.resolved.parent
         resolved = parent if parent and parent.name == recipe else ResolvedRecipe(self.store, recipe)
-        return Graph(resolved, self.kinds.values(), self._opened)
+        return type(self)(resolved, self.kinds.values(), self._opened)
 
     def has_gpu_upstream(self, asset: str) -> bool:
         own = self.layout[asset]

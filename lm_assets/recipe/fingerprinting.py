@@ -13,6 +13,7 @@ RELEASED_DEFAULTS = json.loads(Path(__file__).with_name("released_defaults.json"
 
 _ROUNDING = "changes how a run goes, and its result only by rounding"
 _THRESHOLD = "is checked against stored scores each time"
+_RUNGS = "says which of a sweep's variants are finished, and changes none of them"
 HARMLESS = {
     "train.processes": _ROUNDING,
     "train.sharding": _ROUNDING,
@@ -28,6 +29,8 @@ HARMLESS = {
     "evaluation.at_least": _THRESHOLD,
     "evaluation.at_most": _THRESHOLD,
     "evaluation.no_worse_than_base": _THRESHOLD,
+    "halving.at": _RUNGS,
+    "halving.keep": _RUNGS,
     "retrain": "says when the sensor asks for a build",
     "sweep": "gives other keys their values",
     "extends": "gives other keys their values",

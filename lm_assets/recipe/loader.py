@@ -58,6 +58,21 @@ def variant_names(project: Path, name: str) -> list[str]:
     return [variant for variant, sweep in recipe_names(project).items() if sweep == name]
 
 
+def drops_losers(project: Path, name: str) -> bool:
+    """Whether a sweep's file asks for `halving`, even if the file has a fault."""
+    path = recipe_files(project)[name][0]
+    return read_file(path, f"recipes/{path.name}").get("halving") is not None
+
+
+def sweep_won_by(project: Path, name: str) -> str | None:
+    """The sweep whose winner this name stands for. A recipe or a variant keeps its name."""
+    if (sweep := name.removesuffix(sweeps.WINNER)) == name:
+        return None
+    names = recipe_names(project)
+    taken = name in names or overrides.find_overrides(project, name)
+    return sweep if sweep in names.values() and not taken else None
+
+
 def swept_values(project: Path, name: str) -> dict[str, dict[str, Any]]:
     """Each variant of a file's sweep, with its own value of each swept key."""
     files = recipe_files(project)
@@ -96,7 +111,7 @@ def load_recipe(project: Path, name: str) -> Recipe:
     if overridden:
         checked = [overrides.as_sections(overridden.values)]
         layers.insert(0, (overrides.FLAG, checked[0]))
-    recipe, faults = _validated(layers, own.get("sweep", {}) if name == file else {})
+    recipe, faults = _validated(layers, own if name == file else {})
     if recipe:
         faults = (
             dict(rules.unused(recipe, lambda key: any(_sets(values, key) for values in checked))) | faults
@@ -106,8 +121,8 @@ def load_recipe(project: Path, name: str) -> Recipe:
     return recipe
 
 
-def _validated(layers: list[Layer], sweep: dict[str, Any]) -> tuple[Recipe | None, dict[str, str]]:
-    """The recipe, unless a value has the wrong type, and what is wrong with each key."""
+def _validated(layers: list[Layer], own: dict[str, Any]) -> tuple[Recipe | None, dict[str, str]]:
+    """The recipe, unless a value has the wrong type, and each key's fault. A sweep comes from `own` alone."""
     merged: dict[str, Any] = {}
     for _, values in reversed(layers):
         merged = _merge(merged, values)
@@ -115,8 +130,9 @@ def _validated(layers: list[Layer], sweep: dict[str, Any]) -> tuple[Recipe | Non
         merged |= {"train": {"warmup": 10} | train}  # A share of the run would differ in a longer one.
     if merged.get("version") == 2:
         merged = _with_version_2(Recipe, merged)
+    merged |= {"sweep": own.get("sweep", {}), "halving": own.get("halving")}
     try:
-        recipe = _validator().validate_python({"model": {}, "data": {}} | merged | {"sweep": sweep})
+        recipe = _validator().validate_python({"model": {}, "data": {}} | merged)
     except ValidationError as error:
         faults = dict(_fault(detail) for detail in reversed(error.errors()))
         # A list is also said to be wrong, or too short, for an entry that is.
@@ -158,6 +174,7 @@ def json_schema() -> dict[str, Any]:
     source = schema["$defs"].pop("Source")
     for section in (schema, *schema["$defs"].values()):
         section.pop("required", None)
+    schema["properties"]["halving"]["anyOf"].append({"type": "boolean"})
     schema["$defs"]["Source"] = {"anyOf": [{"type": "string"}, source]}
     return schema
 

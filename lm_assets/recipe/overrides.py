@@ -116,7 +116,7 @@ def _key(written: str) -> str:
             raise UserError(f"{FLAG}: {written}: {_WHOLE_LISTS}")
         parts.append(part := part.lower().replace("-", "_") if section else part)
         section = section.subsection(part) if section and part in section.keys() else None  # noqa: SIM118
-    if parts[0] in ("sweep", "extends"):
+    if parts[0] in ("sweep", "halving", "extends"):
         raise UserError(f"{FLAG}: {parts[0]}: can only be written in a recipe's file.")
     return ".".join(parts)
 

@@ -8,7 +8,7 @@ from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from lm_assets.recipe import peer_keys
-from lm_assets.recipe.schema import Recipe, Section, Source
+from lm_assets.recipe.schema import Halving, Recipe, Section, Source
 
 
 class KeyFault(Exception):
@@ -95,6 +95,8 @@ def _value(hint: Any, value: Any, path: str) -> Any:
     if value is None:
         # `train:` with nothing under it is an empty section.
         return {} if section and type(None) not in options else "none" if "none" in choices else None
+    if section is Halving and isinstance(value, bool):
+        return {} if value else None
     if section:
         return tidy(section, value, path)
     if isinstance(value, bool) and bool not in options:

@@ -3,7 +3,7 @@
 import math
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import product
 from typing import Any
 
@@ -11,6 +11,8 @@ from lm_assets.recipe.schema import Recipe
 from lm_assets.recipe.spelling import KeyFault, tidy
 
 MAX_VARIANTS = 256
+WINNER = "-winner"
+"""After a sweep's name, it stands for the variant that wins."""
 _LABEL_LENGTH = 24
 _SHORT = {"learning_rate": "lr", "batch_size": "batch", "max_length": "length"}
 
@@ -23,7 +25,7 @@ def axes(sweep: Any, at: str = "") -> Iterator[tuple[str, list[Any]]]:
         )
     for written, values in sweep.items():
         key = at + str(written).strip().lower().replace("-", "_")
-        if key.partition(".")[0] in ("sweep", "extends", "version"):
+        if key.partition(".")[0] in ("sweep", "halving", "extends", "version"):
             raise KeyFault(f"sweep.{key}", "cannot be swept; write a recipe for each value")
         if isinstance(values, dict):
             yield from axes(values, f"{key}.")
@@ -48,6 +50,27 @@ def variants(name: str, sweep: dict[str, list[Any]]) -> dict[str, list[dict[str,
         "-".join([name, *(label for label, _ in chosen)]): [values for _, values in chosen]
         for chosen in (product(*choices) if sweep else ())
     }
+
+
+def varied_keys(sweep: dict[str, list[Any]], scope: Iterable[str]) -> list[str]:
+    """The dotted keys in which variants differ, among those of `scope` and the keys inside them."""
+    within, found = tuple(f"{key}." for key in scope), []
+    for swept, values in sweep.items():
+        each = [dict(_leaves(swept, value)) for value in values]
+        for key in dict.fromkeys(key for own in each for key in own):
+            if f"{key}.".startswith(within) and any(
+                own.get(key, ...) != each[0].get(key, ...) for own in each
+            ):
+                found.append(key)
+    return found
+
+
+def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if not isinstance(value, dict):
+        yield key, value
+        return
+    for inner, item in value.items():
+        yield from _leaves(f"{key}.{inner}", item)
 
 
 def nested(key: str, value: Any) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,9 @@ import numpy as np
 import psutil
 
 from lm_assets.assets.carrying_on import CarryingOn, budget_of
+from lm_assets.assets.halving import halve
+from lm_assets.assets.pausing import model_of
+from lm_assets.assets.race import diverged_at
 from lm_assets.assets.trained import baseline_key
 from lm_assets.data.dataset.split import AUTO_ROWS
 from lm_assets.engine.graph import Graph
@@ -20,6 +24,7 @@ from lm_assets.engine.node import Node, Pending, replace_nodes
 from lm_assets.engine.resolved import ResolvedRecipe
 from lm_assets.models.costs import Shape
 from lm_assets.models.precision import may_have_gpu, torch_dtype
+from lm_assets.recipe.schema import Halving
 from lm_assets.reports.footprint import peak_bytes, prefix_sharing
 from lm_assets.reports.workload import Workload, answers_each
 from lm_assets.store.hashing import hash_value
@@ -58,12 +63,12 @@ def estimate(graph: Graph) -> Estimate:
     return Estimator(graph.store).of(graph)
 
 
-def estimate_sweep(store: Store, variants: list[Graph]) -> Estimate:
+def estimate_sweep(store: Store, variants: list[Graph], halving: Halving | None = None) -> Estimate:
     """For those that are yet to be trained, one after another. The memory is that of the largest."""
     estimator = Estimator(store)
-    each = [
-        estimator.of(graph) for graph in variants if estimator.is_new(graph.node(graph.recipe.result_asset))
-    ]
+    legs = _legs(variants, halving) if halving else [(graph, 0) for graph in variants]
+    legs = [(graph, done) for graph, done in legs if estimator.is_new(model_of(graph))]
+    each = [estimator.of(*leg) for leg in legs]
 
     def joined(name: str, join: Callable[[list[Any]], Any] = sum) -> Any:
         values = [getattr(own, name) for own in each]
@@ -79,9 +84,35 @@ def estimate_sweep(store: Store, variants: list[Graph]) -> Estimate:
         joined("fits", all),
         seconds := joined("seconds"),
         {name: sum(own.parts.get(name, 0) for own in each) for name in names} if seconds else {},
-        len(each),
+        len({graph.name for graph, _ in legs}),
         any(own.sampled for own in each),
     )
+
+
+def _legs(variants: list[Graph], halving: Halving) -> list[tuple[Graph, int]]:
+    """Each run up to a rung or to its end, with the step that it starts from.
+
+    Where a rung is not yet decided, those that lead so far go on, and then those that are listed first.
+    """
+    legs: list[tuple[Graph, int]] = []
+    reached: dict[str, int] = {}
+
+    def foresee(leg: Graph) -> dict[str, float] | None:
+        if diverged_at(model := model_of(leg)):
+            return None
+        legs.append((leg, reached.get(leg.name, 0)))
+        reached[leg.name] = leg.recipe.train.stop_at_step or 0
+        return result.metrics if (result := model.stored()) else {"val_loss": inf, "base_val_loss": inf}
+
+    if any(own.recipe.train.epochs and not own.node("training_set").stored() for own in variants):
+        return [(graph, 0) for graph in variants]  # No step can be counted.
+    halve(variants, halving, foresee, lambda line: None, _sizes)
+    return legs
+
+
+def _sizes(graph: Graph) -> dict[str, Any]:
+    index = graph.node("training_set").stored()
+    return index.metrics if index else assumed_sizes(graph.resolved)
 
 
 class Estimator:
@@ -97,17 +128,18 @@ class Estimator:
     def _torch(self) -> Any:
         return _torch_with_gpu()
 
-    def of(self, graph: Graph) -> Estimate:
+    def of(self, graph: Graph, done: int = 0) -> Estimate:
+        """`done` steps will have been taken by then."""
         recipe, resolved, remote = graph.recipe, graph.resolved, graph.resolved.backend.remote_device
         index, node = graph.node("training_set").stored(), graph.node(recipe.result_asset)
-        sizes = index.metrics if index else assumed_sizes(resolved)
+        sizes = _sizes(graph)
         found, known = (
             Estimate(bool(index), sampled=recipe.objective.samples),
             index or not recipe.train.epochs,
         )
-        budget, done = budget_of(resolved, sizes, None if known else _one_step(resolved)), 0
+        budget = budget_of(resolved, sizes, None if known else _one_step(resolved))
         if index and not node.pending and not node.stored():
-            done = CarryingOn(resolved, node.identity, sizes, self._runs(node.asset)).done
+            done = max(done, CarryingOn(resolved, node.identity, sizes, self._runs(node.asset)).done)
         length = sizes["tokens"] / sizes["train_examples"]
         answer = found.sampled and min(recipe.objective.max_new_tokens, max(resolved.max_length - length, 1))
         shape = Shape.of(resolved.config)

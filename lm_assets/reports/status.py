@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from lm_assets.assets.kinds import open_graph, trained_assets
+from lm_assets.assets.pausing import pauses
 from lm_assets.assets.variants import set_variants
 from lm_assets.engine.graph import Graph
 from lm_assets.errors import UserError
@@ -20,7 +21,7 @@ class Status:
     recipe: str | None
     asset: str | None
     state: str
-    """`built`, `stale`, `running`, `stopped`, `unbuilt` or `unknown`."""
+    """`built`, `stale`, `running`, `stopped`, `paused`, `unbuilt` or `unknown`."""
     reason: str = ""
     fingerprint: str | None = None
     """Of the run, where one is running or stopped, and else of the current output."""
@@ -83,12 +84,26 @@ def _of_recipe(graph: Graph, outputs: dict[str, str], started: set[str | None]) 
         reused = entry["action"] == "reuse"
         if not (reused or node.pending) and (run := activity(store, node.fingerprint)):
             yield _of_run(graph.name, asset, node.fingerprint, run)
+        elif asset == trained and not reused and (paused := _at_a_rung(graph)):
+            yield paused
         elif asset in outputs:
             current = reused and (node.pending or node.fingerprint == outputs[asset])
             state = ("built", "") if current else ("stale", entry["reason"])
             yield _at_output(store, Status(graph.name, asset, *state), outputs[asset])
         elif asset == trained and not graph.recipe.sweep:
             yield Status(graph.name, asset, "unbuilt")
+
+
+def _at_a_rung(graph: Graph) -> Status | None:
+    """How far a sweep with `halving` has taken this variant."""
+    for model in reversed(pauses(graph)):
+        if result := model.stored():
+            step = result.metrics["steps"]
+            reason = f"at step {step:,}, by its sweep; `lm-assets build {graph.name}` finishes it"
+            return Status(graph.name, model.asset, "paused", reason, model.fingerprint, None, step)
+        if run := activity(graph.store, model.fingerprint):
+            return _of_run(graph.name, model.asset, model.fingerprint, run)
+    return None
 
 
 def _of_run(recipe: str | None, asset: str | None, fingerprint: str, run: Activity) -> Status:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 
 from lm_assets.assets.kinds import open_graph
+from lm_assets.assets.pausing import pauses
 from lm_assets.engine.node import with_upstream
 from lm_assets.errors import UserError
 from lm_assets.recipe.loader import BUILT_IN_DEFAULT, recipe_files, recipe_names
@@ -25,7 +26,7 @@ def wanted_fingerprints(store: Store, variants: Iterable[str] = ()) -> Iterator[
         try:
             graph = open_graph(store, name)
             last = graph.node("evaluation" if "evaluation" in graph.layout else graph.recipe.result_asset)
-            for node in with_upstream([last]):
+            for node in with_upstream([last, *pauses(graph)]):
                 if not node.pending:
                     yield node.fingerprint
                 else:  # Until its data is built, it may turn out to be any that has its settings.

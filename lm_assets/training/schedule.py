@@ -30,6 +30,8 @@ def branching_step(budget: Budget, adapter: bool) -> int | None:
     A whole model's checkpoint is three times its size, so with a constant rate that has to be asked for.
     """
     train = budget.train
+    if train.stop_at_step and train.keep_checkpoints:
+        return budget.steps
     if train.schedule == "wsd":
         return min(_stable_until(budget), budget.full_steps)
     return budget.full_steps if train.schedule == "constant" and (adapter or train.keep_checkpoints) else None

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterator
 
-from lm_assets.recipe.rules import data, model, objective, results, training
+from lm_assets.recipe.rules import data, halving, model, objective, results, training
 from lm_assets.recipe.rules.faults import Fault
 from lm_assets.recipe.schema import Recipe
 
 
 def impossible(recipe: Recipe) -> Iterator[Fault]:
     """Each key whose value cannot work beside the others, with the reason."""
-    for section in (model, data, objective, training, results):
+    for section in (model, data, objective, training, results, halving):
         yield from section.impossible(recipe)
 
 

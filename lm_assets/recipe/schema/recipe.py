@@ -7,6 +7,7 @@ from lm_assets.recipe.schema.adapter import Adapter
 from lm_assets.recipe.schema.data import Data
 from lm_assets.recipe.schema.evaluation import Evaluation
 from lm_assets.recipe.schema.export import Gguf, Hub, Merged
+from lm_assets.recipe.schema.halving import Halving
 from lm_assets.recipe.schema.model import Model
 from lm_assets.recipe.schema.objective import Objective
 from lm_assets.recipe.schema.section import Section
@@ -32,6 +33,8 @@ class Recipe(Section):
     """Gives the recipe a `hub_upload` asset."""
     sweep: dict[str, Any] = field(default_factory=dict)
     """Dotted keys, each with a list of values. Every combination becomes a variant, with its own assets."""
+    halving: Halving | None = None
+    """`true`, or its keys, makes the file's `sweep` drop its losers early."""
     retrain: bool = False
     """Lets the sensor retrain when the data changes. Otherwise the model only shows as stale."""
     extends: str | None = None
