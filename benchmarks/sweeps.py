@@ -7,12 +7,12 @@ from typing import Any
 
 from scratch import MODEL, project
 
-SWEEP = {"train.learning_rate": [5e-4, 1e-3, 2e-3, 4e-3], "adapter.rank": [8, 16], "train.warmup": [0, 0.1]}
+SWEEP = {"train.learning_rate": [5e-4, 1e-3, 2e-3, 4e-3], "adapter.rank": [4, 8, 16, 32]}
 
 
 def measured(options: argparse.Namespace, halving: bool) -> dict[str, Any]:
     """The time is the whole command's: its start, the data, any SVD pass and every validation."""
-    data = {"sources": [str(options.data.resolve())], "validation": options.validation, "max_length": 512}
+    data = {"sources": [str(options.data.resolve())], "validation": options.validation}
     model = {"name": str(Path(options.model).resolve()) if Path(options.model).is_dir() else options.model}
     train = {"steps": options.steps, "batch_size": options.batch_size, "seed": options.seed}
     with project(data, version=2, model=model, train=train, sweep=SWEEP, halving=halving) as made:

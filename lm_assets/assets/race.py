@@ -51,6 +51,7 @@ class Race:
         self._refuse_other(lambda own: own.resolved.tokenizer.inputs, "tokenizer or chat template")
         self._outline = replace(
             sweep,
+            asset="halving",
             settings={"order": [own.name for own in variants], "rungs": list(map(list, self._rungs))},
             build=lambda work: {"fates": self._fates},
             waits_for=[need for own in variants for need in model_of(own).needs],
@@ -90,6 +91,8 @@ class Race:
     def _train(self, leg: Graph, ensure: Ensure, log: Log) -> dict[str, Any] | None:
         model, paused = model_of(leg), isinstance(leg, Paused)
         if not (step := diverged_at(model)):
+            if paused and not model.stored():
+                log(f"{leg.name} will pause at step {leg.recipe.train.stop_at_step:,}.")
             try:
                 result = ensure(model)
             except UserError as error:

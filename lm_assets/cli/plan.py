@@ -44,7 +44,7 @@ def run(recipe: str, settings: list[str], json: bool, estimate: bool, asset: str
     if variants:
         print(f"The sweep has {len(variants):,} variants, and {found.runs:,} to train.")
     if found.runs:
-        print("\n".join(_costs(found)))
+        print("\n".join(_costs(found, " them all" if found.runs > 1 and not halving else "")))
     if found.runs and halving:
         print(_saving(halving, len(variants), estimating.estimate_sweep(store, variants)))
 
@@ -68,7 +68,7 @@ def _actions(entries: list[dict[str, Any]]) -> Iterator[str]:
         yield f"reuse  {len(reused):,} partitions"
 
 
-def _costs(found: estimating.Estimate) -> Iterator[str]:
+def _costs(found: estimating.Estimate, whom: str) -> Iterator[str]:
     about, parts = "about" if found.counted and not found.sampled else "up to", []
     if found.steps is not None:
         parts += [f"{found.steps:,} steps", f"{about} {found.tokens:,} tokens"]
@@ -77,7 +77,7 @@ def _costs(found: estimating.Estimate) -> Iterator[str]:
     if found.seconds:
         parts.append(f"{about} {duration(found.seconds)}")
     if parts:
-        yield f"Training{' them all' * (found.runs > 1)} takes {', '.join(parts)}."
+        yield f"Training{whom} takes {', '.join(parts)}."
     if times := [f"{duration(max(seconds, 1))} for {name}" for name, seconds in found.parts.items()]:
         yield f"That is {', '.join(times)}."
     steps = sum(found.parts.get(name, 0) for name in ("steps", "sampling", "the teacher"))

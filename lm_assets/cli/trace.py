@@ -6,6 +6,7 @@ from typing import Any
 
 from lm_assets.assets.model_refs import find_model
 from lm_assets.progress import printable
+from lm_assets.recipe.loader import sweep_won_by
 from lm_assets.reports.trace import Tracer
 from lm_assets.store.shared import open_store
 from lm_assets.store.tags import current_tags
@@ -17,8 +18,8 @@ _FILES = {"edited": "  (edited since)", "gone": "  (no longer there)"}
 
 def run(subject: str, json: bool) -> None:
     store = open_store(Path.cwd())
-    tagged = subject in current_tags(store)
-    models = Tracer(store).trace(find_model(store, subject).fingerprint if tagged else subject)
+    named = subject in current_tags(store) or sweep_won_by(store.project, subject)
+    models = Tracer(store).trace(find_model(store, subject).fingerprint if named else subject)
     if json:
         print(dumps(models, indent=2))
     else:

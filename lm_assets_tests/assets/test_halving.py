@@ -60,18 +60,6 @@ def taken(monkeypatch):
     return steps
 
 
-@pytest.fixture
-def build(project, monkeypatch, capfd):
-    """`lm-assets build`, which gives its last line of JSON."""
-    monkeypatch.chdir(project.path)
-
-    def run(name):
-        assert main(["build", name, "--json"]) == 0, capfd.readouterr()
-        return json.loads(capfd.readouterr().out.splitlines()[-1])
-
-    return run
-
-
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory, llama):
     """The same sweep, with each variant trained at one go."""
@@ -89,10 +77,14 @@ def assert_as_unbroken(result, whole, name):
     assert losses(result) == losses(unbroken)
 
 
-def test_survivors_equal_their_unbroken_runs_and_losers_can_be_finished(project, whole, taken, build):
+def test_survivors_equal_their_unbroken_runs_and_losers_can_be_finished(
+    project, whole, taken, monkeypatch, capfd
+):
     assert planned_steps(sweep(project)) == 4 * 2 + 2 * 2 + 2
     assert "Finishing them all would take 24 steps" in project.command("plan", "lr")
-    last = build("lr")
+    monkeypatch.chdir(project.path)
+    assert main(["build", "lr", "--json"]) == 0
+    last = json.loads(capfd.readouterr().out.splitlines()[-1])
     assert len(taken) == 14
     result = api.load("sweep", "lr", project.path)
     assert fates(result) == FATES
@@ -269,22 +261,23 @@ def test_the_winner_of_any_sweep_is_a_ref(project, whole):
     shutil.copytree(whole.path, project.path, symlinks=True, dirs_exist_ok=True)
     assert "the winner of the sweep" in project.command("tag", BEST, "lr-winner", status=1)
     assert project.command("plan", "lr-winner") == project.command("plan", BEST)
+    assert project.command("trace", "lr-winner").startswith(f"{BEST}/lora_adapter")
     (project.path / "recipes/lr.yaml").unlink()
     project.command("tag", "lr-winner", "prod")
     assert project.manifest("prod", "tags") == whole.manifest("lora_adapter", BEST)
 
 
 @pytest.mark.parametrize("halving", [False, {"at": 2, "keep": 1}])
-def test_a_recipe_that_starts_from_the_winner_builds_the_sweep_and_follows_it(project, halving, build):
+def test_a_recipe_that_starts_from_the_winner_builds_the_sweep_and_follows_it(project, halving):
     def child(name, parent):
         own = {"adapter": {"init": "default"}, "train": {"steps": 1}, "data": {"validation": 0}}
         return project.recipe(name, model={"name": None, "recipe": parent}, **own)
 
     sweep(project, RATES[:2], halving=halving)
     assert "lr/sweep" in child("child", "lr-winner").to_build("child")
-    built = build("child")
+    built = project.build("child")
     assert "lora_adapter" not in child("named", POOR).to_build("child")
-    assert project.build("named").fingerprint == built["fingerprint"]
+    assert project.build("named").fingerprint == built.fingerprint
     sweep(project, RATES[1:3], halving=halving)
     assert "lora_adapter" in project.to_build("child")
     assert project.build("child", "base_weights").manifest["inputs"] == {
