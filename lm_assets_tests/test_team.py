@@ -59,7 +59,7 @@ def test_main_job_on_two_ray_nodes_matches_a_local_run_through_a_kill_and_a_rest
     expected = local.recipe(data={"validation": 8}, train=train).build()
 
     settings["ray"]["address"] = f"{services.RAY_NODES[0]}:{port}"
-    project.write("lm_assets.yaml", json.dumps(settings))
+    project.write("lm_assets.yaml", json.dumps(settings | {"shard_cache_gb": 4e-6}))
     project.write("dagster.yaml", json.dumps(YAML(typ="safe").load(project.path / "dagster.yaml") | storage))
     project.recipe(data=changes["data"] | {"validation": 8}, train=train | changes["train"])
 
@@ -112,9 +112,11 @@ def test_main_job_on_two_ray_nodes_matches_a_local_run_through_a_kill_and_a_rest
     assert result.metrics["resumed_from_step"] >= 5
     assert losses(result)["train"] == pytest.approx(losses(expected)["train"], abs=1e-5)
     assert result.metrics["val_loss"] == pytest.approx(expected.metrics["val_loss"], abs=1e-5)
-    # The records were made on the nodes, and each node fetched the shards into a cache of its own.
-    assert len({path.name for path in tmp_path.glob("node*/.cache/*/*/.lm_assets/results/raw_corpus/*")}) == 2
-    assert len(list(tmp_path.glob("node*/.cache/*/*/.lm_assets/results/packed_shards/*"))) == 4
+    # No node keeps records, a shard or the index. Each has fetched examples into a cache of its own.
+    kept = {path.name for path in tmp_path.glob("node*/.cache/*/*/.lm_assets/results/*")}
+    assert kept == {"base_weights", "svd_checkpoint"}
+    caches = [path.stat().st_size for path in tmp_path.glob("node*/.cache/*/*/.lm_assets/example_cache")]
+    assert len(caches) == 2 and all(0 < size <= 4000 for size in caches)
 
 
 def test_two_machines_share_a_store_that_notices_damage_and_keeps_what_each_needs(project, s3, tmp_path):
