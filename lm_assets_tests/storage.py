@@ -43,8 +43,11 @@ def bucket(folder):
 
 
 @contextmanager
-def proxy(server, meddle):
-    """Gives its variables. `meddle` may delay a request, change its headers, or give a status and a code."""
+def proxy(server, meddle=lambda request: None, fetched=lambda path, content: content):
+    """Gives its variables. `meddle` may delay a request, change its headers, or give a status and a code.
+
+    `fetched` sees each GET's answer, and gives what is passed on, or None to drop the connection.
+    """
     port = server.ports["s3.port"]
     keys = Credentials(server.environment["AWS_ACCESS_KEY_ID"], server.environment["AWS_SECRET_ACCESS_KEY"])
 
@@ -66,6 +69,9 @@ def proxy(server, meddle):
                 content, headers = given.read(), dict(given.getheaders())
             if headers.pop("Transfer-Encoding", None):
                 headers["Content-Length"] = len(content)
+            if self.command == "GET" and (content := fetched(self.path, content)) is None:
+                self.close_connection = True
+                return None
             return self.answer(given.status, headers, content)
 
         do_GET = do_PUT = do_POST = do_HEAD = do_DELETE = relay
