@@ -26,6 +26,7 @@ SECTIONS = {
     "Merged": "merged",
     "Gguf": "gguf",
     "Hub": "hub",
+    "Halving": "halving",
 }
 
 
