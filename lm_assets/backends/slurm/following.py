@@ -37,13 +37,12 @@ def follow_job(submission: Submission, log: Log, go_on: Callable[[], None] = lam
             except Unreachable as error:
                 now = f"{error} {submission.label} is not affected, so the wait goes on."
                 retry = time.monotonic() + interval(changed, _LONGEST_FOR_QUEUE)
-        if entry and "id" not in submission.record:
-            submission.note(id=entry.id)
+        news = [*backlog, *messages.news()]  # After the queue, so that no last word is missed.
         if now != state and not ended:
             changed, state = time.monotonic(), now
             if not submission.record["index"]:  # An array's first task speaks for all.
-                log(state)
-        for message in [*backlog, *messages.news()]:  # After the queue, so that no last word is missed.
+                news.insert(0 if entry and entry.state == "RUNNING" else len(news), LogLine(state))
+        for message in news:
             match message:
                 case LogLine(text, notice):
                     log(Notice(text) if notice else text)

@@ -74,7 +74,7 @@ class SlurmBackend(LocalBackend):
                 return metrics
 
     def _submit(self, submission: Submission, job: Job[Any], processes: int, log: Log) -> None:
-        submit, options = submitter(self.store, self.cluster), job_options(self.cluster, processes)
+        options, submit = job_options(self.cluster, processes), submitter(self.store, self.cluster)
         name, needs = new_name(submission.fingerprint), []
 
         def need(path: Path) -> Path:
@@ -100,7 +100,11 @@ class SlurmBackend(LocalBackend):
         submission = Submission(self.store, task.identity["fingerprint"])
         inputs = [Result(result.path, result.manifest) for result in task.inputs]
         with self._arrays.submitted(submission, replace(task, inputs=inputs), log) as go_on:
-            metrics = follow_job(submission, log, go_on)
+            try:
+                metrics = follow_job(submission, log, go_on)
+            except UserError:
+                submission.withdraw()
+                raise
         submission.log_file.unlink(missing_ok=True)
 
         def collect(folder: Path) -> Any:

@@ -108,6 +108,7 @@ class Submission:
             if "id" not in self.record:
                 wait_for_sbatch(self.store)
             if (entry := self.entry()) and not entry.ended:
+                self.note(id=entry.id)
                 return True
         return isinstance(self.outcome(), Finished)
 
