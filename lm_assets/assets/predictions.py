@@ -46,9 +46,10 @@ def node(graph: Nodes, entry: Evaluation, side: str, questions: Node | None) -> 
             cached_as = hash_value(form | ({"version": VERSION} if VERSION > 1 else {}))
             asking = PredictTask(trained, work.result(questions).path, run, cached_as)
             return resolved.backend.run(resolved.job(asking, work.folder, base), work.log)
-        project = resolved.store.project if own_task else None  # Its files are on this machine alone.
+        project = resolved.store.project if own_task else None
         task = HarnessTask(trained, entry.task or "", entry.shots, entry.limit, project, entry.chat_template)
-        backend = LocalBackend(resolved.store) if own_task else resolved.backend
+        here = own_task and not resolved.backend.shares_files
+        backend = LocalBackend(resolved.store) if here else resolved.backend
         return backend.run(resolved.job(task, work.folder, base), work.log)
 
     identity = (resolved.store, resolved.name, "predictions", VERSION, form, inputs)

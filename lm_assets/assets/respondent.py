@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from lm_assets.assets.base_weights import BaseWeights
@@ -102,6 +100,4 @@ class Respondent:
         trusted, task = resolved.model.trust_remote_code, AnswerTask(requests, self._folder)
         tokenizer, model = TokenizerSetup([], None, None, "auto", trusted), Model(trust_remote_code=trusted)
         train = Train(precision=resolved.precision)  # type: ignore[arg-type]
-        with TemporaryDirectory() as output:
-            job = Job(task, Path(output), folder, folder, tokenizer, model, train, None)
-            resolved.backend.run(job, work.log)
+        resolved.backend.run(Job(task, work.folder, folder, folder, tokenizer, model, train, None), work.log)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from lm_assets.assets.kinds import trained_assets
 from lm_assets.assets.variants import forget_variant, set_variants
+from lm_assets.backends.slurm.standing import standings
 from lm_assets.errors import UserError
 from lm_assets.progress import printable
 from lm_assets.reports.wanted import wanted_fingerprints
@@ -11,6 +12,7 @@ from lm_assets.store.activity import activity, begun
 from lm_assets.store.garbage import collect
 from lm_assets.store.runs import UnfinishedRun, unfinished_runs
 from lm_assets.store.shared import open_store
+from lm_assets.store.store import Store
 
 _SHORTEST_PREFIX = 6
 
@@ -20,7 +22,8 @@ def run(delete: bool, abandon: list[str], abandon_after: int | None) -> None:
     variants = set_variants(store)
     let_go = [name for name in abandon if name in variants]
     starts = tuple(start.lower() for start in abandon if start not in variants)
-    unfinished = [run.fingerprint for run in unfinished_runs(store, models)] if starts else []
+    jobs = {own: job for own, job in standings(store).items() if job.state != "stopped"}
+    unfinished = {*jobs, *(run.fingerprint for run in unfinished_runs(store, models))} if starts else ()
     for start in starts:
         if len(start) < _SHORTEST_PREFIX or sum(own.startswith(start) for own in unfinished) != 1:
             raise UserError(
@@ -28,6 +31,9 @@ def run(delete: bool, abandon: list[str], abandon_after: int | None) -> None:
                 f"{_SHORTEST_PREFIX} digits of a fingerprint that `lm-assets gc` lists."
             )
 
+    for fingerprint in [own for own in jobs if own.startswith(starts) or _recipe(store, own) in let_go]:
+        if (dropped := jobs.pop(fingerprint)).state != "finished":
+            raise UserError(f"--abandon: {dropped.reason}; cancel that first, with scancel.")
     for fingerprint in begun(store) if let_go else ():
         if (job := activity(store, fingerprint)) and job.running and job.recipe in let_go:
             raise UserError(f"--abandon: `{job.recipe}` is being built; stop that first.")
@@ -39,7 +45,10 @@ def run(delete: bool, abandon: list[str], abandon_after: int | None) -> None:
         named = of_variant or run.fingerprint.startswith(starts)
         return named or (abandon_after is not None and run.days >= abandon_after)
 
-    found = collect(store, wanted, models, abandoned, delete, let_go)
+    needed = [need for own in jobs.values() for need in own.needs]
+    found = collect(store, wanted, models, abandoned, delete, let_go, needed)
+    for fingerprint, batch_job in jobs.items():
+        print(printable(f"Kept the run {fingerprint[:12]} and its inputs: {batch_job.reason}."))
     for name in variants:
         if name not in let_go:
             print(f"Kept the variant `{name}`. `--abandon {name}` lets it go.")
@@ -63,3 +72,7 @@ def run(delete: bool, abandon: list[str], abandon_after: int | None) -> None:
         print(f"Removed {amount}.")
     else:
         print(f"Nothing was removed. With `--delete`, `lm-assets gc` removes these {amount}.")
+
+
+def _recipe(store: Store, fingerprint: str) -> str | None:
+    return run.recipe if (run := activity(store, fingerprint)) else None

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from lm_assets.assets.kinds import open_graph, trained_assets
 from lm_assets.assets.pausing import pauses
 from lm_assets.assets.variants import set_variants
+from lm_assets.backends.slurm.standing import Standing, standings
 from lm_assets.engine.graph import Graph
 from lm_assets.errors import UserError
 from lm_assets.recipe.loader import BUILT_IN_DEFAULT, load_recipe, recipe_files, recipe_names
@@ -21,7 +22,7 @@ class Status:
     recipe: str | None
     asset: str | None
     state: str
-    """`built`, `stale`, `running`, `stopped`, `paused`, `unbuilt` or `unknown`."""
+    """`built`, `stale`, `queued`, `running`, `finished`, `stopped`, `paused`, `unbuilt` or `unknown`."""
     reason: str = ""
     fingerprint: str | None = None
     """Of the run, where one is running or stopped, and else of the current output."""
@@ -32,7 +33,7 @@ class Status:
 
 def status(store: Store) -> list[Status]:
     outputs, names, files = current_outputs(store), recipe_names(store.project), recipe_files(store.project)
-    runs = _runs(store)
+    runs, jobs = _runs(store), standings(store)
     used = {recipe for recipe, _ in outputs} | {run.recipe for run in runs.values()}
     # These are not expected to be built: a sweep's own recipe, and the built-in one beside the user's.
     idle = {*names.values(), *(["default"] if files["default"] == [BUILT_IN_DEFAULT] else [])}
@@ -56,10 +57,11 @@ def status(store: Store) -> list[Status]:
             found += models or [unknown]
     shown = {entry.fingerprint for entry in found}
     for fingerprint, run in runs.items():  # Source files, and what a recipe no longer asks for.
-        if fingerprint not in shown and (run.running or run.step):
+        if fingerprint not in shown and (run.running or run.step or fingerprint in jobs):
             entry = _of_run(run.recipe, run.asset, fingerprint, run)
             earlier = "; its recipe or data has changed since" if run.step and not run.machine else ""
             found.append(replace(entry, reason=entry.reason + earlier))
+    found = [_of_job(entry, jobs.get(entry.fingerprint or "")) for entry in found]
     return sorted(found, key=lambda entry: entry.recipe or "")
 
 
@@ -113,6 +115,15 @@ def _of_run(recipe: str | None, asset: str | None, fingerprint: str, run: Activi
         reason = run.progress + (f": {run.line}" if run.ending == "failed" else "")
     state = "running" if run.running else "stopped"
     return Status(recipe, asset, state, reason, fingerprint, None, run.step, run.steps)
+
+
+def _of_job(entry: Status, job: Standing | None) -> Status:
+    """A batch job goes on without its command, so the command's own record may be out of date."""
+    if not job or entry.path or (entry.state == "running" and job.state in ("finished", "stopped")):
+        return entry
+    saved = f"carries on from step {entry.step:,}" if entry.step and job.state != "finished" else ""
+    detail = job.progress if job.state == "running" else saved
+    return replace(entry, state=job.state, reason="; ".join(filter(None, [job.reason, detail])))
 
 
 def _at_output(store: Store, entry: Status, fingerprint: str) -> Status:
