@@ -7,10 +7,10 @@ from lm_assets.recipe.schema.section import Section
 
 @dataclass(frozen=True)
 class Halving(Section):
-    """Pauses a sweep's variants at rungs, and carries on with those of the lowest validation loss."""
+    """Successive halving: pauses a sweep's variants, and continues those with the lowest validation loss."""
 
     at: tuple[float, ...] = (0.15, 0.4)
-    """The rungs, as steps, or below 1 as shares of each variant's run."""
+    """The steps at which to pause, called rungs. A value below 1 is a share of each variant's run."""
     keep: tuple[int, ...] = ()
     """How many variants go on from each rung. Defaults to a quarter, then half each time, and at least 2."""
 

@@ -34,7 +34,7 @@ class Recipe(Section):
     sweep: dict[str, Any] = field(default_factory=dict)
     """Dotted keys, each with a list of values. Every combination becomes a variant, with its own assets."""
     halving: Halving | None = None
-    """`true`, or its keys, makes the file's `sweep` drop its losers early."""
+    """Makes this file's `sweep` stop its worse variants early. Set it to `true`, or give the keys below."""
     retrain: bool = False
     """Lets the sensor retrain when the data changes. Otherwise the model only shows as stale."""
     extends: str | None = None
