@@ -7,7 +7,6 @@ from itertools import count
 
 import pyarrow as pa
 import pytest
-from s3fs import S3FileSystem
 
 from lm_assets.assets.example_table import example_table, remote_shards
 from lm_assets.assets.training_set import members
@@ -16,11 +15,9 @@ from lm_assets.data.dataset.remote_examples import RemoteExamples, read_ahead
 from lm_assets.data.readers.finding import SAMPLES
 from lm_assets.data.tokenizing.shards import TOKENS
 from lm_assets.models.process_group import ProcessGroup
-from lm_assets.store.remote import Remote
 from lm_assets.training.loop import Loop
-from lm_assets_tests import services
 from lm_assets_tests.project import ORDERS, Project, json_lines, losses
-from lm_assets_tests.storage_proxy import StorageProxy
+from lm_assets_tests.storage import bucket, environment, proxy
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -44,21 +41,26 @@ PLAIN = {"adapter": {"init": "default"}}
 GRPO = {"type": "grpo", "rewards": ["rewards.py:short"], "generations": 2, "max_new_tokens": 4}
 
 
+class Traffic:
+    def __init__(self, files):
+        self.files, self.fetches = files, []
+        self.meddle = lambda path, body: body
+
+    def passing(self, path, body):
+        self.fetches.append((path, len(body)))
+        return self.meddle(path, body)
+
+    def fetched(self, *assets):
+        """The sizes of what came from these assets' files. Their manifests count too."""
+        return [size for path, size in self.fetches if any(f"/results/{own}/" in path for own in assets)]
+
+
 @pytest.fixture(scope="module")
 def storage(tmp_path_factory):
-    server = services.S3(tmp_path_factory.mktemp("s3"))
-    with pytest.MonkeyPatch.context() as patch, StorageProxy(server.ports["s3.port"]) as proxy:
-        for name, value in (server.environment | {"AWS_ENDPOINT_URL": proxy.url}).items():
-            patch.setenv(name, value)
-        S3FileSystem.clear_instance_cache()
-        try:
-            server.start()
-            proxy.files = Remote("s3://models").files
-            proxy.files.mkdir("models")
-            yield proxy
-        finally:
-            server.stop()
-            proxy.shutdown()
+    with bucket(tmp_path_factory.mktemp("s3")) as server:
+        traffic = Traffic(server.files)
+        with proxy(server, fetched=traffic.passing) as variables, environment(variables):
+            yield traffic
 
 
 class Team:
