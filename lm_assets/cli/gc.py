@@ -75,4 +75,4 @@ def run(delete: bool, abandon: list[str], abandon_after: int | None) -> None:
 
 
 def _recipe(store: Store, fingerprint: str) -> str | None:
-    return run.recipe if (run := activity(store, fingerprint)) else None
+    return found.recipe if (found := activity(store, fingerprint)) else None
