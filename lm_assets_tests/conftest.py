@@ -1,4 +1,5 @@
 import os
+import sys
 
 os.environ.update(
     CUDA_VISIBLE_DEVICES="",  # These tests hold the CPU to exact figures. `make gpu` runs the GPU's.
@@ -12,6 +13,7 @@ os.environ.update(
 )
 os.environ.pop("DAGSTER_HOME", None)
 
+import absl.logging
 import pytest
 from hypothesis import settings
 
@@ -23,6 +25,9 @@ from lm_assets_tests.project import Project, run_here
 
 with offline():
     import bitsandbytes  # noqa: F401  On some CPUs, it looks online as it loads.
+
+# rouge-score and TensorBoard bring absl, which would close pytest's stream when Dagster sets up its logging.
+absl.logging.get_absl_handler().python_handler.stream = sys.__stderr__
 
 OF_ONE_JOB.add("PYTEST_CURRENT_TEST")  # So that one template serves every test.
 
