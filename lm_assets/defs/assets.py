@@ -9,7 +9,7 @@ import dagster as dg
 from lm_assets.defs.catalogue import Catalogue, identifier, kind_of
 from lm_assets.defs.checks import report_checks
 from lm_assets.defs.console import plain_failures
-from lm_assets.defs.gpu_pool import GPU_OP, watch_pool
+from lm_assets.defs.gpu_pool import gpu_op, watch_pool
 from lm_assets.defs.metadata import describe
 from lm_assets.defs.reporting import refresh, report
 from lm_assets.defs.staleness import CODE_VERSION, record_version
@@ -91,7 +91,7 @@ def _whole_asset(catalogue: Catalogue, asset: str) -> dg.AssetsDefinition:
     """Several ops, since Dagster reads an op's provenance before it runs, and pools bind whole ops."""
     spec, name = catalogue.specs[asset], f"{identifier(catalogue.name)}_{asset}"
     inputs = {f"input_{number}": dep.asset_key for number, dep in enumerate(spec.deps)}
-    entry, kind = catalogue.assets[asset], kind_of(asset)
+    entry, kind, on_gpu = catalogue.assets[asset], kind_of(asset), gpu_op(catalogue.project)
 
     def present_graph() -> Graph:
         graph = catalogue.graph()
@@ -119,11 +119,11 @@ def _whole_asset(catalogue: Catalogue, asset: str) -> dg.AssetsDefinition:
         watch_pool(context.instance, context.run_id, context.job_def.executor_def.name == "in_process")
         yield from upstream(context, lambda node: not any(need.gpu for need in with_upstream([node])))
 
-    @dg.op(name=f"{name}_gpu_inputs", ins=_AFTER, out=_UNLESS_PASSED_OVER, **GPU_OP)
+    @dg.op(name=f"{name}_gpu_inputs", ins=_AFTER, out=_UNLESS_PASSED_OVER, **on_gpu)
     def build_gpu_inputs(context: dg.OpExecutionContext) -> Iterator[Any]:
         yield from upstream(context, lambda node: True)
 
-    @dg.op(name=f"{name}_build", ins=_AFTER, out=dg.Out(dg.Nothing), **(GPU_OP if kind.gpu else {}))
+    @dg.op(name=f"{name}_build", ins=_AFTER, out=dg.Out(dg.Nothing), **(on_gpu if kind.gpu else {}))
     def build(context: dg.OpExecutionContext) -> Iterator[Any]:
         with plain_failures():
             graph = present_graph()

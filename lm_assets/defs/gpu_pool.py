@@ -6,6 +6,7 @@ import socket
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import dagster as dg
@@ -13,12 +14,22 @@ import psutil
 from dagster._core.execution.plan.instance_concurrency_context import InstanceConcurrencyContext
 from dagster._utils.interrupts import raise_interrupts_as
 
+from lm_assets.errors import UserError
+from lm_assets.recipe.loader import load_settings
+
 POOL = "gpu"
-GPU_OP: dict[str, Any] = {"pool": POOL, "tags": {"lm_assets/gpu": "true"}}
 
 _OWNER = "lm_assets/process"
 _POLL_SECONDS = 3
 _TERMINATED = (dg.DagsterRunStatus.CANCELING, dg.DagsterRunStatus.CANCELED)
+
+
+def gpu_op(project: Path) -> dict[str, Any]:
+    """The options of an op that runs a model. Slurm has a queue of its own."""
+    pool: str | None = POOL
+    with suppress(UserError):  # The op says what is wrong with the settings.
+        pool = None if load_settings(project).slurm else POOL
+    return {"pool": pool, "tags": {"lm_assets/gpu": "true"}}
 
 
 def watch_pool(instance: dg.DagsterInstance, run_id: str, whole_run: bool) -> None:
@@ -33,16 +44,26 @@ def watch_pool(instance: dg.DagsterInstance, run_id: str, whole_run: bool) -> No
         InstanceConcurrencyContext.interval_to_next_pending_claim_check = _pause  # type: ignore[method-assign]
     _free_slots_of_the_dead(instance)
 
+    closing, dispose = threading.Event(), instance.dispose
+
     def watch() -> None:
-        with suppress(Exception):  # The instance is closed when the run ends.
+        with suppress(Exception):  # A history that is out of reach is the run's to report.
             while (run := instance.get_run_by_id(run_id)) and run.status == dg.DagsterRunStatus.STARTED:
                 _free_slots_of_the_dead(instance)
-                time.sleep(_POLL_SECONDS)
+                if closing.wait(_POLL_SECONDS):
+                    return
             # The UI can signal only the runs that it launched.
             if whole_run and run and run.status in _TERMINATED and not run.remote_job_origin:
                 os.kill(os.getpid(), signal.SIGINT)
 
-    threading.Thread(target=watch, name=name, daemon=True).start()
+    def dispose_after_watching() -> None:
+        """A temporary history is removed next, which fails if a query makes SQLite's files there again."""
+        closing.set()
+        watcher.join()
+        dispose()
+
+    (watcher := threading.Thread(target=watch, name=name, daemon=True)).start()
+    instance.dispose = dispose_after_watching  # type: ignore[method-assign]
 
 
 def _pause(self: InstanceConcurrencyContext) -> float:
