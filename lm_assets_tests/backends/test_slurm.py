@@ -127,9 +127,9 @@ def status(project):
 
 
 def release(job):
-    """Slurm holds a requeued job back for two minutes."""
+    """Slurm holds a requeued job back for two minutes. A node refuses one that returns within a second."""
     eventually(lambda: slurm("squeue", "-h", "-j", job, "-o", "%T") == "PENDING", pause=0.1)
-    slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
+    slurm("scontrol", "update", f"JobId={job}", "StartTime=now+3")
 
 
 def assert_matches(project, local):
