@@ -18,7 +18,7 @@ class Data(Section):
     validation: int | float | Literal["auto"] | tuple[Source, ...] = 0.05
     """A share, a row count or a list of sources; 0 for none. `auto` is 5%, but at most 200 rows."""
     split_by: Literal["row", "prompt"] = "row"
-    """What draws the validation split. With `prompt`, rows that share one stay together."""
+    """What is hashed to choose the validation rows. With `prompt`, rows that share a prompt stay together."""
     limit: int | None = limits(None, ge=1)
     """Reads only this many rows of each training file, for a quick try."""
     max_length: int | None = limits(None, ge=2)
@@ -30,15 +30,15 @@ class Data(Section):
     template_variables: dict[str, Any] | None = None
     """Values for the chat template, such as `enable_thinking: false`. They are saved as its defaults."""
     template_date: str | None = None
-    """The day that a chat template takes for today, in training and as saved. Defaults to 2025-01-01."""
+    """The date that a chat template writes as today's, in training and serving. Defaults to 2025-01-01."""
     system: str | None = None
     """The system message of conversations that have none. It is saved as the chat template's default."""
     allow_dropping: tuple[
         Literal["reasoning", "system", "tools", "call_text", "tool_calls", "tool_results"], ...
     ] = ()
-    """What a row may lose where the chat template has no place for it. Any other loss rejects the row."""
+    """The parts of a row to drop if the chat template cannot express them. Otherwise the row is rejected."""
     special_tokens: Literal["tokens", "text"] = "tokens"
-    """What a record's text becomes where it spells a special token."""
+    """Whether text that spells a special token becomes that token, or stays ordinary text."""
     train_on: Literal["assistant", "last_turn", "all"] = "assistant"
     """Which tokens of a conversation are targets."""
     overlong: Literal["truncate", "drop", "error"] = "truncate"
@@ -46,7 +46,7 @@ class Data(Section):
     packing: Literal["blocks", "windows"] = "blocks"
     """Text is joined and cut into full blocks, or each document is cut into windows of its own."""
     min_window: int = limits(2, ge=2)
-    """Shorter windows are left out."""
+    """With `packing: windows`, windows with fewer tokens than this are left out."""
     attention: Literal["document", "block"] = "document"
     """With `block`, documents in one block attend to those before them."""
     bos: Literal["auto", "always", "never"] = "auto"
@@ -64,7 +64,8 @@ class Data(Section):
     exclude: tuple[Source, ...] = ()
     """Evaluation sets. Records that overlap them are removed."""
     order: Literal["files", "tokens"] = "files"
-    """What orders the files, and draws a source's share. With `tokens`, the way they were saved does not."""
+    """Whether the order of the files, and the rows that a source's `weight` picks, depend on the files as
+    saved or only on their tokens."""
 
     @property
     def listed(self) -> dict[str, Source]:
