@@ -22,7 +22,12 @@ def _init(command: ArgumentParser) -> None:
 
 def _build(command: ArgumentParser) -> None:
     command.add_argument("asset", nargs="?", metavar="ASSET", help="default: the trained one")
-    command.add_argument("--recipe", type=_recipe_name, metavar="NAME", help="or a sweep; default: default")
+    command.add_argument(
+        "--recipe",
+        type=_recipe_name,
+        metavar="NAME",
+        help="or a sweep, a tag or a fingerprint; default: default",
+    )
     _settings(command)
     _json(command, "end with the result's path and fingerprint")
 

@@ -6,7 +6,7 @@ from json import dumps
 from pathlib import Path
 
 from lm_assets.assets.kinds import KINDS, open_graph
-from lm_assets.assets.model_refs import recipe_models
+from lm_assets.assets.model_refs import find_model, recipe_behind, recipe_models
 from lm_assets.assets.sweep import Sweep, compared_by
 from lm_assets.assets.variants import save_variant, variants_of
 from lm_assets.assets.winners import plain_name
@@ -23,7 +23,7 @@ def run(asset: str | None, recipe: str | None, settings: list[str], json: bool) 
     with project_history() as history:
         store = open_store(Path.cwd())
         recipe, asset = _named(store, recipe, asset)
-        assets = _targets(store, plain_name(store, recipe), asset, settings)
+        assets = _targets(store, _recipe_giving(store, recipe, asset, settings), asset, settings)
         for name in assets:
             save_variant(store, name)
         # A URL may hold a password, so it stays out of the history.
@@ -54,6 +54,19 @@ def _named(store: Store, recipe: str | None, asset: str | None) -> tuple[str, st
     if owner and recipe not in (None, owner):
         raise UserError(f"`{asset}` and `--recipe {recipe}` name two recipes; keep one.")
     return owner or recipe or "default", own.lower().replace("-", "_") or None
+
+
+def _recipe_giving(store: Store, ref: str, asset: str | None, settings: list[str]) -> str:
+    """A tag or a fingerprint stands for the recipe that trained it, while that still gives the same model."""
+    if (recipe := recipe_behind(store, ref)) != plain_name(store, ref) and not settings:
+        graph = open_graph(store, recipe)
+        now = graph.node(graph.recipe.result_asset)
+        if now.pending or now.fingerprint != find_model(store, ref).fingerprint:
+            raise UserError(
+                f"`{ref}` was trained by `{recipe}`, whose file or data has changed since. To build its "
+                f"{asset or 'model'}, put those back as `lm-assets trace {ref}` shows them."
+            )
+    return recipe
 
 
 def _targets(store: Store, recipe: str, asset: str | None, settings: list[str]) -> dict[str, str]:
