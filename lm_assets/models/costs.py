@@ -176,6 +176,7 @@ def memory_bytes(
     else:  # In bf16, the backward pass also needs a rounded copy of each weight.
         weights = (8 + moments + 2 * (size == 2)) * held + 2 * 4 * shape.in_head
         weights -= moments * shape.in_blocks * (train.optimizer == "galore")
+        weights -= moments / 2 * (shape.in_blocks - shape.in_experts) * (train.optimizer == "muon")
 
     outputs = sum(m.outputs * m.used for m in shape.matrices) / shape.layers
     kept: float = size * (outputs + 3 * shape.width)

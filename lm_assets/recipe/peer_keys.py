@@ -64,6 +64,7 @@ _SAID_OTHERWISE = {
     "`train.checkpoint_every`": "saves_per_epoch save_strategy save_epochs",
     "`train.validate_every`": "evals_per_epoch eval_strategy evaluation_strategy",
     "`train.optimizer: galore`": "use_galore",
+    "`train.optimizer: muon`": "use_muon",
     "`train.processes` with `train.sharding: fsdp`": "deepspeed fsdp fsdp_config fsdp_version dist_config",
     "`train.processes`": "ray_num_workers dp_shard_size dp_replicate_size dp_size world_size",
     "`model.quantize: 4bit`": "load_in_4bit quantization_bit quant_config",
@@ -124,7 +125,7 @@ _REASONS = {
         "frozen weights are not held in 8 bits; `model.quantize: 4bit` saves more memory": "load_in_8bit fp8",
         "4-bit weights are always NF4": "bnb_config_kwargs bnb_4bit_* double_quantization quantization_* "
         "quantize_moe_experts model_quantization_config*",
-        "AdamW is used, so the learning rate may need to change": "use_muon use_apollo use_badam "
+        "AdamW is used, so the learning rate may need to change": "use_apollo use_badam "
         "use_adam_mini optim_config",
         "the optimizer has no such setting": "adam_eps* adam_beta3 optim_* galore_* apollo_* badam_* dion_* "
         "qgalore_*",

@@ -6,20 +6,15 @@ import torch
 
 from lm_assets.models.target_layers import linear_layers
 from lm_assets.recipe.schema import Train
+from lm_assets.training.muon import Muon, hidden_matrices
 
 
 def create_optimizer(model: Any, trainable: list[torch.Tensor], train: Train) -> torch.optim.Optimizer:
-    linear = [layer.weight for layer in linear_layers(model).values()] if train.optimizer == "galore" else []
-    projected = {id(weight) for weight in linear if min(weight.shape) > train.galore.rank}
-    projection = {
-        "rank": train.galore.rank,
-        "update_proj_gap": train.galore.update_gap,
-        "scale": train.galore.scale,
-        "proj_type": "std",
-    }
+    matrices, options = _special_group(model, train)
+    special = set(map(id, matrices))
     groups: list[dict[str, Any]] = [
-        {"params": [p for p in trainable if id(p) in projected], **projection},
-        {"params": [p for p in trainable if p.ndim > 1 and id(p) not in projected]},
+        {"params": [p for p in trainable if id(p) in special], **options},
+        {"params": [p for p in trainable if p.ndim > 1 and id(p) not in special]},
         {"params": [p for p in trainable if p.ndim <= 1], "weight_decay": 0.0},
     ]
     groups = [group for group in groups if group["params"]]
@@ -29,6 +24,8 @@ def create_optimizer(model: Any, trainable: list[torch.Tensor], train: Train) ->
         "eps": 1e-8,
         "weight_decay": train.weight_decay,
     }
+    if train.optimizer == "muon":
+        return Muon(groups, **shared)
     if train.optimizer == "adamw_8bit":
         from bitsandbytes.optim import AdamW8bit
 
@@ -40,6 +37,20 @@ def create_optimizer(model: Any, trainable: list[torch.Tensor], train: Train) ->
         torch.serialization.add_safe_globals([GaLoreProjector])  # Its checkpoints hold these.
         return GaLoreAdamW(groups, no_deprecation_warning=True, **shared)
     return torch.optim.AdamW(groups, fused=True, **shared)
+
+
+def _special_group(model: Any, train: Train) -> tuple[list[torch.Tensor], dict[str, Any]]:
+    """The matrices that get something other than AdamW's update, and their group's options."""
+    if train.optimizer == "muon":
+        return hidden_matrices(model), {"muon": True}
+    linear = [layer.weight for layer in linear_layers(model).values()] if train.optimizer == "galore" else []
+    projection = {
+        "rank": train.galore.rank,
+        "update_proj_gap": train.galore.update_gap,
+        "scale": train.galore.scale,
+        "proj_type": "std",
+    }
+    return [weight for weight in linear if min(weight.shape) > train.galore.rank], projection
 
 
 def step_optimizer(optimizer: torch.optim.Optimizer, rate: float, broken: torch.Tensor) -> None:

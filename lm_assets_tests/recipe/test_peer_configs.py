@@ -104,6 +104,8 @@ MEANINGS = {
         AXOLOTL | {"adapter": "qlora", "load_in_4bit": True, "optimizer": "paged_adamw_8bit"},
         {"model.quantize": "4bit", "train.optimizer": "adamw_8bit"},
     ),
+    "Muon": (AXOLOTL | {"optimizer": "muon"}, {"train.optimizer": "muon"}),
+    "a flag for Muon": (FACTORY | {"use_muon": True}, {"train.optimizer": "muon"}),
     "no adapter": (AXOLOTL | {"adapter": None, "lora_r": 4}, {"adapter": None}),
     "steps win": (
         FACTORY | {"max_steps": 7, "num_train_epochs": 2},

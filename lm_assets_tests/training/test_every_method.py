@@ -51,6 +51,8 @@ CASES = {
         "adapter": None,
         "train": {"optimizer": "galore", "galore": {"rank": 8, "update_gap": 4, "scale": 1}},
     },
+    "muon": {"train": {"optimizer": "muon"}},
+    "muon_full": {"adapter": None, "train": {"optimizer": "muon"}},
     "keep_best": {"adapter": None, "train": {"validate_every": 2, "keep_best": True, "learning_rate": 0.02}},
     "gpt2": {"adapter": {"init": "pissa"}},
     "gpt2_eva": {},

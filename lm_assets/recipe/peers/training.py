@@ -133,6 +133,8 @@ def optimizer(out: Conversion) -> None:
     name = key.word("adamw")
     if name.startswith("galore_adamw") or config["use_galore"].flag():
         out.put("train.optimizer", "galore", key, config["use_galore"])
+    elif name == "muon" or config["use_muon"].flag():
+        out.put("train.optimizer", "muon", key, config["use_muon"])
     elif re.match(r"(paged_|ao_)?adamw", name):
         small = name.endswith(("8bit", "4bit", "fp8"))
         out.put("train.optimizer", "adamw_8bit" if small else "adamw" if key.given else None, key)

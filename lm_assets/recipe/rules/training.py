@@ -25,6 +25,8 @@ def impossible(recipe: Recipe) -> Iterator[Fault]:
         yield "train.processes", "is above `train.batch_size`, so some would have no work; lower it"
     if train.optimizer == "galore" and recipe.adapter:
         yield "train.optimizer", "GaLore is for full training; set `adapter: null`, or use `adamw`"
+    if train.optimizer == "muon" and recipe.adapter and recipe.adapter.type == "adalora":
+        yield "train.optimizer", "Muon cannot train AdaLoRA's factors; use `adamw`, or another `adapter.type`"
     for key in ("keep_best", "patience"):
         if getattr(train, key) and not (recipe.data.validation and train.validate_every):
             yield f"train.{key}", "needs `data.validation` and `train.validate_every`"

@@ -47,10 +47,10 @@ class Train(Section):
     """The floor that the rate decays to."""
     warmup: float = limits(0.03, ge=0)
     """Steps of linear warmup. A value below 1 is a share of the run. With `wsd`, it defaults to 10 steps."""
-    optimizer: Literal["adamw", "adamw_8bit", "galore"] = "adamw"
-    """`adamw_8bit` needs the bitsandbytes extra, and `galore` the galore extra."""
+    optimizer: Literal["adamw", "adamw_8bit", "galore", "muon"] = "adamw"
+    """`adamw_8bit` needs the bitsandbytes extra, and `galore` the galore extra. `muon` needs none."""
     betas: tuple[float, float] = (0.9, 0.999)
-    """Adam's decay rates."""
+    """Adam's decay rates. The first is also Muon's momentum."""
     weight_decay: float = limits(0.0, ge=0)
     """Applies to matrices, not to biases and norms."""
     max_grad_norm: float = limits(1.0, ge=0)

@@ -1,0 +1,5 @@
+# 70% of the tokens that AdamW gets.
+extends: unshared_wikitext
+train: {optimizer: muon, steps: 84}
+sweep:
+  train.learning_rate: [1.5e-3, 3e-3, 6e-3, 1.2e-2]
