@@ -223,7 +223,8 @@ def baseline_key(graph: Nodes) -> str | None:
     if recipe.objective.type != "sft":
         return None
     # In bf16, an adapter's frozen base is rounded and a fully trained one is not.
-    form = [resolved.precision, recipe.result_asset, _Trained.version, recipe.model.quantize]
+    kind = LoraAdapter if recipe.adapter else TrainedModel
+    form = [resolved.precision, kind.name, kind.version, recipe.model.quantize]
     keys = [graph.node("base_weights").fingerprint, graph.node("training_set").content]
     keys += [node.fingerprint for node in starting_inputs(graph).values()]
     return f"baselines/{hash_value([*keys, [*form, resolved.tokenizer.settings], resolved.tokenizer.inputs])}"
