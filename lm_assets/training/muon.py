@@ -49,8 +49,9 @@ def _adamw(parameter: Any, state: dict[str, torch.Tensor], group: dict[str, Any]
         state |= {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
         state["step"] = torch.zeros(())
     (beta1, beta2), options = group["betas"], {key: group[key] for key in ("lr", "weight_decay", "eps")}
-    tensors = [parameter], [parameter.grad], [state["exp_avg"]], [state["exp_avg_sq"]], [], [state["step"]]
-    adamw(*tensors, amsgrad=False, maximize=False, beta1=beta1, beta2=beta2, **options)  # type: ignore[arg-type]
+    options |= {"beta1": beta1, "beta2": beta2, "amsgrad": False, "maximize": False}
+    first, second = state["exp_avg"], state["exp_avg_sq"]
+    adamw([parameter], [parameter.grad], [first], [second], [], [state["step"]], **options)
 
 
 def _orthogonalized(matrix: torch.Tensor) -> torch.Tensor:
