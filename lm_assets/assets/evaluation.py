@@ -52,7 +52,7 @@ class Evaluation(AssetKind[EvaluationMetrics]):
             asked = None if entry.task else questions.node(graph, entry)
             parts[entry] = {side: predictions.node(graph, entry, side, asked) for side in scores.SIDES}
             parts[entry] |= {"questions": asked} if asked else {}
-            if asked and entry.metric == "judge":
+            if entry.metric == "judge":
                 parts[entry] = parts[entry] | {"verdicts": verdicts.node(graph, entry, parts[entry])}
         functions = {entry: questions.scoring_function(graph.resolved, entry) for entry in parts}
 

@@ -97,6 +97,8 @@ def changed(section, path, key):
     name, _, rest = path.partition(".")
     value = getattr(section, name)
     if not rest:
+        if key == "evaluation.task" and section.judge:  # The rules refuse an entry that has both.
+            return section
         return replace(section, **{name: NAMED.get(key) or other(get_type_hints(type(section))[name], value)})
     if isinstance(value, tuple):
         return replace(section, **{name: tuple(changed(item, rest, key) for item in value)})
