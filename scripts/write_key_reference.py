@@ -7,8 +7,10 @@ from typing import Any
 
 from lm_assets.recipe.loader import json_schema
 from lm_assets.recipe.schema import Section
+from lm_assets.recipe.tuned_defaults import TUNED
 
 PAGE = Path(__file__).parent.parent / "docs" / "keys.md"
+TUNED_WHERE = "for [a supervised adapter of version 2](tuning.md#the-defaults)"
 SECTIONS = {
     "Model": "model",
     "Data": "data",
@@ -30,7 +32,8 @@ SECTIONS = {
 }
 
 
-def table(section: dict[str, Any], version_2: dict[str, Any]) -> Iterator[str]:
+def table(section: dict[str, Any], later: dict[str, dict[str, Any]]) -> Iterator[str]:
+    """`later` has the defaults of version 2, by where they hold."""
     yield "| Key | Default | Meaning |\n|-|-|-|"
     for key, entry in section["properties"].items():
         forms = [entry, entry.get("items", {}), *entry.get("anyOf", ())]
@@ -42,9 +45,9 @@ def table(section: dict[str, Any], version_2: dict[str, Any]) -> Iterator[str]:
         shown = "" if default is None or isinstance(default, list | dict) else json.dumps(default).strip('"')
         shown = json.dumps(default) if default and isinstance(default, list) else shown
         defaults = [f"`{shown}`"] if shown else []
-        defaults += (
-            [f"`{json.dumps(version_2[key]).strip(chr(34))}` in version 2"] if key in version_2 else []
-        )
+        defaults += [
+            f"`{json.dumps(own[key]).strip(chr(34))}` {where}" for where, own in later.items() if key in own
+        ]
         yield f"| `{key}` | {'; '.join(defaults)} | {meaning} |"
 
 
@@ -54,14 +57,8 @@ def page() -> str:
     lines += table(schema, {})
     for name, path in SECTIONS.items():
         section = schema["$defs"][name].get("anyOf", [schema["$defs"][name]])[-1]
-        lines += [
-            "",
-            f"## `{path}`",
-            "",
-            section["description"],
-            "",
-            *table(section, classes[name].VERSION_2),
-        ]
+        later = {"in version 2": classes[name].VERSION_2, TUNED_WHERE: TUNED.get(name, {})}
+        lines += ["", f"## `{path}`", "", section["description"], "", *table(section, later)]
     return "\n".join(lines) + "\n"
 
 

@@ -85,7 +85,10 @@ def _recipe(resolved: ResolvedRecipe) -> dict[str, Any]:
     values["train"]["precision"], values["data"]["max_length"] = resolved.precision, resolved.max_length
     values["model"]["recipe"] = None
     if (adapter := resolved.recipe.adapter) and adapter.start_from:  # adapter_config.json has the rest.
-        values["adapter"] = {"start_from": "another adapter", "dropout": adapter.dropout}
+        values["adapter"] = {
+            key: own for key, own in values["adapter"].items() if key not in adapter.form_keys()
+        }
+        values["adapter"]["start_from"] = "another adapter"
     return _public(values)
 
 
@@ -126,7 +129,9 @@ def _teachers(recipe: Recipe) -> list[str]:
 
 
 def _figure(value: float) -> str:
-    return f"{value:,}" if isinstance(value, int) else f"{value:,.4f}"
+    return (
+        f"{value:,}" if isinstance(value, int) else f"{value:,.4f}" if abs(value) >= 0.01 else f"{value:.2g}"
+    )
 
 
 def _yaml(values: dict[str, Any]) -> str:

@@ -47,7 +47,8 @@ def halve(
         while entered or (dropped and not ranked):
             graph = graphs[(entered or dropped).pop(0)]
             if metrics := train(paused_at(graph, at, sizes) if at else graph):
-                rate = graph.recipe.train.learning_rate or 0
+                given = graph.recipe.train.learning_rate
+                rate = metrics.get("learning_rate", 0) if given == "auto" else given or 0
                 ranked.append(Standing(graph.name, rate, metrics["val_loss"], metrics["base_val_loss"]))
         if not (at and ranked):
             return

@@ -37,6 +37,8 @@ class SvdCheckpoint(AssetKind[SvdMetrics]):
         assert recipe.adapter
         return {
             "components": components_to_store(recipe.adapter),
+            # The first release stored no means, and only the preconditioner needs them.
+            **({"means": True} if recipe.adapter.eva.precondition else {}),
             **settings_of("model", recipe.model, ("quantize",)),
             **settings_of("adapter", recipe.adapter, ("targets", "ignore", "also_train")),
             **settings_of("adapter.eva", recipe.adapter.eva, _PASS_KEYS),

@@ -14,6 +14,8 @@ def training_summary(metrics: TrainingMetrics, trained: bool) -> list[str]:
         f"{metrics['steps']:,} steps at {metrics['tokens_per_second']:,.0f} tokens/s, in "
         f"{metrics['peak_memory_gb']:.1f} GB. Training loss {metrics['train_loss']:.4f}."
     )
+    if "learning_rate" in metrics:
+        lines.append(f"Learning rate: {metrics['learning_rate']:g}, chosen by `auto`")
     if "val_loss" in metrics:
         lines.append(
             f"Validation loss: {metrics['base_val_loss']:.4f} before, {metrics['val_loss']:.4f} after"

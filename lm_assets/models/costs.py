@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from lm_assets.models.eva.allocation import components_to_store
 from lm_assets.models.families.configs import expert_count, text_config
 from lm_assets.models.layer_names import lies_in
 from lm_assets.recipe.schema import Adapter, Train
@@ -83,6 +84,11 @@ class Shape:
         return self.linear + self.experts
 
     @property
+    def distinct_inputs(self) -> list[int]:
+        """The widths of those of a block's linear layers."""
+        return [self.width, self.width, self.attention_width, max(m.inputs for m in self.linear)]
+
+    @property
     def in_blocks(self) -> int:
         return sum(m.inputs * m.outputs * m.held for m in self.matrices)
 
@@ -136,7 +142,7 @@ def forward_operations(shape: Shape, length: float, scored_share: float) -> floa
 
 def svd_operations(shape: Shape, tokens: int, length: float, memory_gb: float) -> float:
     """The model's passes, and for each distinct input of a block its Gram matrix and eigenvectors."""
-    inputs = [shape.width, shape.width, shape.attention_width, max(m.inputs for m in shape.linear)]
+    inputs = shape.distinct_inputs
     squares, cubes = (shape.layers * sum(width**power for width in inputs) for power in (2, 3))
     passes = math.ceil(4 * squares / (memory_gb * 1e9))
     return tokens * (passes * forward_operations(shape, length, 0) + 2 * squares) + 10 * cubes
@@ -169,6 +175,8 @@ def memory_bytes(
         factors = adapter.rank * sum((m.inputs + m.outputs) * m.held for m in adapted)
         rounded = (shape.in_blocks - shape.in_experts) * quantized
         weights = size * held - (size - 0.56) * rounded + (8 + moments + size) * factors
+        if adapter.eva.precondition:
+            weights += 4 * components_to_store(adapter) * shape.layers * sum(shape.distinct_inputs)
         if adapts_experts(adapter):
             # peft adds the adapter to a copy of the experts, which is kept, and gets a gradient.
             copies = 1 + (1 if train.gradient_checkpointing else shape.layers)

@@ -13,4 +13,4 @@ adapter:
 train:
   steps: 24
   batch_size: 8
-  learning_rate: 1e-3
+  learning_rate: auto

@@ -16,6 +16,7 @@ from lm_assets.recipe.rules import recipe as rules
 from lm_assets.recipe.schema import Objective, Recipe, Section
 from lm_assets.recipe.schema.objective import TYPES
 from lm_assets.recipe.spelling import KeyFault, nearest
+from lm_assets.recipe.tuned_defaults import TUNED, is_tuned, tuned_defaults
 
 PRESETS = Path(__file__).parent / "presets"
 BUILT_IN_DEFAULT = Path(__file__).parent / "default.yaml"
@@ -132,12 +133,14 @@ def _validated(layers: list[Layer], own: dict[str, Any]) -> tuple[Recipe | None,
         merged = _with_version_2(Recipe, merged)
     merged |= {"sweep": own.get("sweep", {}), "halving": own.get("halving")}
     try:
-        recipe = _validator().validate_python({"model": {}, "data": {}} | merged)
+        recipe = _validator().validate_python(merged := {"model": {}, "data": {}} | merged)
     except ValidationError as error:
         faults = dict(_fault(detail) for detail in reversed(error.errors()))
         # A list is also said to be wrong, or too short, for an entry that is.
         causes = {key for key in faults if not any(other.startswith(f"{key}.") for other in faults)}
         return None, {key: problem for key, problem in faults.items() if key in causes}
+    if is_tuned(recipe):
+        recipe = _validator().validate_python(_merge(tuned_defaults(recipe), merged))
     recipe = _with_defaults(recipe)
     return recipe, dict(rules.impossible(recipe))
 
@@ -201,7 +204,8 @@ def _with_defaults(recipe: Recipe) -> Recipe:
     train, adapter = recipe.train, recipe.adapter
     objective, data, usual = _objective(recipe.objective), recipe.data, TYPES[recipe.objective.type]
     rate = usual.adapter_rate if adapter else usual.full_rate
-    train = replace(train, learning_rate=train.learning_rate or rate)
+    if train.learning_rate is None:
+        train = replace(train, learning_rate=TUNED["Train"]["learning_rate"] if is_tuned(recipe) else rate)
     if objective.rows != "answers":  # These may be inherited from a supervised recipe.
         data = replace(data, train_on="assistant")
     if adapter and objective.type != "sft":
@@ -210,7 +214,10 @@ def _with_defaults(recipe: Recipe) -> Recipe:
     if not (train.steps or train.epochs or train.tokens):
         train = replace(train, epochs=1.0)
     if adapter:
-        eva = replace(adapter.eva, redistribute=adapter.redistributes)
+        copies = adapter.initialisation == "eva"  # If not, an inherited `precondition` lies idle.
+        eva = replace(
+            adapter.eva, redistribute=adapter.redistributes, precondition=adapter.eva.precondition and copies
+        )
         adapter = replace(adapter, init=adapter.initialisation, eva=eva)  # type: ignore[arg-type]
     return replace(recipe, train=train, adapter=adapter, objective=objective, data=data)
 
@@ -252,7 +259,9 @@ def _layers(name: str, files: dict[str, list[Path]]) -> list[Layer]:
             raise UserError(f"{seen[-1]}: extends: goes in a circle ({' > '.join([*seen, label])}).")
         layers.append((label, read_file(path, label)))
         if path == BUILT_IN_DEFAULT and len(layers) > 1:
-            del layers[-1][1]["version"]  # An upgrade must not change the version of a user's recipe.
+            # An upgrade must not change what a user's recipe inherits.
+            del layers[-1][1]["version"]
+            layers[-1][1]["train"]["learning_rate"] = 1e-3
         parent = layers[-1][1].get("extends")
         if parent is None:
             return layers

@@ -20,6 +20,7 @@ SAME = {
     "adapter.rank": "lora_r lora_rank r",
     "adapter.alpha": "lora_alpha",
     "adapter.dropout": "lora_dropout",
+    "adapter.lora_plus": "loraplus_lr_ratio",
     "adapter.targets": "lora_target_modules lora_target target_modules",
     "adapter.also_train": "lora_modules_to_save additional_target modules_to_save",
     "adapter.niter": "pissa_iter",
@@ -129,7 +130,7 @@ _REASONS = {
         "use_adam_mini optim_config",
         "the optimizer has no such setting": "adam_eps* adam_beta3 optim_* galore_* apollo_* badam_* dion_* "
         "qgalore_*",
-        "all weights have one learning rate": "loraplus_* embedding_lr* lr_groups",
+        "only an adapter's B can have a rate of its own": "loraplus_lr_embedding embedding_lr* lr_groups",
         "all layers have one rank and alpha": "lora_rank_pattern lora_alpha_pattern rank_pattern",
         "the schedule has no such setting": "lr_scheduler_* lr_quadratic_warmup lr_div_factor eta_min "
         "cosine_constant_lr_ratio jagged_*",

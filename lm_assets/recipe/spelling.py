@@ -113,10 +113,11 @@ def _value(hint: Any, value: Any, path: str) -> Any:
             return value.strip()
         choice, names = value.strip().lower(), [str(choice) for choice in choices]
         if choice not in names:
+            others = ", or `file.py:function`" if str in options else ", or a number" if numeric else ""
             raise KeyFault(
                 path,
                 f"`{value}` is not a choice; did you mean `{nearest(choice, names)}`? "
-                f"The choices are {', '.join(names)}{', or `file.py:function`' if str in options else ''}",
+                f"The choices are {', '.join(names)}{others}",
             )
         return choices[names.index(choice)]
     if str in options and type(value) in (int, datetime.date):

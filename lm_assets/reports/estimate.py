@@ -34,7 +34,7 @@ from lm_assets.store.store import Store
 # The share of large products' rate that a whole step reaches.
 _EFFICIENCY = 0.6
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
-# A worker imports its libraries, and then reads the model's weights.
+# A build imports its libraries once, and each of its workers reads the model's weights.
 _START_SECONDS, _PARAMETERS_A_SECOND = 8, 2e8
 
 
@@ -181,6 +181,7 @@ class Estimator:
         work = replace(work, rate=rate)
         operations = {
             "steps": work.steps(done),
+            "choosing the rate": work.rate_choice(done),
             "sampling": work.sampling(done),
             "the teacher": work.teaching(done),
             "validation": work.validation(done, not done and self._validates_base(graph)),
@@ -192,7 +193,9 @@ class Estimator:
         ):
             if asset in graph.layout and self.is_new(graph.node(asset)):
                 operations[name], jobs = count(), jobs + 1
-        loading = jobs * (_START_SECONDS + work.shape.parameters / _PARAMETERS_A_SECOND)
+        loading = (
+            _START_SECONDS * self._first("imports") + jobs * work.shape.parameters / _PARAMETERS_A_SECOND
+        )
         return {name: count / rate for name, count in operations.items() if count} | {"loading": loading}
 
     def _validates_base(self, graph: Graph) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 from lm_assets.data.dataset.order import Budget
 from lm_assets.models.costs import Shape, forward_operations, operations_per_token, svd_operations
 from lm_assets.recipe.schema import Recipe
+from lm_assets.training.auto_rate import PROBE_BISECTIONS, PROBE_TOKENS
 from lm_assets.training.schedule import validated_steps
 
 # Writing a token reads every weight and starts each layer's kernels, however few answers are being written.
@@ -69,6 +70,11 @@ class Workload:
             1, min(self.answer or self.length * self.sizes["trained_share"], _HELD_OUT_ANSWER)
         )
         return (len(later) + of_base) * (once + self._sampled(rows)) + (1 + of_base) * shown
+
+    def rate_choice(self, done: int) -> float:
+        if done or not (self.recipe.adapter and self.recipe.train.learning_rate == "auto"):
+            return 0
+        return (PROBE_BISECTIONS + 2) * PROBE_TOKENS * forward_operations(self.shape, PROBE_TOKENS, 0.5)
 
     def svd_pass(self) -> float:
         assert self.recipe.adapter

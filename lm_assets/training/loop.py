@@ -20,6 +20,7 @@ from lm_assets.models.network import Network
 from lm_assets.progress import Log, Progress
 from lm_assets.recipe.schema import Train
 from lm_assets.training import loss_scale, stopping
+from lm_assets.training.adapter_steps import AdapterSteps
 from lm_assets.training.checkpoint_tensors import CheckpointTensors
 from lm_assets.training.checkpoints import Checkpoints
 from lm_assets.training.gradient_buckets import GradientBuckets
@@ -54,6 +55,7 @@ class Loop:
     objective: Objective = field(default_factory=CrossEntropy)
     branching_step: int | None = None
     """Its checkpoint is always saved and kept."""
+    adapter_steps: AdapterSteps | None = None
 
     def __post_init__(self) -> None:
         network, state = self.network, self.state
@@ -62,7 +64,8 @@ class Loop:
         state.computed_tokens = state.computed_tokens or state.tokens  # An older checkpoint has no count.
         self.group = network.group
         self.parameters = TrainableParameters(self.network.model, self.group)
-        self.optimizer = create_optimizer(self.network.model, list(self.parameters.held.values()), self.train)
+        trainable = list(self.parameters.held.values())
+        self.optimizer = create_optimizer(network.model, trainable, self.train, self.adapter_steps)
         self._tensors = CheckpointTensors(self.parameters, self.optimizer)
         self._buckets = GradientBuckets(network)
         self._writer = ThreadPoolExecutor(1)

@@ -6,10 +6,13 @@ import torch
 
 from lm_assets.models.target_layers import linear_layers
 from lm_assets.recipe.schema import Train
+from lm_assets.training.adapter_steps import AdapterSteps
 from lm_assets.training.muon import Muon, hidden_matrices
 
 
-def create_optimizer(model: Any, trainable: list[torch.Tensor], train: Train) -> torch.optim.Optimizer:
+def create_optimizer(
+    model: Any, trainable: list[torch.Tensor], train: Train, steps: AdapterSteps | None = None
+) -> torch.optim.Optimizer:
     matrices, options = _special_group(model, train)
     special = set(map(id, matrices))
     groups: list[dict[str, Any]] = [
@@ -17,7 +20,21 @@ def create_optimizer(model: Any, trainable: list[torch.Tensor], train: Train) ->
         {"params": [p for p in trainable if p.ndim > 1 and id(p) not in special]},
         {"params": [p for p in trainable if p.ndim <= 1], "weight_decay": 0.0},
     ]
-    groups = [group for group in groups if group["params"]]
+    optimizer = _optimizer(_by_rate(groups, steps.rate_factors if steps else {}), train)
+    if steps:
+        steps.precondition(optimizer)
+    return optimizer
+
+
+def _by_rate(groups: list[dict[str, Any]], factors: dict[torch.Tensor, float]) -> list[dict[str, Any]]:
+    return [
+        group | {"params": [p for p in group["params"] if factors.get(p, 1) == factor], "rate_factor": factor}
+        for group in groups
+        for factor in sorted({factors.get(p, 1) for p in group["params"]})
+    ]
+
+
+def _optimizer(groups: list[dict[str, Any]], train: Train) -> torch.optim.Optimizer:
     shared: dict[str, Any] = {
         "lr": train.learning_rate,
         "betas": tuple(train.betas),
@@ -56,7 +73,7 @@ def _special_group(model: Any, train: Train) -> tuple[list[torch.Tensor], dict[s
 def step_optimizer(optimizer: torch.optim.Optimizer, rate: float, broken: torch.Tensor) -> None:
     """Changes nothing where `broken` is true. The fused optimizer reads that on the device."""
     for group in optimizer.param_groups:
-        group["lr"] = rate
+        group["lr"] = rate * group.get("rate_factor", 1)  # An older checkpoint's groups have none.
     if optimizer.defaults.get("fused") and not broken.is_mps:
         optimizer.found_inf = broken.float()  # type: ignore[attr-defined]
     elif broken:

@@ -29,6 +29,8 @@ class RunState:
     computed_tokens: int = 0
     sharing: bool = False
     """Whether equal leading tokens are computed once. A run that began without carries on without."""
+    chosen_rate: float | None = None
+    """What `learning_rate: auto` came to."""
 
     @property
     def step(self) -> int:

@@ -66,6 +66,8 @@ class TrainingMetrics(Machine):
     trackers: dict[str, str]
     computed_tokens: NotRequired[int]
     """Those that ran. `tokens` counts a shared prefix once for each sequence."""
+    learning_rate: NotRequired[float]
+    """The one that `auto` chose."""
     base_val_loss: NotRequired[float]
     val_loss: NotRequired[float]
     base_val_perplexity: NotRequired[float]

@@ -77,6 +77,7 @@ SHARED_DEFAULTS = {
     "model.router_loss": 0,
     "data.validation": 0,
     "train.seed": 42,
+    "train.betas": (0.9, 0.999),
 }
 MEANINGS = {
     "axolotl's defaults": (
@@ -105,6 +106,7 @@ MEANINGS = {
         {"model.quantize": "4bit", "train.optimizer": "adamw_8bit"},
     ),
     "Muon": (AXOLOTL | {"optimizer": "muon"}, {"train.optimizer": "muon"}),
+    "LoRA+": (FACTORY | {"loraplus_lr_ratio": 16}, {"adapter.lora_plus": 16}),
     "a flag for Muon": (FACTORY | {"use_muon": True}, {"train.optimizer": "muon"}),
     "no adapter": (AXOLOTL | {"adapter": None, "lora_r": 4}, {"adapter": None}),
     "steps win": (

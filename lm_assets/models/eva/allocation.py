@@ -10,6 +10,7 @@ from lm_assets.recipe.schema import Adapter
 
 SPECTRA = "spectra.json"
 COMPONENTS = "components.safetensors"
+MEANS = "means.safetensors"
 _STORED_STEP = 128
 
 

@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 
 from lm_assets.errors import UserError
 from lm_assets.models.eva.allocation import COMPONENTS, allocate, read_spectra
+from lm_assets.models.eva.preconditioner import Preconditioner
 from lm_assets.models.target_layers import linear_layers, widths
 from lm_assets.recipe.schema import Adapter
 
@@ -30,6 +31,14 @@ def from_pass(folder: Path, adapter: Adapter) -> Rows:
             components = components * (values / values[0])
         rows |= {layer: components[: ranks[layer]].clone() for layer in entry["layers"] if ranks[layer]}
     return rows
+
+
+def preconditioned(folder: Path, adapter: Adapter, preconditioners: dict[str, Preconditioner]) -> Rows:
+    """The ranks are those of `from_pass`. The rows are the whitened input's, with its mean among them."""
+    ranks = allocate(read_spectra(folder), adapter)
+    return {
+        name: own(own.directions[: ranks[name]]).cpu() for name, own in preconditioners.items() if ranks[name]
+    }
 
 
 def from_file(path: Path, model: Any, targets: dict[str, Any]) -> Rows:

@@ -43,6 +43,10 @@ class Moments:
             )
         self._add_products(rows)
 
+    @property
+    def mean(self) -> torch.Tensor:
+        return self.total / max(self.rows, 1) + (0 if self._origin is None else self._origin)
+
     def _add_products(self, rows: torch.Tensor) -> None:
         """The matrix is symmetric, so each band is computed from the diagonal on."""
         for start, end in self._bands() if len(rows) else []:
@@ -65,7 +69,9 @@ class Moments:
         origin = self.total * 0 if self._origin is None else self._origin
         rows, mean = torch.tensor(self.rows, device=origin.device), self.total + self.rows * origin
         all_reduce([rows, mean])
-        shift, together = origin - mean / max(int(rows), 1), copy(self)
+        together = copy(self)
+        together._origin = mean / max(int(rows), 1)
+        shift = origin - together._origin
         together.rows, together.total = int(rows), self.total + self.rows * shift
         together.gram = self.gram.addr(self.total, shift).addr_(shift, together.total)
         all_reduce([together.total, together.gram])

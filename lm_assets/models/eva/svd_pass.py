@@ -16,7 +16,7 @@ from lm_assets.data.dataset.order import shuffled
 from lm_assets.data.dataset.remote_examples import Group, read_ahead
 from lm_assets.errors import UserError
 from lm_assets.models.batches import lay_out
-from lm_assets.models.eva.allocation import COMPONENTS, SPECTRA
+from lm_assets.models.eva.allocation import COMPONENTS, MEANS, SPECTRA
 from lm_assets.models.eva.moments import Moments
 from lm_assets.models.network import Network
 from lm_assets.models.target_layers import widths
@@ -50,7 +50,7 @@ def run_pass(
     rounds = within_budget(sizes, eva.memory_gb)
     progress = Progress(log, "EVA", len(rounds) * len(batches))
     spectra: list[dict[str, Any]] = []
-    components = {}
+    components, means = {}, {}
     for done, owners in enumerate(rounds):
         moments = {owner: Moments(widths(layers[owner])[0], network.device) for owner in owners}
         active = dict(moments)
@@ -74,6 +74,7 @@ def run_pass(
         for owner in owners:
             layer = pooled(moments.pop(owner))
             singular_values, components[owner], variance = layer.principal(count)
+            means[owner] = layer.mean.cpu()
             spectra.append(
                 {
                     "layers": sharing[owner],
@@ -87,6 +88,7 @@ def run_pass(
             )
     if network.group.is_main:
         save_file(components, folder / COMPONENTS)
+        save_file(means, folder / MEANS)
         (folder / SPECTRA).write_text(json.dumps(spectra))
     metrics = {
         "layers": len(layers),

@@ -39,6 +39,7 @@ def lora(out: Conversion, kind: Key, within: Key, rank: int, alpha: int, dropout
     out.copy("adapter.rank", rank, within=within)
     out.copy("adapter.alpha", alpha, within=within)
     out.copy("adapter.dropout", dropout or None, within=within)
+    out.copy("adapter.lora_plus")
     out.put("adapter.init", "default")
     out.put("adapter.train_end_of_turn", False)
     out.copy("adapter.also_train", read=Key.names, within=within)
@@ -143,7 +144,7 @@ def optimizer(out: Conversion) -> None:
     else:
         out.differs(key, "AdamW is used, so the learning rate may need to change")
     first, second = config["adam_beta1"], config["adam_beta2"]
-    if first.given or second.given:
+    if first.given or second.given or "adapter.type" in out.values:  # Ours differ for an adapter.
         out.put("train.betas", [first.number(0.9), second.number(0.999)], first, second)
     out.copy("train.weight_decay")
     out.copy("train.max_grad_norm")

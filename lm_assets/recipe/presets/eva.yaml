@@ -12,6 +12,7 @@ adapter:
     rho: 2
     metric: ratio
     alpha_scaling: constant
+    precondition: false
     batch_size: 16
     convergence: 0.99
     tokens: 65536
@@ -22,4 +23,5 @@ train:
   learning_rate: 5e-4
   schedule: cosine
   warmup: 0.03
+  betas: [0.9, 0.999]
   seed: 42

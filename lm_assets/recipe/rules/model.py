@@ -41,7 +41,7 @@ def needs(recipe: Recipe) -> list[Need]:
         ]
         found += [
             (f"adapter.eva.{key}", copies, "`adapter.init: eva`")
-            for key in (*_SHAPING_KEYS, "init_components")
+            for key in (*_SHAPING_KEYS, "init_components", "precondition")
         ]
         found += [
             (f"adapter.eva.{key}", adapter.redistributes, "redistribution")
@@ -71,6 +71,11 @@ def _adapter(adapter: Adapter, quantized: bool) -> Iterator[Fault]:
         yield "adapter.init", f"`{init}` would not apply to the untouched 4-bit base; use `loftq` or `eva`"
     if eva.whiten and eva.scale_by_singular_values:
         yield "adapter.eva.whiten", "cannot be combined with `scale_by_singular_values`; keep one"
+    if eva.precondition and init == "eva" and not adapter.can_precondition:
+        yield (
+            "adapter.eva.precondition",
+            "cannot be combined with `file`, `whiten` or `scale_by_singular_values`",
+        )
     if eva.file and not adapter.redistributes:
         yield "adapter.eva.file", "sets the ranks, so it needs `adapter.eva.redistribute: true`"
     if adapter.uses_svd and not eva.file and eva.tokens < adapter.max_rank:

@@ -19,7 +19,12 @@ def impossible(recipe: Recipe) -> Iterator[Fault]:
         yield "train.betas", "must be two numbers from 0 up to, but not including, 1"
     if train.keep_checkpoints != "all" and train.keep_checkpoints < 0:
         yield "train.keep_checkpoints", "must be 0 or more, or `all`"
-    if train.min_learning_rate > (train.learning_rate or 0):
+    if train.learning_rate == "auto":
+        if train.optimizer == "galore":
+            yield "train.learning_rate", "`auto` has no rule for GaLore; give a number"
+    elif (train.learning_rate or 0) <= 0:
+        yield "train.learning_rate", "must be above 0, or `auto`"
+    elif train.min_learning_rate > (train.learning_rate or 0):
         yield "train.min_learning_rate", "is above `train.learning_rate`; lower it"
     if train.processes > train.batch_size:
         yield "train.processes", "is above `train.batch_size`, so some would have no work; lower it"

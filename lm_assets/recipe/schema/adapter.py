@@ -19,6 +19,9 @@ class Eva(Section):
     """Moves rank between layers. Defaults to true with `init: eva`, and works with other inits too."""
     alpha_scaling: Literal["proportional", "constant"] = "proportional"
     """`proportional` gives every layer the same scale; `constant` gives every layer the same alpha."""
+    precondition: bool = False
+    """Trains each A as if its layer's input were whitened, which needs fewer tokens. The result is still a
+    plain adapter."""
     whiten: bool = False
     """Divides each component by the square root of its singular value."""
     scale_by_singular_values: bool = False
@@ -81,6 +84,8 @@ class Adapter(Section):
     """The update is scaled by alpha / rank, or for rsLoRA by alpha / sqrt(rank)."""
     dropout: float = limits(0.0, ge=0, lt=1)
     """Dropout on the adapter's input."""
+    lora_plus: float = limits(1.0, gt=0)
+    """LoRA+: each B's learning rate is this many times `train.learning_rate`."""
     init: Literal["eva", "default", "gaussian", "olora", "pissa", "loftq"] | None = None
     """How the adapter is initialised. Defaults to `eva`; for AdaLoRA, to `default`, which is peft's."""
     niter: int | None = limits(None, ge=1)
@@ -105,7 +110,7 @@ class Adapter(Section):
     @classmethod
     def form_keys(cls) -> list[str]:
         """Those that an existing adapter has settled."""
-        return [key for key in cls.keys() if key not in ("start_from", "dropout")]  # noqa: SIM118
+        return [key for key in cls.keys() if key not in ("start_from", "dropout", "lora_plus")]  # noqa: SIM118
 
     @property
     def initialisation(self) -> str:
@@ -118,6 +123,11 @@ class Adapter(Section):
     @property
     def uses_svd(self) -> bool:
         return self.initialisation == "eva" or self.redistributes
+
+    @property
+    def can_precondition(self) -> bool:
+        eva = self.eva
+        return self.initialisation == "eva" and not (eva.file or eva.whiten or eva.scale_by_singular_values)
 
     @property
     def max_rank(self) -> int:

@@ -11,6 +11,7 @@ from lm_assets.models.adapters.adapted import Adapted
 from lm_assets.models.adapters.continued import Continued
 from lm_assets.models.adapters.reach import trainable_targets
 from lm_assets.models.eva import components
+from lm_assets.models.eva.preconditioner import Preconditioner, read_preconditioners
 from lm_assets.models.families.configs import expert_count
 from lm_assets.models.families.end_of_turn import unlearned
 from lm_assets.models.loading import load_model
@@ -34,8 +35,12 @@ class Adaptation:
         if getattr(self.model, "is_loaded_in_4bit", False) and expert_count(self.model.config.to_dict()):
             fallbacks.note("4-bit experts", "bitsandbytes rounds only linear layers, so they are held whole")
         self.rows: components.Rows | None = None
+        self.preconditioners: dict[str, Preconditioner] = {}
         if job.task.svd_file:
             self.rows = components.from_file(job.task.svd_file, self.model, self.targets)
+        elif job.task.svd and self.adapter.eva.precondition:
+            self.preconditioners = read_preconditioners(job.task.svd, network.device)
+            self.rows = components.preconditioned(job.task.svd, self.adapter, self.preconditioners)
         elif job.task.svd:
             self.rows = components.from_pass(job.task.svd, self.adapter)
 

@@ -1,7 +1,7 @@
 """One training run, from its base or its last checkpoint to its result."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,6 +15,7 @@ from lm_assets.models.export.tokenizer_files import save_tokenizer
 from lm_assets.models.process_group import ProcessGroup
 from lm_assets.models.sharding import local
 from lm_assets.progress import Log
+from lm_assets.training.adapter_steps import AdapterSteps
 from lm_assets.training.checkpoints import Checkpoints
 from lm_assets.training.held_out_prompt import HeldOutPrompt
 from lm_assets.training.loop import Loop, described
@@ -26,6 +27,7 @@ from lm_assets.worker.job import Job, TrainTask
 from lm_assets.worker.metrics import TrainingMetrics
 from lm_assets.worker.tasks.adapting import Adaptation, continued_adapter, router_loss
 from lm_assets.worker.tasks.objectives import create_objective
+from lm_assets.worker.tasks.rate_choice import choose_rate
 from lm_assets.worker.tasks.setup import machine, training_network
 
 
@@ -80,6 +82,12 @@ def run(job: Job[TrainTask], group: ProcessGroup, log: Log) -> TrainingMetrics |
         network.micro_batch_tokens = state.micro_batch_tokens = min(group.all_gather(fitting_budget(network)))
         log(f"Micro-batches hold up to {network.micro_batch_tokens:,} tokens.")
     pruner = Pruner(adapted) if adapted and adapted.adapter.type == "adalora" else None
+    preconditioners = adaptation.preconditioners if adaptation else {}
+    adapter_steps = job.adapter and AdapterSteps(model, job.adapter.lora_plus, preconditioners)
+    if train.learning_rate == "auto":
+        state.chosen_rate = state.chosen_rate or choose_rate(job, budget, network, examples, adapter_steps)
+        train = budget.train = replace(train, learning_rate=state.chosen_rate)
+        log(f"`auto` chose a learning rate of {state.chosen_rate:g}.")
     settings = {
         "model": asdict(job.model),
         "adapter": job.adapter and asdict(job.adapter),
@@ -88,7 +96,7 @@ def run(job: Job[TrainTask], group: ProcessGroup, log: Log) -> TrainingMetrics |
     }
     trackers = Trackers(task.tracking, task.run.path, task.name, settings, log, task.run.url)
     parts = (network, train, budget, examples, held_out, pruner, state, checkpoints, trackers, log)
-    loop = Loop(*parts, objective, branching_step(budget, bool(job.adapter)))
+    loop = Loop(*parts, objective, branching_step(budget, bool(job.adapter)), adapter_steps)
     objective.begin(network)
     if saved:
         loop.restore(saved[1])
@@ -123,6 +131,8 @@ def run(job: Job[TrainTask], group: ProcessGroup, log: Log) -> TrainingMetrics |
     objective.save(output, state.step)
 
     metrics = _metrics(job, loop, held)
+    if state.chosen_rate:
+        metrics["learning_rate"] = state.chosen_rate
     if resumed_from:
         metrics["resumed_from_step"] = resumed_from
     if ranks:
