@@ -34,7 +34,7 @@ def build(work):
     work.log("all")
     return dict(rows=2)
 
-task = FileTask("thing", dict(asset="thing", fingerprint="f"), build, [], 0, True, False)
+task = FileTask("thing", dict(asset="thing", fingerprint="f"), build, [], 0, True, 0)
 print(build_on_ray(Ray(address={address!r}), open_store(Path.cwd()), task, print).metrics["rows"])
 """
 

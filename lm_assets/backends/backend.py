@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lm_assets.backends.supervision import Worker, WorkerLost, follow
+from lm_assets.data import parallel
 from lm_assets.models.precision import resolve_precision
 from lm_assets.progress import Log
 from lm_assets.store.result import Result
@@ -40,7 +41,12 @@ class FileTask:
     source_bytes: int
     portable: bool
     """Whether another machine can reach what it reads."""
-    spread: bool
+    waiting_bytes: int
+    """Of all the files that are being built with it."""
+
+    @property
+    def spread(self) -> bool:
+        return self.waiting_bytes > parallel.WORTH_PROCESSES
 
 
 class Backend(ABC):

@@ -17,6 +17,8 @@ from lm_assets.store.result import Result
 from lm_assets.worker.job import Job
 
 _ADDRESS = "127.0.0.1"
+# A file that is built whole reports no progress, and Ctrl-C waits for it.
+_MOST_BUILT_WHOLE = 32_000_000
 
 
 class LocalBackend(Backend):
@@ -43,7 +45,7 @@ class LocalBackend(Backend):
 
     def build_file(self, task: FileTask, log: Log) -> Result:
         def build(folder: Path) -> Mapping[str, Any]:
-            if not task.spread or task.source_bytes > parallel.WORTH_PROCESSES or parallel.cores() == 1:
+            if not task.spread or not _is_small(task) or parallel.cores() == 1:
                 return task.build(FileWork(folder, task.inputs, log, task.spread))
             # A small file is built whole in another process, so that its rows never cross between processes.
             inputs = [Result(result.path, result.manifest) for result in task.inputs]
@@ -53,6 +55,12 @@ class LocalBackend(Backend):
             return metrics
 
         return self.store.build(task.identity, build)
+
+
+def _is_small(task: FileTask) -> bool:
+    """Or one of so many that no core will wait long for the last."""
+    share = min(task.waiting_bytes / (8 * parallel.cores()), _MOST_BUILT_WHOLE)
+    return task.source_bytes <= max(parallel.WORTH_PROCESSES, share)
 
 
 def _threads(processes: int) -> dict[str, str]:

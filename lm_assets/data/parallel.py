@@ -1,5 +1,6 @@
 """Spreads a stream of work over the cores, keeping its order and little of it in memory."""
 
+import gc
 import os
 import signal
 import sys
@@ -28,8 +29,13 @@ def cores() -> int:
 
 def processes() -> Executor:
     """One for each core, shared by every thread."""
-    options = {"env": _ONE_THREAD, "initializer": _follow, "initargs": (os.getpid(),)}
+    options = {"env": _ONE_THREAD, "initializer": _prepare, "initargs": (os.getpid(),)}
     return _ASKER.submit(loky.get_reusable_executor, cores(), **options).result()
+
+
+def _prepare(parent: int) -> None:
+    _follow(parent)
+    gc.set_threshold(100_000)  # A chunk's rows hold no cycles, and would be searched for them many times.
 
 
 def without_torch(work: Callable[..., Outcome], *arguments: Any) -> Outcome:

@@ -89,7 +89,7 @@ class Builder:
 
     def _whole(self, node: Node) -> None:
         node.gate(self.results.__getitem__)
-        result = self._one(node, spread=False, announce=True)
+        result = self._one(node, waiting_bytes=0, announce=True)
         node.prepare_readers(self.results.__getitem__, self.log)
         if node.contents:
             note_digest(self.store, result)
@@ -111,21 +111,21 @@ class Builder:
             else:
                 waiting.setdefault((node.recipe, node.partition), []).append(node)
         stages = [chain[0].build for chain in waiting.values()]
-        spread = sum(s.source_bytes for s in stages if isinstance(s, FileStage)) > parallel.WORTH_PROCESSES
+        waiting_bytes = sum(s.source_bytes for s in stages if isinstance(s, FileStage))
         progress = Progress(self.log, "Files", len(waiting))
         errors: dict[str | None, None] = {}
 
         def build_file(chain: list[Node]) -> str | None:
             try:
                 for node in chain:
-                    self._one(node, spread, announce=len(waiting) <= _FILES_NAMED)
+                    self._one(node, waiting_bytes, announce=len(waiting) <= _FILES_NAMED)
             except Damaged:
                 raise
             except UserError as error:
                 return str(error)
             return None
 
-        threads = ThreadPoolExecutor(self.backend.files_at_once(spread))
+        threads = ThreadPoolExecutor(self.backend.files_at_once(waiting_bytes > parallel.WORTH_PROCESSES))
         try:
             for done, error in enumerate(threads.map(build_file, waiting.values()), 1):
                 errors[error] = None
@@ -140,19 +140,19 @@ class Builder:
             more = [f"{len(messages) - _ERRORS_SHOWN} more files failed."] if messages[_ERRORS_SHOWN:] else []
             raise UserError("\n".join(messages[:_ERRORS_SHOWN] + more))
 
-    def _one(self, node: Node, spread: bool, announce: bool) -> Result:
+    def _one(self, node: Node, waiting_bytes: int, announce: bool) -> Result:
         if not (result := node.stored()):
             waiting = f"Waiting for another build of {node.label}."
             with self.store.lock(node.fingerprint, lambda: self.log(waiting)):
                 while not result:
                     try:
-                        result = self._exclusively(node, spread, announce)
+                        result = self._exclusively(node, waiting_bytes, announce)
                     except LeaseLost as error:
                         self.log(str(error))
                         result = node.stored()
         return self._use(node, result)
 
-    def _exclusively(self, node: Node, spread: bool, announce: bool) -> Result:
+    def _exclusively(self, node: Node, waiting_bytes: int, announce: bool) -> Result:
         small = isinstance(node.build, FileStage) and node.build.source_bytes < _WORTH_A_LEASE
         about = {"recipe": node.recipe, "asset": node.asset}
         lease = self.store.lease(node.fingerprint, node.label, self.log, **about)
@@ -160,18 +160,18 @@ class Builder:
             if result := node.stored():
                 return result
             with reported(self.store, node.fingerprint, node.recipe, node.asset, watched) as log:
-                return self._build(node, spread, announce, log)
+                return self._build(node, waiting_bytes, announce, log)
 
     def _use(self, node: Node, result: Result) -> Result:
         self.results[node] = self.store.share(self.store.mend(result))
         self.backend.release(node.fingerprint)
         return self.results[node]
 
-    def _build(self, node: Node, spread: bool, announce: bool, log: Log) -> Result:
+    def _build(self, node: Node, waiting_bytes: int, announce: bool, log: Log) -> Result:
         try:
             if isinstance(build := node.build, FileStage):
                 inputs = [self.results[need] for need in node.needs]
-                sizes = (build.source_bytes, build.portable, spread)
+                sizes = (build.source_bytes, build.portable, waiting_bytes)
                 task = FileTask(node.label, node.identity, build.prepare(), inputs, *sizes)
                 result = self.backend.build_file(task, log)
             else:

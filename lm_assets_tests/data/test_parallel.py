@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from lm_assets.data import parallel
+from lm_assets.data import corpus, parallel
 from lm_assets.data.parallel import cores, ordered_map
 from lm_assets.errors import UserError
 from lm_assets_tests.defs.ui import eventually
@@ -50,3 +50,17 @@ def test_killed_process_is_explained_and_the_next_build_works(project, monkeypat
     with pytest.raises(UserError, match="was killed"):
         project.recipe(data={"sources": [{"path": "data", "format": "dies.py:rows"}]}).examples()
     assert project.recipe().build(asset="training_set").metrics["train_rows"] == 1
+
+
+@pytest.mark.parametrize(("files", "whole"), [(2, False), (20, True)])
+def test_a_large_file_is_divided_between_processes_unless_it_is_one_of_many(
+    project, monkeypatch, files, whole
+):
+    monkeypatch.setattr(parallel, "WORTH_PROCESSES", 0)
+    monkeypatch.setattr(parallel, "cores", lambda: 2)
+    divided, real = [], corpus.ordered_map
+    monkeypatch.setattr(corpus, "ordered_map", lambda *given: divided.append(given) or real(*given))
+    for number in range(files):
+        project.write(f"data/{number:02d}.jsonl", [{"text": f"Row {number:02d}."}])
+    assert project.recipe().build(asset="training_set").metrics["train_rows"] == files
+    assert len(divided) == (0 if whole else files)

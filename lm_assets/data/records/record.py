@@ -29,17 +29,11 @@ class Record:
 
     def stored(self) -> dict[str, Any]:
         """Messages are kept as JSON text, since Arrow would give every tool call the same arguments."""
-        try:
-            messages, tools = (
-                json.dumps(part, ensure_ascii=False) if part else None for part in (self.messages, self.tools)
-            )
-            same = all(map(operator.is_, self.hashed or (), self.messages or ()))
-            hashed = messages if same else json.dumps(self.hashed, ensure_ascii=False)
-            others = {key: own for key in (*SIDES, "fields") if (own := getattr(self, key))}
-            more = json.dumps(others, ensure_ascii=False) if others else None
-        except TypeError as error:
-            raise BadRow(f"holds a value that is not text or a number ({error}); convert it") from None
-        content = f"t{self.text}" if messages is None else f"m{hashed}{tools or ''}{more or ''}"
+        if self.messages:
+            messages, hashed, tools, more = self._as_json()
+            content = f"m{hashed}{tools or ''}{more or ''}"
+        else:
+            content, messages, tools, more = f"t{self.text}", None, None, None
         if len(content) > limits.RECORD_CHARACTERS + 1:
             raise BadRow(limits.TOO_LONG)
         try:
@@ -49,8 +43,21 @@ class Record:
                 "is not valid Unicode; save the file as UTF-8, or give the source its encoding, "
                 "as in `encoding: cp1252`"
             ) from None
-        columns = {"text": self.text, "messages": messages, "tools": tools, "more": more}
-        return {"hash": int.from_bytes(digest[:8]), **columns}
+        number = int.from_bytes(digest[:8])
+        return {"hash": number, "text": self.text, "messages": messages, "tools": tools, "more": more}
+
+    def _as_json(self) -> list[str | None]:
+        """A conversation's messages, those that are hashed, its tools, and the rest."""
+        others = {key: own for key in (*SIDES, "fields") if (own := getattr(self, key))}
+        same = all(map(operator.is_, self.hashed or (), self.messages or ()))
+        parts = self.messages, None if same else self.hashed, self.tools, others
+        try:
+            messages, hashed, *rest = (
+                json.dumps(part, ensure_ascii=False) if part else None for part in parts
+            )
+        except TypeError as error:
+            raise BadRow(f"holds a value that is not text or a number ({error}); convert it") from None
+        return [messages, hashed or messages, *rest]
 
     @classmethod
     def loaded(cls, text: str | None, messages: str, tools: str, more: str | None = None) -> "Record":

@@ -61,7 +61,7 @@ class SpecialTokens:
         return token in self._watched or token in self.meant
 
     def in_text(self, text: str) -> bool:
-        return any(first in text for first in self._firsts) and bool(self._spelling.search(text))
+        return any(map(text.__contains__, self._firsts)) and bool(self._spelling.search(text))
 
     def in_conversation(self, messages: list[Message], tools: Any) -> bool:
         """The tags around a reply's own thought are no text."""
