@@ -137,7 +137,8 @@ def peer_settings(work: Work, scratch: Path, sequences: int = 1) -> Work:
         "gradient_accumulation_steps": work["batch"] * sequences // work["micro_batch"],
         "train_sampling_strategy": "sequential",
         "learning_rate": work["rate"],
-        "lr_scheduler_type": "constant",
+        "lr_scheduler_type": "linear" if work.get("decay") else "constant",
+        "warmup_steps": 0.1 if work.get("decay") else 0,
         "bf16": work["precision"] == "bf16",
         "use_cpu": DEVICE.type == "cpu",
         "gradient_checkpointing": False,
@@ -170,7 +171,17 @@ def peer(work: Work, rows: list[Work], scratch: Path) -> Work:
         trainer = transformers.Trainer(model, options, collator, rows, callbacks=[clock])
     trainer.train()
     tokens = sum(len(row["input_ids"]) for row in rows[untimed_steps(work) * work["batch"] :])
-    return {"speed": tokens / clock.seconds, "losses": logged(trainer, "loss")}
+    figures = {"speed": tokens / clock.seconds, "losses": logged(trainer, "loss")}
+    return figures | (
+        {"val_loss": loss_per_target(trainer.model, work["held_out"])} if "held_out" in work else {}
+    )
+
+
+@torch.no_grad()
+def loss_per_target(model: Any, rows: list[Work]) -> float:
+    targets = sum(label >= 0 for row in rows for label in row["labels"][1:])
+    batches = ({key: own.to(DEVICE) for key, own in padded([row]).items()} for row in rows)
+    return sum(float(model.eval()(**batch, num_items_in_batch=targets).loss) for batch in batches)
 
 
 def main(ours: Callable[..., Work], peer: Callable[..., Work]) -> None:

@@ -106,6 +106,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="a folder that holds gsm8k/train.jsonl")
     parser.add_argument("--megabytes", type=int, default=200)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--against", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--peer", choices=PEERS, help=argparse.SUPPRESS)
     parser.add_argument("--output", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -122,7 +123,7 @@ def main() -> None:
             for number in range(FILES):
                 (source / f"{number:03d}.jsonl").write_text("".join(lines[number::FILES]))
             seconds = {}
-            for who in PEERS:
+            for who in options.against:
                 with tempfile.TemporaryDirectory() as output:
                     seconds[who] = timed(peer, who, source, Path(output))
                     digests.add(digest(who, Path(output)))

@@ -1,0 +1,49 @@
+"""How much sooner our whole command reaches the final validation loss of Trainer + peft on GSM8K."""
+
+import argparse
+import time
+from pathlib import Path
+from typing import Any
+
+from contest import label, turn
+from scratch import MODEL, project
+
+from lm_assets.models.precision import resolve_precision
+
+BATCH = 16
+# Our runs get these shares of the peer's steps, each in a new project, until one reaches its loss.
+SHARES = (0.25, 0.33, 0.42, 0.5, 0.65, 0.8, 1)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="a folder that holds gsm8k/train.jsonl")
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--steps", type=int, default=100, help="the peer's")
+    parser.add_argument("--rate", type=float, default=3e-3, help="the peer's")
+    parser.add_argument("--micro-batch", type=int, default=2, help="the peer's")
+    parser.add_argument("--validation", type=int, default=64, help="the rows that are held out")
+    options = parser.parse_args()
+    sources = [str(options.data.resolve() / "gsm8k/train.jsonl")]
+    data = {"sources": sources, "max_length": 512, "validation": options.validation}
+    recipe: dict[str, Any] = {"version": 2, "model": {"name": options.model}}
+    with project(data, **recipe) as made:
+        rows = {"rows": made.rows(BATCH * options.steps), "held_out": made.rows(split="validation")}
+    work = rows | {"trainer": "trainer", "model": options.model, "lora": True, "allocator": True}
+    work |= {"batch": BATCH, "micro_batch": options.micro_batch, "rate": options.rate, "decay": True}
+    started = time.perf_counter()
+    goal = turn(work | {"precision": resolve_precision("auto", "fp32")})["val_loss"]
+    theirs = time.perf_counter() - started
+    print("| Run | Steps | Validation loss | Seconds | Times sooner |\n|-|-|-|-|-|")
+    print(f"| {label(work)} | {options.steps} | {goal:.4f} | {theirs:.0f} | |", flush=True)
+    for steps in sorted({max(round(share * options.steps), 1) for share in SHARES}):
+        with project(data, train={"steps": steps, "batch_size": BATCH}, **recipe) as made:
+            seconds, loss = made.build("lora_adapter"), made.metrics("lora_adapter")["val_loss"]
+        sooner = f"{theirs / seconds:.2f}" if loss <= goal else "Not reached"
+        print(f"| lm_assets | {steps} | {loss:.4f} | {seconds:.0f} | {sooner} |", flush=True)
+        if loss <= goal:
+            break
+
+
+if __name__ == "__main__":
+    main()
