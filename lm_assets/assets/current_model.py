@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-from lm_assets.assets.model_refs import find_model, recipe_models, recipes_of
+from lm_assets.assets.model_refs import recipe_models, recipes_of
 from lm_assets.assets.training_set import first_shard
 from lm_assets.engine.resolved import ResolvedRecipe
 from lm_assets.errors import UserError
@@ -15,10 +15,6 @@ from lm_assets.models.precision import resolve_precision, torch_dtype
 from lm_assets.recipe.schema import Model
 from lm_assets.store.result import Result
 from lm_assets.store.store import Store
-
-
-def load_output(store: Store, ref: str, untrained: bool = False) -> tuple[Any, Any]:
-    return load_trained(store, find_model(store, ref), untrained)
 
 
 def load_trained(store: Store, trained: Result, untrained: bool = False) -> tuple[Any, Any]:

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from lm_assets.models.eva.allocation import components_to_store
 from lm_assets.models.families.configs import expert_count, text_config
 from lm_assets.models.layer_names import lies_in
 from lm_assets.recipe.schema import Adapter, Train
@@ -175,8 +174,6 @@ def memory_bytes(
         factors = adapter.rank * sum((m.inputs + m.outputs) * m.held for m in adapted)
         rounded = (shape.in_blocks - shape.in_experts) * quantized
         weights = size * held - (size - 0.56) * rounded + (8 + moments + size) * factors
-        if adapter.eva.precondition:
-            weights += 4 * components_to_store(adapter) * shape.layers * sum(shape.distinct_inputs)
         if adapts_experts(adapter):
             # peft adds the adapter to a copy of the experts, which is kept, and gets a gradient.
             copies = 1 + (1 if train.gradient_checkpointing else shape.layers)

@@ -9,6 +9,7 @@ from lm_assets.data.dataset.index import Examples
 from lm_assets.engine.graph import Graph
 from lm_assets.models import grouping
 from lm_assets.models.costs import CPU_MICRO_BATCH, kernel_cache_bytes, memory_bytes
+from lm_assets.models.eva.allocation import components_to_store
 from lm_assets.models.families.configs import quantization
 from lm_assets.models.prefix_trees import distinct_tokens
 from lm_assets.reports.workload import Workload, answers_each
@@ -30,6 +31,8 @@ def peak_bytes(graph: Graph, work: Workload, largest_tree: int, steps: int | Non
     quantized = "4bit" in (recipe.model.quantize, published)
     teacher = work.teacher.parameters * (4 if train.precision == "fp32" else 2) if work.teacher else 0
     own = memory_bytes(work.shape, train, recipe.adapter, quantized, at_once, length, gpu)
+    if (adapter := recipe.adapter) and adapter.eva.precondition:
+        own += 4 * components_to_store(adapter) * work.shape.layers * sum(work.shape.distinct_inputs)
     return own + teacher + kernel_cache_bytes(train, steps, gpu)
 
 

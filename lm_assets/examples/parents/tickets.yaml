@@ -10,4 +10,3 @@ adapter:
 train:
   steps: 16
   batch_size: 8
-  learning_rate: 1e-3

@@ -83,7 +83,7 @@ def run(job: Job[TrainTask], group: ProcessGroup, log: Log) -> TrainingMetrics |
         log(f"Micro-batches hold up to {network.micro_batch_tokens:,} tokens.")
     pruner = Pruner(adapted) if adapted and adapted.adapter.type == "adalora" else None
     preconditioners = adaptation.preconditioners if adaptation else {}
-    adapter_steps = job.adapter and AdapterSteps(model, job.adapter.lora_plus, preconditioners)
+    adapter_steps = AdapterSteps(model, job.adapter.lora_plus, preconditioners) if job.adapter else None
     if train.learning_rate == "auto":
         state.chosen_rate = state.chosen_rate or choose_rate(job, budget, network, examples, adapter_steps)
         train = budget.train = replace(train, learning_rate=state.chosen_rate)
