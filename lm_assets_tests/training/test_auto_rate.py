@@ -16,7 +16,7 @@ from lm_assets.training.adapter_steps import AdapterSteps
 from lm_assets.training.noise_tolerance import noise_tolerance
 from lm_assets.worker.tasks import train as training
 from lm_assets_tests import tiny
-from lm_assets_tests.project import Project, losses
+from lm_assets_tests.project import Project, losses, merged
 from lm_assets_tests.training.test_loop import stop_at
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -94,13 +94,20 @@ def test_a_larger_alpha_a_faster_b_a_longer_run_and_dpo_each_get_a_lower_rate(pr
 
 
 @pytest.mark.parametrize(
-    "adapter",
-    [{"type": "dora"}, {"type": "adalora"}, {"init": "pissa"}, {"start_from": {"recipe": "first"}}],
+    "changes",
+    [
+        *({"adapter": {"type": kind}} for kind in ("dora", "adalora")),
+        {"adapter": {"init": "pissa"}},
+        {"adapter": {"start_from": {"recipe": "first"}}},
+        {"model": {"quantize": "4bit"}},
+        *({"train": {"precision": precision}} for precision in ("bf16", "fp16")),
+        *({"train": {"optimizer": optimizer}} for optimizer in ("muon", "adamw_8bit")),
+    ],
     ids=str,
 )
-def test_every_kind_of_adapter_learns_at_its_rate(project, adapter):
+def test_every_kind_of_adapter_run_learns_at_its_rate(project, changes):
     project.recipe("first", train={"steps": 1})
-    metrics = project.recipe(version=2, adapter=adapter, train=AUTO).build().metrics
+    metrics = project.recipe(version=2, **merged({"train": AUTO}, changes)).build().metrics
     assert metrics["val_loss"] < metrics["base_val_loss"] - 0.01
 
 
