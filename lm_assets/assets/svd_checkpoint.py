@@ -18,7 +18,8 @@ from lm_assets.store.result import Result
 from lm_assets.worker.job import DecomposeTask
 from lm_assets.worker.metrics import SvdMetrics
 
-_PASS_KEYS = ("label_mask", "tokens", "batch_size", "convergence", "min_batches", "seed")
+# `precondition` changes no pass, but it needs the means, which the first release did not store.
+_PASS_KEYS = ("label_mask", "tokens", "batch_size", "convergence", "min_batches", "seed", "precondition")
 
 
 class SvdCheckpoint(AssetKind[SvdMetrics]):
@@ -37,8 +38,6 @@ class SvdCheckpoint(AssetKind[SvdMetrics]):
         assert recipe.adapter
         return {
             "components": components_to_store(recipe.adapter),
-            # The first release stored no means, and only the preconditioner needs them.
-            **({"means": True} if recipe.adapter.eva.precondition else {}),
             **settings_of("model", recipe.model, ("quantize",)),
             **settings_of("adapter", recipe.adapter, ("targets", "ignore", "also_train")),
             **settings_of("adapter.eva", recipe.adapter.eva, _PASS_KEYS),

@@ -25,7 +25,7 @@ def noise_tolerance(network: Network, steps: AdapterSteps, segments: list[Segmen
     Every process runs the same tokens, and finds the same figure.
     """
     batch = lay_out(_leading(segments), network.packed, network.device)
-    scored = batch.predicting[:: math.ceil(len(batch.predicting) / _SCORED)]
+    scored = batch.predicting[:: math.ceil(len(batch.predicting) / _SCORED) or 1]
     generator, starts, noises = torch.Generator().manual_seed(0), {}, {}
     for factor, rate_factor in steps.rate_factors.items():
         noise = rate_factor * torch.randn(factor.shape, generator=generator).to(factor)

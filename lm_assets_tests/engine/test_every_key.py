@@ -10,6 +10,7 @@ from lm_assets.assets.kinds import KINDS
 from lm_assets.engine.graph import Graph
 from lm_assets.engine.node import replace_nodes, with_upstream
 from lm_assets.engine.resolved import ResolvedRecipe
+from lm_assets.models.export import llama_cpp
 from lm_assets.recipe import schema
 from lm_assets.recipe.fingerprinting import HARMLESS, RELEASED_DEFAULTS
 from lm_assets.recipe.schema import Recipe, Source
@@ -136,6 +137,7 @@ def bases(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for kind in KINDS:
             patch.setattr(kind, "unavailable", lambda recipe: None)
+        patch.setattr(llama_cpp, "find", lambda program: __file__)  # It is only hashed.
         yield project
 
 

@@ -7,6 +7,7 @@ import torch
 from peft import PeftModel
 
 from lm_assets.models.families.end_of_turn import unlearned
+from lm_assets.recipe.tuned_defaults import TUNED
 from lm_assets_tests import tiny
 from lm_assets_tests.family_check import load_plainly, small_recipe, stored_tensors, train_and_check
 
@@ -68,7 +69,9 @@ def test_version_1_warns_and_version_2_learns_to_stop(project, tmp_path):
 
 
 def test_nothing_changes_for_a_base_that_learned_it(project, llama):
-    first = small_recipe(project, llama, version=1, **CHAT).build()
+    tuned = {"train": TUNED["Train"] | {"steps": 3}, "adapter": {"eva": TUNED["Eva"]}}
+    tuned["train"].pop("learning_rate")  # The project gives one.
+    first = small_recipe(project, llama, version=1, **CHAT, **tuned).build()
     small_recipe(project, llama, **CHAT).build(asset="training_set")
     assert "lora_adapter" not in project.to_build()
     assert project.build().fingerprint == first.fingerprint

@@ -1,7 +1,5 @@
 """The preconditioner and LoRA+, against plain transformers and peft."""
 
-import json
-
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -102,11 +100,10 @@ def test_data_that_spans_few_directions_still_gets_steps_in_them(project):
     assert metrics["train_loss"] < metrics["first_loss"] - 0.1
 
 
-def test_a_pass_that_stored_no_means_is_not_used_to_precondition(project):
-    plain = project.recipe().build(asset="svd_checkpoint")
-    assert "means" not in json.dumps(plain.manifest["settings"])
+def test_a_pass_that_may_have_no_means_is_not_used_to_precondition(project):
+    project.recipe().build(asset="svd_checkpoint")
     project.recipe(adapter={"eva": {"precondition": True}})
-    assert "svd_checkpoint" in project.to_build()
+    assert "adapter.eva.precondition changed" in project.to_build()["svd_checkpoint"]
 
 
 @pytest.mark.parametrize(

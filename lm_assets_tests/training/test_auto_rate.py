@@ -100,6 +100,7 @@ def test_a_larger_alpha_a_faster_b_a_longer_run_and_dpo_each_get_a_lower_rate(pr
         {"adapter": {"init": "pissa"}},
         {"adapter": {"start_from": {"recipe": "first"}}},
         {"model": {"quantize": "4bit"}},
+        {"model": {"name": "mixtral"}},
         *({"train": {"precision": precision}} for precision in ("bf16", "fp16")),
         *({"train": {"optimizer": optimizer}} for optimizer in ("muon", "adamw_8bit")),
     ],
@@ -107,6 +108,7 @@ def test_a_larger_alpha_a_faster_b_a_longer_run_and_dpo_each_get_a_lower_rate(pr
 )
 def test_every_kind_of_adapter_run_learns_at_its_rate(project, changes):
     project.recipe("first", train={"steps": 1})
+    tiny.save(project.path / "mixtral", "mixtral")
     metrics = project.recipe(version=2, **merged({"train": AUTO}, changes)).build().metrics
     assert metrics["val_loss"] < metrics["base_val_loss"] - 0.01
 

@@ -51,6 +51,7 @@ CASES = {
         "adapter": None,
         "train": {"optimizer": "galore", "galore": {"rank": 8, "update_gap": 4, "scale": 1}},
     },
+    "version_2": {"version": 2, "adapter": {"lora_plus": 2}, "train": {"learning_rate": "auto"}},
     "muon": {"train": {"optimizer": "muon"}},
     "muon_full": {"adapter": None, "train": {"optimizer": "muon"}},
     "keep_best": {"adapter": None, "train": {"validate_every": 2, "keep_best": True, "learning_rate": 0.02}},
