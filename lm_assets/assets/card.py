@@ -129,9 +129,9 @@ def _teachers(recipe: Recipe) -> list[str]:
 
 
 def _figure(value: float) -> str:
-    return (
-        f"{value:,}" if isinstance(value, int) else f"{value:,.4f}" if abs(value) >= 0.01 else f"{value:.2g}"
-    )
+    if isinstance(value, int):
+        return f"{value:,}"
+    return f"{value:,.4f}" if abs(value) >= 0.01 else f"{value:.2g}"
 
 
 def _yaml(values: dict[str, Any]) -> str:

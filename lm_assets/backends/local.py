@@ -58,7 +58,7 @@ class LocalBackend(Backend):
 
 
 def _is_small(task: FileTask) -> bool:
-    """Or one of so many that no core will wait long for the last."""
+    """In bytes, or as one of so many files that no core will wait long for the last."""
     share = min(task.waiting_bytes / (8 * parallel.cores()), _MOST_BUILT_WHOLE)
     return task.source_bytes <= max(parallel.WORTH_PROCESSES, share)
 

@@ -84,7 +84,7 @@ class Shape:
 
     @property
     def distinct_inputs(self) -> list[int]:
-        """The widths of those of a block's linear layers."""
+        """The widths of the inputs that a block's linear layers have between them."""
         return [self.width, self.width, self.attention_width, max(m.inputs for m in self.linear)]
 
     @property

@@ -131,9 +131,9 @@ def _validated(layers: list[Layer], own: dict[str, Any]) -> tuple[Recipe | None,
         merged |= {"train": {"warmup": 10} | train}  # A share of the run would differ in a longer one.
     if merged.get("version") == 2:
         merged = _with_version_2(Recipe, merged)
-    merged |= {"sweep": own.get("sweep", {}), "halving": own.get("halving")}
+    merged = {"model": {}, "data": {}, **merged, "sweep": own.get("sweep", {}), "halving": own.get("halving")}
     try:
-        recipe = _validator().validate_python(merged := {"model": {}, "data": {}} | merged)
+        recipe = _validator().validate_python(merged)
     except ValidationError as error:
         faults = dict(_fault(detail) for detail in reversed(error.errors()))
         # A list is also said to be wrong, or too short, for an entry that is.
@@ -214,10 +214,9 @@ def _with_defaults(recipe: Recipe) -> Recipe:
     if not (train.steps or train.epochs or train.tokens):
         train = replace(train, epochs=1.0)
     if adapter:
-        copies = adapter.initialisation == "eva"  # If not, an inherited `precondition` lies idle.
-        eva = replace(
-            adapter.eva, redistribute=adapter.redistributes, precondition=adapter.eva.precondition and copies
-        )
+        # With another initialisation, an inherited `precondition` lies idle.
+        precondition = adapter.eva.precondition and adapter.initialisation == "eva"
+        eva = replace(adapter.eva, redistribute=adapter.redistributes, precondition=precondition)
         adapter = replace(adapter, init=adapter.initialisation, eva=eva)  # type: ignore[arg-type]
     return replace(recipe, train=train, adapter=adapter, objective=objective, data=data)
 
