@@ -16,6 +16,8 @@ import loky
 # Below this many bytes, starting the processes takes longer than the work.
 WORTH_PROCESSES = 8_000_000
 _ONE_THREAD = {"RAYON_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1"}
+# loky takes 300 MB of growth for a leak, and warns. A tokenizer and its caches can come to that.
+_ROOM = {"LOKY_MAX_MEMORY_LEAK_SIZE": "2e9"}
 # loky keeps a pool for each thread that asks for one, so one thread asks for all.
 _ASKER = ThreadPoolExecutor(1)
 
@@ -29,7 +31,7 @@ def cores() -> int:
 
 def processes() -> Executor:
     """One for each core, shared by every thread."""
-    options = {"env": _ONE_THREAD, "initializer": _prepare, "initargs": (os.getpid(),)}
+    options = {"env": _ONE_THREAD | _ROOM, "initializer": _prepare, "initargs": (os.getpid(),)}
     return _ASKER.submit(loky.get_reusable_executor, cores(), **options).result()
 
 
