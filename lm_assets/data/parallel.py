@@ -16,7 +16,7 @@ import loky
 # Below this many bytes, starting the processes takes longer than the work.
 WORTH_PROCESSES = 8_000_000
 _ONE_THREAD = {"RAYON_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1"}
-# loky takes 300 MB of growth for a leak, and warns. A tokenizer and its caches can come to that.
+# loky takes 300 MB of growth for a leak, and warns. A worker comes to that over a gigabyte of text.
 _ROOM = {"LOKY_MAX_MEMORY_LEAK_SIZE": "2e9"}
 # loky keeps a pool for each thread that asks for one, so one thread asks for all.
 _ASKER = ThreadPoolExecutor(1)
