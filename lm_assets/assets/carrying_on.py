@@ -19,7 +19,6 @@ _COURSE = (
     *("steps", "epochs", "tokens", "drop_last", "stop_at_step"),
     *("schedule", "warmup", "decay", "min_learning_rate", "validate_every", "keep_best", "patience"),
 )
-_DECAYING = ("linear", "cosine")
 
 Identity = dict[str, Any]
 
@@ -165,9 +164,9 @@ def _fixed(run: Identity) -> list[Any]:
 
 
 def _remedy(own: Budget, theirs: Budget) -> str:
-    if theirs.train.schedule in _DECAYING:
+    if theirs.train.rate_goes_by_length:
         return f"a {theirs.train.schedule} rate goes by the run's length; use `train.schedule: wsd` instead"
-    if own.train.schedule in _DECAYING:
+    if own.train.rate_goes_by_length:
         return f"set `train.schedule: {theirs.train.schedule}`"
     if max(own.warmup, 1) != max(theirs.warmup, 1):
         return f"set `train.warmup: {theirs.warmup}`, as that run had"

@@ -21,8 +21,7 @@ def tuned_defaults(recipe: Recipe) -> dict[str, Any]:
     """Those that apply, as a recipe's sections."""
     assert recipe.adapter
     train = dict(TUNED["Train"])
-    if (
-        recipe.train.schedule == "constant"
-    ):  # A large share of the run would keep a longer one from carrying on.
+    # A large share of the run would keep a longer one from carrying on.
+    if recipe.train.schedule == "constant":
         del train["warmup"]
     return {"train": train, "adapter": {"eva": TUNED["Eva"] if recipe.adapter.can_precondition else {}}}

@@ -38,7 +38,7 @@ def from_scratch(budget: Budget, width: int) -> float:
 def length_factor(budget: Budget) -> float:
     """Many small batches add up more noise than a few large ones, and want a lower rate."""
     train = budget.train
-    steps = budget.planned if train.schedule in ("cosine", "linear") else _OPEN_ENDED_STEPS
+    steps = budget.planned if train.rate_goes_by_length else _OPEN_ENDED_STEPS
     return min(_SHORT * train.batch_size / steps, 1) ** 0.25
 
 

@@ -15,6 +15,11 @@ _NARROWEST_BAND = 192
 _HUGE = 4
 
 
+def with_fixed_signs(rows: torch.Tensor) -> torch.Tensor:
+    """A solver may give an eigenvector either sign. This makes each one's largest entry positive."""
+    return rows * rows.gather(1, rows.abs().argmax(1, keepdim=True)).sign()
+
+
 class Moments:
     def __init__(self, width: int, device: torch.device) -> None:
         self.rows = self.batches = 0
@@ -99,12 +104,10 @@ class Moments:
         else:
             values, vectors = self._iterate(2 * count, 12, None)
         count = min(count, width, rows)
-        components = vectors[:, :count].T
-        signs = components.gather(1, components.abs().argmax(1, keepdim=True)).sign()
         scatter = float(self.gram.trace() - self.total.square().sum() / rows)
         return (
             values[:count].clamp(min=0).sqrt().cpu(),
-            (components * signs).contiguous().cpu(),
+            with_fixed_signs(vectors[:, :count].T).contiguous().cpu(),
             scatter / max(rows - 1, 1),
         )
 

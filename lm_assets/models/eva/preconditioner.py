@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 from lm_assets.models.eva.allocation import COMPONENTS, MEANS, read_spectra
+from lm_assets.models.eva.moments import with_fixed_signs
 
 _LEADING = 128
 # Templated rows span few directions, and leave next to nothing outside them. So m is at least this share of
@@ -47,7 +48,7 @@ def _from_spectrum(entry: dict[str, Any], components: torch.Tensor, mean: torch.
     deviations = torch.tensor(entry["singular_values"]) / max(entry["tokens"] - 1, 1) ** 0.5
     root = torch.cat([components * deviations[:, None], mean[None]])
     _, sizes, directions = torch.linalg.svd(root, full_matrices=False)
-    directions *= directions.gather(1, directions.abs().argmax(1, keepdim=True)).sign()
+    directions = with_fixed_signs(directions)
     values = sizes.double().square()[: min(_LEADING, len(mean) // 2)]
     if not values.any():
         return Preconditioner(directions, sizes[:0])

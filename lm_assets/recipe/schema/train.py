@@ -83,6 +83,11 @@ class Train(Section):
     """Stops after this many validations in a row without a new lowest loss."""
 
     @property
+    def rate_goes_by_length(self) -> bool:
+        """Whether every rate after the warmup depends on how long the run is."""
+        return self.schedule in ("cosine", "linear")
+
+    @property
     def ends_with_best(self) -> bool:
         return self.keep_best and not self.stop_at_step
 
