@@ -133,14 +133,14 @@ def _validated(layers: list[Layer], own: dict[str, Any]) -> tuple[Recipe | None,
         merged = _with_version_2(Recipe, merged)
     merged = {"model": {}, "data": {}, **merged, "sweep": own.get("sweep", {}), "halving": own.get("halving")}
     try:
-        recipe = _validator().validate_python(merged)
+        recipe = validator(Recipe).validate_python(merged)
     except ValidationError as error:
         faults = dict(_fault(detail) for detail in reversed(error.errors()))
         # A list is also said to be wrong, or too short, for an entry that is.
         causes = {key for key in faults if not any(other.startswith(f"{key}.") for other in faults)}
         return None, {key: problem for key, problem in faults.items() if key in causes}
     if is_tuned(recipe):
-        recipe = _validator().validate_python(_merge(tuned_defaults(recipe), merged))
+        recipe = validator(Recipe).validate_python(_merge(tuned_defaults(recipe), merged))
     recipe = _with_defaults(recipe)
     return recipe, dict(rules.impossible(recipe))
 
@@ -159,7 +159,7 @@ def load_settings(project: Path) -> settings.Settings:
     if not (path := project / settings.FILE).exists():
         return settings.Settings()
     try:
-        found = TypeAdapter(settings.Settings).validate_python(
+        found = validator(settings.Settings).validate_python(
             read_file(path, settings.FILE, settings.Settings)
         )
     except ValidationError as error:
@@ -173,7 +173,13 @@ def load_settings(project: Path) -> settings.Settings:
 
 def json_schema() -> dict[str, Any]:
     """The schema for editors. Nothing is required there, since any key may come from `extends`."""
-    schema = _validator().json_schema()
+    # Only this reads the keys' docstrings. That parses our source, which is slow and, in Python 3.11, fails
+    # now and then if two threads do it.
+    Section.__pydantic_config__["use_attribute_docstrings"] = True
+    try:
+        schema = TypeAdapter(Recipe).json_schema()
+    finally:
+        del Section.__pydantic_config__["use_attribute_docstrings"]
     source = schema["$defs"].pop("Source")
     for section in (schema, *schema["$defs"].values()):
         section.pop("required", None)
@@ -183,8 +189,8 @@ def json_schema() -> dict[str, Any]:
 
 
 @cache
-def _validator() -> TypeAdapter[Recipe]:
-    return TypeAdapter(Recipe)
+def validator(section: type[Section]) -> TypeAdapter[Any]:
+    return TypeAdapter(section)
 
 
 def _with_version_2(section: type[Section], values: Any) -> Any:

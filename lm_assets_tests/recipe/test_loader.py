@@ -1,3 +1,4 @@
+import ast
 import json
 import runpy
 
@@ -7,7 +8,14 @@ from ruamel.yaml import YAML
 
 from lm_assets.cli.arguments import EXAMPLES
 from lm_assets.errors import UserError
-from lm_assets.recipe.loader import BUILT_IN_DEFAULT, PRESETS, json_schema, load_recipe
+from lm_assets.recipe.loader import (
+    BUILT_IN_DEFAULT,
+    PRESETS,
+    json_schema,
+    load_recipe,
+    load_settings,
+    validator,
+)
 from lm_assets_tests.project import ROOT
 
 LEAST = "model: {name: m}\ndata: {sources: [a.jsonl]}\n"
@@ -81,6 +89,17 @@ def test_editor_schema_accepts_what_we_ship(path):
 def test_editor_schema_refuses_an_unknown_key():
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate({"train": {"step": 1}}, json_schema())
+
+
+def test_loading_parses_no_source(project, monkeypatch):
+    """Builds load in threads, where Python 3.11's parser fails now and then."""
+    assert json_schema()["$defs"]["Train"]["properties"]["steps"]["description"]
+    validator.cache_clear()
+    project.write("lm_assets.yaml", "lease_seconds: 5")
+    with monkeypatch.context() as patch:
+        patch.delattr(ast, "parse")
+        assert load_settings(project.path).lease_seconds == 5
+        assert load(project, LEAST).model.name == "m"
 
 
 def test_the_key_reference_is_current():

@@ -5,11 +5,11 @@ from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 
 from lm_assets.errors import UserError
 from lm_assets.recipe.files import read_foreign
-from lm_assets.recipe.loader import load_recipe
+from lm_assets.recipe.loader import load_recipe, validator
 from lm_assets.recipe.peer_keys import Verdict
 from lm_assets.recipe.peers import axolotl, llama_factory, writing
 from lm_assets.recipe.peers.config import Key
@@ -60,7 +60,7 @@ def convert(file: Path, project: Path) -> Conversion:
 def _drop_idle_keys(out: Conversion) -> None:
     """The peers accept a key that has no effect, and the loader does not."""
     with suppress(ValidationError):  # The loader has better words for it.
-        recipe = TypeAdapter(Recipe).validate_python(writing.nested(out.values))
+        recipe = validator(Recipe).validate_python(writing.nested(out.values))
         for key, problem in dict(rules.unused(recipe, out.values.__contains__)).items():
             reason = f"`{key}` {problem.partition('. Set that')[0]}"
             out.notes += [Note(Verdict.NOT_NEEDED, origin, reason) for origin in out.origins[key]]

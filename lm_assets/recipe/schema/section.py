@@ -10,11 +10,7 @@ def limits(default: Any, **bounds: float) -> Any:
 
 
 class Section:
-    __pydantic_config__: ClassVar = {
-        "extra": "forbid",
-        "use_attribute_docstrings": True,
-        "allow_inf_nan": False,
-    }
+    __pydantic_config__: ClassVar = {"extra": "forbid", "allow_inf_nan": False}
 
     VERSION_2: ClassVar[dict[str, Any]] = {}
     """The defaults that `version: 2` changes. A preset's or a recipe's own value takes their place."""
