@@ -9,6 +9,7 @@ from lm_assets.engine.resolved import ResolvedRecipe
 from lm_assets.progress import Log
 from lm_assets.recipe.schema import Train
 from lm_assets.store.store import Store
+from lm_assets.training.auto_rate import length_factor
 from lm_assets.training.checkpoints import Checkpoints, checkpoint_name
 from lm_assets.training.run_state import RunState
 from lm_assets.training.sample_log import SampleLog
@@ -121,7 +122,7 @@ class CarryingOn:
     def _parting(self, theirs: Budget, most: int) -> tuple[int, str]:
         """The last step that the two runs take alike, and why the next one differs."""
         own, adapter, partings = self.budget, self.resolved.recipe.adapter, [(most, "")]
-        differing = (at for at in range(1, most + 1) if learning_rate(own, at) != learning_rate(theirs, at))
+        differing = (at for at in range(1, most + 1) if _rate(own, at) != _rate(theirs, at))
         if step := next(differing, None):
             partings.append((step - 1, f"the rate differs from step {step:,}: {_remedy(own, theirs)}"))
         shorter = min(own, theirs, key=lambda budget: budget.total)
@@ -161,6 +162,12 @@ def _fixed(run: Identity) -> list[Any]:
         key: contents.get(str(own), own) for key, own in run["inputs"].items() if key != "reference_scores"
     }
     return [run["version"], settings, inputs]
+
+
+def _rate(budget: Budget, step: int) -> float:
+    """For comparing two runs of one model. What `auto` gives them differs only by their lengths."""
+    peak = budget.train.learning_rate
+    return learning_rate(budget, step, length_factor(budget) if peak == "auto" else peak or 0.0)
 
 
 def _remedy(own: Budget, theirs: Budget) -> str:

@@ -182,7 +182,9 @@ class Loop:
             self.parameters.zero_grad()
 
     def _rate(self, step: int) -> float:
-        return learning_rate(self.budget, step)
+        peak = self.train.learning_rate
+        assert isinstance(peak, int | float), "A worker settles the rate before it trains."
+        return learning_rate(self.budget, step, peak)
 
     def _record(self, step: int, work: Step, outcome: list[float]) -> tuple[Figures, bool]:
         *sums, votes, norm = outcome

@@ -3,14 +3,11 @@
 import math
 
 from lm_assets.data.dataset.order import Budget
-from lm_assets.training.auto_rate import length_factor
 
 
-def learning_rate(budget: Budget, step: int) -> float:
+def learning_rate(budget: Budget, step: int, peak: float) -> float:
     """Steps count from 1. Warmup reaches the peak on its last step, so no step is wasted at zero."""
     train, stable = budget.train, _stable_until(budget)
-    # Until a worker has settled `auto`, its rates are good only for comparing one budget with another.
-    peak = length_factor(budget) if train.learning_rate == "auto" else train.learning_rate or 0.0
     floor = train.min_learning_rate
     if step <= budget.warmup:
         return peak * step / budget.warmup

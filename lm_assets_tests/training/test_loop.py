@@ -71,7 +71,7 @@ def test_geitje_plans_the_published_steps_on_eight_devices(project, tmp_path):
 def test_schedules(schedule, floor, expected):
     train = Train(steps=6, warmup=2, decay=0.5, learning_rate=1, schedule=schedule, min_learning_rate=floor)
     budget = Budget(train, 10, 100, 10)
-    assert [learning_rate(budget, step) for step in range(1, 7)] == pytest.approx(expected, abs=1e-4)
+    assert [learning_rate(budget, step, 1) for step in range(1, 7)] == pytest.approx(expected, abs=1e-4)
 
 
 def test_training_equals_a_hand_written_loop(project, in_process):

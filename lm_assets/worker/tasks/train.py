@@ -86,7 +86,7 @@ def run(job: Job[TrainTask], group: ProcessGroup, log: Log) -> TrainingMetrics |
     adapter_steps = AdapterSteps(model, job.adapter.lora_plus, preconditioners) if job.adapter else None
     if train.learning_rate == "auto":
         state.chosen_rate = state.chosen_rate or choose_rate(job, budget, network, examples, adapter_steps)
-        train = budget.train = replace(train, learning_rate=state.chosen_rate)
+        train = replace(train, learning_rate=state.chosen_rate)
         log(f"`auto` chose a learning rate of {state.chosen_rate:g}.")
     settings = {
         "model": asdict(job.model),
