@@ -11,8 +11,6 @@ from scratch import MODEL, project
 from lm_assets.models.precision import resolve_precision
 
 BATCH = 16
-# Our runs get these shares of the peer's steps, each in a new project, until one reaches its loss.
-SHARES = (0.25, 0.33, 0.42, 0.5, 0.65, 0.8, 1)
 
 
 def main() -> None:
@@ -23,6 +21,13 @@ def main() -> None:
     parser.add_argument("--rate", type=float, default=3e-3, help="the peer's")
     parser.add_argument("--micro-batch", type=int, default=2, help="the peer's")
     parser.add_argument("--validation", type=int, default=64, help="the rows that are held out")
+    parser.add_argument(
+        "--ours",
+        type=int,
+        nargs="+",
+        default=[33, 50, 66, 80, 100],
+        help="our runs' steps. Each is a new project, and the first to reach the peer's loss is the last",
+    )
     options = parser.parse_args()
     sources = [str(options.data.resolve() / "gsm8k/train.jsonl")]
     data = {"sources": sources, "max_length": 512, "validation": options.validation}
@@ -36,7 +41,7 @@ def main() -> None:
     theirs = time.perf_counter() - started
     print("| Run | Steps | Validation loss | Seconds | Times sooner |\n|-|-|-|-|-|")
     print(f"| {label(work)} | {options.steps} | {goal:.4f} | {theirs:.0f} | |", flush=True)
-    for steps in sorted({max(round(share * options.steps), 1) for share in SHARES}):
+    for steps in options.ours:
         with project(data, train={"steps": steps, "batch_size": BATCH}, **recipe) as made:
             seconds, loss = made.build("lora_adapter"), made.metrics("lora_adapter")["val_loss"]
         sooner = f"{theirs / seconds:.2f}" if loss <= goal else "Not reached"
