@@ -10,7 +10,8 @@ from scratch import MODEL, project
 
 from lm_assets.models.precision import resolve_precision
 
-BATCH = 16
+# Ours is that of the recipe that `lm-assets init` writes.
+PEER_BATCH, OUR_BATCH = 16, 8
 
 
 def main() -> None:
@@ -25,7 +26,7 @@ def main() -> None:
         "--ours",
         type=int,
         nargs="+",
-        default=[33, 50, 66, 80, 100],
+        default=[120, 144, 200],
         help="our runs' steps. Each is a new project, and the first to reach the peer's loss is the last",
     )
     options = parser.parse_args()
@@ -33,19 +34,19 @@ def main() -> None:
     data = {"sources": sources, "max_length": 512, "validation": options.validation}
     recipe: dict[str, Any] = {"version": 2, "model": {"name": options.model}}
     with project(data, **recipe) as made:
-        rows = {"rows": made.rows(BATCH * options.steps), "held_out": made.rows(split="validation")}
+        rows = {"rows": made.rows(PEER_BATCH * options.steps), "held_out": made.rows(split="validation")}
     work = rows | {"trainer": "trainer", "model": options.model, "lora": True, "allocator": True}
-    work |= {"batch": BATCH, "micro_batch": options.micro_batch, "rate": options.rate, "decay": True}
+    work |= {"batch": PEER_BATCH, "micro_batch": options.micro_batch, "rate": options.rate, "decay": True}
     started = time.perf_counter()
     goal = turn(work | {"precision": resolve_precision("auto", "fp32")})["val_loss"]
     theirs = time.perf_counter() - started
-    print("| Run | Steps | Validation loss | Seconds | Times sooner |\n|-|-|-|-|-|")
-    print(f"| {label(work)} | {options.steps} | {goal:.4f} | {theirs:.0f} | |", flush=True)
+    print("| Run | Rows | Validation loss | Seconds | Times sooner |\n|-|-|-|-|-|")
+    print(f"| {label(work)} | {len(rows['rows'])} | {goal:.4f} | {theirs:.0f} | |", flush=True)
     for steps in options.ours:
-        with project(data, train={"steps": steps, "batch_size": BATCH}, **recipe) as made:
+        with project(data, train={"steps": steps, "batch_size": OUR_BATCH}, **recipe) as made:
             seconds, loss = made.build("lora_adapter"), made.metrics("lora_adapter")["val_loss"]
         sooner = f"{theirs / seconds:.2f}" if loss <= goal else "Not reached"
-        print(f"| lm_assets | {steps} | {loss:.4f} | {seconds:.0f} | {sooner} |", flush=True)
+        print(f"| lm_assets | {steps * OUR_BATCH} | {loss:.4f} | {seconds:.0f} | {sooner} |", flush=True)
         if loss <= goal:
             break
 
