@@ -1,4 +1,4 @@
-"""`learning_rate: auto` against a grid of five rates, with version 2's other defaults."""
+"""`learning_rate: auto` against a grid of rates, with version 2's other defaults."""
 
 import argparse
 import tempfile
@@ -7,10 +7,14 @@ from itertools import product
 from pathlib import Path
 
 from scratch import Project
-from short_runs import SETS, Run, arguments, build_all, write_sets
+from short_runs import SETS, STEPS, Run, arguments, build_all, write_sets
 
 MODELS = ("distilbert/distilgpt2", "EleutherAI/pythia-70m")
-RATES = ("auto", 2.5e-4, 5e-4, 1e-3, 2e-3, 4e-3)
+GRID = (2.5e-4, 5e-4, 1e-3, 2e-3, 4e-3)
+
+
+def run_of(options: argparse.Namespace, project: Path, model: str, rate: float | str) -> Run:
+    return Run.of(project, model, options.set, {"version": 2}, learning_rate=rate, steps=options.steps)
 
 
 def timed(options: argparse.Namespace, model: str, rate: float | str) -> tuple[float, float]:
@@ -18,7 +22,7 @@ def timed(options: argparse.Namespace, model: str, rate: float | str) -> tuple[f
     with tempfile.TemporaryDirectory() as scratch:
         made = Project(Path(scratch))
         write_sets(options.data, made.root)
-        run = Run.of(made.root, model, options.set, {"version": 2}, learning_rate=rate)
+        run = run_of(options, made.root, model, rate)
         made.run("lm-assets", "build", "svd_checkpoint", "--recipe", run.name)
         started = time.perf_counter()
         made.run("lm-assets", "build", "--recipe", run.name)
@@ -37,21 +41,24 @@ def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--set", choices=SETS, default="wikitext2")
+    parser.add_argument("--grid", nargs="+", type=float, default=GRID)
+    parser.add_argument("--steps", type=int, default=STEPS)
     parser.add_argument("--cost", action="store_true", help="time `auto` against its rate given as a number")
     options = parser.parse_args()
     if options.cost:
         print_costs(options)
         return
     write_sets(options.data, options.project)
+    rates = ["auto", *options.grid]
     runs = {
-        (model, rate): Run.of(options.project, model, options.set, {"version": 2}, learning_rate=rate)
-        for rate, model in product(RATES, options.models)
+        (model, rate): run_of(options, options.project, model, rate)
+        for rate, model in product(rates, options.models)
     }
     if not options.report:
         build_all(list(runs.values()))
-    print(f"| Model | {' | '.join(map(str, RATES))} | `auto` chose |\n|{'-|' * (len(RATES) + 2)}")
+    print(f"| Model | {' | '.join(map(str, rates))} | `auto` chose |\n|{'-|' * (len(rates) + 2)}")
     for model in options.models:
-        found = [runs[model, rate].metrics for rate in RATES]
+        found = [runs[model, rate].metrics for rate in rates]
         losses = " | ".join(f"{own['val_loss']:.4f}" if own else "" for own in found)
         print(f"| {model} | {losses} | {found[0]['learning_rate'] if found[0] else ''} |")
 
