@@ -179,7 +179,7 @@ def json_schema() -> dict[str, Any]:
     try:
         schema = TypeAdapter(Recipe).json_schema()
     finally:
-        del Section.__pydantic_config__["use_attribute_docstrings"]
+        Section.__pydantic_config__["use_attribute_docstrings"] = False
     source = schema["$defs"].pop("Source")
     for section in (schema, *schema["$defs"].values()):
         section.pop("required", None)
