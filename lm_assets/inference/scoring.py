@@ -1,5 +1,7 @@
 """A model's loss on given tokens."""
 
+from functools import partial
+
 import torch
 
 from lm_assets.data.dataset.index import Examples, Segment
@@ -21,8 +23,9 @@ def validation_loss(network: Network, examples: Examples, log: Log) -> float:
     loss, targets = torch.zeros((), dtype=sum_dtype(network.device), device=network.device), 0
     for indices in read_ahead(examples, in_batches(range(len(examples)), size), network.group):
         segments = [segment for index in indices for segment in examples[index]]
-        for batch in network.micro_batches(segments):
-            loss += chunked_loss(network, batch).total
+        batches = network.micro_batches(segments, streams=True)
+        for losses in network.streams.run(partial(chunked_loss, network), batches):
+            loss += losses.total
         targets += count_targets(segments)
         progress.update(indices[-1] + 1)
     network.group.all_reduce([loss])

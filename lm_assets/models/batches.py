@@ -49,6 +49,8 @@ class MicroBatches(list[MicroBatch]):
 
     computed_tokens = 0
     """Of all the processes."""
+    second_stream = 0
+    """Where the micro-batches begin that run beside those before them, or 0 where all run in turn."""
 
 
 def lay_out(segments: list[Segment], packed: bool, device: torch.device, tree: bool = False) -> MicroBatch:

@@ -9,6 +9,12 @@ from lm_assets.models.layer_names import lies_in
 from lm_assets.recipe.schema import Adapter, Train
 
 CPU_MICRO_BATCH = 1024
+# Their forward passes change nothing in the model, and their logits are the head's output as it is.
+PLAIN_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+# A micro-batch's hidden values in one layer. With fewer, two streams would wait for Python's lock.
+_LEAST_IN_STREAM = 100_000
+# The same, in all its layers. A second stream of this size takes 1 to 2 GB.
+_MOST_IN_STREAM = 36_000_000
 # Python with torch and transformers loaded, or a GPU's context.
 _RUNTIME_BYTES = 0.6e9
 # An allocator holds this much for each byte of activations that is in use.
@@ -145,6 +151,13 @@ def svd_operations(shape: Shape, tokens: int, length: float, memory_gb: float) -
     squares, cubes = (shape.layers * sum(width**power for width in inputs) for power in (2, 3))
     passes = math.ceil(4 * squares / (memory_gb * 1e9))
     return tokens * (passes * forward_operations(shape, length, 0) + 2 * squares) + 10 * cubes
+
+
+def stream_tokens(config: dict[str, Any]) -> range:
+    """The sizes of micro-batch that a CPU runs two of at once."""
+    if config.get("model_type") not in PLAIN_TYPES or not (shape := Shape.of(config)):
+        return range(0)
+    return range(_LEAST_IN_STREAM // shape.width, _MOST_IN_STREAM // (shape.layers * shape.width))
 
 
 def kernel_cache_bytes(train: Train, steps: int | None, gpu: bool) -> float:

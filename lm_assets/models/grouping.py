@@ -1,9 +1,12 @@
-"""Divides rows among processes and micro-batches."""
+"""Divides rows among processes, streams and micro-batches."""
 
 from heapq import heapreplace
 from typing import NamedTuple
 
 from lm_assets.models.prefix_trees import LEAST_SAVING, Rows, distinct_tokens, tree_groups, worth_sharing
+
+# With a larger share of the tokens, one stream would still be at work when all threads together had ended.
+_LARGER_STREAM = 0.6
 
 
 class Division(NamedTuple):
@@ -13,25 +16,46 @@ class Division(NamedTuple):
     computed_tokens: int
 
 
-def in_trees(rows: Rows, budget: int, processes: int, free_trunk: bool) -> Division | None:
+def in_trees(rows: Rows, budget: int, processes: int, free_trunk: bool, streams: int = 1) -> Division | None:
     """None where that would save little."""
     if not worth_sharing(rows):
         return None
-    shares = tree_groups(rows, budget, processes, free_trunk)
-    groups = (group for share in shares for group in share)
-    computed = sum(distinct_tokens([segment for at in group for segment in rows[at]]) for group in groups)
+    shares = tree_groups(rows, budget, processes, free_trunk, streams)
+    computed = sum(group_tokens(rows, group, True) for share in shares for group in share)
     tokens = sum(len(segment.ids) for row in rows for segment in row)
     return Division(shares, True, computed) if computed < (1 - LEAST_SAVING) * tokens else None
 
 
-def whole(rows: Rows, budget: int, processes: int, packed: bool) -> Division:
+def whole(rows: Rows, budget: int, processes: int, packed: bool, streams: int = 1) -> Division:
     lengths = [[len(segment.ids) for segment in row] for row in rows]
     ordered = sorted(range(len(rows)), key=lambda index: -sum(lengths[index]))
-    shares = [_first_fit(ordered[first::processes], lengths, budget, packed) for first in range(processes)]
+    shares = [_first_fit(ordered[at::processes], lengths, budget, packed, streams) for at in range(processes)]
     return Division(shares, False, sum(map(sum, lengths)))
 
 
-def _first_fit(ordered: list[int], lengths: list[list[int]], budget: int, packed: bool) -> list[list[int]]:
+def in_streams(rows: Rows, budget: int, sharing: bool, computed: int, allowed: range) -> Division | None:
+    """One process's rows, with a share for each of two streams. One stream would compute `computed` tokens.
+
+    None where two would be no faster, or where the largest micro-batch's size is not `allowed`.
+    """
+    division = in_trees(rows, budget, 1, free_trunk=True, streams=2) if sharing else None
+    (groups,), trees, total = division or whole(rows, budget, 1, packed=True, streams=2)
+    sizes, most = [group_tokens(rows, group, trees) for group in groups], int(_LARGER_STREAM * computed)
+    if not (sizes and max(sizes) in allowed and max(sizes) <= most):
+        return None
+    ordered = sorted(range(len(groups)), key=lambda at: -sizes[at])
+    halves = _evenly(ordered, [[size] for size in sizes], 2, most)
+    return Division([[groups[at] for at in half] for half in halves], trees, total) if halves else None
+
+
+def group_tokens(rows: Rows, group: list[int], tree: bool) -> int:
+    segments = [segment for at in group for segment in rows[at]]
+    return distinct_tokens(segments) if tree else sum(len(segment.ids) for segment in segments)
+
+
+def _first_fit(
+    ordered: list[int], lengths: list[list[int]], budget: int, packed: bool, streams: int
+) -> list[list[int]]:
     """Longest first, then evened out if that fits too. A row over the budget goes alone."""
     groups: list[list[int]] = []
     held: list[list[int]] = []
@@ -45,7 +69,8 @@ def _first_fit(ordered: list[int], lengths: list[list[int]], budget: int, packed
         else:
             groups.append([index])
             held.append(list(lengths[index]))
-    return (packed and _evenly(ordered, lengths, len(groups), budget)) or groups
+    count = min(len(groups) + -len(groups) % streams, len(ordered))
+    return (packed and _evenly(ordered, lengths, count, budget)) or groups
 
 
 def _evenly(ordered: list[int], lengths: list[list[int]], count: int, budget: int) -> list[list[int]] | None:

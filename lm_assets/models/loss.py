@@ -36,7 +36,7 @@ def chunked_loss(network: Network, batch: MicroBatch, step_targets: float | None
     chosen, head = at_targets(network, batch)
     losses, gradient = _sweep(network, head, chosen, batch.labels, step_targets or None)
     if gradient is not None and chosen.requires_grad:
-        chosen.backward(gradient)
+        network.streams.backward(chosen, gradient)
     return losses
 
 
@@ -69,7 +69,7 @@ def weighted_loss(
         else:
             gradient = (gradient * pad(weights, (0, 0, 0, len(chosen) - len(weights)))).to(chosen.dtype)
         if chosen.requires_grad:
-            chosen.backward(gradient)
+            network.streams.backward(chosen, gradient)
     return sums.detach()
 
 

@@ -23,6 +23,7 @@ from lm_assets.models.prefix_trees import Rows
 from lm_assets.models.process_group import ProcessGroup
 from lm_assets.models.router_loss import RouterLoss
 from lm_assets.models.sharding import is_sharded
+from lm_assets.models.streams import Streams, is_plain
 from lm_assets.models.vocabulary_shards import VocabularyShards
 
 Head = Callable[[torch.Tensor], torch.Tensor]
@@ -59,6 +60,7 @@ class Network:
         ]
         self.sharded = any(map(is_sharded, model.parameters()))
         self.vocabulary = VocabularyShards(model, self.sharded)
+        self.streams = Streams(model)
         self.before_backward: Callable[[], None] | None = None
         """Called once the head has its gradient, as the backward pass enters the decoder."""
         self._own_attention = self.decoder.config._attn_implementation
@@ -69,9 +71,18 @@ class Network:
             self._choose_layout(max_length)
 
     def micro_batches(
-        self, rows: Sequence[Row], budget: int | None = None, *, alone: bool = False, share: bool = True
+        self,
+        rows: Sequence[Row],
+        budget: int | None = None,
+        *,
+        alone: bool = False,
+        share: bool = True,
+        streams: bool = False,
     ) -> MicroBatches:
-        """This process's share, or all if `alone`. With sharded weights, as many as the busiest has."""
+        """This process's share, or all if `alone`. With sharded weights, as many as the busiest has.
+
+        With `streams`, they may be in two halves for `Streams.run`.
+        """
         budget = budget or self.micro_batch_tokens
         listed = [[row] if isinstance(row, Segment) else row for row in rows]
         rank, size = (0, 1) if alone else (self.group.process_rank, self.group.world_size)
@@ -82,13 +93,17 @@ class Network:
             own = [index for members in groups for index in members]
             (parts,), trees, _ = self._divide([listed[index] for index in own], budget, 1, share)
             groups = [[own[at] for at in members] for members in parts]
+        second_stream = 0
+        if streams and (halves := self._in_streams(listed, budget, computed)):
+            (first, second), trees, computed = halves
+            groups, second_stream = first + second, len(first)
         batches = MicroBatches(
             lay_out_rows({index: listed[index] for index in members}, self.packed, self.device, trees)
             for members in groups
         )
         missing = max(map(len, shares)) - len(batches) if self.sharded else 0
         batches.extend(idle_batch(self.packed, self.device) for _ in range(missing))
-        batches.computed_tokens = computed
+        batches.computed_tokens, batches.second_stream = computed, second_stream
         return batches
 
     def lower_budget(self, tokens: int) -> None:
@@ -96,11 +111,21 @@ class Network:
         self.common_budget = self.common_budget or self.micro_batch_tokens
         self.micro_batch_tokens = tokens
 
+    def _limits_memory(self, budget: int) -> bool:
+        """Any budget does, except a CPU's default, which is chosen for speed."""
+        return not (self._sized_for_speed and budget == CPU_MICRO_BATCH)
+
+    def _in_streams(self, rows: Rows, budget: int, computed: int) -> grouping.Division | None:
+        if self._limits_memory(budget) or self.group.world_size > 1:
+            return None
+        if not (self.packed and self.streams.possible()):
+            return None
+        return grouping.in_streams(rows, budget, self.sharing, computed, self.streams.tokens)
+
     def _divide(self, rows: Rows, budget: int, processes: int, share: bool) -> grouping.Division:
         division = None
         if share and self.sharing and self.packed:
-            # A CPU's default is no limit of its memory, and a long prefix would leave no room for branches.
-            free_trunk = self._sized_for_speed and budget == CPU_MICRO_BATCH
+            free_trunk = not self._limits_memory(budget)  # A long prefix would leave no room for branches.
             division = grouping.in_trees(rows, budget, processes, free_trunk)
         return division or grouping.whole(rows, budget, processes, self.packed)
 
@@ -144,6 +169,9 @@ class Network:
         weights = self.vocabulary.for_head()
 
         def head(hidden: torch.Tensor) -> torch.Tensor:
+            if is_plain(self.model):  # Two streams may be here at once, and cannot both patch the decoder.
+                with self.autocast(), self.vocabulary.in_place(weights):
+                    return self.model.lm_head(hidden[None]).squeeze(0)
             # Going through the model's own forward keeps its logit scaling and soft-capping.
             ids = torch.zeros(1, len(hidden), dtype=torch.long, device=self.device)
             self.decoder.forward = lambda *_, **__: replace(decoded, last_hidden_state=hidden[None])

@@ -43,7 +43,9 @@ def worth_sharing(rows: Rows) -> bool:
     return long > LEAST_SAVING * tokens or sum(savings) > _LEAST_SHORT_SAVING * tokens
 
 
-def tree_groups(rows: Rows, budget: int, processes: int, free_trunk: bool) -> list[list[list[int]]]:
+def tree_groups(
+    rows: Rows, budget: int, processes: int, free_trunk: bool, streams: int = 1
+) -> list[list[list[int]]]:
     """Each process's micro-batches, as indices of rows. Both are runs of sorted rows, of like cost.
 
     With `free_trunk`, the tokens that all the rows of a micro-batch begin with are outside its budget.
@@ -68,5 +70,9 @@ def tree_groups(rows: Rows, budget: int, processes: int, free_trunk: bool) -> li
         return runs(order, limit, free)
 
     shares = evenly(list(overlaps), processes, sum(sizes), False)
-    groups = [evenly(share, len(runs(share, budget, free_trunk)), budget, free_trunk) for share in shares]
+    counts = (len(runs(share, budget, free_trunk)) for share in shares)
+    groups = [
+        evenly(share, count + -count % streams, budget, free_trunk)
+        for share, count in zip(shares, counts, strict=True)
+    ]
     return groups + [[] for _ in range(processes - len(groups))]

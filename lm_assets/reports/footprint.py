@@ -8,10 +8,9 @@ from lm_assets.assets.training_set import members
 from lm_assets.data.dataset.index import Examples
 from lm_assets.engine.graph import Graph
 from lm_assets.models import grouping
-from lm_assets.models.costs import CPU_MICRO_BATCH, kernel_cache_bytes, memory_bytes
+from lm_assets.models.costs import CPU_MICRO_BATCH, kernel_cache_bytes, memory_bytes, stream_tokens
 from lm_assets.models.eva.allocation import components_to_store
 from lm_assets.models.families.configs import quantization
-from lm_assets.models.prefix_trees import distinct_tokens
 from lm_assets.reports.workload import Workload, answers_each
 
 _SAMPLED_STEPS, _GPU_MICRO_BATCH = 3, 8192
@@ -25,7 +24,12 @@ def peak_bytes(graph: Graph, work: Workload, largest_tree: int, steps: int | Non
     longest, length = min(resolved.max_length, lengths[-1] + work.answer), work.length + work.answer
     # A GPU's micro-batch is sized to what is left, so there it takes only the longest example.
     wanted = train.micro_batch_tokens or (0 if gpu else CPU_MICRO_BATCH)
-    at_once = max(min(wanted, length * answers_each(recipe) * train.batch_size / train.processes), longest)
+    in_step = length * answers_each(recipe) * train.batch_size / train.processes
+    at_once = max(min(wanted, in_step), longest)
+    if not (gpu or train.micro_batch_tokens) and recipe.adapter and train.processes == 1:
+        allowed = stream_tokens(resolved.config)
+        each = min(at_once, allowed.stop, in_step / 2)
+        at_once = max(at_once, 2 * each) if each >= allowed.start else at_once
     at_once = at_once if gpu else max(at_once, largest_tree)
     published = None if resolved.parent else quantization(resolved.config)
     quantized = "4bit" in (recipe.model.quantize, published)
@@ -54,5 +58,5 @@ def prefix_sharing(graph: Graph, gpu: bool) -> tuple[float, int]:
         division = grouping.in_trees(rows, room, train.processes, not (gpu or train.micro_batch_tokens))
         computed += division.computed_tokens if division else whole
         for group in chain.from_iterable(division.shares if division else []):
-            largest = max(largest, distinct_tokens([rows[at][0] for at in group]))
+            largest = max(largest, grouping.group_tokens(rows, group, tree=True))
     return computed / tokens, largest

@@ -31,6 +31,8 @@ class StepLoss:
 
     size = 1
     """The length of `sums`."""
+    thread_safe = False
+    """Whether two streams may call `sums` at once."""
 
     def sums(self, network: Network, batch: MicroBatch, scale: float | None) -> torch.Tensor:
         """The micro-batch's part of the step's loss, then of whatever `figures` needs.
@@ -62,7 +64,7 @@ class Step:
         segments = [segment for row in rows for segment in ([row] if isinstance(row, Segment) else row)]
         tokens = sum(len(segment.ids) for segment in segments)
         budget = network.micro_batch_tokens
-        batches = network.micro_batches(rows, budget)
+        batches = network.micro_batches(rows, budget, streams=not loss or loss.thread_safe)
         return cls(segments, tokens, count_targets(segments), budget, batches, rows, loss)
 
     def within_budget(self, network: Network) -> "Step":
@@ -96,15 +98,18 @@ def add_gradients(
             alone = len(step.batches) == network.group.world_size == 1
             router_loss.sums = None if alone else _routing(network, router_loss, step, seed)
             router_loss.counted = None if alone else step.segments
+    numbers = {id(batch): number for number, batch in enumerate(step.batches)}
+
+    def sums(batch: MicroBatch) -> torch.Tensor:
+        seed_all(*seed, network.group.process_rank, numbers[id(batch)])
+        if batch is step.batches[-1]:
+            before_last()
+        if step.loss:
+            return step.loss.sums(network, batch, loss_scale)
+        return chunked_loss(network, batch, max(step.targets, 1) / loss_scale).total
+
     with network.vocabulary.training():
-        for number, batch in enumerate(step.batches):
-            seed_all(*seed, network.group.process_rank, number)
-            if batch is step.batches[-1]:
-                before_last()
-            if step.loss:
-                loss += step.loss.sums(network, batch, loss_scale)
-            else:
-                loss += chunked_loss(network, batch, max(step.targets, 1) / loss_scale).total
+        loss = sum(network.streams.run(sums, step.batches), loss)
     return loss if step.loss else loss / max(step.targets, 1)
 
 

@@ -186,6 +186,16 @@ def test_sampling_and_a_teacher_have_a_time_and_a_memory(project, steady):
     assert taught["parts"]["the teacher"] > taught["parts"]["steps"] == alone["parts"]["steps"]
 
 
+def test_memory_holds_a_second_stream_unless_a_budget_is_set(project, steady):
+    wide = tiny.save(project.path / "wide", hidden_size=128)
+
+    def gb(**budget):
+        train = {"batch_size": 200, **budget}
+        return estimated(project.recipe(**PLAIN, model={"name": str(wide)}, train=train))["memory_gb"]
+
+    assert gb(micro_batch_tokens=1024) < gb() == gb(micro_batch_tokens=2048)
+
+
 def test_memory_in_bf16_on_a_cpu_holds_kernels_that_level_off(project, steady):
     def gb(steps, precision):
         return estimated(project.recipe(train={"steps": steps, "precision": precision}))["memory_gb"]

@@ -18,6 +18,7 @@ from transformers import AttentionInterface
 from lm_assets.errors import first_line
 from lm_assets.models import fallbacks
 from lm_assets.models.kernels.gathering import gather
+from lm_assets.models.kernels.tiled_attention import Tile, plan_tiles, tiled_attention
 
 NAME = "lm_assets_packed"
 # The CPU's matrix library builds and keeps a kernel for each new shape, so lengths are rounded up to this.
@@ -44,6 +45,15 @@ class Boundaries:
     paths: Paths | None = None
     """None where no piece has ancestors."""
     windows_seen: set[int | None] = field(default_factory=set)
+    _tiles: dict[int | None, list[Tile]] = field(default_factory=dict)
+
+    def tiles(self, window: int | None) -> list[Tile]:
+        """Planned once, for all the layers with this window."""
+        if window not in self._tiles:
+            positions = self.paths.positions if self.paths else torch.arange(sum(self.lengths))
+            paths = positions.split((self.paths or self).lengths)
+            self._tiles[window] = plan_tiles(paths, self.lengths, window)
+        return self._tiles[window]
 
 
 class Options(NamedTuple):
@@ -73,10 +83,22 @@ def packed_attention(
         raise NotImplementedError(f"attention with {extras or 'a mask of its own'}")
     boundaries.windows_seen.add(sliding_window)
     options = Options(scaling or query.shape[-1] ** -0.5, sliding_window, softcap, dropout)
+    long = max((boundaries.paths or boundaries).lengths) >= _FASTER_EAGER.stop
+    if long and value.is_cpu and value.dtype == torch.bfloat16 and not (softcap or dropout):
+        tiles = boundaries.tiles(sliding_window)
+        return tiled_attention(*_by_token(query, key, value), tiles, options.scale)[None], None
     if torch.is_grad_enabled() and _copies_much(query, key, boundaries):
         parts = query, key, value, boundaries, options
         return checkpoint(_attend, *parts, use_reentrant=False, preserve_rng_state=bool(dropout)), None
     return _attend(query, key, value, boundaries, options), None
+
+
+def _by_token(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    # The gradient of `squeeze` is a view, where that of an index is a copy.
+    query, key, value = (part.squeeze(0).transpose(0, 1).to(value.dtype) for part in (query, key, value))
+    return query, key, value
 
 
 def _copies_much(query: torch.Tensor, key: torch.Tensor, boundaries: Boundaries) -> bool:
@@ -92,9 +114,7 @@ def _copies_much(query: torch.Tensor, key: torch.Tensor, boundaries: Boundaries)
 def _attend(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, boundaries: Boundaries, options: Options
 ) -> torch.Tensor:
-    dtype, paths = value.dtype, boundaries.paths
-    # The gradient of `squeeze` is a view, where that of an index is a copy.
-    flat = [part.squeeze(0).transpose(0, 1).to(dtype) for part in (query, key, value)]
+    dtype, paths, flat = value.dtype, boundaries.paths, [*_by_token(query, key, value)]
     if paths:
         flat[1:] = [gather(part, paths.positions) for part in flat[1:]]
     kernel_fits = value.shape[-1] == query.shape[-1] and query.shape[-1] % 8 == 0 and query.shape[-1] <= 256

@@ -67,7 +67,8 @@ class Train(Section):
     sharding: Literal["none", "fsdp"] = "none"
     """`fsdp` also spreads the blocks' weights, gradients and optimizer state over the processes."""
     micro_batch_tokens: int | None = limits(None, ge=1)
-    """Tokens in one forward pass. Lower it to save memory. Defaults to 1024, and on a GPU to what fits."""
+    """Tokens computed at once. Set it to save memory. By default a GPU takes what fits, and a CPU takes 1024,
+    or twice that for a small model."""
     gradient_checkpointing: bool = False
     """Recomputes activations, to save memory."""
     checkpoint_every: float = limits(50, gt=0)

@@ -140,6 +140,7 @@ class PolicyLoss(StepLoss):
 
     size = 2
     """The loss, and the KL."""
+    thread_safe = True
 
     def sums(self, network: Network, batch: MicroBatch, scale: float | None) -> torch.Tensor:
         return weighted_loss(network, batch, partial(self._sums, batch), scale, self.temperature)

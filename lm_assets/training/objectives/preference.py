@@ -58,8 +58,8 @@ class Preference(Objective):
         sums = torch.zeros(Comparison.size, dtype=sum_dtype(network.device), device=network.device)
         for indices in read_ahead(examples, _in_parts(network, every), network.group):
             loss = self._loss(examples, indices, totals)
-            for batch in network.micro_batches(loss.scored):
-                sums += loss.sums(network, batch, None)
+            batches = network.micro_batches(loss.scored, streams=True)
+            sums += sum(network.streams.run(partial(loss.sums, network, scale=None), batches))
             progress.update(indices[-1] + 1)
         network.group.all_reduce([sums])
         return float(sums[0]), loss.figures(sums.tolist())
@@ -90,6 +90,7 @@ class Preference(Objective):
 class Comparison(StepLoss):
     size = 4
     """The loss, each side's rewards, and how many are ranked rightly."""
+    thread_safe = True
 
     def __init__(
         self,

@@ -1,6 +1,7 @@
 """The log-probabilities of sequences, and the starting model's as they are stored."""
 
 import hashlib
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,8 +20,10 @@ def log_probabilities(network: Network, segments: list[Segment]) -> list[float]:
     """The sum over each segment's targets. Each process takes a share, and gets them all."""
     network.model.eval()
     sums = torch.zeros(len(segments), dtype=sum_dtype(network.device), device=network.device)
-    for batch in network.micro_batches(segments):
-        parts = chunked_loss(network, batch).each.to(sums.dtype).split(batch.target_counts)
+    batches = network.micro_batches(segments, streams=True)
+    scored = network.streams.run(partial(chunked_loss, network), batches)
+    for batch, losses in zip(batches, scored, strict=True):
+        parts = losses.each.to(sums.dtype).split(batch.target_counts)
         for row, part in zip(batch.rows, parts, strict=False):
             sums[row] = -part.sum()
     network.group.all_reduce([sums])
