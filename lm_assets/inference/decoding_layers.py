@@ -1,4 +1,4 @@
-"""Linear layers for generating in fp32 on a CPU, where a pass has few rows and the weights stand still."""
+"""Linear layers for generating on a CPU, where a pass has few rows and the weights stand still."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.functional import linear
 
 from lm_assets.models.kernels.fused_blocks import block_part
 from lm_assets.models.kernels.fused_lora import Projections, fusable
 from lm_assets.models.network import Network
+from lm_assets.models.precision import torch_dtype
 
 # For this many rows or fewer, MKL takes a fifth to a third less time with the weight as the left factor.
 _FEW_ROWS = 64
@@ -19,9 +21,9 @@ _FEW_ROWS = 64
 @contextmanager
 def decoding_layers(network: Network) -> Iterator[None]:
     """No weight may change within it, and no gradient be taken."""
-    suited = network.device.type == "cpu" and network.precision == "fp32" and not network.sharded
-    modules = network.model.modules() if suited else ()
-    forwards = {module: forward for module in modules if (forward := _forward(module))}
+    modules = network.model.modules() if network.device.type == "cpu" and not network.sharded else ()
+    dtype = torch_dtype(network.precision)
+    forwards = {module: forward for module in modules if (forward := _forward(module, dtype))}
     usual = {module: vars(module).get("forward") for module in forwards}
     for module, forward in forwards.items():
         module.forward = forward
@@ -34,15 +36,24 @@ def decoding_layers(network: Network) -> Iterator[None]:
                 module.forward = own
 
 
-def _forward(module: Any) -> Callable[[torch.Tensor], torch.Tensor] | None:
+def _forward(module: Any, dtype: torch.dtype) -> Callable[[torch.Tensor], torch.Tensor] | None:
+    wide = dtype == torch.float32
     if type(module) is nn.Linear:
-        return None if "forward" in vars(module) else partial(_project, module, None)
+        return partial(_project, module, None) if wide and "forward" not in vars(module) else None
     if block_part(module) == "MLP":  # The fused one would not call its layers.
         return partial(type(module).forward, module)
-    if fusable(module) and (projection := Projections(module)).active:
+    if fusable(module) and module.weight.dtype == dtype and (projection := Projections(module)).active:
         down, up = (factor.detach() for factor in projection.factors)
-        return partial(_project, module.base_layer, (down, up * projection.scales[0]))
+        factors = down.to(dtype), (up * projection.scales[0]).to(dtype)
+        return partial(_project if wide else _project_narrow, module.base_layer, factors)
     return None
+
+
+def _project_narrow(base: Any, factors: tuple[torch.Tensor, torch.Tensor], x: torch.Tensor) -> torch.Tensor:
+    """The large product comes last, as in training. Added after its rounding, a small term would be lost."""
+    rows = x.reshape(-1, x.shape[-1]).to(base.weight.dtype)
+    output = linear(linear(rows, factors[0]), factors[1], base.bias).addmm_(rows, base.weight.T)
+    return output.view(*x.shape[:-1], -1)
 
 
 def _project(base: Any, factors: tuple[torch.Tensor, torch.Tensor] | None, x: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,7 @@
 """Fused blocks give way to a model's own code, and to peft's switches."""
 
+from copy import deepcopy
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -81,3 +83,18 @@ def test_decoding_layers_give_pefts_logits_and_then_give_way(tokens):
         with peft.disable_adapter(), decoding_layers(network):
             torch.testing.assert_close(peft(ids).logits, untouched, atol=1e-4, rtol=0)
     assert fused == {module: vars(module).get("forward") for module in model.modules()}
+
+
+@torch.no_grad()
+def test_decoding_layers_in_bf16_are_close_to_pefts_logits_in_fp32():
+    exact = tiny.model("qwen2")
+    for layer in exact.model.layers:
+        layer.self_attn.q_proj.bias.normal_()
+    network, ids = Network(deepcopy(exact.bfloat16()), "bf16", 128, None), torch.arange(20)[None]
+    untouched = exact.float()(ids).logits
+    expected, peft = adapted(exact)(ids).logits, adapted(network.model)
+    fuse(network.model)
+    with network.ordinary(), decoding_layers(network):
+        error = (peft(ids).logits - expected).norm()
+    assert error < 0.02 * expected.norm()
+    assert error < 0.1 * (untouched - expected).norm()
