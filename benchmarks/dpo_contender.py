@@ -32,6 +32,7 @@ def _longest(row: Work) -> int:
 def ours(work: Work, rows: list[Work], scratch: Path) -> Work:
     from lm_assets.data.dataset.index import Segment
     from lm_assets.data.tokenizing.sides import Side
+    from lm_assets.models.kernels.fused_blocks import fuse
     from lm_assets.recipe.schema import Objective
     from lm_assets.training.objectives.preference import Preference
     from lm_assets.training.objectives.reference import ReferenceScores, content_key, log_probabilities
@@ -46,6 +47,7 @@ def ours(work: Work, rows: list[Work], scratch: Path) -> Work:
         untimed_steps(work) * work["batch"],
         {},
     )
+    fuse(network.model.requires_grad_(False))  # As the job of `reference_scores` does.
     for part in (examples[:untimed], examples[untimed:]):
         segments, started = [segment for row in part for segment in row], time.perf_counter()
         scores |= zip(map(content_key, segments), log_probabilities(network, segments), strict=True)

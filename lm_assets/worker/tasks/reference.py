@@ -12,6 +12,7 @@ from lm_assets.errors import UserError
 from lm_assets.inference.prediction_cache import PredictionCache
 from lm_assets.models import fallbacks
 from lm_assets.models.adapters.continued import Continued
+from lm_assets.models.kernels.fused_blocks import fuse
 from lm_assets.models.process_group import ProcessGroup
 from lm_assets.progress import Log, Progress
 from lm_assets.training.objectives.reference import ReferenceScores, content_key, log_probabilities
@@ -34,6 +35,8 @@ def run(job: Job[ReferenceTask], group: ProcessGroup, log: Log) -> ReferenceMetr
         network = training_network(job, task.data, job.load_tokenizer(), group, log)
         if task.starting_adapter:
             Continued(network.model, task.starting_adapter)
+        elif job.adapter:  # The kernels that training uses are faster, and round as it will.
+            fuse(network.model.requires_grad_(False))
         for batch in chain([first], batches):
             scores = log_probabilities(network, [*batch.values()])
             if not all(map(math.isfinite, scores)):
