@@ -32,7 +32,7 @@ _PEERS = {
 def parse_options(parser: argparse.ArgumentParser, parts: list[str], model: str) -> argparse.Namespace:
     parser.add_argument("parts", nargs="*", help=f"some of {', '.join(parts)}; default: all")
     parser.add_argument("--steps", type=int, default=4)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, help="default: 3, or 1 with --quick")
     parser.add_argument("--precision", choices=["auto", "fp32", "bf16"], default="auto")
     parser.add_argument("--model", default=model, help="a Llama, as a Hub id or a folder")
     parser.add_argument("--quick", action="store_true", help="one timed step, against the fastest peer alone")
@@ -40,7 +40,8 @@ def parse_options(parser: argparse.ArgumentParser, parts: list[str], model: str)
     if unknown := set(options.parts) - set(parts):
         parser.error(f"there is no part {min(unknown)}")
     if options.quick:
-        options.steps, options.repeats = 2, 1
+        options.steps = 2
+    options.repeats = options.repeats or (1 if options.quick else 3)
     options.parts = options.parts or parts
     return options
 

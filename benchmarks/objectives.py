@@ -63,7 +63,7 @@ def grpo(options: argparse.Namespace, work: Work) -> None:
 
 
 def main() -> None:
-    parts = {"dpo": dpo, "grpo": grpo}
+    parts = {"grpo": grpo, "dpo": dpo}  # A failed check ends the script, and in bf16 DPO's is likely to.
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder that holds preferences/ and gsm8k/")
     options = parse_options(parser, [*parts], f"{MODEL}-Instruct")

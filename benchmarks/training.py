@@ -12,7 +12,9 @@ from lm_assets.models.precision import resolve_precision
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder that holds gsm8k/, wikitext2/ and openai_chat/")
-    parser.add_argument("--compiled", action="store_true", help="only the peers that use torch.compile")
+    only = parser.add_mutually_exclusive_group()
+    only.add_argument("--compiled", action="store_true", help="only the peers that use torch.compile")
+    only.add_argument("--uncompiled", action="store_true", help="only those that do not")
     options = parse_options(parser, ["lora", "full", "drone"], MODEL)
     config = model_config(options.model)
     for part in options.parts:
@@ -36,7 +38,7 @@ def main() -> None:
             title, source, batch, rate = "Full training on WikiText-2", "wikitext2/valid.txt", 4, 5e-5
             peers = [{"trainer": "trainer", "micro_batch": size} for size in (1, 2, 4)]
         compiled = [{"trainer": "trainer", "micro_batch": size, "compile": True} for size in sizes]
-        peers = compiled if options.compiled else peers + compiled
+        peers = ([] if options.compiled else peers) + ([] if options.uncompiled else compiled)
         data = {"sources": [str(options.data.resolve() / source)], "max_length": length}
         with project(data, model={"name": options.model}) as made:
             rows = made.rows(batch * options.steps) if lora else made.blocks(batch * options.steps, 512)
