@@ -21,6 +21,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=100, help="the peer's")
     parser.add_argument("--rate", type=float, default=3e-3, help="the peer's")
     parser.add_argument("--micro-batch", type=int, default=2, help="the peer's")
+    parser.add_argument("--allocator", action="store_true", help="give the peer our allocator settings")
     parser.add_argument("--validation", type=int, default=64, help="the rows that are held out")
     parser.add_argument(
         "--ours",
@@ -35,7 +36,7 @@ def main() -> None:
     recipe: dict[str, Any] = {"version": 2, "model": {"name": options.model}}
     with project(data, **recipe) as made:
         rows = {"rows": made.rows(PEER_BATCH * options.steps), "held_out": made.rows(split="validation")}
-    work = rows | {"trainer": "trainer", "model": options.model, "lora": True, "allocator": True}
+    work = rows | {"trainer": "trainer", "model": options.model, "lora": True, "allocator": options.allocator}
     work |= {"batch": PEER_BATCH, "micro_batch": options.micro_batch, "rate": options.rate, "decay": True}
     started = time.perf_counter()
     goal = turn(work | {"precision": resolve_precision("auto", "fp32")})["val_loss"]
