@@ -11,7 +11,7 @@ from lm_assets.assets.base_weights import copy_result
 from lm_assets.assets.card import write_card
 from lm_assets.assets.carrying_on import CarryingOn, budget_of, checkpoints_of
 from lm_assets.assets.earlier_keys import Successor
-from lm_assets.assets.pausing import mark_pause
+from lm_assets.assets.pausing import Paused, mark_pause
 from lm_assets.assets.processor import copy_processor, processor_input
 from lm_assets.assets.starting_adapter import base_name, lent_adapter, starting_folder, starting_inputs
 from lm_assets.assets.svd_checkpoint import SvdCheckpoint, ignored_anew
@@ -158,6 +158,7 @@ class _Trained(AssetKind[TrainedMetrics]):
             rewards=tuple(rewards),
             teacher=work.result(inputs["teacher"]).path if "teacher" in inputs else None,
             starting_adapter=starting_folder(graph, work, inputs),
+            pauses=isinstance(graph, Paused),
         )
         job = resolved.job(task, work.folder, base.path)
         if job.adapter and _END_OF_TURN not in settings:  # A run that began without the row ends without it.

@@ -34,7 +34,9 @@ def training_summary(metrics: TrainingMetrics, trained: bool) -> list[str]:
         "after": "Answer after",
     }
     for key, text in cast(dict[str, str | None], metrics.get("held_out", {})).items():
-        shown = printable((text or "").strip()).replace("\n", "\\n")
+        if text is None:
+            continue
+        shown = printable(text.strip()).replace("\n", "\\n")
         shown = shown[-_SHOWN:] if key == "prompt" else shown[:_SHOWN]
         lines.append(f"{labels[key] + ':':<17}{shown}")
     lines += [f"{name}: {link}" for name, link in metrics["trackers"].items()]

@@ -97,6 +97,8 @@ class TrainTask(Task[metrics.TrainingMetrics]):
     rewards: tuple[Reward, ...] = ()
     teacher: Path | None = None
     starting_adapter: Path | None = None
+    pauses: bool = False
+    """At a sweep's rung, where only the loss is compared, so the held-out prompt is not answered again."""
 
 
 @dataclass(frozen=True)

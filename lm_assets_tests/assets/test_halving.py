@@ -75,6 +75,7 @@ def assert_as_unbroken(result, whole, name):
     assert result.fingerprint == unbroken.fingerprint
     assert (result.path / WEIGHTS).read_bytes() == (unbroken.path / WEIGHTS).read_bytes()
     assert losses(result) == losses(unbroken)
+    assert result.metrics["held_out"] == unbroken.metrics["held_out"]
 
 
 def test_survivors_equal_their_unbroken_runs_and_losers_can_be_finished(
@@ -104,6 +105,8 @@ def test_survivors_equal_their_unbroken_runs_and_losers_can_be_finished(
         GOOD: ("paused", 4),
         BEST: ("built", 6),
     }
+    sample = project.manifest("paused", GOOD)["metrics"]["held_out"]
+    assert sample == whole.manifest("lora_adapter", GOOD)["metrics"]["held_out"] | {"after": None}
 
     assert "nothing to remove" in project.command("gc", "--delete")
     assert planned_steps(project, GOOD) == 2

@@ -111,7 +111,7 @@ def run(job: Job[TrainTask], group: ProcessGroup, log: Log) -> TrainingMetrics |
         loop.run()
     finally:
         trackers.finish()
-    after = answer()
+    after = None if task.pauses else answer()
     held = group.all_gather(sum(local(parameter).numel() for parameter in model.parameters()))
     if not job.adapter:
         with network.ordinary():
