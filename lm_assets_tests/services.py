@@ -63,6 +63,7 @@ class S3:
             "-ip=127.0.0.1",
             "-ip.bind=127.0.0.1",
             "-master.telemetry=false",
+            "-master.peers=none",  # Skips the wait for a Raft quorum.
         ]
         options += [f"-dir={self.folder}", "-master.volumeSizeLimitMB=64", "-volume.max=100"]
         with (self.folder / "log").open("a") as log:
