@@ -7,6 +7,7 @@ from typing import Any
 from lm_assets.data.dataset.order import Budget
 from lm_assets.engine.resolved import ResolvedRecipe
 from lm_assets.progress import Log
+from lm_assets.recipe.fingerprinting import stored_setting
 from lm_assets.recipe.schema import Train
 from lm_assets.store.store import Store
 from lm_assets.training.auto_rate import length_factor
@@ -95,7 +96,7 @@ class CarryingOn:
         return f"it carries on from step {start.step:,} of the run {start.run[:8]}, so {work}"
 
     def _starts_in(self, run: Identity) -> Iterator[Start]:
-        course = {key: run["settings"].get(f"train.{key}", getattr(Train, key)) for key in _COURSE}
+        course = {key: stored_setting(run["settings"], f"train.{key}") for key in _COURSE}
         theirs = budget_of(self.resolved, self.sizes, replace(self.budget.train, **course))
         name, checkpoints = run["fingerprint"], checkpoints_of(self.store, run["fingerprint"])
         kept, shared = checkpoints.steps(), min(theirs.steps, self.budget.steps)

@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from lm_assets.assets.stored_evaluation import StoredEvaluation
 from lm_assets.assets.training_set import first_shard
-from lm_assets.recipe.schema import Adapter, Data, Model, Objective, Train
+from lm_assets.recipe.fingerprinting import stored_setting
 from lm_assets.store.records import last_builds
 from lm_assets.store.result import Result
 from lm_assets.store.store import Store
@@ -53,9 +53,7 @@ def side_by_side(store: Store, models: Iterable[tuple[str, Result, dict[str, Any
         settings = _settings(store, result.manifest)
         found.append(Compared(recipe, result.fingerprint, settings, metrics, losses, rows, terms))
     keys = sorted({key for model in found for key in model.settings})
-    values = {
-        key: [model.settings.get(key, _default(key, model.settings)) for model in found] for key in keys
-    }
+    values = {key: [_setting(model.settings, key) for model in found] for key in keys}
     for place, model in enumerate(found):
         model.settings.clear()
         model.settings.update({k: own[place] for k, own in values.items() if own.count(own[0]) < len(own)})
@@ -117,13 +115,6 @@ def _settings(store: Store, manifest: dict[str, Any]) -> dict[str, Any]:
     return settings | {"training_set": content[:8]}
 
 
-def _default(key: str, others: dict[str, Any]) -> Any:
-    """A manifest leaves out the keys that have their default."""
-    first, *rest = key.split(".")
-    sections = {"model": Model, "data": Data, "adapter": Adapter, "objective": Objective, "train": Train}
-    value: Any = sections.get(first)
-    if first == "adapter" and others["asset"] != "lora_adapter":
-        return None
-    for part in rest:
-        value = getattr(value, part, None) if is_dataclass(value) else None
-    return list(value) if isinstance(value, tuple) else value
+def _setting(settings: dict[str, Any], key: str) -> Any:
+    without_adapter = key.startswith("adapter.") and settings["asset"] != "lora_adapter"
+    return None if without_adapter else stored_setting(settings, key)

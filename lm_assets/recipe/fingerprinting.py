@@ -1,15 +1,15 @@
 """Which of a recipe's values go into a fingerprint, and in what form."""
 
 import json
-from collections.abc import Iterable
-from dataclasses import fields, is_dataclass
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from lm_assets.recipe.schema import Section
 
 RELEASED_DEFAULTS = json.loads(Path(__file__).with_name("released_defaults.json").read_bytes())
-"""What a key means where a stored manifest leaves it out. Entries are added, and never changed."""
+"""What a key means where a stored manifest leaves it out. A new key is added here with the value that keeps
+the behaviour before it. No entry is ever changed or removed."""
 
 _ROUNDING = "changes how a run goes, and its result only by rounding"
 _THRESHOLD = "is checked against stored scores each time"
@@ -45,11 +45,20 @@ def settings_of(prefix: str, section: Section, keys: Iterable[str]) -> dict[str,
     A value is left out where it is the key's released default. So a new key changes no fingerprint, and a
     new default for an old key does.
     """
-    assert is_dataclass(section)
-    unreleased = {entry.name: entry.default for entry in fields(section)}
-    defaults = unreleased | RELEASED_DEFAULTS.get(type(section).__name__, {})
+    defaults = RELEASED_DEFAULTS[type(section).__name__]
     values = {key: _plain(getattr(section, key)) for key in keys}
-    return {f"{prefix}.{key}": value for key, value in values.items() if value != _plain(defaults[key])}
+    return {
+        f"{prefix}.{key}": value for key, value in values.items() if value != _plain(defaults.get(key, ...))
+    }
+
+
+def stored_setting(settings: Mapping[str, Any], key: str) -> Any:
+    """The value of a dotted key in a manifest's settings, also where the manifest leaves it out."""
+    if key in settings:
+        return settings[key]
+    *_, section, name = f".{key}".split(".")
+    by_prefix = {own.lower(): defaults for own, defaults in RELEASED_DEFAULTS.items()}
+    return by_prefix.get(section, {}).get(name)
 
 
 def own_keys(prefix: str, section: Section) -> list[str]:

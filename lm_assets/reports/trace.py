@@ -15,7 +15,7 @@ from lm_assets.data.dataset.index import Examples, Fate
 from lm_assets.data.dataset.order import shuffled
 from lm_assets.data.tokenizing.shards import read_columns
 from lm_assets.errors import UserError
-from lm_assets.recipe.schema import Train
+from lm_assets.recipe.fingerprinting import stored_setting
 from lm_assets.store.outputs import fingerprint_at, output_path
 from lm_assets.store.records import Record, all_builds
 from lm_assets.store.store import Store
@@ -186,13 +186,11 @@ class Tracer:
             manifest["metrics"],
             np.load(index.path / "fates.npy"),
         )
-        count = metrics.get("result_step", metrics["steps"]) * settings.get(
-            "train.batch_size", Train.batch_size
-        )
+        count = metrics.get("result_step", metrics["steps"]) * stored_setting(settings, "train.batch_size")
         count = min(count, max(1, round(settings.get("train.epochs", 1) * len(examples))))
         seen = np.zeros(len(fates), bool)
         seen[
-            examples.documents(shuffled(len(examples), settings.get("train.seed", Train.seed), 0)[:count])
+            examples.documents(shuffled(len(examples), stored_setting(settings, "train.seed"), 0)[:count])
         ] = True
         kinds = {"trained_rows": seen, "validation_rows": fates == Fate.VALIDATION}
         found: dict[str, dict[str, Any]] = {}

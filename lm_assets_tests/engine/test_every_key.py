@@ -1,6 +1,6 @@
 """Each recipe key changes some fingerprint, or is declared harmless and changes none."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from types import NoneType
 from typing import Literal, get_args, get_origin, get_type_hints
 
@@ -156,9 +156,15 @@ def test_no_key_that_is_declared_has_gone():
     assert {*HARMLESS, *NAMED, *ON_THE_HUB} <= {*keys(Recipe), "data.sources"}
 
 
-def test_version_1_keeps_its_released_defaults():
-    for name, released in RELEASED_DEFAULTS.items():
-        now = {key: getattr(getattr(schema, name), key) for key in released}
-        assert {
-            key: list(value) if isinstance(value, tuple) else value for key, value in now.items()
-        } == released
+def test_every_key_has_a_released_default():
+    """Without one, a manifest that leaves the key out would change its meaning along with the default."""
+    sections = [own for own in schema.Section.__subclasses__() if own.__module__.startswith(schema.__name__)]
+    missing = {
+        f"{section.__name__}.{entry.name}"
+        for section in sections
+        for entry in fields(section)
+        if entry.name not in RELEASED_DEFAULTS.get(section.__name__, ())
+        and section is not Recipe
+        and not isinstance(entry.default, schema.Section)
+    }
+    assert missing == {"Data.sources", "Hub.repo"}  # They are required.
