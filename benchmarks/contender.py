@@ -62,11 +62,11 @@ def our_run(
     """The run's state, and each step's gradient norm."""
     from lm_assets.data.dataset.order import Budget
     from lm_assets.models.adapters.adapted import Adapted
-    from lm_assets.models.target_layers import target_layers
+    from lm_assets.models.adapters.target_layers import target_layers
     from lm_assets.recipe.schema import Adapter, Tracking, Train
-    from lm_assets.training.checkpoints import Checkpoints
+    from lm_assets.training.checkpoint.checkpoints import Checkpoints
+    from lm_assets.training.checkpoint.run_state import RunState
     from lm_assets.training.loop import Loop
-    from lm_assets.training.run_state import RunState
     from lm_assets.training.step import fitting_budget
     from lm_assets.training.trackers import Trackers
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from lm_assets.models.costs import Shape, operations_per_token
+from lm_assets.models.hardware.costs import Shape, operations_per_token
 from lm_assets.worker.environment import ALLOCATOR, FULL_TRAINING
 
 Work = dict[str, Any]

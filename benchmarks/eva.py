@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 from scratch import MODEL, project
 from transformers import AutoModelForCausalLM
 
-from lm_assets.models.precision import resolve_precision
+from lm_assets.models.hardware.precision import resolve_precision
 from lm_assets.worker.environment import ALLOCATOR
 
 Rows = list[dict[str, list[int]]]
@@ -35,11 +35,11 @@ def ours(rows: Rows, saved: Path) -> float:
     """The pass, and the adapter that is made from it."""
     from lm_assets.data.dataset.index import Segment
     from lm_assets.models.adapters.adapted import Adapted
+    from lm_assets.models.adapters.target_layers import target_layers
     from lm_assets.models.eva import components
     from lm_assets.models.eva.allocation import components_to_store
     from lm_assets.models.eva.svd_pass import run_pass
     from lm_assets.models.network import Network
-    from lm_assets.models.target_layers import target_layers
     from lm_assets.recipe.schema import Adapter
 
     examples: Any = [[Segment(np.array(row["input_ids"]), np.array(row["labels"]) >= 0)] for row in rows]

@@ -32,8 +32,8 @@ def ours(work: Work, rows: list[Work], scratch: Path) -> Work:
     from lm_assets.inference.generator import Generator
     from lm_assets.recipe.schema import Objective
     from lm_assets.training.objectives.grpo import Grpo
-    from lm_assets.training.objectives.rollouts import Sampler
-    from lm_assets.training.sample_log import SampleLog
+    from lm_assets.training.rollouts.sample_log import SampleLog
+    from lm_assets.training.rollouts.sampler import Sampler
 
     tokenizer = AutoTokenizer.from_pretrained(work["model"])
     prompts = [Prompt(row["input_ids"], [{"content": ""}], None, {}, "", at) for at, row in enumerate(rows)]

@@ -9,7 +9,7 @@ from pathlib import Path
 from contest import OURS, Work, contest, fastest, parse_options, quick_work, turn
 from scratch import MODEL, project
 
-from lm_assets.models.precision import resolve_precision
+from lm_assets.models.hardware.precision import resolve_precision
 
 
 def inspected(source: Path, model: str, objective: Work) -> list[Work]:

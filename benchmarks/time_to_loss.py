@@ -8,7 +8,7 @@ from typing import Any
 from contest import label, turn
 from scratch import MODEL, project
 
-from lm_assets.models.precision import resolve_precision
+from lm_assets.models.hardware.precision import resolve_precision
 
 # Ours is that of the recipe that `lm-assets init` writes.
 PEER_BATCH, OUR_BATCH = 16, 8

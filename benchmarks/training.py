@@ -6,7 +6,7 @@ from pathlib import Path
 from contest import contest, fastest, parse_options, quick_work
 from scratch import MODEL, model_config, project
 
-from lm_assets.models.precision import resolve_precision
+from lm_assets.models.hardware.precision import resolve_precision
 
 
 def main() -> None:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from lm_assets.assets.kinds import open_graph
-from lm_assets.assets.model_refs import find_model, find_result
 from lm_assets.engine.builder import Builder
+from lm_assets.registry.references import find_model, find_result
 from lm_assets.store.result import Result
 from lm_assets.store.shared import open_store
 
@@ -33,7 +33,7 @@ def load(asset: str, recipe: str = "default", project: str | Path = ".") -> Resu
 
 def load_model(recipe: str = "default", project: str | Path = ".") -> tuple[Any, Any]:
     """The recipe's current trained model and its tokenizer. An adapter comes as a PeftModel."""
-    from lm_assets.assets.current_model import load_trained
+    from lm_assets.registry.loading import load_trained
 
     store = open_store(Path(project).resolve())
     return load_trained(store, find_model(store, recipe))

@@ -5,12 +5,41 @@ import time
 from collections.abc import Callable
 
 Log = Callable[[str], None]
+"""Takes a line. A line that code must recognise has a type of its own, which holds its facts."""
 
 SECONDS_BETWEEN_LINES = 5.0
 
 
 class Notice(str):
     """A line that one run says once, however many of its jobs give it."""
+
+
+class TrainingStep(str):
+    """The progress line of a training run."""
+
+    step: int
+    steps: int
+
+    def __new__(cls, text: str, step: int, steps: int) -> "TrainingStep":
+        line = super().__new__(cls, text)
+        line.step, line.steps = step, steps
+        return line
+
+
+class SavedOnStop(str):
+    """Says that a run saved a checkpoint when it was asked to stop."""
+
+    step: int
+
+    def __new__(cls, step: int, text: str | None = None) -> "SavedOnStop":
+        line = super().__new__(cls, text or f"Stopped after saving step {step}.")
+        line.step = step
+        return line
+
+
+def step_counts(line: str) -> dict[str, int]:
+    """The `step` and `steps` of a training run's progress line. Any other line has none."""
+    return {"step": line.step, "steps": line.steps} if isinstance(line, TrainingStep) else {}
 
 
 def duration(seconds: float) -> str:

@@ -19,7 +19,7 @@ from lm_assets.cli.init import SCAFFOLD
 from lm_assets.cli.main import main
 from lm_assets.data.readers.finding import SAMPLES
 from lm_assets.engine.builder import Builder
-from lm_assets.models.process_group import ProcessGroup
+from lm_assets.models.distributed.process_group import ProcessGroup
 from lm_assets.reports.inspection import Inspection
 from lm_assets.reports.plan import plan
 from lm_assets.store.shared import open_store

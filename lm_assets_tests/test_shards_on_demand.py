@@ -8,13 +8,13 @@ from itertools import count
 import pyarrow as pa
 import pytest
 
-from lm_assets.assets.example_table import example_table, remote_shards
-from lm_assets.assets.training_set import members
+from lm_assets.assets.data.example_table import example_table, remote_shards
+from lm_assets.assets.data.training_set import members
 from lm_assets.data.dataset.index import Examples
 from lm_assets.data.dataset.remote_examples import RemoteExamples, read_ahead
 from lm_assets.data.readers.finding import SAMPLES
 from lm_assets.data.tokenizing.shards import TOKENS
-from lm_assets.models.process_group import ProcessGroup
+from lm_assets.models.distributed.process_group import ProcessGroup
 from lm_assets.training.loop import Loop
 from lm_assets_tests.project import ORDERS, Project, json_lines, losses
 from lm_assets_tests.storage import bucket, environment, proxy

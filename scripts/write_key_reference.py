@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from lm_assets.recipe.loader import json_schema
-from lm_assets.recipe.schema import Section
 from lm_assets.recipe.tuned_defaults import TUNED
 
 PAGE = Path(__file__).parent.parent / "docs" / "keys.md"
-TUNED_WHERE = "for [a supervised adapter of version 2](tuning.md#the-defaults)"
+TUNED_WHERE = "for [a supervised adapter](tuning.md#the-defaults)"
 SECTIONS = {
     "Model": "model",
     "Data": "data",
@@ -32,8 +31,8 @@ SECTIONS = {
 }
 
 
-def table(section: dict[str, Any], later: dict[str, dict[str, Any]]) -> Iterator[str]:
-    """`later` has the defaults of version 2, by where they hold."""
+def table(section: dict[str, Any], tuned: dict[str, Any]) -> Iterator[str]:
+    """`tuned` has the section's defaults for a supervised adapter."""
     yield "| Key | Default | Meaning |\n|-|-|-|"
     for key, entry in section["properties"].items():
         forms = [entry, entry.get("items", {}), *entry.get("anyOf", ())]
@@ -45,20 +44,17 @@ def table(section: dict[str, Any], later: dict[str, dict[str, Any]]) -> Iterator
         shown = "" if default is None or isinstance(default, list | dict) else json.dumps(default).strip('"')
         shown = json.dumps(default) if default and isinstance(default, list) else shown
         defaults = [f"`{shown}`"] if shown else []
-        defaults += [
-            f"`{json.dumps(own[key]).strip(chr(34))}` {where}" for where, own in later.items() if key in own
-        ]
+        defaults += [f"`{json.dumps(tuned[key]).strip(chr(34))}` {TUNED_WHERE}"] if key in tuned else []
         yield f"| `{key}` | {'; '.join(defaults)} | {meaning} |"
 
 
 def page() -> str:
-    schema, classes = json_schema(), {section.__name__: section for section in Section.__subclasses__()}
+    schema = json_schema()
     lines = ["# Recipe keys", "", "`scripts/write_key_reference.py` writes this page from the schema.", ""]
     lines += table(schema, {})
     for name, path in SECTIONS.items():
         section = schema["$defs"][name].get("anyOf", [schema["$defs"][name]])[-1]
-        later = {"in version 2": classes[name].VERSION_2, TUNED_WHERE: TUNED.get(name, {})}
-        lines += ["", f"## `{path}`", "", section["description"], "", *table(section, later)]
+        lines += ["", f"## `{path}`", "", section["description"], "", *table(section, TUNED.get(name, {}))]
     return "\n".join(lines) + "\n"
 
 

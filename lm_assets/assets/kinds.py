@@ -2,26 +2,16 @@
 
 from typing import Any
 
-from lm_assets.assets import (
-    base_weights,
-    evaluation,
-    gguf_model,
-    hub_upload,
-    merged_model,
-    packed_shards,
-    raw_corpus,
-    reference_scores,
-    serving_adapter,
-    svd_checkpoint,
-    sweep,
-    teacher_answers,
-    trained,
-    training_set,
-)
-from lm_assets.assets.winners import GraphWithWinners, plain_name
+from lm_assets.assets.base import base_weights
+from lm_assets.assets.data import packed_shards, raw_corpus, teacher_answers, training_set
+from lm_assets.assets.evaluation import evaluation
+from lm_assets.assets.export import gguf_model, hub_upload, merged_model, serving_adapter
+from lm_assets.assets.model import reference_scores, svd_checkpoint, trained
+from lm_assets.assets.sweep import sweep
+from lm_assets.assets.sweep.winners import GraphWithWinners, plain_name
 from lm_assets.engine.graph import Graph
 from lm_assets.engine.kind import AssetKind
-from lm_assets.engine.resolved import ResolvedRecipe
+from lm_assets.engine.resolve.recipe import ResolvedRecipe
 from lm_assets.store.store import Store
 
 KINDS: list[AssetKind[Any]] = [

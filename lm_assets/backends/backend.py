@@ -9,7 +9,7 @@ from typing import Any
 
 from lm_assets.backends.supervision import Worker, WorkerLost, follow
 from lm_assets.data import parallel
-from lm_assets.models.precision import resolve_precision
+from lm_assets.models.hardware.precision import resolve_precision
 from lm_assets.progress import Log
 from lm_assets.store.result import Result
 from lm_assets.store.store import Store
@@ -82,11 +82,11 @@ class Backend(ABC):
     def release(self, fingerprint: str) -> None:  # noqa: B027
         """That result is stored, so its job need not be found again."""
 
-    def precision(self, wanted: str, older_gpus: str = "fp32") -> str:
+    def precision(self, wanted: str) -> str:
         """A cluster is not asked for its cards: they may change, and a plan must not need it to be up."""
         if wanted == "auto" and self.remote_device == "gpu":
             return "bf16"
-        return resolve_precision(wanted, older_gpus)
+        return resolve_precision(wanted)
 
     def run(self, job: Job[Task[Metrics]], log: Log, processes: int = 1) -> Metrics:
         restarts = self.restarts

@@ -9,8 +9,7 @@ from contextlib import suppress
 from typing import Protocol
 
 from lm_assets.errors import UserError
-from lm_assets.progress import Log, Notice
-from lm_assets.store.result import Damaged
+from lm_assets.progress import Log, SavedOnStop
 from lm_assets.worker.messages import Crashed, Exited, Finished, LogLine, Message, OutOfMemory, Refused
 
 RESUME = "The same command carries on from the last checkpoint."
@@ -56,7 +55,7 @@ def follow(workers: list[Worker], log: Log) -> Finished | OutOfMemory:
         while len(finished) < len(workers):
             sender, message = inbox.queue.get()
             if isinstance(message, LogLine):
-                log(Notice(message.text) if message.notice else message.text)
+                log(message.line())
             elif isinstance(message, Finished):
                 finished[sender] = message
             elif sender not in finished:
@@ -70,8 +69,8 @@ def follow(workers: list[Worker], log: Log) -> Finished | OutOfMemory:
     match _first_cause(sender, message, inbox) if len(workers) > 1 else message:
         case OutOfMemory() as smaller:
             return smaller
-        case Refused(text, damaged):
-            raise (Damaged if damaged else UserError)(text)
+        case Refused() as refusal:
+            raise refusal.error()
         case Crashed(traceback):
             raise UserError(f"{traceback}A worker failed with the error above. {RESUME}")
         case Exited(status) if status < 0:
@@ -94,7 +93,7 @@ def _stop(workers: list[Worker], running: set[int], inbox: _Inbox, log: Log) -> 
         worker.ask_to_stop()
     for sender, message in inbox.within(grace_seconds()):
         if isinstance(message, Refused) and sender == 0:
-            log(message.text)
+            log(SavedOnStop(message.saved_at, message.text) if message.saved_at else message.text)
         if not isinstance(message, LogLine) and not (running := running - {sender}):
             return
 

@@ -6,14 +6,14 @@ from json import dumps
 from pathlib import Path
 
 from lm_assets.assets.kinds import KINDS, open_graph
-from lm_assets.assets.model_refs import find_model, recipe_behind, recipe_models
-from lm_assets.assets.sweep import Sweep, compared_by
-from lm_assets.assets.variants import save_variant, variants_of
-from lm_assets.assets.winners import plain_name
+from lm_assets.assets.sweep.sweep import Sweep, compared_by
+from lm_assets.assets.sweep.winners import plain_name
 from lm_assets.defs.launch import launch, project_history
 from lm_assets.errors import UserError
 from lm_assets.recipe.loader import drops_losers, recipe_names, sweep_won_by
 from lm_assets.recipe.overrides import saved_overrides
+from lm_assets.registry.references import find_model, recipe_behind, recipe_models
+from lm_assets.registry.variants import save_variant, variants_of
 from lm_assets.store.outputs import current_output, output_path
 from lm_assets.store.shared import open_store
 from lm_assets.store.store import Store

@@ -15,16 +15,16 @@ quieten_libraries()
 import torch
 from transformers import TextStreamer
 
-from lm_assets.assets.current_model import load_trained
-from lm_assets.assets.model_refs import find_model
 from lm_assets.data.limits import BadRow
 from lm_assets.data.tokenizing.chat_template import ChatTemplate
 from lm_assets.errors import UserError
 from lm_assets.inference.generating import stop_tokens
 from lm_assets.inference.generator import Generator
 from lm_assets.inference.sampling import Answer, Request
-from lm_assets.models.context import context_length
+from lm_assets.models.families.context import context_length
 from lm_assets.progress import printable
+from lm_assets.registry.loading import load_trained
+from lm_assets.registry.references import find_model
 from lm_assets.store.shared import open_store
 
 

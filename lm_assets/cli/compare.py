@@ -5,8 +5,8 @@ from dataclasses import asdict
 from json import dumps
 from pathlib import Path
 
-from lm_assets.assets.comparison_figure import comparison_figure
-from lm_assets.assets.side_by_side import incomparable, table
+from lm_assets.assets.sweep.comparison_figure import comparison_figure
+from lm_assets.assets.sweep.side_by_side import incomparable, table
 from lm_assets.errors import UserError
 from lm_assets.evaluation.review_text import tally
 from lm_assets.progress import printable

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from lm_assets.assets.kinds import trained_assets
-from lm_assets.assets.variants import forget_variant, set_variants
 from lm_assets.backends.slurm.standing import standings
 from lm_assets.errors import UserError
 from lm_assets.progress import printable
+from lm_assets.registry.variants import forget_variant, set_variants
 from lm_assets.reports.wanted import wanted_fingerprints
 from lm_assets.store.activity import activity, begun
 from lm_assets.store.garbage import collect

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
+from lm_assets.assets.data.training_set import members, tokens_per_source
 from lm_assets.assets.kinds import open_graph
-from lm_assets.assets.training_set import members, tokens_per_source
 from lm_assets.cli.recipe_choice import chosen_recipe
 from lm_assets.data.dataset.index import LEFT_OUT, REMOVALS
 from lm_assets.data.tokenizing.marking import marked

@@ -6,9 +6,9 @@ from json import dumps
 from pathlib import Path
 from typing import Any
 
-from lm_assets.assets.halving import rung_name
 from lm_assets.assets.kinds import open_graph
-from lm_assets.assets.sweep import Sweep
+from lm_assets.assets.sweep.halving import rung_name
+from lm_assets.assets.sweep.sweep import Sweep
 from lm_assets.cli.recipe_choice import chosen_recipe
 from lm_assets.progress import duration, printable
 from lm_assets.recipe.loader import variant_names

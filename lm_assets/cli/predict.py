@@ -5,13 +5,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from lm_assets.assets.model_refs import find_model
 from lm_assets.cli.quiet import quieten_libraries
 from lm_assets.data.readers.file_types import file_kind
 from lm_assets.data.records.formats import format_code, load_format
 from lm_assets.errors import UserError
 from lm_assets.progress import printable
 from lm_assets.recipe.schema import Columns, Source
+from lm_assets.registry.references import find_model
 from lm_assets.serving.prompt_file import PromptFile, columns_of_training
 from lm_assets.store.shared import open_store
 

@@ -3,9 +3,9 @@
 import sys
 from pathlib import Path
 
-from lm_assets.assets.model_refs import recipe_behind
-from lm_assets.assets.variants import variants_of
 from lm_assets.errors import UserError
+from lm_assets.registry.references import recipe_behind
+from lm_assets.registry.variants import variants_of
 from lm_assets.store.shared import open_store
 
 

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from lm_assets.assets.model_refs import find_model
 from lm_assets.cli.quiet import quieten_libraries
 from lm_assets.progress import printable
+from lm_assets.registry.references import find_model
 from lm_assets.serving.access import api_key, listen
 from lm_assets.store.shared import open_store
 

@@ -4,10 +4,10 @@ import sys
 from json import dumps
 from pathlib import Path
 
-from lm_assets.assets import tagging
-from lm_assets.assets.model_refs import find_model
 from lm_assets.errors import UserError
 from lm_assets.progress import printable
+from lm_assets.registry import tagging
+from lm_assets.registry.references import find_model
 from lm_assets.reports.tags import move_entry, tag_entries, tag_table
 from lm_assets.store.shared import open_store
 from lm_assets.store.store import Store

@@ -4,9 +4,9 @@ from json import dumps
 from pathlib import Path
 from typing import Any
 
-from lm_assets.assets.model_refs import find_model
 from lm_assets.progress import printable
 from lm_assets.recipe.loader import sweep_won_by
+from lm_assets.registry.references import find_model
 from lm_assets.reports.trace import Tracer
 from lm_assets.store.shared import open_store
 from lm_assets.store.tags import current_tags

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from lm_assets.assets.trained import checkpoints_of
+from lm_assets.assets.model.trained import checkpoints_of
 from lm_assets.errors import UserError
 from lm_assets.progress import printable
 from lm_assets.store.shared import SharedStore, open_store

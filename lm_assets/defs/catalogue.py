@@ -9,7 +9,7 @@ from typing import Any
 import dagster as dg
 
 from lm_assets.assets.kinds import KINDS, open_graph
-from lm_assets.assets.sweep import Sweep, compared_by
+from lm_assets.assets.sweep.sweep import Sweep, compared_by
 from lm_assets.engine.graph import Graph
 from lm_assets.engine.kind import AssetKind
 from lm_assets.recipe.loader import drops_losers

@@ -6,7 +6,7 @@ from typing import Any
 from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.engine.kind import AssetKind
 from lm_assets.engine.node import Node
-from lm_assets.engine.resolved import ResolvedRecipe
+from lm_assets.engine.resolve.recipe import ResolvedRecipe
 from lm_assets.errors import UserError
 
 

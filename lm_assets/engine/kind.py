@@ -6,7 +6,7 @@ from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.engine.node import Build, FileStage, Node
-from lm_assets.engine.resolved import ResolvedRecipe
+from lm_assets.engine.resolve.recipe import ResolvedRecipe
 from lm_assets.recipe.schema import Recipe
 from lm_assets.store.result import Result
 

@@ -1,5 +1,4 @@
 # ChemLactica: a tiny Gemma pretrained from scratch on tagged molecules. The sample is model-written.
-version: 2
 extends: chemlactica
 model:
   name: HuggingFaceTB/SmolLM2-135M # Only its tokenizer is used.

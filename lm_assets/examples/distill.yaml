@@ -1,5 +1,4 @@
 # Distillation: a base model learns its instruction-tuned twin's distributions. The sample is model-written.
-version: 2
 model:
   name: HuggingFaceTB/SmolLM2-135M
 data:

@@ -1,6 +1,5 @@
 # DPO on the result of `tickets`, which the same command trains first. Each pair has a coffee order's right
 # ticket, and one with a wrong field. The sample is model-written.
-version: 2
 model:
   recipe: tickets
 data:

@@ -1,5 +1,4 @@
 # EVA: a LoRA that starts from the principal directions of each layer's input. The sample is model-written.
-version: 2
 extends: eva
 model:
   name: HuggingFaceTB/SmolLM2-135M

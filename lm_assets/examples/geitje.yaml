@@ -1,5 +1,4 @@
 # GEITje: continued pretraining on plain text. The sample is model-written.
-version: 2
 extends: geitje
 model:
   name: HuggingFaceTB/SmolLM2-135M

@@ -1,5 +1,4 @@
 # GRPO: the model answers each sum eight times, and learns from the better answers. The sample is model-written.
-version: 2
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 data:

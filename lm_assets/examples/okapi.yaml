@@ -1,5 +1,4 @@
 # Okapi: instruction tuning of every weight. The sample is model-written.
-version: 2
 extends: okapi
 model:
   name: HuggingFaceTB/SmolLM2-135M

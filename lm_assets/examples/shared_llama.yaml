@@ -1,5 +1,4 @@
 # A tiny shared-weight Llama pretrained from scratch. The sample is model-written.
-version: 2
 extends: shared_llama
 model:
   name: HuggingFaceTB/SmolLM2-135M # Only its tokenizer is used.

@@ -10,7 +10,7 @@ import torch
 
 from lm_assets.inference import kv_cache
 from lm_assets.inference.sampling import Advance, Answer, Arrivals
-from lm_assets.models.batches import idle_batch
+from lm_assets.models.batching.batches import idle_batch
 from lm_assets.models.network import Network
 
 

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 from torch.nn.functional import linear
 
+from lm_assets.models.hardware.precision import torch_dtype
 from lm_assets.models.kernels.fused_blocks import block_part
 from lm_assets.models.kernels.fused_lora import Projections, fusable
 from lm_assets.models.network import Network
-from lm_assets.models.precision import torch_dtype
 
 # For this many rows or fewer, MKL takes a fifth to a third less time with the weight as the left factor.
 _FEW_ROWS = 64

@@ -12,7 +12,7 @@ from lm_assets.inference.decoding_layers import decoding_layers
 from lm_assets.inference.sampling import Advance, Answer, Arrivals, Request, next_tokens
 from lm_assets.inference.static_batch import StaticBatch
 from lm_assets.models import fallbacks
-from lm_assets.models.memory import out_of_memory
+from lm_assets.models.hardware.memory import out_of_memory
 from lm_assets.models.network import Network
 
 _WIDTH = 64

@@ -6,10 +6,10 @@ import torch
 
 from lm_assets.data.dataset.index import Examples, Segment
 from lm_assets.data.dataset.remote_examples import in_batches, read_ahead
-from lm_assets.models.batches import count_targets
-from lm_assets.models.loss import chunked_loss
+from lm_assets.models.batching.batches import count_targets
+from lm_assets.models.hardware.precision import sum_dtype
+from lm_assets.models.losses.cross_entropy import chunked_loss
 from lm_assets.models.network import Network
-from lm_assets.models.precision import sum_dtype
 from lm_assets.progress import Log, Progress
 
 _VALIDATION_BATCH = 32

@@ -11,20 +11,21 @@ import torch
 
 from lm_assets.data.dataset.index import Segment
 from lm_assets.errors import UserError, first_line
-from lm_assets.models import fallbacks, grouping
-from lm_assets.models.batches import MicroBatch, MicroBatches, Row, idle_batch, lay_out, lay_out_rows
-from lm_assets.models.costs import CPU_MICRO_BATCH
+from lm_assets.models import fallbacks
+from lm_assets.models.batching import grouping
+from lm_assets.models.batching.batches import MicroBatch, MicroBatches, Row, idle_batch, lay_out, lay_out_rows
+from lm_assets.models.batching.prefix_trees import Rows
+from lm_assets.models.batching.streams import Streams, is_plain
+from lm_assets.models.distributed.process_group import ProcessGroup
+from lm_assets.models.distributed.sharding import is_sharded
+from lm_assets.models.distributed.vocabulary_shards import VocabularyShards
 from lm_assets.models.families.configs import expert_count
 from lm_assets.models.families.family import family
 from lm_assets.models.families.structure import decoder_of
+from lm_assets.models.hardware.costs import CPU_MICRO_BATCH
+from lm_assets.models.hardware.precision import torch_dtype
 from lm_assets.models.kernels import attention
-from lm_assets.models.precision import torch_dtype
-from lm_assets.models.prefix_trees import Rows
-from lm_assets.models.process_group import ProcessGroup
-from lm_assets.models.router_loss import RouterLoss
-from lm_assets.models.sharding import is_sharded
-from lm_assets.models.streams import Streams, is_plain
-from lm_assets.models.vocabulary_shards import VocabularyShards
+from lm_assets.models.losses.router_loss import RouterLoss
 
 Head = Callable[[torch.Tensor], torch.Tensor]
 

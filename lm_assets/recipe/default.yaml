@@ -1,5 +1,4 @@
 # Teaches a small model to turn a coffee order into a ticket. The sample is model-written.
-version: 2
 model:
   name: HuggingFaceTB/SmolLM2-135M
 data:

@@ -20,7 +20,6 @@ HARMLESS = {
     "train.micro_batch_tokens": _ROUNDING,
     "train.gradient_checkpointing": _ROUNDING,
     "adapter.eva.memory_gb": _ROUNDING,
-    "train.older_gpus": "resolves `auto`, whose outcome is in the fingerprint",
     "train.checkpoint_every": "says when a run is saved",
     "train.keep_checkpoints": "says which checkpoints outlive a run",
     "tracking.trackers": "says where metrics go",
@@ -34,7 +33,7 @@ HARMLESS = {
     "retrain": "says when the sensor asks for a build",
     "sweep": "gives other keys their values",
     "extends": "gives other keys their values",
-    "version": "gives other keys their defaults",
+    "version": "names the file's format",
 }
 """The keys that are in no fingerprint, each with the reason."""
 

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from lm_assets.errors import UserError
 from lm_assets.recipe import overrides, settings, sweeps
-from lm_assets.recipe.files import read_file
+from lm_assets.recipe.files import current_keys, read_file
 from lm_assets.recipe.rules import recipe as rules
 from lm_assets.recipe.schema import Objective, Recipe, Section
 from lm_assets.recipe.schema.objective import TYPES
@@ -110,7 +110,7 @@ def load_recipe(project: Path, name: str) -> Recipe:
     checked = swept if name in variants else [own]
     layers = [*((f"{label}: sweep", values) for values in reversed(swept)), *layers]
     if overridden:
-        checked = [overrides.as_sections(overridden.values)]
+        checked = [overrides.as_sections(current_keys(overridden.values, f"the variant `{name}`"))]
         layers.insert(0, (overrides.FLAG, checked[0]))
     recipe, faults = _validated(layers, own if name == file else {})
     if recipe:
@@ -129,8 +129,6 @@ def _validated(layers: list[Layer], own: dict[str, Any]) -> tuple[Recipe | None,
         merged = _merge(merged, values)
     if isinstance(train := merged.get("train"), dict) and train.get("schedule") == "wsd":
         merged |= {"train": {"warmup": 10} | train}  # A share of the run would differ in a longer one.
-    if merged.get("version") == 2:
-        merged = _with_version_2(Recipe, merged)
     merged = {"model": {}, "data": {}, **merged, "sweep": own.get("sweep", {}), "halving": own.get("halving")}
     try:
         recipe = validator(Recipe).validate_python(merged)
@@ -193,18 +191,6 @@ def validator(section: type[Section]) -> TypeAdapter[Any]:
     return TypeAdapter(section)
 
 
-def _with_version_2(section: type[Section], values: Any) -> Any:
-    if isinstance(values, list):
-        return [_with_version_2(section, item) for item in values]
-    if not isinstance(values, dict):
-        return values
-    implied: dict[str, Any] = {key: {} for key, own in vars(section).items() if isinstance(own, Section)}
-    return {
-        key: _with_version_2(inner, value) if (inner := section.subsection(key)) else value
-        for key, value in (implied | section.VERSION_2 | values).items()
-    }
-
-
 def _with_defaults(recipe: Recipe) -> Recipe:
     """Spells out the defaults that depend on other keys, so that saying them changes no fingerprint."""
     train, adapter = recipe.train, recipe.adapter
@@ -263,10 +249,6 @@ def _layers(name: str, files: dict[str, list[Path]]) -> list[Layer]:
         if label in (seen := [earlier for earlier, _ in layers]):
             raise UserError(f"{seen[-1]}: extends: goes in a circle ({' > '.join([*seen, label])}).")
         layers.append((label, read_file(path, label)))
-        if path == BUILT_IN_DEFAULT and len(layers) > 1:
-            # An upgrade must not change what a user's recipe inherits.
-            del layers[-1][1]["version"]
-            layers[-1][1]["train"]["learning_rate"] = 1e-3
         parent = layers[-1][1].get("extends")
         if parent is None:
             return layers

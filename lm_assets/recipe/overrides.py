@@ -13,6 +13,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from lm_assets.errors import UserError
+from lm_assets.recipe.files import current_keys
 from lm_assets.recipe.schema import Recipe, Section
 from lm_assets.recipe.schema.named_model import without_secrets
 from lm_assets.recipe.spelling import KeyFault, tidy
@@ -69,6 +70,7 @@ def parse(assignments: list[str]) -> dict[str, Any]:
         if (key := _key(written)) in typed:
             raise UserError(f"{FLAG}: {key}: is given twice; keep one.")
         typed[key] = _value(key, text.strip())
+    typed = current_keys(typed, FLAG)
     try:
         tidied = tidy(Recipe, as_sections(typed))
     except KeyFault as fault:

@@ -1,6 +1,6 @@
-"""Version 2's defaults for supervised training of an adapter, which were chosen by experiment.
+"""The defaults for supervised training of an adapter, which were chosen by experiment.
 
-They depend on a recipe's other keys, so `Section.VERSION_2` cannot hold them.
+They depend on a recipe's other keys, so the schema cannot hold them.
 """
 
 from typing import Any
@@ -14,7 +14,7 @@ TUNED: dict[str, dict[str, Any]] = {
 
 
 def is_tuned(recipe: Recipe) -> bool:
-    return recipe.version > 1 and recipe.objective.type == "sft" and recipe.adapter is not None
+    return recipe.objective.type == "sft" and recipe.adapter is not None
 
 
 def tuned_defaults(recipe: Recipe) -> dict[str, Any]:

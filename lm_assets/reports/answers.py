@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from lm_assets.assets.model_refs import find_model
-from lm_assets.assets.stored_evaluation import StoredEvaluation
+from lm_assets.assets.evaluation.stored_evaluation import StoredEvaluation
 from lm_assets.errors import UserError
+from lm_assets.registry.references import find_model
 from lm_assets.store.outputs import current_outputs
 from lm_assets.store.records import all_builds
 from lm_assets.store.result import Result

@@ -12,18 +12,18 @@ from typing import Any
 import numpy as np
 import psutil
 
-from lm_assets.assets.carrying_on import CarryingOn, budget_of
-from lm_assets.assets.halving import halve
-from lm_assets.assets.pausing import model_of
-from lm_assets.assets.race import diverged_at
-from lm_assets.assets.trained import baseline_key
+from lm_assets.assets.model.trained import baseline_key
+from lm_assets.assets.model.warm_start import CarryingOn, budget_of
+from lm_assets.assets.sweep.halving import halve
+from lm_assets.assets.sweep.pausing import model_of
+from lm_assets.assets.sweep.race import diverged_at
 from lm_assets.data.dataset.split import AUTO_ROWS
 from lm_assets.engine.graph import Graph
-from lm_assets.engine.model_files import ModelFiles
 from lm_assets.engine.node import Node, Pending, replace_nodes
-from lm_assets.engine.resolved import ResolvedRecipe
-from lm_assets.models.costs import Shape
-from lm_assets.models.precision import may_have_gpu, torch_dtype
+from lm_assets.engine.resolve.model_files import ModelFiles
+from lm_assets.engine.resolve.recipe import ResolvedRecipe
+from lm_assets.models.hardware.costs import Shape
+from lm_assets.models.hardware.precision import may_have_gpu, torch_dtype
 from lm_assets.recipe.schema import Halving
 from lm_assets.reports.footprint import peak_bytes, prefix_sharing
 from lm_assets.reports.workload import Workload, answers_each

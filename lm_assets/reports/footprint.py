@@ -3,14 +3,14 @@
 from dataclasses import replace
 from itertools import chain
 
-from lm_assets.assets.carrying_on import budget_of
-from lm_assets.assets.training_set import members
+from lm_assets.assets.data.training_set import members
+from lm_assets.assets.model.warm_start import budget_of
 from lm_assets.data.dataset.index import Examples
 from lm_assets.engine.graph import Graph
-from lm_assets.models import grouping
-from lm_assets.models.costs import CPU_MICRO_BATCH, kernel_cache_bytes, memory_bytes, stream_tokens
+from lm_assets.models.batching import grouping
 from lm_assets.models.eva.allocation import components_to_store
 from lm_assets.models.families.configs import quantization
+from lm_assets.models.hardware.costs import CPU_MICRO_BATCH, kernel_cache_bytes, memory_bytes, stream_tokens
 from lm_assets.reports.workload import Workload, answers_each
 
 _SAMPLED_STEPS, _GPU_MICRO_BATCH = 3, 8192

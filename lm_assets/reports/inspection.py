@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lm_assets.assets.training_set import FileNodes, members
+from lm_assets.assets.data.training_set import FileNodes, members
 from lm_assets.data.dataset.index import REMOVALS, Fate
 from lm_assets.data.rejections import REJECTED
 from lm_assets.data.tokenizing.shards import Shard

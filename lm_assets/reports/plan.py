@@ -5,7 +5,7 @@ import re
 from functools import cache, partial
 from typing import Any
 
-from lm_assets.assets.carrying_on import CarryingOn, budget_of
+from lm_assets.assets.model.warm_start import CarryingOn, budget_of
 from lm_assets.engine.graph import Graph
 from lm_assets.engine.node import Node, Pending, replace_nodes, with_upstream
 from lm_assets.reports.estimate import assumed_sizes

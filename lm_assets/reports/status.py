@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from lm_assets.assets.kinds import open_graph, trained_assets
-from lm_assets.assets.pausing import pauses
-from lm_assets.assets.variants import set_variants
+from lm_assets.assets.sweep.pausing import pauses
 from lm_assets.backends.slurm.standing import Standing, standings
 from lm_assets.engine.graph import Graph
 from lm_assets.errors import UserError
 from lm_assets.recipe.loader import BUILT_IN_DEFAULT, load_recipe, recipe_files, recipe_names
+from lm_assets.registry.variants import set_variants
 from lm_assets.reports.plan import plan
 from lm_assets.store.activity import Activity, activity, begun
 from lm_assets.store.outputs import current_outputs, output_path
@@ -110,7 +110,7 @@ def _at_a_rung(graph: Graph) -> Status | None:
 
 def _of_run(recipe: str | None, asset: str | None, fingerprint: str, run: Activity) -> Status:
     if run.running and not run.machine:
-        reason = run.line if run.line.startswith("Training: ") or not run.step else run.progress
+        reason = run.line if run.training or not run.step else run.progress
     else:
         reason = run.progress + (f": {run.line}" if run.ending == "failed" else "")
     state = "running" if run.running else "stopped"

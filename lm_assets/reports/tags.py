@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lm_assets.assets.model_refs import recipes_of
+from lm_assets.registry.references import recipes_of
 from lm_assets.store.outputs import fingerprint_at
 from lm_assets.store.store import Store
 from lm_assets.store.tags import Move, current_tags, tag_path

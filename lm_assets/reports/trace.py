@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lm_assets.assets.data.training_set import in_index_order
 from lm_assets.assets.kinds import KINDS, trained_assets
-from lm_assets.assets.training_set import in_index_order
 from lm_assets.data.dataset.index import Examples, Fate
 from lm_assets.data.dataset.order import shuffled
 from lm_assets.data.tokenizing.shards import read_columns

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 
 from lm_assets.assets.kinds import open_graph
-from lm_assets.assets.pausing import pauses
+from lm_assets.assets.sweep.pausing import pauses
 from lm_assets.engine.node import with_upstream
 from lm_assets.errors import UserError
 from lm_assets.recipe.loader import BUILT_IN_DEFAULT, recipe_files, recipe_names

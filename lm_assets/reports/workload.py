@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from lm_assets.data.dataset.order import Budget
-from lm_assets.models.costs import Shape, forward_operations, operations_per_token, svd_operations
+from lm_assets.models.hardware.costs import Shape, forward_operations, operations_per_token, svd_operations
 from lm_assets.recipe.schema import Recipe
-from lm_assets.training.auto_rate import PROBE_BISECTIONS, PROBE_TOKENS
-from lm_assets.training.schedule import validated_steps
+from lm_assets.training.optim.auto_rate import PROBE_BISECTIONS, PROBE_TOKENS
+from lm_assets.training.optim.schedule import validated_steps
 
 # Writing a token reads every weight and starts each layer's kernels, however few answers are being written.
 _CPU_WEIGHTS_A_SECOND, _GPU_WEIGHTS_A_SECOND, _LAYER_SECONDS = 3e9, 5e11, 5e-4

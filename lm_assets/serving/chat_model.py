@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from lm_assets.assets.current_model import load_trained
-from lm_assets.assets.training_set import first_shard
+from lm_assets.assets.data.training_set import first_shard
 from lm_assets.data.limits import BadRow
 from lm_assets.data.records.record import Message
 from lm_assets.data.tokenizing.record_encoder import RecordEncoder
@@ -17,8 +16,9 @@ from lm_assets.data.tokenizing.tokenizer import TokenizerSetup
 from lm_assets.inference.generating import stop_tokens
 from lm_assets.inference.generator import Generator
 from lm_assets.inference.reply_form import Parts, ReplyForm, before_any, held_back
-from lm_assets.models.context import context_length
+from lm_assets.models.families.context import context_length
 from lm_assets.recipe.schema import Data
+from lm_assets.registry.loading import load_trained
 from lm_assets.store.result import Result
 from lm_assets.store.store import Store
 

@@ -5,10 +5,10 @@ import time
 from threading import Lock
 from typing import NamedTuple
 
-from lm_assets.assets.model_refs import find_model
 from lm_assets.errors import first_line
 from lm_assets.inference.scheduler import Scheduler
 from lm_assets.progress import Log
+from lm_assets.registry.references import find_model
 from lm_assets.serving.chat_model import ChatModel
 from lm_assets.store.result import Result
 from lm_assets.store.store import Store

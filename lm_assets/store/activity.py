@@ -1,23 +1,19 @@
 """How far each build has come, for other processes to read. A build's record goes when it succeeds."""
 
 import json
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from lm_assets.errors import first_line
-from lm_assets.progress import Log
+from lm_assets.progress import Log, TrainingStep, step_counts
 from lm_assets.store.atomic import aside
 from lm_assets.store.leases import described
 from lm_assets.store.runs import saved_step
 from lm_assets.store.shared import SharedStore
 from lm_assets.store.store import COLLECTING, Store
 from lm_assets.store.versioned_json import read_document, stamped
-
-# A job's log is all that reaches this machine from every backend.
-_STEP = re.compile(r"^Training: .*?\bstep (\d+) of (\d+)")
 
 
 @dataclass(frozen=True)
@@ -29,6 +25,8 @@ class Activity:
     steps: int | None = None
     line: str = ""
     """The last line of its log, or its error."""
+    training: bool = False
+    """Whether that line gives the progress of training."""
     ending: str = "was killed"
     running: bool = False
     machine: str | None = None
@@ -62,7 +60,7 @@ def reported(store: Store, fingerprint: str, recipe: str, asset: str, log: Log) 
             draft.replace(path)
 
     def follow(line: str) -> None:
-        record(line=line, **_counts(line))
+        record(line=line, training=isinstance(line, TrainingStep), **step_counts(line))
         log(line)
 
     record()
@@ -81,8 +79,7 @@ def activity(store: Store, fingerprint: str) -> Activity | None:
     """Of a result that is not stored. None where no build of it has left a mark."""
     record, saved = read_document(_path(store, fingerprint)), saved_step(store, fingerprint)
     if isinstance(store, SharedStore) and (holder := store.leases.elsewhere(fingerprint)):
-        counts = _counts(str(holder.get("line")))
-        at = (max(counts.get("step", 0), saved) or None, counts.get("steps"))
+        at = (max(holder.get("step", 0), saved) or None, holder.get("steps"))
         return Activity(
             holder.get("recipe"), holder.get("asset"), *at, running=True, machine=described(holder)
         )
@@ -92,10 +89,6 @@ def activity(store: Store, fingerprint: str) -> Activity | None:
     if _is_building(store, fingerprint):
         return replace(found, step=max(found.step or 0, saved) or None, running=True)
     return replace(found, step=saved or None)
-
-
-def _counts(line: str) -> dict[str, int]:
-    return {"step": int(found[1]), "steps": int(found[2])} if (found := _STEP.match(line)) else {}
 
 
 def _is_building(store: Store, fingerprint: str) -> bool:

@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lm_assets.errors import UserError
-from lm_assets.progress import Log, printable
+from lm_assets.progress import Log, printable, step_counts
 from lm_assets.store.hashing import hash_value
 from lm_assets.store.remote import Remote
 from lm_assets.store.versioned_json import readable, stamped
@@ -99,12 +99,12 @@ class Lease:
         return self._lost.is_set()
 
     def watching(self, log: Log) -> Log:
-        """A log that shows other machines its last line, and that stops the work once the lease is lost."""
+        """A log that shows other machines how far training has come, and that stops the work once the lease is lost."""
 
         def watched(line: str) -> None:
             if self._lost.is_set():
                 raise self.loss()
-            self._holder["line"] = str(line)[:300]
+            self._holder.update(step_counts(line))
             log(line)
 
         return watched

@@ -13,23 +13,24 @@ from torch.utils._pytree import tree_map_only
 from lm_assets.data.dataset.index import Examples
 from lm_assets.data.dataset.order import Budget
 from lm_assets.data.dataset.remote_examples import read_ahead
-from lm_assets.errors import UserError
+from lm_assets.errors import Diverged, Stopped
 from lm_assets.models.adapters.pruning import Pruner
-from lm_assets.models.memory import out_of_memory
+from lm_assets.models.hardware.memory import out_of_memory
 from lm_assets.models.network import Network
-from lm_assets.progress import Log, Progress
+from lm_assets.progress import Log, Progress, TrainingStep
 from lm_assets.recipe.schema import Train
-from lm_assets.training import loss_scale, stopping
-from lm_assets.training.adapter_steps import AdapterSteps
-from lm_assets.training.checkpoint_tensors import CheckpointTensors
-from lm_assets.training.checkpoints import Checkpoints
-from lm_assets.training.gradient_buckets import GradientBuckets
+from lm_assets.training import stopping
+from lm_assets.training.checkpoint.checkpoints import Checkpoints
+from lm_assets.training.checkpoint.run_state import RunState
+from lm_assets.training.checkpoint.tensors import CheckpointTensors
 from lm_assets.training.objectives.cross_entropy import CrossEntropy
 from lm_assets.training.objectives.objective import Objective
-from lm_assets.training.optimizers import create_optimizer, step_optimizer
-from lm_assets.training.parameters import TrainableParameters
-from lm_assets.training.run_state import RunState
-from lm_assets.training.schedule import learning_rate, validated_steps
+from lm_assets.training.optim import loss_scale
+from lm_assets.training.optim.adapter_steps import AdapterSteps
+from lm_assets.training.optim.gradient_buckets import GradientBuckets
+from lm_assets.training.optim.optimizers import create_optimizer, step_optimizer
+from lm_assets.training.optim.parameters import TrainableParameters
+from lm_assets.training.optim.schedule import learning_rate, validated_steps
 from lm_assets.training.step import Figures, Step, TooLarge, add_gradients
 from lm_assets.training.trackers import Trackers
 
@@ -76,7 +77,9 @@ class Loop:
     def run(self) -> None:
         state, train, steps = self.state, self.train, self.budget.steps
         resumed_at = state.step
-        progress = Progress(self.log, "Training", steps, resumed_at)
+        progress = Progress(
+            lambda line: self.log(TrainingStep(line, state.step, steps)), "Training", steps, resumed_at
+        )
         due = validated_steps(self.budget)
         checkpoint_every = self.budget.interval(train.checkpoint_every)
         if resumed_at in due:  # The run that saved it may have validated other steps.
@@ -103,9 +106,7 @@ class Loop:
                     self._save(step)
                 if stop:
                     self._finish_writing()
-                    raise UserError(
-                        f"Stopped after saving step {step}. The same command carries on from there."
-                    )
+                    raise Stopped(step)
             if state.step == steps:  # After the save, since a longer run would not validate here.
                 self._validate_late()
             self._finish_writing()
@@ -191,10 +192,11 @@ class Loop:
         loss = sums[0]
         if not math.isfinite(loss + norm):
             self._finish_writing()
-            raise UserError(
+            raise Diverged(
                 f"Step {step} has a loss of {loss:.4g} and a gradient norm of {norm:.4g}, "
                 "so it was not applied and training has stopped. "
-                "Lower `train.learning_rate`, or set `train.precision: fp32`."
+                "Lower `train.learning_rate`, or set `train.precision: fp32`.",
+                step,
             )
         self.state.losses.append(loss)
         self.state.tokens += work.tokens
@@ -217,7 +219,9 @@ class Loop:
     def _validate(self, step: int) -> dict[str, float]:
         loss, figures = self.objective.validate(self.network, self.held_out, self.log)
         if not math.isfinite(loss):
-            raise UserError(f"The validation loss after step {step} is {loss}; lower `train.learning_rate`.")
+            raise Diverged(
+                f"The validation loss after step {step} is {loss}; lower `train.learning_rate`.", step
+            )
         self.state.validation_figures[str(step)] = figures
         figures = figures | self.objective.implied(loss)
         self.log(f"Validation after step {step}: loss {loss:.4f}{described(figures)}")

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lm_assets.models.sharding import local
+from lm_assets.models.distributed.sharding import local
 
 
 class StartingWeights:

@@ -7,11 +7,18 @@ import numpy as np
 import torch
 
 from lm_assets.data.dataset.index import Segment
-from lm_assets.models.batches import MicroBatch, MicroBatches, Row, count_targets, idle_batch, lay_out
-from lm_assets.models.loss import chunked_loss
+from lm_assets.models.batching.batches import (
+    MicroBatch,
+    MicroBatches,
+    Row,
+    count_targets,
+    idle_batch,
+    lay_out,
+)
+from lm_assets.models.hardware.precision import sum_dtype
+from lm_assets.models.losses.cross_entropy import chunked_loss
+from lm_assets.models.losses.router_loss import RouterLoss, routing_sums
 from lm_assets.models.network import Network
-from lm_assets.models.precision import sum_dtype
-from lm_assets.models.router_loss import RouterLoss, routing_sums
 
 _PROBE_TOKENS = 512
 _MOST_TOKENS = 16384

@@ -89,16 +89,12 @@ class TrainTask(Task[metrics.TrainingMetrics]):
     """Where another run has found it."""
     svd: Path | None
     svd_file: Path | None
-    experts: bool = True
-    """False for a run that the first release began, which adapted none."""
     objective: Objective = Objective()
     reference: Path | None = None
     """The result of `reference_scores`."""
     rewards: tuple[Reward, ...] = ()
     teacher: Path | None = None
     starting_adapter: Path | None = None
-    pauses: bool = False
-    """At a sweep's rung, where only the loss is compared, so the held-out prompt is not answered again."""
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,6 @@ import warnings
 
 from lm_assets.errors import UserError, first_line
 from lm_assets.progress import Notice
-from lm_assets.store.result import Damaged
 from lm_assets.training import stopping
 from lm_assets.worker.job import InitialiseTask, MergeTask
 from lm_assets.worker.messages import Crashed, Finished, LogLine, Message, OutOfMemory, Refused, encode
@@ -46,11 +45,11 @@ def main() -> None:
 
     def log(line: str) -> None:
         if group.is_main:
-            send(LogLine(line, isinstance(line, Notice)))
+            send(LogLine.of(line))
 
-    from lm_assets.models.devices import device_notice
-    from lm_assets.models.memory import out_of_memory
-    from lm_assets.models.process_group import ProcessGroup
+    from lm_assets.models.distributed.process_group import ProcessGroup
+    from lm_assets.models.hardware.devices import device_notice
+    from lm_assets.models.hardware.memory import out_of_memory
     from lm_assets.training.step import TooLarge
     from lm_assets.worker.tasks.dispatch import run_task
 
@@ -61,7 +60,7 @@ def main() -> None:
             log(Notice(notice))
         send(Finished(run_task(job, group, log)))
     except UserError as error:
-        send(Refused(str(error), isinstance(error, Damaged)))
+        send(Refused.of(error))
     except TooLarge as error:
         send(OutOfMemory(error.args[0]))
     except Exception as error:

@@ -4,11 +4,32 @@ import json
 from dataclasses import dataclass
 from typing import Any, get_args
 
+from lm_assets.errors import Diverged, Stopped, UserError
+from lm_assets.progress import Notice, SavedOnStop, TrainingStep
+from lm_assets.store.result import Damaged
+
 
 @dataclass(frozen=True)
 class LogLine:
     text: str
     notice: bool = False
+    progress: list[int] | None = None
+    """The step and the number of steps, where it is a training run's progress line."""
+    saved_at: int | None = None
+
+    @classmethod
+    def of(cls, line: str) -> "LogLine":
+        progress = [line.step, line.steps] if isinstance(line, TrainingStep) else None
+        saved_at = line.step if isinstance(line, SavedOnStop) else None
+        return cls(str(line), isinstance(line, Notice), progress, saved_at)
+
+    def line(self) -> str:
+        """With the type that it was logged with."""
+        if self.progress:
+            return TrainingStep(self.text, *self.progress)
+        if self.saved_at is not None:
+            return SavedOnStop(self.saved_at, self.text)
+        return Notice(self.text) if self.notice else self.text
 
 
 @dataclass(frozen=True)
@@ -24,6 +45,19 @@ class Refused:
     text: str
     damaged: bool = False
     """Whether it withdrew a damaged input, which can be built again."""
+    diverged_at: int | None = None
+    saved_at: int | None = None
+
+    @classmethod
+    def of(cls, error: Exception) -> "Refused":
+        steps = [error.step if isinstance(error, kind) else None for kind in (Diverged, Stopped)]
+        return cls(str(error), isinstance(error, Damaged), *steps)
+
+    def error(self, suffix: str = "") -> UserError:
+        """With the type that decides what the build does next."""
+        if self.diverged_at is not None:
+            return Diverged(self.text + suffix, self.diverged_at)
+        return (Damaged if self.damaged else UserError)(self.text + suffix)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from lm_assets.models.precision import has_opened_gpu, may_have_gpu
+from lm_assets.models.hardware.precision import has_opened_gpu, may_have_gpu
 from lm_assets.worker import main as worker
 
 IDLE = 3

@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from lm_assets.backends.local import LocalBackend
 from lm_assets.errors import UserError
-from lm_assets.models.costs import Shape, memory_bytes
+from lm_assets.models.hardware.costs import Shape, memory_bytes
 from lm_assets.recipe.schema import Adapter, Train
 from lm_assets.reports import estimate
 from lm_assets_tests import tiny

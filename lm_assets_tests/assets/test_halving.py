@@ -6,7 +6,7 @@ import dagster as dg
 import pytest
 
 from lm_assets import api
-from lm_assets.assets.halving import Standing, survivors
+from lm_assets.assets.sweep.halving import Standing, survivors
 from lm_assets.backends.local import LocalBackend
 from lm_assets.cli.main import main
 from lm_assets.errors import UserError

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from lm_assets.assets import raw_corpus
+from lm_assets.assets.data import raw_corpus
 from lm_assets.engine.builder import Builder
 from lm_assets.errors import UserError
 from lm_assets_tests import tiny

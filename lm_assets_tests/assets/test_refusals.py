@@ -3,7 +3,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from lm_assets.assets import training_needs
+from lm_assets.assets.model import requirements as training_needs
 from lm_assets.errors import UserError
 
 

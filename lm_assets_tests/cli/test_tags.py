@@ -8,9 +8,10 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from lm_assets import api
-from lm_assets.assets import current_model, tagging
-from lm_assets.assets.model_refs import find_model
 from lm_assets.errors import UserError
+from lm_assets.registry import loading as current_model
+from lm_assets.registry import tagging
+from lm_assets.registry.references import find_model
 from lm_assets.store import tags
 from lm_assets.store.shared import open_store
 from lm_assets_tests.project import ORDERS, Project

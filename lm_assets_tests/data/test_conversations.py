@@ -6,7 +6,7 @@ from datetime import date
 import pytest
 from transformers import AutoTokenizer
 
-from lm_assets.assets.training_set import TrainingSet
+from lm_assets.assets.data.training_set import TrainingSet
 from lm_assets.data.tokenizing.tokenizer import TEMPLATE_NAMES
 from lm_assets.errors import UserError
 from lm_assets_tests import tiny

@@ -3,7 +3,7 @@
 import pytest
 from transformers import AutoTokenizer
 
-from lm_assets.assets.training_set import for_worker
+from lm_assets.assets.data.training_set import for_worker
 from lm_assets.engine.node import Work
 from lm_assets.errors import UserError
 from lm_assets.evaluation.rewards import Reward

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lm_assets.assets.training_set import tokens_per_source
+from lm_assets.assets.data.training_set import tokens_per_source
 from lm_assets.data import parallel
 from lm_assets.data.dataset.index import Examples
 from lm_assets.data.dataset.indexing import write_index

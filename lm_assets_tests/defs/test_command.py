@@ -11,10 +11,10 @@ from peft import PeftModel
 from transformers import AutoTokenizer
 
 from lm_assets.data.dataset.index import Segment
-from lm_assets.models.batches import count_targets
+from lm_assets.models.batching.batches import count_targets
 from lm_assets.models.kernels.fused_blocks import fuse
 from lm_assets.models.loading import load_model
-from lm_assets.models.loss import chunked_loss
+from lm_assets.models.losses.cross_entropy import chunked_loss
 from lm_assets.models.network import Network
 from lm_assets_tests.project import BIN, ORDERS, reload_plainly
 

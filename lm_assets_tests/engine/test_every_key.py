@@ -9,7 +9,7 @@ import pytest
 from lm_assets.assets.kinds import KINDS
 from lm_assets.engine.graph import Graph
 from lm_assets.engine.node import replace_nodes, with_upstream
-from lm_assets.engine.resolved import ResolvedRecipe
+from lm_assets.engine.resolve.recipe import ResolvedRecipe
 from lm_assets.models.export import llama_cpp
 from lm_assets.recipe import schema
 from lm_assets.recipe.fingerprinting import HARMLESS, RELEASED_DEFAULTS

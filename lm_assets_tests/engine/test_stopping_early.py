@@ -10,8 +10,9 @@ import pytest
 from transformers import AutoTokenizer
 
 from lm_assets import api
-from lm_assets.assets import predictions, trained
-from lm_assets.engine import recipe_tokenizer
+from lm_assets.assets.evaluation import predictions
+from lm_assets.assets.model import trained
+from lm_assets.engine.resolve import tokenizer as recipe_tokenizer
 from lm_assets.recipe.fingerprinting import settings_of
 from lm_assets.recipe.schema import Train
 from lm_assets_tests import tiny

@@ -7,7 +7,7 @@ import json
 import pytest
 from markdown_it import MarkdownIt
 
-from lm_assets.assets.evaluation import Evaluation
+from lm_assets.assets.evaluation.evaluation import Evaluation
 from lm_assets.evaluation.review import Scored, review
 from lm_assets.evaluation.review_text import markdown, plain
 from lm_assets.store.tags import move_tag

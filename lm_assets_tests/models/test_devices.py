@@ -10,8 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lm_assets.errors import UserError
-from lm_assets.models import devices, fallbacks, loss, precision
+from lm_assets.models import fallbacks
+from lm_assets.models.hardware import devices, precision
 from lm_assets.models.kernels import attention
+from lm_assets.models.losses import cross_entropy as loss
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]
@@ -133,7 +135,7 @@ def test_the_path_of_apples_gpu_makes_no_float64(project, in_process, monkeypatc
         monkeypatch.setattr(
             f"lm_assets.{module}.sum_dtype", lambda _: precision.sum_dtype(torch.device("mps"))
         )
-    monkeypatch.setattr("lm_assets.models.loss._in_strips", loss._at_once)
+    monkeypatch.setattr("lm_assets.models.losses.cross_entropy._in_strips", loss._at_once)
     project.recipe(train={"steps": 2}, data={"validation": 2}, adapter={"eva": {"tokens": 512}})
     with NoFloat64():
         metrics = project.build().metrics

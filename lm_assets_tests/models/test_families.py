@@ -10,10 +10,10 @@ from transformers import AutoModelForImageTextToText, AutoTokenizer
 
 from lm_assets.errors import UserError
 from lm_assets.models.adapters.reach import trainable_targets
+from lm_assets.models.adapters.target_layers import target_layers
 from lm_assets.models.export.checkpoint import save_sharded
 from lm_assets.models.loading import load_plain, read_config
 from lm_assets.models.network import Network
-from lm_assets.models.target_layers import target_layers
 from lm_assets.recipe.schema import Adapter
 from lm_assets_tests import tiny
 from lm_assets_tests.family_check import load_plainly, small_recipe, stored_tensors, train_and_check
@@ -178,7 +178,8 @@ def test_run_that_overlooked_an_ignored_module_is_not_reused(project, llama, mon
     small_recipe(project, llama, version=1, adapter={"init": init, "ignore": "mlp"}, train=train)
     with monkeypatch.context() as patched:  # As the first release read the key.
         patched.setattr(
-            "lm_assets.models.target_layers.lies_in", lambda name, suffixes: name.endswith(tuple(suffixes))
+            "lm_assets.models.adapters.target_layers.lies_in",
+            lambda name, suffixes: name.endswith(tuple(suffixes)),
         )
         old = project.build()
     assert any("mlp" in name for name in old.metrics["ranks"])

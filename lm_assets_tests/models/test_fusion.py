@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 
 from lm_assets.inference.decoding_layers import decoding_layers
 from lm_assets.models import fallbacks
-from lm_assets.models.batches import lay_out
+from lm_assets.models.batching.batches import lay_out
 from lm_assets.models.kernels.fused_blocks import fuse
 from lm_assets.models.network import Network
 from lm_assets_tests import tiny

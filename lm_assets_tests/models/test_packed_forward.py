@@ -7,8 +7,8 @@ from peft import LoraConfig, get_peft_model
 from torch.nn.utils.rnn import pad_sequence
 
 from lm_assets.data.dataset.index import Segment
-from lm_assets.models import grouping
-from lm_assets.models.batches import lay_out
+from lm_assets.models.batching import grouping
+from lm_assets.models.batching.batches import lay_out
 from lm_assets.models.kernels import attention
 from lm_assets.models.kernels.fused_blocks import fuse
 from lm_assets.models.loading import load_model

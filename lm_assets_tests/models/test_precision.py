@@ -1,6 +1,6 @@
 import pytest
 
-from lm_assets.models import precision
+from lm_assets.models.hardware import precision
 
 
 def resolve_auto():

@@ -8,7 +8,7 @@ from bitsandbytes.functional import dequantize_4bit
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from lm_assets.engine.model_files import ModelFiles
+from lm_assets.engine.resolve.model_files import ModelFiles
 from lm_assets.errors import UserError
 from lm_assets_tests import tiny
 from lm_assets_tests.family_check import load_plainly, small_recipe, stored_tensors

@@ -7,8 +7,10 @@ from copy import deepcopy
 import pytest
 import torch
 
-from lm_assets.models import costs, grouping, loss
+from lm_assets.models.batching import grouping
+from lm_assets.models.hardware import costs
 from lm_assets.models.kernels.fused_blocks import fuse
+from lm_assets.models.losses import cross_entropy as loss
 from lm_assets.models.network import Network
 from lm_assets.training import step
 from lm_assets.training.objectives.reference import log_probabilities

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from lm_assets.models.batches import lay_out
+from lm_assets.models.batching.batches import lay_out
 from lm_assets.models.kernels.attention import packed_attention
 from lm_assets_tests.models.test_packed_forward import CPU, segments
 from lm_assets_tests.models.test_prefix_trees import after_one_prompt, random_tree

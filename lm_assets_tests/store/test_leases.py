@@ -24,8 +24,8 @@ from lm_assets.store.leases import LeaseLost
 from lm_assets.store.remote import Remote
 from lm_assets.store.shared import SharedStore, open_store
 from lm_assets.store.tags import move_tag, tag_history
-from lm_assets.training.checkpoints import Checkpoints
-from lm_assets.training.sample_log import SampleLog
+from lm_assets.training.checkpoint.checkpoints import Checkpoints
+from lm_assets.training.rollouts.sample_log import SampleLog
 from lm_assets_tests import services, storage
 from lm_assets_tests.backends.processes import workers_of
 from lm_assets_tests.defs.ui import eventually

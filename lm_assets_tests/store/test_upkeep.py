@@ -8,7 +8,7 @@ import time
 import pytest
 
 from lm_assets.store import hashing
-from lm_assets.training.checkpoints import Checkpoints
+from lm_assets.training.checkpoint.checkpoints import Checkpoints
 from lm_assets_tests.project import BIN, ORDERS, Project
 from lm_assets_tests.training.test_loop import PLAIN, checkpoints, stop_at
 

@@ -10,14 +10,14 @@ import torch.distributed as distributed
 
 from lm_assets.data.dataset.order import Budget
 from lm_assets.models.adapters.adapted import Adapted
+from lm_assets.models.adapters.target_layers import target_layers
+from lm_assets.models.distributed.process_group import ProcessGroup
+from lm_assets.models.distributed.sharding import shard
 from lm_assets.models.network import Network
-from lm_assets.models.process_group import ProcessGroup
-from lm_assets.models.sharding import shard
-from lm_assets.models.target_layers import target_layers
 from lm_assets.recipe.schema import Adapter, Tracking, Train
-from lm_assets.training.checkpoints import Checkpoints
+from lm_assets.training.checkpoint.checkpoints import Checkpoints
+from lm_assets.training.checkpoint.run_state import RunState
 from lm_assets.training.loop import Loop
-from lm_assets.training.run_state import RunState
 from lm_assets.training.trackers import Trackers
 
 CPU = torch.device("cpu")

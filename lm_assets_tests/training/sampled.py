@@ -6,7 +6,7 @@ import torch
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, TrainerCallback
 
-from lm_assets.training.parameters import TrainableParameters
+from lm_assets.training.optim.parameters import TrainableParameters
 from lm_assets_tests import tiny
 
 PROMPTS = [{"prompt": "What is " + "twice " * (n % 4) + f"{n}?", "even": n % 2 == 0} for n in range(12)]

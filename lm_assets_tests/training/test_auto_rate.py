@@ -12,8 +12,8 @@ from lm_assets.data.dataset.index import Segment
 from lm_assets.errors import UserError
 from lm_assets.models.network import Network
 from lm_assets.recipe.loader import PRESETS
-from lm_assets.training.adapter_steps import AdapterSteps
-from lm_assets.training.noise_tolerance import noise_tolerance
+from lm_assets.training.optim.adapter_steps import AdapterSteps
+from lm_assets.training.optim.noise_tolerance import noise_tolerance
 from lm_assets.worker.tasks import train as training
 from lm_assets_tests import tiny
 from lm_assets_tests.project import Project, losses, merged

@@ -8,8 +8,8 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from lm_assets.assets.model_refs import find_model
 from lm_assets.errors import UserError
+from lm_assets.registry.references import find_model
 from lm_assets.store.shared import open_store
 from lm_assets.training.loop import Loop
 from lm_assets_tests.project import ORDERS, Project, losses, merged

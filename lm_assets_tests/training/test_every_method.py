@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from lm_assets.backends.local import LocalBackend
-from lm_assets.training.checkpoints import Checkpoints
+from lm_assets.training.checkpoint.checkpoints import Checkpoints
 from lm_assets.training.loop import Loop
 from lm_assets_tests import tiny
 from lm_assets_tests.project import Project, merged, reload_plainly, run_here

@@ -7,15 +7,15 @@ import torch
 
 from lm_assets.data.dataset.order import Budget
 from lm_assets.models.adapters.adapted import Adapted
+from lm_assets.models.adapters.target_layers import target_layers
+from lm_assets.models.distributed.sharding import shard
 from lm_assets.models.eva.allocation import read_spectra
 from lm_assets.models.eva.svd_pass import run_pass
 from lm_assets.models.network import Network
-from lm_assets.models.sharding import shard
-from lm_assets.models.target_layers import target_layers
 from lm_assets.recipe.schema import Adapter, Eva, Tracking, Train
-from lm_assets.training.checkpoints import Checkpoints
+from lm_assets.training.checkpoint.checkpoints import Checkpoints
+from lm_assets.training.checkpoint.run_state import RunState
 from lm_assets.training.loop import Loop
-from lm_assets.training.run_state import RunState
 from lm_assets.training.step import fitting_budget
 from lm_assets.training.trackers import Trackers
 from lm_assets_tests import tiny

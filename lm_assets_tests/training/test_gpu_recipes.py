@@ -8,7 +8,7 @@ pytest.importorskip("lm_assets_tests.project", reason="needs lm_assets and its d
 
 from lm_assets.backends.local import LocalBackend
 from lm_assets.reports.estimate import estimate
-from lm_assets.training.checkpoints import Checkpoints
+from lm_assets.training.checkpoint.checkpoints import Checkpoints
 from lm_assets_tests import tiny
 from lm_assets_tests.project import Project, losses, merged, reload_plainly, run_here
 from lm_assets_tests.training.test_every_method import CASES, FOUR_BIT, Stop

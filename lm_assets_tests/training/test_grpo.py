@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 from trl import GRPOConfig, GRPOTrainer
 
-from lm_assets.assets.trained import LoraAdapter
+from lm_assets.assets.model.trained import LoraAdapter
 from lm_assets.backends.local import LocalBackend
 from lm_assets.errors import UserError
 from lm_assets_tests.project import Project, json_lines, losses, run_here

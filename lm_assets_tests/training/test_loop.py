@@ -10,8 +10,8 @@ from lm_assets.data.dataset.order import Budget
 from lm_assets.errors import UserError
 from lm_assets.recipe.schema import Train
 from lm_assets.training import loop
-from lm_assets.training.checkpoints import Checkpoints
-from lm_assets.training.schedule import learning_rate
+from lm_assets.training.checkpoint.checkpoints import Checkpoints
+from lm_assets.training.optim.schedule import learning_rate
 from lm_assets_tests import tiny
 from lm_assets_tests.project import ORDERS, losses
 

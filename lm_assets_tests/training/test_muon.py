@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 
 from lm_assets.errors import UserError
 from lm_assets.recipe.schema import Train
-from lm_assets.training.optimizers import create_optimizer, step_optimizer
+from lm_assets.training.optim.optimizers import create_optimizer, step_optimizer
 from lm_assets_tests import tiny
 
 TRAIN = Train(optimizer="muon", learning_rate=0.01, weight_decay=0.1)

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from lm_assets.backends.local import LocalBackend
 from lm_assets.data.readers.finding import SAMPLES
 from lm_assets.errors import UserError
-from lm_assets.models import loss
+from lm_assets.models.losses import cross_entropy as loss
 from lm_assets.recipe.schema import Objective
 from lm_assets.training import loop
 from lm_assets.training.objectives.preference_losses import Answers, orpo

@@ -8,10 +8,10 @@ import torch
 import torch.distributed as distributed
 
 from lm_assets.data.dataset.index import Segment
-from lm_assets.models import loss
-from lm_assets.models.process_group import ProcessGroup
-from lm_assets.models.sharding import rows_of
-from lm_assets.training import gradient_buckets
+from lm_assets.models.distributed.process_group import ProcessGroup
+from lm_assets.models.distributed.sharding import rows_of
+from lm_assets.models.losses import cross_entropy as loss
+from lm_assets.training.optim import gradient_buckets
 from lm_assets.training.step import Step
 from lm_assets_tests import tiny
 from lm_assets_tests.models.test_packed_forward import padded_loss, segments

@@ -12,12 +12,12 @@ import torch
 from safetensors.torch import load_file
 
 from lm_assets.errors import UserError
-from lm_assets.models.process_group import ProcessGroup
-from lm_assets.models.sharding import rows_of
+from lm_assets.models.distributed.process_group import ProcessGroup
+from lm_assets.models.distributed.sharding import rows_of
 from lm_assets.store.hashing import hash_file
-from lm_assets.training import checkpoints, shard_files
-from lm_assets.training.checkpoints import Checkpoints
-from lm_assets.training.run_state import RunState
+from lm_assets.training.checkpoint import checkpoints, shard_files
+from lm_assets.training.checkpoint.checkpoints import Checkpoints
+from lm_assets.training.checkpoint.run_state import RunState
 from lm_assets_tests import tiny
 from lm_assets_tests.models.test_packed_forward import segments
 from lm_assets_tests.storage import bucket

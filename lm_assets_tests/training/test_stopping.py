@@ -12,9 +12,9 @@ import torch
 
 from lm_assets.backends.local import LocalBackend
 from lm_assets.errors import UserError
-from lm_assets.training import checkpoints as checkpointing
 from lm_assets.training import step
-from lm_assets.training.checkpoints import Checkpoints
+from lm_assets.training.checkpoint import checkpoints as checkpointing
+from lm_assets.training.checkpoint.checkpoints import Checkpoints
 from lm_assets_tests.backends.processes import workers_of
 from lm_assets_tests.defs.ui import eventually
 from lm_assets_tests.faults import gone
@@ -104,7 +104,7 @@ def test_full_disk_is_explained_and_the_run_carries_on(project, in_process, monk
 
     project.recipe(adapter=PLAIN, train={"checkpoint_every": 2})
     for name, fault, message in (
-        ("lm_assets.training.checkpoints._write", write, "Step 4 could not be saved"),
+        ("lm_assets.training.checkpoint.checkpoints._write", write, "Step 4 could not be saved"),
         ("lm_assets.store.store.publish_folder", no_room, "could not be stored.*No space"),
     ):
         with monkeypatch.context() as patched:

@@ -13,10 +13,9 @@ from lm_assets.backends.ray.cluster import connect, node_store, scratch_folder, 
 from lm_assets.backends.supervision import Worker, WorkerLost
 from lm_assets.backends.worker_process import WorkerProcess, group_settings
 from lm_assets.errors import UserError
-from lm_assets.models.file_patterns import small_files
+from lm_assets.models.families.file_patterns import small_files
 from lm_assets.progress import Log
 from lm_assets.recipe.settings import FILE, Ray
-from lm_assets.store.result import Damaged
 from lm_assets.store.store import Store
 from lm_assets.worker.job import Job
 from lm_assets.worker.messages import Crashed, Exited, Finished, Message, Refused
@@ -67,7 +66,7 @@ class _Actor:
                     store.root,
                 )
             except (UserError, OSError) as error:
-                yield Refused(str(error), isinstance(error, Damaged))
+                yield Refused.of(error)
                 return
             store.save_file_hashes()
             self.worker = WorkerProcess(job, settings, self.place()[1])

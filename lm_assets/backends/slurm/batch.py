@@ -10,13 +10,11 @@ from typing import Any
 
 from lm_assets.backends.backend import FileTask, FileWork
 from lm_assets.backends.slurm.allocation import Allocation
-from lm_assets.backends.slurm.message_file import SAVED
 from lm_assets.backends.slurm.queue import Unreachable, slurm
 from lm_assets.backends.slurm.submission import Submission
 from lm_assets.backends.supervision import GRACE, RESUME
 from lm_assets.errors import UserError, first_line
-from lm_assets.progress import Notice
-from lm_assets.store.result import Damaged
+from lm_assets.progress import SavedOnStop
 from lm_assets.store.store import Store
 from lm_assets.worker.messages import Finished, LogLine, Refused
 
@@ -48,9 +46,9 @@ class _Turn:
             self.id = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{task}"
 
     def log(self, line: str) -> None:
-        if saved := SAVED.match(line):  # What follows is advice for a run that a user has stopped.
-            self.saved, line = True, saved[0]
-        self.messages.send(LogLine(line, isinstance(line, Notice)))
+        if isinstance(line, SavedOnStop):  # Without its advice, which is for a run that a user has stopped.
+            self.saved, line = True, SavedOnStop(line.step)
+        self.messages.send(LogLine.of(line))
 
     def take(self) -> Finished | Refused | None:
         """Gives no outcome where the job is cancelled or requeued."""
@@ -64,7 +62,7 @@ class _Turn:
         except _Signalled as stop:
             return None if self._is_ending() else self._requeue(stop.args[0] == _TIME_IS_SHORT)
         except UserError as error:
-            return None if self._is_ending() else Refused(str(error), isinstance(error, Damaged))
+            return None if self._is_ending() else Refused.of(error)
         except OSError as error:
             return Refused(
                 f"A node could not use a file ({first_line(error)}). Nothing built before is lost."

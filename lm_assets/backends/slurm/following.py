@@ -5,13 +5,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from lm_assets.backends.slurm.message_file import SAVED, interval
+from lm_assets.backends.slurm.message_file import interval
 from lm_assets.backends.slurm.queue import Entry, Unreachable
 from lm_assets.backends.slurm.submission import Submission, wait_for_sbatch
 from lm_assets.backends.supervision import RESUME, WorkerLost, grace_seconds
 from lm_assets.errors import UserError
-from lm_assets.progress import Log, Notice
-from lm_assets.store.result import Damaged
+from lm_assets.progress import Log
 from lm_assets.worker.messages import Finished, LogLine, Refused
 
 _LINES_SHOWN = 10
@@ -44,12 +43,12 @@ def follow_job(submission: Submission, log: Log, go_on: Callable[[], None] = lam
                 news.insert(0 if entry and entry.state == "RUNNING" else len(news), LogLine(state))
         for message in news:
             match message:
-                case LogLine(text, notice):
-                    log(Notice(text) if notice else text)
+                case LogLine():
+                    log(message.line())
                 case Finished(metrics):
                     return metrics
-                case Refused(text, damaged):
-                    raise (Damaged if damaged else UserError)(f"{text}\nThat was {submission.label}.")
+                case Refused():
+                    raise message.error(f"\nThat was {submission.label}.")
         if ended:
             raise (WorkerLost if entry and entry.state in _LOST else UserError)(_ending(submission, entry))
         backlog = []
@@ -69,7 +68,7 @@ def cancel_job(submission: Submission, log: Log) -> None:
             time.sleep(interval(started, _LONGEST_FOR_FILES))
     except Unreachable as error:
         return log(f"{error} {submission.label} may still run; cancel it with scancel.")
-    last = [own.text for own in messages.news() if isinstance(own, LogLine) and SAVED.match(own.text)]
+    last = [own.text for own in messages.news() if isinstance(own, LogLine) and own.saved_at]
     log(" ".join([*last, f"{submission.label} was cancelled.", RESUME]))
     if (not entry or entry.ended) and not submission.outcome():
         submission.remove()

@@ -1,13 +1,10 @@
 """Messages that travel from one machine to another through a file."""
 
-import re
 import time
 from contextlib import suppress
 from pathlib import Path
 
 from lm_assets.worker.messages import Message, decode, encode
-
-SAVED = re.compile(r"Stopped after saving step \d+\.")
 
 
 class MessageFile:

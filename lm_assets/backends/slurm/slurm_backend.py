@@ -36,10 +36,10 @@ class SlurmBackend(LocalBackend):
     def warm_up(self, processes: int) -> None:
         pass
 
-    def precision(self, wanted: str, older_gpus: str = "fp32") -> str:
+    def precision(self, wanted: str) -> str:
         """This machine's CPU says nothing about the nodes'."""
         on_cpus = wanted == "auto" and self.remote_device == "cpu"
-        return "fp32" if on_cpus else super().precision(wanted, older_gpus)
+        return "fp32" if on_cpus else super().precision(wanted)
 
     def run(self, job: Job[Task[Metrics]], log: Log, processes: int = 1) -> Metrics:
         submission, restarts = Submission(self.store, job.output.name), self.restarts

@@ -44,7 +44,7 @@ def _standing(submission: Submission) -> Standing | None:
     except Unreachable as error:
         state, reason = "unknown", f"{submission.label} was submitted, but {error}"
     messages = submission.messages().news()
-    lines = [own.text for own in messages if isinstance(own, LogLine) and own.text.startswith("Training: ")]
+    lines = [own.text for own in messages if isinstance(own, LogLine) and own.progress]
     match messages[-1:]:
         case [Finished()]:
             state, reason = "finished", f"{submission.label} has finished; build again to store its result"

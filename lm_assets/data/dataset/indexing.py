@@ -44,10 +44,8 @@ def write_index(
     members: list[Member], data: Data, max_length: int, folder: Path, log: Log, left_out: int = 0
 ) -> IndexMetrics:
     """`left_out` counts the rows that a label kept from the shards."""
-    order = list(range(len(members)))
-    if data.order == "tokens":
-        order.sort(key=lambda place: _by_tokens(members[place]))
-    documents = Documents([members[place] for place in order], max_length, data.order == "tokens")
+    order = sorted(range(len(members)), key=lambda place: _by_tokens(members[place]))
+    documents = Documents([members[place] for place in order], max_length)
     fates = decide(documents, data, max_length, log)
     copies = _copies(documents, fates)
     fates[(fates == Fate.TRAIN) & (copies == 0)] = Fate.NOT_SAMPLED
@@ -65,8 +63,8 @@ def write_index(
     examples, tokens, trained = _write_split(documents, copies, folder, "train", max_length, windows)
     # Validation text is scored a document at a time, so its loss does not depend on its neighbours.
     held = _write_split(documents, held_out.astype(np.uint16), folder, "validation", max_length, 2)
-    training_hashes = np.sort(documents.draws[fates == Fate.TRAIN])
-    at = training_hashes.searchsorted(documents.draws[held_out]) % len(training_hashes)
+    training_hashes = np.sort(documents.token_hashes[fates == Fate.TRAIN])
+    at = training_hashes.searchsorted(documents.token_hashes[held_out]) % len(training_hashes)
     histogram, edges = np.histogram(documents.lengths[kept], bins=40)
     return {
         "digest": training_digest(folder, documents.token_hashes, documents.chat, max_length, data.attention),
@@ -84,7 +82,7 @@ def write_index(
         "rows_truncated": int((documents.overlong & kept).sum()),
         "rows_removed": {fate.name.lower(): counts[fate] for fate in REMOVALS},
         "duplicates_kept": int((training_hashes[1:] == training_hashes[:-1]).sum()),
-        "validation_overlap": int((training_hashes[at] == documents.draws[held_out]).sum()),
+        "validation_overlap": int((training_hashes[at] == documents.token_hashes[held_out]).sum()),
         "tokens_per_member": tokens,
         "has_conversations": bool(documents.chat[kept].any()),
         "length_histogram": {"counts": histogram.tolist(), "edges": edges.tolist()},
@@ -101,7 +99,7 @@ def _copies(documents: Documents, fates: NDArray[np.uint8]) -> NDArray[np.uint16
     copies = np.zeros(len(fates), np.uint16)
     for member, part in documents.parts():
         # The split reads a hash's high bits, so its low bits are an independent draw.
-        extra = documents.draws[part].astype(np.uint32) < (member.weight % 1) * 2**32
+        extra = documents.token_hashes[part].astype(np.uint32) < (member.weight % 1) * 2**32
         copies[part] = (extra + np.uint16(member.weight)) * (fates[part] == Fate.TRAIN)
     return copies
 

@@ -32,7 +32,7 @@ class Member:
 class Documents:
     """What is known of every document without reading its tokens. They are numbered across members."""
 
-    def __init__(self, members: list[Member], max_length: int, by_tokens: bool) -> None:
+    def __init__(self, members: list[Member], max_length: int) -> None:
         self.members = members
         names = ["hash", "token_hash", "chat", "length", "longest", "targets", "prompt_hash", "content_hash"]
         columns = [read_columns(member.shard, [*names, "least_length", "is_prompt"]) for member in members]
@@ -41,8 +41,6 @@ class Documents:
         self.hashes, self.token_hashes, self.chat, self.sizes, self.lengths, self.targets, *rest = joined
         self.prompts, self.contents, self.least_lengths, self.is_prompt = rest
         """A conversation's length is that of its longest sequence, and its size is all that it keeps."""
-        self.draws = self.token_hashes if by_tokens else self.hashes
-        """What tells duplicates, and draws a source's share and a split by row."""
         self.overlong = self.chat & (self.lengths > max_length)
         for member, part in self.parts():
             # A first token has nothing before it to be predicted from.
@@ -103,7 +101,7 @@ def decide(documents: Documents, data: Data, max_length: int, log: Log) -> NDArr
     if data.deduplicate != "none":
         order = _by_precedence(fates)
         repeats = np.ones(len(order), bool)
-        repeats[np.unique(documents.draws[order], return_index=True)[1]] = False
+        repeats[np.unique(documents.token_hashes[order], return_index=True)[1]] = False
         fates[order[repeats]] = Fate.DUPLICATE
     if data.deduplicate == "near" and len(order := _by_precedence(fates)):
         kept = documents.records(fates <= Fate.VALIDATION, "Looking for near duplicates", log)
@@ -113,7 +111,7 @@ def decide(documents: Documents, data: Data, max_length: int, log: Log) -> NDArr
 
     training = fates == Fate.TRAIN
     if data.split_by == "row":
-        held_out = split.by_row(documents.draws, training, data.validation)
+        held_out = split.by_row(documents.token_hashes, training, data.validation)
     else:
         contents = documents.contents if data.deduplicate != "none" else None
         held_out = split.by_prompt(documents.prompts, offered, contents, data.validation)

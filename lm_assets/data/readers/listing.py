@@ -100,7 +100,7 @@ def keep_data(listing: Listing, source: Source) -> None:
         return
     scaffolding = [name for name in kinds if _SCAFFOLDING.fullmatch(files[name])]
     beside = {kinds[name] for name in kinds.keys() - {*documents, *scaffolding}} - {None}
-    if {"alone": not beside, "with_text": beside <= TEXTS, True: True, False: False}[source.documents]:
+    if beside <= TEXTS if source.documents is None else source.documents:
         listing.leave_out(scaffolding, "paperwork")
         if beside and source.documents is not True:
             listing.remarks |= dict.fromkeys(documents, "documents, which `documents: false` would skip")

@@ -1,5 +1,4 @@
 # Supervised training, which the `dpo` example starts from. The sample is model-written.
-version: 2
 model:
   name: HuggingFaceTB/SmolLM2-135M
 data:

@@ -12,10 +12,10 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from lm_assets.errors import UserError
+from lm_assets.models.adapters.target_layers import matching, only_linear, widths
 from lm_assets.models.eva.components import Rows
 from lm_assets.models.families.structure import BareWeight, language_modules
 from lm_assets.models.kernels.fused_blocks import fuse
-from lm_assets.models.target_layers import matching, only_linear, widths
 from lm_assets.recipe.schema import Adapter
 
 _SUBTRACTS_FROM_BASE = ("pissa", "olora")

@@ -10,8 +10,8 @@ from peft.utils import load_peft_weights
 
 from lm_assets.errors import UserError
 from lm_assets.models.adapters.adapted import adapter_weights, save_adapter, train_in_fp32
+from lm_assets.models.families.layer_names import lies_in
 from lm_assets.models.kernels.fused_blocks import fuse
-from lm_assets.models.layer_names import lies_in
 
 _KEY = "adapter.start_from"
 # What a config may set. The fused layers and the exports know nothing of peft's other variants.

@@ -12,10 +12,10 @@ from peft.utils.transformers_weight_conversion import convert_peft_adapter_state
 
 from lm_assets.errors import UserError
 from lm_assets.models import fallbacks
-from lm_assets.models.batches import lay_out
+from lm_assets.models.adapters.target_layers import only_linear, widths
+from lm_assets.models.batching.batches import lay_out
 from lm_assets.models.families.structure import BareWeight
 from lm_assets.models.network import Network
-from lm_assets.models.target_layers import only_linear, widths
 from lm_assets.recipe.schema import Adapter
 
 
@@ -25,7 +25,7 @@ def trainable_targets(network: Network, targets: dict[str, Any], adapter: Adapte
         targets = linear
     idle, unfit = _probe(network, targets)
     causes = {
-        "no gradient reaches them": idle,
+        "no gradient reaches them": idle - set(adapter.targets),  # One that is named in full stays.
         "they are linear layers only by descent": unfit,
         "they share their weights, so it could not be merged": _shared(network.model, only_linear(targets)),
         "peft would not load them again": _misread(network.model, only_linear(targets)),

@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import load_file
 
 from lm_assets.errors import UserError
+from lm_assets.models.adapters.target_layers import linear_layers, widths
 from lm_assets.models.eva.allocation import COMPONENTS, allocate, read_spectra
 from lm_assets.models.eva.preconditioner import Preconditioner
-from lm_assets.models.target_layers import linear_layers, widths
 from lm_assets.recipe.schema import Adapter
 
 Rows = dict[str, torch.Tensor]

@@ -15,11 +15,11 @@ from lm_assets.data.dataset.index import Examples, Segment
 from lm_assets.data.dataset.order import shuffled
 from lm_assets.data.dataset.remote_examples import Group, read_ahead
 from lm_assets.errors import UserError
-from lm_assets.models.batches import lay_out
+from lm_assets.models.adapters.target_layers import widths
+from lm_assets.models.batching.batches import lay_out
 from lm_assets.models.eva.allocation import COMPONENTS, MEANS, SPECTRA
 from lm_assets.models.eva.moments import Moments
 from lm_assets.models.network import Network
-from lm_assets.models.target_layers import widths
 from lm_assets.progress import Log, Progress
 from lm_assets.recipe.schema import Eva
 

@@ -12,11 +12,11 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
+from lm_assets.models.distributed.sharding import save_gathered
 from lm_assets.models.families.configs import expert_count, quantization
+from lm_assets.models.families.file_patterns import WEIGHTS
 from lm_assets.models.families.structure import decoder_of
-from lm_assets.models.file_patterns import WEIGHTS
 from lm_assets.models.loading import load_plain, read_config, whole_class
-from lm_assets.models.sharding import save_gathered
 
 FORMATS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _STORED = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}

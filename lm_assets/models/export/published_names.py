@@ -8,7 +8,7 @@ from pathlib import Path
 from safetensors import safe_open
 
 from lm_assets.errors import UserError
-from lm_assets.models.file_patterns import WEIGHTS
+from lm_assets.models.families.file_patterns import WEIGHTS
 
 
 def published_names(layers: list[str], base: Path) -> dict[str, str]:

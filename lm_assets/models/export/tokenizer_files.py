@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from lm_assets.models.file_patterns import VOCABULARIES, matching
+from lm_assets.models.families.file_patterns import VOCABULARIES, matching
 
 
 def save_tokenizer(tokenizer: Any, source: Path, folder: Path) -> None:

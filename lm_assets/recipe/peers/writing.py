@@ -27,7 +27,7 @@ def nested(values: dict[str, Any]) -> dict[str, Any]:
 
 def recipe_text(out: Conversion, file: Path) -> str:
     tree = nested(out.values)
-    lines = [f"# Converted from the {out.peer} config {_visible(file.name)}.", "version: 2"]
+    lines = [f"# Converted from the {out.peer} config {_visible(file.name)}."]
     lines += _lines(out, {key: tree[key] for key in Recipe.keys() if key in tree}, "")  # noqa: SIM118
     return "\n".join([*lines, "", *(f"# {line}".rstrip() for line in report(out)), ""])
 

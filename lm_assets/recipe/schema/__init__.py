@@ -1,7 +1,7 @@
 """Every recipe key, with its type, default and meaning.
 
 These are plain dataclasses so that a worker can use them without pydantic. The loader validates
-them; `limits` and `__pydantic_config__` are inert until it does. A default here is version 1's.
+them; `limits` and `__pydantic_config__` are inert until it does.
 """
 
 from lm_assets.recipe.schema.adapter import AdaLora, Adapter, Eva

@@ -1,7 +1,7 @@
 """The adapter."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Literal
 
 from lm_assets.recipe.schema.named_model import NamedModel
 from lm_assets.recipe.schema.section import Section, limits
@@ -71,8 +71,6 @@ class AdaLora(Section):
 class Adapter(Section):
     """The adapter to train."""
 
-    VERSION_2: ClassVar = {"train_end_of_turn": "auto"}
-
     start_from: NamedModel | None = None
     """A peft adapter to train further: a folder, a Hub id or `{recipe: NAME}`. Its own config sets the rank,
     the type and the targets."""
@@ -96,7 +94,7 @@ class Adapter(Section):
     """Layers, or modules that hold layers, to take out of the targets, by dotted suffix."""
     also_train: tuple[str, ...] = ()
     """Modules to train in full and save with the adapter, by dotted suffix."""
-    train_end_of_turn: bool | Literal["auto"] = False
+    train_end_of_turn: bool | Literal["auto"] = "auto"
     """Trains the embedding of the end-of-turn token. `auto` does so if the base never learned that token."""
     eva: Eva = Eva()
     adalora: AdaLora = AdaLora()
@@ -105,7 +103,7 @@ class Adapter(Section):
         if "all-linear" in self.targets:  # peft's word for the default.
             object.__setattr__(self, "targets", ())
         for key in self.form_keys() if self.start_from else ():  # What is inherited for these lies idle.
-            object.__setattr__(self, key, getattr(Adapter, key))
+            object.__setattr__(self, key, False if key == "train_end_of_turn" else getattr(Adapter, key))
 
     @classmethod
     def form_keys(cls) -> list[str]:

@@ -1,7 +1,7 @@
 """What to train on."""
 
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 from lm_assets.recipe.schema.section import Section, limits
 from lm_assets.recipe.schema.source import Source
@@ -11,13 +11,11 @@ from lm_assets.recipe.schema.source import Source
 class Data(Section):
     """What to train on."""
 
-    VERSION_2: ClassVar = {"order": "tokens", "split_by": "prompt", "validation": "auto"}
-
     sources: tuple[Source, ...] = field(metadata={"min_length": 1})
     """The training data."""
-    validation: int | float | Literal["auto"] | tuple[Source, ...] = 0.05
+    validation: int | float | Literal["auto"] | tuple[Source, ...] = "auto"
     """A share, a row count or a list of sources; 0 for none. `auto` is 5%, but at most 200 rows."""
-    split_by: Literal["row", "prompt"] = "row"
+    split_by: Literal["row", "prompt"] = "prompt"
     """What is hashed to choose the validation rows. With `prompt`, rows that share a prompt stay together."""
     limit: int | None = limits(None, ge=1)
     """Reads only this many rows of each training file, for a quick try."""
@@ -63,9 +61,6 @@ class Data(Section):
     """Removes records with more tokens, counted before truncation."""
     exclude: tuple[Source, ...] = ()
     """Evaluation sets. Records that overlap them are removed."""
-    order: Literal["files", "tokens"] = "files"
-    """Whether the order of the files, and the rows that a source's `weight` picks, depend on the files as
-    saved or only on their tokens."""
 
     @property
     def listed(self) -> dict[str, Source]:

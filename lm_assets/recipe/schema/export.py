@@ -1,7 +1,7 @@
 """The exports."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Literal
 
 from lm_assets.recipe.schema.section import Section
 
@@ -10,9 +10,7 @@ from lm_assets.recipe.schema.section import Section
 class Merged(Section):
     """The export of the result as a plain transformers model."""
 
-    VERSION_2: ClassVar = {"dtype": "base"}
-
-    dtype: Literal["fp32", "base", "bf16", "fp16"] = "fp32"
+    dtype: Literal["fp32", "base", "bf16", "fp16"] = "base"
     """The number format of the weights. `base` uses the same format as the base model."""
 
 

@@ -1,7 +1,7 @@
 """The model to start from."""
 
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 from lm_assets.recipe.schema.section import Section
 
@@ -9,8 +9,6 @@ from lm_assets.recipe.schema.section import Section
 @dataclass(frozen=True)
 class Model(Section):
     """The model to start from."""
-
-    VERSION_2: ClassVar = {"router_loss": "auto"}
 
     name: str | None = None
     """A Hugging Face Hub id or a folder."""
@@ -28,7 +26,7 @@ class Model(Section):
     """Special tokens to add to the vocabulary. Their embeddings are trained."""
     quantize: Literal["none", "4bit"] = "none"
     """`4bit` holds the frozen weights as NF4 (QLoRA). Needs bitsandbytes."""
-    router_loss: float | Literal["auto"] = 0.0
+    router_loss: float | Literal["auto"] = "auto"
     """For a mixture of experts: the weight of the load-balancing loss. `auto` takes the model's own."""
     trust_remote_code: bool = False
     """Runs the Python files that come with the model. Read them first, and set `revision`."""

@@ -39,8 +39,8 @@ class Recipe(Section):
     """Lets the sensor retrain when the data changes. Otherwise the model only shows as stale."""
     extends: str | None = None
     """A preset or another recipe, whose settings this one overrides."""
-    version: Literal[1, 2] = 1
-    """Chooses the defaults. A recipe that names no version keeps those of version 1."""
+    version: Literal[1, 2] = 2
+    """The format of this file. It can be left out, since both formats mean the same."""
 
     @property
     def result_asset(self) -> str:

@@ -12,9 +12,6 @@ def limits(default: Any, **bounds: float) -> Any:
 class Section:
     __pydantic_config__: ClassVar = {"extra": "forbid", "allow_inf_nan": False}
 
-    VERSION_2: ClassVar[dict[str, Any]] = {}
-    """The defaults that `version: 2` changes. A preset's or a recipe's own value takes their place."""
-
     @classmethod
     @cache
     def subsection(cls, key: str) -> "type[Section] | None":

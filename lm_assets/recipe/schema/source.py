@@ -1,7 +1,7 @@
 """Where records come from."""
 
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from typing import Literal
 
 from lm_assets.recipe.schema.answers import Answers
 from lm_assets.recipe.schema.columns import Columns
@@ -12,8 +12,6 @@ from lm_assets.recipe.schema.section import Section, limits
 @dataclass(frozen=True)
 class Source(Section):
     """A file, folder, glob or dataset. A bare path is short for `{path: ...}`."""
-
-    VERSION_2: ClassVar = {"documents": "with_text"}
 
     path: str = ""
     """A file, folder or glob, or `hf://datasets/OWNER/NAME@COMMIT/GLOB`."""
@@ -38,9 +36,9 @@ class Source(Section):
     """The dataset's split, or several joined by `+`. In `data.sources`, it defaults to `train`."""
     revision: str | None = None
     """A branch, tag or commit of a Hub dataset. Each is pinned to a commit when it is first used."""
-    documents: bool | Literal["alone", "with_text"] = "alone"
-    """When a folder's or glob's PDF, DOCX, HTML and code files are read: always (`true`), never (`false`),
-    if it has no other data (`alone`), or if its other data is all `.txt` or `.md` (`with_text`)."""
+    documents: bool | None = None
+    """Whether a folder's or glob's PDF, DOCX, HTML and code files are read. By default they are, unless it
+    holds data other than `.txt` and `.md` files."""
     answered_by: NamedModel | None = field(default=None, repr=False, hash=False)
     """A teacher that answers the rows: a Hub id, a folder, `{recipe: NAME}` or `{url: ..., name: ...}`."""
     answers: Answers = Answers()

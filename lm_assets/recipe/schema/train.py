@@ -1,7 +1,7 @@
 """How to train."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Literal
 
 from lm_assets.recipe.schema.section import Section, limits
 
@@ -21,8 +21,6 @@ class Galore(Section):
 @dataclass(frozen=True)
 class Train(Section):
     """How to train. Give one of `steps`, `epochs` and `tokens`; the default is one epoch."""
-
-    VERSION_2: ClassVar = {"older_gpus": "fp16"}
 
     steps: int | None = limits(None, ge=1)
     """A budget in optimizer steps."""
@@ -59,9 +57,7 @@ class Train(Section):
     seed: int = limits(0, ge=0, lt=2**63)
     """Seeds the initialisation, the order of examples and dropout."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """`auto` is bf16 where the device computes it natively. `fp16` comes with loss scaling."""
-    older_gpus: Literal["fp32", "fp16"] = "fp32"
-    """What `precision: auto` is on a GPU that has fp16 but no bf16, such as a T4 or a V100."""
+    """`auto` is bf16 where the device has it, fp16 on a T4 or V100, and else fp32. fp16 scales the loss."""
     processes: int = limits(1, ge=1)
     """Processes that share each step's examples. On GPUs, each takes one."""
     sharding: Literal["none", "fsdp"] = "none"

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import torch
 
 from lm_assets.data.dataset.index import Examples, Segment
-from lm_assets.models.batches import MicroBatch, count_targets
-from lm_assets.models.divergence import chunked_divergence
+from lm_assets.models.batching.batches import MicroBatch, count_targets
+from lm_assets.models.hardware.precision import sum_dtype
+from lm_assets.models.losses.divergence import chunked_divergence
 from lm_assets.models.network import Network
-from lm_assets.models.precision import sum_dtype
 from lm_assets.progress import Log
 from lm_assets.recipe import schema
 from lm_assets.training.objectives.objective import Objective
-from lm_assets.training.objectives.rollouts import VALIDATION, Sampler, in_parts
+from lm_assets.training.rollouts.sampler import VALIDATION, Sampler, in_parts
 from lm_assets.training.step import Figures, Step, StepLoss
 
 

@@ -11,14 +11,14 @@ import torch
 
 from lm_assets.data.dataset.index import Examples, Prompt, Segment
 from lm_assets.evaluation.rewards import Reward
-from lm_assets.models.batches import MicroBatch, count_targets
-from lm_assets.models.loss import weighted_loss
+from lm_assets.models.batching.batches import MicroBatch, count_targets
+from lm_assets.models.hardware.precision import sum_dtype
+from lm_assets.models.losses.cross_entropy import weighted_loss
 from lm_assets.models.network import Network
-from lm_assets.models.precision import sum_dtype
 from lm_assets.progress import Log
 from lm_assets.training.objectives.objective import Objective
-from lm_assets.training.objectives.rollouts import VALIDATION, Rollout, Sampler, in_parts
-from lm_assets.training.sample_log import Sample, SampleLog
+from lm_assets.training.rollouts.sample_log import Sample, SampleLog
+from lm_assets.training.rollouts.sampler import VALIDATION, Rollout, Sampler, in_parts
 from lm_assets.training.starting_weights import StartingWeights
 from lm_assets.training.step import Figures, Step, StepLoss
 

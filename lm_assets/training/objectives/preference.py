@@ -11,10 +11,10 @@ from lm_assets.data.dataset.index import Examples, Segment
 from lm_assets.data.dataset.mismatches import mismatched
 from lm_assets.data.dataset.remote_examples import in_batches, read_ahead
 from lm_assets.data.tokenizing.sides import Side
-from lm_assets.models.batches import MicroBatch, count_targets
-from lm_assets.models.loss import weighted_loss
+from lm_assets.models.batching.batches import MicroBatch, count_targets
+from lm_assets.models.hardware.precision import sum_dtype
+from lm_assets.models.losses.cross_entropy import weighted_loss
 from lm_assets.models.network import Network
-from lm_assets.models.precision import sum_dtype
 from lm_assets.progress import Log, Progress
 from lm_assets.recipe import schema
 from lm_assets.training.objectives.objective import Objective

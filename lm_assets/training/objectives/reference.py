@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from lm_assets.data.dataset.index import Segment
-from lm_assets.models.loss import chunked_loss
+from lm_assets.models.hardware.precision import sum_dtype
+from lm_assets.models.losses.cross_entropy import chunked_loss
 from lm_assets.models.network import Network
-from lm_assets.models.precision import sum_dtype
 
 KEYS, SCORES = "keys.npy", "scores.npy"
 

@@ -10,14 +10,14 @@ from lm_assets.models import fallbacks
 from lm_assets.models.adapters.adapted import Adapted
 from lm_assets.models.adapters.continued import Continued
 from lm_assets.models.adapters.reach import trainable_targets
+from lm_assets.models.adapters.target_layers import target_layers
 from lm_assets.models.eva import components
 from lm_assets.models.eva.preconditioner import Preconditioner, read_preconditioners
 from lm_assets.models.families.configs import expert_count
 from lm_assets.models.families.end_of_turn import unlearned
 from lm_assets.models.loading import load_model
+from lm_assets.models.losses.router_loss import RouterLoss
 from lm_assets.models.network import Network
-from lm_assets.models.router_loss import RouterLoss
-from lm_assets.models.target_layers import linear_layers, only_linear, target_layers
 from lm_assets.progress import Log
 from lm_assets.worker.job import Job, TrainTask
 
@@ -28,10 +28,7 @@ class Adaptation:
     def __init__(self, job: Job[TrainTask], network: Network, tokenizer: Any, log: Log) -> None:
         assert job.adapter
         self.job, self.adapter, self.model = job, job.adapter, network.model
-        self._named = target_layers(self.model, self.adapter)
-        if not job.task.experts:
-            self._named = only_linear(self._named)
-        self.targets = trainable_targets(network, self._named, self.adapter)
+        self.targets = trainable_targets(network, target_layers(self.model, self.adapter), self.adapter)
         if getattr(self.model, "is_loaded_in_4bit", False) and expert_count(self.model.config.to_dict()):
             fallbacks.note("4-bit experts", "bitsandbytes rounds only linear layers, so they are held whole")
         self.rows: components.Rows | None = None
@@ -58,17 +55,6 @@ class Adaptation:
                 "this model may not learn to stop. Set `adapter.train_end_of_turn: auto` to train its row"
             )
             log(f"The base never learned {names}, so {'its row is trained too' if wish else remedy}.")
-
-    def carries_on(self, saved: list[str]) -> bool:
-        """Whether a checkpoint with these parameters is of this adapter.
-
-        The first release also adapted layers that get no gradient, and its runs keep those.
-        """
-        held = {name.partition(".lora_")[0] for name in saved} & linear_layers(self.model).keys()
-        if held - self._named.keys():
-            return False
-        self.targets = {n: layer for n, layer in self._named.items() if n in self.targets or n in held}
-        return True
 
     def apply(self, steps: int) -> Adapted:
         adapted = Adapted(self.model, self.adapter, self.targets, self.rows, self.tokens, steps)

@@ -12,8 +12,8 @@ from lm_assets.inference.generator import Generator
 from lm_assets.inference.reply_form import ReplyForm
 from lm_assets.inference.sampling import Answer, Request
 from lm_assets.models import fallbacks
-from lm_assets.models.context import context_length
-from lm_assets.models.process_group import ProcessGroup
+from lm_assets.models.distributed.process_group import ProcessGroup
+from lm_assets.models.families.context import context_length
 from lm_assets.progress import Log, Progress
 from lm_assets.worker.job import AnswerTask, Job
 from lm_assets.worker.metrics import PredictMetrics

@@ -3,10 +3,10 @@
 from typing import cast
 
 from lm_assets.models.adapters.reach import trainable_targets
+from lm_assets.models.adapters.target_layers import only_linear, target_layers
+from lm_assets.models.distributed.process_group import ProcessGroup
 from lm_assets.models.eva.allocation import components_to_store
 from lm_assets.models.eva.svd_pass import run_pass
-from lm_assets.models.process_group import ProcessGroup
-from lm_assets.models.target_layers import only_linear, target_layers
 from lm_assets.progress import Log
 from lm_assets.worker.job import DecomposeTask, Job
 from lm_assets.worker.metrics import SvdMetrics

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lm_assets.models import fallbacks
-from lm_assets.models.process_group import ProcessGroup
+from lm_assets.models.distributed.process_group import ProcessGroup
 from lm_assets.progress import Log
 from lm_assets.worker import job as jobs
 from lm_assets.worker.tasks import answer, decompose, harness, initialise, merge, predict, reference, train

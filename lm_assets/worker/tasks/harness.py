@@ -5,8 +5,8 @@ import os
 from typing import Any
 
 from lm_assets.errors import UserError, first_line
+from lm_assets.models.distributed.process_group import ProcessGroup
 from lm_assets.models.loading import offline
-from lm_assets.models.process_group import ProcessGroup
 from lm_assets.progress import Log
 from lm_assets.worker.job import PREDICTIONS, HarnessTask, Job
 from lm_assets.worker.metrics import HarnessMetrics

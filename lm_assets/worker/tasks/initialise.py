@@ -1,7 +1,7 @@
 """Creates a model with random weights."""
 
+from lm_assets.models.distributed.process_group import ProcessGroup
 from lm_assets.models.loading import random_model
-from lm_assets.models.process_group import ProcessGroup
 from lm_assets.progress import Log
 from lm_assets.worker.job import InitialiseTask, Job
 from lm_assets.worker.metrics import InitialiseMetrics

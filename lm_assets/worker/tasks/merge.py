@@ -2,8 +2,8 @@
 
 from typing import cast
 
+from lm_assets.models.distributed.process_group import ProcessGroup
 from lm_assets.models.export.merging import save_merged
-from lm_assets.models.process_group import ProcessGroup
 from lm_assets.progress import Log
 from lm_assets.worker.job import Job, MergeTask
 from lm_assets.worker.metrics import MergeMetrics

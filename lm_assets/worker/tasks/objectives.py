@@ -17,10 +17,10 @@ from lm_assets.data.tokenizing.sides import Side
 from lm_assets.errors import UserError
 from lm_assets.inference.generating import stop_tokens
 from lm_assets.inference.generator import Generator
-from lm_assets.models.context import context_length
+from lm_assets.models.families.context import context_length
+from lm_assets.models.hardware.precision import torch_dtype
 from lm_assets.models.loading import load_model, read_config
 from lm_assets.models.network import Network
-from lm_assets.models.precision import torch_dtype
 from lm_assets.progress import Log
 from lm_assets.training.objectives.cross_entropy import CrossEntropy
 from lm_assets.training.objectives.distillation import Distillation
@@ -28,8 +28,8 @@ from lm_assets.training.objectives.grpo import Grpo
 from lm_assets.training.objectives.objective import Objective
 from lm_assets.training.objectives.preference import Preference
 from lm_assets.training.objectives.reference import ReferenceScores
-from lm_assets.training.objectives.rollouts import Sampler
-from lm_assets.training.sample_log import SampleLog
+from lm_assets.training.rollouts.sample_log import SampleLog
+from lm_assets.training.rollouts.sampler import Sampler
 from lm_assets.worker.job import Job, TrainTask
 
 _ROWS_COUNTED, _LOPSIDED, _ROWS_AT_ONCE = 2000, 1.5, 256

@@ -15,8 +15,8 @@ from lm_assets.inference.prediction_cache import PredictionCache
 from lm_assets.inference.sampling import Answer, Request
 from lm_assets.inference.scoring import segment_losses
 from lm_assets.models import fallbacks
+from lm_assets.models.distributed.process_group import ProcessGroup
 from lm_assets.models.network import Network
-from lm_assets.models.process_group import ProcessGroup
 from lm_assets.progress import Log, Progress
 from lm_assets.store.hashing import hash_value
 from lm_assets.worker.job import PREDICTIONS, QUESTIONS, Job, PredictTask

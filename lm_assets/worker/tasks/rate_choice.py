@@ -8,11 +8,11 @@ from lm_assets.data.dataset.index import Examples
 from lm_assets.data.dataset.order import Budget
 from lm_assets.data.dataset.remote_examples import read_ahead
 from lm_assets.errors import UserError
+from lm_assets.models.distributed.sharding import is_sharded, local
 from lm_assets.models.network import Network
-from lm_assets.models.sharding import is_sharded, local
-from lm_assets.training import auto_rate
-from lm_assets.training.adapter_steps import AdapterSteps
-from lm_assets.training.noise_tolerance import noise_tolerance
+from lm_assets.training.optim import auto_rate
+from lm_assets.training.optim.adapter_steps import AdapterSteps
+from lm_assets.training.optim.noise_tolerance import noise_tolerance
 from lm_assets.worker.job import Job, TrainTask
 
 

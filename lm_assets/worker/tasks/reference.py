@@ -12,8 +12,8 @@ from lm_assets.errors import UserError
 from lm_assets.inference.prediction_cache import PredictionCache
 from lm_assets.models import fallbacks
 from lm_assets.models.adapters.continued import Continued
+from lm_assets.models.distributed.process_group import ProcessGroup
 from lm_assets.models.kernels.fused_blocks import fuse
-from lm_assets.models.process_group import ProcessGroup
 from lm_assets.progress import Log, Progress
 from lm_assets.training.objectives.reference import ReferenceScores, content_key, log_probabilities
 from lm_assets.worker.job import Job, ReferenceTask

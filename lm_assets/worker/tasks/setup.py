@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from lm_assets.models import fallbacks
-from lm_assets.models.context import checked_length
+from lm_assets.models.distributed.process_group import ProcessGroup
+from lm_assets.models.distributed.sharding import shard
+from lm_assets.models.families.context import checked_length
 from lm_assets.models.families.structure import freeze_towers
+from lm_assets.models.hardware.precision import torch_dtype
 from lm_assets.models.loading import fit_vocabulary, load_model, load_result
 from lm_assets.models.network import Network
-from lm_assets.models.precision import torch_dtype
-from lm_assets.models.process_group import ProcessGroup
-from lm_assets.models.sharding import shard
 from lm_assets.progress import Log
 from lm_assets.worker.job import Job, TrainingSet
 from lm_assets.worker.metrics import Machine

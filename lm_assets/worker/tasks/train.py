@@ -10,17 +10,17 @@ import torch
 from lm_assets.data.dataset.order import Budget
 from lm_assets.inference.generating import generation_config
 from lm_assets.models.adapters.pruning import Pruner
+from lm_assets.models.distributed.process_group import ProcessGroup
+from lm_assets.models.distributed.sharding import local
 from lm_assets.models.export.checkpoint import save_checkpoint, save_sharded
 from lm_assets.models.export.tokenizer_files import save_tokenizer
-from lm_assets.models.process_group import ProcessGroup
-from lm_assets.models.sharding import local
 from lm_assets.progress import Log
-from lm_assets.training.adapter_steps import AdapterSteps
-from lm_assets.training.checkpoints import Checkpoints
+from lm_assets.training.checkpoint.checkpoints import Checkpoints
+from lm_assets.training.checkpoint.run_state import RunState
 from lm_assets.training.held_out_prompt import HeldOutPrompt
 from lm_assets.training.loop import Loop, described
-from lm_assets.training.run_state import RunState
-from lm_assets.training.schedule import branching_step
+from lm_assets.training.optim.adapter_steps import AdapterSteps
+from lm_assets.training.optim.schedule import branching_step
 from lm_assets.training.step import fitting_budget, seed_all
 from lm_assets.training.trackers import Trackers
 from lm_assets.worker.job import Job, TrainTask
@@ -54,9 +54,6 @@ def run(job: Job[TrainTask], group: ProcessGroup, log: Log) -> TrainingMetrics |
 
     checkpoints = Checkpoints(task.run.path, task.run.url)
     saved = checkpoints.latest(log, group, network.sharded)
-    if saved and adaptation and not adaptation.carries_on(list(saved[1][0]["weights"])):
-        log("The stopped run adapted layers that `adapter.ignore` leaves out, so training starts again.")
-        saved = None
     state = RunState(**saved[0]) if saved else RunState(network.micro_batch_tokens)
     network.micro_batch_tokens = state.micro_batch_tokens = (
         train.micro_batch_tokens or state.micro_batch_tokens
@@ -111,7 +108,7 @@ def run(job: Job[TrainTask], group: ProcessGroup, log: Log) -> TrainingMetrics |
         loop.run()
     finally:
         trackers.finish()
-    after = None if task.pauses else answer()
+    after = answer()
     held = group.all_gather(sum(local(parameter).numel() for parameter in model.parameters()))
     if not job.adapter:
         with network.ordinary():

@@ -1,0 +1,1 @@
+"""The models that a recipe starts from or consults: its base, teachers and judges."""

@@ -1,0 +1,103 @@
+"""A teacher or a judge, whether it runs here or behind a server."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from lm_assets.assets.base.base_weights import BaseWeights
+from lm_assets.assets.export.merged_model import plain_model
+from lm_assets.data.tokenizing.tokenizer import TokenizerSetup
+from lm_assets.engine.kind import Nodes
+from lm_assets.engine.node import Node, Work
+from lm_assets.engine.resolve.model_files import ModelFiles
+from lm_assets.engine.resolve.recipe import ResolvedRecipe
+from lm_assets.errors import UserError
+from lm_assets.inference.asking.exchange import ChatReply, ChatRequest
+from lm_assets.inference.asking.kept_replies import KeptReplies
+from lm_assets.recipe.lineage import lineage
+from lm_assets.recipe.schema import Model, Train
+from lm_assets.recipe.schema.named_model import NamedModel, model_label, recipe_of, server_of
+from lm_assets.store.hashing import hash_value
+from lm_assets.worker.job import AnswerTask, Job, RunFolder
+
+_FOLDER = "replies"
+
+
+def borrowed_assets(resolved: ResolvedRecipe, model: NamedModel | None) -> list[str]:
+    """For a kind's `borrows`: the other recipe's asset, where the model is one."""
+    name = recipe_of(model)
+    return [f"{name}/{plain_model(lineage(resolved.store.project, name))}"] if name else []
+
+
+@dataclass
+class Respondent:
+    graph: Nodes
+    key: str
+    """The recipe key that names it."""
+    model: NamedModel
+
+    @cached_property
+    def weights(self) -> Node | None:
+        """A plain transformers folder, unless a server holds the model."""
+        resolved = self.graph.resolved
+        if not isinstance(self.model, str):
+            return next(map(self.graph.node, borrowed_assets(resolved, self.model)), None)
+        files = ModelFiles(resolved.store, self.key, self.model, None, resolved.model.trust_remote_code)
+        named = f"{self.key}: {self.model}"
+        if files.local and (files.local / "adapter_config.json").exists():
+            raise UserError(f"{named} holds an adapter; use `{{recipe: NAME}}`, or a merged model.")
+        if files.config and not any(
+            name.startswith(("tokenizer", "vocab")) for name in files.description["files"]
+        ):
+            raise UserError(f"{named} has no tokenizer; add its own to its folder.")
+        # It is stored as that model would be as a base, and so only once.
+        return replace(BaseWeights().pretrained(self.graph, files), settings={}, hidden=True)
+
+    @property
+    def input(self) -> Any:
+        """What stands for it among the inputs of a node that asks it."""
+        if server := server_of(self.model):
+            return {"url": server.address, "name": server.name, "extra_body": hash_value(server.extra_body)}
+        return self.weights
+
+    def missing(self, requests: list[ChatRequest]) -> int:
+        """How many would be sent. It sends none."""
+        if self.weights and self.weights.pending:
+            return len({request.key for request in requests})
+        return len(self._kept().missing(requests))
+
+    def answer(self, requests: list[ChatRequest], work: Work) -> list[ChatReply]:
+        """One reply for each. Only what was never answered is asked, and each reply is kept as it arrives."""
+        label, refused = model_label(self.model), {}
+        waits = f"Waiting for another build that asks {label}."
+        with self.graph.resolved.store.lock(f"{_FOLDER}-{self._folder.path.name}", lambda: work.log(waits)):
+            kept = self._kept()
+            if missing := kept.missing(requests):
+                known = len({request.key for request in requests}) - len(missing)
+                work.log(f"Asking {label} for {len(missing):,} answers; {known:,} are kept from before.")
+                if server := server_of(self.model):
+                    from lm_assets.inference.asking.server_run import ServerRun
+
+                    refused = ServerRun(server, self.key, kept, work.log).ask([*missing.values()], known > 0)
+                else:
+                    self._generate(missing, work)
+                    kept = self._kept()
+                kept.compact()
+        return [kept.get(request) or refused[request.key] for request in requests]
+
+    @property
+    def _folder(self) -> RunFolder:
+        store = self.graph.resolved.store
+        name = self.weights.fingerprint if self.weights else hash_value(self.input)
+        return RunFolder(store.root / _FOLDER / name, store.url and f"{store.url}/{_FOLDER}/{name}")
+
+    def _kept(self) -> KeptReplies:
+        return KeptReplies(self._folder.path, self._folder.url)
+
+    def _generate(self, requests: dict[str, ChatRequest], work: Work) -> None:
+        assert self.weights
+        resolved, folder = self.graph.resolved, work.result(self.weights).path
+        trusted, task = resolved.model.trust_remote_code, AnswerTask(requests, self._folder)
+        tokenizer, model = TokenizerSetup([], None, None, "auto", trusted), Model(trust_remote_code=trusted)
+        train = Train(precision=resolved.precision)  # type: ignore[arg-type]
+        resolved.backend.run(Job(task, work.folder, folder, folder, tokenizer, model, train, None), work.log)

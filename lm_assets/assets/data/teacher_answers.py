@@ -1,0 +1,187 @@
+"""teacher_answers: one source file's prompts, with a teacher's answers."""
+
+import json
+import shutil
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NotRequired
+
+from lm_assets.assets.base.answering_model import Respondent, borrowed_assets
+from lm_assets.assets.base.base_weights import place
+from lm_assets.backends.backend import FileWork
+from lm_assets.data.corpus import RECORDS, CorpusMetrics, read_records, write_records
+from lm_assets.data.dataset.index import Prompt
+from lm_assets.data.limits import BadRow
+from lm_assets.data.readers.source_file import SourceFile
+from lm_assets.data.records import prompts
+from lm_assets.data.records.record import Record
+from lm_assets.data.rejections import REJECTED, Rejections, rejection
+from lm_assets.engine.kind import AssetKind, Nodes
+from lm_assets.engine.node import FileStage, Node, Work
+from lm_assets.engine.resolve.recipe import ResolvedRecipe
+from lm_assets.errors import UserError
+from lm_assets.evaluation.rewards import Reward
+from lm_assets.evaluation.sample_filter import sift
+from lm_assets.inference.asking.exchange import ChatReply, ChatRequest
+from lm_assets.progress import printable
+from lm_assets.recipe.fingerprinting import settings_of
+from lm_assets.recipe.schema import Recipe
+from lm_assets.recipe.schema.answers import Answers
+from lm_assets.recipe.schema.named_model import model_label
+from lm_assets.store.hashing import hash_value
+
+_ADVICE = {"cut off": "; raise `answers.max_new_tokens` to ask again for those"}
+
+
+class AnswerMetrics(CorpusMetrics):
+    """Its counts include those of the file's `raw_corpus`, and each answer counts as a row."""
+
+    teacher: NotRequired[str]
+    answers_left_out: NotRequired[dict[str, int]]
+    """By cause."""
+    own_answers_replaced: NotRequired[int]
+
+
+class TeacherAnswers(AssetKind[AnswerMetrics]):
+    name = "teacher_answers"
+    description = "One source file's prompts with a teacher's answers. A file with no teacher passes through."
+    partitioned = True
+    gpu = True
+    counted = ("rows_kept", "rows_rejected", "rows_left_out")
+
+    def inputs(self, lineage: list[Recipe]) -> list[str] | None:
+        return ["raw_corpus"] if lineage[0].data.taught else None
+
+    def borrows(self, resolved: ResolvedRecipe) -> list[str]:
+        teachers = [source.answered_by for source in resolved.recipe.data.taught.values()]
+        return sorted({asset for teacher in teachers for asset in borrowed_assets(resolved, teacher)})
+
+    def file_node(self, graph: Nodes, file: SourceFile, hidden: bool) -> Node:
+        corpus, resolved = graph.file_node("raw_corpus", file), graph.resolved
+        if not file.source.answered_by:
+            stage = FileStage(lambda: _pass_through, 0, portable=True)
+            node = self.new_node(graph, stage, {"raw_corpus": corpus}, partition=file.partition)
+            return replace(node, gpu=False)
+        teacher = Respondent(graph, f"{file.name}: answered_by", file.source.answered_by)
+        asking = _Asking(resolved, file, corpus, teacher)
+        inputs = {"raw_corpus": corpus, "teacher": teacher.input}
+        if asking.reward and asking.reward.code:
+            inputs["reward"] = hash_value(asking.reward.code)
+        system = {"data.system": asking.system} if asking.system else {}
+        node = self.new_node(
+            graph, asking.build, inputs, _settings(file.source.answers) | system, partition=file.partition
+        )
+        names = {"teacher": model_label(teacher.model)}
+        return replace(node, gpu=bool(teacher.weights), requests=asking.count, names=names)
+
+
+def _settings(answers: Answers) -> dict[str, Any]:
+    """A reward's file is among the inputs, by its content."""
+    named = replace(answers, reward=answers.reward and answers.reward.rpartition(":")[2])
+    return settings_of("answers", named, Answers.keys())
+
+
+def _pass_through(work: FileWork) -> CorpusMetrics:
+    (corpus,) = work.inputs
+    for name in (RECORDS, REJECTED):
+        place(corpus.path / name, work.folder / name, link=True)
+    return corpus.metrics
+
+
+@dataclass
+class _Asking:
+    resolved: ResolvedRecipe
+    file: SourceFile
+    corpus: Node
+    teacher: Respondent
+
+    @cached_property
+    def reward(self) -> Reward | None:
+        name = self.file.source.answers.reward
+        return Reward.named(self.resolved.store.project, name, "answers.reward") if name else None
+
+    @property
+    def system(self) -> str | None:
+        return self.resolved.tokenizer.setup.system
+
+    def count(self) -> int | None:
+        """The requests that a build would send. A file that is not read yet is read aside."""
+        with TemporaryDirectory() as scratch, suppress(UserError):  # A build says what is wrong with it.
+            if not (stored := self.corpus.stored()):
+                assert isinstance(self.corpus.build, FileStage)
+                self.corpus.build.prepare()(FileWork(Path(scratch), [], lambda line: None, False))
+            rows = self._rows(stored.path if stored else Path(scratch))
+            return self.teacher.missing([request for row in rows for request in self._requests(*row)])
+        return None
+
+    def build(self, work: Work) -> AnswerMetrics:
+        corpus, name, options = work.result(self.corpus), self.file.name, self.file.source.answers
+        rows, before = self._rows(corpus.path), corpus.metrics
+        if self.reward:  # Before anything is paid for.
+            for prompt, _ in rows:
+                self.reward.check(prompt)
+        replies = self.teacher.answer([request for row in rows for request in self._requests(*row)], work)
+        kept, refused, left_out, causes = [], [], [], Counter[str]()
+        for at, (prompt, record) in enumerate(rows):
+            own = replies[at * options.samples : (at + 1) * options.samples]
+            for number, (reply, loss) in enumerate(
+                zip(own, sift(prompt, own, options, self.reward), strict=True), 1
+            ):
+                which = f"the teacher's answer{f' {number} of {len(own)}' if own[1:] else ''}"
+                try:
+                    if loss and reply.fault != "refused":
+                        causes[loss.cause] += 1
+                        left_out.append(rejection(prompt.row, 0, f"{which} {loss.reason}", reply.text))
+                    else:
+                        kept.append({"row": prompt.row, **_answered(record, reply).stored()})
+                except BadRow as fault:
+                    refused.append(rejection(prompt.row, 0, fault, ""))
+        shutil.copyfile(corpus.path / REJECTED, work.folder / REJECTED)
+        rejections = Rejections(work.folder, name, self.resolved.recipe.data.allow_bad_rows)
+        rejections.add(refused)
+        rejections.keep(left_out)
+        earlier = before["rows_rejected"]
+        rejections.check(len(replies) + earlier + before["rows_left_out"], earlier)
+        write_records(work.folder, kept)
+        if replaced := sum(prompt.reference is not None for prompt, _ in rows):
+            use = "serves only as the reward's reference" if self.reward else "is replaced by the teacher's"
+            work.log(printable(f"{name}: {replaced:,} rows hold an answer, which {use}."))
+        for cause, count in causes.items():
+            work.log(printable(f"{name}: {count:,} answers are left out ({cause}){_ADVICE.get(cause, '')}."))
+        return {
+            "rows_kept": len(kept),
+            "rows_rejected": earlier + len(refused),
+            "rows_empty": before["rows_empty"],
+            "rows_left_out": before["rows_left_out"] + len(left_out),
+            "unused_fields": before["unused_fields"],
+            "teacher": model_label(self.teacher.model),
+            "answers_left_out": dict(causes),
+            "own_answers_replaced": replaced,
+        }
+
+    def _rows(self, folder: Path) -> list[tuple[Prompt, Record]]:
+        rows = []
+        for row, _, record in read_records(folder):
+            messages, reference, fields = json.loads(prompts.context(record))
+            rows.append((Prompt([], messages, reference, fields, self.file.name, row), record))
+        return rows
+
+    def _requests(self, prompt: Prompt, record: Record) -> list[ChatRequest]:
+        options, messages = self.file.source.answers, prompt.messages
+        if self.system and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": self.system}, *messages]
+        heat = float(options.samples > 1) if options.temperature is None else options.temperature
+        return [
+            ChatRequest(messages, record.tools, options.max_new_tokens, heat, n)
+            for n in range(options.samples)
+        ]
+
+
+def _answered(record: Record, reply: ChatReply) -> Record:
+    if not reply.message:
+        raise BadRow(f"the teacher refuses it ({reply.detail}); mend or remove the row")
+    return Record(messages=[*prompts.parted(record)[0], reply.message], tools=record.tools)

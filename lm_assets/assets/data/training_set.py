@@ -1,0 +1,235 @@
+"""training_set: which shards, with what weights, and an index over them."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NotRequired
+
+from lm_assets.assets import first_release, pictures
+from lm_assets.assets.data.example_table import example_table, remote_shards
+from lm_assets.assets.data.packed_shards import records_node
+from lm_assets.data.dataset.indexing import IndexMetrics, write_index
+from lm_assets.data.dataset.remote_examples import RemoteShards
+from lm_assets.data.dataset.selection import Member
+from lm_assets.data.readers.source_file import SourceFile
+from lm_assets.data.readers.sources import source_notices
+from lm_assets.data.tokenizing.completeness import KINDS
+from lm_assets.engine.contents import Contents
+from lm_assets.engine.kind import AssetKind, Nodes, Shown, Verdict
+from lm_assets.engine.node import Node, Work
+from lm_assets.engine.resolve.recipe import ResolvedRecipe
+from lm_assets.progress import Log
+from lm_assets.recipe.fingerprinting import settings_of
+from lm_assets.recipe.loader import load_settings
+from lm_assets.recipe.schema import Recipe
+from lm_assets.store.result import Result
+from lm_assets.store.shared import SharedStore
+from lm_assets.store.store import Store
+from lm_assets.worker import job
+
+_KEYS = (
+    *("overlong", "packing", "min_window", "attention"),
+    *("deduplicate", "min_tokens", "max_tokens", "split_by"),
+)
+_TRUNCATED_SHARE = 0.05
+_CHECKS: dict[str, str | None] = {
+    "rejected_share": "No row was rejected. `lm-assets inspect RECIPE --removed` lists any that were.",
+    "truncated_share": f"At most {_TRUNCATED_SHARE:.0%} of rows were cut or dropped at `data.max_length`.",
+    "duplicates": "No training row repeats another. `data.deduplicate` removes them.",
+    "validation_overlap": "No validation row is also a training row. `data.deduplicate` removes such rows.",
+    "no_target": "Every row has a token to train on within `data.max_length`.",
+    "special_tokens": "No row's text became a special token. `data.special_tokens: text` keeps it as text.",
+}
+
+
+class TrainingSetMetrics(IndexMetrics):
+    files: int
+    rows_read: int
+    rows_rejected: int
+    rows_left_out: int
+    unused_fields: list[str]
+    rows_spelling_special_tokens: int
+    rows_dropping: dict[str, int]
+    sample: list[tuple[str, bool]]
+    fallbacks: NotRequired[dict[str, str]]
+
+
+@dataclass(frozen=True)
+class FileNodes:
+    file: SourceFile
+    read: Node
+    corpus: Node
+    """The records that are tokenized: those that were read, or those with a teacher's answers."""
+    shard: Node
+
+    @classmethod
+    def of(cls, graph: Nodes, file: SourceFile, hidden: bool = False) -> "FileNodes":
+        read, shard = (graph.file_node(asset, file, hidden) for asset in ("raw_corpus", "packed_shards"))
+        return cls(file, read, records_node(graph, file, hidden), shard)
+
+    @property
+    def use(self) -> list[Any]:
+        return [self.file.split or "unused", self.file.source.weight, self.file.excludes]
+
+
+class TrainingSet(AssetKind[TrainingSetMetrics]):
+    name = "training_set"
+    description = "Which records are trained on and which are held out, as an index over the shards."
+    version = 3
+    counted = ("train_rows", "validation_rows", "rows_rejected", "rows_left_out", "rows_truncated", "tokens")
+
+    def inputs(self, lineage: list[Recipe]) -> list[str]:
+        return ["packed_shards"]
+
+    def settings(self, recipe: Recipe) -> dict[str, Any]:
+        data = recipe.data
+        held_out = {} if isinstance(data.validation, tuple) else {"data.validation": data.validation or 0}
+        return settings_of("data", data, _KEYS) | held_out | {"data.order": "tokens"}
+
+    def node(self, graph: Nodes) -> Node:
+        resolved, entries = graph.resolved, _listed(graph)
+        in_source_order = [FileNodes.of(graph, file) for file in resolved.sources]
+        contents = Contents(
+            partial(first_release.training_set_digest, resolved.store),
+            partial(first_release.training_set_fingerprint, graph, resolved.sources),
+        )
+        return self.new_node(
+            graph,
+            partial(_build, resolved, entries),
+            {"packed_shards": [[entry.shard, *entry.use] for entry in entries]},
+            {"data.max_length": resolved.max_length},
+            waits_for=[entry.shard for entry in in_source_order],
+            files={entry.file.name: entry.read.inputs["file"] for entry in in_source_order},
+            contents=contents,
+            prepare_readers=partial(_table, graph),
+            notices=partial(source_notices, resolved.found),
+        )
+
+    def checks(self, recipe: Recipe) -> dict[str, str | None]:
+        return _CHECKS
+
+    def verdicts(self, recipe: Recipe, metrics: TrainingSetMetrics) -> Iterator[Verdict]:
+        removed, spelled = metrics["rows_removed"], metrics.get("rows_spelling_special_tokens", 0)
+        counts = {
+            "rejected_share": metrics["rows_rejected"],
+            "truncated_share": metrics["rows_truncated"] + removed["overlong"],
+            "duplicates": metrics["duplicates_kept"],
+            "validation_overlap": metrics["validation_overlap"],
+            "no_target": removed["no_target"],
+            "special_tokens": spelled if recipe.data.special_tokens == "tokens" else 0,
+        }
+        for name, count in counts.items():
+            share = count / metrics["rows_read"]
+            allowed = _TRUNCATED_SHARE if name == "truncated_share" else 0
+            yield Verdict(name, share <= allowed, figures={"rows": count, "share": share})
+
+    def counts(self, metrics: TrainingSetMetrics) -> list[str]:
+        removed = [f"{count:,} removed ({why})" for why, count in metrics["rows_removed"].items() if count]
+        return super().counts(metrics) + removed
+
+    def metadata(self, graph: Nodes, result: Result) -> dict[str, Any]:
+        metrics: TrainingSetMetrics = result.metrics
+        return {
+            **pictures.sample_metadata(metrics["sample"]),
+            **{f"removed_{why}": count for why, count in metrics["rows_removed"].items() if count},
+            "tokens_per_source": Shown("json", tokens_per_source(graph, result)),
+            "token_lengths": pictures.length_histogram(metrics["length_histogram"], metrics["max_length"]),
+        }
+
+
+def _listed(graph: Nodes) -> list[FileNodes]:
+    """In an order that follows content, so that a rename changes nothing."""
+    entries = [FileNodes.of(graph, file) for file in graph.resolved.sources]
+    # A shard's fingerprint is pending while its teacher is a recipe whose data is not built.
+    taught = graph.resolved.recipe.data.taught
+    return sorted(
+        entries, key=lambda entry: [(entry.read if taught else entry.shard).fingerprint, *entry.use]
+    )
+
+
+def _build(resolved: ResolvedRecipe, entries: list[FileNodes], work: Work) -> TrainingSetMetrics:
+    data, results = resolved.recipe.data, [(work.result(e.corpus), work.result(e.shard)) for e in entries]
+    parts = [
+        Member(e.file.name, corpus.path, shard.path, e.file.split, e.file.source.weight, e.file.excludes)
+        for e, (corpus, shard) in zip(entries, results, strict=True)
+    ]
+    left_out = sum(corpus.metrics["rows_left_out"] for corpus, _ in results)
+    metrics = write_index(parts, data, resolved.max_length, work.folder, work.log, left_out)
+    if unused := sorted({name for corpus, _ in results for name in corpus.metrics["unused_fields"]}):
+        work.log(f"Fields that are not used: {', '.join(unused)}.")
+    if data.validation and not metrics["validation_examples"]:
+        work.log("No row fell into the validation split; set `data.validation` to a row count to get one.")
+    fallbacks = {}
+    if slow := sum(shard.metrics["documents"] - shard.metrics["fast_documents"] for _, shard in results):
+        fallbacks["fast tokenizer"] = f"`tokenizers` took {slow:,} documents, which is slower"
+        work.log(f"No fast tokenizer: {fallbacks['fast tokenizer']}.")
+    used = [shard.metrics for entry, (_, shard) in zip(entries, results, strict=True) if entry.file.split]
+    spelling = sum(own["rows_spelling_special_tokens"] for own in used)
+    if spelling and data.special_tokens == "tokens":
+        work.log(
+            f"{spelling:,} rows spell a special token, which becomes that token; "
+            "`data.special_tokens: text` keeps it as text."
+        )
+    dropping = sum((Counter(own["rows_dropping"]) for own in used), Counter[str]())
+    for kind, count in dropping.items():
+        work.log(f"{count:,} rows lose their {KINDS[kind]}, as `data.allow_dropping` allows.")
+    return {
+        **metrics,
+        "rows_spelling_special_tokens": spelling,
+        "rows_dropping": dict(dropping),
+        "files": len(entries),
+        "rows_read": sum(c.metrics["rows_kept"] + c.metrics["rows_rejected"] for c, _ in results) + left_out,
+        "rows_left_out": left_out,
+        "unused_fields": unused,
+        "rows_rejected": sum(result.metrics["rows_rejected"] for pair in results for result in pair),
+        "sample": next((shard.metrics["sample"] for _, shard in results if "sample" in shard.metrics), []),
+        "fallbacks": fallbacks,
+    }
+
+
+def in_index_order(listed: list[Any], index: Result) -> list[Any]:
+    """`listed` has an entry for each of its inputs."""
+    return [listed[place] for place in index.metrics.get("order", range(len(listed)))]
+
+
+def members(graph: Nodes, index: Result) -> list[FileNodes]:
+    return in_index_order(_listed(graph), index)
+
+
+def first_shard(store: Store, model: dict[str, Any]) -> dict[str, Any] | None:
+    """From a model's manifest to that of one of its shards, which says how it was tokenized."""
+    index = store.manifest("training_set", model["inputs"]["training_set"])
+    return index and store.manifest("packed_shards", index["inputs"]["packed_shards"][0][0])
+
+
+def for_worker(graph: Nodes, work: Work) -> job.TrainingSet:
+    resolved, index = graph.resolved, work.result(graph.node("training_set"))
+    store, shards = resolved.store, [work.result(entry.shard) for entry in members(graph, index)]
+    at_hand = not load_settings(store.project).ray and all(shard.location.exists() for shard in shards)
+    files: job.LocalShards | RemoteShards
+    if not at_hand and (table := _table(graph, work.result, work.log)):
+        files = remote_shards(store, table, shards)
+    else:
+        files = job.LocalShards(index.path, [shard.path for shard in shards])
+    sizes = index.metrics["tokens"], index.metrics["has_conversations"]
+    names = tuple(entry.file.name for entry in members(graph, index))
+    return job.TrainingSet(files, resolved.max_length, resolved.recipe.data.attention, *sizes, names)
+
+
+def _table(graph: Nodes, result: Callable[[Node], Result], log: Log) -> Result | None:
+    """It is built with the training set, by a machine that has every shard, so that no other needs them."""
+    if not isinstance(store := graph.resolved.store, SharedStore):
+        return None
+    index = result(graph.node("training_set"))
+    shards = [result(entry.shard) for entry in members(graph, index)]
+    return example_table(store, index, shards, graph.resolved.recipe.data.attention, log)
+
+
+def tokens_per_source(graph: Nodes, index: Result) -> dict[str, int]:
+    """Training tokens in an epoch, for each entry of `data.sources`."""
+    totals: dict[str, int] = {}
+    for entry, tokens in zip(members(graph, index), index.metrics["tokens_per_member"], strict=True):
+        if entry.file.split == "train":
+            totals[entry.file.source.path] = totals.get(entry.file.source.path, 0) + tokens
+    return dict(sorted(totals.items()))

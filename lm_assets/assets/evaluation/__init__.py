@@ -1,0 +1,1 @@
+"""The trained model's scores, and the stored steps that lead to them."""

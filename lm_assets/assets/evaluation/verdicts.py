@@ -1,0 +1,73 @@
+"""A judge's verdicts on one entry of `evaluation`. They are stored, and are no asset of their own."""
+
+import json
+from collections.abc import Callable
+from typing import Any, TypedDict
+
+from lm_assets.assets.base.answering_model import Respondent
+from lm_assets.assets.evaluation.stored_evaluation import json_lines
+from lm_assets.engine.kind import Nodes
+from lm_assets.engine.node import Content, Node, Work
+from lm_assets.errors import UserError
+from lm_assets.evaluation.judging import Ballot, ballots, outcome
+from lm_assets.evaluation.scores import SIDES
+from lm_assets.inference.asking.exchange import ChatReply, ChatRequest
+from lm_assets.recipe.fingerprinting import settings_of
+from lm_assets.recipe.schema import Evaluation
+from lm_assets.recipe.schema.named_model import model_label
+from lm_assets.store.result import Result
+from lm_assets.worker.job import PREDICTIONS, QUESTIONS
+
+VERSION = 1
+VERDICTS = "verdicts.jsonl"
+
+
+class VerdictMetrics(TypedDict):
+    requests: int
+
+
+def node(graph: Nodes, entry: Evaluation, parts: dict[str, Node]) -> Node:
+    """`parts` has the questions, and each side's predictions."""
+    assert entry.judge
+    resolved, judge = graph.resolved, Respondent(graph, "evaluation.judge", entry.judge)
+
+    def ask(result: Callable[[Node], Result]) -> tuple[list[list[Ballot]], list[ChatRequest]]:
+        asked = json_lines(result(parts["questions"]).path / QUESTIONS)
+        answers = {side: json_lines(result(parts[side]).path / PREDICTIONS) for side in SIDES}
+        rows = [
+            ballots(question, {side: answers[side][at]["text"] for side in SIDES}, entry.criteria)
+            for at, question in enumerate(asked)
+        ]
+        return rows, [
+            ChatRequest([{"role": "user", "content": ballot.prompt}], max_new_tokens=entry.judge_max_tokens)
+            for row in rows
+            for ballot in row
+        ]
+
+    def count() -> int | None:
+        stored = {part: found for part in parts.values() if (found := part.stored())}
+        return judge.missing(ask(stored.__getitem__)[1]) if len(stored) == len(parts) else None
+
+    def build(work: Work) -> VerdictMetrics:
+        rows, requests = ask(work.result)
+        replies = iter(judge.answer(requests, work))
+        verdicts = [[_read(ballot, next(replies)) for ballot in row] for row in rows]
+        if requests and not any(outcome(row) for row in verdicts if row):
+            reply = next(own["reply"] for row in verdicts for own in row if not own["verdict"])
+            raise UserError(
+                f"evaluation: `{entry.label}` has no win rate, since {model_label(judge.model)} gave no "
+                f"readable pair of verdicts on {len(requests) // 2:,} rows. One reply was {reply[-200:]!r}. "
+                "Use a judge that follows instructions, or raise `judge_max_tokens` if it was cut off."
+            )
+        (work.folder / VERDICTS).write_text("".join(json.dumps(row) + "\n" for row in verdicts))
+        return {"requests": len(requests)}
+
+    settings = settings_of("evaluation", entry, ("criteria", "judge_max_tokens"))
+    inputs = parts | {"questions": Content(parts["questions"]), "judge": judge.input}
+    identity = (resolved.store, resolved.name, "verdicts", VERSION, settings, inputs)
+    return Node(*identity, build, gpu=judge.weights is not None, hidden=True, requests=count)
+
+
+def _read(ballot: Ballot, reply: ChatReply) -> dict[str, Any]:
+    fault = f"({': '.join(filter(None, (reply.fault, reply.detail)))})"
+    return {"first": ballot.order[0], "verdict": ballot.verdict(reply.text), "reply": reply.text or fault}

@@ -1,0 +1,196 @@
+"""gguf_model: the model for llama.cpp and Ollama, made by llama.cpp's own converter and quantiser."""
+
+import json
+import tempfile
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple, TypedDict
+
+from lm_assets.assets.export.export import Export
+from lm_assets.assets.export.merged_model import plain_model
+from lm_assets.assets.model.card import title, write_card
+from lm_assets.data.tokenizing.chat_template import ChatTemplate
+from lm_assets.data.tokenizing.tokenizer import starts_with_bos
+from lm_assets.engine.kind import Nodes
+from lm_assets.engine.node import Node, Work
+from lm_assets.engine.resolve.recipe import ResolvedRecipe
+from lm_assets.errors import UserError
+from lm_assets.models.export import gguf_vocabulary, llama_cpp
+from lm_assets.models.export.llama_cpp import CONVERTER, QUANTISER
+from lm_assets.models.export.modelfile import modelfile
+from lm_assets.recipe.fingerprinting import settings_of
+from lm_assets.recipe.schema import Recipe
+from lm_assets.store.hashing import hash_value
+from lm_assets.store.result import CARD, MANIFEST
+
+_WEIGHTS, _SENTENCEPIECE = "model.gguf", "tokenizer.model"
+_PROBE = "Is it 42.5 km from Zürich, or isn't it?"
+
+
+class GgufMetrics(TypedDict):
+    quantize: str
+    size_gb: float
+    differences: list[str]
+    """Where llama.cpp or Ollama will not give the model what training gave it."""
+
+
+class _Staged(NamedTuple):
+    template: ChatTemplate | None
+    prompt: str
+    """A sample, without the BOS that llama.cpp adds."""
+    bos: str
+    stops: list[str]
+    flags: dict[str, bool]
+
+
+class GgufModel(Export[GgufMetrics]):
+    name = "gguf_model"
+    description = "The model as GGUF, for llama.cpp, with a Modelfile for Ollama."
+    version = 2
+
+    def source(self, lineage: list[Recipe]) -> str:
+        return plain_model(lineage)
+
+    def settings(self, recipe: Recipe) -> dict[str, Any]:
+        return settings_of("gguf", recipe.gguf, ("quantize",))
+
+    def unavailable(self, recipe: Recipe) -> str | None:
+        programs = [CONVERTER] if recipe.gguf.quantize in llama_cpp.UNQUANTISED else [CONVERTER, QUANTISER]
+        missing = [name for name in programs if not llama_cpp.find(name)]
+        missing += [name for name in ("gguf", "sentencepiece") if not find_spec(name)]
+        return (
+            f"gguf_model needs {' and '.join(missing)}. Run `pip install gguf 'sentencepiece!=0.2.3'` and "
+            "`conda install -c conda-forge llama.cpp=8646`, or build llama.cpp from its source; "
+            f"then put the folders of {CONVERTER} and {QUANTISER} on PATH."
+            if missing
+            else None
+        )
+
+    def node(self, graph: Nodes) -> Node:
+        resolved = graph.resolved
+        node = self.export_node(graph, partial(_convert, graph, self.source_node(graph)))
+        if node.stored():
+            return node
+        if advice := self.unavailable(resolved.recipe):
+            raise UserError(advice)  # Now, and not after the training.
+        if graph.node(resolved.recipe.result_asset).stored():
+            return node
+        return replace(node, waits_for=[_check(resolved), *node.waits_for])
+
+
+def _check(resolved: ResolvedRecipe) -> Node:
+    """Tries the converter on the config and the tokenizer, before any weights are fetched or trained."""
+
+    def build(work: Work) -> dict[str, Any]:
+        tokenizer = resolved.tokenizer.load()
+        if config := _expected_config(resolved.config, len(tokenizer)):
+            with tempfile.TemporaryDirectory(dir=work.folder) as scratch:
+                tokenizer.save_pretrained(model := Path(scratch, "model"))
+                (model / "config.json").write_text(json.dumps(config))
+                _stage(resolved, model, Path(scratch), tokenizer, conversations=False)
+                llama_cpp.check(Path(scratch))
+        return {}
+
+    converter = resolved.store.file_hashes.of(Path(llama_cpp.find(CONVERTER) or ""))
+    inputs = resolved.tokenizer.inputs | {"config": hash_value(resolved.config), "converter": converter}
+    return Node(
+        resolved.store,
+        resolved.name,
+        "gguf_check",
+        1,
+        resolved.tokenizer.settings,
+        inputs,
+        build,
+        hidden=True,
+    )
+
+
+def _expected_config(config: dict[str, Any], tokens: int) -> dict[str, Any] | None:
+    """What the trained model's will be, as far as the converter cares. None where that cannot be told."""
+    if not config.get("architectures"):
+        from transformers import AutoConfig
+        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CLASSES
+
+        kind = "llama" if config.get("model_type") == "shared_llama" else config.get("model_type")
+        if kind not in CLASSES:
+            return None
+        config = (
+            AutoConfig.for_model(kind).to_dict()
+            | config
+            | {"model_type": kind, "architectures": [CLASSES[kind]]}
+        )
+    config = json.loads(json.dumps(config))
+    config.pop("quantization_config", None)
+    text = config.get("text_config") or config
+    if "vocab_size" in text:
+        text["vocab_size"] = max(text["vocab_size"], tokens)
+    return config
+
+
+def _convert(graph: Nodes, source: Node, work: Work) -> GgufMetrics:
+    resolved, final = graph.resolved, work.folder / _WEIGHTS
+    quantize, tokenizer = resolved.recipe.gguf.quantize, resolved.tokenizer.load()
+    conversations = work.result(graph.node("training_set")).metrics["has_conversations"]
+    with tempfile.TemporaryDirectory(dir=work.folder) as scratch:
+        staged = _stage(resolved, work.result(source).path, Path(scratch), tokenizer, conversations)
+        name = title(source) + gguf_vocabulary.name_suffix(tokenizer)
+        llama_cpp.convert(Path(scratch), final, name, quantize, staged.flags)
+    text, differences = modelfile(_WEIGHTS, staged.template, staged.bos, staged.stops)
+    (work.folder / "Modelfile").write_text(text, encoding="utf-8")
+    differences = [f"Modelfile: {line}" for line in differences] + _token_differences(
+        final, tokenizer, staged
+    )
+    for line in differences:
+        work.log(line)
+    write_card(graph, work)
+    return {"quantize": quantize, "size_gb": final.stat().st_size / 1e9, "differences": differences}
+
+
+def _token_differences(model: Path, tokenizer: Any, staged: _Staged) -> list[str]:
+    # A chat template writes the BOS into the text, where a document has it put before its tokens.
+    inside, before = (
+        (staged.bos, []) if staged.template else ("", [tokenizer.bos_token_id] * bool(staged.bos))
+    )
+    expected = before + tokenizer.encode(inside + staged.prompt, add_special_tokens=False)
+    found = llama_cpp.tokenize(model, staged.prompt)
+    if found in (None, expected):
+        return []
+    theirs, ours = (tokenizer.convert_ids_to_tokens(ids) for ids in (found, expected))
+    at = next((at for at, (a, b) in enumerate(zip(theirs, ours, strict=False)) if a != b), 0)
+    return [f"llama.cpp splits a sample into {theirs[at : at + 4]}, where training had {ours[at : at + 4]}."]
+
+
+def _stage(
+    resolved: ResolvedRecipe, model: Path, folder: Path, tokenizer: Any, conversations: bool
+) -> _Staged:
+    """Links the model, with the vocabulary, start and stop that llama.cpp must use."""
+    template, prompt, stops = None, _PROBE, [tokenizer.eos_token_id]
+    adds_bos = starts_with_bos(tokenizer, resolved.recipe.data.bos)
+    if conversations:
+        from lm_assets.inference.generating import end_of_turn
+
+        template, stops = ChatTemplate.of(tokenizer), [*end_of_turn(tokenizer), *stops]
+        prompt = template.render([{"role": "user", "content": _PROBE}], prompt=True)
+        # Where the tokenizer adds none, the first marker is the template's to write, even if it is the BOS.
+        adds_bos = adds_bos and prompt.startswith(tokenizer.bos_token)
+    flags = {"add_bos_token": adds_bos}
+    settings = json.loads((model / "tokenizer_config.json").read_bytes()) | flags
+    config = json.loads((model / "config.json").read_bytes())
+    # GGUF has room for one EOS, so it is the token that ends a turn.
+    settings["eos_token"], config["eos_token_id"] = tokenizer.convert_ids_to_tokens(stops[0]), stops[0]
+    original = resolved.tokenizer.files.folder() / _SENTENCEPIECE
+    if gguf_vocabulary.write_sentencepiece(tokenizer, original, folder / _SENTENCEPIECE):
+        settings["added_tokens_decoder"] = gguf_vocabulary.added_tokens(tokenizer)
+        spaced = gguf_vocabulary.adds_space(tokenizer, prompt)
+        settings["add_prefix_space"] = flags["add_space_prefix"] = spaced
+    rewritten = {"tokenizer_config.json": settings, "config.json": config}
+    for path in model.iterdir():
+        if path.name in rewritten:
+            (folder / path.name).write_text(json.dumps(rewritten[path.name]))
+        elif path.name not in (CARD, MANIFEST, _SENTENCEPIECE):
+            (folder / path.name).symlink_to(path)
+    bos = tokenizer.bos_token if adds_bos else ""
+    names = tokenizer.convert_ids_to_tokens(list(dict.fromkeys(stops)))
+    return _Staged(template, prompt.removeprefix(bos), bos, names, flags)

@@ -1,0 +1,50 @@
+"""merged_model: a recipe's result as a plain transformers model."""
+
+from typing import Any
+
+from lm_assets.assets.base.processor import copy_processor, processor_input
+from lm_assets.assets.export.export import Export
+from lm_assets.assets.model.card import write_card
+from lm_assets.backends.local import LocalBackend
+from lm_assets.engine.kind import Nodes
+from lm_assets.engine.node import Node, Work
+from lm_assets.recipe.fingerprinting import settings_of
+from lm_assets.recipe.schema import Recipe
+from lm_assets.worker.job import MergeTask
+from lm_assets.worker.metrics import MergeMetrics
+
+
+class MergedModel(Export[MergeMetrics]):
+    """Raising its version retrains every recipe that starts from an adapter."""
+
+    name = "merged_model"
+    description = "The result folded into a plain transformers model."
+
+    def source(self, lineage: list[Recipe]) -> str | None:
+        return lineage[0].result_asset if plain_model(lineage) == self.name else None
+
+    def settings(self, recipe: Recipe) -> dict[str, Any]:
+        return settings_of("merged", recipe.merged, ("dtype",))
+
+    def node(self, graph: Nodes) -> Node:
+        def build(work: Work) -> MergeMetrics:
+            base, trained = work.result(graph.node("base_weights")), work.result(self.source_node(graph))
+            probe = "".join(text for text, _ in trained.metrics["sample"]) or "A probe."
+            task = MergeTask(trained.path, probe, graph.resolved.recipe.merged.dtype)
+            copy_processor(graph.resolved, work.folder)
+            write_card(graph, work)
+            job = graph.resolved.job(task, work.folder, base.path)
+            return LocalBackend(graph.resolved.store).run(job, work.log)
+
+        return self.export_node(graph, build, processor_input(graph.resolved))
+
+
+def plain_model(lineage: list[Recipe]) -> str:
+    """The asset that holds the first recipe's result as a plain transformers model."""
+    return "merged_model" if lineage[0].adapter or shares_weights(lineage) else "trained_model"
+
+
+def shares_weights(lineage: list[Recipe]) -> bool:
+    origin = lineage[-1].model
+    shared = origin.init == "random" and origin.config.get("model_type") == "shared_llama"
+    return shared and not any(recipe.adapter for recipe in lineage)

@@ -1,0 +1,1 @@
+"""The trained model, and what is computed for its training alone."""

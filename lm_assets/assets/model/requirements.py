@@ -1,0 +1,37 @@
+"""Refuses a run that could not train, before anything is built for it."""
+
+from importlib.util import find_spec
+
+from lm_assets.engine.resolve.recipe import ResolvedRecipe
+from lm_assets.errors import UserError
+from lm_assets.models.families.configs import UNDONE, quantization
+from lm_assets.recipe.schema import Recipe
+
+
+def require_extras(recipe: Recipe) -> None:
+    for key, wanted, module, extra in (
+        ("model.quantize", recipe.model.quantize != "none", "bitsandbytes", "bitsandbytes"),
+        ("train.optimizer", recipe.train.optimizer == "adamw_8bit", "bitsandbytes", "bitsandbytes"),
+        ("train.optimizer", recipe.train.optimizer == "galore", "galore_torch", "galore-torch"),
+        ("tracking.trackers", "tensorboard" in recipe.tracking.trackers, "tensorboard", "tensorboard"),
+    ):
+        if wanted and not find_spec(module):
+            raise UserError(f"{key}: needs {extra}; run `pip install {extra}`, or change the key.")
+
+
+def check_quantization(resolved: ResolvedRecipe) -> None:
+    """Refuses what a published quantization rules out, before the weights are fetched."""
+    recipe, adapter = resolved.recipe, resolved.recipe.adapter
+    published = None if resolved.parent or recipe.model.init == "random" else quantization(resolved.config)
+    if published in UNDONE and recipe.model.quantize != "none":
+        raise UserError(f"model.quantize: the model is published in {published} already; remove the key.")
+    if published != "4bit":
+        return
+    for key, ruled_out, advice in (
+        ("model.name", not find_spec("bitsandbytes"), "run `pip install bitsandbytes`"),
+        ("adapter", not adapter, "add an adapter"),
+        ("adapter.init", adapter and adapter.initialisation in ("pissa", "olora", "loftq"), "use `eva`"),
+        ("train.sharding", recipe.train.sharding == "fsdp", "remove the key"),
+    ):
+        if ruled_out:
+            raise UserError(f"{key}: the model is published in 4 bits; {advice}, or name the original model.")

@@ -1,0 +1,75 @@
+"""svd_checkpoint: EVA's components and spectra for every target layer."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from lm_assets.assets import pictures
+from lm_assets.assets.data.training_set import for_worker
+from lm_assets.assets.model.warm_start import budget_of
+from lm_assets.engine.kind import AssetKind, Nodes
+from lm_assets.engine.node import Content, Node, Work
+from lm_assets.errors import UserError
+from lm_assets.models.eva.allocation import allocate, components_to_store, read_spectra
+from lm_assets.models.families.layer_names import lies_in
+from lm_assets.recipe.fingerprinting import settings_of
+from lm_assets.recipe.schema import Recipe
+from lm_assets.store.result import Result
+from lm_assets.worker.job import DecomposeTask
+from lm_assets.worker.metrics import SvdMetrics
+
+# `precondition` changes no pass, but it needs the means, which the first release did not store.
+_PASS_KEYS = ("label_mask", "tokens", "batch_size", "convergence", "min_batches", "seed", "precondition")
+
+
+class SvdCheckpoint(AssetKind[SvdMetrics]):
+    name = "svd_checkpoint"
+    description = "The principal components of each target layer's input, for EVA."
+    gpu = True
+    counted = ("tokens",)
+
+    def inputs(self, lineage: list[Recipe]) -> list[str] | None:
+        adapter = lineage[0].adapter
+        wanted = adapter and adapter.uses_svd and not adapter.eva.file
+        return ["base_weights", "training_set"] if wanted else None
+
+    def settings(self, recipe: Recipe) -> dict[str, Any]:
+        """Rank, rho and metric are absent: the stored components serve them all."""
+        assert recipe.adapter
+        return {
+            "components": components_to_store(recipe.adapter),
+            **settings_of("model", recipe.model, ("quantize",)),
+            **settings_of("adapter", recipe.adapter, ("targets", "ignore", "also_train")),
+            **settings_of("adapter.eva", recipe.adapter.eva, _PASS_KEYS),
+        }
+
+    def node(self, graph: Nodes) -> Node:
+        resolved, base = graph.resolved, graph.node("base_weights")
+
+        def build(work: Work) -> SvdMetrics:
+            budget_of(resolved, work.result(graph.node("training_set")).metrics)  # It may be refused.
+            job = resolved.job(DecomposeTask(for_worker(graph, work)), work.folder, work.result(base).path)
+            return resolved.backend.run(job, work.log, resolved.recipe.train.processes)
+
+        inputs = {"base_weights": base, "training_set": Content(graph.node("training_set"))}
+
+        def reissue(stored: Result) -> dict[str, Any]:
+            spectra = read_spectra(stored.path) if _ignored(resolved.recipe) else []
+            return ignored_anew(resolved.recipe, [layer for entry in spectra for layer in entry["layers"]])
+
+        return self.new_node(graph, build, inputs, {"train.precision": resolved.precision}, reissue=reissue)
+
+    def metadata(self, graph: Nodes, result: Result) -> dict[str, Any]:
+        with suppress(UserError):  # Training reports a rank that the data cannot give.
+            if adapter := graph.resolved.recipe.adapter:
+                return {"rank_per_layer": pictures.rank_map(allocate(read_spectra(result.path), adapter))}
+        return {}
+
+
+def ignored_anew(recipe: Recipe, layers: Iterable[str]) -> dict[str, Any]:
+    """The first release kept the layers inside an ignored module, so such a result needs another key."""
+    return {"ignored": "modules"} if any(lies_in(layer, _ignored(recipe)) for layer in layers) else {}
+
+
+def _ignored(recipe: Recipe) -> tuple[str, ...]:
+    return recipe.adapter.ignore if recipe.adapter else ()

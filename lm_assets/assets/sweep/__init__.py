@@ -1,0 +1,1 @@
+"""A sweep's comparison of its variants, successive halving, and its winner."""

@@ -1,0 +1,78 @@
+"""`NAME-winner`: the variant that wins the sweep NAME."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from lm_assets.assets.sweep.sweep import Sweep, Winner
+from lm_assets.engine.graph import Graph
+from lm_assets.engine.kind import AssetKind
+from lm_assets.engine.late_node import LateNode
+from lm_assets.engine.node import Node, Pending
+from lm_assets.engine.resolve.recipe import ResolvedRecipe
+from lm_assets.errors import UserError
+from lm_assets.recipe.loader import recipe_names, sweep_won_by
+from lm_assets.recipe.sweeps import WINNER
+from lm_assets.store.outputs import current_output, fingerprint_at, output_path
+from lm_assets.store.result import Result
+from lm_assets.store.store import Store
+
+
+def current_winner(store: Store, ref: str) -> Winner | None:
+    """By the sweep's output, also where its file has gone. None if the name stands for no winner."""
+    if (sweep := ref.removesuffix(WINNER)) == ref:
+        return None
+    gone = sweep not in recipe_names(store.project) and fingerprint_at(output_path(store, sweep, Sweep.name))
+    if not (gone or sweep_won_by(store.project, ref)):
+        return None
+    return _winner(sweep, current_output(store, sweep, Sweep.name))
+
+
+def plain_name(store: Store, name: str) -> str:
+    """For a command that reads a recipe: the variant that last won, or else the name itself."""
+    winner = current_winner(store, name) if sweep_won_by(store.project, name) else None
+    return winner["recipe"] if winner else name
+
+
+class GraphWithWinners(Graph):
+    """What is built from a winner's asset depends on the sweep, and then on that variant's asset."""
+
+    def __init__(
+        self,
+        resolved: ResolvedRecipe,
+        kinds: Iterable[AssetKind[Any]],
+        opened: dict[str, Graph] | None = None,
+    ) -> None:
+        super().__init__(resolved, kinds, opened)
+        self._sweeps = {
+            name: f"{sweep}/{Sweep.name}"
+            for inputs in self.layout.values()
+            for name in inputs
+            if (sweep := sweep_won_by(self.store.project, name.rpartition("/")[0]))
+        }
+        self.layout = {
+            asset: list(dict.fromkeys(self._sweeps.get(name, name) for name in inputs))
+            for asset, inputs in self.layout.items()
+        }
+
+    def node(self, asset: str) -> Node:
+        if asset in self._sweeps and asset not in self._nodes:
+            self._nodes[asset] = self._of_winner(self.node(self._sweeps[asset]), asset.partition("/")[2])
+        return self._nodes.get(asset) or super().node(asset)
+
+    def _of_winner(self, sweep: Node, asset: str) -> Node:
+        def resolve() -> Node:
+            if not (decided := sweep.stored()):
+                raise Pending(sweep.label)
+            return self.of(_winner(sweep.recipe, decided)["recipe"]).node(asset)
+
+        outline = Node(
+            self.store, sweep.recipe + WINNER, asset, 1, {}, {}, sweep.build, gpu=True, hidden=True
+        )
+        outline.waits_for, outline.steer = [sweep], lambda ensure, log: ensure(resolve())
+        return LateNode(outline, resolve)
+
+
+def _winner(sweep: str, result: Result) -> Winner:
+    if not result.metrics["winner"]:
+        raise UserError(f"The sweep `{sweep}` has no winner. {result.metrics['warning']}")
+    return result.metrics["winner"]

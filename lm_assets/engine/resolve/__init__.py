@@ -1,0 +1,1 @@
+"""Resolves a recipe against the files as they are now."""

@@ -1,0 +1,169 @@
+"""Finds a model's files in a folder or on the Hub, and identifies them by content."""
+
+import json
+import os
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
+from fnmatch import fnmatch
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from lm_assets.errors import UserError, first_line
+from lm_assets.models.families.file_patterns import CODE, CONFIG, PROCESSOR, TOKENIZER, WEIGHTS, matching
+from lm_assets.store.hashing import hash_file, hash_value
+from lm_assets.store.spares import copy_file
+from lm_assets.store.store import Store
+
+
+@dataclass
+class ModelFiles:
+    store: Store
+    key: str
+    """The recipe key that named it."""
+    name: str
+    revision: str | None = None
+    with_code: bool = False
+    of_processor: bool = False
+
+    @cached_property
+    def local(self) -> Path | None:
+        folder = self.store.project / os.path.expanduser(self.name)
+        if not folder.is_dir():
+            if self.name.startswith((".", "/", "~")) or self.name.count("/") > 1 or folder.exists():
+                raise UserError(
+                    f"{self.key}: there is no folder {folder}; give a model's folder or a Hub id."
+                )
+            return None
+        if self.revision:
+            raise UserError("model.revision: applies to a Hub model, and this is a folder; remove the key.")
+        if (folder / "adapter_config.json").exists() and self.key == "model.name":
+            raise UserError(
+                f"model.name: {self.name} holds an adapter; use `model.recipe`, or a merged model."
+            )
+        return folder
+
+    @cached_property
+    def description(self) -> dict[str, Any]:
+        """A Hub model's is pinned in the store, so later builds need no network and cannot drift."""
+        if not self.local and (pin := self.store.pin(self._pin_name)):
+            return pin
+        folder = self.local or self._download(self.revision, self._small)
+        digest = self.store.file_hashes.of if self.local else hash_file
+        files = {name: digest(path) for name, path in matching(folder, self._small).items()}
+        try:
+            config = json.loads((folder / "config.json").read_bytes()) if "config.json" in files else None
+        except ValueError as error:
+            raise UserError(f"{self.key}: its config.json is not valid JSON ({error}); mend it.") from None
+        return {"commit": None if self.local else folder.name, "files": files, "config": config}
+
+    @property
+    def commit(self) -> str | None:
+        return self.description["commit"]
+
+    @property
+    def config(self) -> dict[str, Any]:
+        if self.description["config"] is None:
+            raise UserError(f"{self.key}: {self.name} has no config.json; name a transformers model.")
+        return self.description["config"]
+
+    @cached_property
+    def tokenizer_hash(self) -> str:
+        files = self.description["files"]
+        own = {name: digest for name, digest in files.items() if any(fnmatch(name, p) for p in TOKENIZER)}
+        if not own:
+            raise UserError(f"{self.key}: {self.name} has no tokenizer; name one in `model.tokenizer`.")
+        return hash_value([own, (self.description["config"] or {}).get("model_type")])
+
+    @property
+    def code_hash(self) -> str | None:
+        """Of its own Python files, where the recipe lets them run."""
+        own = {name: digest for name, digest in self.description["files"].items() if name.endswith(".py")}
+        return hash_value(own) if own else None
+
+    def model_hash(self) -> str:
+        weights = self.weights().items() if self.local else ()
+        hashes = {name: self.store.file_hashes.of(path) for name, path in weights}
+        return hash_value([self.description["files"], hashes, self.commit])
+
+    def folder(self) -> Path:
+        """Holds the config and the tokenizer. The store keeps a Hub model's, since the Hub's cache may go."""
+        if self.local:
+            return self.local
+        self.store.set_pin(self._pin_name, self.description)
+        files = self.description["files"]
+        kept = self.store.root / "model_files" / hash_value(files)
+        stored = (path.parent for path in self.store.root.glob("results/*/*/config.json"))
+        found = next((folder for folder in chain([kept], stored) if self._holds(folder, files)), None)
+        found = found or self._cached(tuple(files)) or self._download(self.commit, tuple(files))
+        if found == kept or not self.store.writable:
+            return found
+        for name in files:
+            copy_file(found / name, kept / name)
+        return kept
+
+    def _holds(self, folder: Path, files: dict[str, str]) -> bool:
+        hashes = self.store.file_hashes
+        return all(
+            (folder / name).is_file() and hashes.of(folder / name) == own for name, own in files.items()
+        )
+
+    def _cached(self, names: tuple[str, ...]) -> Path | None:
+        from huggingface_hub import try_to_load_from_cache
+
+        cached = [try_to_load_from_cache(self.name, name, revision=self.commit) for name in names]
+        whole = cached and all(isinstance(path, str) for path in cached)
+        return Path(str(cached[0]).removesuffix(names[0])) if whole else None
+
+    def small_files(self) -> dict[str, Path]:
+        return matching(self.folder(), self._small)
+
+    def processor(self) -> "ModelFiles":
+        """The same model's config and processor files, which are pinned and kept apart from the rest."""
+        return replace(self, revision=self.commit, with_code=False, of_processor=True)
+
+    def weights(self, afresh: bool = False) -> dict[str, Path]:
+        for patterns in WEIGHTS:
+            if found := matching(self.local or self._download(self.commit, patterns, afresh), patterns):
+                return found
+        raise UserError(f"{self.key}: {self.name} has no weights; name another, or set `model.init: random`.")
+
+    @property
+    def _small(self) -> tuple[str, ...]:
+        if self.of_processor:
+            return (CONFIG[0], *PROCESSOR)
+        return TOKENIZER + CONFIG + (CODE if self.with_code else ())
+
+    @property
+    def _pin_name(self) -> str:
+        part = " with its code" if self.with_code else "'s processor" if self.of_processor else ""
+        return f"{self.name}@{self.revision or 'main'}{part}"
+
+    def _download(self, revision: str | None, patterns: tuple[str, ...], afresh: bool = False) -> Path:
+        from huggingface_hub import hf_hub_download, snapshot_download
+        from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, RevisionNotFoundError
+        from huggingface_hub.utils import disable_progress_bars
+
+        try:
+            # The commit is the one that `from_pretrained` gets. A mirror's listing may name another.
+            with suppress(EntryNotFoundError), disable_progress_bars():
+                revision = Path(hf_hub_download(self.name, "config.json", revision=revision)).parent.name
+            with nullcontext() if patterns in WEIGHTS else disable_progress_bars():
+                return Path(
+                    snapshot_download(
+                        self.name, revision=revision, allow_patterns=list(patterns), force_download=afresh
+                    )
+                )
+        except GatedRepoError:
+            advice = (
+                f"is gated; accept its terms at https://huggingface.co/{self.name}, then run `hf auth login`"
+            )
+        except RevisionNotFoundError:
+            advice = f"has no revision `{revision}`; mend `model.revision`"
+        except Exception as error:
+            advice = (
+                f"is no folder here, and cannot be downloaded ({first_line(error)}); check the name and "
+                "the network, and for a private or gated model run `hf auth login`"
+            )
+        raise UserError(f"{self.key}: {self.name} {advice}.")

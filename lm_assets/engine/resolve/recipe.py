@@ -1,0 +1,120 @@
+"""A recipe resolved against the files as they are now. Nothing here builds or writes."""
+
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+from lm_assets.backends.backend import Backend
+from lm_assets.backends.choice import open_backend
+from lm_assets.data.readers.source_file import SourceFile
+from lm_assets.data.readers.sources import Entries, find_sources, source_files
+from lm_assets.data.records import molecules
+from lm_assets.data.tokenizing.tokenizer import TEMPLATE_NAMES, TokenizerSetup, names_a_model, template_source
+from lm_assets.engine.resolve.model_files import ModelFiles
+from lm_assets.engine.resolve.tokenizer import RecipeTokenizer
+from lm_assets.models.families.context import checked_length
+from lm_assets.recipe.lineage import lineage
+from lm_assets.recipe.schema import Model, Recipe
+from lm_assets.store.store import Store
+from lm_assets.worker.job import Job, RunFolder, Task
+
+AnyTask = TypeVar("AnyTask", bound=Task[Any])
+
+
+class ResolvedRecipe:
+    """Each part is worked out when it is first asked for, so one that needs no file reads none."""
+
+    def __init__(self, store: Store, name: str) -> None:
+        self.store, self.name = store, name
+        self.lineage: list[Recipe] = lineage(store.project, name)
+        """The recipe, then the one whose result it starts from, and so on."""
+        self.recipe = self.lineage[0]
+
+    @cached_property
+    def parent(self) -> "ResolvedRecipe | None":
+        return ResolvedRecipe(self.store, self.recipe.model.recipe) if self.recipe.model.recipe else None
+
+    @cached_property
+    def found(self) -> Entries:
+        return find_sources(self.store.project, self.recipe.data)
+
+    @cached_property
+    def sources(self) -> list[SourceFile]:
+        rows = self.recipe.objective.rows
+        return [
+            replace(file, rows="prompts" if file.source.answered_by else rows) if file.split else file
+            for file in source_files(self.found)
+        ]
+
+    @cached_property
+    def model(self) -> Model:
+        """With the tokens that its record formats need."""
+        data, model = self.recipe.data, self.recipe.model
+        model = replace(model, trust_remote_code=any(r.model.trust_remote_code for r in self.lineage))
+        formats = [
+            (source.format or data.format or "").lower() for source in data.sources if not source.columns
+        ]
+        tags = molecules.TAGS if "chemlactica" in formats else ()
+        return replace(model, add_tokens=model.add_tokens + tags)
+
+    @cached_property
+    def model_files(self) -> ModelFiles:
+        model = self.model
+        return ModelFiles(self.store, "model.name", model.name or "", model.revision, model.trust_remote_code)
+
+    @cached_property
+    def tokenizer(self) -> RecipeTokenizer:
+        """Derived from the parent recipe, if any, so that data builds before the parent trains."""
+        data, project, trusted = self.recipe.data, self.store.project, self.model.trust_remote_code
+        name = data.template
+        lender = (
+            ModelFiles(self.store, "data.template", name) if name and names_a_model(project, name) else None
+        )
+        template = template_source(project, name) if name and not lender else None
+        built_in = name.lower() if name and name.lower() in TEMPLATE_NAMES else None
+        setup = TokenizerSetup(list(self.model.add_tokens), template, built_in, data.bos, trusted)
+        if self.parent:
+            files, inherited = self.parent.tokenizer.files, self.parent.tokenizer.setup
+            added = inherited.add_tokens + setup.add_tokens
+            setup = replace(setup if name else inherited, add_tokens=added, bos=setup.bos)
+            lender = lender if name else self.parent.tokenizer.lender
+        elif named := self.model.tokenizer:
+            files = ModelFiles(self.store, "model.tokenizer", named, None, trusted)
+        else:
+            files = self.model_files
+        variables = setup.variables | (data.template_variables or {})
+        setup = replace(
+            setup,
+            variables=variables,
+            system=data.system or setup.system,
+            date=data.template_date or setup.date,
+        )
+        return RecipeTokenizer(files, setup, lender)
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        if self.parent:
+            return self.parent.config
+        overrides = self.model.config if self.model.init == "random" else {}
+        return overrides if "model_type" in overrides else self.model_files.config | overrides
+
+    @cached_property
+    def max_length(self) -> int:
+        return checked_length(self.recipe.data.max_length, self.config)
+
+    @cached_property
+    def backend(self) -> Backend:
+        return open_backend(self.store)
+
+    @property
+    def precision(self) -> str:
+        return self.backend.precision(self.recipe.train.precision)
+
+    def run_folder(self, fingerprint: str) -> RunFolder:
+        return RunFolder(self.store.run_folder(fingerprint), self.store.run_url(fingerprint))
+
+    def job(self, task: AnyTask, output: Path, base: Path) -> Job[AnyTask]:
+        train = replace(self.recipe.train, precision=self.precision)  # type: ignore[arg-type]
+        folder, setup = self.tokenizer.files.folder(), self.tokenizer.whole_setup
+        return Job(task, output, base, folder, setup, self.model, train, self.recipe.adapter)

@@ -1,0 +1,1 @@
+"""How a step's rows are divided, and laid out as tensors."""

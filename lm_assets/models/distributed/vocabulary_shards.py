@@ -1,0 +1,80 @@
+"""Makes a sharded embedding and head whole while they are in use.
+
+FSDP2 would gather the head at each call and reduce it at each backward pass. It runs a chunk at a time, and
+processes have different numbers of chunks, so they would wait for each other for ever.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+
+from lm_assets.models.distributed.sharding import put, vocabulary_weights
+from lm_assets.models.families.configs import is_wrapped
+
+Gathered = dict[Any, torch.nn.Parameter]
+"""The whole of each sharded weight."""
+
+
+class VocabularyShards:
+    """Every process must make the same calls, but for `in_place`. Without sharding, these do nothing."""
+
+    def __init__(self, model: Any, sharded: bool) -> None:
+        self._places = vocabulary_weights(model) if sharded else {}
+        weights = list(self._places)
+        # A model with towers embeds its input before it calls the decoder, so its head needs both.
+        self._of_head = weights if sharded and is_wrapped(model.config.to_dict()) else weights[-1:]
+        self._trained: Gathered = {}
+
+    def gathered(self, head: bool = True) -> AbstractContextManager[None]:
+        """Meanwhile the embedding is whole, and the head. Their gradients count only within `training`."""
+        return self.in_place(self._gather(list(self._places)[: None if head else 1]))
+
+    def for_head(self) -> Gathered:
+        return self._gather(self._of_head)
+
+    @contextmanager
+    def in_place(self, gathered: Gathered) -> Iterator[None]:
+        absent = [weight for weight in gathered if not self._is_whole(weight)]
+        for weight in absent:
+            put(gathered[weight], self._places[weight])
+        try:
+            yield
+        finally:
+            for weight in absent:
+                put(weight, self._places[weight])
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        """A step's micro-batches share a copy of each trained weight. Its gradient is reduced at the end."""
+        self._trained = self._gather(weight for weight in self._places if weight.requires_grad)
+        try:
+            yield
+            for weight, whole in self._trained.items():
+                weight.grad = _reduce_scatter(
+                    torch.zeros_like(whole) if whole.grad is None else whole.grad, weight
+                )
+        finally:
+            self._trained = {}
+
+    def _is_whole(self, weight: Any) -> bool:
+        return getattr(*self._places[weight][0]) is not weight
+
+    def _gather(self, weights: Iterable[Any]) -> Gathered:
+        def whole(weight: Any) -> torch.nn.Parameter:
+            if self._is_whole(weight):
+                return getattr(*self._places[weight][0])
+            if weight in self._trained:
+                return self._trained[weight]
+            return torch.nn.Parameter(weight.detach().full_tensor(), weight.requires_grad)
+
+        return {weight: whole(weight) for weight in weights}
+
+
+def _reduce_scatter(gradient: torch.Tensor, like: Any) -> torch.Tensor:
+    from torch.distributed.tensor import DTensor, Partial
+
+    return DTensor.from_local(gradient, like.device_mesh, [Partial()]).redistribute(
+        placements=like.placements
+    )

@@ -1,0 +1,1 @@
+"""Devices, number formats, and what a run costs on them."""

@@ -1,0 +1,1 @@
+"""The losses that run the model's head."""

@@ -1,0 +1,1 @@
+"""Finds stored models by name, loads them, and keeps their tags and variants."""

@@ -1,0 +1,106 @@
+"""What a user may call a trained model: a recipe, a sweep's winner, a tag, or the start of a fingerprint."""
+
+import re
+from contextlib import suppress
+
+from lm_assets.assets.kinds import trained_assets
+from lm_assets.assets.sweep.winners import current_winner, plain_name
+from lm_assets.errors import UserError
+from lm_assets.recipe.loader import load_recipe, recipe_names, variant_names
+from lm_assets.recipe.overrides import saved_overrides
+from lm_assets.recipe.sweeps import WINNER
+from lm_assets.store.outputs import current_output, current_outputs, output_path
+from lm_assets.store.records import all_builds
+from lm_assets.store.result import Result
+from lm_assets.store.store import Store
+from lm_assets.store.tags import current_tags
+
+FINGERPRINT = re.compile("[0-9a-f]{6,32}", re.IGNORECASE)
+_LISTED = 20
+
+
+def find_model(store: Store, ref: str) -> Result:
+    """Builds nothing, and needs no recipe file."""
+    recipes, tags = recipe_models(store), current_tags(store)
+    meanings = {f"the recipe `{ref}`": recipes[ref]} if ref in recipes else {}
+    if not (meanings or ref in tags) and (winner := current_winner(store, ref)):
+        meanings[f"the variant `{winner['recipe']}`"] = (winner["asset"], winner["fingerprint"])
+    if ref in tags:
+        meanings[f"the tag `{ref}`"] = (tags[ref].models[0]["asset"], tags[ref].models[0]["fingerprint"])
+    if not meanings and FINGERPRINT.fullmatch(ref):
+        stored = (entry for asset in trained_assets() for entry in store.everywhere(asset))
+        meanings = {f"the {kind} {own}": (kind, own) for kind, own in stored if own.startswith(ref.lower())}
+    if not meanings:
+        raise UserError(_unknown(store, ref, list(recipes), list(tags)))
+    if len(set(meanings.values())) > 1:
+        listed = " or ".join(
+            meaning if own in meaning else f"{meaning} ({own[:12]})" for meaning, (_, own) in meanings.items()
+        )
+        raise UserError(f"`{ref}` could be {listed}. Name one by its fingerprint.")
+    meaning, (asset, fingerprint) = meanings.popitem()
+    if not (result := store.find(asset, fingerprint)):
+        raise UserError(f"The model of {meaning} is missing or damaged; build its recipe again.")
+    return result
+
+
+def recipe_models(store: Store) -> dict[str, tuple[str, str]]:
+    """The asset and fingerprint of each recipe's current model, also where its file has gone."""
+    outputs, trained = current_outputs(store), trained_assets()
+    found = {}
+    for recipe in dict.fromkeys(recipe for recipe, asset in outputs if asset in trained):
+        own = [asset for asset in trained if (recipe, asset) in outputs]
+        asset = max(own, key=lambda asset: output_path(store, recipe, asset).lstat().st_mtime)
+        if len(own) > 1:  # It has gained or lost its adapter.
+            with suppress(UserError):
+                asset = load_recipe(store.project, recipe).result_asset
+        found[recipe] = (asset, outputs[recipe, asset])
+    return found
+
+
+def recipes_of(store: Store, fingerprint: str) -> list[str]:
+    """Those that have given this result in this project folder, the latest first."""
+    own = [(r["time"], r["recipe"]) for r in all_builds(store) if r["fingerprint"] == fingerprint]
+    return list(dict.fromkeys(recipe for _, recipe in sorted(own, reverse=True)))
+
+
+def find_result(store: Store, ref: str, asset: str) -> Result:
+    """A recipe's current output. Of any other model: itself, an input, or the newest made from it."""
+    if (ref, asset) in current_outputs(store) or ref in recipe_names(store.project):
+        return current_output(store, ref, asset)
+    model = find_model(store, ref)
+    if asset == model.manifest["asset"]:
+        return model
+    made = sorted(
+        store.derived({(model.manifest["asset"], model.fingerprint)}), key=lambda own: own["created"]
+    )
+    named = [model.manifest["inputs"].get(asset), *(m["fingerprint"] for m in made if m["asset"] == asset)]
+    if not (named[-1] and (result := store.find(asset, named[-1]))):
+        raise UserError(f"`{ref}` is a {model.manifest['asset']}, and no {asset} of it is stored.")
+    return result
+
+
+def recipe_behind(store: Store, ref: str) -> str:
+    """For commands that read a recipe. A tag or a fingerprint stands for the recipe that trained it."""
+    names = {*recipe_names(store.project), *saved_overrides(store.project)}
+    if ref in names or not (FINGERPRINT.fullmatch(ref) or ref in current_tags(store)):
+        return plain_name(store, ref)
+    if not (
+        recipes := [own for own in recipes_of(store, find_model(store, ref).fingerprint) if own in names]
+    ):
+        raise UserError(f"No recipe here trained `{ref}`; `lm-assets trace {ref}` shows where it came from.")
+    return recipes[0]
+
+
+def _unknown(store: Store, ref: str, recipes: list[str], tags: list[str]) -> str:
+    if variant_names(store.project, ref):
+        fault = f"`{ref}` is a sweep; name one of its variants, or `{ref}{WINNER}` for the best."
+    elif ref in recipe_names(store.project) or ref in saved_overrides(store.project):
+        fault = f"`{ref}` has not been built; run `lm-assets build --recipe {ref}`."
+    else:
+        fault = f"`{ref}` is no trained recipe, no tag, and not the first 6 or more digits of a stored model."
+    known = [
+        f"{label}: {', '.join(names[:_LISTED])}{', ...' if names[_LISTED:] else ''}."
+        for label, names in (("Recipes with a model", recipes), ("Tags", tags))
+        if names
+    ]
+    return " ".join([fault, *known])

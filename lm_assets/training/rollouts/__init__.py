@@ -1,0 +1,1 @@
+"""Samples answers from the model in training, and keeps them."""
