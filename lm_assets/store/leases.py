@@ -99,7 +99,7 @@ class Lease:
         return self._lost.is_set()
 
     def watching(self, log: Log) -> Log:
-        """A log that shows other machines how far training has come, and that stops the work once the lease is lost."""
+        """A log that shares the step with other machines, and stops the work once the lease is lost."""
 
         def watched(line: str) -> None:
             if self._lost.is_set():
