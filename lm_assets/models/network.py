@@ -25,7 +25,7 @@ from lm_assets.models.families.structure import decoder_of
 from lm_assets.models.hardware.costs import CPU_MICRO_BATCH
 from lm_assets.models.hardware.precision import torch_dtype
 from lm_assets.models.kernels import attention
-from lm_assets.models.losses.router_loss import RouterLoss
+from lm_assets.models.router_loss import RouterLoss
 
 Head = Callable[[torch.Tensor], torch.Tensor]
 

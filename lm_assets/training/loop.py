@@ -19,13 +19,12 @@ from lm_assets.models.hardware.memory import out_of_memory
 from lm_assets.models.network import Network
 from lm_assets.progress import Log, Progress, TrainingStep
 from lm_assets.recipe.schema import Train
-from lm_assets.training import stopping
+from lm_assets.training import loss_scale, stopping
 from lm_assets.training.checkpoint.checkpoints import Checkpoints
 from lm_assets.training.checkpoint.run_state import RunState
 from lm_assets.training.checkpoint.tensors import CheckpointTensors
 from lm_assets.training.objectives.cross_entropy import CrossEntropy
 from lm_assets.training.objectives.objective import Objective
-from lm_assets.training.optim import loss_scale
 from lm_assets.training.optim.adapter_steps import AdapterSteps
 from lm_assets.training.optim.gradient_buckets import GradientBuckets
 from lm_assets.training.optim.optimizers import create_optimizer, step_optimizer

@@ -17,8 +17,8 @@ from lm_assets.models.batching.batches import (
 )
 from lm_assets.models.hardware.precision import sum_dtype
 from lm_assets.models.losses.cross_entropy import chunked_loss
-from lm_assets.models.losses.router_loss import RouterLoss, routing_sums
 from lm_assets.models.network import Network
+from lm_assets.models.router_loss import RouterLoss, routing_sums
 
 _PROBE_TOKENS = 512
 _MOST_TOKENS = 16384

@@ -10,8 +10,8 @@ from peft import PeftModel
 
 from lm_assets.assets.model import trained
 from lm_assets.data.dataset.index import Segment
-from lm_assets.models.losses.router_loss import RouterLoss
 from lm_assets.models.network import Network
+from lm_assets.models.router_loss import RouterLoss
 from lm_assets.training.step import Step, add_gradients
 from lm_assets_tests import tiny
 from lm_assets_tests.family_check import assert_close, load_plainly, plain_loss, small_recipe, stored_tensors

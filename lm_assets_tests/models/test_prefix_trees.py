@@ -16,8 +16,8 @@ from lm_assets.models.batching.batches import count_targets, lay_out
 from lm_assets.models.kernels import attention
 from lm_assets.models.kernels.fused_blocks import fuse
 from lm_assets.models.losses.cross_entropy import chunked_loss
-from lm_assets.models.losses.router_loss import RouterLoss
 from lm_assets.models.network import Network
+from lm_assets.models.router_loss import RouterLoss
 from lm_assets.training.step import Step, add_gradients
 from lm_assets_tests import tiny
 from lm_assets_tests.models.test_packed_forward import CPU, DEVICES, assert_same_gradients, padded_loss

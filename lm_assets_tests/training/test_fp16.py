@@ -5,9 +5,8 @@ import torch
 from safetensors.torch import load_file
 
 from lm_assets.errors import UserError
-from lm_assets.training import loop
+from lm_assets.training import loop, loss_scale
 from lm_assets.training.checkpoint.checkpoints import Checkpoints
-from lm_assets.training.optim import loss_scale
 from lm_assets_tests.project import losses
 from lm_assets_tests.training.test_loop import checkpoints, stop_at
 

@@ -13,10 +13,12 @@ from transformers.pytorch_utils import Conv1D
 
 from lm_assets.errors import UserError
 from lm_assets.models.adapters.target_layers import matching, only_linear, widths
-from lm_assets.models.eva.components import Rows
 from lm_assets.models.families.structure import BareWeight, language_modules
 from lm_assets.models.kernels.fused_blocks import fuse
 from lm_assets.recipe.schema import Adapter
+
+Rows = dict[str, torch.Tensor]
+"""The first values of each layer's A, as a (rank, input width) matrix. A layer of rank 0 is absent."""
 
 _SUBTRACTS_FROM_BASE = ("pissa", "olora")
 

@@ -7,13 +7,11 @@ import torch
 from safetensors.torch import load_file
 
 from lm_assets.errors import UserError
+from lm_assets.models.adapters.adapted import Rows
 from lm_assets.models.adapters.target_layers import linear_layers, widths
 from lm_assets.models.eva.allocation import COMPONENTS, allocate, read_spectra
 from lm_assets.models.eva.preconditioner import Preconditioner
 from lm_assets.recipe.schema import Adapter
-
-Rows = dict[str, torch.Tensor]
-"""From a layer's name to a (rank, input width) matrix. A layer of rank 0 is absent."""
 
 
 def from_pass(folder: Path, adapter: Adapter) -> Rows:

@@ -7,7 +7,7 @@ import torch
 from lm_assets.errors import UserError
 from lm_assets.inference.generating import end_of_turn
 from lm_assets.models import fallbacks
-from lm_assets.models.adapters.adapted import Adapted
+from lm_assets.models.adapters.adapted import Adapted, Rows
 from lm_assets.models.adapters.continued import Continued
 from lm_assets.models.adapters.reach import trainable_targets
 from lm_assets.models.adapters.target_layers import target_layers
@@ -16,8 +16,8 @@ from lm_assets.models.eva.preconditioner import Preconditioner, read_preconditio
 from lm_assets.models.families.configs import expert_count
 from lm_assets.models.families.end_of_turn import unlearned
 from lm_assets.models.loading import load_model
-from lm_assets.models.losses.router_loss import RouterLoss
 from lm_assets.models.network import Network
+from lm_assets.models.router_loss import RouterLoss
 from lm_assets.progress import Log
 from lm_assets.worker.job import Job, TrainTask
 
@@ -31,7 +31,7 @@ class Adaptation:
         self.targets = trainable_targets(network, target_layers(self.model, self.adapter), self.adapter)
         if getattr(self.model, "is_loaded_in_4bit", False) and expert_count(self.model.config.to_dict()):
             fallbacks.note("4-bit experts", "bitsandbytes rounds only linear layers, so they are held whole")
-        self.rows: components.Rows | None = None
+        self.rows: Rows | None = None
         self.preconditioners: dict[str, Preconditioner] = {}
         if job.task.svd_file:
             self.rows = components.from_file(job.task.svd_file, self.model, self.targets)
