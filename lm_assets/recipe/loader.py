@@ -33,6 +33,15 @@ _SUPERSEDES = {
 Layer = tuple[str, dict[str, Any]]
 
 
+class RecipeFaults(UserError):
+    """A recipe's values that are wrong, or that cannot be combined."""
+
+    def __init__(self, message: str, faults: dict[str, str]) -> None:
+        super().__init__(message)
+        self.faults = faults
+        """Each dotted key, with what is wrong with it."""
+
+
 def recipe_files(project: Path) -> dict[str, list[Path]]:
     found: dict[str, list[Path]] = {}
     for path in sorted((project / "recipes").glob("[!.]*")):
@@ -118,7 +127,7 @@ def load_recipe(project: Path, name: str) -> Recipe:
             dict(rules.unused(recipe, lambda key: any(_sets(values, key) for values in checked))) | faults
         )
     if faults or not recipe:
-        raise UserError("\n".join(_blamed(layers, key, problem) for key, problem in faults.items()))
+        raise RecipeFaults("\n".join(_blamed(layers, *fault) for fault in faults.items()), faults)
     return recipe
 
 
