@@ -8,16 +8,16 @@ from typing import Any
 
 from lm_assets.assets.kinds import open_graph
 from lm_assets.engine.builder import Builder
+from lm_assets.registry.opening import open_project
 from lm_assets.registry.references import find_model, find_result
 from lm_assets.store.result import Result
-from lm_assets.store.shared import open_store
 
 __all__ = ["Result", "build", "definitions", "load", "load_model"]
 
 
 def build(asset: str | None = None, recipe: str = "default", project: str | Path = ".") -> Result:
     """Builds what is missing or outdated upstream, then the asset. The default is the trained one."""
-    graph = open_graph(open_store(Path(project).resolve()), recipe)
+    graph = open_graph(open_project(Path(project).resolve()), recipe)
     node, builder = graph.node(asset or graph.recipe.result_asset), Builder(graph.store, print)
     builder.ensure([node])
     return builder.results[node]
@@ -28,14 +28,14 @@ def load(asset: str, recipe: str = "default", project: str | Path = ".") -> Resu
 
     Here and in `load_model`, `recipe` may also be a tag, or the start of a model's fingerprint.
     """
-    return find_result(open_store(Path(project).resolve()), recipe, asset)
+    return find_result(open_project(Path(project).resolve()), recipe, asset)
 
 
 def load_model(recipe: str = "default", project: str | Path = ".") -> tuple[Any, Any]:
     """The recipe's current trained model and its tokenizer. An adapter comes as a PeftModel."""
     from lm_assets.registry.loading import load_trained
 
-    store = open_store(Path(project).resolve())
+    store = open_project(Path(project).resolve())
     return load_trained(store, find_model(store, recipe))
 
 

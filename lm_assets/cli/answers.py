@@ -4,12 +4,12 @@ from json import dumps
 from pathlib import Path
 
 from lm_assets.evaluation.review_text import plain, tally
+from lm_assets.registry.opening import open_project
 from lm_assets.reports.answers import answers
-from lm_assets.store.shared import open_store
 
 
 def run(ref: str, against: str | None, limit: int, json: bool) -> None:
-    reviews, other = answers(open_store(Path.cwd()), ref, against, limit), against or "base"
+    reviews, other = answers(open_project(Path.cwd()), ref, against, limit), against or "base"
     if json:
         print(dumps(reviews, indent=2))
         return

@@ -21,13 +21,19 @@ def _init(command: ArgumentParser) -> None:
 
 
 def _build(command: ArgumentParser) -> None:
-    command.add_argument("asset", nargs="?", metavar="ASSET", help="default: the trained one")
+    command.add_argument("asset", nargs="?", metavar="ASSET", help="or REF/ASSET; default: the trained one")
     command.add_argument(
         "--recipe",
         type=_recipe_name,
         metavar="NAME",
         help="or a sweep, a tag or a fingerprint; default: default",
     )
+    _settings(command)
+    _json(command, "end with the result's path and fingerprint")
+
+
+def _resume(command: ArgumentParser) -> None:
+    command.add_argument("fingerprint", help="its first 6 or more digits, as `lm-assets status` shows them")
     _settings(command)
     _json(command, "end with the result's path and fingerprint")
 
@@ -169,6 +175,7 @@ COMMANDS: dict[str, tuple[Callable[[ArgumentParser], None] | None, str]] = {
     "inspect": (_inspect, "Show what is trained on. The data stages are built if needed."),
     "plan": (_plan, "Say what a build would do, and why. Nothing is built."),
     "build": (_build, "Build what is missing or outdated upstream, and then the asset."),
+    "resume": (_resume, "finish a stopped run, whatever its recipe and data say now"),
     "status": (_json, "Say what is built, stale, running or stopped, and list the tags."),
     "chat": (_chat, "Talk to a trained model. Answers are greedy, so they repeat exactly."),
     "answers": (_answers, "Show an evaluated model's worst answers, and those that got worse."),

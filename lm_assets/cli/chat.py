@@ -24,8 +24,8 @@ from lm_assets.inference.sampling import Answer, Request
 from lm_assets.models.families.context import context_length
 from lm_assets.progress import printable
 from lm_assets.registry.loading import load_trained
+from lm_assets.registry.opening import open_project
 from lm_assets.registry.references import find_model
-from lm_assets.store.shared import open_store
 
 
 class _Printer(TextStreamer):
@@ -40,7 +40,7 @@ class _Printer(TextStreamer):
 
 
 def run(recipe: str, prompt: str | None, system: str | None, base: bool, max_tokens: int) -> None:
-    store = open_store(Path.cwd())
+    store = open_project(Path.cwd())
     model, tokenizer = load_trained(store, result := find_model(store, recipe))
     adapted = hasattr(model, "disable_adapter")
     trained = untrained = _generator(model, tokenizer)

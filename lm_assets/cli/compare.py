@@ -10,15 +10,15 @@ from lm_assets.assets.sweep.side_by_side import incomparable, table
 from lm_assets.errors import UserError
 from lm_assets.evaluation.review_text import tally
 from lm_assets.progress import printable
+from lm_assets.registry.opening import open_project
 from lm_assets.reports.comparison import Changes, compare
-from lm_assets.store.shared import open_store
 from lm_assets.text_tables import aligned
 
 _FILES_LISTED = 10
 
 
 def run(recipes: list[str], plot: Path, json: bool) -> None:
-    found = compare(open_store(Path.cwd()), recipes)
+    found = compare(open_project(Path.cwd()), recipes)
     models = [model for model, _ in found]
     if json:
         print(dumps([asdict(model) | asdict(changes) for model, changes in found], indent=2))

@@ -6,19 +6,19 @@ from lm_assets.assets.kinds import trained_assets
 from lm_assets.backends.slurm.standing import standings
 from lm_assets.errors import UserError
 from lm_assets.progress import printable
+from lm_assets.registry.opening import open_project
 from lm_assets.registry.variants import forget_variant, set_variants
 from lm_assets.reports.wanted import wanted_fingerprints
 from lm_assets.store.activity import activity, begun
 from lm_assets.store.garbage import collect
 from lm_assets.store.runs import UnfinishedRun, unfinished_runs
-from lm_assets.store.shared import open_store
 from lm_assets.store.store import Store
 
 _SHORTEST_PREFIX = 6
 
 
 def run(delete: bool, abandon: list[str], abandon_after: int | None) -> None:
-    store, models = open_store(Path.cwd()), trained_assets()
+    store, models = open_project(Path.cwd()), trained_assets()
     variants = set_variants(store)
     let_go = [name for name in abandon if name in variants]
     starts = tuple(start.lower() for start in abandon if start not in variants)
@@ -59,7 +59,8 @@ def run(delete: bool, abandon: list[str], abandon_after: int | None) -> None:
         owner = f" of `{kept.record['recipe']}`" if kept.record else ""
         print(
             f"Kept the unfinished run {kept.fingerprint[:12]}{owner}, at step {kept.step:,}, "
-            f"saved {kept.days:,.0f} days ago. `--abandon {kept.fingerprint[:12]}` lets it go."
+            f"saved {kept.days:,.0f} days ago. `lm-assets resume {kept.fingerprint[:12]}` finishes it, "
+            f"and `--abandon {kept.fingerprint[:12]}` lets it go."
         )
     for place, names in found.edited.items():
         print(printable(f"Kept {place}, for what was changed in it: {', '.join(names[:10])}."))

@@ -16,15 +16,15 @@ from lm_assets.cli.recipe_choice import chosen_recipe
 from lm_assets.data.dataset.index import LEFT_OUT, REMOVALS
 from lm_assets.data.tokenizing.marking import marked
 from lm_assets.progress import printable
+from lm_assets.registry.opening import open_project
 from lm_assets.reports.inspection import Inspection
-from lm_assets.store.shared import open_store
 
 _TOKENS_SHOWN = 600
 
 
 def run(recipe: str, settings: list[str], json: bool, removed: bool, limit: int | None) -> None:
     recipe = chosen_recipe(recipe, settings)
-    graph = open_graph(open_store(Path.cwd()), recipe)
+    graph = open_graph(open_project(Path.cwd()), recipe)
     inspection = Inspection(graph, lambda line: print(printable(line), file=sys.stderr))
     if json:
         for entry in islice(inspection.removed() if removed else inspection.examples(), limit):

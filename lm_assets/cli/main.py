@@ -40,7 +40,7 @@ def main(argv: list[str] | None = None) -> int:
         print(printable(str(error)), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        if name == "build":
+        if name in ("build", "resume"):
             print(STOPPED, file=sys.stderr)
         return 130
     return 0

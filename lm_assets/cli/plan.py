@@ -13,9 +13,9 @@ from lm_assets.cli.recipe_choice import chosen_recipe
 from lm_assets.progress import duration, printable
 from lm_assets.recipe.loader import variant_names
 from lm_assets.recipe.schema import Halving
+from lm_assets.registry.opening import open_project
 from lm_assets.reports import estimate as estimating
 from lm_assets.reports.plan import plan
-from lm_assets.store.shared import open_store
 
 _FILES_LISTED = 20
 _WORTH_SAVING = 10
@@ -23,7 +23,7 @@ _WORTH_SAVING = 10
 
 def run(recipe: str, settings: list[str], json: bool, estimate: bool, asset: str | None) -> None:
     recipe = chosen_recipe(recipe, settings)
-    graph = open_graph(store := open_store(Path.cwd()), recipe)
+    graph = open_graph(store := open_project(Path.cwd()), recipe)
     if halving := graph.recipe.halving:
         asset = asset or Sweep.name
     if json and not estimate:

@@ -11,9 +11,9 @@ from lm_assets.data.records.formats import format_code, load_format
 from lm_assets.errors import UserError
 from lm_assets.progress import printable
 from lm_assets.recipe.schema import Columns, Source
+from lm_assets.registry.opening import open_project
 from lm_assets.registry.references import find_model
 from lm_assets.serving.prompt_file import PromptFile, columns_of_training
-from lm_assets.store.shared import open_store
 
 _NOTES = {
     "bad": "Bad rows, which have a `prediction_error`",
@@ -34,7 +34,7 @@ def run(
     columns: list[str],
     **reading: Any,
 ) -> None:
-    store = open_store(Path.cwd())
+    store = open_project(Path.cwd())
     result, source = find_model(store, ref), _source(file, columns, reading)
     if file_kind(output) not in (("jsonl", None), (None, None)):
         raise UserError(f"--output: predictions are written as JSON lines; end {output.name} in .jsonl.")

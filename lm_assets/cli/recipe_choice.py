@@ -4,13 +4,13 @@ import sys
 from pathlib import Path
 
 from lm_assets.errors import UserError
+from lm_assets.registry.opening import open_project
 from lm_assets.registry.references import recipe_behind
 from lm_assets.registry.variants import variants_of
-from lm_assets.store.shared import open_store
 
 
 def chosen_recipe(ref: str, settings: list[str]) -> str:
-    store = open_store(Path.cwd())
+    store = open_project(Path.cwd())
     if (recipe := recipe_behind(store, ref)) != ref:
         print(f"`{ref}` was trained by `{recipe}`. This is that recipe as it is now.", file=sys.stderr)
     first, *others = variants_of(store, recipe, settings) if settings else [recipe]

@@ -4,13 +4,13 @@ from pathlib import Path
 
 from lm_assets.cli.quiet import quieten_libraries
 from lm_assets.progress import printable
+from lm_assets.registry.opening import open_project
 from lm_assets.registry.references import find_model
 from lm_assets.serving.access import api_key, listen
-from lm_assets.store.shared import open_store
 
 
 def run(ref: str, host: str, port: int, parallel: int, queue: int) -> None:
-    key, store = api_key(), open_store(Path.cwd())
+    key, store = api_key(), open_project(Path.cwd())
     # It listens before the model loads, so that a taken port is told at once and an early client waits.
     with listen(host, port, key) as listener:
         find_model(store, ref)

@@ -4,9 +4,9 @@ from dataclasses import asdict
 from json import dumps
 from pathlib import Path
 
+from lm_assets.registry.opening import open_project
 from lm_assets.reports.status import Status, status
 from lm_assets.reports.tags import tag_entries, tag_table
-from lm_assets.store.shared import open_store
 from lm_assets.text_tables import aligned
 
 # A stale model's reason names what changed in these.
@@ -14,7 +14,7 @@ _INPUTS = ("base_weights", "training_set", "svd_checkpoint", "reference_scores")
 
 
 def run(json: bool) -> None:
-    store = open_store(Path.cwd())
+    store = open_project(Path.cwd())
     entries, tags = status(store), tag_entries(store)
     if json:
         print(dumps({"assets": [asdict(entry) for entry in entries], "tags": tags}, indent=2))

@@ -7,9 +7,9 @@ from pathlib import Path
 from lm_assets.errors import UserError
 from lm_assets.progress import printable
 from lm_assets.registry import tagging
+from lm_assets.registry.opening import open_project
 from lm_assets.registry.references import find_model
 from lm_assets.reports.tags import move_entry, tag_entries, tag_table
-from lm_assets.store.shared import open_store
 from lm_assets.store.store import Store
 from lm_assets.store.tags import tag_history
 from lm_assets.text_tables import aligned
@@ -23,7 +23,7 @@ def run(
     history: str | None,
     json: bool,
 ) -> None:
-    store = open_store(Path.cwd())
+    store = open_project(Path.cwd())
     if history is not None:
         return _show_history(store, history, json)
     if ref is not None:

@@ -6,9 +6,9 @@ from typing import Any
 
 from lm_assets.progress import printable
 from lm_assets.recipe.loader import sweep_won_by
+from lm_assets.registry.opening import open_project
 from lm_assets.registry.references import find_model
 from lm_assets.reports.trace import Tracer
-from lm_assets.store.shared import open_store
 from lm_assets.store.tags import current_tags
 
 _RANGES_SHOWN = 8
@@ -17,7 +17,7 @@ _FILES = {"edited": "  (edited since)", "gone": "  (no longer there)"}
 
 
 def run(subject: str, json: bool) -> None:
-    store = open_store(Path.cwd())
+    store = open_project(Path.cwd())
     named = subject in current_tags(store) or sweep_won_by(store.project, subject)
     models = Tracer(store).trace(find_model(store, subject).fingerprint if named else subject)
     if json:

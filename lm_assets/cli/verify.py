@@ -8,13 +8,14 @@ from pathlib import Path
 from lm_assets.assets.model.trained import checkpoints_of
 from lm_assets.errors import UserError
 from lm_assets.progress import printable
-from lm_assets.store.shared import SharedStore, open_store
+from lm_assets.registry.opening import open_project
+from lm_assets.store.shared import SharedStore
 from lm_assets.store.store import Store
 from lm_assets.store.verification import damaged_results
 
 
 def run() -> None:
-    store = open_store(Path.cwd())
+    store = open_project(Path.cwd())
     damaged = [*damaged_results(store, partial(print, file=sys.stderr)), *_damaged_checkpoints(store)]
     for name in damaged:
         print(printable(f"damaged  {name}"))

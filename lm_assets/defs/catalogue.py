@@ -13,7 +13,7 @@ from lm_assets.assets.sweep.sweep import Sweep, compared_by
 from lm_assets.engine.graph import Graph
 from lm_assets.engine.kind import AssetKind
 from lm_assets.recipe.loader import drops_losers
-from lm_assets.store.shared import open_store
+from lm_assets.registry.opening import open_project
 from lm_assets.store.store import Store
 
 _STAND_IN = "It stands in until the recipe's fault is mended."
@@ -79,7 +79,7 @@ class Catalogue:
 
     def graph(self) -> Graph:
         """Resolved afresh, since files and recipes change under a running server."""
-        return open_graph(open_store(self.project), self.name)
+        return open_graph(open_project(self.project), self.name)
 
     def key(self, asset: str) -> dg.AssetKey:
         recipe, _, name = asset.rpartition("/")

@@ -6,6 +6,7 @@ import dagster as dg
 
 from lm_assets.engine.graph import Graph
 from lm_assets.engine.kind import Shown
+from lm_assets.reports.figures import as_markdown
 from lm_assets.store.outputs import output_path
 from lm_assets.store.result import Result
 
@@ -33,6 +34,8 @@ def rounded(value: Any) -> Any:
 def _entry(value: Any) -> Any:
     if not isinstance(value, Shown):
         return rounded(value)
+    if drawn := as_markdown(value):
+        return dg.MetadataValue.md(drawn)
     if value.form != "table":
         return getattr(dg.MetadataValue, value.form)(value.value)
     header, *rows = value.value

@@ -8,14 +8,14 @@ import threading
 import uuid
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from lm_assets.assets.kinds import open_graph
 from lm_assets.engine.graph import Graph
+from lm_assets.engine.node import Node
 from lm_assets.errors import UserError
-from lm_assets.reports.plan import plan
+from lm_assets.registry.opening import open_project
+from lm_assets.reports.plan import Decision, decisions
 from lm_assets.store.records import last_builds
-from lm_assets.store.shared import open_store
 from lm_assets.store.store import Store
 
 CODE_VERSION = "dagster/code_version"
@@ -29,7 +29,7 @@ def outdated_versions(project: Path, recipes: list[str]) -> dict[str, dict[str, 
 
     def look() -> None:
         with suppress(UserError):  # A shared store is out of reach.
-            store = open_store(project)
+            store = open_project(project)
             for graph in (open_graph(store, name) for name in recipes if last_builds(store, name)):
                 found[graph.name] = {asset: _new_version(graph, asset) for asset in _outdated(graph)}
             store.save_file_hashes()
@@ -54,20 +54,15 @@ def record_version(graph: Graph, asset: str) -> str:
 
 def _outdated(graph: Graph) -> set[str]:
     built = last_builds(graph.store, graph.name)
-    entries: list[dict[str, Any]] = []
+    found: dict[Node, Decision] = {}
     for asset in reversed(graph.layout):  # One plan covers all that is upstream.
-        if (
-            asset in built
-            and not graph.kinds[asset].partitioned
-            and all(e["asset"] != asset for e in entries)
-        ):
+        if asset in built and not graph.kinds[asset].partitioned:
             with suppress(UserError):  # Its run says what is wrong.
-                entries += plan(graph, asset)
+                if graph.node(asset) not in found:
+                    found |= {decision.node: decision for decision in decisions(graph, asset)}
     # A result that the store has, but that is not yet the output, is outdated too.
-    changed = (e for e in entries if e["action"] == "build" or not e["reason"].startswith("unchanged"))
-    return {
-        entry["asset"] for entry in changed if (entry["partition"] or "") in built.get(entry["asset"], {})
-    }
+    changed = (node for node in found if node.recipe == graph.name and not found[node].unchanged)
+    return {node.asset for node in changed if node.partition in built.get(node.asset, {})}
 
 
 def _new_version(graph: Graph, asset: str) -> str:

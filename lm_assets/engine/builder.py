@@ -9,7 +9,7 @@ from operator import attrgetter
 from lm_assets.backends.backend import FileTask
 from lm_assets.backends.choice import open_backend
 from lm_assets.data import parallel
-from lm_assets.engine.contents import note_digest
+from lm_assets.engine.deferred import DeferredNode
 from lm_assets.engine.node import FileStage, Node, Work, with_upstream
 from lm_assets.errors import UserError
 from lm_assets.progress import Log, Notice, Progress, duration
@@ -47,15 +47,15 @@ class Builder:
         try:
             with self.store.claim(self.log) as hold:
                 try:
-                    self._all(nodes, hold)
+                    self._ensure_all(nodes, hold)
                 except Damaged as error:
                     self.log(str(error))
                     self.results.clear()
-                    self._all(nodes, hold)
+                    self._ensure_all(nodes, hold)
         except OSError as error:
             raise UserError(f"The store cannot be used ({error}). Nothing built before is lost.") from None
 
-    def _all(self, wanted: list[Node], hold: Hold) -> None:
+    def _ensure_all(self, wanted: list[Node], hold: Hold) -> None:
         nodes = [node for node in wanted if node not in self.results]
         unheld = set(nodes)
 
@@ -65,40 +65,43 @@ class Builder:
                 unheld.difference_update(known)
 
         def ensure(further: Node) -> Result:
-            self._all(with_upstream([further]), hold)
+            self._ensure_all(with_upstream([further]), hold)
             return self.results[further]
 
         try:
-            self.store.notices += [notice for node in nodes for notice in node.notices()]
+            self.store.notices += [notice for node in nodes for notice in node.kind.notices(node)]
             self._give_notices()
             # Data comes first, so that a fault in it is found before any model is downloaded or trained.
             hold_what_is_known()
-            self._files(nodes)
+            self._build_files(nodes)
             answered = [node for node in nodes if node.partition and not isinstance(node.build, FileStage)]
-            for node in with_upstream([*answered, *(node for node in nodes if node.contents), *nodes]):
+            for node in with_upstream([*answered, *(node for node in nodes if node.kind.has_digest), *nodes]):
                 if node not in self.results:
-                    node.steer(ensure, self.log)
+                    if isinstance(node, DeferredNode):
+                        self._ensure_all(with_upstream(node.resolve(ensure, self.log).needs), hold)
                     hold_what_is_known()
-                    self._files(nodes) if isinstance(node.build, FileStage) else self._whole(node)
+                    self._build_files(nodes) if isinstance(node.build, FileStage) else self._unpartitioned(
+                        node
+                    )
         finally:
             done = [node for node in nodes if node in self.results and not node.hidden]
-            for recipe, own in groupby(sorted(done, key=attrgetter("recipe")), attrgetter("recipe")):
-                record_builds(self.store, recipe, [node.record() for node in own])
+            for recipe, of_recipe in groupby(sorted(done, key=attrgetter("recipe")), attrgetter("recipe")):
+                record_builds(self.store, recipe, [node.record() for node in of_recipe])
             self.store.save_file_hashes()
             self._give_notices()
 
-    def _whole(self, node: Node) -> None:
-        node.gate(self.results.__getitem__)
-        result = self._one(node, waiting_bytes=0, announce=True)
-        node.prepare_readers(self.results.__getitem__, self.log)
-        if node.contents:
-            note_digest(self.store, result)
+    def _unpartitioned(self, node: Node) -> None:
+        node.kind.check(node, self.results.__getitem__)
+        result = self._find_or_build(node, waiting_bytes=0, announce=True)
+        if node.kind.has_digest:
+            self.store.note_digest(result)
+        node.kind.used(node, self.results.__getitem__, self.log)
         if not (node.hidden or node.partition):
             set_output(self.store, node.recipe, result)
             self.store.keep_spares(result)
         self._give_notices()
 
-    def _files(self, nodes: list[Node]) -> None:
+    def _build_files(self, nodes: list[Node]) -> None:
         """Builds, side by side, each file's stages as far as they wait for no other kind of result."""
         waiting: dict[tuple[str, str], list[Node]] = {}
         reached = set(self.results)
@@ -118,7 +121,7 @@ class Builder:
         def build_file(chain: list[Node]) -> str | None:
             try:
                 for node in chain:
-                    self._one(node, waiting_bytes, announce=len(waiting) <= _FILES_NAMED)
+                    self._find_or_build(node, waiting_bytes, announce=len(waiting) <= _FILES_NAMED)
             except Damaged:
                 raise
             except UserError as error:
@@ -140,19 +143,19 @@ class Builder:
             more = [f"{len(messages) - _ERRORS_SHOWN} more files failed."] if messages[_ERRORS_SHOWN:] else []
             raise UserError("\n".join(messages[:_ERRORS_SHOWN] + more))
 
-    def _one(self, node: Node, waiting_bytes: int, announce: bool) -> Result:
+    def _find_or_build(self, node: Node, waiting_bytes: int, announce: bool) -> Result:
         if not (result := node.stored()):
             waiting = f"Waiting for another build of {node.label}."
             with self.store.lock(node.fingerprint, lambda: self.log(waiting)):
                 while not result:
                     try:
-                        result = self._exclusively(node, waiting_bytes, announce)
+                        result = self._build_under_lease(node, waiting_bytes, announce)
                     except LeaseLost as error:
                         self.log(str(error))
                         result = node.stored()
         return self._use(node, result)
 
-    def _exclusively(self, node: Node, waiting_bytes: int, announce: bool) -> Result:
+    def _build_under_lease(self, node: Node, waiting_bytes: int, announce: bool) -> Result:
         small = isinstance(node.build, FileStage) and node.build.source_bytes < _WORTH_A_LEASE
         about = {"recipe": node.recipe, "asset": node.asset}
         lease = self.store.lease(node.fingerprint, node.label, self.log, **about)
@@ -187,10 +190,10 @@ class Builder:
                 "A process that reads the data was killed, most likely for want of memory. Nothing built is "
                 "lost; run again, with fewer processes if need be, as in `LOKY_MAX_CPU_COUNT=2`."
             ) from None
-        node.after(result)
+        node.kind.published(node, self.results.__getitem__)
         self.built.add(node)
         if announce:
-            counts, took = ", ".join(node.counts(result.metrics)), duration(result.metrics["seconds"])
+            counts, took = ", ".join(node.kind.counts(result.metrics)), duration(result.metrics["seconds"])
             self.log(f"Built {node.label} in {took}" + (f": {counts}." if counts else "."))
         return result
 

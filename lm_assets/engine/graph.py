@@ -1,6 +1,6 @@
 """Which assets a recipe has, and the node of each."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from lm_assets.data.readers.source_file import SourceFile
@@ -18,7 +18,10 @@ class Graph:
         resolved: ResolvedRecipe,
         kinds: Iterable[AssetKind[Any]],
         opened: dict[str, "Graph"] | None = None,
+        given: Callable[[str], Node | None] = lambda asset: None,
     ) -> None:
+        """`given` supplies the nodes that are not to be derived from the recipe."""
+        self._given = given
         self.resolved, self.kinds = resolved, {kind.name: kind for kind in kinds}
         self.store, self.name, self.recipe = resolved.store, resolved.name, resolved.recipe
         inputs = {name: kind.inputs(resolved.lineage) for name, kind in self.kinds.items()}
@@ -48,6 +51,8 @@ class Graph:
         return list(dict.fromkeys([*further, *(name for name in inputs if "/" in name)]))
 
     def node(self, asset: str) -> Node:
+        if given := self._given(asset):
+            return given
         recipe, _, own = asset.rpartition("/")
         if recipe and (
             any(asset in inputs for inputs in self.layout.values())

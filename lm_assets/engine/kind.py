@@ -2,52 +2,35 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple
 
 from lm_assets.data.readers.source_file import SourceFile
-from lm_assets.engine.node import Build, FileStage, Node
+from lm_assets.engine.node import Build, FileStage, Kind, Metrics, Node, Nodes
 from lm_assets.engine.resolve.recipe import ResolvedRecipe
 from lm_assets.recipe.schema import Recipe
 from lm_assets.store.result import Result
-
-Metrics = TypeVar("Metrics", bound=Mapping[str, Any])
-
-
-class Nodes(Protocol):
-    """A recipe's graph, as one kind of asset sees it."""
-
-    resolved: ResolvedRecipe
-
-    def node(self, asset: str) -> Node:
-        """A name of the form `RECIPE/ASSET` is of another recipe."""
-
-    def file_node(self, asset: str, file: SourceFile, hidden: bool = False) -> Node: ...
 
 
 @dataclass(frozen=True)
 class Shown:
     """A value that the UI shows as more than text or a number."""
 
-    form: Literal["md", "json", "url", "path", "table"]
+    form: Literal["md", "json", "url", "path", "table", "png", "curves", "histogram", "ranks", "tokens"]
     value: Any
-    """A table's is its header, and then its rows."""
+    """A table's is its header, and then its rows. `reports/figures.py` draws the forms after `table`."""
 
 
-class Verdict(NamedTuple):
+class CheckResult(NamedTuple):
     check: str
     passed: bool
     reason: str | None = None
     figures: Mapping[str, float] = {}
 
 
-class AssetKind(Generic[Metrics]):
-    """A subclass gives `name`, `description`, `inputs` and `node`. The rest is optional."""
+class AssetKind(Kind[Metrics]):
+    """A kind of result that users name. A subclass gives `name`, `description`, `inputs` and `node`."""
 
-    name: str
     description: str
-    version = 1
-    """Raised when it would give another result for the same inputs."""
-    gpu = False
     partitioned = False
     """It has a result for each source file, which `file_node` describes."""
     trained = False
@@ -55,8 +38,6 @@ class AssetKind(Generic[Metrics]):
     on_request = False
     """A plan leaves it out, unless it is asked for."""
     checks_block = False
-    counted: tuple[str, ...] = ()
-    """The metrics that the log gives once it is built."""
     headline: tuple[str, ...] = ()
     """The metrics and `metadata` entries that the UI shows first."""
 
@@ -90,9 +71,9 @@ class AssetKind(Generic[Metrics]):
         resolved = graph.resolved
         if inputs is None:
             inputs = {asset: graph.node(asset) for asset in self.inputs(resolved.lineage) or ()}
-        own = self.settings(resolved.recipe) | (settings or {})
-        identity = (resolved.store, resolved.name, self.name, self.version, own, inputs)
-        return Node(*identity, build, gpu=self.gpu, counts=self.counts, **others)
+        settings = self.settings(resolved.recipe) | (settings or {})
+        others.setdefault("gpu", self.gpu)
+        return Node(self, graph, settings, inputs, build, **others)
 
     def unavailable(self, recipe: Recipe) -> str | None:
         """What to install, if this machine cannot build it."""
@@ -106,11 +87,8 @@ class AssetKind(Generic[Metrics]):
         """Each check's name and description."""
         return {}
 
-    def verdicts(self, recipe: Recipe, metrics: Metrics) -> Iterator[Verdict]:
+    def verdicts(self, recipe: Recipe, metrics: Metrics) -> Iterator[CheckResult]:
         return iter(())
-
-    def counts(self, metrics: Metrics) -> list[str]:
-        return [f"{metrics[key]:,} {key.replace('_', ' ')}" for key in self.counted if metrics.get(key)]
 
     def metadata(self, graph: Nodes, result: Result) -> dict[str, Any]:
         """What the UI shows besides its plain metrics: text, numbers and `Shown` values."""

@@ -1,22 +1,26 @@
-"""One result that a recipe needs: what identifies it, and how to build it."""
+"""A node is one result that a recipe needs: what identifies it, and how to build it."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, Protocol, TypeVar
 
 from lm_assets.backends.backend import FileBuild
-from lm_assets.engine.contents import Contents, content_id
+from lm_assets.data.readers.source_file import SourceFile
+from lm_assets.engine.resolve.recipe import ResolvedRecipe
 from lm_assets.progress import Log
 from lm_assets.store.hashing import hash_value
 from lm_assets.store.outputs import asset_label
 from lm_assets.store.result import Result
 from lm_assets.store.store import Store
 
+Metrics = TypeVar("Metrics", bound=Mapping[str, Any])
+ResultOf = Callable[["Node"], Result]
+
 
 class Pending(Exception):
-    """A fingerprint was asked for that depends on what an unbuilt input will hold."""
+    """A fingerprint was asked for that depends on a result which is not built yet."""
 
 
 @dataclass(frozen=True)
@@ -25,12 +29,12 @@ class Work:
 
     folder: Path
     fingerprint: str
-    result: Callable[["Node"], Result]
+    result: ResultOf
     log: Log
 
 
 Build = Callable[[Work], Mapping[str, Any]]
-"""Fills the folder, and gives the metrics."""
+"""Fills the folder, and returns the metrics."""
 
 
 @dataclass(frozen=True)
@@ -45,17 +49,65 @@ class FileStage:
 
 @dataclass(frozen=True)
 class Content:
-    """Among a node's inputs, this stands for what another's result holds, and not for how it was made."""
+    """An input that counts by the digest of its result, not by how that was made, for early cutoff."""
 
     node: "Node"
 
 
+class Nodes(Protocol):
+    """A recipe's graph, as a kind of result sees it."""
+
+    resolved: ResolvedRecipe
+
+    def node(self, asset: str) -> "Node":
+        """A name of the form `RECIPE/ASSET` is of another recipe."""
+
+    def file_node(self, asset: str, file: SourceFile, hidden: bool = False) -> "Node": ...
+
+
+class Kind(Generic[Metrics]):
+    """One kind of stored result. The builder calls its methods for each of its nodes."""
+
+    name: str
+    version = 1
+    """Raised when it would give another result for the same inputs."""
+    gpu = False
+    has_digest = False
+    """Its metrics have a `digest` of what it holds, so that other nodes can depend on its `Content`."""
+    counted: tuple[str, ...] = ()
+    """The metrics that the log gives once it is built."""
+
+    def hidden_node(
+        self, graph: Nodes, build: Build, inputs: dict[str, Any], settings: dict[str, Any], **others: Any
+    ) -> "Node":
+        others.setdefault("gpu", self.gpu)
+        return Node(self, graph, settings, inputs, build, hidden=True, **others)
+
+    def counts(self, metrics: Metrics) -> list[str]:
+        return [f"{metrics[key]:,} {key.replace('_', ' ')}" for key in self.counted if metrics.get(key)]
+
+    def amendment(self, node: "Node", fingerprint: str) -> dict[str, Any]:
+        """Further inputs, where the result stored under `fingerprint` serves only as an amended copy."""
+        return {}
+
+    def notices(self, node: "Node") -> list[str]:
+        """What the log says whenever the node is needed, built or not."""
+        return []
+
+    def check(self, node: "Node", result_of: ResultOf) -> None:
+        """Raises where the result must be neither built nor handed out."""
+
+    def published(self, node: "Node", result_of: ResultOf) -> None:
+        """Runs once the result is stored, while the build still holds its lease."""
+
+    def used(self, node: "Node", result_of: ResultOf, log: Log) -> None:
+        """Runs whenever a build has the result, whether it built it or found it in the store."""
+
+
 @dataclass(eq=False)
 class Node:
-    store: Store
-    recipe: str
-    asset: str
-    version: int
+    kind: Kind[Any]
+    graph: Nodes
     settings: dict[str, Any]
     inputs: dict[str, Any]
     """Hashes, nodes and their `Content`, alone or in lists and dictionaries."""
@@ -63,7 +115,9 @@ class Node:
     partition: str = ""
     gpu: bool = False
     hidden: bool = False
-    """It is stored, but is no asset of the graph."""
+    """It is stored, but has no link in `outputs/` and no asset in Dagster."""
+    subject: Any = None
+    """What tells it from the recipe's other nodes of its kind, such as an entry of `evaluation`."""
     waits_for: list["Node"] = field(default_factory=list)
     """What it needs besides its inputs. These are in no fingerprint, and are built first."""
     files: dict[str, str] = field(default_factory=dict)
@@ -72,22 +126,18 @@ class Node:
     """What the recipe calls some of its inputs. These too are only recorded."""
     requests: Callable[[], int | None] | None = None
     """Set where building it asks a teacher or a judge. Counts the requests, unless that cannot be told."""
-    contents: Contents | None = None
-    """Set where other nodes depend on its `Content`."""
-    reissue: Callable[[Result], dict[str, Any]] | None = None
-    """Given what is stored under its fingerprint, further inputs that call for an amended copy of that."""
-    counts: Callable[[Any], list[str]] = lambda metrics: []
-    """What the log says of it, once it is built."""
-    notices: Callable[[], list[str]] = list
-    """What the log says whenever it is needed, built or not."""
-    after: Callable[[Result], None] = lambda result: None
-    """Runs once the result is published."""
-    prepare_readers: Callable[[Callable[["Node"], Result], Log], object] = lambda result, log: None
-    """Runs whenever the result is needed, built or not. It stores what other machines need to read it."""
-    gate: Callable[[Callable[["Node"], Result]], None] = lambda result: None
-    """Raises where the result must be neither built nor handed out."""
-    steer: Callable[[Callable[["Node"], Result], Log], object] = lambda ensure, log: None
-    """Runs once its needs are met. It has further nodes built, which it may choose by earlier results."""
+
+    @property
+    def store(self) -> Store:
+        return self.graph.resolved.store
+
+    @property
+    def recipe(self) -> str:
+        return self.graph.resolved.name
+
+    @property
+    def asset(self) -> str:
+        return self.kind.name
 
     @property
     def label(self) -> str:
@@ -96,9 +146,9 @@ class Node:
 
     @cached_property
     def needs(self) -> list["Node"]:
-        found = list(self.waits_for)
-        replace_nodes(self.inputs, lambda node, _: found.append(node))
-        return list(dict.fromkeys(found))
+        needs = list(self.waits_for)
+        replace_nodes(self.inputs, lambda node, _: needs.append(node))
+        return list(dict.fromkeys(needs))
 
     @cached_property
     def identity(self) -> dict[str, Any]:
@@ -109,15 +159,14 @@ class Node:
             return contents.setdefault(node.fingerprint, node.content) if by_content else node.fingerprint
 
         keyed = replace_nodes(self.inputs, key)
-        fingerprint, more = hash_value([self.asset, self.version, self.settings, keyed]), {}
-        if self.reissue and (stored := self.store.find(self.asset, fingerprint)):
-            more = self.reissue(stored)
+        fingerprint = hash_value([self.asset, self.kind.version, self.settings, keyed])
+        amendment = self.kind.amendment(self, fingerprint)
         return {
             "asset": self.asset,
-            "fingerprint": hash_value([fingerprint, more]) if more else fingerprint,
-            "version": self.version,
+            "fingerprint": hash_value([fingerprint, amendment]) if amendment else fingerprint,
+            "version": self.kind.version,
             "settings": self.settings,
-            "inputs": replace_nodes(self.inputs, lambda node, _: node.fingerprint) | more,
+            "inputs": replace_nodes(self.inputs, lambda node, _: node.fingerprint) | amendment,
         } | ({"contents": contents} if contents else {})
 
     @property
@@ -127,10 +176,9 @@ class Node:
 
     @cached_property
     def content(self) -> str:
-        """Identifies what its result holds. Raises `Pending`."""
-        assert self.contents
-        if found := content_id(self.store, self.recipe, self.asset, self.fingerprint, self.contents):
-            return found
+        """The digest of what its result holds. Raises `Pending` until that has been built once."""
+        if digest := self.store.digest(self.asset, self.fingerprint):
+            return digest
         raise Pending(self.label)
 
     @property

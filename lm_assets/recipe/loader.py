@@ -3,7 +3,7 @@
 import re
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, reduce
 from pathlib import Path
 from typing import Any
 
@@ -95,6 +95,27 @@ def swept_values(project: Path, name: str) -> dict[str, dict[str, Any]]:
 
 
 def load_recipe(project: Path, name: str) -> Recipe:
+    layers, checked, sweep = _all_layers(project, name)
+    recipe, faults = _validated(layers, sweep)
+    if recipe:
+        unused = rules.unused(recipe, lambda key: any(_sets(values, key) for values in checked))
+        faults = dict(unused) | faults
+    if faults or not recipe:
+        raise RecipeFaults("\n".join(_blamed(layers, *fault) for fault in faults.items()), faults)
+    return recipe
+
+
+def written_values(project: Path, name: str) -> dict[str, Any]:
+    """What a recipe's files say, without any default."""
+    return _flattened(_all_layers(project, name)[0])
+
+
+def leaves_to_default(project: Path, name: str, key: str) -> bool:
+    return not _sets(written_values(project, name), key)
+
+
+def _all_layers(project: Path, name: str) -> tuple[list[Layer], list[dict[str, Any]], dict[str, Any]]:
+    """Its layers, the nearest first; those whose keys must take effect; and the one with its sweep."""
     files = recipe_files(project)
     names = {name: None} if name in files else recipe_names(project)
     overridden = None if name in names else overrides.find_overrides(project, name)
@@ -121,35 +142,30 @@ def load_recipe(project: Path, name: str) -> Recipe:
     if overridden:
         checked = [overrides.as_sections(current_keys(overridden.values, f"the variant `{name}`"))]
         layers.insert(0, (overrides.FLAG, checked[0]))
-    recipe, faults = _validated(layers, own if name == file else {})
-    if recipe:
-        faults = (
-            dict(rules.unused(recipe, lambda key: any(_sets(values, key) for values in checked))) | faults
-        )
-    if faults or not recipe:
-        raise RecipeFaults("\n".join(_blamed(layers, *fault) for fault in faults.items()), faults)
-    return recipe
+    return layers, checked, own if name == file else {}
 
 
 def _validated(layers: list[Layer], own: dict[str, Any]) -> tuple[Recipe | None, dict[str, str]]:
     """The recipe, unless a value has the wrong type, and each key's fault. A sweep comes from `own` alone."""
-    merged: dict[str, Any] = {}
-    for _, values in reversed(layers):
-        merged = _merge(merged, values)
-    if isinstance(train := merged.get("train"), dict) and train.get("schedule") == "wsd":
-        merged |= {"train": {"warmup": 10} | train}  # A share of the run would differ in a longer one.
-    merged = {"model": {}, "data": {}, **merged, "sweep": own.get("sweep", {}), "halving": own.get("halving")}
+    values = _flattened(layers)
+    if isinstance(train := values.get("train"), dict) and train.get("schedule") == "wsd":
+        values |= {"train": {"warmup": 10} | train}  # A share of the run would differ in a longer one.
+    values = {"model": {}, "data": {}, **values, "sweep": own.get("sweep", {}), "halving": own.get("halving")}
     try:
-        recipe = validator(Recipe).validate_python(merged)
+        recipe = validator(Recipe).validate_python(values)
     except ValidationError as error:
         faults = dict(_fault(detail) for detail in reversed(error.errors()))
         # A list is also said to be wrong, or too short, for an entry that is.
         causes = {key for key in faults if not any(other.startswith(f"{key}.") for other in faults)}
         return None, {key: problem for key, problem in faults.items() if key in causes}
     if is_tuned(recipe):
-        recipe = validator(Recipe).validate_python(_merge(tuned_defaults(recipe), merged))
-    recipe = _with_defaults(recipe)
+        recipe = validator(Recipe).validate_python(merged(tuned_defaults(recipe), values))
+    recipe = with_dependent_defaults(recipe)
     return recipe, dict(rules.impossible(recipe))
+
+
+def _flattened(layers: list[Layer]) -> dict[str, Any]:
+    return reduce(merged, (values for _, values in reversed(layers)), {})
 
 
 def _blamed(layers: list[Layer], key: str, problem: str) -> str:
@@ -165,12 +181,7 @@ def _blamed(layers: list[Layer], key: str, problem: str) -> str:
 def load_settings(project: Path) -> settings.Settings:
     if not (path := project / settings.FILE).exists():
         return settings.Settings()
-    try:
-        found = validator(settings.Settings).validate_python(
-            read_file(path, settings.FILE, settings.Settings)
-        )
-    except ValidationError as error:
-        raise UserError(f"{settings.FILE}: {': '.join(_fault(error.errors()[0]))}.") from None
+    found = validated(settings.Settings, read_file(path, settings.FILE, settings.Settings), settings.FILE)
     if found.store and "://" not in found.store:
         raise UserError(f"{settings.FILE}: store: write it as s3://BUCKET/FOLDER, or remove the key.")
     if found.ray and not found.store:
@@ -195,12 +206,19 @@ def json_schema() -> dict[str, Any]:
     return schema
 
 
+def validated(section: type[Section], values: dict[str, Any], label: str) -> Any:
+    try:
+        return validator(section).validate_python(values)  # type: ignore[arg-type]
+    except ValidationError as error:
+        raise UserError(f"{label}: {': '.join(_fault(error.errors()[0]))}.") from None
+
+
 @cache
 def validator(section: type[Section]) -> TypeAdapter[Any]:
     return TypeAdapter(section)
 
 
-def _with_defaults(recipe: Recipe) -> Recipe:
+def with_dependent_defaults(recipe: Recipe) -> Recipe:
     """Spells out the defaults that depend on other keys, so that saying them changes no fingerprint."""
     train, adapter = recipe.train, recipe.adapter
     objective, data, usual = _objective(recipe.objective), recipe.data, TYPES[recipe.objective.type]
@@ -270,13 +288,14 @@ def _layers(name: str, files: dict[str, list[Path]]) -> list[Layer]:
             )
 
 
-def _merge(inherited: dict[str, Any], own: dict[str, Any], at: str = "") -> dict[str, Any]:
+def merged(inherited: dict[str, Any], own: dict[str, Any], at: str = "") -> dict[str, Any]:
+    """Sections are merged key by key, and any other value is replaced."""
     dropped = {old for key in own if own[key] is not None for old in _SUPERSEDES.get(at + key, ())}
-    merged = {key: value for key, value in inherited.items() if key not in dropped}
+    values = {key: value for key, value in inherited.items() if key not in dropped}
     for key, value in own.items():
-        both_sections = isinstance(value, dict) and isinstance(merged.get(key), dict)
-        merged[key] = _merge(merged[key], value, f"{at}{key}.") if both_sections else value
-    return merged
+        both_sections = isinstance(value, dict) and isinstance(values.get(key), dict)
+        values[key] = merged(values[key], value, f"{at}{key}.") if both_sections else value
+    return values
 
 
 def _sets(values: Any, key: str, even_to_nothing: bool = False) -> bool:

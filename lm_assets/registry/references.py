@@ -3,15 +3,26 @@
 import re
 from contextlib import suppress
 
-from lm_assets.assets.kinds import trained_assets
+from lm_assets.assets.kinds import open_graph, trained_assets
+from lm_assets.assets.sweep.pausing import model_of
 from lm_assets.assets.sweep.winners import current_winner, plain_name
+from lm_assets.engine.node import Pending
 from lm_assets.errors import UserError
-from lm_assets.recipe.loader import load_recipe, recipe_names, variant_names
+from lm_assets.recipe.loader import (
+    BUILT_IN_DEFAULT,
+    load_recipe,
+    recipe_files,
+    recipe_names,
+    sweep_won_by,
+    variant_names,
+)
 from lm_assets.recipe.overrides import saved_overrides
+from lm_assets.recipe.stored import dump_recipe
 from lm_assets.recipe.sweeps import WINNER
 from lm_assets.store.outputs import current_output, current_outputs, output_path
 from lm_assets.store.records import all_builds
 from lm_assets.store.result import Result
+from lm_assets.store.runs import run_record
 from lm_assets.store.store import Store
 from lm_assets.store.tags import current_tags
 
@@ -77,6 +88,40 @@ def find_result(store: Store, ref: str, asset: str) -> Result:
     if not (named[-1] and (result := store.find(asset, named[-1]))):
         raise UserError(f"`{ref}` is a {model.manifest['asset']}, and no {asset} of it is stored.")
     return result
+
+
+def names_a_stored_model(store: Store, ref: str, over_built_in: bool) -> bool:
+    """Whether it is a tag, a fingerprint, or a recipe whose file has gone.
+
+    With `over_built_in`, a deleted `default` means its model, and not the built-in recipe in its place.
+    """
+    project, models = store.project, recipe_models(store)
+    if over_built_in and ref in models and recipe_files(project).get(ref) == [BUILT_IN_DEFAULT]:
+        trained = (run_record(store, models[ref][1]) or {"lineage": [{}]})["lineage"][0]
+        return (
+            trained.get("data", {}).get("sources")
+            != dump_recipe(load_recipe(project, ref))["data"]["sources"]
+        )
+    if ref in recipe_names(project) or ref in saved_overrides(project) or sweep_won_by(project, ref):
+        return False
+    return bool(
+        ref in models
+        or FINGERPRINT.fullmatch(ref)
+        or ref in current_tags(store)
+        or current_winner(store, ref)
+    )
+
+
+def recipe_giving(store: Store, model: Result) -> str | None:
+    """A recipe that trained the model, and that still gives it."""
+    built_in = [name for name, paths in recipe_files(store.project).items() if paths == [BUILT_IN_DEFAULT]]
+    for name in recipes_of(store, model.fingerprint):
+        if name in built_in and names_a_stored_model(store, name, over_built_in=True):
+            continue
+        with suppress(UserError, Pending):
+            if model_of(open_graph(store, name)).fingerprint == model.fingerprint:
+                return name
+    return None
 
 
 def recipe_behind(store: Store, ref: str) -> str:

@@ -8,7 +8,7 @@ from lm_assets.recipe.loader import recipe_names, valid_name
 from lm_assets.recipe.overrides import saved_overrides
 from lm_assets.recipe.sweeps import WINNER
 from lm_assets.registry.references import FINGERPRINT, recipe_models
-from lm_assets.store.outputs import set_link
+from lm_assets.store.outputs import remove_link, set_link
 from lm_assets.store.result import Result
 from lm_assets.store.store import Store
 from lm_assets.store.tags import Stack, current_tags, move_tag, tag_path
@@ -61,8 +61,8 @@ def _move(store: Store, name: str, action: str, change: Callable[[Stack], Stack]
     with store.lock(f"tag-{name}"), store.claim() as hold:
         if models := move_tag(store, name, action, checked):
             set_link(store, tag_path(store, name), found[models[0]["fingerprint"]])
-        elif tag_path(store, name).is_symlink():
-            tag_path(store, name).unlink()
+        else:
+            remove_link(tag_path(store, name))
     return models
 
 

@@ -5,40 +5,10 @@ from typing import Any
 
 from lm_assets.assets.evaluation.stored_evaluation import StoredEvaluation
 from lm_assets.errors import UserError
+from lm_assets.registry.evaluations import Evaluations
 from lm_assets.registry.references import find_model
-from lm_assets.store.outputs import current_outputs
-from lm_assets.store.records import all_builds
 from lm_assets.store.result import Result
 from lm_assets.store.store import Store
-
-
-class Evaluations:
-    """Finds each model's own, also after its recipe has gone on to another model."""
-
-    def __init__(self, store: Store) -> None:
-        self.store, self._outputs = store, current_outputs(store)
-        manifests = (store.manifest(*entry) for entry in store.everywhere("evaluation"))
-        self._manifests = [manifest for manifest in manifests if manifest]
-        history = sorted(all_builds(store), key=lambda record: record["time"])
-        self._last_used = {record["fingerprint"]: place for place, record in enumerate(history)}
-
-    def of(self, ref: str, model: Result) -> StoredEvaluation | None:
-        """Of several, the recipe's current one, or else the one that a build gave last."""
-        current, asset = self._outputs.get((ref, "evaluation")), model.manifest["asset"]
-        ranked = [
-            (
-                own["fingerprint"] == current,
-                self._last_used.get(own["fingerprint"], -1),
-                own["created"],
-                own["fingerprint"],
-            )
-            for own in self._manifests
-            if own["inputs"].get(asset) == model.fingerprint
-        ]
-        results = (
-            self.store.find("evaluation", fingerprint) for *_, fingerprint in sorted(ranked, reverse=True)
-        )
-        return next((StoredEvaluation(self.store, result) for result in results if result), None)
 
 
 def answers(store: Store, ref: str, against: str | None, limit: int) -> list[dict[str, Any]]:

@@ -6,8 +6,8 @@ from lm_assets.assets.evaluation.stored_evaluation import StoredEvaluation
 from lm_assets.assets.sweep.side_by_side import Compared, side_by_side
 from lm_assets.errors import UserError
 from lm_assets.recipe.loader import variant_names
+from lm_assets.registry.evaluations import Evaluations
 from lm_assets.registry.references import find_model, recipe_models
-from lm_assets.reports.answers import Evaluations
 from lm_assets.reports.data_changes import DataHistory
 from lm_assets.store.store import Store
 

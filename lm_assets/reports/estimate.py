@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 import psutil
 
-from lm_assets.assets.model.trained import baseline_key
-from lm_assets.assets.model.warm_start import CarryingOn, budget_of
+from lm_assets.assets.model.run import baseline_key
+from lm_assets.assets.model.warm_start import WarmStart, budget_of
 from lm_assets.assets.sweep.halving import halve
 from lm_assets.assets.sweep.pausing import model_of
 from lm_assets.assets.sweep.race import diverged_at
 from lm_assets.data.dataset.split import AUTO_ROWS
 from lm_assets.engine.graph import Graph
-from lm_assets.engine.node import Node, Pending, replace_nodes
+from lm_assets.engine.node import Node, replace_nodes
 from lm_assets.engine.resolve.model_files import ModelFiles
 from lm_assets.engine.resolve.recipe import ResolvedRecipe
 from lm_assets.models.hardware.costs import Shape
@@ -28,7 +28,7 @@ from lm_assets.recipe.schema import Halving
 from lm_assets.reports.footprint import peak_bytes, prefix_sharing
 from lm_assets.reports.workload import Workload, answers_each
 from lm_assets.store.hashing import hash_value
-from lm_assets.store.run_identities import known_runs
+from lm_assets.store.runs import known_runs
 from lm_assets.store.store import Store
 
 # The share of large products' rate that a whole step reaches.
@@ -139,7 +139,7 @@ class Estimator:
         )
         budget = budget_of(resolved, sizes, None if known else _one_step(resolved))
         if index and not node.pending and not node.stored():
-            done = max(done, CarryingOn(resolved, node.identity, sizes, self._runs(node.asset)).done)
+            done = max(done, WarmStart(resolved, node.identity, sizes, self._runs(node.asset)).done)
         length = sizes["tokens"] / sizes["train_examples"]
         answer = found.sampled and min(recipe.objective.max_new_tokens, max(resolved.max_length - length, 1))
         shape = Shape.of(resolved.config)
@@ -199,10 +199,8 @@ class Estimator:
         return {name: count / rate for name, count in operations.items() if count} | {"loading": loading}
 
     def _validates_base(self, graph: Graph) -> bool:
-        with suppress(Pending):
-            if key := baseline_key(graph):
-                return not graph.store.note(key) and self._first(key)
-        return True
+        key = baseline_key(model_of(graph))
+        return not key or (not graph.store.note(key) and self._first(key))
 
     def _sharing(self, graph: Graph, gpu: bool) -> tuple[float, int]:
         recipe, train, data = graph.recipe, graph.recipe.train, graph.node("training_set")

@@ -31,7 +31,7 @@ def peak_bytes(graph: Graph, work: Workload, largest_tree: int, steps: int | Non
         each = min(at_once, allowed.stop, in_step / 2)
         at_once = max(at_once, 2 * each) if each >= allowed.start else at_once
     at_once = at_once if gpu else max(at_once, largest_tree)
-    published = None if resolved.parent else quantization(resolved.config)
+    published = quantization(resolved.config) if resolved.pretrained else None
     quantized = "4bit" in (recipe.model.quantize, published)
     teacher = work.teacher.parameters * (4 if train.precision == "fp32" else 2) if work.teacher else 0
     own = memory_bytes(work.shape, train, recipe.adapter, quantized, at_once, length, gpu)

@@ -2,16 +2,21 @@
 
 import json
 import re
+from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from typing import Any, Literal
 
-from lm_assets.assets.model.warm_start import CarryingOn, budget_of
+from lm_assets.assets.model.warm_start import WarmStart, budget_of
+from lm_assets.engine.deferred import DeferredNode, resolved_if_known
 from lm_assets.engine.graph import Graph
 from lm_assets.engine.node import Node, Pending, replace_nodes, with_upstream
+from lm_assets.recipe.fingerprinting import stored_setting
+from lm_assets.recipe.loader import leaves_to_default
+from lm_assets.recipe.schema import Recipe
 from lm_assets.reports.estimate import assumed_sizes
 from lm_assets.store.activity import activity
 from lm_assets.store.records import Record, last_builds
-from lm_assets.store.run_identities import known_runs
+from lm_assets.store.runs import known_runs
 
 _INPUTS = {
     "file": "the file's content changed",
@@ -32,14 +37,42 @@ _NAMED = 3
 _IF_THE_SAME = "the tokens come out the same"
 
 
-def plan(graph: Graph, asset: str | None = None) -> list[dict[str, Any]]:
-    """For one asset, or for all that are not built on request alone."""
+@dataclass(frozen=True)
+class Decision:
+    node: Node
+    action: Literal["build", "reuse"]
+    reasons: list[str]
+    unchanged: bool = False
+    """Whether the recipe's last build of it is, or is expected to be, what a build would give."""
+
+
+def decisions(graph: Graph, asset: str | None = None) -> list[Decision]:
+    """For one asset, or for all that are not built on request alone, and all that they are built from."""
     usual = [
         name for name in graph.layout if not (graph.kinds[name].on_request or graph.kinds[name].partitioned)
     ]
     targets = [asset] if asset else [graph.recipe.result_asset, *usual]
     planner = _Planner(graph)
-    return [planner.entry(node) for node in with_upstream(map(graph.node, targets)) if not node.hidden]
+    return [
+        planner.decide(resolved_if_known(node))
+        for node in with_upstream(map(graph.node, targets))
+        if not node.hidden
+    ]
+
+
+def plan(graph: Graph, asset: str | None = None) -> list[dict[str, Any]]:
+    """The decisions as `plan --json` gives them."""
+    entries = []
+    for decision in decisions(graph, asset):
+        node, reasons, sent = decision.node, decision.reasons, {}
+        if decision.action == "build" and node.requests:
+            count = sent["requests"] = node.requests()
+            sends = "some requests" if count is None else f"{count:,} request{'s' * (count != 1)}"
+            reasons = [*reasons, f"it sends {sends}"]
+        name = node.asset if node.recipe == graph.name else f"{node.recipe}/{node.asset}"
+        entry = {"asset": name, "partition": node.partition or None, "action": decision.action}
+        entries.append(entry | {"reason": "; ".join(reasons)} | sent)
+    return entries
 
 
 class _Planner:
@@ -48,47 +81,38 @@ class _Planner:
         self._builds = cache(partial(last_builds, graph.store))
         self._only_upgraded = cache(self._is_only_upgraded)
 
-    def entry(self, node: Node) -> dict[str, Any]:
-        action, reason = self._decide(node)
-        asset = node.asset if node.recipe == self.graph.name else f"{node.recipe}/{node.asset}"
-        entry = {"asset": asset, "partition": node.partition or None, "action": action, "reason": reason}
-        if action == "build" and node.requests:
-            count = node.requests()
-            sends = "some requests" if count is None else f"{count:,} request{'s' * (count != 1)}"
-            return entry | {"reason": f"{reason}; it sends {sends}", "requests": count}
-        return entry
-
     def _last(self, node: Node) -> Record | None:
-        return self._builds(node.recipe).get(node.asset, {}).get(node.partition)
+        return None if node.hidden else self._builds(node.recipe).get(node.asset, {}).get(node.partition)
 
-    def _decide(self, node: Node) -> tuple[str, str]:
+    def decide(self, node: Node) -> Decision:
         last = self._last(node)
         if stored := node.stored():
-            same = last and last["fingerprint"] == node.fingerprint
+            same = bool(last and last["fingerprint"] == node.fingerprint)
             reasons = ["unchanged" if same else "the same result is already in the store"]
             reasons += [f"{name} was edited, which calls for no build" for name in stored.altered]
-            return "reuse", "; ".join(reasons)
+            return Decision(node, "reuse", reasons, unchanged=same)
         if (
             last
             and node.pending
             and self._only_upgraded(node)
             and node.store.find(node.asset, last["fingerprint"])
         ):
-            return "reuse", f"unchanged, provided that {_IF_THE_SAME}"
+            return Decision(node, "reuse", [f"unchanged, provided that {_IF_THE_SAME}"], unchanged=True)
         if not node.pending and "weights" in node.identity["inputs"]:
-            return "build", "the template or tokenizer changed but the tokens did not, so nothing is trained"
+            reason = "the template or tokenizer changed but the tokens did not, so nothing is trained"
+            return Decision(node, "build", [reason])
         run = None if node.pending or node.partition else activity(node.store, node.fingerprint)
         if run and (run.running or run.step):
-            return "build", run.progress
+            return Decision(node, "build", [run.progress])
         reasons = self._changes(node, last) if last else ["a new file" if node.partition else "never built"]
         if last and node.pending and not self._own_changes(node, last):
             reasons.append(f"it is reused if {_IF_THE_SAME}")
-        return "build", "; ".join(reasons + _length(self.graph.owner(node), node))
+        return Decision(node, "build", reasons + _length(self.graph.owner(node), node))
 
     def _changes(self, node: Node, last: Record) -> list[str]:
         if not node.pending and last["fingerprint"] == node.fingerprint:
             return ["its stored result is missing or damaged"]
-        changes = ["lm_assets builds it differently now"] if last["version"] != node.version else []
+        changes = ["lm_assets builds it differently now"] if last["version"] != node.kind.version else []
         changes += self._changed_settings(node, last)
         if files := _differing(last["files"], node.files):
             changes += [f"{name} was {_fate(name, last['files'], node.files)}" for name in files[:_NAMED]]
@@ -99,12 +123,16 @@ class _Planner:
 
     def _changed_settings(self, node: Node, last: Record) -> list[str]:
         changes, resolved = [], self.graph.owner(node).resolved
-        for key in _differing(last["settings"], node.settings):
-            old, new = (
-                json.dumps(side[key])[:60] if key in side else "its default"
-                for side in (last["settings"], node.settings)
-            )
-            changes.append(f"{key} changed from {old} to {new}")
+        for key in _changed_keys(node, last):
+            was, now = (stored_setting(side, key) for side in (last["settings"], node.settings))
+            old, new = (json.dumps(value)[:60] for value in (was, now))
+            in_recipe = key.partition(".")[0] in Recipe.keys() and key != "train.precision"  # noqa: SIM118
+            if not (in_recipe and leaves_to_default(resolved.store.project, node.recipe, key)):
+                changes.append(f"{key} changed from {old} to {new}")
+            elif was == stored_setting({}, key):
+                changes.append(f"the default of {key} changed from {old} to {new}")
+            else:
+                changes.append(f"{key} changed from {old} to its default, {new}")
             if key == "train.precision" and resolved.recipe.train.precision == "auto":
                 on_gpus = resolved.backend.remote_device == "gpu"
                 changes[-1] += (
@@ -120,7 +148,7 @@ class _Planner:
             {key: _without_hashes(value) if key in built else value for key, value in inputs.items()}
             for inputs in (_keyed(last), now)
         )
-        return last["settings"] != node.settings or bool(set(_differing(old, new)) - {"libraries"})
+        return bool(_changed_keys(node, last) or set(_differing(old, new)) - {"libraries"})
 
     def _is_only_upgraded(self, node: Node) -> bool:
         """Whether it differs from its last build by nothing but a new release of lm_assets or a library."""
@@ -134,9 +162,24 @@ class _Planner:
             before = self._last(need)
             return bool(before and before["fingerprint"] in used and self._only_upgraded(need))
 
-        verdicts: list[bool] = []
-        replace_nodes(node.inputs, lambda need, by_content: verdicts.append(as_before(need, by_content)))
-        return all(verdicts)
+        outcomes: list[bool] = []
+        replace_nodes(node.inputs, lambda need, by_content: outcomes.append(as_before(need, by_content)))
+        return all(outcomes)
+
+
+def _changed_keys(node: Node, last: Record) -> list[str]:
+    """A null within a setting says no more than its absence. A deferred node may yet get more settings."""
+    old, new = (
+        {key: _without_nulls(value) for key, value in side.items()}
+        for side in (last["settings"], node.settings)
+    )
+    return [key for key in _differing(old, new) if key in new or not isinstance(node, DeferredNode)]
+
+
+def _without_nulls(value: Any) -> Any:
+    return (
+        {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
+    )
 
 
 def _length(graph: Graph, node: Node) -> list[str]:
@@ -150,7 +193,7 @@ def _length(graph: Graph, node: Node) -> list[str]:
     proviso = " if examples are full blocks" if train.tokens and not index else ""
     found = [f"{budget.steps:,} steps with {budget.warmup:,} of warmup{proviso}"]
     if index and not node.pending:
-        found += CarryingOn(
+        found += WarmStart(
             resolved, node.identity, index.metrics, known_runs(graph.store, node.asset)
         ).remarks()
     return found

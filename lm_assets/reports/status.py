@@ -59,7 +59,8 @@ def status(store: Store) -> list[Status]:
     for fingerprint, run in runs.items():  # Source files, and what a recipe no longer asks for.
         if fingerprint not in shown and (run.running or run.step or fingerprint in jobs):
             entry = _of_run(run.recipe, run.asset, fingerprint, run)
-            earlier = "; its recipe or data has changed since" if run.step and not run.machine else ""
+            advice = f"; its recipe or data has changed since, so use `lm-assets resume {fingerprint[:12]}`"
+            earlier = advice if run.step and not run.running else ""
             found.append(replace(entry, reason=entry.reason + earlier))
     found = [_of_job(entry, jobs.get(entry.fingerprint or "")) for entry in found]
     return sorted(found, key=lambda entry: entry.recipe or "")

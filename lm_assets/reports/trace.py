@@ -117,7 +117,8 @@ class Tracer:
         )
 
     def _data(self, model: Record) -> Record:
-        return self.records.get((model["recipe"], model["inputs"]["training_set"]), {})
+        index = model["inputs"]["training_set"]
+        return self.records.get((model["recipe"], index)) or self.records.get(index, {})
 
     def _parent(self, model: Record) -> Record | None:
         base = self.records.get(model["inputs"]["base_weights"], {})

@@ -11,6 +11,8 @@ from lm_assets.store.versioned_json import now
 
 TAGS = "tags"
 """The folder of the tags' links. A recipe of that name can share it, since no tag has an asset's name."""
+PAUSED = "paused"
+"""The link to a variant's model as far as its sweep has trained it."""
 
 
 def asset_label(recipe: str, asset: str) -> str:
@@ -55,6 +57,11 @@ def current_output(store: Store, recipe: str, asset: str) -> Result:
 
 def set_output(store: Store, recipe: str, result: Result) -> None:
     set_link(store, output_path(store, recipe, result.manifest["asset"]), result)
+
+
+def remove_link(link: Path) -> None:
+    if link.is_symlink():
+        link.unlink()
 
 
 def set_link(store: Store, link: Path, result: Result) -> None:

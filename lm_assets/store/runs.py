@@ -1,5 +1,6 @@
-"""Training runs that have checkpoints and no result yet."""
+"""Training runs: the record of each, and those that have checkpoints and no result yet."""
 
+import json
 import re
 import time
 from collections.abc import Iterator
@@ -10,9 +11,7 @@ from typing import Any
 
 from lm_assets.store.shared import SharedStore
 from lm_assets.store.store import Store
-from lm_assets.store.versioned_json import read_document, write_document
-
-_RECORD = "run.json"
+from lm_assets.store.versioned_json import stamped
 
 
 @dataclass(frozen=True)
@@ -22,16 +21,38 @@ class UnfinishedRun:
     days: float
     """Since its last checkpoint."""
     record: dict[str, Any] | None
-    """Its `recipe` and `inputs`. Only the folder that started it has these; the first release had none."""
 
 
-def record_run(store: Store, fingerprint: str, record: dict[str, Any]) -> None:
-    write_document(store.run_folder(fingerprint) / _RECORD, record)
+def run_record(store: Store, fingerprint: str) -> dict[str, Any] | None:
+    """All that is needed to finish a run or to export its model. It goes when `gc` removes the run."""
+    return store.note(f"runs/{fingerprint}/record")
+
+
+def save_record(store: Store, record: dict[str, Any]) -> None:
+    fingerprint = record["identity"]["fingerprint"]
+    if run_record(store, fingerprint) != stamped(json.loads(json.dumps(record))):
+        store.set_note(f"runs/{fingerprint}/record", record, replace=True)
+
+
+def known_runs(store: Store, asset: str) -> list[dict[str, Any]]:
+    """The identity of each run, finished or stopped, as its manifest starts."""
+    runs = {path.name for path in store.root.glob("runs/*")} | {run for _, run in store.stored(asset)}
+    if isinstance(store, SharedStore):
+        runs |= {key.partition("/")[0] for key in store.remote.listing("runs")}
+    found = (
+        (run_record(store, run) or {}).get("identity") or store.manifest(asset, run) for run in sorted(runs)
+    )
+    return [identity for identity in found if identity and identity["asset"] == asset]
 
 
 def saved_step(store: Store, fingerprint: str) -> int:
     """Of a run's newest checkpoint, or 0."""
     return max((step for _, step, _ in _saves(store, fingerprint)), default=0)
+
+
+def saved_runs(store: Store) -> set[str]:
+    """Those that have a checkpoint."""
+    return {run for run, _, _ in _saves(store)}
 
 
 def unfinished_runs(store: Store, models: list[str]) -> list[UnfinishedRun]:
@@ -42,7 +63,7 @@ def unfinished_runs(store: Store, models: list[str]) -> list[UnfinishedRun]:
             fingerprint,
             step,
             (time.time() - saved) / 86400,
-            read_document(store.run_folder(fingerprint) / _RECORD),
+            run_record(store, fingerprint),
         )
         for fingerprint, (step, saved) in newest.items()
         if not any(store.find(asset, fingerprint) for asset in models)

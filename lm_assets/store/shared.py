@@ -173,8 +173,8 @@ class SharedStore(Store):
     def note(self, key: str) -> Any:
         return readable(self.remote.read_json(f"{key}.json"), f"{self.url}/{key}.json") or super().note(key)
 
-    def set_note(self, key: str, value: dict[str, Any]) -> None:
-        self.remote.write_json(f"{key}.json", stamped(value), only_if_new=True)
+    def set_note(self, key: str, value: dict[str, Any], replace: bool = False) -> None:
+        self.remote.write_json(f"{key}.json", stamped(value), only_if_new=not replace)
         super().set_note(key, value)
 
 

@@ -233,13 +233,24 @@ class Store:
         """A small fact that is worked out once and then stands, such as a pin. `key` is its path."""
         return read_document(self.root / f"{key}.json")
 
-    def set_note(self, key: str, value: dict[str, Any]) -> None:
+    def set_note(self, key: str, value: dict[str, Any], replace: bool = False) -> None:
+        """In object storage the first value stands, unless a later one is to `replace` it."""
         if self.writable:
             write_document(self.root / f"{key}.json", value)
 
     def notes(self, folder: str) -> list[str]:
         """The names of those on this machine."""
         return sorted(path.stem for path in self.root.glob(f"{folder}/[!.]*.json"))
+
+    def digest(self, asset: str, fingerprint: str) -> str | None:
+        """Of what a result holds, if it has ever been built."""
+        known = self.note(f"digests/{asset}/{fingerprint}")
+        return (known or (self.manifest(asset, fingerprint) or {}).get("metrics", {})).get("digest")
+
+    def note_digest(self, result: Result) -> None:
+        """So that the fingerprints after it are known even while it is damaged, or once it is removed."""
+        if not self.note(key := f"digests/{result.manifest['asset']}/{result.fingerprint}"):
+            self.set_note(key, {"digest": result.metrics["digest"]})
 
     def pin(self, name: str) -> dict[str, Any] | None:
         return self.note(f"pins/{hash_value(name)}")

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lm_assets import bare_command
-from lm_assets.assets.pictures import marked_markdown
 from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.defs.project import project_definitions
+from lm_assets.reports.figures import marked_markdown
 
 NAME = st.text(st.sampled_from("a/.,[]|% 2C\né"), min_size=1, max_size=8)
 

@@ -9,9 +9,9 @@ from dagster._core.definitions.data_version import CachingStaleStatusResolver
 from dagster._core.definitions.definitions_load_context import DefinitionsLoadContext, DefinitionsLoadType
 from dagster._core.loader import LoadingContextForTest
 
-from lm_assets.assets import pictures
 from lm_assets.defs.launch import launch
 from lm_assets.defs.project import project_definitions
+from lm_assets.reports import figures
 from lm_assets_tests import tiny
 from lm_assets_tests.defs.ui import eventually
 from lm_assets_tests.project import ORDERS
@@ -94,8 +94,8 @@ def test_an_adapter_shows_what_matters_first_and_rounded(project, instance):
 
 @pytest.mark.parametrize("depth", [1, 2])
 def test_the_rank_map_numbers_whole_layers(depth, monkeypatch):
-    monkeypatch.setattr(pictures, "_markdown", lambda axes, title: axes)
-    axes = pictures.rank_map({f"model.layers.{layer}.q_proj": 4 for layer in range(depth)})
+    monkeypatch.setattr(figures, "_markdown", lambda axes, title: axes)
+    axes = figures._rank_map({f"model.layers.{layer}.q_proj": 4 for layer in range(depth)})
     assert [tick for tick in axes.get_xticks() if -0.5 <= tick <= depth - 0.5] == list(range(depth))
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from lm_assets import api
 from lm_assets.assets.kinds import KINDS
-from lm_assets.engine.kind import AssetKind, Verdict
+from lm_assets.engine.kind import AssetKind, CheckResult
 
 
 class SizeMetrics(TypedDict):
@@ -34,7 +34,7 @@ class AdapterSize(AssetKind[SizeMetrics]):
         return {"small": "It is under a megabyte."}
 
     def verdicts(self, recipe, metrics):
-        yield Verdict("small", metrics["bytes"] < 1e6)
+        yield CheckResult("small", metrics["bytes"] < 1e6)
 
 
 @pytest.fixture

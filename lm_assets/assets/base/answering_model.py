@@ -5,10 +5,9 @@ from functools import cached_property
 from typing import Any
 
 from lm_assets.assets.base.base_weights import BaseWeights
-from lm_assets.assets.export.merged_model import plain_model
+from lm_assets.assets.base.plain_model import plain_model
 from lm_assets.data.tokenizing.tokenizer import TokenizerSetup
-from lm_assets.engine.kind import Nodes
-from lm_assets.engine.node import Node, Work
+from lm_assets.engine.node import Node, Nodes, Work
 from lm_assets.engine.resolve.model_files import ModelFiles
 from lm_assets.engine.resolve.recipe import ResolvedRecipe
 from lm_assets.errors import UserError
@@ -30,7 +29,7 @@ def borrowed_assets(resolved: ResolvedRecipe, model: NamedModel | None) -> list[
 
 
 @dataclass
-class Respondent:
+class AnsweringModel:
     graph: Nodes
     key: str
     """The recipe key that names it."""

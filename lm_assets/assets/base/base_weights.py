@@ -5,10 +5,10 @@ import shutil
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
-from lm_assets.assets.export.merged_model import shares_weights
+from lm_assets.assets.base.plain_model import shares_weights
 from lm_assets.backends.local import LocalBackend
-from lm_assets.engine.kind import AssetKind, Nodes
-from lm_assets.engine.node import Node, Work
+from lm_assets.engine.kind import AssetKind
+from lm_assets.engine.node import Node, Nodes, Work
 from lm_assets.engine.resolve.model_files import ModelFiles
 from lm_assets.errors import UserError
 from lm_assets.models.families.configs import check_supported

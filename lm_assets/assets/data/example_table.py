@@ -11,6 +11,7 @@ from lm_assets.data.dataset.example_table import VERSION, table_file
 from lm_assets.data.dataset.remote_examples import CACHE, RemoteShards, StoredFile
 from lm_assets.data.dataset.table_writer import write_table
 from lm_assets.data.tokenizing.shards import TOKENS
+from lm_assets.engine.node import Kind
 from lm_assets.errors import UserError
 from lm_assets.progress import Log
 from lm_assets.recipe.loader import load_settings
@@ -18,8 +19,12 @@ from lm_assets.store.result import Result
 from lm_assets.store.shared import SharedStore, manifest_key, object_key
 from lm_assets.store.store import Store
 
-ASSET = "example_table"
 _SPLITS = ("train", "validation")
+
+
+class ExampleTable(Kind[dict[str, Any]]):
+    name = "example_table"
+    version = VERSION
 
 
 def example_table(
@@ -28,7 +33,8 @@ def example_table(
     """Finds or builds it. `shards` are in the index's order."""
     # A shard that was built again may hold the same tokens at other places.
     files = [[shard.fingerprint, shard.manifest["files"][TOKENS]["sha256"]] for shard in shards]
-    identity = {"asset": ASSET, "fingerprint": index.fingerprint, "version": VERSION, "settings": {}}
+    name, version = ExampleTable.name, ExampleTable.version
+    identity = {"asset": name, "fingerprint": index.fingerprint, "version": version, "settings": {}}
     identity["inputs"] = {"shard_files": files}
 
     def build(folder: Path) -> dict[str, Any]:
@@ -36,9 +42,9 @@ def example_table(
         return {own: write_table(index.path, paths, own, length, attention, folder, log) for own in _SPLITS}
 
     with store.lock(index.fingerprint):
-        if found := store.find(ASSET, index.fingerprint):
-            if found.manifest["version"] > VERSION:
-                raise UserError(f"{store.url}: {ASSET} was written by a newer lm_assets; upgrade to read it.")
+        if found := store.find(name, index.fingerprint):
+            if found.manifest["version"] > version:
+                raise UserError(f"{store.url}: {name} was written by a newer lm_assets; upgrade to read it.")
             if identity.items() <= found.manifest.items():
                 return store.share(found)
             store.remote.remove(manifest_key(found.manifest))

@@ -3,13 +3,12 @@
 from functools import partial
 from typing import Any
 
-from lm_assets.assets.pictures import sample_metadata
 from lm_assets.backends.backend import FileBuild, FileWork
 from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.data.rejections import Rejections
 from lm_assets.data.tokenizing.shards import ShardMetrics
-from lm_assets.engine.kind import AssetKind, Nodes
-from lm_assets.engine.node import FileStage, Node
+from lm_assets.engine.kind import AssetKind, Shown
+from lm_assets.engine.node import FileStage, Node, Nodes
 from lm_assets.progress import Progress
 from lm_assets.recipe.fingerprinting import settings_of
 from lm_assets.recipe.schema import Recipe
@@ -44,7 +43,7 @@ class PackedShards(AssetKind[ShardMetrics]):
         )
 
     def metadata(self, graph: Nodes, result: Result) -> dict[str, Any]:
-        return sample_metadata(result.metrics.get("sample"))
+        return {"sample": Shown("tokens", sample)} if (sample := result.metrics.get("sample")) else {}
 
 
 def records_node(graph: Nodes, file: SourceFile, hidden: bool) -> Node:

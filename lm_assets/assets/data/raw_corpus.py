@@ -3,15 +3,14 @@
 from functools import partial
 from typing import Any
 
-from lm_assets.assets.first_release import FIRST_COLUMNS
 from lm_assets.backends.backend import FileWork
 from lm_assets.data.corpus import CorpusMetrics, write_corpus
 from lm_assets.data.readers.documents import reader_libraries
 from lm_assets.data.readers.file_types import file_kind
 from lm_assets.data.readers.snapshot import Snapshot
 from lm_assets.data.readers.source_file import SourceFile
-from lm_assets.engine.kind import AssetKind, Nodes
-from lm_assets.engine.node import FileStage, Node
+from lm_assets.engine.kind import AssetKind
+from lm_assets.engine.node import FileStage, Node, Nodes
 from lm_assets.recipe.fingerprinting import settings_of
 from lm_assets.recipe.schema import Columns, Recipe
 from lm_assets.store.hashing import hash_value
@@ -38,11 +37,9 @@ class RawCorpus(AssetKind[CorpusMetrics]):
         settings |= settings_of("source", source, ("records", "encoding", "sheet"))
         if file.rows != "answers":
             settings["rows"] = file.rows
-        if source.columns:  # As the first release spelt them, so that a new role changes no key.
-            settings["source.columns"] = dict.fromkeys(FIRST_COLUMNS) | {
-                key.removeprefix("."): value
-                for key, value in settings_of("", source.columns, Columns.keys()).items()
-            }
+        if source.columns:
+            named = settings_of("", source.columns, Columns.keys())
+            settings["source.columns"] = {key.removeprefix("."): value for key, value in named.items()}
         if source.format:
             settings["source.format"] = source.format.rpartition(":")[2] if code else source.format.lower()
         if code:

@@ -10,7 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NotRequired
 
-from lm_assets.assets.base.answering_model import Respondent, borrowed_assets
+from lm_assets.assets.base.answering_model import AnsweringModel, borrowed_assets
 from lm_assets.assets.base.base_weights import place
 from lm_assets.backends.backend import FileWork
 from lm_assets.data.corpus import RECORDS, CorpusMetrics, read_records, write_records
@@ -20,8 +20,8 @@ from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.data.records import prompts
 from lm_assets.data.records.record import Record
 from lm_assets.data.rejections import REJECTED, Rejections, rejection
-from lm_assets.engine.kind import AssetKind, Nodes
-from lm_assets.engine.node import FileStage, Node, Work
+from lm_assets.engine.kind import AssetKind
+from lm_assets.engine.node import FileStage, Node, Nodes, Work
 from lm_assets.engine.resolve.recipe import ResolvedRecipe
 from lm_assets.errors import UserError
 from lm_assets.evaluation.rewards import Reward
@@ -66,7 +66,7 @@ class TeacherAnswers(AssetKind[AnswerMetrics]):
             stage = FileStage(lambda: _pass_through, 0, portable=True)
             node = self.new_node(graph, stage, {"raw_corpus": corpus}, partition=file.partition)
             return replace(node, gpu=False)
-        teacher = Respondent(graph, f"{file.name}: answered_by", file.source.answered_by)
+        teacher = AnsweringModel(graph, f"{file.name}: answered_by", file.source.answered_by)
         asking = _Asking(resolved, file, corpus, teacher)
         inputs = {"raw_corpus": corpus, "teacher": teacher.input}
         if asking.reward and asking.reward.code:
@@ -97,7 +97,7 @@ class _Asking:
     resolved: ResolvedRecipe
     file: SourceFile
     corpus: Node
-    teacher: Respondent
+    teacher: AnsweringModel
 
     @cached_property
     def reward(self) -> Reward | None:

@@ -1,12 +1,11 @@
 """training_set: which shards, with what weights, and an index over them."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NotRequired
+from typing import Any, NamedTuple, NotRequired
 
-from lm_assets.assets import first_release, pictures
 from lm_assets.assets.data.example_table import example_table, remote_shards
 from lm_assets.assets.data.packed_shards import records_node
 from lm_assets.data.dataset.indexing import IndexMetrics, write_index
@@ -15,9 +14,8 @@ from lm_assets.data.dataset.selection import Member
 from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.data.readers.sources import source_notices
 from lm_assets.data.tokenizing.completeness import KINDS
-from lm_assets.engine.contents import Contents
-from lm_assets.engine.kind import AssetKind, Nodes, Shown, Verdict
-from lm_assets.engine.node import Node, Work
+from lm_assets.engine.kind import AssetKind, CheckResult, Shown
+from lm_assets.engine.node import Node, Nodes, ResultOf, Work
 from lm_assets.engine.resolve.recipe import ResolvedRecipe
 from lm_assets.progress import Log
 from lm_assets.recipe.fingerprinting import settings_of
@@ -77,6 +75,7 @@ class TrainingSet(AssetKind[TrainingSetMetrics]):
     name = "training_set"
     description = "Which records are trained on and which are held out, as an index over the shards."
     version = 3
+    has_digest = True
     counted = ("train_rows", "validation_rows", "rows_rejected", "rows_left_out", "rows_truncated", "tokens")
 
     def inputs(self, lineage: list[Recipe]) -> list[str]:
@@ -90,10 +89,6 @@ class TrainingSet(AssetKind[TrainingSetMetrics]):
     def node(self, graph: Nodes) -> Node:
         resolved, entries = graph.resolved, _listed(graph)
         in_source_order = [FileNodes.of(graph, file) for file in resolved.sources]
-        contents = Contents(
-            partial(first_release.training_set_digest, resolved.store),
-            partial(first_release.training_set_fingerprint, graph, resolved.sources),
-        )
         return self.new_node(
             graph,
             partial(_build, resolved, entries),
@@ -101,15 +96,19 @@ class TrainingSet(AssetKind[TrainingSetMetrics]):
             {"data.max_length": resolved.max_length},
             waits_for=[entry.shard for entry in in_source_order],
             files={entry.file.name: entry.read.inputs["file"] for entry in in_source_order},
-            contents=contents,
-            prepare_readers=partial(_table, graph),
-            notices=partial(source_notices, resolved.found),
+            subject=[[entry.file.name, entry.read.inputs["file"]] for entry in entries],
         )
+
+    def notices(self, node: Node) -> list[str]:
+        return source_notices(node.graph.resolved.found)
+
+    def used(self, node: Node, result_of: ResultOf, log: Log) -> None:
+        _table(node.graph, result_of, log)
 
     def checks(self, recipe: Recipe) -> dict[str, str | None]:
         return _CHECKS
 
-    def verdicts(self, recipe: Recipe, metrics: TrainingSetMetrics) -> Iterator[Verdict]:
+    def verdicts(self, recipe: Recipe, metrics: TrainingSetMetrics) -> Iterator[CheckResult]:
         removed, spelled = metrics["rows_removed"], metrics.get("rows_spelling_special_tokens", 0)
         counts = {
             "rejected_share": metrics["rows_rejected"],
@@ -122,7 +121,7 @@ class TrainingSet(AssetKind[TrainingSetMetrics]):
         for name, count in counts.items():
             share = count / metrics["rows_read"]
             allowed = _TRUNCATED_SHARE if name == "truncated_share" else 0
-            yield Verdict(name, share <= allowed, figures={"rows": count, "share": share})
+            yield CheckResult(name, share <= allowed, figures={"rows": count, "share": share})
 
     def counts(self, metrics: TrainingSetMetrics) -> list[str]:
         removed = [f"{count:,} removed ({why})" for why, count in metrics["rows_removed"].items() if count]
@@ -131,10 +130,10 @@ class TrainingSet(AssetKind[TrainingSetMetrics]):
     def metadata(self, graph: Nodes, result: Result) -> dict[str, Any]:
         metrics: TrainingSetMetrics = result.metrics
         return {
-            **pictures.sample_metadata(metrics["sample"]),
+            **({"sample": Shown("tokens", metrics["sample"])} if metrics["sample"] else {}),
             **{f"removed_{why}": count for why, count in metrics["rows_removed"].items() if count},
             "tokens_per_source": Shown("json", tokens_per_source(graph, result)),
-            "token_lengths": pictures.length_histogram(metrics["length_histogram"], metrics["max_length"]),
+            "token_lengths": Shown("histogram", (metrics["length_histogram"], metrics["max_length"])),
         }
 
 
@@ -197,6 +196,23 @@ def members(graph: Nodes, index: Result) -> list[FileNodes]:
     return in_index_order(_listed(graph), index)
 
 
+class StoredShard(NamedTuple):
+    file: str
+    sha256: str
+    split: str
+    result: Result
+
+
+def stored_shards(graph: Nodes, result_of: ResultOf) -> list[StoredShard]:
+    """The training set's shards in its index's order. Unlike `members`, it needs no source file."""
+    node = graph.node("training_set")
+    listed = zip(node.subject, node.inputs["packed_shards"], strict=True)
+    shards = [
+        StoredShard(name, digest, split, result_of(shard)) for (name, digest), (shard, split, *_) in listed
+    ]
+    return in_index_order(shards, result_of(node))
+
+
 def first_shard(store: Store, model: dict[str, Any]) -> dict[str, Any] | None:
     """From a model's manifest to that of one of its shards, which says how it was tokenized."""
     index = store.manifest("training_set", model["inputs"]["training_set"])
@@ -205,7 +221,8 @@ def first_shard(store: Store, model: dict[str, Any]) -> dict[str, Any] | None:
 
 def for_worker(graph: Nodes, work: Work) -> job.TrainingSet:
     resolved, index = graph.resolved, work.result(graph.node("training_set"))
-    store, shards = resolved.store, [work.result(entry.shard) for entry in members(graph, index)]
+    store, listed = resolved.store, stored_shards(graph, work.result)
+    shards, names = [shard.result for shard in listed], tuple(shard.file for shard in listed)
     at_hand = not load_settings(store.project).ray and all(shard.location.exists() for shard in shards)
     files: job.LocalShards | RemoteShards
     if not at_hand and (table := _table(graph, work.result, work.log)):
@@ -213,16 +230,15 @@ def for_worker(graph: Nodes, work: Work) -> job.TrainingSet:
     else:
         files = job.LocalShards(index.path, [shard.path for shard in shards])
     sizes = index.metrics["tokens"], index.metrics["has_conversations"]
-    names = tuple(entry.file.name for entry in members(graph, index))
     return job.TrainingSet(files, resolved.max_length, resolved.recipe.data.attention, *sizes, names)
 
 
-def _table(graph: Nodes, result: Callable[[Node], Result], log: Log) -> Result | None:
+def _table(graph: Nodes, result_of: ResultOf, log: Log) -> Result | None:
     """It is built with the training set, by a machine that has every shard, so that no other needs them."""
     if not isinstance(store := graph.resolved.store, SharedStore):
         return None
-    index = result(graph.node("training_set"))
-    shards = [result(entry.shard) for entry in members(graph, index)]
+    index = result_of(graph.node("training_set"))
+    shards = [shard.result for shard in stored_shards(graph, result_of)]
     return example_table(store, index, shards, graph.resolved.recipe.data.attention, log)
 
 

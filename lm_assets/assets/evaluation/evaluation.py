@@ -12,8 +12,8 @@ from lm_assets.assets.base.answering_model import borrowed_assets
 from lm_assets.assets.evaluation import predictions, questions, verdicts
 from lm_assets.assets.evaluation.stored_evaluation import StoredEvaluation, json_lines
 from lm_assets.assets.model.card import write_card
-from lm_assets.engine.kind import AssetKind, Nodes, Shown, Verdict
-from lm_assets.engine.node import Content, Node, Work
+from lm_assets.engine.kind import AssetKind, CheckResult, Shown
+from lm_assets.engine.node import Content, Node, Nodes, Work
 from lm_assets.engine.resolve.recipe import ResolvedRecipe
 from lm_assets.evaluation import judging, review_text, scores
 from lm_assets.evaluation.rewards import Reward
@@ -65,7 +65,7 @@ class Evaluation(AssetKind[EvaluationMetrics]):
             return {"results": results}
 
         scored = {
-            entry.label: [Content(part) if part.contents else part for part in own.values()]
+            entry.label: [Content(part) if part.kind.has_digest else part for part in own.values()]
             for entry, own in parts.items()
         }
         inputs: dict[str, Any] = {recipe.result_asset: graph.node(recipe.result_asset), "predictions": scored}
@@ -80,8 +80,8 @@ class Evaluation(AssetKind[EvaluationMetrics]):
     def checks(self, recipe: Recipe) -> dict[str, str | None]:
         return {name: None for entry in recipe.evaluation for name in scores.check_names(entry).values()}
 
-    def verdicts(self, recipe: Recipe, metrics: EvaluationMetrics) -> Iterator[Verdict]:
-        return (Verdict(*verdict) for verdict in scores.verdicts(recipe.evaluation, metrics["results"]))
+    def verdicts(self, recipe: Recipe, metrics: EvaluationMetrics) -> Iterator[CheckResult]:
+        return (CheckResult(*verdict) for verdict in scores.verdicts(recipe.evaluation, metrics["results"]))
 
     def metadata(self, graph: Nodes, result: Result) -> dict[str, Any]:
         shown: dict[str, Any] = {"scores": Shown("md", markdown(scores.table(result.metrics["results"])))}

@@ -8,8 +8,7 @@ from ruamel.yaml import YAML
 from lm_assets.backends.local import LocalBackend
 from lm_assets.data.readers.snapshot import Snapshot
 from lm_assets.data.readers.sources import files_of
-from lm_assets.engine.kind import Nodes
-from lm_assets.engine.node import Content, Node, Work
+from lm_assets.engine.node import Content, Kind, Node, Nodes, Work
 from lm_assets.errors import UserError, first_line
 from lm_assets.recipe.fingerprinting import settings_of
 from lm_assets.recipe.schema import Evaluation, Source
@@ -18,7 +17,10 @@ from lm_assets.store.store import Store
 from lm_assets.worker.job import HarnessTask, PredictTask
 from lm_assets.worker.metrics import HarnessMetrics, PredictMetrics
 
-VERSION = 1
+
+class Predictions(Kind[PredictMetrics]):
+    name = "predictions"
+    gpu = True
 
 
 def node(graph: Nodes, entry: Evaluation, side: str, questions: Node | None) -> Node:
@@ -43,8 +45,7 @@ def node(graph: Nodes, entry: Evaluation, side: str, questions: Node | None) -> 
         trained = work.result(models["trained"]).path if side == "trained" else None
         if questions:
             run = resolved.run_folder(models[side].fingerprint)
-            cached_as = hash_value(form | ({"version": VERSION} if VERSION > 1 else {}))
-            asking = PredictTask(trained, work.result(questions).path, run, cached_as)
+            asking = PredictTask(trained, work.result(questions).path, run, hash_value(form))
             return resolved.backend.run(resolved.job(asking, work.folder, base), work.log)
         project = resolved.store.project if own_task else None
         task = HarnessTask(trained, entry.task or "", entry.shots, entry.limit, project, entry.chat_template)
@@ -52,8 +53,7 @@ def node(graph: Nodes, entry: Evaluation, side: str, questions: Node | None) -> 
         backend = LocalBackend(resolved.store) if here else resolved.backend
         return backend.run(resolved.job(task, work.folder, base), work.log)
 
-    identity = (resolved.store, resolved.name, "predictions", VERSION, form, inputs)
-    return Node(*identity, build, gpu=True, hidden=True)
+    return Predictions().hidden_node(graph, build, inputs, form)
 
 
 def _harness_version() -> str:

@@ -24,9 +24,7 @@ from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.data.readers.sources import files_of, notices_of
 from lm_assets.data.records.formats import formatted
 from lm_assets.data.tokenizing.shards import read_columns
-from lm_assets.engine.contents import Contents
-from lm_assets.engine.kind import Nodes
-from lm_assets.engine.node import Node, Work
+from lm_assets.engine.node import Kind, Node, Nodes, ResultOf, Work
 from lm_assets.engine.resolve.recipe import ResolvedRecipe
 from lm_assets.errors import UserError
 from lm_assets.evaluation import questions
@@ -38,7 +36,6 @@ from lm_assets.store.hashing import hash_value
 from lm_assets.store.store import Store
 from lm_assets.worker.job import QUESTIONS
 
-VERSION = 3
 _KEYS = ("metric", "limit", "prompt", "cue", "max_new_tokens", "choices")
 _FROM_SHARDS = {"loss": questions.for_loss, "preference": questions.for_preference}
 
@@ -49,6 +46,21 @@ Asked = Iterator[tuple[str, Iterator[questions.Question]]]
 class QuestionMetrics(TypedDict):
     examples: int
     digest: str
+
+
+class Questions(Kind[QuestionMetrics]):
+    name = "questions"
+    version = 3
+    has_digest = True
+
+    def notices(self, node: Node) -> list[str]:
+        source = node.subject.source
+        return notices_of(node.store.project, source, "evaluation") if source else []
+
+    def check(self, node: Node, result_of: ResultOf) -> None:
+        """Questions are built first, so a function that cannot be loaded is found before training."""
+        if function := scoring_function(node.graph.resolved, node.subject):
+            function.load()
 
 
 def node(graph: Nodes, entry: Evaluation) -> Node:
@@ -110,20 +122,7 @@ def node(graph: Nodes, entry: Evaluation) -> Node:
             )
         return {"examples": count, "digest": _digest(work.folder, asked_as)}
 
-    contents = Contents(
-        lambda old: _digest(old.path, old.manifest["settings"].get("evaluation.metric", "loss"))
-    )
-    identity = (resolved.store, resolved.name, "questions", VERSION, settings, inputs)
-
-    def notices() -> list[str]:
-        return notices_of(resolved.store.project, entry.source, "evaluation") if entry.source else []
-
-    def gate(_: object) -> None:
-        """Questions are built first, so a function that cannot be loaded is found before training."""
-        if function := scoring_function(resolved, entry):
-            function.load()
-
-    return Node(*identity, build, hidden=True, contents=contents, notices=notices, gate=gate)
+    return Questions().hidden_node(graph, build, inputs, settings, subject=entry)
 
 
 def scoring_function(resolved: ResolvedRecipe, entry: Evaluation) -> Reward | None:

@@ -4,10 +4,9 @@ import json
 from collections.abc import Callable
 from typing import Any, TypedDict
 
-from lm_assets.assets.base.answering_model import Respondent
+from lm_assets.assets.base.answering_model import AnsweringModel
 from lm_assets.assets.evaluation.stored_evaluation import json_lines
-from lm_assets.engine.kind import Nodes
-from lm_assets.engine.node import Content, Node, Work
+from lm_assets.engine.node import Content, Kind, Node, Nodes, Work
 from lm_assets.errors import UserError
 from lm_assets.evaluation.judging import Ballot, ballots, outcome
 from lm_assets.evaluation.scores import SIDES
@@ -18,7 +17,6 @@ from lm_assets.recipe.schema.named_model import model_label
 from lm_assets.store.result import Result
 from lm_assets.worker.job import PREDICTIONS, QUESTIONS
 
-VERSION = 1
 VERDICTS = "verdicts.jsonl"
 
 
@@ -26,10 +24,14 @@ class VerdictMetrics(TypedDict):
     requests: int
 
 
+class Verdicts(Kind[VerdictMetrics]):
+    name = "verdicts"
+
+
 def node(graph: Nodes, entry: Evaluation, parts: dict[str, Node]) -> Node:
     """`parts` has the questions, and each side's predictions."""
     assert entry.judge
-    resolved, judge = graph.resolved, Respondent(graph, "evaluation.judge", entry.judge)
+    judge = AnsweringModel(graph, "evaluation.judge", entry.judge)
 
     def ask(result: Callable[[Node], Result]) -> tuple[list[list[Ballot]], list[ChatRequest]]:
         asked = json_lines(result(parts["questions"]).path / QUESTIONS)
@@ -64,8 +66,7 @@ def node(graph: Nodes, entry: Evaluation, parts: dict[str, Node]) -> Node:
 
     settings = settings_of("evaluation", entry, ("criteria", "judge_max_tokens"))
     inputs = parts | {"questions": Content(parts["questions"]), "judge": judge.input}
-    identity = (resolved.store, resolved.name, "verdicts", VERSION, settings, inputs)
-    return Node(*identity, build, gpu=judge.weights is not None, hidden=True, requests=count)
+    return Verdicts().hidden_node(graph, build, inputs, settings, gpu=bool(judge.weights), requests=count)
 
 
 def _read(ballot: Ballot, reply: ChatReply) -> dict[str, Any]:

@@ -1,11 +1,9 @@
 """What the exports share: the recipe's thresholds hold each of them back."""
 
-from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
-from lm_assets.engine.kind import AssetKind, Metrics, Nodes
-from lm_assets.engine.node import Build, Node
+from lm_assets.engine.kind import AssetKind
+from lm_assets.engine.node import Build, Metrics, Node, Nodes, ResultOf
 from lm_assets.errors import UserError
 from lm_assets.evaluation import scores
 from lm_assets.recipe.schema import Recipe
@@ -36,20 +34,20 @@ class Export(AssetKind[Metrics]):
     ) -> Node:
         """`inputs` are those besides its source. Thresholds are in no fingerprint."""
         recipe, source = graph.resolved.recipe, self.source_node(graph)
-        node = self.new_node(graph, build, {source.asset: source} | (inputs or {}), settings)
-        if not recipe.has_thresholds:
-            return node
-        scored = graph.node("evaluation")
+        scored = [graph.node("evaluation")] if recipe.has_thresholds else []
+        return self.new_node(
+            graph, build, {source.asset: source} | (inputs or {}), settings, waits_for=scored
+        )
 
-        def gate(result: Callable[[Node], Result]) -> None:
-            verdicts = scores.verdicts(recipe.evaluations, result(scored).metrics["results"])
-            if reasons := [verdict.reason for verdict in verdicts if not verdict.passed]:
-                raise UserError(
-                    f"{node.label} is held back by its thresholds ({'; '.join(reasons)}). "
-                    "Train a better model, or change them under `evaluation`."
-                )
-
-        return replace(node, waits_for=[scored], gate=gate)
+    def check(self, node: Node, result_of: ResultOf) -> None:
+        if not (recipe := node.graph.resolved.recipe).has_thresholds:
+            return
+        results = result_of(node.graph.node("evaluation")).metrics["results"]
+        if reasons := [own.reason for own in scores.verdicts(recipe.evaluations, results) if not own.passed]:
+            raise UserError(
+                f"{node.label} is held back by its thresholds ({'; '.join(reasons)}). "
+                "Train a better model, or change them under `evaluation`."
+            )
 
     def summary(self, graph: Nodes, result: Result, built: bool) -> str | None:
         resolved = graph.resolved

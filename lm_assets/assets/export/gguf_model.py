@@ -8,13 +8,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
+from lm_assets.assets.base.plain_model import plain_model
 from lm_assets.assets.export.export import Export
-from lm_assets.assets.export.merged_model import plain_model
 from lm_assets.assets.model.card import title, write_card
 from lm_assets.data.tokenizing.chat_template import ChatTemplate
 from lm_assets.data.tokenizing.tokenizer import starts_with_bos
-from lm_assets.engine.kind import Nodes
-from lm_assets.engine.node import Node, Work
+from lm_assets.engine.node import Kind, Node, Nodes, Work
 from lm_assets.engine.resolve.recipe import ResolvedRecipe
 from lm_assets.errors import UserError
 from lm_assets.models.export import gguf_vocabulary, llama_cpp
@@ -77,11 +76,16 @@ class GgufModel(Export[GgufMetrics]):
             raise UserError(advice)  # Now, and not after the training.
         if graph.node(resolved.recipe.result_asset).stored():
             return node
-        return replace(node, waits_for=[_check(resolved), *node.waits_for])
+        return replace(node, waits_for=[_check(graph), *node.waits_for])
 
 
-def _check(resolved: ResolvedRecipe) -> Node:
+class _ConversionCheck(Kind[dict[str, Any]]):
+    name = "gguf_check"
+
+
+def _check(graph: Nodes) -> Node:
     """Tries the converter on the config and the tokenizer, before any weights are fetched or trained."""
+    resolved = graph.resolved
 
     def build(work: Work) -> dict[str, Any]:
         tokenizer = resolved.tokenizer.load()
@@ -95,16 +99,7 @@ def _check(resolved: ResolvedRecipe) -> Node:
 
     converter = resolved.store.file_hashes.of(Path(llama_cpp.find(CONVERTER) or ""))
     inputs = resolved.tokenizer.inputs | {"config": hash_value(resolved.config), "converter": converter}
-    return Node(
-        resolved.store,
-        resolved.name,
-        "gguf_check",
-        1,
-        resolved.tokenizer.settings,
-        inputs,
-        build,
-        hidden=True,
-    )
+    return _ConversionCheck().hidden_node(graph, build, inputs, resolved.tokenizer.settings)
 
 
 def _expected_config(config: dict[str, Any], tokens: int) -> dict[str, Any] | None:
@@ -130,11 +125,11 @@ def _expected_config(config: dict[str, Any], tokens: int) -> dict[str, Any] | No
 
 
 def _convert(graph: Nodes, source: Node, work: Work) -> GgufMetrics:
-    resolved, final = graph.resolved, work.folder / _WEIGHTS
+    resolved, final, model = graph.resolved, work.folder / _WEIGHTS, work.result(source).path
     quantize, tokenizer = resolved.recipe.gguf.quantize, resolved.tokenizer.load()
     conversations = work.result(graph.node("training_set")).metrics["has_conversations"]
     with tempfile.TemporaryDirectory(dir=work.folder) as scratch:
-        staged = _stage(resolved, work.result(source).path, Path(scratch), tokenizer, conversations)
+        staged = _stage(resolved, model, Path(scratch), tokenizer, conversations)
         name = title(source) + gguf_vocabulary.name_suffix(tokenizer)
         llama_cpp.convert(Path(scratch), final, name, quantize, staged.flags)
     text, differences = modelfile(_WEIGHTS, staged.template, staged.bos, staged.stops)

@@ -3,17 +3,16 @@
 import json
 import re
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypedDict
 
+from lm_assets.assets.base.plain_model import plain_model
 from lm_assets.assets.export.export import Export
-from lm_assets.assets.export.merged_model import plain_model
 from lm_assets.assets.export.serving_adapter import ServingAdapter
 from lm_assets.assets.model.card import write_card
-from lm_assets.assets.model.trained import checkpoints_of
-from lm_assets.engine.kind import AssetKind, Nodes, Shown
-from lm_assets.engine.node import Node, Work
+from lm_assets.assets.model.warm_start import checkpoints_of
+from lm_assets.engine.kind import AssetKind, Shown
+from lm_assets.engine.node import Node, Nodes, ResultOf, Work
 from lm_assets.errors import UserError, first_line
 from lm_assets.recipe.fingerprinting import settings_of
 from lm_assets.recipe.schema import Hub, Recipe
@@ -79,28 +78,30 @@ class HubUpload(Export[UploadMetrics]):
             return {"url": url, "commit": commit, "files": len(files)}
 
         inputs = {"evaluation": scored} if scored else {}
-        store, latest = graph.resolved.store, f"uploads/{hash_value([constants.ENDPOINT, hub.repo])}"
+        return self.export_node(graph, build, inputs, {"endpoint": constants.ENDPOINT})
 
-        def reissue(stored: Result) -> dict[str, Any]:
-            """It goes up again if another upload has replaced it since."""
-            last = store.note(latest)
-            if not last or last["fingerprint"] == stored.fingerprint:
-                return {}
-            replaced = last["replaces"] if last["repeats"] == stored.fingerprint else last["fingerprint"]
-            return {"repeats": stored.fingerprint, "replaces": replaced}
+    def amendment(self, node: Node, fingerprint: str) -> dict[str, Any]:
+        """It goes up again if another upload has replaced it since."""
+        last = node.store.note(_latest_upload(node))
+        if not last or last["fingerprint"] == fingerprint or not node.store.find(self.name, fingerprint):
+            return {}
+        replaced = last["replaces"] if last["repeats"] == fingerprint else last["fingerprint"]
+        return {"repeats": fingerprint, "replaces": replaced}
 
-        def after(result: Result) -> None:
-            own = {key: result.manifest["inputs"].get(key) for key in ("repeats", "replaces")}
-            store.set_note(latest, {"fingerprint": result.fingerprint, **own})
-
-        node = self.export_node(graph, build, inputs, {"endpoint": constants.ENDPOINT})
-        return replace(node, reissue=reissue, after=after)
+    def published(self, node: Node, result_of: ResultOf) -> None:
+        upload = {key: node.identity["inputs"].get(key) for key in ("repeats", "replaces")}
+        node.store.set_note(_latest_upload(node), {"fingerprint": node.fingerprint, **upload}, replace=True)
 
     def metadata(self, graph: Nodes, result: Result) -> dict[str, Any]:
         return {"url": Shown("url", result.metrics["url"])}
 
     def summary(self, graph: Nodes, result: Result, built: bool) -> str | None:
         return AssetKind.summary(self, graph, result, built)
+
+
+def _latest_upload(node: Node) -> str:
+    """The key of the note that says which upload the repository holds."""
+    return f"uploads/{hash_value([node.settings['endpoint'], node.settings['hub.repo']])}"
 
 
 def _files(source: Result) -> dict[str, Path | bytes]:

@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from lm_assets.assets.base.processor import copy_processor, processor_input
+from lm_assets.assets.base.plain_model import copy_processor, plain_model, processor_input
 from lm_assets.assets.export.export import Export
 from lm_assets.assets.model.card import write_card
 from lm_assets.backends.local import LocalBackend
-from lm_assets.engine.kind import Nodes
-from lm_assets.engine.node import Node, Work
+from lm_assets.engine.node import Node, Nodes, Work
 from lm_assets.recipe.fingerprinting import settings_of
 from lm_assets.recipe.schema import Recipe
 from lm_assets.worker.job import MergeTask
@@ -37,14 +36,3 @@ class MergedModel(Export[MergeMetrics]):
             return LocalBackend(graph.resolved.store).run(job, work.log)
 
         return self.export_node(graph, build, processor_input(graph.resolved))
-
-
-def plain_model(lineage: list[Recipe]) -> str:
-    """The asset that holds the first recipe's result as a plain transformers model."""
-    return "merged_model" if lineage[0].adapter or shares_weights(lineage) else "trained_model"
-
-
-def shares_weights(lineage: list[Recipe]) -> bool:
-    origin = lineage[-1].model
-    shared = origin.init == "random" and origin.config.get("model_type") == "shared_llama"
-    return shared and not any(recipe.adapter for recipe in lineage)

@@ -1,23 +1,19 @@
 """serving_adapter: the adapter in the form that vLLM and llama.cpp read correctly."""
 
 import shutil
-from dataclasses import replace
-from typing import Any
 
 from lm_assets.assets.export.export import Export
 from lm_assets.assets.model.card import write_card
-from lm_assets.engine.kind import Nodes
-from lm_assets.engine.node import Node, Work
+from lm_assets.engine.node import Node, Nodes, Work
 from lm_assets.models.export.one_rank import VLLM_RANKS, ServingMetrics, unservable, write_one_rank
-from lm_assets.models.families.configs import is_wrapped
 from lm_assets.models.families.file_patterns import small_files
 from lm_assets.recipe.schema import Recipe
-from lm_assets.store.result import Result
 
 
 class ServingAdapter(Export[ServingMetrics]):
     name = "serving_adapter"
     description = "The adapter with one rank and no scale, for vLLM and llama.cpp."
+    version = 2
 
     def source(self, lineage: list[Recipe]) -> str | None:
         """Servers apply only low-rank updates to linear layers."""
@@ -43,10 +39,4 @@ class ServingAdapter(Export[ServingMetrics]):
                 work.log(f"Its rank is {metrics['rank']}, and vLLM takes at most {VLLM_RANKS[-1]}.")
             return metrics
 
-        def reissue(stored: Result) -> dict[str, Any]:
-            """Mends what the first release wrote. A new version would also upload the right ones again."""
-            rank = stored.metrics["rank"]
-            return {"padded": True} if rank not in VLLM_RANKS and rank < VLLM_RANKS[-1] else {}
-
-        settings = {"names": "published"} if is_wrapped(graph.resolved.config) else {}
-        return replace(self.export_node(graph, build, settings=settings), reissue=reissue)
+        return self.export_node(graph, build)

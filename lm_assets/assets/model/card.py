@@ -3,19 +3,18 @@
 import io
 import json
 import re
-from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any
 
 from ruamel.yaml import YAML
 
-from lm_assets.assets.data.training_set import members
-from lm_assets.engine.kind import Nodes
-from lm_assets.engine.node import Node, Work
+from lm_assets.assets.data.training_set import stored_shards
+from lm_assets.engine.node import Node, Nodes, Work
 from lm_assets.engine.resolve.recipe import ResolvedRecipe
 from lm_assets.evaluation.scores import table
 from lm_assets.recipe.schema import Recipe
-from lm_assets.recipe.schema.named_model import model_label, without_secrets
+from lm_assets.recipe.schema.named_model import model_label
+from lm_assets.recipe.stored import dump_recipe
 from lm_assets.store.result import CARD
 from lm_assets.text_tables import fenced, literal, markdown
 from lm_assets.worker.metrics import TrainingMetrics
@@ -71,17 +70,17 @@ def _origin(graph: Nodes) -> tuple[str, dict[str, Any]]:
     resolved = graph.resolved
     header: dict[str, Any] = {"pipeline_tag": "text-generation", "tags": ["lm_assets"]}
     base = f"(base weights `{graph.node('base_weights').fingerprint}`)"
-    if resolved.parent:
+    if resolved.model.recipe:
         return f"the result of another recipe {base}", header
-    if resolved.model.init == "random":
+    if not (files := resolved.pretrained):
         return f"random weights {base}", header
-    if (files := resolved.model_files).local:
+    if not files.commit:
         return f"a local model {base}", header
     return f"{literal(files.name)}, at revision `{files.commit}`", header | {"base_model": files.name}
 
 
 def _recipe(resolved: ResolvedRecipe) -> dict[str, Any]:
-    values: dict[str, Any] = asdict(resolved.recipe) | {"extends": None, "sweep": {}}
+    values = dump_recipe(resolved.recipe)
     values["train"]["precision"], values["data"]["max_length"] = resolved.precision, resolved.max_length
     values["model"]["recipe"] = None
     if (adapter := resolved.recipe.adapter) and adapter.start_from:  # adapter_config.json has the rest.
@@ -93,9 +92,7 @@ def _recipe(resolved: ResolvedRecipe) -> dict[str, Any]:
 
 
 def _public(value: Any) -> Any:
-    """An absolute path, which is of one machine, is cut down to its last part, and a server to its name."""
-    if isinstance(value, dict) and isinstance(value.get("url"), str) and "name" in value:
-        return {"url": without_secrets(value["url"]), "name": value["name"]}
+    """An absolute path, which is of one machine, is cut down to its last part."""
     if isinstance(value, dict):
         return {key: _public(item) for key, item in value.items()}
     if isinstance(value, tuple | list):
@@ -104,16 +101,16 @@ def _public(value: Any) -> Any:
 
 
 def _files(graph: Nodes, work: Work) -> list[list[str]]:
-    index = work.result(graph.node("training_set"))
+    in_epoch = work.result(graph.node("training_set")).metrics["tokens_per_member"]
     rows = sorted(
         [
-            _public(entry.file.name),
-            entry.file.split or "excluded",
-            f"{work.result(entry.shard).metrics['tokens']:,}",
+            _public(shard.file),
+            "excluded" if shard.split == "unused" else shard.split,
+            f"{shard.result.metrics['tokens']:,}",
             f"{tokens:,}",
-            entry.read.inputs["file"],
+            shard.sha256,
         ]
-        for entry, tokens in zip(members(graph, index), index.metrics["tokens_per_member"], strict=True)
+        for shard, tokens in zip(stored_shards(graph, work.result), in_epoch, strict=True)
     )
     more = [[f"{len(rows) - _FILES_LISTED:,} more", "", "", "", ""]] if rows[_FILES_LISTED:] else []
     return [["File", "Use", "Tokens", "Tokens in an epoch", "SHA-256"], *rows[:_FILES_LISTED], *more]

@@ -5,10 +5,10 @@ from dataclasses import replace
 from operator import itemgetter
 from typing import Any
 
-from lm_assets.assets.base.answering_model import Respondent, borrowed_assets
-from lm_assets.engine.kind import Nodes, Shown
+from lm_assets.assets.base.answering_model import AnsweringModel, borrowed_assets
+from lm_assets.engine.kind import Shown
+from lm_assets.engine.node import Nodes
 from lm_assets.engine.resolve.recipe import ResolvedRecipe
-from lm_assets.evaluation.rewards import Reward
 from lm_assets.recipe.schema import Objective
 from lm_assets.recipe.schema.named_model import model_label
 from lm_assets.store.hashing import hash_value
@@ -26,22 +26,17 @@ def without_files(objective: Objective) -> Objective:
     )
 
 
-def rewards(resolved: ResolvedRecipe) -> list[Reward]:
-    return [Reward.named(resolved.store.project, name) for name in resolved.recipe.objective.rewards]
+def teaching_assets(resolved: ResolvedRecipe) -> list[str]:
+    """For a kind's `borrows`, where the teacher is another recipe's result."""
+    return borrowed_assets(resolved, resolved.recipe.objective.teacher)
 
 
-def teaching_asset(resolved: ResolvedRecipe) -> str | None:
-    """Where the teacher is another recipe's result."""
-    return next(iter(borrowed_assets(resolved, resolved.recipe.objective.teacher)), None)
-
-
-def feedback_inputs(graph: Nodes, scoring: list[Reward]) -> dict[str, Any]:
-    teacher = graph.resolved.recipe.objective.teacher
-    inputs: dict[str, Any] = (
-        {"rewards": [own.code and hash_value(own.code) for own in scoring]} if scoring else {}
-    )
-    if teacher:
-        inputs["teacher"] = Respondent(graph, _KEY, teacher).weights
+def feedback_inputs(graph: Nodes) -> dict[str, Any]:
+    inputs: dict[str, Any] = {}
+    if rewards := graph.resolved.rewards:
+        inputs["rewards"] = [reward.code and hash_value(reward.code) for reward in rewards]
+    if teacher := graph.resolved.recipe.objective.teacher:
+        inputs["teacher"] = AnsweringModel(graph, _KEY, teacher).weights
     return inputs
 
 

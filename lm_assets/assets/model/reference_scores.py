@@ -1,23 +1,21 @@
 """reference_scores: the starting model's log-probabilities of the answers that a run reaches."""
 
-from collections.abc import Callable
-from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 from lm_assets.assets.data.training_set import for_worker
 from lm_assets.assets.model.starting_adapter import lent_adapter, starting_folder, starting_inputs
-from lm_assets.data.dataset.order import Budget
-from lm_assets.engine.kind import AssetKind, Nodes
-from lm_assets.engine.node import Content, Node, Pending, Work
+from lm_assets.assets.model.warm_start import budget_of
+from lm_assets.engine.deferred import DeferredNode
+from lm_assets.engine.kind import AssetKind
+from lm_assets.engine.node import Content, Node, Nodes, ResultOf, Work
 from lm_assets.engine.resolve.recipe import ResolvedRecipe
+from lm_assets.progress import Log
 from lm_assets.recipe.fingerprinting import settings_of
 from lm_assets.recipe.schema import Recipe
 from lm_assets.store.hashing import hash_value
+from lm_assets.store.result import Result
 from lm_assets.worker.job import ReferenceTask
 from lm_assets.worker.metrics import ReferenceMetrics
-
-_ROWS = "rows_reached"
 
 
 class ReferenceScores(AssetKind[ReferenceMetrics]):
@@ -47,14 +45,6 @@ class ReferenceScores(AssetKind[ReferenceMetrics]):
         if resolved.precision != "fp32":  # An adapter's frozen base is rounded, and a trained one is not.
             form["weights"] = resolved.precision if recipe.adapter else "fp32"
 
-        def reach() -> dict[str, Any]:
-            """A run that reaches every row needs the same scores in any order."""
-            if not (index := data.stored()):
-                raise Pending(data.label)
-            size = index.metrics["train_examples"]
-            total = Budget(recipe.train, size, index.metrics["tokens"], resolved.max_length).total
-            return {_ROWS: total, "train.seed": recipe.train.seed} if total < size else {}
-
         def build(work: Work) -> ReferenceMetrics:
             task = ReferenceTask(
                 for_worker(graph, work),
@@ -62,25 +52,22 @@ class ReferenceScores(AssetKind[ReferenceMetrics]):
                 hash_value(
                     [self.version, form, recipe.model.quantize, *(own.fingerprint for own in start.values())]
                 ),
-                reach().get(_ROWS),
+                rows_reached(work.result(data)),
                 recipe.objective.type == "kto",
                 starting_folder(graph, work, start),
             )
             job = resolved.job(task, work.folder, work.result(base).path)
             return resolved.backend.run(job, work.log, recipe.train.processes)
 
+        def rows_reached(index: Result) -> int | None:
+            """None where the run reaches every row, and so needs the same scores in any order."""
+            budget = budget_of(resolved, index.metrics)
+            return budget.total if budget.total < budget.size else None
+
+        def resolve(result_of: ResultOf, log: Log) -> Node:
+            rows = rows_reached(result_of(data))
+            reach = {"rows_reached": rows, "train.seed": recipe.train.seed} if rows else {}
+            return self.new_node(graph, build, inputs, form | reach)
+
         inputs = {"base_weights": base, "training_set": Content(data)} | start
-        return _Reaching(self.new_node(graph, build, inputs, form), reach)
-
-
-class _Reaching(Node):
-    """It has further settings, which are known only once the training set is built."""
-
-    def __init__(self, plain: Node, reach: Callable[[], dict[str, Any]]) -> None:
-        vars(self).update(vars(plain))
-        self._plain, self._reach = plain, reach
-
-    @cached_property
-    def identity(self) -> dict[str, Any]:
-        self.settings = self._plain.settings | self._reach()
-        return replace(self._plain, settings=self.settings).identity
+        return DeferredNode(self, graph, self.settings(recipe) | form, inputs, resolve)

@@ -22,7 +22,7 @@ def require_extras(recipe: Recipe) -> None:
 def check_quantization(resolved: ResolvedRecipe) -> None:
     """Refuses what a published quantization rules out, before the weights are fetched."""
     recipe, adapter = resolved.recipe, resolved.recipe.adapter
-    published = None if resolved.parent or recipe.model.init == "random" else quantization(resolved.config)
+    published = quantization(resolved.config) if resolved.pretrained else None
     if published in UNDONE and recipe.model.quantize != "none":
         raise UserError(f"model.quantize: the model is published in {published} already; remove the key.")
     if published != "4bit":

@@ -2,13 +2,11 @@
 
 import json
 import re
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lm_assets.assets.base.base_weights import BaseWeights, place
-from lm_assets.engine.kind import Nodes
-from lm_assets.engine.node import Node, Work
+from lm_assets.engine.node import Node, Nodes, Work
 from lm_assets.engine.resolve.model_files import ModelFiles
 from lm_assets.engine.resolve.recipe import ResolvedRecipe
 from lm_assets.errors import UserError
@@ -63,15 +61,14 @@ def starting_inputs(graph: Nodes) -> dict[str, Node]:
 
     def build(work: Work) -> dict[str, Any]:
         for own, digest in hashes.items():
-            place(files.folder() / own, work.folder / own, link=False)
+            place((files.local or files.folder()) / own, work.folder / own, link=False)
             if hash_file(work.folder / own) != digest:
                 raise UserError(f"{_KEY}: {name} changed while it was being read; run again.")
         config = _check(graph, work.folder)
         (work.folder / _CONFIG).write_text(json.dumps(config, indent=2))  # peft reads no byte order mark.
         return {"commit": files.commit, "size_gb": (work.folder / weights).stat().st_size / 1e9}
 
-    node = BaseWeights().new_node(graph, build, {"adapter": hash_value(hashes)})
-    return {_INPUT: replace(node, settings={}, hidden=True)}
+    return {_INPUT: BaseWeights().hidden_node(graph, build, {"adapter": hash_value(hashes)}, {})}
 
 
 def starting_folder(graph: Nodes, work: Work, inputs: dict[str, Any]) -> Path | None:
@@ -88,14 +85,10 @@ def starting_folder(graph: Nodes, work: Work, inputs: dict[str, Any]) -> Path | 
 def base_name(graph: Nodes) -> tuple[str, str | None]:
     """What an adapter's config calls the recipe's base, and its commit if that is a Hub id."""
     resolved = graph.resolved
-    if (files := _published(resolved)) and not files.local:
+    if (files := resolved.pretrained) and files.commit:
         return files.name, files.commit
     store, base = resolved.store, graph.node("base_weights")
     return store.shown(store.result_path(base.asset, base.fingerprint)), None
-
-
-def _published(resolved: ResolvedRecipe) -> ModelFiles | None:
-    return None if resolved.parent or resolved.recipe.model.init == "random" else resolved.model_files
 
 
 def _check(graph: Nodes, folder: Path) -> dict[str, Any]:
@@ -122,8 +115,8 @@ def _check(graph: Nodes, folder: Path) -> dict[str, Any]:
 
 def _other_base(graph: Nodes, named: str) -> bool:
     """Where that can be told. Another machine's path says nothing, and a folder may be a copy of a Hub's."""
-    resolved, base, files = graph.resolved, graph.node("base_weights"), _published(graph.resolved)
-    if files and not files.local:
+    resolved, base, files = graph.resolved, graph.node("base_weights"), graph.resolved.pretrained
+    if files and files.commit:
         on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", named) and not (resolved.store.project / named).exists()
         return bool(on_hub) and named.lower() != files.name.lower()
     if stored := re.search(r"results/base_weights/([0-9a-f]{32})$", named):

@@ -1,24 +1,20 @@
 """svd_checkpoint: EVA's components and spectra for every target layer."""
 
-from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from lm_assets.assets import pictures
 from lm_assets.assets.data.training_set import for_worker
 from lm_assets.assets.model.warm_start import budget_of
-from lm_assets.engine.kind import AssetKind, Nodes
-from lm_assets.engine.node import Content, Node, Work
+from lm_assets.engine.kind import AssetKind, Shown
+from lm_assets.engine.node import Content, Node, Nodes, Work
 from lm_assets.errors import UserError
 from lm_assets.models.eva.allocation import allocate, components_to_store, read_spectra
-from lm_assets.models.families.layer_names import lies_in
 from lm_assets.recipe.fingerprinting import settings_of
 from lm_assets.recipe.schema import Recipe
 from lm_assets.store.result import Result
 from lm_assets.worker.job import DecomposeTask
 from lm_assets.worker.metrics import SvdMetrics
 
-# `precondition` changes no pass, but it needs the means, which the first release did not store.
 _PASS_KEYS = ("label_mask", "tokens", "batch_size", "convergence", "min_batches", "seed", "precondition")
 
 
@@ -53,23 +49,10 @@ class SvdCheckpoint(AssetKind[SvdMetrics]):
 
         inputs = {"base_weights": base, "training_set": Content(graph.node("training_set"))}
 
-        def reissue(stored: Result) -> dict[str, Any]:
-            spectra = read_spectra(stored.path) if _ignored(resolved.recipe) else []
-            return ignored_anew(resolved.recipe, [layer for entry in spectra for layer in entry["layers"]])
-
-        return self.new_node(graph, build, inputs, {"train.precision": resolved.precision}, reissue=reissue)
+        return self.new_node(graph, build, inputs, {"train.precision": resolved.precision})
 
     def metadata(self, graph: Nodes, result: Result) -> dict[str, Any]:
         with suppress(UserError):  # Training reports a rank that the data cannot give.
             if adapter := graph.resolved.recipe.adapter:
-                return {"rank_per_layer": pictures.rank_map(allocate(read_spectra(result.path), adapter))}
+                return {"rank_per_layer": Shown("ranks", allocate(read_spectra(result.path), adapter))}
         return {}
-
-
-def ignored_anew(recipe: Recipe, layers: Iterable[str]) -> dict[str, Any]:
-    """The first release kept the layers inside an ignored module, so such a result needs another key."""
-    return {"ignored": "modules"} if any(lies_in(layer, _ignored(recipe)) for layer in layers) else {}
-
-
-def _ignored(recipe: Recipe) -> tuple[str, ...]:
-    return recipe.adapter.ignore if recipe.adapter else ()

@@ -17,7 +17,7 @@ from lm_assets.training.optim.schedule import branching_step, learning_rate, val
 from lm_assets.training.rollouts.sample_log import SampleLog
 
 # Two runs are compared by what these keys make each step do, and not by their values.
-_COURSE = (
+_SCHEDULE_KEYS = (
     *("steps", "epochs", "tokens", "drop_last", "stop_at_step"),
     *("schedule", "warmup", "decay", "min_learning_rate", "validate_every", "keep_best", "patience"),
 )
@@ -45,7 +45,7 @@ def budget_of(resolved: ResolvedRecipe, sizes: Any, train: Train | None = None) 
     )
 
 
-class CarryingOn:
+class WarmStart:
     """Where a run that has no result can start. `runs` are all those of its asset."""
 
     def __init__(self, resolved: ResolvedRecipe, own: Identity, sizes: Any, runs: Iterable[Identity]) -> None:
@@ -56,9 +56,9 @@ class CarryingOn:
         self.starts: list[Start] = []
         """The furthest first."""
         self._obstacles: list[tuple[int, str]] = []
-        fixed = _fixed(own)
+        fixed = _invariants(own)
         for run in runs:
-            if run["fingerprint"] != self.fingerprint and _fixed(run) == fixed:
+            if run["fingerprint"] != self.fingerprint and _invariants(run) == fixed:
                 self.starts += self._starts_in(run)
         self.starts.sort(key=lambda start: -start.step)
 
@@ -96,11 +96,11 @@ class CarryingOn:
         return f"it carries on from step {start.step:,} of the run {start.run[:8]}, so {work}"
 
     def _starts_in(self, run: Identity) -> Iterator[Start]:
-        course = {key: stored_setting(run["settings"], f"train.{key}") for key in _COURSE}
-        theirs = budget_of(self.resolved, self.sizes, replace(self.budget.train, **course))
+        schedule = {key: stored_setting(run["settings"], f"train.{key}") for key in _SCHEDULE_KEYS}
+        theirs = budget_of(self.resolved, self.sizes, replace(self.budget.train, **schedule))
         name, checkpoints = run["fingerprint"], checkpoints_of(self.store, run["fingerprint"])
         kept, shared = checkpoints.steps(), min(theirs.steps, self.budget.steps)
-        alike, parting = self._parting(theirs, shared)
+        alike, difference = self._last_common_step(theirs, shared)
         # That a run's decay is of no use to a longer one is not worth a remark.
         most = branching_step(theirs, True) or shared
 
@@ -111,29 +111,33 @@ class CarryingOn:
         if self.budget.train.stop_at_step and alike == self.budget.steps and alike not in kept:
             note(alike, "it kept no checkpoint there: see `train.checkpoint_every` and `keep_checkpoints`")
         elif not kept and theirs.steps < self.budget.steps and self.store.manifest(run["asset"], name):
-            note(shared, parting or "it kept no checkpoint: set `train.keep_checkpoints: 1` from the start")
+            note(
+                shared, difference or "it kept no checkpoint: set `train.keep_checkpoints: 1` from the start"
+            )
         for step in kept:
             if self.reached < step <= shared and (saved := checkpoints.state(step)):
                 state = RunState(**saved)
-                if obstacle := parting if step > alike else self._other_validations(theirs.train, state):
+                if obstacle := difference if step > alike else self._other_validations(theirs.train, state):
                     note(step, obstacle)
                 else:
                     yield Start(name, step, state.with_validations(self._validated(step)))
 
-    def _parting(self, theirs: Budget, most: int) -> tuple[int, str]:
+    def _last_common_step(self, theirs: Budget, most: int) -> tuple[int, str]:
         """The last step that the two runs take alike, and why the next one differs."""
-        own, adapter, partings = self.budget, self.resolved.recipe.adapter, [(most, "")]
+        own, adapter, differences = self.budget, self.resolved.recipe.adapter, [(most, "")]
         differing = (at for at in range(1, most + 1) if _rate(own, at) != _rate(theirs, at))
         if step := next(differing, None):
-            partings.append((step - 1, f"the rate differs from step {step:,}: {_remedy(own, theirs)}"))
+            differences.append((step - 1, f"the rate differs from step {step:,}: {_remedy(own, theirs)}"))
         shorter = min(own, theirs, key=lambda budget: budget.total)
         if own.total != theirs.total and shorter.full_steps < most:
             why = f"step {shorter.steps:,} is short in one of them: `train.drop_last: true` avoids that"
-            partings.append((shorter.full_steps, why))
+            differences.append((shorter.full_steps, why))
         if adapter and adapter.type == "adalora" and own.planned != theirs.planned:
             unpruned = min(adapter.adalora.phases(budget.planned)[0] for budget in (own, theirs))
-            partings.append((unpruned, "AdaLoRA prunes by the length of the run: use `adapter.start_from`"))
-        return min(partings)
+            differences.append(
+                (unpruned, "AdaLoRA prunes by the length of the run: use `adapter.start_from`")
+            )
+        return min(differences)
 
     def _validated(self, step: int) -> list[int]:
         """The steps up to this one that an unbroken run validates."""
@@ -155,9 +159,9 @@ class CarryingOn:
         return None
 
 
-def _fixed(run: Identity) -> list[Any]:
+def _invariants(run: Identity) -> list[Any]:
     """What two runs must share. A budget decides which rows have reference scores, but not what those are."""
-    free, contents = {f"train.{key}" for key in _COURSE}, run.get("contents", {})
+    free, contents = {f"train.{key}" for key in _SCHEDULE_KEYS}, run.get("contents", {})
     settings = {key: value for key, value in run["settings"].items() if key not in free}
     inputs = {
         key: contents.get(str(own), own) for key, own in run["inputs"].items() if key != "reference_scores"

@@ -1,21 +1,19 @@
 """Trains the variants of a sweep with `halving`, and stores how far each came."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, TypedDict
 
 from lm_assets.assets.sweep.halving import halve
-from lm_assets.assets.sweep.pausing import Paused, mark_pause, model_of, paused_at, stored_sizes
+from lm_assets.assets.sweep.pausing import model_of, paused_at, stored_sizes
+from lm_assets.engine.deferred import DeferredNode
 from lm_assets.engine.graph import Graph
-from lm_assets.engine.late_node import LateNode
-from lm_assets.engine.node import Node
+from lm_assets.engine.node import Kind, Node, Nodes, ResultOf
 from lm_assets.errors import Diverged, UserError
 from lm_assets.progress import Log
 from lm_assets.recipe.rules.halving import INCOMPARABLE
 from lm_assets.recipe.schema import Halving
-from lm_assets.store.result import Result
-
-Ensure = Callable[[Node], Result]
+from lm_assets.store.outputs import PAUSED, output_path, remove_link, set_link
 
 
 class Fate(TypedDict):
@@ -26,10 +24,39 @@ class Fate(TypedDict):
     """Of its model as far as it came. One that diverges before the first rung has none."""
 
 
-def compared_nodes(variant: Graph) -> dict[str, Node]:
-    """What a variant is compared by, once it is finished."""
-    scores = {"scores": variant.node("evaluation")} if variant.recipe.evaluation else {}
-    return {"model": model_of(variant), **scores}
+class RaceMetrics(TypedDict):
+    fates: dict[str, Fate]
+
+
+class Race(Kind[RaceMetrics]):
+    name = "halving"
+    gpu = True
+
+    def node(self, graph: Nodes, variants: list[Graph], halving: Halving) -> Node:
+        rungs = halving.rungs(len(variants))
+        settings = {"order": [variant.name for variant in variants], "rungs": list(map(list, rungs))}
+        _require_same(
+            variants, lambda variant: variant.resolved.tokenizer.inputs, "tokenizer or chat template"
+        )
+
+        def resolve(result_of: ResultOf, log: Log) -> Node:
+            """Its inputs name every model that it may need, so `gc` keeps those that it did."""
+            _require_same(variants, lambda variant: variant.node("training_set").content, "tokens")
+            if not stored_sizes(variants[0])["validation_examples"]:
+                raise UserError("halving: no row is held out to compare by; raise `data.validation`.")
+            legs = {v.name: [*(paused_at(v, at) for at, _ in rungs), v] for v in variants}
+            models = {name: [model_of(leg).fingerprint for leg in legs[name]] for name in legs}
+            fates: dict[str, Fate] = {}
+            node = self.hidden_node(graph, lambda work: {"fates": fates}, {"models": models}, settings)
+            if not node.stored():
+                halve(variants, halving, partial(_train, fates, result_of, log), log)
+                if not any(fate["outcome"] == "finished" for fate in fates.values()):
+                    advice = "Lower `train.learning_rate`, or set `train.precision: fp32`."
+                    raise UserError(f"Every variant diverged. {advice}")
+            return node
+
+        needs = [need for variant in variants for need in model_of(variant).needs]
+        return DeferredNode(self, graph, settings, {}, resolve, hidden=True, waits_for=needs)
 
 
 def diverged_at(model: Node) -> int | None:
@@ -37,77 +64,34 @@ def diverged_at(model: Node) -> int | None:
     return None if model.pending or model.stored() else (model.store.note(_note(model)) or {}).get("step")
 
 
-class Race:
-    """Its `node` has each variant's `Fate` under the metric `fates`."""
+def _require_same(variants: list[Graph], identify: Callable[[Graph], Any], what: str) -> None:
+    first = variants[0]
+    if other := next((variant for variant in variants if identify(variant) != identify(first)), None):
+        raise UserError(f"halving: `{first.name}` and `{other.name}` differ in {what}, {INCOMPARABLE}.")
 
-    def __init__(self, sweep: Node, variants: list[Graph], halving: Halving) -> None:
-        self.variants, self.halving, self.store = variants, halving, sweep.store
-        self._fates: dict[str, Fate] = {}
-        self._rungs = halving.rungs(len(variants))
-        self._refuse_other(lambda own: own.resolved.tokenizer.inputs, "tokenizer or chat template")
-        self._outline = replace(
-            sweep,
-            asset="halving",
-            settings={"order": [own.name for own in variants], "rungs": list(map(list, self._rungs))},
-            build=lambda work: {"fates": self._fates},
-            waits_for=[need for own in variants for need in model_of(own).needs],
-            steer=self._steer,
-            hidden=True,
-            gpu=True,
-        )
-        self.node = LateNode(self._outline, self._resolve)
 
-    def _resolve(self) -> Node:
-        """Its inputs name every model that it may need, so `gc` keeps those that it did."""
-        self._refuse_other(lambda own: own.node("training_set").content, "tokens")
-        if not stored_sizes(self.variants[0])["validation_examples"]:
-            raise UserError("halving: no row is held out to compare by; raise `data.validation`.")
-        legs = {own.name: [*(paused_at(own, at) for at, _ in self._rungs), own] for own in self.variants}
-        models = {name: [model_of(leg).fingerprint for leg in own] for name, own in legs.items()}
-        return replace(self._outline, inputs={"models": models})
-
-    def _refuse_other(self, identify: Callable[[Graph], Any], what: str) -> None:
-        first = self.variants[0]
-        if other := next((own for own in self.variants if identify(own) != identify(first)), None):
-            raise UserError(f"halving: `{first.name}` and `{other.name}` differ in {what}, {INCOMPARABLE}.")
-
-    def _steer(self, ensure: Ensure, log: Log) -> None:
-        if stored := self.node.stored():
-            self._fates = stored.metrics["fates"]
-        else:
-            halve(self.variants, self.halving, lambda leg: self._train(leg, ensure, log), log)
-        if not (finished := [own for own in self.variants if self._fates[own.name]["outcome"] == "finished"]):
-            raise UserError(
-                "Every variant diverged. Lower `train.learning_rate`, or set `train.precision: fp32`."
-            )
-        for variant in finished:
-            for node in compared_nodes(variant).values():
-                ensure(node)
-
-    def _train(self, leg: Graph, ensure: Ensure, log: Log) -> dict[str, Any] | None:
-        model, paused = model_of(leg), isinstance(leg, Paused)
-        if not (step := diverged_at(model)):
-            if paused and not model.stored():
-                log(f"{leg.name} will pause at step {leg.recipe.train.stop_at_step:,}.")
-            try:
-                result = ensure(model)
-            except Diverged as error:
-                self.store.set_note(_note(model), {"step": (step := error.step)})
-        if step:
-            log(f"{leg.name} diverged at step {step:,}, and is dropped.")
-            earlier = self._fates[leg.name]["fingerprint"] if leg.name in self._fates else None
-            self._fates[leg.name] = Fate(
-                outcome="diverged", step=step, asset=model.asset, fingerprint=earlier
-            )
-            return None
-        mark_pause(self.store, leg.name, result if paused else None)
-        self._fates[leg.name] = Fate(
-            outcome="dropped" if paused else "finished",
-            step=result.metrics["steps"],
-            asset=model.asset,
-            fingerprint=result.fingerprint,
-        )
-        return result.metrics
+def _train(fates: dict[str, Fate], result_of: ResultOf, log: Log, leg: Graph) -> dict[str, Any] | None:
+    """Takes a variant to a rung or to its end, and notes its fate. Returns its metrics unless it diverges."""
+    model = model_of(leg)
+    paused, link = model.hidden, output_path(leg.store, leg.name, PAUSED)
+    if not (step := diverged_at(model)):
+        if paused and not model.stored():
+            log(f"{leg.name} will pause at step {leg.recipe.train.stop_at_step:,}.")
+        try:
+            result = result_of(model)
+        except Diverged as error:
+            leg.store.set_note(_note(model), {"step": (step := error.step)})
+    if step:
+        log(f"{leg.name} diverged at step {step:,}, and is dropped.")
+        earlier = fates[leg.name]["fingerprint"] if leg.name in fates else None
+        fates[leg.name] = Fate(outcome="diverged", step=step, asset=model.asset, fingerprint=earlier)
+        return None
+    # As any output, the link keeps the model and its checkpoint from `gc`, whatever befalls the recipe.
+    set_link(leg.store, link, result) if paused else remove_link(link)
+    outcome: Any = "dropped" if paused else "finished"
+    steps = result.metrics["steps"]
+    fates[leg.name] = Fate(outcome=outcome, step=steps, asset=model.asset, fingerprint=result.fingerprint)
+    return result.metrics
 
 
 def _note(model: Node) -> str:

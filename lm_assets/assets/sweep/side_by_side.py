@@ -99,7 +99,7 @@ def _cell(value: Any) -> str:
 
 
 def _validation_rows(store: Store, recipe: str, model: Result) -> str:
-    """By the latest training set that was found to give the model, since the first release's did not say."""
+    """By the latest training set that was found to give the model."""
     last = last_builds(store, recipe).get(model.manifest["asset"], {}).get("", {})
     inputs = last["inputs"] if last.get("fingerprint") == model.fingerprint else model.manifest["inputs"]
     index = store.manifest("training_set", inputs["training_set"]) or {}

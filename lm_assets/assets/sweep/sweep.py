@@ -2,19 +2,20 @@
 
 import math
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from typing import Any, NotRequired, TypedDict, cast
 
-from lm_assets.assets import pictures
-from lm_assets.assets.sweep.race import Fate, Race, compared_nodes
+from lm_assets.assets.sweep.pausing import model_of
+from lm_assets.assets.sweep.race import Fate, Race
 from lm_assets.assets.sweep.side_by_side import Compared, incomparable, side_by_side, table
+from lm_assets.engine.deferred import DeferredNode
 from lm_assets.engine.graph import Graph
-from lm_assets.engine.kind import AssetKind, Nodes, Shown
-from lm_assets.engine.late_node import LateNode
-from lm_assets.engine.node import Node, Pending, Work
+from lm_assets.engine.kind import AssetKind, Shown
+from lm_assets.engine.node import Node, Nodes, ResultOf, Work
 from lm_assets.engine.resolve.recipe import ResolvedRecipe
 from lm_assets.errors import UserError
+from lm_assets.progress import Log
 from lm_assets.recipe.loader import load_recipe, variant_names
 from lm_assets.recipe.schema import Recipe
 from lm_assets.recipe.sweeps import WINNER
@@ -67,30 +68,26 @@ class Sweep(AssetKind[SweepMetrics]):
         settings = {"order": [own.name for own in variants], "evaluation": first}
 
         def comparing(finished: list[Graph], fates: dict[str, Fate], **inputs: Node) -> Node:
-            nodes = {own.name: compared_nodes(own) for own in finished}
+            nodes = {own.name: _compared_nodes(own) for own in finished}
             build = partial(_build, store, nodes, fates, first)
             return self.new_node(graph, build, {"variants": nodes, **inputs}, settings)
 
         if not halving:
             return comparing(variants, {})
-        outline = comparing([], {})
-        race = Race(outline, variants, halving).node
+        race = Race().node(graph, variants, halving)
 
-        def resolve() -> Node:
-            if not (run := race.stored()):
-                raise Pending(race.label)
-            fates = run.metrics["fates"]
-            return comparing(
-                [v for v in variants if fates[v.name]["outcome"] == "finished"], fates, halving=race
-            )
+        def resolve(result_of: ResultOf, log: Log) -> Node:
+            fates = result_of(race).metrics["fates"]
+            finished = [variant for variant in variants if fates[variant.name]["outcome"] == "finished"]
+            return comparing(finished, fates, halving=race)
 
-        return LateNode(replace(outline, inputs={"halving": race}), resolve)
+        return DeferredNode(self, graph, settings, {"halving": race}, resolve)
 
     def metadata(self, graph: Nodes, result: Result) -> dict[str, Any]:
         metrics: SweepMetrics = result.metrics
         shown: dict[str, Any] = {
             "table": Shown("table", metrics["table"]),
-            "curves": pictures.embedded((result.path / _CURVES).read_bytes(), "Curves of the variants"),
+            "curves": Shown("png", (result.path / _CURVES).read_bytes()),
         }
         if winner := metrics["winner"]:
             shown |= {"winner": winner["recipe"], "score": winner["score"]}
@@ -109,6 +106,11 @@ class Sweep(AssetKind[SweepMetrics]):
 def compared_by(recipe: Recipe) -> str:
     """The asset that gives a variant all the figures that it is compared by."""
     return "evaluation" if recipe.evaluation else recipe.result_asset
+
+
+def _compared_nodes(variant: Graph) -> dict[str, Node]:
+    scores = {"scores": variant.node("evaluation")} if variant.recipe.evaluation else {}
+    return {"model": model_of(variant), **scores}
 
 
 def _variants(resolved: ResolvedRecipe) -> dict[str, Recipe]:

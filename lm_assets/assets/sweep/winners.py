@@ -4,12 +4,14 @@ from collections.abc import Iterable
 from typing import Any
 
 from lm_assets.assets.sweep.sweep import Sweep, Winner
+from lm_assets.engine.deferred import DeferredNode
 from lm_assets.engine.graph import Graph
 from lm_assets.engine.kind import AssetKind
-from lm_assets.engine.late_node import LateNode
-from lm_assets.engine.node import Node, Pending
+from lm_assets.engine.node import Node, ResultOf
+from lm_assets.engine.pinned import named_kind, stored_node
 from lm_assets.engine.resolve.recipe import ResolvedRecipe
 from lm_assets.errors import UserError
+from lm_assets.progress import Log
 from lm_assets.recipe.loader import recipe_names, sweep_won_by
 from lm_assets.recipe.sweeps import WINNER
 from lm_assets.store.outputs import current_output, fingerprint_at, output_path
@@ -60,16 +62,13 @@ class GraphWithWinners(Graph):
         return self._nodes.get(asset) or super().node(asset)
 
     def _of_winner(self, sweep: Node, asset: str) -> Node:
-        def resolve() -> Node:
-            if not (decided := sweep.stored()):
-                raise Pending(sweep.label)
-            return self.of(_winner(sweep.recipe, decided)["recipe"]).node(asset)
+        def resolve(result_of: ResultOf, log: Log) -> Node:
+            won = self.of(_winner(sweep.recipe, result_of(sweep))["recipe"]).node(asset)
+            return stored_node(self, asset, won.fingerprint, {}, waits_for=[won])
 
-        outline = Node(
-            self.store, sweep.recipe + WINNER, asset, 1, {}, {}, sweep.build, gpu=True, hidden=True
+        return DeferredNode(
+            named_kind(asset), self, {}, {}, resolve, gpu=True, hidden=True, waits_for=[sweep]
         )
-        outline.waits_for, outline.steer = [sweep], lambda ensure, log: ensure(resolve())
-        return LateNode(outline, resolve)
 
 
 def _winner(sweep: str, result: Result) -> Winner:

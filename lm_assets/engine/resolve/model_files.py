@@ -16,6 +16,8 @@ from lm_assets.store.hashing import hash_file, hash_value
 from lm_assets.store.spares import copy_file
 from lm_assets.store.store import Store
 
+_WITH_MODEL_FILES = ("base_weights", "lora_adapter", "trained_model", "merged_model")
+
 
 @dataclass
 class ModelFiles:
@@ -26,10 +28,14 @@ class ModelFiles:
     revision: str | None = None
     with_code: bool = False
     of_processor: bool = False
+    recorded: dict[str, Any] | None = None
+    """Its `description` as a run's record has it, whatever the folder or the Hub has now."""
 
     @cached_property
     def local(self) -> Path | None:
         folder = self.store.project / os.path.expanduser(self.name)
+        if self.recorded:
+            return None if self.recorded["commit"] else folder
         if not folder.is_dir():
             if self.name.startswith((".", "/", "~")) or self.name.count("/") > 1 or folder.exists():
                 raise UserError(
@@ -47,6 +53,8 @@ class ModelFiles:
     @cached_property
     def description(self) -> dict[str, Any]:
         """A Hub model's is pinned in the store, so later builds need no network and cannot drift."""
+        if self.recorded:
+            return self.recorded
         if not self.local and (pin := self.store.pin(self._pin_name)):
             return pin
         folder = self.local or self._download(self.revision, self._small)
@@ -88,19 +96,31 @@ class ModelFiles:
         return hash_value([self.description["files"], hashes, self.commit])
 
     def folder(self) -> Path:
-        """Holds the config and the tokenizer. The store keeps a Hub model's, since the Hub's cache may go."""
-        if self.local:
-            return self.local
-        self.store.set_pin(self._pin_name, self.description)
+        """Holds the config and the tokenizer, exactly as they were hashed.
+
+        The store keeps a copy, since a user may edit their folder and the Hub's cache may go.
+        """
         files = self.description["files"]
-        kept = self.store.root / "model_files" / hash_value(files)
-        stored = (path.parent for path in self.store.root.glob("results/*/*/config.json"))
-        found = next((folder for folder in chain([kept], stored) if self._holds(folder, files)), None)
-        found = found or self._cached(tuple(files)) or self._download(self.commit, tuple(files))
-        if found == kept or not self.store.writable:
-            return found
-        for name in files:
-            copy_file(found / name, kept / name)
+        if self.commit and not self.recorded:
+            self.store.set_pin(self._pin_name, self.description)
+        if self._holds(kept := self.store.root / "model_files" / hash_value(files), files):
+            return kept
+        results = (
+            path for path in self.store.root.glob("results/*/*") if path.parent.name in _WITH_MODEL_FILES
+        )
+        source = next(
+            (path for path in chain(filter(None, [self.local]), results) if self._holds(path, files)), None
+        )
+        if self.commit:
+            source = source or self._cached(tuple(files)) or self._download(self.commit, tuple(files))
+        if source and not self.store.writable:
+            return source
+        for name in files if source else ():
+            copy_file(source / name, kept / name)  # type: ignore[operator]
+        if not self._holds(kept, files):
+            raise UserError(
+                f"{self.key}: {self.name} has changed since it was read; run again, or put it back."
+            )
         return kept
 
     def _holds(self, folder: Path, files: dict[str, str]) -> bool:
@@ -121,7 +141,7 @@ class ModelFiles:
 
     def processor(self) -> "ModelFiles":
         """The same model's config and processor files, which are pinned and kept apart from the rest."""
-        return replace(self, revision=self.commit, with_code=False, of_processor=True)
+        return replace(self, revision=self.commit, with_code=False, of_processor=True, recorded=None)
 
     def weights(self, afresh: bool = False) -> dict[str, Path]:
         for patterns in WEIGHTS:

@@ -13,6 +13,9 @@ from lm_assets.data.records import molecules
 from lm_assets.data.tokenizing.tokenizer import TEMPLATE_NAMES, TokenizerSetup, names_a_model, template_source
 from lm_assets.engine.resolve.model_files import ModelFiles
 from lm_assets.engine.resolve.tokenizer import RecipeTokenizer
+from lm_assets.errors import UserError
+from lm_assets.evaluation.rewards import Reward
+from lm_assets.models.families.configs import is_wrapped
 from lm_assets.models.families.context import checked_length
 from lm_assets.recipe.lineage import lineage
 from lm_assets.recipe.schema import Model, Recipe
@@ -25,9 +28,10 @@ AnyTask = TypeVar("AnyTask", bound=Task[Any])
 class ResolvedRecipe:
     """Each part is worked out when it is first asked for, so one that needs no file reads none."""
 
-    def __init__(self, store: Store, name: str) -> None:
+    def __init__(self, store: Store, name: str, recipes: list[Recipe] | None = None) -> None:
+        """`recipes` takes the place of the lineage that the project's files give."""
         self.store, self.name = store, name
-        self.lineage: list[Recipe] = lineage(store.project, name)
+        self.lineage = recipes or lineage(store.project, name)
         """The recipe, then the one whose result it starts from, and so on."""
         self.recipe = self.lineage[0]
 
@@ -62,6 +66,31 @@ class ResolvedRecipe:
     def model_files(self) -> ModelFiles:
         model = self.model
         return ModelFiles(self.store, "model.name", model.name or "", model.revision, model.trust_remote_code)
+
+    @cached_property
+    def pretrained(self) -> ModelFiles | None:
+        """The base's files, unless it is random or another recipe's result."""
+        return None if self.model.recipe or self.model.init == "random" else self.model_files
+
+    @cached_property
+    def processor(self) -> ModelFiles | None:
+        """The files that prepare a multimodal model's images and sound. A Hub model's are fetched on use."""
+        if self.parent:
+            return self.parent.processor
+        return self.pretrained.processor() if self.pretrained and is_wrapped(self.config) else None
+
+    @cached_property
+    def rewards(self) -> list[Reward]:
+        return [Reward.named(self.store.project, name) for name in self.recipe.objective.rewards]
+
+    @cached_property
+    def svd_file(self) -> Path | None:
+        adapter = self.recipe.adapter
+        if not (adapter and adapter.uses_svd and adapter.eva.file):
+            return None
+        if not (path := self.store.project / adapter.eva.file).is_file():
+            raise UserError(f"adapter.eva.file: there is no file {path}; mend the path.")
+        return path
 
     @cached_property
     def tokenizer(self) -> RecipeTokenizer:
@@ -107,7 +136,7 @@ class ResolvedRecipe:
     def backend(self) -> Backend:
         return open_backend(self.store)
 
-    @property
+    @cached_property
     def precision(self) -> str:
         return self.backend.precision(self.recipe.train.precision)
 

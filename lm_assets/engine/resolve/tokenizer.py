@@ -17,8 +17,8 @@ from lm_assets.store.hashing import hash_value
 
 # transformers' lazy imports are not safe to start from two threads.
 _LOADING = threading.Lock()
-# What the first release called the built-in templates in its fingerprints.
-_RELEASED_TEMPLATES = {
+# What stands for each built-in template in a fingerprint. Changing one would retrain the models after it.
+_TEMPLATE_IDS = {
     "default": "b2ede0777730d7f133ac46d9b5660d47",
     "plain": "2bb79ef16631621e82a648fa7fa447fa",
     "chatml": "72dc6a81aa49f101d6a79824b3d181bf",
@@ -44,7 +44,7 @@ class RecipeTokenizer:
     def inputs(self) -> dict[str, str]:
         """As the user chose it. A built-in template counts by name, so mending one retrains nothing."""
         name = self.setup.built_in
-        template = _RELEASED_TEMPLATES.get(name, name) if name else hash_value([self.setup.template, False])
+        template = _TEMPLATE_IDS.get(name, name) if name else hash_value([self.setup.template, False])
         if self.lender:
             template = self.lender.tokenizer_hash
         if any(defaults := [self.setup.variables, self.setup.system, self.setup.date]):

@@ -12,8 +12,20 @@ from lm_assets.text_tables import fenced
 _BLUE, _ORANGE = "#4f43dd", "#e8710a"
 
 
-def sample_metadata(stretches: list[tuple[str, bool]] | None) -> dict[str, Any]:
-    return {"sample": Shown("md", marked_markdown(stretches))} if stretches else {}
+def as_markdown(shown: Shown) -> str | None:
+    """None for a form that is not drawn."""
+    match shown:
+        case Shown("tokens", stretches):
+            return marked_markdown(stretches)
+        case Shown("curves", (name, training, validation)):
+            return _curves(name, training, validation)
+        case Shown("histogram", (histogram, max_length)):
+            return _length_histogram(histogram, max_length)
+        case Shown("ranks", ranks):
+            return _rank_map(ranks)
+        case Shown("png", image):
+            return _embedded(image, "Figure")
+    return None
 
 
 def marked_markdown(stretches: list[tuple[str, bool]]) -> str:
@@ -26,22 +38,16 @@ def marked_markdown(stretches: list[tuple[str, bool]]) -> str:
     return "Lines marked + are trained on.\n\n" + fenced("\n".join(lines), "diff")
 
 
-def loss_curve(losses: dict[str, Any]) -> Shown:
-    axes = _axes("step", "loss")
-    axes.plot(range(1, len(losses["train"]) + 1), losses["train"], color=_BLUE, label="training")
-    if losses["validation"]:
-        axes.plot(*zip(*losses["validation"], strict=True), "o", color=_ORANGE, label="validation")
-    axes.legend(frameon=False)
-    return _markdown(axes, "Loss curve")
-
-
-def figure_curve(name: str, values: list[float | None]) -> Shown:
+def _curves(name: str, training: list[float | None], validation: list[tuple[int, float]]) -> str:
     axes = _axes("step", name)
-    axes.plot(range(1, len(values) + 1), values, color=_BLUE)
-    return _markdown(axes, f"{name.capitalize()} at each step")
+    axes.plot(range(1, len(training) + 1), training, color=_BLUE, label="training")
+    if validation:
+        axes.plot(*zip(*validation, strict=True), "o", color=_ORANGE, label="validation")
+    axes.legend(frameon=False)
+    return _markdown(axes, f"{name.capitalize()} curve")
 
 
-def rank_map(ranks: dict[str, int]) -> Shown:
+def _rank_map(ranks: dict[str, int]) -> str:
     places = {}
     for name, rank in ranks.items():
         match = re.fullmatch(r".*?\.(\d+)\.(.*)", name)
@@ -56,7 +62,7 @@ def rank_map(ranks: dict[str, int]) -> Shown:
     return _markdown(axes, "Rank of each layer")
 
 
-def length_histogram(histogram: dict[str, Any], max_length: int) -> Shown:
+def _length_histogram(histogram: dict[str, Any], max_length: int) -> str:
     axes = _axes("tokens in a record", "records")
     axes.stairs(histogram["counts"], histogram["edges"], fill=True, color=_BLUE)
     if histogram["edges"][-1] > max_length:
@@ -65,8 +71,8 @@ def length_histogram(histogram: dict[str, Any], max_length: int) -> Shown:
     return _markdown(axes, "Token lengths")
 
 
-def embedded(png: bytes, title: str) -> Shown:
-    return Shown("md", f"![{title}](data:image/png;base64,{base64.b64encode(png).decode()})")
+def _embedded(png: bytes, title: str) -> str:
+    return f"![{title}](data:image/png;base64,{base64.b64encode(png).decode()})"
 
 
 def _axes(across: str, up: str) -> Any:
@@ -81,7 +87,7 @@ def _axes(across: str, up: str) -> Any:
     return axes
 
 
-def _markdown(axes: Any, title: str) -> Shown:
+def _markdown(axes: Any, title: str) -> str:
     image = io.BytesIO()
     axes.figure.savefig(image, format="png", dpi=100)
-    return embedded(image.getvalue(), title)
+    return _embedded(image.getvalue(), title)

@@ -1,0 +1,138 @@
+"""Runs the training job of a model's node, and keeps the record from which it can be finished or exported."""
+
+import os
+from pathlib import Path
+from typing import NotRequired
+
+from lm_assets.assets.base.base_weights import copy_result
+from lm_assets.assets.base.plain_model import copy_processor, processor_input
+from lm_assets.assets.data.training_set import for_worker
+from lm_assets.assets.model.card import write_card
+from lm_assets.assets.model.starting_adapter import base_name, starting_folder
+from lm_assets.assets.model.warm_start import WarmStart
+from lm_assets.engine.node import Node, Pending, Work, replace_nodes
+from lm_assets.engine.resolve.recorded import RecordedRecipe, describe_recipe, kept_svd_file
+from lm_assets.errors import UserError
+from lm_assets.models.export.tokenizer_files import save_tokenizer
+from lm_assets.store.hashing import hash_file, hash_value
+from lm_assets.store.result import CARD
+from lm_assets.store.runs import known_runs, save_record
+from lm_assets.store.spares import copy_file
+from lm_assets.worker.job import Baseline, TrainTask
+from lm_assets.worker.metrics import TrainingMetrics
+
+
+class TrainedMetrics(TrainingMetrics):
+    sample: list[tuple[str, bool]]
+    processor: NotRequired[str]
+    """Identifies the processor files that lie beside a multimodal model's weights."""
+
+
+def build_model(node: Node, work: Work) -> TrainedMetrics:
+    """It reads nothing of the project but `node.graph`, which may come from a recipe or from a record."""
+    if weights := node.identity["inputs"].get("weights"):
+        return _with_new_tokenizer(node, weights, work)
+    graph, resolved = node.graph, node.graph.resolved
+    sizes = work.result(graph.node("training_set")).metrics
+    record_run(node)
+    WarmStart(resolved, node.identity, sizes, known_runs(node.store, node.asset)).take_over(work.log)
+    metrics: TrainedMetrics = {**_train(node, work), "sample": sizes["sample"]}
+    metrics["trackers"] = {name: _portable(link) for name, link in metrics["trackers"].items()}
+    write_card(graph, work, training=metrics)
+    if not resolved.recipe.adapter and (processor := processor_input(resolved)):
+        copy_processor(resolved, work.folder)
+        metrics["processor"] = processor["processor"]
+    return metrics
+
+
+def record_run(node: Node) -> None:
+    """A finished model's record follows its recipe, whose thresholds and exports may change."""
+    if isinstance(resolved := node.graph.resolved, RecordedRecipe) or not node.store.writable:
+        return
+    assets = replace_nodes(node.inputs, lambda need, _: {"asset": need.asset})
+    record = {
+        "recipe": node.recipe,
+        "identity": node.identity,
+        "input_assets": {key: value["asset"] for key, value in assets.items() if isinstance(value, dict)},
+        "sources": node.graph.node("training_set").subject,
+    }
+    save_record(node.store, record | describe_recipe(resolved))
+
+
+def baseline_key(node: Node) -> str | None:
+    """The note of the starting model's validation loss, where other runs would find the same one."""
+    graph, resolved, recipe = node.graph, node.graph.resolved, node.graph.resolved.recipe
+    if recipe.objective.type != "sft":
+        return None
+    try:
+        keys = [graph.node("base_weights").fingerprint, graph.node("training_set").content]
+        keys += [start.fingerprint] if (start := node.inputs.get("starting_adapter")) else []
+    except Pending:
+        return None
+    # In bf16, an adapter's frozen base is rounded and a fully trained one is not.
+    form = [resolved.precision, node.asset, node.kind.version, recipe.model.quantize]
+    return f"baselines/{hash_value([*keys, [*form, resolved.tokenizer.settings], resolved.tokenizer.inputs])}"
+
+
+def _train(node: Node, work: Work) -> TrainingMetrics:
+    graph, resolved, recipe, store = node.graph, node.graph.resolved, node.graph.resolved.recipe, node.store
+    folders = {
+        key: work.result(node.inputs[key]).path
+        for key in ("base_weights", "svd_checkpoint", "reference_scores", "teacher")
+        if key in node.inputs
+    }
+    baseline = baseline_key(node)
+    known = (store.note(baseline) or {}).get("figures") if baseline else None
+    task = TrainTask(
+        for_worker(graph, work),
+        resolved.run_folder(work.fingerprint),
+        recipe.tracking,
+        resolved.name,
+        *base_name(graph),
+        baseline=known and Baseline(**known),
+        svd=folders.get("svd_checkpoint"),
+        svd_file=_keep_svd_file(node),
+        objective=recipe.objective,
+        reference=folders.get("reference_scores"),
+        rewards=tuple(resolved.rewards),
+        teacher=folders.get("teacher"),
+        starting_adapter=starting_folder(graph, work, node.inputs),
+    )
+    job = resolved.job(task, work.folder, folders["base_weights"])
+    metrics = resolved.backend.run(job, work.log, recipe.train.processes)
+    if baseline and "base_val_loss" in metrics and not known:
+        answer = metrics["held_out"]["before"] if "held_out" in metrics else None
+        store.set_note(baseline, {"figures": vars(Baseline(metrics["base_val_loss"], answer))})
+    return metrics
+
+
+def _keep_svd_file(node: Node) -> Path | None:
+    if not (digest := node.identity["inputs"].get("svd_file")):
+        return None
+    source, kept = node.graph.resolved.svd_file, kept_svd_file(node.store, node.fingerprint)
+    if source and source != kept:
+        copy_file(source, kept)
+    if not kept.exists() or hash_file(kept) != digest:
+        raise UserError(
+            "adapter.eva.file: is not the file that this run began with; put that back, and build."
+        )
+    return kept
+
+
+def _with_new_tokenizer(node: Node, weights: str, work: Work) -> TrainedMetrics:
+    resolved = node.graph.resolved
+    if not (stored := node.store.find(node.asset, weights)):
+        raise UserError("The weights that this result reuses have just been removed; run again.")
+    work.log("The tokens are unchanged, so the same weights get the new template or tokenizer.")
+    copy_result(node.store.mend(stored), work.folder, without={CARD})
+    save_tokenizer(resolved.tokenizer.load(), resolved.tokenizer.files.folder(), work.folder)
+    if "processor" in stored.metrics:
+        copy_processor(resolved, work.folder)
+    write_card(node.graph, work, training=stored.metrics)
+    return stored.metrics
+
+
+def _portable(link: str) -> str:
+    """A tracker's address, or its folder as seen from the project's."""
+    _, store, rest = link.rpartition(f"{os.sep}.lm_assets{os.sep}")
+    return store[1:] + rest
