@@ -60,7 +60,7 @@ def reported(store: Store, fingerprint: str, recipe: str, asset: str, log: Log) 
             draft.replace(path)
 
     def follow(line: str) -> None:
-        record(line=line, training=isinstance(line, TrainingStep), **step_counts(line))
+        record(line=str(line), training=isinstance(line, TrainingStep), **step_counts(line))
         log(line)
 
     record()
