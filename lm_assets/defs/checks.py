@@ -1,15 +1,13 @@
-"""Asset checks. Each kind of asset says what its own are, and whether they warn or block what follows."""
+"""Asset checks. Each kind of asset defines its checks, and whether a failure warns or blocks."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import dagster as dg
-from dagster._core.definitions.asset_checks.asset_check_evaluation import (
-    AssetCheckEvaluationTargetMaterializationData as Target,
-)
 
 from lm_assets.defs.catalogue import Catalogue, asset_key, identifier, kind_of
 from lm_assets.defs.console import plain_failures
+from lm_assets.defs.internals import TargetData
 from lm_assets.defs.metadata import rounded
 from lm_assets.engine.graph import Graph
 from lm_assets.errors import UserError
@@ -23,22 +21,22 @@ def recipe_checks(catalogue: Catalogue) -> list[dg.AssetChecksDefinition]:
 
 
 def report_checks(instance: dg.DagsterInstance, run_id: str, graph: Graph, result: Result) -> None:
-    """For an asset that a run needs on its way. The UI shows only a result for its latest materialization."""
+    """Reports an upstream asset's checks against its latest materialization, the only one the UI shows."""
     key, outcomes = asset_key(graph.name, result.manifest["asset"]), _outcomes(graph, result)
     for latest in instance.fetch_materializations(key, limit=1).records if outcomes else ():
-        target = Target(storage_id=latest.storage_id, run_id=latest.run_id, timestamp=latest.timestamp)
+        target = TargetData(storage_id=latest.storage_id, run_id=latest.run_id, timestamp=latest.timestamp)
         checks = [dg.AssetCheckKey(key, name) for name in outcomes]
         records = instance.event_log_storage.get_latest_asset_check_execution_by_key(checks)
         for check in checks:
             new = dg.AssetCheckEvaluation(key, target_materialization_data=target, **outcomes[check.name])
             if record := records.get(check):
                 planned = record.status.value == "PLANNED"
-                if record.run_id == run_id if planned else _verdict(record.evaluation) == _verdict(new):
-                    continue  # It is known, or this run has a step for it.
+                if record.run_id == run_id if planned else _comparable(record.evaluation) == _comparable(new):
+                    continue  # This run has a step for it, or it is recorded already.
             instance.report_runless_asset_event(new)
 
 
-def _verdict(evaluation: Any) -> tuple[Any, ...]:
+def _comparable(evaluation: Any) -> tuple[Any, ...]:
     return evaluation.target_materialization_data, evaluation.passed, evaluation.description
 
 
@@ -46,14 +44,14 @@ def _outcomes(graph: Graph, result: Result) -> dict[str, dict[str, Any]]:
     """The arguments of each check's result."""
     kind = graph.kinds[result.manifest["asset"]]
     return {
-        verdict.check: {
-            "check_name": verdict.check,
-            "passed": verdict.passed,
+        outcome.check: {
+            "check_name": outcome.check,
+            "passed": outcome.passed,
             "severity": dg.AssetCheckSeverity.ERROR if kind.checks_block else dg.AssetCheckSeverity.WARN,
-            "description": verdict.reason,
-            "metadata": {name: rounded(value) for name, value in verdict.figures.items()},
+            "description": outcome.reason,
+            "metadata": {name: rounded(value) for name, value in outcome.figures.items()},
         }
-        for verdict in kind.verdicts(graph.recipe, result.metrics)
+        for outcome in kind.verdicts(graph.recipe, result.metrics)
     }
 
 

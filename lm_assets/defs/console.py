@@ -2,24 +2,21 @@
 
 import logging
 import os
-import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
-from types import SimpleNamespace
 from typing import TextIO
 
 import dagster as dg
-from dagster._core.execution import compute_logs
 
 from lm_assets.bare_command import STOPPED
+from lm_assets.defs.internals import silence_log_watchers
 from lm_assets.errors import UserError
 from lm_assets.progress import printable
 
 _INTERRUPTS = ("DagsterExecutionInterruptedError", "KeyboardInterrupt")
-_farewells: list[str] = []
-"""What a job said as it was stopped. Its step and its run each have a logger of their own."""
+_stop_messages: list[str] = []
+"""What jobs logged as they were stopped. It is global, since a step and its run have separate loggers."""
 
 
 @contextmanager
@@ -54,7 +51,7 @@ class _Console(logging.Handler):
         text = meta.get("orig_message", record.getMessage())
         if event := getattr(record, "dagster_event", None) or meta.get("dagster_event"):
             if _is_stop(event):
-                self.err.print(_farewells.pop() if _farewells else STOPPED)
+                self.err.print(_stop_messages.pop() if _stop_messages else STOPPED)
                 # The event has been stored, and Dagster's command would add that the run failed.
                 raise SystemExit(130)
             if event.is_step_failure:
@@ -71,7 +68,7 @@ class _Console(logging.Handler):
             elif "blocked by limit for pool" not in text:
                 return
         elif type(sys.exception()).__name__ in _INTERRUPTS and record.levelno >= logging.INFO:
-            return _farewells.append(text)
+            return _stop_messages.append(text)
         if record.levelno >= logging.INFO or event:
             (self.err if record.levelno >= logging.WARNING else self.out).print(text)
 
@@ -84,9 +81,7 @@ def _is_stop(event: dg.DagsterEvent) -> bool:
 
 @dg.logger({}, description="Prints progress and errors as plain lines.")
 def console(context: dg.InitLoggerContext) -> logging.Logger:
-    # Dagster watches each `tail` with a Python process, which would answer Ctrl-C with a traceback.
-    quiet = {"Popen": partial(subprocess.Popen, stderr=subprocess.DEVNULL)}
-    vars(compute_logs)["subprocess"] = SimpleNamespace(**vars(subprocess) | quiet)
+    silence_log_watchers()
     logger = logging.Logger("lm_assets")
     logger.addHandler(_Console())
     return logger

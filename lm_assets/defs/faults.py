@@ -1,4 +1,4 @@
-"""A recipe that does not load. Its fault is an asset of its own, with a failed check."""
+"""A recipe that does not load. Its error is shown as an asset with a failed check."""
 
 import json
 import re
@@ -27,15 +27,15 @@ class _NameTaken(UserError):
 
 
 def open_recipe(project: Path, name: str, names: list[str]) -> Graph:
-    """`names` are all that the project has."""
-    twin = next((other for other in names if identifier(other) == identifier(name)), name)
-    if twin != name and name in names:
-        raise _NameTaken(f"recipes/{name}.yaml: Dagster cannot tell its name from `{twin}`; rename it.")
+    """Opens a recipe whose name Dagster can tell from the project's other `names`."""
+    first = next((other for other in names if identifier(other) == identifier(name)), name)
+    if first != name and name in names:
+        raise _NameTaken(f"recipes/{name}.yaml: Dagster cannot tell its name from `{first}`; rename it.")
     return open_graph(Store(project), name)
 
 
 def broken_catalogue(project: Path, name: str, sweep: str | None, error: UserError) -> Catalogue:
-    """Its stand-ins read the recipe as any asset does, so they give the fault, or build once it is mended."""
+    """Placeholder assets for a broken recipe. They fail with its error, or build once it is mended."""
     usable = valid_name(name) and not isinstance(error, _NameTaken)
     assets = {kind.name: Entry([FAULT], True) for kind in KINDS if usable and not kind.partitioned}
     return Catalogue(project, name, assets, sweep, fault=printable(str(error)))
@@ -52,8 +52,8 @@ def fault_asset(catalogue: Catalogue) -> dg.AssetsDefinition:
     )
     def fault() -> dg.MaterializeResult:
         with plain_failures():
-            if found := _present_fault(catalogue):
-                raise UserError(found)
+            if error := _present_fault(catalogue):
+                raise UserError(error)
         return dg.MaterializeResult(check_results=[dg.AssetCheckResult(passed=True, description=_MENDED)])
 
     return fault
@@ -66,12 +66,12 @@ def faults_sensor(broken: list[Catalogue]) -> dg.SensorDefinition:
         default_status=dg.DefaultSensorStatus.RUNNING,
     )
     def recipe_faults(context: dg.SensorEvaluationContext) -> dg.SensorResult:
-        told = json.loads(context.cursor or "{}")
+        reported = json.loads(context.cursor or "{}")
         faults = {catalogue.name: _present_fault(catalogue) for catalogue in broken}
         events = [
             dg.AssetCheckEvaluation(_key(catalogue), _CHECK, passed=not fault, description=fault or _MENDED)
             for catalogue in broken
-            if (fault := faults[catalogue.name]) != told.get(catalogue.name, "")
+            if (fault := faults[catalogue.name]) != reported.get(catalogue.name, "")
         ]
         reason = "\n".join(dict.fromkeys(filter(None, faults.values()))) or _MENDED
         return dg.SensorResult(skip_reason=reason, cursor=json.dumps(faults), asset_events=events)

@@ -4,16 +4,14 @@ import os
 import signal
 import socket
 import threading
-import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import dagster as dg
 import psutil
-from dagster._core.execution.plan.instance_concurrency_context import InstanceConcurrencyContext
-from dagster._utils.interrupts import raise_interrupts_as
 
+from lm_assets.defs import internals
 from lm_assets.errors import UserError
 from lm_assets.recipe.loader import load_settings
 
@@ -25,59 +23,50 @@ _TERMINATED = (dg.DagsterRunStatus.CANCELING, dg.DagsterRunStatus.CANCELED)
 
 
 def gpu_op(project: Path) -> dict[str, Any]:
-    """The options of an op that runs a model. Slurm has a queue of its own."""
+    """The options of an op that runs a model. Slurm queues jobs itself, so it needs no pool."""
     pool: str | None = POOL
     with suppress(UserError):  # The op says what is wrong with the settings.
         pool = None if load_settings(project).slurm else POOL
     return {"pool": pool, "tags": {"lm_assets/gpu": "true"}}
 
 
-def watch_pool(instance: dg.DagsterInstance, run_id: str, whole_run: bool) -> None:
-    """A run that is killed keeps its slot for ever, so each run frees those of the dead while it lives."""
+def watch_pool(instance: dg.DagsterInstance, run_id: str, in_process: bool) -> None:
+    """Starts a thread that frees the slots of killed runs, which Dagster would leave taken for ever."""
     if not instance.event_log_storage.supports_global_concurrency_limits:
         return
     name = f"pool-watch-{run_id}"
     if any(thread.name == name for thread in threading.enumerate()):  # Each asset of a run calls this.
         return
-    if whole_run:  # Under another executor, this process ends while its run goes on.
+    if in_process:  # Under another executor, this process ends while its run goes on.
         instance.add_run_tags(run_id, {_OWNER: _identity(psutil.Process())})
-        InstanceConcurrencyContext.interval_to_next_pending_claim_check = _pause  # type: ignore[method-assign]
-    _free_slots_of_the_dead(instance)
-
-    closing, dispose = threading.Event(), instance.dispose
+        internals.sleep_while_waiting_for_a_pool()
+    _free_slots_of_dead_runs(instance)
+    closing = threading.Event()
 
     def watch() -> None:
         with suppress(Exception):  # A history that is out of reach is the run's to report.
             while (run := instance.get_run_by_id(run_id)) and run.status == dg.DagsterRunStatus.STARTED:
-                _free_slots_of_the_dead(instance)
+                _free_slots_of_dead_runs(instance)
                 if closing.wait(_POLL_SECONDS):
                     return
             # The UI can signal only the runs that it launched.
-            if whole_run and run and run.status in _TERMINATED and not run.remote_job_origin:
+            if in_process and run and run.status in _TERMINATED and not run.remote_job_origin:
                 os.kill(os.getpid(), signal.SIGINT)
 
-    def dispose_after_watching() -> None:
+    def stop_watching() -> None:
         """A temporary history is removed next, which fails if a query makes SQLite's files there again."""
         closing.set()
         watcher.join()
-        dispose()
 
     (watcher := threading.Thread(target=watch, name=name, daemon=True)).start()
-    instance.dispose = dispose_after_watching  # type: ignore[method-assign]
-
-
-def _pause(self: InstanceConcurrencyContext) -> float:
-    """While the in-process executor waits for a slot, it spins, and is deaf to a request to stop."""
-    with raise_interrupts_as(dg.DagsterExecutionInterruptedError):
-        time.sleep(0.2)
-    return 0
+    internals.before_dispose(instance, stop_watching)
 
 
 def _identity(process: psutil.Process) -> str:
     return f"{socket.gethostname()}:{process.pid}:{process.create_time() - psutil.boot_time():.0f}"
 
 
-def _free_slots_of_the_dead(instance: dg.DagsterInstance) -> None:
+def _free_slots_of_dead_runs(instance: dg.DagsterInstance) -> None:
     storage = instance.event_log_storage
     for run_id in storage.get_concurrency_run_ids():
         run = instance.get_run_by_id(run_id)

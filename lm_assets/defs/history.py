@@ -2,26 +2,23 @@
 
 import tempfile
 from pathlib import Path
+from typing import Any
 
-from dagster._core.storage.sqlite_storage import DagsterSqliteStorage, SqliteStorageConfig
-from dagster._serdes import ConfigurableClassData
-
+from lm_assets.defs.internals import SqliteStorage
 from lm_assets.store.atomic import publish_folder
 
 _FOLDERS = ("history", "schedules")
 
 
-class History(DagsterSqliteStorage):
-    """Dagster's SQLite storage, whose databases appear whole or not at all.
+class History(SqliteStorage):
+    """Dagster's SQLite storage, whose databases are created atomically.
 
-    Dagster makes its tables in place, one by one. Two first runs collide there, and one that is stopped
-    there leaves a database that lacks tables for good.
+    Dagster creates its tables in place, one by one. Two first runs can collide there, and a run that is
+    stopped there leaves a database that lacks tables for good.
     """
 
     @classmethod
-    def from_config_value(  # type: ignore[override]
-        cls, inst_data: ConfigurableClassData, config_value: SqliteStorageConfig
-    ) -> "History":
+    def from_config_value(cls, inst_data: Any, config_value: Any) -> "History":
         base = Path(config_value["base_dir"])
         if not all((base / name).exists() for name in _FOLDERS):
             _create(base)
@@ -31,7 +28,7 @@ class History(DagsterSqliteStorage):
 def _create(base: Path) -> None:
     base.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=base) as draft:
-        DagsterSqliteStorage(draft).dispose()
+        SqliteStorage(draft).dispose()
         for name in _FOLDERS:
             try:
                 publish_folder(Path(draft, name), base / name)

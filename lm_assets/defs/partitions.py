@@ -5,10 +5,10 @@ from datetime import UTC, datetime, timedelta
 from itertools import dropwhile, takewhile
 
 import dagster as dg
-from dagster._core.execution.backfill import BulkActionsFilter, BulkActionStatus
 from sqlalchemy.exc import IntegrityError
 
 from lm_assets.defs.catalogue import Catalogue
+from lm_assets.defs.internals import backfill_selections
 
 _START, _END = "dagster/asset_partition_range_start", "dagster/asset_partition_range_end"
 # A run that was killed stays "started" for ever.
@@ -25,7 +25,7 @@ def sync_partitions(instance: dg.DagsterInstance, catalogue: Catalogue, keys: li
 
 
 def add_partitions(instance: dg.DagsterInstance, name: str, keys: list[str]) -> None:
-    # Dagster looks, then inserts, and another run can add a key in between. Each clash settles a key.
+    # Another run can add a key between Dagster's check and its insert. That can happen once for each key.
     for _ in keys:
         with suppress(IntegrityError):
             instance.add_dynamic_partitions(name, keys)
@@ -34,12 +34,12 @@ def add_partitions(instance: dg.DagsterInstance, name: str, keys: list[str]) -> 
 
 
 def as_range(instance: dg.DagsterInstance, catalogue: Catalogue, keys: set[str]) -> list[str]:
-    """The keys, moved side by side so that one run can take them. While none may move, the first stretch."""
+    """Makes the keys contiguous for one run to take. If they are in use, returns only their first range."""
     name = catalogue.partitions_name
     order = list(instance.get_dynamic_partitions(name))
-    stretch = list(takewhile(keys.__contains__, dropwhile(lambda key: key not in keys, order)))
-    if len(stretch) == len(keys) or _in_use(instance, catalogue):
-        return stretch
+    contiguous = list(takewhile(keys.__contains__, dropwhile(lambda key: key not in keys, order)))
+    if len(contiguous) == len(keys) or _in_use(instance, catalogue):
+        return contiguous
     moved = [key for key in order if key in keys]
     for key in moved:
         instance.delete_dynamic_partition(name, key)
@@ -52,12 +52,11 @@ def range_tags(keys: list[str]) -> dict[str, str]:
 
 
 def _in_use(instance: dg.DagsterInstance, catalogue: Catalogue) -> bool:
-    own, status = set(map(catalogue.key, catalogue.partitioned)), dg.DagsterRunStatus
+    assets, status = set(map(catalogue.key, catalogue.partitioned)), dg.DagsterRunStatus
     filters = [
         dg.RunsFilter(statuses=[status.QUEUED, status.NOT_STARTED, status.STARTING]),
         dg.RunsFilter(statuses=[status.STARTED], updated_after=datetime.now(UTC) - _STARTED_FOR),
     ]
-    backfills = instance.get_backfills(BulkActionsFilter(statuses=[BulkActionStatus.REQUESTED]))
     runs = [run for wanted in filters for run in instance.get_runs(wanted) if _START in run.tags]
-    selections = [backfill.asset_selection for backfill in backfills] + [run.asset_selection for run in runs]
-    return any(own.intersection(selection or own) for selection in selections)
+    selections = backfill_selections(instance) + [run.asset_selection for run in runs]
+    return any(assets.intersection(selection or assets) for selection in selections)

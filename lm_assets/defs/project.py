@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import dagster as dg
-from dagster._core.definitions.definitions_load_context import DefinitionsLoadContext, DefinitionsLoadType
 from pydantic import TypeAdapter
 
 from lm_assets.defs.assets import recipe_assets
@@ -16,6 +15,7 @@ from lm_assets.defs.catalogue import Catalogue
 from lm_assets.defs.checks import recipe_checks
 from lm_assets.defs.console import console
 from lm_assets.defs.faults import broken_catalogue, fault_asset, faults_sensor, open_recipe
+from lm_assets.defs.internals import shared_with_runs
 from lm_assets.defs.sensor import files_sensor
 from lm_assets.defs.staleness import outdated_versions
 from lm_assets.errors import UserError
@@ -23,9 +23,9 @@ from lm_assets.recipe.loader import recipe_names
 
 
 def project_definitions(project: Path) -> dg.Definitions:
-    # Workers are processes of their own already, and must end with the process that the user can stop.
-    ours = dg.Definitions(executor=dg.in_process_executor, loggers={"console": console})
-    return dg.Definitions.merge(recipe_definitions(project), ours)
+    # Workers are separate processes already, and must end with the process that the user can stop.
+    execution = dg.Definitions(executor=dg.in_process_executor, loggers={"console": console})
+    return dg.Definitions.merge(recipe_definitions(project), execution)
 
 
 def recipe_definitions(project: Path) -> dg.Definitions:
@@ -45,17 +45,13 @@ def recipe_definitions(project: Path) -> dg.Definitions:
 
 def _as_served(project: Path) -> list[Catalogue]:
     """A server plans a run by what it loaded. The run must have the same steps, whatever was edited since."""
-    if not DefinitionsLoadContext.is_set():
-        return _read(project)
-    context, key, form = DefinitionsLoadContext.get(), f"lm_assets:{project}", TypeAdapter(list[Catalogue])
-    if context.load_type == DefinitionsLoadType.RECONSTRUCTION:
-        served = context.reconstruction_metadata.get(key)
-        return form.validate_python(json.loads(served)) if served else _read(project)
-    catalogues = _read(project, for_server=True)
-    context.add_to_pending_reconstruction_metadata(
-        key, json.dumps(list(map(asdict, catalogues)), default=str)
-    )
-    return catalogues
+    adapter = TypeAdapter(list[Catalogue])
+
+    def load() -> str:
+        return json.dumps(list(map(asdict, _read(project, for_server=True))), default=str)
+
+    served = shared_with_runs(f"lm_assets:{project}", load)
+    return adapter.validate_python(json.loads(served)) if served else _read(project)
 
 
 def _read(project: Path, for_server: bool = False) -> list[Catalogue]:

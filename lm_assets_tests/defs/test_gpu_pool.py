@@ -17,6 +17,6 @@ def test_the_watch_has_ended_when_its_history_is_closed(tmp_path):
 
     with dg.DagsterInstance.local_temp(str(tmp_path)) as instance:
         run = instance.create_run_for_job(job, status=dg.DagsterRunStatus.STARTED)
-        watch_pool(instance, run.run_id, whole_run=False)
+        watch_pool(instance, run.run_id, in_process=False)
         assert watching()
     assert not watching()

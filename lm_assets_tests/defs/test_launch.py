@@ -1,0 +1,25 @@
+"""`lm-assets build` loads only the recipes that it is asked for."""
+
+import dagster as dg
+import pytest
+
+from lm_assets.defs.launch import launch
+
+pytestmark = [pytest.mark.usefixtures("in_process"), pytest.mark.filterwarnings("ignore")]
+
+DEFAULT = {"recipe": "default"}
+USES_OF_THE_DEFAULT = {
+    "base": {"model": {"name": None, **DEFAULT}},
+    "adapter": {"adapter": {"start_from": DEFAULT}},
+    "teacher": {"objective": {"type": "distill", "teacher": DEFAULT}},
+}
+
+
+@pytest.mark.parametrize("use", USES_OF_THE_DEFAULT)
+def test_a_recipe_is_built_from_the_default_recipe_whose_keys_have_no_prefix(project, use):
+    project.recipe(train={"steps": 1}).recipe("child", train={"steps": 1}, **USES_OF_THE_DEFAULT[use])
+    with dg.DagsterInstance.ephemeral() as instance:
+        assert launch(instance, project.path, {"child": "lora_adapter"}, {})
+        materialized = {key.to_user_string() for key in instance.get_asset_keys()}
+    assert {"lora_adapter", "child/lora_adapter"} <= materialized
+    assert project.to_build("child") == {}
