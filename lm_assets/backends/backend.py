@@ -19,7 +19,7 @@ from lm_assets.worker.messages import Finished
 
 @dataclass(frozen=True)
 class FileWork:
-    """What the build of one source file's result is given."""
+    """The arguments of the function that builds one source file's result."""
 
     folder: Path
     inputs: list[Result]
@@ -29,7 +29,7 @@ class FileWork:
 
 
 FileBuild = Callable[[FileWork], Mapping[str, Any]]
-"""It can be pickled."""
+"""Builds one file's result and returns its metrics. It must be picklable."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class FileTask:
     portable: bool
     """Whether another machine can reach what it reads."""
     waiting_bytes: int
-    """Of all the files that are being built with it."""
+    """The total size of the files that are being built together with it."""
 
     @property
     def spread(self) -> bool:
@@ -50,7 +50,7 @@ class FileTask:
 
 
 class Backend(ABC):
-    """A new one starts workers and builds files. Following, stopping and restarting a job are shared."""
+    """A subclass starts workers and builds files. This class follows, stops and restarts jobs."""
 
     restarts = 0
     """How often a job whose worker is lost is started again."""
@@ -68,22 +68,22 @@ class Backend(ABC):
 
     @abstractmethod
     def build_file(self, task: FileTask, log: Log) -> Result:
-        """Builds and publishes it. The caller holds its lock."""
+        """Builds and publishes one file's result. The caller holds the result's lock."""
 
     @abstractmethod
     def files_at_once(self, spread: bool) -> int: ...
 
     def warm_up(self, processes: int) -> None:  # noqa: B027
-        """A job of so many processes is likely to follow. It must not wait, and need do nothing."""
+        """May prepare, without blocking, for a job with this many processes that is likely to follow."""
 
     def cancel_files(self) -> None:  # noqa: B027
-        """The build was interrupted while other threads were in `build_file`."""
+        """Cancels the calls of `build_file` that other threads are in, after an interrupt."""
 
     def release(self, fingerprint: str) -> None:  # noqa: B027
-        """That result is stored, so its job need not be found again."""
+        """Forgets the job that built a result, once that result is stored."""
 
     def precision(self, wanted: str) -> str:
-        """A cluster is not asked for its cards: they may change, and a plan must not need it to be up."""
+        """Resolves `auto` without asking a cluster, since a plan must work while the cluster is down."""
         if wanted == "auto" and self.remote_device == "gpu":
             return "bf16"
         return resolve_precision(wanted)

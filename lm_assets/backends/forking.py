@@ -26,7 +26,7 @@ class _Template:
     def __init__(self, environment: dict[str, str]) -> None:
         self.socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
-            # Whatever goes wrong in it is said by the new process that then takes the job.
+            # If it fails, a new process takes the job and reports the same error.
             self.process = subprocess.Popen(
                 python_module("lm_assets.worker.template"),
                 stdin=theirs.fileno(),
@@ -38,12 +38,12 @@ class _Template:
 
     @property
     def replaceable(self) -> bool:
-        """It was killed, or left idle. One that failed would fail again."""
+        """Whether it was killed or timed out idle. One that failed by itself would fail again."""
         status = self.process.poll() or 0
         return status < 0 or status == IDLE
 
     def ask(self, request: dict[str, Any], *streams: int) -> int | None:
-        """None if it has ended."""
+        """Sends a request, and returns the number that answers it, or None if the template has ended."""
         reading, writing = os.pipe()
         with open(reading, "rb") as answer:
             with open(writing, "wb"), suppress(OSError):
@@ -61,7 +61,7 @@ class _Fork:
     """A `Process` that is the template's child. It outlives a template that is killed."""
 
     def __init__(self, template: _Template, variables: dict[str, str]) -> None:
-        """Raises `psutil.NoSuchProcess` if the template gives none."""
+        """Raises `psutil.NoSuchProcess` if the template cannot fork."""
         (their_input, to_them), (from_them, their_output) = os.pipe(), os.pipe()
         self.stdin, self.stdout = os.fdopen(to_them, "wb"), os.fdopen(from_them, "rb")
         request = {"folder": os.getcwd(), "variables": variables}
@@ -86,29 +86,29 @@ class _Fork:
 
 
 @lru_cache(maxsize=2)
-def _place(environment: frozenset[tuple[str, str]]) -> list[_Template]:
-    """Libraries read variables as they are imported, so each environment has a template of its own."""
+def _template_slot(environment: frozenset[tuple[str, str]]) -> list[_Template]:
+    """Libraries read variables as they are imported, so each environment has a separate template."""
     return []
 
 
 def _template(environment: dict[str, str]) -> _Template:
     shared = {name: value for name, value in environment.items() if name not in OF_ONE_JOB}
-    place = _place(frozenset(shared.items()))
-    if not place or place[0].replaceable:
-        place[:] = [_Template(shared)]
-    return place[0]
+    slot = _template_slot(frozenset(shared.items()))
+    if not slot or slot[0].replaceable:
+        slot[:] = [_Template(shared)]
+    return slot[0]
 
 
 def start_template(environment: dict[str, str]) -> None:
-    """Returns at once, while it imports."""
+    """Starts the template for an environment, without waiting for its imports."""
     if _CAN_FORK:
         _template(environment)
 
 
 def fork_process(environment: dict[str, str]) -> Process:
-    """A new process, where there can be no fork."""
+    """Forks a worker from the template, or starts a new process if that is not possible."""
     if _CAN_FORK:
-        own = {name: value for name, value in environment.items() if name in OF_ONE_JOB}
+        per_job = {name: value for name, value in environment.items() if name in OF_ONE_JOB}
         with suppress(psutil.NoSuchProcess):
-            return _Fork(_template(environment), own)
+            return _Fork(_template(environment), per_job)
     return new_process(environment)

@@ -17,8 +17,8 @@ from lm_assets.store.result import Result
 from lm_assets.worker.job import Job
 
 _ADDRESS = "127.0.0.1"
-# A file that is built whole reports no progress, and Ctrl-C waits for it.
-_MOST_BUILT_WHOLE = 32_000_000
+# A file that one process of the pool builds reports no progress, and Ctrl-C waits for it.
+_MOST_BYTES_IN_ONE_PROCESS = 32_000_000
 
 
 class LocalBackend(Backend):
@@ -28,9 +28,9 @@ class LocalBackend(Backend):
     def start(self, job: Job[Any], processes: int, log: Log) -> Iterator[list[Worker]]:
         with tempfile.TemporaryDirectory() as scratch, ExitStack() as started:
             workers: list[Worker] = []
-            for place in range(processes):
+            for rank in range(processes):
                 # A rendezvous through a file opens no port to the network.
-                settings = group_settings(place, processes, place, processes, f"file://{scratch}/rendezvous")
+                settings = group_settings(rank, processes, rank, processes, f"file://{scratch}/rendezvous")
                 worker = WorkerProcess(job, settings | _threads(processes), _ADDRESS, fork_process)
                 workers.append(worker)
                 started.callback(worker.end)
@@ -47,9 +47,11 @@ class LocalBackend(Backend):
         def build(folder: Path) -> Mapping[str, Any]:
             if not task.spread or not _is_small(task) or parallel.cores() == 1:
                 return task.build(FileWork(folder, task.inputs, log, task.spread))
-            # A small file is built whole in another process, so that its rows never cross between processes.
+            # One process of the pool builds all of a small file, so its rows never cross between processes.
             inputs = [Result(result.path, result.manifest) for result in task.inputs]
-            metrics, lines = parallel.processes().submit(_build_whole, task.build, folder, inputs).result()
+            metrics, lines = (
+                parallel.processes().submit(_build_in_one_process, task.build, folder, inputs).result()
+            )
             for line in lines:
                 log(line)
             return metrics
@@ -58,8 +60,8 @@ class LocalBackend(Backend):
 
 
 def _is_small(task: FileTask) -> bool:
-    """In bytes, or as one of so many files that no core will wait long for the last."""
-    share = min(task.waiting_bytes / (8 * parallel.cores()), _MOST_BUILT_WHOLE)
+    """Whether a file is small, or one of so many that no core will wait long for the last."""
+    share = min(task.waiting_bytes / (8 * parallel.cores()), _MOST_BYTES_IN_ONE_PROCESS)
     return task.source_bytes <= max(parallel.WORTH_PROCESSES, share)
 
 
@@ -68,6 +70,8 @@ def _threads(processes: int) -> dict[str, str]:
     return {"OMP_NUM_THREADS": each} if processes > 1 else {}
 
 
-def _build_whole(build: FileBuild, folder: Path, inputs: list[Result]) -> tuple[Mapping[str, Any], list[str]]:
+def _build_in_one_process(
+    build: FileBuild, folder: Path, inputs: list[Result]
+) -> tuple[Mapping[str, Any], list[str]]:
     lines: list[str] = []
     return build(FileWork(folder, inputs, lines.append, False)), lines

@@ -13,8 +13,8 @@ from lm_assets.progress import Log, SavedOnStop
 from lm_assets.worker.messages import Crashed, Exited, Finished, LogLine, Message, OutOfMemory, Refused
 
 RESUME = "The same command carries on from the last checkpoint."
-# When a worker dies, the others fail for want of it. Its own end is the news, and may come a moment later.
-_ECHO_SECONDS = 2
+# When a worker dies, the others crash too. Its exit is the cause to report, and may arrive a moment later.
+_SECONDS_FOR_CAUSE = 2
 GRACE = "LM_ASSETS_GRACE_SECONDS"
 
 
@@ -26,7 +26,7 @@ class Worker(Protocol):
 
 
 class WorkerLost(UserError):
-    """It ended without a word, as when its machine is taken away."""
+    """A worker ended without an outcome, as when its machine is taken away."""
 
 
 class _Inbox:
@@ -100,7 +100,7 @@ def _stop(workers: list[Worker], running: set[int], inbox: _Inbox, log: Log) -> 
 
 def _first_cause(sender: int, message: Message, inbox: _Inbox) -> Message:
     crashed = {sender}
-    for other, later in inbox.within(_ECHO_SECONDS) if isinstance(message, Crashed) else ():
+    for other, later in inbox.within(_SECONDS_FOR_CAUSE) if isinstance(message, Crashed) else ():
         if isinstance(later, Crashed | Finished):
             crashed.add(other)
         elif not isinstance(later, LogLine) and other not in crashed:

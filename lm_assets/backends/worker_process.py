@@ -28,7 +28,7 @@ class Process(Protocol):
 
 
 def python_module(name: str) -> list[str]:
-    # -P keeps a project's own files, such as a `tokenizers.py`, from standing in for a library.
+    # -P keeps a project's files, such as a `tokenizers.py`, from standing in for a library.
     return [sys.executable, "-P", "-m", name]
 
 
@@ -38,11 +38,11 @@ def new_process(environment: dict[str, str]) -> Process:
 
 
 def worker_environment(job: Job[Any] | None, settings: dict[str, str], address: str) -> dict[str, str]:
-    """The other workers reach it at `address`. Without a job, it is that of most jobs."""
+    """The variables of a worker that the others reach at `address`. With no job, those of a typical one."""
     task = job.task if job else None
     environment = WORKER | (FULL_TRAINING if job and isinstance(task, TrainTask) and not job.adapter else {})
     for name, addresses in psutil.net_if_addrs().items():
-        if any(own.address == address for own in addresses):
+        if any(interface.address == address for interface in addresses):
             environment["GLOO_SOCKET_IFNAME"] = name
     if not isinstance(task, HarnessTask):  # The others need no network, but bitsandbytes looks online.
         environment["HF_HUB_OFFLINE"] = "1"

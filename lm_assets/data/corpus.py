@@ -1,6 +1,6 @@
 """Writes one source file as clean records in Parquet, and reads them back."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -10,15 +10,14 @@ from typing import Any, TypedDict
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from lm_assets.data.limits import BadFile, BadRow
+from lm_assets.data.limits import BadFile, BadRow, Row
 from lm_assets.data.parallel import ordered_map
-from lm_assets.data.readers.json_rows import JsonLine
-from lm_assets.data.readers.lines import Row
+from lm_assets.data.readers.json_rows import JsonLine, row_value
 from lm_assets.data.readers.rows import read_rows
 from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.data.records.fields import UnknownShape
 from lm_assets.data.records.flags import LeftOut
-from lm_assets.data.records.formats import Reader, apply_format, load_format
+from lm_assets.data.records.formats import formatted, load_format
 from lm_assets.data.records.preferences import to_preferences
 from lm_assets.data.records.prompts import to_prompts
 from lm_assets.data.records.record import Record
@@ -26,7 +25,7 @@ from lm_assets.data.records.shapes import Seen, to_records
 from lm_assets.data.rejections import Rejections, rejection
 from lm_assets.errors import UserError
 from lm_assets.progress import Log, Progress
-from lm_assets.recipe.schema import RowForm, Source
+from lm_assets.recipe.schema import Columns, RowForm, Source
 
 RECORDS = "records.parquet"
 SCHEMA = pa.schema(
@@ -37,7 +36,7 @@ _CHUNK_CHARACTERS = 1_000_000
 _CHUNK_ROWS = 4_000
 _FIELDS_LISTED = 100
 
-_READERS: dict[RowForm, Reader] = {
+_READERS: dict[RowForm, Callable[[Any, Columns | None, Seen], list[Record]]] = {
     "answers": to_records,
     "pairs": partial(to_preferences, False),
     "thumbs": partial(to_preferences, True),
@@ -52,7 +51,7 @@ class CorpusMetrics(TypedDict):
     rows_rejected: int
     rows_empty: int
     rows_left_out: int
-    """Those whose own fields say that they are not to be learned, and preferences with an empty answer."""
+    """Rows that a label or a weight excludes from training, and preferences with an empty answer."""
     unused_fields: list[str]
 
 
@@ -63,8 +62,8 @@ class _Cleaned:
     left_out: list[dict[str, Any]]
     empty: int
     unused: set[str]
-    thumbs: set[str]
-    """The fields that rows were left out for."""
+    flag_fields: set[str]
+    """The fields whose values excluded a row."""
 
 
 def write_corpus(
@@ -84,7 +83,7 @@ def write_corpus(
     chunks = _chunks(islice(rows, limit))
     kept = empty = left_out = 0
     unused: set[str] = set()
-    thumbs: set[str] = set()
+    flag_fields: set[str] = set()
     try:
         with _writer(folder) as out:
             for cleaned in ordered_map(partial(_clean, file.source, file.rows, format_code), chunks, spread):
@@ -93,13 +92,13 @@ def write_corpus(
                 kept, empty = kept + len(cleaned.batch), empty + cleaned.empty
                 left_out += len(cleaned.left_out)
                 unused |= cleaned.unused if len(unused) < _FIELDS_LISTED else set()
-                thumbs |= cleaned.thumbs
+                flag_fields |= cleaned.flag_fields
                 if len(cleaned.batch):
                     out.write_batch(cleaned.batch)
     except BadFile as fault:
         raise UserError(f"{file.name}: {fault}.") from None
     rejections.check(kept + left_out + rejections.count)
-    for key in sorted(thumbs & unused):
+    for key in sorted(flag_fields & unused):
         raise UserError(
             f"{file.name}: `{key}` says no in some rows, which would leave them out, and neither yes nor no "
             f"in others. Mend those, or add `columns: {{ignore: [{key}]}}` to the source to train on all."
@@ -116,7 +115,7 @@ def write_corpus(
 
 
 def write_records(folder: Path, stored: list[dict[str, Any]]) -> None:
-    """Each is a record's `stored` form, with its `row`."""
+    """Writes a corpus from dicts that each hold a `row` number and the result of `Record.stored`."""
     with _writer(folder) as out:
         for start in range(0, len(stored), _CHUNK_ROWS):
             out.write_batch(pa.RecordBatch.from_pylist(stored[start : start + _CHUNK_ROWS], SCHEMA))
@@ -141,27 +140,26 @@ def _chunks(rows: Iterator[Row]) -> Iterator[Chunk]:
 
 
 def _clean(source: Source, form: RowForm, code: str | None, chunk: Chunk) -> _Cleaned:
-    kept, faults, left_out, empty, seen, thumbs = [], [], [], 0, Seen(), set()
+    kept, faults, left_out, empty, seen, flag_fields = [], [], [], 0, Seen(), set()
     read = _READERS[form]
-    for row, (line, written) in chunk:
+    for row, (line, raw) in chunk:
         try:
-            if isinstance(written, BadRow):
-                raise written
-            value = written.parse() if isinstance(written, JsonLine) else written
             if source.format:
-                records = apply_format(source.format, code, value, read)
+                records = read(formatted(source.format, code, row_value(raw)), None, Seen())
             else:
-                records = read(value, source.columns, seen)
+                records = read(row_value(raw), source.columns, seen)
             kept += [{"row": row, **record.stored()} for record in records]
             empty += not records
         except LeftOut as reason:
             left_out.append(rejection(row, line, reason, ""))
-            thumbs.update([reason.field] if reason.field else [])
+            flag_fields.update([reason.field] if reason.field else [])
         except BadRow as fault:
-            content = written.text.strip() if isinstance(written, JsonLine) else written
+            content = raw.text.strip() if isinstance(raw, JsonLine) else raw
             faults.append((row, line, fault, "" if content is fault else content))
     rejected = [rejection(row, line, _reason(fault, seen), content) for row, line, fault, content in faults]
-    return _Cleaned(pa.RecordBatch.from_pylist(kept, SCHEMA), rejected, left_out, empty, seen.unused, thumbs)
+    return _Cleaned(
+        pa.RecordBatch.from_pylist(kept, SCHEMA), rejected, left_out, empty, seen.unused, flag_fields
+    )
 
 
 def _reason(fault: BadRow, seen: Seen) -> object:
@@ -176,7 +174,7 @@ def group_count(folder: Path) -> int:
 
 
 def read_group(folder: Path, group: int) -> list[tuple[int, int, Record]]:
-    """Each record with its row and content hash."""
+    """The row number, hash and record of each entry in a Parquet row group."""
     with pq.ParquetFile(folder / RECORDS) as file:
         columns = file.read_row_group(group, use_threads=False).to_pydict()
     return [(row, digest, Record.loaded(*rest)) for row, digest, *rest in zip(*columns.values(), strict=True)]

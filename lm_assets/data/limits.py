@@ -1,11 +1,12 @@
 """The largest input that is read. Anything past these is refused before it can exhaust memory."""
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, TextIO
 
 RECORD_CHARACTERS = 32_000_000
 NESTING = 100
 MESSAGES = 2_000
-# A compressed file is refused only where it passes both.
+# A compressed file is refused only if it exceeds both.
 EXPANDED_BYTES = 256_000_000
 EXPANSION = 200
 
@@ -19,6 +20,17 @@ class BadFile(Exception):
 
 class BadRow(Exception):
     """One record cannot be used. The message gives the cause and the fix."""
+
+
+Row = tuple[int, Any]
+"""The line that a row starts on (0 where there are no lines), and its value or a `BadRow`."""
+
+
+def bounded_lines(text: TextIO) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: text.readline(RECORD_CHARACTERS + 1), ""), 1):
+        if len(line) > RECORD_CHARACTERS:
+            raise BadFile(f"line {number} {TOO_LONG}")
+        yield line
 
 
 def check_expansion(stored: int, expanded: int) -> None:

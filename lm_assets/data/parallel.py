@@ -17,9 +17,9 @@ import loky
 WORTH_PROCESSES = 8_000_000
 _ONE_THREAD = {"RAYON_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1"}
 # loky takes 300 MB of growth for a leak, and warns. A worker comes to that over a gigabyte of text.
-_ROOM = {"LOKY_MAX_MEMORY_LEAK_SIZE": "2e9"}
-# loky keeps a pool for each thread that asks for one, so one thread asks for all.
-_ASKER = ThreadPoolExecutor(1)
+_LEAK_LIMIT = {"LOKY_MAX_MEMORY_LEAK_SIZE": "2e9"}
+# loky keeps a pool for each thread that asks for one, so a single thread asks on behalf of all.
+_POOL_OWNER = ThreadPoolExecutor(1)
 
 Task = TypeVar("Task")
 Outcome = TypeVar("Outcome")
@@ -30,18 +30,18 @@ def cores() -> int:
 
 
 def processes() -> Executor:
-    """One for each core, shared by every thread."""
-    options = {"env": _ONE_THREAD | _ROOM, "initializer": _prepare, "initargs": (os.getpid(),)}
-    return _ASKER.submit(loky.get_reusable_executor, cores(), **options).result()
+    """A pool with one process for each core, shared by every thread."""
+    options = {"env": _ONE_THREAD | _LEAK_LIMIT, "initializer": _prepare, "initargs": (os.getpid(),)}
+    return _POOL_OWNER.submit(loky.get_reusable_executor, cores(), **options).result()
 
 
 def _prepare(parent: int) -> None:
-    _follow(parent)
-    gc.set_threshold(100_000)  # A chunk's rows hold no cycles, and would be searched for them many times.
+    _exit_with(parent)
+    gc.set_threshold(100_000)  # Rows hold no reference cycles, so frequent collections only cost time.
 
 
 def without_torch(work: Callable[..., Outcome], *arguments: Any) -> Outcome:
-    """In a process of its own. transformers loads torch wherever it finds it, which takes seconds."""
+    """Calls `work` in a new process that cannot import torch, which transformers takes seconds to load."""
     quiet = {"TRANSFORMERS_VERBOSITY": "error"}
     pool = loky.ProcessPoolExecutor(1, initializer=_hide_torch, initargs=(os.getpid(),), env=quiet)
     try:
@@ -51,12 +51,12 @@ def without_torch(work: Callable[..., Outcome], *arguments: Any) -> Outcome:
 
 
 def _hide_torch(parent: int) -> None:
-    _follow(parent)
+    _exit_with(parent)
     sys.modules["torch"] = None  # type: ignore[assignment]
 
 
-def _follow(parent: int) -> None:
-    """The parent decides what Ctrl-C ends, and this process ends with it."""
+def _exit_with(parent: int) -> None:
+    """Ignores Ctrl-C, which the parent handles, and exits when the parent does."""
 
     def watch() -> None:
         while os.getppid() == parent:

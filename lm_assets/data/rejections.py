@@ -22,8 +22,8 @@ def rejection(row: int, line: int, reason: object, content: object) -> dict[str,
     }
 
 
-def _printable(value: object, most: int) -> str:
-    return str(value)[:most].encode(errors="backslashreplace").decode()
+def _printable(value: object, length: int) -> str:
+    return str(value)[:length].encode(errors="backslashreplace").decode()
 
 
 class Rejections:
@@ -34,7 +34,7 @@ class Rejections:
         self.path.touch()
 
     def add(self, rejected: list[dict[str, Any]]) -> None:
-        """Takes each chunk's bad rows, even if there are none."""
+        """Records one chunk's bad rows. Call it for every chunk, since chunks are counted."""
         self.count += len(rejected)
         self.first += rejected[: _SHOWN - len(self.first)]
         self._chunks += bool(self.count and not self.allowed)
@@ -52,7 +52,7 @@ class Rejections:
                 file.writelines(json.dumps(entry) + "\n" for entry in entries)
 
     def check(self, rows: int, earlier: int = 0) -> None:
-        """`earlier` counts the file's rows that a stage before this one rejected."""
+        """Raises if too many of `rows` are bad. `earlier` counts those that an earlier stage rejected."""
         bad = self.count + earlier
         if self.count and bad == rows:
             self._stop("No row of it can be used.")

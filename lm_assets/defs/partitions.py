@@ -1,11 +1,11 @@
 """A recipe's partitions. A run holds a range of them, so they stay in place while any run needs one."""
 
-from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from itertools import dropwhile, takewhile
 
 import dagster as dg
 from sqlalchemy.exc import IntegrityError
+from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
 
 from lm_assets.defs.catalogue import Catalogue
 from lm_assets.defs.internals import backfill_selections
@@ -26,11 +26,8 @@ def sync_partitions(instance: dg.DagsterInstance, catalogue: Catalogue, keys: li
 
 def add_partitions(instance: dg.DagsterInstance, name: str, keys: list[str]) -> None:
     # Another run can add a key between Dagster's check and its insert. That can happen once for each key.
-    for _ in keys:
-        with suppress(IntegrityError):
-            instance.add_dynamic_partitions(name, keys)
-            return
-    instance.add_dynamic_partitions(name, keys)
+    retrying = Retrying(stop=stop_after_attempt(len(keys) + 1), retry=retry_if_exception_type(IntegrityError))
+    retrying(instance.add_dynamic_partitions, name, keys)
 
 
 def as_range(instance: dg.DagsterInstance, catalogue: Catalogue, keys: set[str]) -> list[str]:

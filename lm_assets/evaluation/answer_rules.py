@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from lm_assets.errors import UserError
 from lm_assets.evaluation.overlap import rouge_l, token_f1
 
-# MetaMathQA's marker, and GSM8K's own.
+# MetaMathQA's marker, and GSM8K's.
 _MARKER = re.compile(r"The answer is:|####")
 _NUMBER = re.compile(r"([-+\u2212]?)\$?(\d{1,99}(?:,\d{3})*(?:\.\d{1,99})?|\.\d{1,99})(?: ?/ ?(\d{1,99}))?")
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*")
@@ -20,7 +20,7 @@ _MATH_SECONDS = 5
 
 
 class Rule(NamedTuple):
-    """Each part gives the form that is compared, or None where the text has no answer."""
+    """A scoring rule. `prediction` and `reference` extract a text's answer, or None if it has none."""
 
     prediction: Callable[[str], str | None]
     reference: Callable[[str], str | None]
@@ -40,7 +40,7 @@ def _marked(text: str) -> str | None:
 
 
 def _number(text: str | None) -> str | None:
-    """Nothing is rounded: 2.6 is not 3."""
+    """The first number in a text, as an exact fraction."""
     if not (match := _NUMBER.search(text or "")) or int(match[3] or 1) == 0:
         return None
     value = Fraction(match[2].replace(",", "")[:300]) / int(match[3] or 1)
@@ -78,7 +78,7 @@ def _without_dollars(latex: str) -> str | None:
 def _math_prediction(text: str) -> str | None:
     if stated := _stated(text):
         return stated
-    return next((found for found in _parsed(text) if isinstance(found, str)), None)
+    return next((parsed for parsed in _parsed(text) if isinstance(parsed, str)), None)
 
 
 def _math_reference(text: str) -> str | None:
@@ -86,7 +86,7 @@ def _math_reference(text: str) -> str | None:
 
 
 def _is_bare(text: str) -> bool:
-    """The final answer alone, as some copies of MATH have it."""
+    """Whether the text is only a final answer, as in some copies of MATH."""
     return not (_BOX.search(text) or _MARKER.search(text) or re.search(r"[a-z]{2} [a-z]{2}|\n", text.strip()))
 
 
@@ -101,7 +101,7 @@ def _parsed(text: str) -> list[Any]:
 
 
 def _seconds() -> int | None:
-    """Its time limit is an alarm signal, which only the main thread can set."""
+    """math-verify's time limit. It uses an alarm signal, which only the main thread can set."""
     return _MATH_SECONDS if threading.current_thread() is threading.main_thread() else None
 
 

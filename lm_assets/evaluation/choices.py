@@ -26,12 +26,10 @@ def multiple_choice(row: Any, entry: Evaluation) -> Question:
     text = as_text(_first(row, columns.prompt, _QUESTIONS), "question")
     listed = _first(row, entry.choices, _CHOICES, required=bool(entry.choices))
     choices, labels = _lettered_columns(row) if listed is None else as_structure(listed, "choices"), []
-    if isinstance(choices, dict):  # ARC's form, or a label for each text.
-        labels, choices = (
-            (choices.get("label", []), choices["text"])
-            if "text" in choices
-            else ([*choices], [*choices.values()])
-        )
+    if isinstance(choices, dict) and "text" in choices:  # ARC's form.
+        labels, choices = choices.get("label", []), choices["text"]
+    elif isinstance(choices, dict):
+        labels, choices = list(choices), list(choices.values())
     if not isinstance(choices, list) or len(choices) < 2:
         raise BadRow(
             "has fewer than two choices; list them in `choices`, or in the columns A, B, C and so on"

@@ -18,15 +18,19 @@ def around(value: float, error: float | None) -> Score:
 
 
 def proportion(right: Sequence[float]) -> Score:
-    """Wilson's interval, which stays honest at 0% and 100%."""
+    """Wilson's interval, which is still valid at 0% and 100%."""
     count, share = len(right), sum(right) / len(right)
     middle, scale = share + Z**2 / (2 * count), 1 + Z**2 / count
-    reach = Z * math.sqrt(share * (1 - share) / count + (Z / (2 * count)) ** 2)
-    return {"value": share, "low": max((middle - reach) / scale, 0), "high": min((middle + reach) / scale, 1)}
+    half_width = Z * math.sqrt(share * (1 - share) / count + (Z / (2 * count)) ** 2)
+    return {
+        "value": share,
+        "low": max((middle - half_width) / scale, 0),
+        "high": min((middle + half_width) / scale, 1),
+    }
 
 
 def ratio(totals: Sequence[float], sizes: Sequence[float]) -> Score:
-    """The sum of `totals` over that of `sizes`. What is sampled is examples, and not their tokens."""
+    """The sum of `totals` over that of `sizes`. The interval treats each example as one sample."""
     tops, bottoms, count = np.array(totals, float), np.array(sizes, float), len(totals)
     value = float(tops.sum() / bottoms.sum())
     if count < 2:
@@ -40,7 +44,7 @@ def mean(values: Sequence[float], bounded: bool) -> Score:
     if set(values) <= {0, 1}:  # The normal interval would have no width where they are all alike.
         return proportion(values)
     score = ratio(values, [1] * len(values))
-    return {key: own and min(max(own, 0), 1) for key, own in score.items()} if bounded else score
+    return {key: bound and min(max(bound, 0), 1) for key, bound in score.items()} if bounded else score
 
 
 def perplexity(loss: float) -> float:

@@ -20,7 +20,7 @@ class Ballot:
 
     prompt: str
     word: str
-    """What starts the line of the verdict. No text in the request has it, so a quotation is never one."""
+    """The word that starts the verdict's line. No quoted text contains it, so none can fake a verdict."""
     order: tuple[str, ...]
 
     def verdict(self, reply: str) -> str | None:
@@ -31,7 +31,7 @@ class Ballot:
 
 
 def ballots(question: Row, answers: dict[str, str], criteria: str | None) -> list[Ballot]:
-    """None for equal answers, which are a tie."""
+    """The requests that compare two answers, one for each order. Equal answers are a tie, and need none."""
     if answers["base"].strip() == answers["trained"].strip():
         return []
     given = {"Question": conversation_text(question["messages"]), "Reference answer": question["reference"]}
@@ -39,7 +39,7 @@ def ballots(question: Row, answers: dict[str, str], criteria: str | None) -> lis
     quoted = "\n".join([*(text for _, text in shown), *answers.values()])
     candidates = (f"Verdict{number if number > 1 else ''}" for number in count(1))
     word = next(word for word in candidates if not re.search(word, quoted, re.IGNORECASE))
-    found = []
+    requests = []
     for order in (SIDES, SIDES[::-1]):
         texts = [*shown, ("Answer A", answers[order[0]]), ("Answer B", answers[order[1]])]
         paragraphs = [
@@ -50,18 +50,18 @@ def ballots(question: Row, answers: dict[str, str], criteria: str | None) -> lis
             f'Give your reasons briefly. Then end with a line that is exactly "{word}: A" if answer A is '
             f'better, "{word}: B" if answer B is better, or "{word}: tie".',
         ]
-        found.append(Ballot("\n\n".join(paragraphs), word, order))
-    return found
+        requests.append(Ballot("\n\n".join(paragraphs), word, order))
+    return requests
 
 
 def _quoted(text: str) -> str:
-    """A zero-width space keeps text that spells a control token from ending the turn."""
+    """Fences a text. A zero-width space breaks up each control token, which could end the turn."""
     return fenced(_CONTROL_TOKEN.sub("\\g<0>\u200b", text.strip()), "")
 
 
 def outcome(verdicts: list[Row]) -> str | None:
-    """A win must hold in both orders. None where either verdict could not be read."""
-    given = {own["verdict"] for own in verdicts}
+    """The side that won in both orders, or `tie`. None if either verdict could not be read."""
+    given = {vote["verdict"] for vote in verdicts}
     return None if None in given else given.pop() if len(given) == 1 else "tie"
 
 
@@ -74,7 +74,9 @@ def award(row: Row, verdicts: list[Row]) -> None:
 
 def counts(rows: list[Row]) -> dict[str, int]:
     outcomes = Counter(row["outcome"] for row in rows)
-    changed = [row for row in rows if row["outcome"] and len({own["verdict"] for own in row["verdicts"]}) > 1]
+    changed = [
+        row for row in rows if row["outcome"] and len({vote["verdict"] for vote in row["verdicts"]}) > 1
+    ]
     return {
         "wins": outcomes["trained"],
         "losses": outcomes["base"],

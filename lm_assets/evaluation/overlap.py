@@ -14,9 +14,9 @@ _INVISIBLE = re.compile("[\u00ad\u200c-\u200f\u2060\ufe00-\ufe0f\ufeff]")
 
 
 def words(text: str) -> list[str]:
-    """Without case or punctuation, unless it has nothing else. Marks stay, since many vowels are marks."""
+    """Splits text into casefolded words. Combining marks stay, and punctuation only if there is no word."""
     plain = _INVISIBLE.sub("", unicodedata.normalize("NFKC", text).casefold())
-    return _WORD.findall("".join(own if _in_a_word(own) else " " for own in plain)) or plain.split()
+    return _WORD.findall("".join(char if _in_a_word(char) else " " for char in plain)) or plain.split()
 
 
 def _in_a_word(character: str) -> bool:

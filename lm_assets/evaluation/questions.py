@@ -1,4 +1,4 @@
-"""Turns rows into what a model is asked. Each question has the tokens that it `asks` with."""
+"""Turns rows into what a model is asked. A question's `asks` field holds the model's input."""
 
 import json
 from collections.abc import Iterator
@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from lm_assets.data import corpus
 from lm_assets.data.limits import BadFile, BadRow
-from lm_assets.data.readers.json_rows import JsonLine
+from lm_assets.data.readers.json_rows import row_value
 from lm_assets.data.readers.rows import read_rows
 from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.data.records.formats import formatted
-from lm_assets.data.records.prompts import parted, plain_messages, whole_row
+from lm_assets.data.records.prompts import parted, plain_messages, row_as_json
 from lm_assets.data.records.record import Message, Record
 from lm_assets.data.tokenizing.shards import Shard
 from lm_assets.data.tokenizing.sides import Side
@@ -34,7 +34,7 @@ _FREE_TEXT_TOKENS = 256
 
 
 def for_loss(folder: Path, chosen: NDArray | None, max_length: int) -> Iterator[Question]:
-    """As validation does: a conversation is cut at `max_length`, and a text is scored in windows."""
+    """Segments to score, as in validation: a conversation is truncated, and a text is cut into windows."""
     shard = Shard(folder)
     rows, chats = shard.column("row"), shard.column("chat")
     for index in range(len(rows)) if chosen is None else np.flatnonzero(chosen).tolist():
@@ -69,7 +69,7 @@ def for_generation(
     encoder: "RecordEncoder",
     context: int,
 ) -> Iterator[Question]:
-    """Without a rule to compare them, answers need no reference."""
+    """Prompts to answer. A row needs a reference answer only if the metric is a built-in rule."""
     rule = RULES.get(entry.metric)
     for row, digest, record in corpus.read_records(records):
         if (hashes is not None and digest not in hashes) or (record.rejected and not record.chosen):
@@ -88,7 +88,7 @@ def for_generation(
                 raise BadRow(f"has {len(ids):,} tokens, which fill the model's context; shorten it")
         except BadRow as fault:
             raise UserError(f"{name}, row {row}: {fault}.") from None
-        room = min(
+        max_new_tokens = min(
             entry.max_new_tokens or _NEW_TOKENS.get(entry.metric, _FREE_TEXT_TOKENS), context - len(ids)
         )
         question: Question = {"row": row, "prompt": prompt, "reference": reference}
@@ -96,7 +96,7 @@ def for_generation(
             question["messages"] = plain_messages(messages)
         if entry.function and record.fields:
             question["fields"] = json.loads(record.fields)
-        yield question | {"asks": {"ids": ids, "room": room}}
+        yield question | {"asks": {"ids": ids, "room": max_new_tokens}}
 
 
 def _question_and_reference(record: Record) -> tuple[list[Message], str | None]:
@@ -113,17 +113,14 @@ def _question_and_reference(record: Record) -> tuple[list[Message], str | None]:
 def fields_by_row(file: SourceFile, code: str | None, rows: set[int]) -> dict[int, dict[str, Any]]:
     read = enumerate(islice(read_rows(file.path, file.source, lambda _: None), max(rows)), 1)
     return {
-        row: json.loads(whole_row(_value(written, file.source.format, code)))
-        for row, (_, written) in read
+        row: json.loads(row_as_json(_value(raw, file.source.format, code)))
+        for row, (_, raw) in read
         if row in rows
     }
 
 
-def _value(written: Any, format_name: str | None, code: str | None) -> Any:
-    if isinstance(written, BadRow):
-        raise written
-    value = written.parse() if isinstance(written, JsonLine) else written
-    return formatted(format_name, code, value) if format_name else value
+def _value(raw: Any, format_name: str | None, code: str | None) -> Any:
+    return formatted(format_name, code, row_value(raw)) if format_name else row_value(raw)
 
 
 def for_choices(
@@ -132,8 +129,8 @@ def for_choices(
     """Tokens are split between question and choice as lm-evaluation-harness splits them."""
     row, source = 0, file.source
     try:
-        for row, (_, written) in enumerate(read_rows(file.path, source, lambda _: None), 1):
-            if not (value := _value(written, source.format, code)):
+        for row, (_, raw) in enumerate(read_rows(file.path, source, lambda _: None), 1):
+            if not (value := _value(raw, source.format, code)):
                 continue
             question = multiple_choice(value, entry)
             prompt = (entry.prompt or "Question: {question}\nAnswer:").replace("{question}", question.text)

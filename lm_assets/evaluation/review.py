@@ -4,6 +4,7 @@ import heapq
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ class Scored:
     """One entry of an evaluation."""
 
     rows: list[Row]
-    """Those of a loss or a preference have the tokens that they `asks` with, since they have no text."""
+    """Rows of a loss or a preference have no text, so they carry their tokens in `asks`."""
     scoring: list[Any]
     """Its metric, and then whatever else decides a score, such as a function's source or a judge."""
 
@@ -40,17 +41,20 @@ def review(
     pairs = _matched(ours, theirs) if theirs else [Pair(row, row["base"]) for row in ours.rows]
     ranked, gains = [], []
     for pair in pairs:
-        if (own := _value(pair.row, pair.row["trained"])) is None:
+        if (score := _value(pair.row, pair.row["trained"])) is None:
             continue
-        if own < 1 or not (ours.rule or ours.scoring == ["multiple_choice"] or "verdicts" in pair.row):
-            ranked.append((sign * own, pair))
+        if score < 1 or not (ours.rule or ours.scoring == ["multiple_choice"] or "verdicts" in pair.row):
+            ranked.append((sign * score, pair))
         if (other := _value(pair.row, pair.other)) is not None:
-            gains.append((sign * (own - other), pair))
-    worse, better = [own for own in gains if own[0] < 0], [(-gain, pair) for gain, pair in gains if gain > 0]
+            gains.append((sign * (score - other), pair))
+    worse, better = (
+        [change for change in gains if change[0] < 0],
+        [(-gain, pair) for gain, pair in gains if gain > 0],
+    )
     counts = {"better": len(better), "worse": len(worse), "same": len(gains) - len(better) - len(worse)}
     return {"counts": counts | {"not_compared": len(pairs) - len(gains)}} | {
-        name: [_described(pair, decode) for _, pair in heapq.nsmallest(limit, own, key=lambda own: own[0])]
-        for name, own in (("worst", ranked), ("worse", worse), ("better", better))
+        name: [_described(pair, decode) for _, pair in heapq.nsmallest(limit, ranking, key=itemgetter(0))]
+        for name, ranking in (("worst", ranked), ("worse", worse), ("better", better))
     }
 
 
@@ -69,7 +73,7 @@ def asked_by(*rows: Row) -> str | None:
 
 
 def _matched(ours: Scored, theirs: Scored) -> list[Pair]:
-    """By what is asked, since editing a file moves its rows."""
+    """Pairs the rows of two evaluations by their questions, since editing a file moves its rows."""
     if not (field := asked_by(ours.rows[0], theirs.rows[0])):
         return [Pair(row, None) for row in ours.rows]
 
@@ -92,10 +96,10 @@ def _matched(ours: Scored, theirs: Scored) -> list[Pair]:
 
 def _described(pair: Pair, decode: Callable[[list[int]], str | None]) -> dict[str, Any]:
     row, other = pair
-    own = {"source": row["source"], "row": row["row"], "score": _value(row, row["trained"])}
+    summary = {"source": row["source"], "row": row["row"], "score": _value(row, row["trained"])}
     answers = {"answer": _answer(row, row["trained"]), "other_answer": other and _answer(row, other)}
     judge = {"verdicts": row["verdicts"]} if "verdicts" in row else {}
-    return own | {"other_score": _value(row, other)} | _texts(row, decode) | answers | judge
+    return summary | {"other_score": _value(row, other)} | _texts(row, decode) | answers | judge
 
 
 def _answer(row: Row, prediction: Row) -> str | None:

@@ -14,13 +14,13 @@ def tally(counts: dict[str, int]) -> str:
 
 
 def plain(answers: list[dict[str, Any]], score: str, other: str) -> str:
-    return "\n\n".join(f"{_heading(own, score, other)}\n{_texts(own, other)}" for own in answers)
+    return "\n\n".join(f"{_heading(answer, score, other)}\n{_texts(answer, other)}" for answer in answers)
 
 
 def markdown(answers: list[dict[str, Any]], score: str, other: str) -> str:
     shown = (
-        f"**{literal(_heading(own, score, other))}**\n\n{fenced(_texts(own, other), 'text')}"
-        for own in answers
+        f"**{literal(_heading(answer, score, other))}**\n\n{fenced(_texts(answer, other), 'text')}"
+        for answer in answers
     )
     return "\n\n".join(shown) or "None."
 

@@ -1,4 +1,4 @@
-"""Scores an answer, by our rules or by the user's functions."""
+"""Scores an answer, by a built-in rule or by the user's functions."""
 
 import math
 from collections.abc import Callable
@@ -40,7 +40,7 @@ class Reward:
         return load_function(self.key, self.name, self.code)
 
     def check(self, prompt: Prompt) -> None:
-        """Finds, without an answer, what would stop the run at this row."""
+        """Raises now, before any answer is generated, if this row could not be scored."""
         if self.code is None:
             self._expected(prompt)
         else:

@@ -8,29 +8,31 @@ from lm_assets.inference.asking.exchange import ChatReply
 from lm_assets.recipe.schema.answers import Answers
 
 
-class Loss(NamedTuple):
+class Rejection(NamedTuple):
     cause: str
     reason: str
-    """It follows "the teacher's answer"."""
+    """Words that complete "the teacher's answer ..."."""
 
 
 def sift(
     prompt: Prompt, replies: list[ChatReply], options: Answers, reward: Reward | None
-) -> list[Loss | None]:
-    """Why each is left out, or None where it is kept."""
-    losses: list[Loss | None] = []
+) -> list[Rejection | None]:
+    """For each reply, why it is left out, or None if it is kept."""
+    rejections: list[Rejection | None] = []
     passed: dict[int, float] = {}
     for at, reply in enumerate(replies):
         if reply.fault:
-            losses.append(Loss(reply.fault, f"is {reply.fault}"))
+            rejections.append(Rejection(reply.fault, f"is {reply.fault}"))
         elif any(reply.message == replies[earlier].message for earlier in passed):
-            losses.append(Loss("repeated", "repeats another"))
+            rejections.append(Rejection("repeated", "repeats another"))
         elif (score := reward(prompt, reply.text) if reward else options.min_reward) < options.min_reward:
-            losses.append(Loss("low reward", f"has a reward of {score:g}, below `answers.min_reward`"))
+            rejections.append(
+                Rejection("low reward", f"has a reward of {score:g}, below `answers.min_reward`")
+            )
         else:
-            losses.append(None)
+            rejections.append(None)
             passed[at] = score
     if options.keep == "best":
         for at in sorted(passed, key=lambda at: -passed[at])[1:]:
-            losses[at] = Loss("not the best", "is not the best")
-    return losses
+            rejections[at] = Rejection("not the best", "is not the best")
+    return rejections

@@ -1,4 +1,4 @@
-"""Scores the trained model's predictions beside the base's, and holds the scores against thresholds."""
+"""Scores the trained model's predictions beside the base's, and checks the scores against thresholds."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -22,14 +22,14 @@ def judged(metric: str, question: Row, prediction: Row, function: Reward | None 
     if metric == "loss":
         return {"summed_loss": sum(prediction["losses"])}
     if metric == "preference":
-        sums, sizes = (_by_answer(question, own) for own in (prediction["losses"], question["targets"]))
-        found: Row = {"log_likelihoods": {answer: -loss for answer, loss in sums.items()}}
+        sums, sizes = (_by_answer(question, values) for values in (prediction["losses"], question["targets"]))
+        scored: Row = {"log_likelihoods": {answer: -loss for answer, loss in sums.items()}}
         if len(sums) == 2:
-            found["likelier"] = sums["chosen"] < sums["rejected"]
-            found["likelier_per_token"] = (
+            scored["likelier"] = sums["chosen"] < sums["rejected"]
+            scored["likelier_per_token"] = (
                 sums["chosen"] / sizes["chosen"] < sums["rejected"] / sizes["rejected"]
             )
-        return found
+        return scored
     if metric == "multiple_choice":
         likelihoods = -np.array(prediction["losses"])
         per_character = likelihoods / [len(choice) for choice in question["choices"]]
@@ -60,15 +60,15 @@ def rank_by_reward(row: Row) -> None:
     """An answer's reward is its log-likelihood's rise over the base's. A tie is half right, as by chance."""
     for side in SIDES:
         rise = {
-            name: own - row["base"]["log_likelihoods"][name]
-            for name, own in row[side]["log_likelihoods"].items()
+            name: likelihood - row["base"]["log_likelihoods"][name]
+            for name, likelihood in row[side]["log_likelihoods"].items()
         }
         row[side]["margin"] = rise.get("chosen", 0) - rise.get("rejected", 0)
         row[side]["right"] = (1 + float(np.sign(row[side]["margin"]))) / 2
 
 
 def summary(metric: str, rows: list[Row]) -> dict[str, Any]:
-    """The first of its `scores` is the one that thresholds apply to."""
+    """Aggregates an evaluation's rows. Thresholds apply to the first of its `scores`."""
     if metric == "loss":
         targets = [row["targets"] for row in rows]
         loss = _paired(rows, "summed_loss", partial(ratio, sizes=targets), targets)
@@ -81,8 +81,8 @@ def summary(metric: str, rows: list[Row]) -> dict[str, Any]:
     else:
         kinds = {"accuracy": "right", "accuracy_per_character": "right_per_character"}
         kinds |= {"accuracy_by_likelihood": "likelier", "accuracy_per_token": "likelier_per_token"}
-        judging = {name: key for name, key in kinds.items() if all(key in row["base"] for row in rows)}
-        scores = {name: _paired(rows, key, proportion) for name, key in judging.items()}
+        available = {name: key for name, key in kinds.items() if all(key in row["base"] for row in rows)}
+        scores = {name: _paired(rows, key, proportion) for name, key in available.items()}
     return {"examples": len(rows), "higher_is_better": metric != "loss", "scores": scores}
 
 
@@ -90,7 +90,7 @@ def _paired(
     rows: list[Row], key: str, estimate: Callable[[list[float]], Score], sizes: list[int] | None = None
 ) -> dict[str, Score]:
     values = {side: [float(row[side][key]) for row in rows] for side in SIDES}
-    scores = {side: estimate(own) for side, own in values.items()}
+    scores = {side: estimate(side_values) for side, side_values in values.items()}
     changes = np.subtract(values["trained"], values["base"]).tolist()
     return scores | {"change": ratio(changes, sizes or [1] * len(rows))}
 
@@ -103,20 +103,20 @@ def harness_summary(sides: dict[str, dict[str, Any]]) -> dict[str, Any]:
     return {key: sides["trained"][key] for key in ("examples", "higher_is_better")} | {"scores": scores}
 
 
-class Verdict(NamedTuple):
+class ThresholdCheck(NamedTuple):
     check: str
     passed: bool
     reason: str
 
 
 def check_names(entry: Evaluation) -> dict[str, str]:
-    """From the key of each threshold that is set."""
+    """The asset check's name for each threshold that the entry sets, by the threshold's key."""
     wanted = {"at_least": entry.at_least is not None, "at_most": entry.at_most is not None}
     wanted["no_worse_than_base"] = entry.no_worse_than_base
     return {key: f"{entry.label}_{key}" for key, is_set in wanted.items() if is_set}
 
 
-def verdicts(entries: tuple[Evaluation, ...], results: dict[str, Any]) -> Iterator[Verdict]:
+def verdicts(entries: tuple[Evaluation, ...], results: dict[str, Any]) -> Iterator[ThresholdCheck]:
     for entry in entries:
         result = results[entry.label]
         name, score = next(iter(result["scores"].items()))
@@ -129,7 +129,7 @@ def verdicts(entries: tuple[Evaluation, ...], results: dict[str, Any]) -> Iterat
             wanted = f"{'at least' if floor else 'at most'} {bound:.4g}"
             wanted += ", as the base's is" if key == "no_worse_than_base" else ""
             passed = value >= bound if floor else value <= bound
-            yield Verdict(
+            yield ThresholdCheck(
                 check, passed, f"{entry.label}: {name} is {value:.4g}, and must be {wanted}{unread}"
             )
 

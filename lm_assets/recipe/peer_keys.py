@@ -1,4 +1,4 @@
-"""What the keys of axolotl, LLaMA-Factory, TRL and TrainingArguments are here.
+"""Our equivalents for the keys of axolotl, LLaMA-Factory, TRL and TrainingArguments.
 
 Both the message for an unknown key and `init --from` read these tables. Names are separated by spaces.
 """
@@ -51,7 +51,7 @@ SAME = {
 }
 """Our key, and other names for the same value."""
 
-_SAID_OTHERWISE = {
+_EXPRESSED_DIFFERENTLY = {
     "`train.batch_size`, which is the whole step: the batch of a device times the accumulation steps "
     "times the devices": "gradient_accumulation_steps micro_batch_size per_device_train_batch_size "
     "global_batch_size train_batch_size",
@@ -99,14 +99,14 @@ _SAID_OTHERWISE = {
 _IN_A_SOURCE = {"name": "`config`", "type": "`columns`, which the usual shapes of row do not need"}
 
 
-class Verdict(Enum):
+class Support(Enum):
     CANNOT = "Cannot be done here"
     NO_EQUIVALENT = "No equivalent"
     NOT_NEEDED = "Not needed here"
 
 
 _REASONS = {
-    Verdict.CANNOT: {
+    Support.CANNOT: {
         "only text is trained on, not images, video or audio": "processor_type images videos audios",
         "reward models and classifiers are not trained": "reward_model process_reward_model num_labels",
         "there is no such loss": "use_eaft use_eaft_loss use_dft_loss use_asft_loss diffusion kd_trainer",
@@ -119,7 +119,7 @@ _REASONS = {
         "the reference is always the starting model": "ref_model ref_model_adapters",
         "there is one training loop": "trainer_cls",
     },
-    Verdict.NO_EQUIVALENT: {
+    Support.NO_EQUIVALENT: {
         "a step here counts rows, not packed sequences, and rows are never padded; for as many tokens in a "
         "step, multiply `train.batch_size` by the rows that fit in `data.max_length`": "sample_packing "
         "packing neat_packing use_packed_sequences",
@@ -156,7 +156,7 @@ _REASONS = {
         "it belongs to a method that is not here": "eaft_* asft_* ebft relora_* lisa_* oft_* ppo_* kd_* "
         "freeze_trainable_* freeze_extra_modules center_rewards_coefficient trl *vllm*",
     },
-    Verdict.NOT_NEEDED: {
+    Support.NOT_NEEDED: {
         "secrets stay out of recipes; log in with the service's own command": "token hf_token *hub_token "
         "*auth_token *api_key *secret* *password* *webhook*",
         "results go to the store, and are linked under `outputs/`": "output_dir overwrite_output_dir "
@@ -194,20 +194,20 @@ _REASONS = {
         "it is for chatting, which is `lm-assets chat`": "infer_* sample_backend gradio_*",
     },
 }
-"""Patterns of keys that have no counterpart. The first that matches holds."""
+"""Patterns of keys that have no counterpart. The first match wins."""
 
 
 def equivalent(key: str, in_source: bool = False) -> str | None:
-    """Words for what does here what `key` does elsewhere."""
+    """Names our equivalent of a peer's key, in words for a message."""
     if in_source and key in _IN_A_SOURCE:
         return _IN_A_SOURCE[key]
-    known = {f"`{ours}`": names for ours, names in SAME.items()} | _SAID_OTHERWISE
+    known = {f"`{ours}`": names for ours, names in SAME.items()} | _EXPRESSED_DIFFERENTLY
     return next((ours for ours, names in known.items() if key in names.split()), None)
 
 
-def without_equivalent(key: str) -> tuple[Verdict, str] | None:
-    for verdict, reasons in _REASONS.items():
+def without_equivalent(key: str) -> tuple[Support, str] | None:
+    for support, reasons in _REASONS.items():
         for reason, patterns in reasons.items():
             if any(fnmatchcase(key, pattern) for pattern in patterns.split()):
-                return verdict, reason
+                return support, reason
     return None

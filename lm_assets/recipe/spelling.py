@@ -12,28 +12,23 @@ from lm_assets.recipe.schema import Halving, Recipe, Section, Source
 
 
 class KeyFault(Exception):
-    def __init__(self, key: str, problem: str) -> None:
-        super().__init__(f"{key}: {problem}" if key else problem)
-        self.key = key
+    """One or more keys that cannot be read. The message has a line for each."""
 
-
-class KeyFaults(KeyFault):
-    """Several, one to a line."""
-
-    def __init__(self, faults: list[KeyFault]) -> None:
-        super().__init__("", "\n".join(map(str, faults)))
+    def __init__(self, key: str, problem: str, *more: tuple[str, str]) -> None:
+        self.faults = [(key, problem), *more]
+        super().__init__("\n".join(f"{key}: {problem}" if key else problem for key, problem in self.faults))
 
 
 def each(readers: Iterable[Callable[[], Any]]) -> list[Any]:
-    """Calls them all before it raises, so that one message names every fault."""
+    """Calls every reader before raising, so that one message names every fault."""
     results, faults = [], []
     for read in readers:
         try:
             results.append(read())
         except KeyFault as fault:
-            faults.append(fault)
+            faults += fault.faults
     if faults:
-        raise KeyFaults(faults)
+        raise KeyFault(*faults[0], *faults[1:])
     return results
 
 
@@ -109,7 +104,7 @@ def _value(hint: Any, value: Any, path: str) -> Any:
         items = value if isinstance(value, list) else [value]
         return each(partial(_value, get_args(sequence)[0], x, f"{path}.{i}") for i, x in enumerate(items))
     if choices and isinstance(value, str):
-        if str in options and ":" in value:  # The user's own, as `file.py:function`.
+        if str in options and ":" in value:  # The user's function, as `file.py:function`.
             return value.strip()
         choice, names = value.strip().lower(), [str(choice) for choice in choices]
         if choice not in names:

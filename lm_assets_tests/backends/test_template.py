@@ -92,7 +92,7 @@ def test_killed_worker_leaves_its_template_and_a_killed_template_its_worker(proj
 def test_job_goes_to_a_new_process_if_the_template_fails(monkeypatch):
     monkeypatch.setattr(forking, "python_module", lambda name: [sys.executable, "-c", "exit(1)"])
     monkeypatch.setattr(forking, "new_process", lambda environment: "new")
-    monkeypatch.setattr(forking, "_place", lambda environment, place=[]: place)
+    monkeypatch.setattr(forking, "_template_slot", lambda environment, slot=[]: slot)
     assert [forking.fork_process(dict(os.environ)) for _ in range(2)] == ["new", "new"]
 
 

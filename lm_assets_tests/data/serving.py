@@ -123,7 +123,7 @@ class Served:
         self.encoder.encoder = _encoder()
 
     def sequences(self, messages, tools=None):
-        return self.encoder.encoded([self.encoder.written(Record(None, messages, tools))])[0][0]
+        return self.encoder.encoded([self.encoder.rendered(Record(None, messages, tools))])[0][0]
 
     def stretches(self, messages, tools=None):
         """Each run of trained tokens, with the text before it and the text of its whole sequence."""

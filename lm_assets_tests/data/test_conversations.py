@@ -11,7 +11,7 @@ from lm_assets.data.tokenizing.tokenizer import TEMPLATE_NAMES
 from lm_assets.errors import UserError
 from lm_assets_tests import tiny
 from lm_assets_tests.data.serving import TRL, markers
-from lm_assets_tests.project import public_data, trained_text
+from lm_assets_tests.project import trained_text
 
 STOCK = {
     "name": "shelf",
@@ -162,31 +162,39 @@ def test_tools_with_no_call_are_in_the_prompt_or_the_row_is_refused(project):
         trained(project, "smollm2", rows)
 
 
-@pytest.mark.parametrize("template", ["qwen3", "gptoss"])
-def test_public_reasoning_and_calls_load_whole(project, tmp_path, template):
-    files = [
-        public_data(f"reasoning/{name}")
-        for name in ("reason_tool_use_demo_50.jsonl", "glaive_toolcall_first_40.json")
-    ]
-    project.model = tiny.save(tmp_path / "long", max_position_embeddings=32768)
-    tokenizer = use(
-        project, template, None, sources=[*map(str, files)], validation=0, max_length=32768, overlong="error"
-    )
-    found = project.examples()
-    assert len({(e["source"], e["row"]) for e in found}) == 50 + 40
-    targets = [stretch for e in found for stretch in trained_text(tokenizer, e)]
-    parts = [
-        part
-        for line in files[0].read_text().splitlines()
-        for m in json.loads(line)["messages"]
-        for part in m["content"]
-    ]
-    thoughts = [part["value"].strip() for part in parts if part["type"] == "reasoning"]
-    assert [sum(thought in stretch for stretch in targets) for thought in thoughts] == [1] * 112
-    turns = [turn for row in json.loads(files[1].read_text()) for turn in row["conversations"]]
-    calls = [json.loads(turn["value"]) for turn in turns if turn["from"] == "function_call"]
-    written = 68 + sum(len(call) if isinstance(call, list) else 1 for call in calls)
-    assert "".join(targets).count("<tool_call>" if template == "qwen3" else "<|call|>") == written
+def typed_row(number):
+    """Typed parts with a `value`: a thought, one or two calls, their result, and a second thought."""
+
+    def turn(role, *parts):
+        return {"role": role, "content": [{"type": kind, "value": value} for kind, value in parts]}
+
+    calls = [("tool_call", json.dumps({"name": "shelf", "arguments": {"at": at}})) for at in range(number)]
+    return {
+        "tools": json.dumps(TOOLS),
+        "messages": [
+            turn("user", ("text", f"Count shelf {number}.")),
+            turn("assistant", ("reasoning", f"\nI must look {number} times.\n"), *calls),
+            turn("tool", ("text", '{"jars": 4}')),
+            turn("assistant", ("reasoning", f"Look {number} found four."), ("text", "Four jars.")),
+        ],
+    }
+
+
+def share_gpt_row(calls):
+    turns = {"human": "Any jars?", "function_call": json.dumps(calls), "observation": "4", "gpt": "Four."}
+    return {"tools": json.dumps([STOCK]), "conversations": [{"from": k, "value": turns[k]} for k in turns]}
+
+
+@pytest.mark.parametrize(("template", "marker"), [("qwen3", "<tool_call>"), ("gptoss", "<|call|>")])
+def test_every_thought_and_call_of_other_trainers_forms_is_trained_once(project, tmp_path, template, marker):
+    project.model = tiny.save(tmp_path / "long", max_position_embeddings=4096)
+    call = {"name": "shelf", "arguments": {"at": 1}}
+    rows = [typed_row(1), typed_row(2), share_gpt_row(call), share_gpt_row([call, call, call])]
+    examples = trained(project, template, rows, max_length=4096, overlong="error")
+    targets = "".join(stretch for example in examples for stretch in example)
+    thoughts = [text.format(n) for n in (1, 2) for text in ("I must look {} times.", "Look {} found four.")]
+    assert [targets.count(thought) for thought in thoughts] == [1] * 4
+    assert targets.count(marker) == 1 + 2 + 1 + 3
 
 
 @pytest.mark.parametrize("flag", [{"loss": False}, {"loss": 0}, {"loss_weight": 0.0}, {"weight": 0}])

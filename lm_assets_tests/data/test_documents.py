@@ -68,7 +68,7 @@ def texts(project, name, content, **options):
     return [text for _, text in rows]
 
 
-def test_folder_of_documents_is_trained_on_under_either_version(project):
+def test_folder_of_documents_is_trained_on(project):
     files = {
         "a.pdf": pdf("From a page."),
         "b.docx": docx(paragraph("From Word.")),
@@ -77,16 +77,13 @@ def test_folder_of_documents_is_trained_on_under_either_version(project):
     for name, content in (files | {"d.py": CODE, "requirements.txt": "numpy\n", "logo.png": b"\0"}).items():
         project.write(f"data/{name}", content)
     tokenizer = AutoTokenizer.from_pretrained(project.model)
-    for version in (1, 2):
-        examples = project.recipe(version=version).examples()
-        assert {
-            e["source"]: tokenizer.decode(e["input_ids"], skip_special_tokens=True) for e in examples
-        } == {
-            "data/a.pdf": "From a page.",
-            "data/b.docx": "From Word.",
-            "data/c.html": "From the web.",
-            "data/d.py": CODE,
-        }
+    examples = project.recipe().examples()
+    assert {e["source"]: tokenizer.decode(e["input_ids"], skip_special_tokens=True) for e in examples} == {
+        "data/a.pdf": "From a page.",
+        "data/b.docx": "From Word.",
+        "data/c.html": "From the web.",
+        "data/d.py": CODE,
+    }
 
 
 def test_pdf_gives_its_pages_and_names_those_with_no_text(project):
@@ -127,6 +124,21 @@ def test_html_gives_what_a_reader_sees(project, name, content):
     assert texts(project, name, content) == [PAGE_TEXT]
 
 
+def test_a_byte_order_mark_outranks_the_option_which_outranks_the_declared_encoding(project):
+    page = '<meta charset="koi8-r"><p>Да'
+    assert texts(project, "a.html", page.encode("koi8-r")) == ["Да"]
+    assert texts(project, "a.html", page.encode("cp1251"), encoding="cp1251") == ["Да"]
+    assert texts(project, "a.html", page.encode("utf-8-sig"), encoding="cp1251") == ["Да"]
+
+
+def test_html_that_declares_nothing_is_utf8_however_few_its_accents(project):
+    assert texts(project, "a.html", "<p>Plain words." * 400 + "<p>£5")[0].endswith("\n£5")
+
+
+def test_html_with_only_a_script_has_no_text(project):
+    assert texts(project, "a.html", "<script>render()</script>") == []
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
@@ -137,13 +149,10 @@ def test_html_gives_what_a_reader_sees(project, name, content):
         ("a.docx", lambda: "words", "is not a Word document"),
         ("a.html", lambda: PAGE.encode("cp1252"), "set `encoding`"),
         ("a.html", lambda: "<div>" * 3000 + "deep", "nested too deeply"),
-        ("a.html", lambda: "<script>render()</script>", None),
+        ("a.html", lambda: '<meta charset="klingon"><p>Hi', "declares the unknown encoding `klingon`"),
     ],
 )
 def test_document_that_cannot_be_read_says_why(project, name, content, message):
-    if not message:
-        assert not "".join(texts(project, name, content()))
-        return
     with pytest.raises(BadFile, match=message):
         texts(project, name, content())
 

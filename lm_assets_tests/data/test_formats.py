@@ -4,11 +4,15 @@ import re
 import pytest
 
 from lm_assets.data.limits import BadRow
-from lm_assets.data.records.formats import apply_format
+from lm_assets.data.records.formats import formatted
 from lm_assets.data.records.molecules import TAGS, tagged
 from lm_assets.data.records.shapes import to_records
 from lm_assets.errors import UserError
 from lm_assets_tests import tiny
+
+
+def apply_format(name, row):
+    return to_records(formatted(name, None, row))
 
 
 def turns(records):
@@ -86,14 +90,14 @@ QUESTIONS = {
 @pytest.mark.parametrize("name", QUESTIONS)
 def test_multiple_choice_sets(name):
     row, answer = QUESTIONS[name]
-    (_, prompt), (_, completion) = turns(apply_format(name, None, row))
+    (_, prompt), (_, completion) = turns(apply_format(name, row))
     assert completion == answer
     assert answer in prompt.splitlines()
 
 
 def test_unlabelled_question_is_a_bad_row():
     with pytest.raises(BadRow, match="answer is -1"):
-        apply_format("piqa", None, QUESTIONS["piqa"][0] | {"label": -1})
+        apply_format("piqa", QUESTIONS["piqa"][0] | {"label": -1})
 
 
 def test_code_feedback_and_madlad():
@@ -101,8 +105,8 @@ def test_code_feedback_and_madlad():
         "id": 1,
         "messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}] * 2,
     }
-    assert len(turns(apply_format("code_feedback", None, chat))) == 4
-    assert apply_format("madlad", None, {"text": r"a\nb\tc"})[0].text == "a\nb\tc"
+    assert len(turns(apply_format("code_feedback", chat))) == 4
+    assert apply_format("madlad", {"text": r"a\nb\tc"})[0].text == "a\nb\tc"
 
 
 def test_metamathqa_is_laid_out_as_eva_does(project):

@@ -10,7 +10,8 @@ from transformers import AutoTokenizer
 from lm_assets.data.tokenizing.encoder import Encoder
 from lm_assets.errors import UserError
 from lm_assets_tests import tiny
-from lm_assets_tests.project import public_data, trained_text
+from lm_assets_tests.data.serving import TRL
+from lm_assets_tests.project import trained_text
 
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAT = [
@@ -146,53 +147,26 @@ def test_template_that_cannot_serve_is_named(project, tmp_path, template, row, m
         examples(project, tmp_path, [row], template)
 
 
-ROLES = {"human": "user", "gpt": "assistant"}
+def test_chats_in_each_common_form_match_apply_chat_template(project, tmp_path):
+    share_gpt = [{"from": {"user": "human"}.get(m["role"], "gpt"), "value": m["content"]} for m in CHAT[1:]]
+    unasked = [CHAT[0], CHAT[2]]
+    rows = [{"id": "a", "conversations": share_gpt}, {"messages": CHAT}, {"messages": unasked}]
+    tokenizer, found = examples(project, tmp_path, rows, TRL["smollm2"].read_text())
+    for messages, example in zip([CHAT[1:], CHAT, unasked], found, strict=True):
+        assert example["input_ids"] == tokenizer.apply_chat_template(messages)["input_ids"]
+        replies = [m["content"] + "<|im_end|>" for m in messages if m["role"] == "assistant"]
+        assert trained_text(tokenizer, example) == replies
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "sharegpt/dummy_conversation.json",
-        "openai_chat/toy_chat_fine_tuning.jsonl",
-        "openai_chat/drone_training.jsonl",
-    ],
-)
-def test_public_chats_match_apply_chat_template(project, name):
-    path = public_data(name)
-    rows = (
-        json.loads(path.read_text())
-        if "sharegpt" in name
-        else list(map(json.loads, path.read_text().splitlines()))
-    )
-    data = {
-        "sources": [str(path)],
-        "validation": 0,
-        "max_length": 8192,
-        "template": "chatml" if "drone" in name else None,
-    }
-    found = project.recipe(model={"name": INSTRUCT}, data=data).examples()
-    tokenizer = AutoTokenizer.from_pretrained(INSTRUCT)
-    template = project.graph().resolved.tokenizer.setup.template
-    for row, example in zip(rows, found, strict=True):
-        messages = row.get("messages") or [
-            {"role": ROLES[t["from"]], "content": t["value"]} for t in row["conversations"]
-        ]
-        assert (
-            example["input_ids"]
-            == tokenizer.apply_chat_template(messages, row.get("tools"), chat_template=template)["input_ids"][
-                :8192
-            ]
-        )
-        replies = [
-            m.get("content")
-            or '<tool_call>{{"name": "{name}", "arguments": {arguments}}}</tool_call>'.format(
-                **m["tool_calls"][0]["function"]
-            )
-            for m in messages
-            if m["role"] == "assistant"
-        ]
-        if len(example["input_ids"]) < 8192:
-            assert trained_text(tokenizer, example) == [reply + "<|im_end|>" for reply in replies]
+def test_openai_tool_calls_match_apply_chat_template(project):
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    row = calling('{"x": 1}') | {"tools": tools, "parallel_tool_calls": False}
+    project.write("data/a.jsonl", [row])
+    (example,) = project.recipe(data={"template": "chatml"}).examples()
+    tokenizer = project.graph().resolved.tokenizer.load()
+    assert example["input_ids"] == tokenizer.apply_chat_template(row["messages"], tools)["input_ids"]
+    call = '<tool_call>{"name": "f", "arguments": {"x": 1}}</tool_call><|im_end|>'
+    assert trained_text(tokenizer, example) == [call]
 
 
 @pytest.fixture(scope="module")

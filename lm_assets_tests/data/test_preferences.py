@@ -6,7 +6,7 @@ import pytest
 
 from lm_assets.errors import UserError
 from lm_assets_tests import tiny
-from lm_assets_tests.project import Project, public_data, trained_text
+from lm_assets_tests.project import Project, trained_text
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -152,11 +152,9 @@ def test_row_that_is_no_preference_is_refused(project, kind, row, message):
         read(project, [row], kind)
 
 
-@pytest.mark.parametrize(("kind", "sides"), [("dpo", 600), ("kto", 300)])
-def test_public_samples_are_read_whole(project, tmp_path, kind, sides):
-    project.model = tiny.save(tmp_path / "long", max_position_embeddings=32768)
-    data = {"sources": [str(public_data(f"preferences/{kind}_en_demo.json"))], "max_length": 32768}
-    examples = project.recipe(objective={"type": kind}, data=data | {"validation": 0}).examples()
-    assert [example["side"] for example in examples].count("chosen") * 2 == len(examples)
-    assert len(examples) + 2 * len(project.removed()) == sides
-    assert len(project.removed()) < 5
+def test_a_system_turn_in_share_gpt_form_opens_both_sides(project):
+    conversation = [{"from": "system", "value": "Be brief."}, *SHARE_GPT]
+    examples = read(project, [FORMS["sharegpt"] | {"conversations": conversation}])
+    tokenizer, system = project.graph().resolved.tokenizer.load(), {"role": "system", "content": "Be brief."}
+    expected = [tokenizer.apply_chat_template([system, *side], return_dict=False) for side in (GOOD, BAD)]
+    assert [example["input_ids"] for example in examples] == expected

@@ -25,7 +25,7 @@ from lm_assets.data.readers.rows import read_rows
 from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.errors import UserError
 from lm_assets.recipe.schema import Columns, Source
-from lm_assets_tests.project import BIN, public_data
+from lm_assets_tests.project import BIN
 
 PAIRS = [["Où, alors?", 'Là; "ici"'], ["007", "two\nlines"]]
 ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]
@@ -316,29 +316,15 @@ def test_name_that_is_not_utf8_is_the_cause_given(project):
         project.recipe().examples()
 
 
-COUNTS = {
-    **{f"formats/demo-dataset.{kind}": 6 for kind in ("jsonl", "csv", "tsv", "parquet", "jsonl.zst")},
-    **{f"formats/sample{number}.txt": 1 for number in range(1, 7)},
-    "formats/demo-dataset.json": 11,
-    "gsm8k/train.jsonl": 7473,
-    "gsm8k/test.jsonl": 1319,
-    "openai_chat/toy_chat_fine_tuning.jsonl": 5,
-    "openai_chat/drone_training.jsonl": 103,
-    "self_instruct/seed_tasks.jsonl": 175,
-    "self_instruct/user_oriented_instructions.jsonl": 252,
-    "self_instruct/alpaca_format.json": 427,
-    "sharegpt/dummy_conversation.json": 200,
-}
+def test_each_instance_of_a_self_instruct_task_is_a_record_of_its_row(project):
+    instances = [{"input": "", "output": "Figs."}, {"input": "A red one.", "output": "Plums."}]
+    path = project.write("a.jsonl", [{"id": 7, "instruction": "Name a fruit.", "instances": instances}])
+    assert contents(path) == [["Name a fruit.", "Figs."], ["Name a fruit.\n\nA red one.", "Plums."]]
+    assert [row for row, _ in records(path)] == [1, 1]
 
 
-@pytest.mark.parametrize(("name", "count"), COUNTS.items())
-def test_public_files_load_whole(name, count):
-    assert len(records(public_data(name))) == count
-
-
-@pytest.mark.parametrize(("name", "count"), [("valid.txt", 3760), ("test.txt", 4358)])
-def test_wikitext_loads_every_line_that_has_text(name, count):
-    path = public_data(f"wikitext2/{name}")
-    lines = path.read_text().removesuffix("\n").split("\n")
-    assert len(lines) == count
-    assert contents(path, records="line") == [line for line in lines if line.strip()]
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_a_table_in_any_unicode_encoding_needs_no_option(project, encoding):
+    """Statistical detectors often take UTF-8 with one late accent for something else."""
+    pairs = [["More?", "Yes"]] * 400 + [["Price?", "£5"]]
+    assert contents(project.write("a.csv", table([HEADED[0], *pairs]).encode(encoding))) == pairs

@@ -4,13 +4,12 @@ import json
 
 import pytest
 
-from lm_assets.data.corpus import read_records
 from lm_assets.data.limits import BadRow
 from lm_assets.data.records.flags import LeftOut
 from lm_assets.data.records.shapes import Seen, to_records
 from lm_assets.errors import UserError
 from lm_assets.recipe.schema import Columns
-from lm_assets_tests.project import ORDERS, public_data
+from lm_assets_tests.project import ORDERS
 
 ASK, REPLY = {"role": "user", "content": "Any figs?"}, {"role": "assistant", "content": "Nine."}
 SCHEMA = {"type": "object", "properties": {"item": {"type": "string"}}}
@@ -235,7 +234,7 @@ def test_what_cannot_be_obeyed_is_refused(row, cause):
         ),
     ],
 )
-def test_rows_keep_the_hashes_that_a696519_split_them_by(row, expected):
+def test_rows_keep_the_hashes_that_stored_shards_know_them_by(row, expected):
     assert to_records(row)[0].stored()["hash"] == expected
 
 
@@ -263,9 +262,12 @@ def test_a_label_of_several_classes_is_not_taken_for_thumbs(project):
 
 def test_a_row_that_lacks_its_answer_is_named_with_a_share_that_would_do(project):
     project.write("data/a.jsonl", [{"prompt": "Alone?"}, *ORDERS[:20]])
-    with pytest.raises(UserError, match=r"row 1: has no `completion`.*\n.*allow_bad_rows: 0\.05`") as refusal:
+    with pytest.raises(UserError) as refusal:
         project.recipe().examples()
-    assert "columns" not in str(refusal.value)
+    assert str(refusal.value).splitlines() == [
+        "data/a.jsonl, row 1: has no `completion`, which other rows have; add it or remove the row.",
+        "1 of 21 rows are bad. To leave them out, set `data.allow_bad_rows: 0.05`.",
+    ]
     assert len(project.recipe(data={"allow_bad_rows": 0.05}).examples()) == 20
 
 
@@ -274,19 +276,3 @@ def test_limit_reads_the_first_rows_of_training_files_alone(project):
     project.write("held.jsonl", ORDERS[10:16])
     found = project.recipe(data={"limit": 4, "validation": ["held.jsonl"]}).examples()
     assert [example["split"] for example in found] == ["train"] * 4 + ["validation"] * 6
-
-
-@pytest.mark.parametrize(
-    ("name", "kept", "left_out"),
-    [
-        ("preferences/kto_en_demo.json", 150, 150),
-        ("preferences/dpo_en_demo.json", 300, 0),
-        ("reasoning/reason_tool_use_demo_50.jsonl", 50, 0),
-    ],
-)
-def test_public_files_give_what_their_fields_say(project, name, kept, left_out):
-    graph = project.recipe(data={"sources": [str(public_data(name))]}).graph()
-    result = project.build_node(graph.file_node("raw_corpus", graph.resolved.sources[0]))
-    assert (result.metrics["rows_kept"], result.metrics["rows_left_out"]) == (kept, left_out)
-    turns = [message for *_, record in read_records(result.path) for message in record.messages]
-    assert sum("reasoning_content" in message for message in turns) == (112 if "reason" in name else 0)

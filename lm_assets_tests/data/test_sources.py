@@ -33,9 +33,9 @@ def fill(project, names, folder="data"):
         project.write(f"{folder}/{name}", [{"text": name}])
 
 
-def found(project, *sources, version=1, **keys):
+def found(project, *sources, **keys):
     """The files, by their names below `data`, and the log."""
-    project.recipe(version=version, data={"sources": list(sources or ["data"]), **keys})
+    project.recipe(data={"sources": list(sources or ["data"]), **keys})
     entries = find_sources(project.path, load_recipe(project.path, "default").data)
     names = [file.name.removeprefix("data/") for file in source_files(entries)]
     return names, "\n".join(source_notices(entries))
@@ -88,7 +88,6 @@ def test_card_with_no_default_must_be_given_a_config_and_one_without_its_files_i
         ["a.jsonl", "b.csv", "notes.txt", "requirements.txt", "sub/c.md"],
         ["extra.jsonl", "train.jsonl"],
         ["contest.jsonl", "restraint.jsonl"],
-        ["a.txt", "b.txt", "c.txt", "strength training.txt", "the test match.txt"],
         ["a.jsonl", "test.jsonl"],
     ],
 )
@@ -100,7 +99,14 @@ def test_ordinary_folder_gives_every_data_file_and_no_stray_document(project, na
         assert files == names
     _, log = found(project)
     assert all(name in log for name in [*strays, ".git/"])
-    assert ("named like a held-out split" in log) == any(" test " in n or n == "test.jsonl" for n in names)
+    assert ("named like a held-out split" in log) == ("test.jsonl" in names)
+
+
+def test_a_few_titles_among_many_texts_are_not_taken_for_splits(project):
+    fill(project, titles := ["a.txt", "b.txt", "c.txt", "strength training.txt", "the test match.txt"])
+    names, log = found(project)
+    assert names == titles
+    assert "the test match.txt (named like a held-out split" in log
 
 
 def test_files_that_are_named_or_in_no_split_are_kept(project):
@@ -175,25 +181,22 @@ def test_saved_dataset_gives_its_train_split_or_the_one_named(project):
 
 
 @pytest.mark.parametrize(
-    ("beside", "version", "key", "read"),
+    ("beside", "key", "read"),
     [
-        ("requirements.txt", 1, None, ["a.py", "b.html"]),
-        ("requirements.txt", 2, None, ["a.py", "b.html"]),
-        ("requirements.txt", 1, False, ["requirements.txt"]),
-        ("notes.md", 1, None, ["notes.md"]),
-        ("notes.md", 2, None, ["a.py", "b.html", "notes.md"]),
-        ("rows.jsonl", 2, None, ["rows.jsonl"]),
-        ("rows.jsonl", 1, True, ["a.py", "b.html", "rows.jsonl"]),
+        ("requirements.txt", None, ["a.py", "b.html"]),
+        ("requirements.txt", False, ["requirements.txt"]),
+        ("notes.md", None, ["a.py", "b.html", "notes.md"]),
+        ("notes.md", False, ["notes.md"]),
+        ("rows.jsonl", None, ["rows.jsonl"]),
+        ("rows.jsonl", True, ["a.py", "b.html", "rows.jsonl"]),
     ],
 )
-def test_documents_are_read_where_they_are_what_the_folder_is_for(project, beside, version, key, read):
+def test_documents_are_read_where_they_are_what_the_folder_is_for(project, beside, key, read):
     fill(project, everything := ["a.py", "b.html", beside])
-    names, log = found(
-        project, {"path": "data"} | ({} if key is None else {"documents": key}), version=version
-    )
+    names, log = found(project, {"path": "data"} | ({} if key is None else {"documents": key}))
     assert names == read
     assert all(name in log.partition("leaves out")[2] for name in set(everything) - set(read))
-    assert found(project, "data/*.py", version=version) == (["a.py"], "")
+    assert found(project, "data/*.py") == (["a.py"], "")
 
 
 def test_code_is_never_taken_for_a_split(project):

@@ -1,4 +1,4 @@
-"""Version 2's validation split."""
+"""The validation split."""
 
 import csv
 import io
@@ -14,7 +14,7 @@ ROWS = [{"prompt": f"Name item\n{n // 2}.", "completion": f"It is {n}."} for n i
 
 
 def held_out(project, **data):
-    found = project.recipe(version=2, data={"validation": 0.25} | data).examples()
+    found = project.recipe(data={"validation": 0.25} | data).examples()
     digest = project.manifest("training_set")["metrics"]["validation_digest"]
     return [e["row"] for e in found if e["split"] == "validation"], digest
 
@@ -70,9 +70,7 @@ def test_a_conversation_goes_with_the_one_that_it_continues(project):
 
 def test_only_the_default_share_is_capped(project):
     project.write("data/a.jsonl", [{"text": f"line {n}"} for n in range(6000)])
-    project.write(
-        "recipes/default.yaml", f"version: 2\nmodel: {{name: {project.model}}}\ndata: {{sources: [data]}}"
-    )
+    project.write("recipes/default.yaml", f"model: {{name: {project.model}}}\ndata: {{sources: [data]}}")
     capped = {e["row"] for e in project.examples() if e["split"] == "validation"}
     whole, _ = held_out(project, validation=0.05)
     assert len(capped) == 200

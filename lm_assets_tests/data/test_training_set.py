@@ -1,4 +1,5 @@
 import tempfile
+from itertools import accumulate, chain, permutations
 from pathlib import Path
 
 import numpy as np
@@ -33,8 +34,10 @@ def packed(files, length, **options):
                 out.write_batch(shards.shard_batch(rows, rows, [False] * len(rows), lengths, ids, ids >= 0))
             members.append(Member(str(number), folder, folder, "train", 1, False))
         data = Data((), validation=0, **options)
-        write_index(members, data, length, Path(scratch), print)
-        examples = Examples(Path(scratch), [m.shard for m in members], "train", length, data.attention)
+        order = write_index(members, data, length, Path(scratch), print)["order"]
+        examples = Examples(
+            Path(scratch), [members[at].shard for at in order], "train", length, data.attention
+        )
         return [[segment.ids.tolist() for segment in example] for example in examples]
 
 
@@ -52,16 +55,18 @@ def test_blocks_keep_the_overflow():
     ),
     length=st.integers(2, 12),
 )
-def test_packing_loses_adds_and_reorders_nothing(files, length):
+def test_packing_loses_and_adds_nothing_and_reorders_only_files(files, length):
     examples = packed(files, length)
     blocks = [[token for segment in example for token in segment] for example in examples]
-    documents = [document for file in files for document in file]
-    assert [token for block in blocks for token in block] == [
-        token for document in documents for token in document
-    ]
     assert all(len(block) == length for block in blocks[:-1])
     cuts = set(np.cumsum([len(segment) for example in examples for segment in example]))
-    assert cuts == {*np.cumsum([len(d) for d in documents]), *np.cumsum([len(block) for block in blocks])}
+    orders = ([document for file in order for document in file] for order in permutations(files))
+    assert any(
+        [*chain(*blocks)] == [*chain(*documents)]
+        and cuts == {*accumulate(map(len, documents)), *accumulate(map(len, blocks))}
+        for documents in orders
+    )
+    assert packed(files[::-1], length) == examples
 
 
 def test_document_ends_in_the_tokenizers_own_eos_even_where_that_is_0(project):

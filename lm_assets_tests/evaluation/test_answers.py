@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 
 import pytest
 from markdown_it import MarkdownIt
@@ -36,7 +37,7 @@ def test_old_and_new_are_compared_by_question_after_the_data_is_mended(project):
     ]
     shown = project.command("answers", "--limit", "1")
     assert f"test.csv, row 2: f1 0 (base: 0)\n  Question   {prompts[21]}\n  Reference  STOP\n" in shown
-    assert "row 3" not in shown
+    assert re.findall(r"test\.csv, row (\d+)", shown) == ["2"]
     model = {"asset": "trained_model", "fingerprint": project.manifest("trained_model")["fingerprint"]}
     move_tag(project.graph().resolved.store, "v1", "set", lambda _: [model])
 

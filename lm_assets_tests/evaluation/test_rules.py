@@ -8,7 +8,6 @@ from lm_assets.evaluation.answer_rules import RULES
 from lm_assets.evaluation.choices import multiple_choice
 from lm_assets.evaluation.intervals import proportion, ratio
 from lm_assets.recipe.schema import Evaluation
-from lm_assets_tests.project import json_lines, public_data
 
 
 def right(metric, text, reference):
@@ -19,15 +18,21 @@ def right(metric, text, reference):
 
 @pytest.mark.parametrize("marker", ["#### ", "The answer is: "])
 def test_gsm8k_references_are_right_and_are_wrong_when_off_by_one(marker):
-    references = [row["answer"] for row in json_lines(public_data("gsm8k/test.jsonl"))]
+    """The solutions are in GSM8K's form, with calculator notes, other numbers, separators and signs."""
+    totals = [0, 7, -3, 18, 999, 1_000, -2_125, 1_450_000]
+    references = [
+        f"Each of 2 boxes is $1.50, so {n - 3}+3=<<{n - 3}+3={n}>>{n}.\nThat is 1/2 of it.\n#### {n:{style}}"
+        for n in totals
+        for style in ("", ",")
+    ]
 
     def score(offset):
         parts = (reference.rpartition("#### ") for reference in references)
         texts = [f"{steps}{marker}{int(n.replace(',', '')) + offset:,}" for steps, _, n in parts]
         return sum(right("gsm8k", *pair) for pair in zip(texts, references, strict=True))
 
-    assert sum(right("gsm8k", reference, reference) for reference in references) == 1319
-    assert (score(0), score(1), score(-1)) == (1319, 0, 0)
+    assert sum(right("gsm8k", reference, reference) for reference in references) == 16
+    assert (score(0), score(1), score(-1)) == (16, 0, 0)
 
 
 @pytest.mark.parametrize(

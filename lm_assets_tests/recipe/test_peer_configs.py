@@ -70,7 +70,6 @@ def dataset(**entry):
 
 
 SHARED_DEFAULTS = {
-    "version": 2,
     "adapter.init": "default",
     "adapter.rank": 8,
     "adapter.train_end_of_turn": False,
@@ -234,6 +233,7 @@ def test_every_key_is_converted_or_reported_in_both_places(project):
         (FACTORY | {"dataset_dir": "nowhere"}, "dataset_info.json was not found"),
         (FACTORY | {"lora_rank": "many"}, "lora_rank: should be a number"),
         (FACTORY | {"cutoff_len": -1}, "cutoff_len gives data.max_length: should be greater"),
+        (AXOLOTL | {"chat_template_kwargs": True}, "chat_template_kwargs gives data.template_variables: "),
         ("- a\n- b", "is not a training config"),
         ("base_model: [", "not valid YAML"),
     ],
@@ -317,7 +317,7 @@ def test_a_converted_axolotl_config_trains_on_its_own_prompt_format(project, in_
         tokenizer.decode(example["input_ids"], skip_special_tokens=True)
         == "{% Q } Count crate 0.\nA: 0 figs."
     )
-    assert "Count" not in "".join(trained_text(tokenizer, example))
+    assert "".join(trained_text(tokenizer, example)).strip() == "0 figs.</s>"
     assert project.build().metrics["steps"] == 12 // 4 * 2
 
 

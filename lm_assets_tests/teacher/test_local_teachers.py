@@ -24,7 +24,7 @@ def test_another_recipe_is_trained_and_then_answers_and_trace_follows_it(project
     project.write("data/lessons.jsonl", [{"prompt": own, "completion": ANSWERS[own]} for own in ANSWERS])
     train = {"steps": 40, "batch_size": 2, "learning_rate": 0.01}
     project.recipe("expert", data={"sources": ["data/lessons.jsonl"]}, adapter=None, train=train)
-    teach(project, {"recipe": "expert"}, QUOTED, {"max_new_tokens": 20}, version=2, **BRIEFLY)
+    teach(project, {"recipe": "expert"}, QUOTED, {"max_new_tokens": 20}, **BRIEFLY)
     assert "it sends 2 requests" in project.to_build()[f"teacher_answers[{FILE}]"]
     project.build()
     assert answers(project) == [*ANSWERS.values()]

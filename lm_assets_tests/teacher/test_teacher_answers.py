@@ -24,7 +24,7 @@ def test_it_trains_on_the_tokens_of_a_file_that_held_the_answers(project, server
     project.write("whole.jsonl", [{"prompt": own, "completion": own.upper()} for own in asked])
     teach(project, server.model, asked)
     for name, source in (("default", {"path": FILE, "answered_by": server.model}), ("plain", "whole.jsonl")):
-        project.recipe(name, version=2, data={"sources": [source, "data/own.jsonl"], "system": "Shout."})
+        project.recipe(name, data={"sources": [source, "data/own.jsonl"], "system": "Shout."})
     taught, plain = (
         [own | {"source": ""} for own in project.examples(name)] for name in ("default", "plain")
     )
@@ -191,7 +191,7 @@ def test_trace_and_the_card_name_the_teacher(project, server, in_process):
         ({"answered_by": None, "answers": {"samples": 2}}, {}, "answers: needs a teacher"),
         ({"answers": {"min_reward": 0.5}}, {}, "min_reward: has no effect"),
         ({"answers": {"samples": 2, "temperature": 0}}, {}, "would all be the same"),
-        ({"answers": {"samples": 2}}, {"validation": 0.1}, "set `data.split_by: prompt`"),
+        ({"answers": {"samples": 2}}, {"validation": 0.1, "split_by": "row"}, "set `data.split_by: prompt`"),
         ({}, {"exclude": [{"path": FILE, "answered_by": SERVER}]}, "exclude.0.answered_by: applies only to"),
     ],
 )

@@ -35,7 +35,7 @@ class _OutputChunk:
 
 class _Actor:
     def place(self) -> tuple[str, str, int]:
-        """Its node, its address and a free port."""
+        """The actor's node, its address and a free port."""
         import ray
 
         address = ray.util.get_node_ip_address()
@@ -49,7 +49,7 @@ class _Actor:
         store = node_store(url)
         with scratch_folder(store) as scratch:
 
-            def here(path: Path) -> Path:
+            def on_this_node(path: Path) -> Path:
                 if path not in inline:
                     return shared_result(store, *path.parts[-2:]).path
                 place = Path(tempfile.mkdtemp(dir=scratch), path.name)
@@ -61,7 +61,7 @@ class _Actor:
             try:
                 job = job.moved(
                     Path(tempfile.mkdtemp(dir=scratch)),
-                    here,
+                    on_this_node,
                     lambda run: store.run_folder(run.name),
                     store.root,
                 )
@@ -133,7 +133,7 @@ def start_actors(cluster: Ray, store: Store, job: Job[Any], size: int, log: Log)
         log(f"Running on the Ray nodes {', '.join(node for node, *_ in places)}.")
         workers: list[Worker] = []
         for process_rank, actor in enumerate(actors):
-            # Ray shows each actor its own GPU alone.
+            # Ray shows each actor only one GPU, so every local rank is 0.
             settings = group_settings(process_rank, size, 0, 1, "tcp://{}:{}".format(*places[0][1:]))
             settings |= {} if gpus else {"CUDA_VISIBLE_DEVICES": ""}
             stream = actor.run.remote(store.url, job, inline, settings)

@@ -1,4 +1,4 @@
-"""The way to a Ray cluster, and a node's own cache of the store."""
+"""The connection to a Ray cluster, and each node's local cache of the store."""
 
 import logging
 import os

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from lm_assets.backends.local import LocalBackend
-from lm_assets.backends.slurm.message_file import MessageFile, interval
+from lm_assets.backends.slurm.message_file import MessageFile, poll_interval
 from lm_assets.backends.slurm.queue import slurm
 from lm_assets.backends.slurm.task import JOB, TERMINATED
 from lm_assets.backends.supervision import Worker
@@ -32,10 +32,10 @@ class _Task:
     def messages(self) -> Iterator[Message]:
         started, status = time.monotonic(), None
         while status is None:
-            time.sleep(interval(started, 1))
+            time.sleep(poll_interval(started, 1))
             status = self.srun.poll()
             with suppress(FileNotFoundError):  # The job is over, and has cleared up.
-                for message in self.file.news():
+                for message in self.file.read_new():
                     if message == TERMINATED:  # A pre-emption's grace time is announced to the tasks alone.
                         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
                         continue

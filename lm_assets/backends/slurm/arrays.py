@@ -21,30 +21,30 @@ _GATHERING_SECONDS = 1
 
 
 class Arrays:
-    """One array is out at a time, so that its files' next stages go out together."""
+    """Submits one array at a time, so that its files' next stages are submitted together too."""
 
     def __init__(self, store: Store, cluster: Slurm) -> None:
         self.store, self.cluster = store, cluster
         self._changed = threading.Condition()
         self._waiting: list[tuple[Submission, FileTask, Future[None]]] = []
         self._queues: dict[str, Queue] = {}
-        self._out, self._last_change, self._cancelled = 0, 0.0, False
+        self._in_flight, self._last_change, self._cancelled = 0, 0.0, False
 
     @contextmanager
     def submitted(self, submission: Submission, task: FileTask, log: Log) -> Iterator[Callable[[], None]]:
-        """Gives a function that raises once the build is cancelled."""
+        """Adds a file to the next array, unless it has a job. Gives a function that raises on a cancel."""
         with self._changed:
             self._share_queue(submission)
-        if submission.stands():
+        if submission.is_active_or_finished():
             with self._changed:
-                self._out += 1
+                self._in_flight += 1
         else:
             self._join(submission, task, log)
         try:
-            yield self._go_on
+            yield self._check_cancelled
         finally:
             with self._changed:
-                self._out, self._last_change = self._out - 1, time.monotonic()
+                self._in_flight, self._last_change = self._in_flight - 1, time.monotonic()
 
     def cancel(self) -> None:
         with self._changed:
@@ -53,7 +53,7 @@ class Arrays:
                 with suppress(Unreachable):
                     queue.cancel()
 
-    def _go_on(self) -> None:
+    def _check_cancelled(self) -> None:
         if self._cancelled:
             raise UserError("The build was cancelled.")
 
@@ -67,8 +67,8 @@ class Arrays:
             self._waiting.append((submission, task, sent))
             self._last_change = time.monotonic()
             while not sent.done():
-                self._go_on()
-                if self._out or time.monotonic() - self._last_change < _GATHERING_SECONDS:
+                self._check_cancelled()
+                if self._in_flight or time.monotonic() - self._last_change < _GATHERING_SECONDS:
                     self._changed.wait(_GATHERING_SECONDS / 4)
                     continue
                 gathered, self._waiting = self._waiting, []
@@ -78,7 +78,7 @@ class Arrays:
                     for *_, waiter in gathered:
                         waiter.set_exception(error)
                 else:
-                    self._out += len(gathered)
+                    self._in_flight += len(gathered)
                     for *_, waiter in gathered:
                         waiter.set_result(None)
         sent.result()

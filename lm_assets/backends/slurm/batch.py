@@ -1,4 +1,4 @@
-"""The process that a batch script ends in. It sees a job through, whether or not a command is watching."""
+"""The main process of a batch job. It runs the work to its end, whether or not a command is watching."""
 
 import os
 import shutil
@@ -19,7 +19,7 @@ from lm_assets.store.store import Store
 from lm_assets.worker.messages import Finished, LogLine, Refused
 
 _TIME_IS_SHORT, _SIGNALS = signal.SIGUSR2, (signal.SIGUSR2, signal.SIGTERM)
-_MOST_TURNS_UNSAVED = 3
+_MOST_ATTEMPTS_UNSAVED = 3
 
 
 class _Signalled(BaseException):
@@ -36,8 +36,8 @@ def _interrupt(number: int, _: Any) -> None:
     raise _Signalled(number)
 
 
-class _Turn:
-    """One start of a job. Each requeue gives it another."""
+class _Attempt:
+    """One start of a job. Each requeue is another attempt."""
 
     def __init__(self, submission: Submission) -> None:
         self.submission, self.messages, self.work = submission, submission.messages(), submission.work()
@@ -50,13 +50,13 @@ class _Turn:
             self.saved, line = True, SavedOnStop(line.step)
         self.messages.send(LogLine.of(line))
 
-    def take(self) -> Finished | Refused | None:
-        """Gives no outcome where the job is cancelled or requeued."""
+    def run(self) -> Finished | Refused | None:
+        """Returns the job's outcome, or None if it is cancelled or requeued."""
         try:
             try:
                 for number in _SIGNALS:
                     signal.signal(number, _interrupt)
-                return Finished({**self._run(), "slurm_job": self.id})
+                return Finished({**self._do_work(), "slurm_job": self.id})
             finally:
                 _ignore_signals()
         except _Signalled as stop:
@@ -68,7 +68,7 @@ class _Turn:
                 f"A node could not use a file ({first_line(error)}). Nothing built before is lost."
             )
 
-    def _run(self) -> Any:
+    def _do_work(self) -> Any:
         work, output = self.work, self.submission.output
         shutil.rmtree(output, ignore_errors=True)
         output.mkdir()
@@ -79,7 +79,7 @@ class _Turn:
         return Allocation(self.submission.store).run(work.job, self.log, work.processes)
 
     def _is_ending(self) -> bool:
-        """Slurm is cancelling or requeueing it. A requeue from here would undo a cancel."""
+        """Whether Slurm is cancelling or requeueing the job. Requeueing it then would undo a cancel."""
         with suppress(Unreachable):
             return not ((entry := self.submission.entry()) and entry.state == "RUNNING")
         return False
@@ -93,9 +93,9 @@ class _Turn:
                 return Refused(f"{self.work.label} needs more time; raise `slurm.data.time`.")
             with tally.open("a") as marks:
                 marks.write("|")
-            if tally.stat().st_size >= _MOST_TURNS_UNSAVED:
+            if tally.stat().st_size >= _MOST_ATTEMPTS_UNSAVED:
                 return Refused(
-                    f"The job reached its time limit {_MOST_TURNS_UNSAVED} times without a checkpoint; "
+                    f"The job reached its time limit {_MOST_ATTEMPTS_UNSAVED} times without a checkpoint; "
                     f"raise `slurm.time`, or `slurm.save_seconds`. {RESUME}"
                 )
         why = "is near its time limit" if out_of_time else "is being pre-empted"
@@ -113,7 +113,7 @@ def main(name: str, project: str, *fingerprints: str) -> int:
     if submission.record.get("name") != name:
         print(f"{submission.folder} is gone, or belongs to a later job.", file=sys.stderr)
         return 1
-    if not (outcome := submission.outcome()) and (outcome := _Turn(submission).take()):
+    if not (outcome := submission.outcome()) and (outcome := _Attempt(submission).run()):
         submission.messages().send(outcome)
     return 0 if isinstance(outcome, Finished) else 1
 

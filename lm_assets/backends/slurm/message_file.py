@@ -8,7 +8,7 @@ from lm_assets.worker.messages import Message, decode, encode
 
 
 class MessageFile:
-    """It has one writer at a time. NFS shows a change only to those who open the file after it is closed."""
+    """A file with one writer at a time. Each use reopens it, since NFS shows changes only on opening."""
 
     def __init__(self, path: Path) -> None:
         self.path, self._read = path, 0
@@ -17,7 +17,7 @@ class MessageFile:
         with self.path.open("a") as file:
             file.write(encode(message))
 
-    def news(self) -> list[Message]:
+    def read_new(self) -> list[Message]:
         with self.path.open("rb") as file:
             file.seek(self._read)
             lines = [line for line in file if line.endswith(b"\n")]
@@ -29,6 +29,6 @@ class MessageFile:
         return messages
 
 
-def interval(since: float, longest: float) -> float:
-    """Between two looks at something. The longer it has been as it is, the less often it is looked at."""
+def poll_interval(since: float, longest: float) -> float:
+    """The seconds to wait between two polls. They grow with the time `since` the last change."""
     return min(0.2 + (time.monotonic() - since) / 20, longest)

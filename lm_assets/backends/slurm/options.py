@@ -29,7 +29,7 @@ def check(cluster: Slurm) -> None:
         for name, value in _named(resources).items():
             if not str(value).isprintable():
                 _refuse(f"{at}.{_KEYS.get(name, f'options.{name}')}", "write it on one line")
-        for name in _further(resources):
+        for name in _extra_options(resources):
             if not re.fullmatch(r"[a-z][a-z-]+", name):
                 _refuse(f"{at}.options", f"{name!r} is no long option of sbatch; write one as `qos: high`")
             if name in _KEYS:
@@ -77,14 +77,14 @@ def array_options(cluster: Slurm, files: int) -> list[str]:
     return [*_flags(resources), "--ntasks=1", f"--array=0-{files - 1}%{cluster.data.at_once}"]
 
 
-def _further(resources: Resources) -> dict[str, str | int | bool]:
+def _extra_options(resources: Resources) -> dict[str, str | int | bool]:
     return {name.removeprefix("--").replace("_", "-"): value for name, value in resources.options.items()}
 
 
 def _named(resources: Resources) -> dict[str, str | int | bool]:
-    return {name: value for name, key in _KEYS.items() if (value := getattr(resources, key))} | _further(
-        resources
-    )
+    return {
+        name: value for name, key in _KEYS.items() if (value := getattr(resources, key))
+    } | _extra_options(resources)
 
 
 def _flags(resources: Resources) -> list[str]:

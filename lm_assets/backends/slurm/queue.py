@@ -53,7 +53,7 @@ class Entry:
 
 
 def slurm(*command: str) -> str:
-    # A user's own defaults for these commands could hide a job.
+    # A user's defaults for these commands could hide a job.
     plain = {key: value for key, value in os.environ.items() if not key.startswith(("SQUEUE_", "SCANCEL_"))}
     try:
         done = subprocess.run(
@@ -67,7 +67,7 @@ def slurm(*command: str) -> str:
 
 
 class Queue:
-    """What one call of sbatch made. It goes by its name, which is known before that call."""
+    """The job or array from one call of sbatch. It is found by name, which is known before that call."""
 
     def __init__(self, name: str, user: int) -> None:
         self._chosen = [f"--name={name}", f"--user={user}"]
@@ -75,7 +75,7 @@ class Queue:
         self._entries: dict[int, Entry] = {}
 
     def entry(self, index: int, max_age: float = 0) -> Entry | None:
-        """None once Slurm has forgotten it, which is minutes after its end. Threads share an answer."""
+        """A task's state, at most `max_age` seconds old. None once Slurm forgets it, soon after its end."""
         oldest = time.monotonic() - max_age
         with self._lock:
             if self._asked < oldest:
@@ -83,8 +83,10 @@ class Queue:
                 lines = slurm("squeue", *self._chosen, *options, f"--Format={_FIELDS}").splitlines()
                 entries = [Entry(*line.split("|")[:5]) for line in lines]
                 # Tasks that were cancelled before they started may share one line.
-                indices = [own.id.partition("_")[2] or "0" for own in entries]
-                self._entries = {int(i): own for i, own in zip(indices, entries, strict=True) if i.isdigit()}
+                indices = [entry.id.partition("_")[2] or "0" for entry in entries]
+                self._entries = {
+                    int(i): entry for i, entry in zip(indices, entries, strict=True) if i.isdigit()
+                }
                 self._asked = asked
             return self._entries.get(index)
 

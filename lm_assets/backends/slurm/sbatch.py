@@ -15,7 +15,7 @@ from lm_assets.errors import UserError
 from lm_assets.recipe.settings import FILE, Slurm
 from lm_assets.store.store import Store
 
-_OF_THE_CLUSTER = ("SLURM_CONF", "SLURM_JWT")
+_CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_JWT")
 
 
 def new_name(fingerprint: str) -> str:
@@ -23,7 +23,7 @@ def new_name(fingerprint: str) -> str:
 
 
 def submitter(store: Store, cluster: Slurm) -> Callable[[str, list[str], list[str]], str]:
-    """Raises where nothing can be submitted. What it gives takes a name, options and fingerprints."""
+    """Checks that jobs can be submitted, and returns a function of a name, options and fingerprints."""
     try:
         from submitit import SlurmExecutor
         from submitit.core.utils import FailedJobError, FailedSubmissionError
@@ -40,16 +40,16 @@ def submitter(store: Store, cluster: Slurm) -> Callable[[str, list[str], list[st
         )
 
     def submit(name: str, options: list[str], fingerprints: list[str]) -> str:
-        array, scripts = any(own.startswith("--array=") for own in options), []
+        array, scripts = any(option.startswith("--array=") for option in options), []
         printed = log_folder(store) / f"{'%A_%a' if array else '%j'}_0_log.out"
-        own = [f"--job-name={name}", f"--chdir={store.project}", f"--output={printed}", "--requeue"]
-        own.append(f"--signal=B:USR2@{warning_seconds(cluster)}")
+        fixed = [f"--job-name={name}", f"--chdir={store.project}", f"--output={printed}", "--requeue"]
+        fixed.append(f"--signal=B:USR2@{warning_seconds(cluster)}")
 
         class Executor(SlurmExecutor):
             def _make_submission_command(self, script: Path) -> list[str]:
                 # As arguments, options need no quoting, and they win over the SBATCH_ variables.
                 scripts.append(script)
-                sbatch = ["env", *_outer_job(), "sbatch", *options, *own, str(script)]
+                sbatch = ["env", *_outer_job(), "sbatch", *options, *fixed, str(script)]
                 return ["flock", str(submitting_lock(store)), *sbatch]
 
         log_folder(store).mkdir(exist_ok=True)
@@ -61,8 +61,8 @@ def submitter(store: Store, cluster: Slurm) -> Callable[[str, list[str], list[st
             # `submit` gives a job its work only after sbatch returns, which a killed command would never do.
             return executor._submit_command(f"exec {shlex.join(command)}").job_id
         except (FailedJobError, FailedSubmissionError) as error:
-            said = " ".join(str(error).split()).replace("sbatch: error: ", "")
-            raise UserError(f"sbatch refused the job ({said}). Check `slurm` in {FILE}.") from None
+            reason = " ".join(str(error).split()).replace("sbatch: error: ", "")
+            raise UserError(f"sbatch refused the job ({reason}). Check `slurm` in {FILE}.") from None
         finally:
             for script in scripts:
                 script.unlink(missing_ok=True)
@@ -71,8 +71,8 @@ def submitter(store: Store, cluster: Slurm) -> Callable[[str, list[str], list[st
 
 
 def _outer_job() -> list[str]:
-    """Where the command itself runs in a job, that one's variables would shape the new one."""
+    """Options for `env` that unset the variables of an enclosing job, which would affect the new one."""
     names = [
-        name for name in os.environ if name.startswith("SLURM_") and not name.startswith(_OF_THE_CLUSTER)
+        name for name in os.environ if name.startswith("SLURM_") and not name.startswith(_CLUSTER_VARIABLES)
     ]
     return [f"--unset={name}" for name in names if "SLURM_JOB_ID" in os.environ]

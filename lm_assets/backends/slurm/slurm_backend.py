@@ -1,5 +1,6 @@
 """Runs jobs as Slurm batch jobs, and files as job arrays."""
 
+import math
 import threading
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +24,7 @@ from lm_assets.worker.messages import Finished
 
 
 class SlurmBackend(LocalBackend):
-    """What it does not submit runs on this machine."""
+    """Submits jobs to Slurm. Source files are built on this machine unless `slurm.data` is set."""
 
     restarts = 3
 
@@ -37,24 +38,24 @@ class SlurmBackend(LocalBackend):
         pass
 
     def precision(self, wanted: str) -> str:
-        """This machine's CPU says nothing about the nodes'."""
+        """Resolves `auto` to fp32 for CPU nodes, which may lack this machine's bf16 instructions."""
         on_cpus = wanted == "auto" and self.remote_device == "cpu"
         return "fp32" if on_cpus else super().precision(wanted)
 
     def run(self, job: Job[Task[Metrics]], log: Log, processes: int = 1) -> Metrics:
         submission, restarts = Submission(self.store, job.output.name), self.restarts
         while True:
-            found = submission.stands()
+            submitted = submission.is_active_or_finished()
             try:
-                if found:
+                if submitted:
                     log(f"Found {submission.label}, which an earlier command submitted.")
                 else:
                     self._submit(submission, job, processes, log)
                 metrics = follow_job(submission, log)
-            except WorkerLost as error:  # This cluster does not requeue such a job.
+            except WorkerLost:  # This cluster does not requeue such a job.
                 if (restarts := restarts - 1) < 0:
                     raise
-                log(f"{str(error).partition('. ')[0]}. Submitting it again.")
+                log(f"{submission.entry(max_age=math.inf)}. Submitting it again.")
                 continue
             except UserError:
                 if submission.record and not isinstance(submission.outcome(), Finished):
@@ -99,9 +100,9 @@ class SlurmBackend(LocalBackend):
                 return super().build_file(task, log)
         submission = Submission(self.store, task.identity["fingerprint"])
         inputs = [Result(result.path, result.manifest) for result in task.inputs]
-        with self._arrays.submitted(submission, replace(task, inputs=inputs), log) as go_on:
+        with self._arrays.submitted(submission, replace(task, inputs=inputs), log) as check_cancelled:
             try:
-                metrics = follow_job(submission, log, go_on)
+                metrics = follow_job(submission, log, check_cancelled)
             except UserError:
                 submission.withdraw()
                 raise

@@ -1,4 +1,4 @@
-"""How the submitted jobs stand, for `status` and `gc`, whether or not a command is following them."""
+"""The state of each submitted job, for `status` and `gc`, whether or not a command is following them."""
 
 from dataclasses import dataclass
 
@@ -16,35 +16,35 @@ class Standing:
     """`queued`, `running`, `finished`, `stopped` or `unknown`."""
     reason: str
     needs: list[str]
-    """Fingerprints, its own among them."""
+    """The fingerprints of its result and of its inputs."""
     progress: str = ""
-    """Its last line about training."""
+    """The job's last progress line."""
 
 
 def standings(store: Store) -> dict[str, Standing]:
     queues: dict[str, Queue] = {}
-    found = {}
-    for own in submissions(store):
-        own.queue = queues.setdefault(own.record["name"], own.queue)
+    by_fingerprint = {}
+    for submission in submissions(store):
+        submission.queue = queues.setdefault(submission.record["name"], submission.queue)
         try:
-            standing = _standing(own)
+            standing = _standing(submission)
         except FileNotFoundError:  # Its result has just been stored.
             continue
         if standing:
-            found[own.fingerprint] = standing
-    return found
+            by_fingerprint[submission.fingerprint] = standing
+    return by_fingerprint
 
 
 def _standing(submission: Submission) -> Standing | None:
-    """None where sbatch gave no job."""
+    """A submission's state, or None if sbatch never created its job."""
     entry: Entry | None = None
     state, reason = "stopped", f"{submission.label} left the queue without a result"
     try:
         entry = submission.entry(_FRESH_SECONDS)
     except Unreachable as error:
         state, reason = "unknown", f"{submission.label} was submitted, but {error}"
-    messages = submission.messages().news()
-    lines = [own.text for own in messages if isinstance(own, LogLine) and own.progress]
+    messages = submission.messages().read_new()
+    lines = [message.text for message in messages if isinstance(message, LogLine) and message.progress]
     match messages[-1:]:
         case [Finished()]:
             state, reason = "finished", f"{submission.label} has finished; build again to store its result"

@@ -48,12 +48,12 @@ def wait_for_sbatch(store: Store) -> None:
 
 def submissions(store: Store) -> Iterator["Submission"]:
     for record in sorted(store.root.glob(f"runs/[!.]*/{_FOLDER}/{_RECORD}")):
-        if (found := Submission(store, record.parts[-3])).record:
-            yield found
+        if (submission := Submission(store, record.parts[-3])).record:
+            yield submission
 
 
 class Submission:
-    """Of one result. Its last message is the job's outcome, if it came to one."""
+    """The job that builds one result. Its last message is the outcome, once it has one."""
 
     def __init__(self, store: Store, fingerprint: str) -> None:
         self.store, self.fingerprint = store, fingerprint
@@ -63,7 +63,7 @@ class Submission:
         """The job's `name` and `user`, its `index` in an array, what it `needs`, and later its `id`."""
 
     def prepare(self, name: str, index: int, work: ModelWork | FileTask, needs: list[str]) -> None:
-        """All of it is written before sbatch is called."""
+        """Writes the job's work and record. Call it before sbatch, so that any command can find the job."""
         import cloudpickle
 
         self.remove()
@@ -83,7 +83,9 @@ class Submission:
         return MessageFile(self.folder / "messages.jsonl")
 
     def outcome(self) -> Message | None:
-        return next((own for own in self.messages().news() if not isinstance(own, LogLine)), None)
+        return next(
+            (message for message in self.messages().read_new() if not isinstance(message, LogLine)), None
+        )
 
     @cached_property
     def queue(self) -> Queue:
@@ -100,7 +102,7 @@ class Submission:
     def log_file(self) -> Path:
         return log_folder(self.store) / f"{self.record.get('id')}_0_log.out"
 
-    def stands(self) -> bool:
+    def is_active_or_finished(self) -> bool:
         """Whether its job has finished, or still may. Raises `Unreachable`."""
         if not self.record:
             return False
@@ -113,7 +115,7 @@ class Submission:
         return isinstance(self.outcome(), Finished)
 
     def collect(self, folder: Path) -> None:
-        """The output stays here too, since the command may yet be killed before it is published."""
+        """Links the job's output into `folder`. It stays here too, in case the command is killed."""
         shutil.copytree(self.output, folder, copy_function=_link, dirs_exist_ok=True)
 
     def withdraw(self) -> None:

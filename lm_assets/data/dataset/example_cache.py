@@ -25,7 +25,7 @@ _TABLE_SHARE = 0.1
 
 @dataclass(frozen=True)
 class ExampleCache:
-    """A run can do without it, so a disk that is full or cannot be written is no error."""
+    """A cache of bytes by key. It is optional, so a disk that is full or read-only is no error."""
 
     path: Path
     size: int
@@ -33,8 +33,8 @@ class ExampleCache:
     def get(self, key: str) -> bytes | None:
         name, bucket = self._hashed(key)
         with suppress(OSError), self._locked(fcntl.LOCK_SH) as file:
-            for count, length, checksum, own in _SLOT.iter_unpack(_read(file, _BUCKET, bucket)):
-                if own == name and length <= self._ring:
+            for count, length, checksum, slot_name in _SLOT.iter_unpack(_read(file, _BUCKET, bucket)):
+                if slot_name == name and length <= self._ring:
                     value = os.pread(file, length, self._ring_start + count % self._ring)
                     if zlib.crc32(name + value) == checksum:
                         return value
@@ -70,7 +70,7 @@ class ExampleCache:
         return self.size - self._ring_start
 
     def _hashed(self, key: str) -> tuple[bytes, int]:
-        """Its hash, and where its bucket starts."""
+        """A key's hash, and the offset of its bucket."""
         name = hashlib.blake2b(key.encode(), digest_size=8).digest()
         return name, _COUNT.size + int.from_bytes(name) % self._buckets * _BUCKET
 

@@ -39,7 +39,7 @@ class Span(NamedTuple):
 @dataclass(frozen=True)
 class Entry:
     checksum: int
-    """Of the spans' bytes, which are the segments' ids end to end."""
+    """The CRC of the spans' bytes, which are the segments' ids end to end."""
     spans: list[Span]
     masks: list[tuple[int, list[int]]]
     """Each segment's side, and the lengths of its stretches without and with targets, in turn."""
@@ -70,18 +70,18 @@ def table_file(split: str) -> str:
     return f"{split}.table"
 
 
-def slot_bytes(room: int) -> int:
-    return 2 * WORD.size + room
+def slot_bytes(capacity: int) -> int:
+    return 2 * WORD.size + capacity
 
 
-def sealed(content: bytes, index: int) -> bytes:
-    """The checksum takes in the example's number, so that bytes from another place do not pass."""
+def with_checksum(content: bytes, index: int) -> bytes:
+    """Prefixes a checksum that includes the example's index, so that another example's bytes fail it."""
     return WORD.pack(zlib.crc32(content, index)) + content
 
 
-def unsealed(stored: bytes, index: int) -> bytes | None:
+def verified(stored: bytes, index: int) -> bytes | None:
     content = stored[WORD.size :]
-    return content if content and sealed(content, index) == stored else None
+    return content if content and with_checksum(content, index) == stored else None
 
 
 def _varint(number: int) -> bytes:

@@ -21,7 +21,7 @@ from lm_assets.data.tokenizing.sides import Side
 
 
 class Fate(IntEnum):
-    """These numbers are stored."""
+    """What became of a document: its split, or why it was removed. These numbers are stored."""
 
     TRAIN = 0
     VALIDATION = 1
@@ -86,7 +86,7 @@ class Examples:
         attention: str,
         names: Sequence[str] = (),
     ) -> None:
-        """`names` has the file behind each shard."""
+        """`names` has the name of each shard's source file."""
         self.shards, self.max_length, self.attention, self.names = shards, max_length, attention, names
         self.starts = np.load(folder / "starts.npy")
         self.pieces, self.stream, self.edges = (
@@ -114,7 +114,7 @@ class Examples:
         return segments
 
     def prompt(self, index: int) -> Prompt:
-        """Where the rows were read as prompts."""
+        """An example of a training set whose rows were read as prompts."""
         member, at = self._place(int(self.pieces[index, 0]))
         shard = self._shard(member)
         messages, reference, fields = json.loads(shard.context(at) or "")
@@ -135,7 +135,7 @@ class Examples:
         return [Segment(*sequence) for sequence in self._shard(member).sided(at, start, end)]
 
     def _place(self, document: int) -> tuple[int, int]:
-        """Its shard, and its number there."""
+        """A document's shard, and its index in that shard."""
         member = int(self.starts.searchsorted(document, "right")) - 1
         return member, document - int(self.starts[member])
 

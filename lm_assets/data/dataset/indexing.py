@@ -2,7 +2,7 @@
 
 import hashlib
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,9 +19,9 @@ from lm_assets.recipe.schema import Data
 class IndexMetrics(TypedDict):
     digest: str
     validation_digest: str
-    """Of what the held-out rows say, in any order and with any tokenizer."""
+    """A hash of the held-out rows' content, which depends on neither their order nor the tokenizer."""
     order: list[int]
-    """The place that each member had as it was given. All else is in this order."""
+    """Each member's index in the list that was given. Everything else in the index is in this order."""
     max_length: int
     train_rows: int
     validation_rows: int
@@ -38,6 +38,12 @@ class IndexMetrics(TypedDict):
     tokens_per_member: list[int]
     has_conversations: bool
     length_histogram: dict[str, Any]
+
+
+class _SplitSize(NamedTuple):
+    examples: int
+    tokens_per_member: list[int]
+    targets: int
 
 
 def write_index(
@@ -60,9 +66,9 @@ def write_index(
 
     held_out, kept = fates == Fate.VALIDATION, fates <= Fate.VALIDATION
     windows = data.min_window if data.packing == "windows" else None
-    examples, tokens, trained = _write_split(documents, copies, folder, "train", max_length, windows)
+    train = _write_split(documents, copies, folder, "train", max_length, windows)
     # Validation text is scored a document at a time, so its loss does not depend on its neighbours.
-    held = _write_split(documents, held_out.astype(np.uint16), folder, "validation", max_length, 2)
+    validation = _write_split(documents, held_out.astype(np.uint16), folder, "validation", max_length, 2)
     training_hashes = np.sort(documents.token_hashes[fates == Fate.TRAIN])
     at = training_hashes.searchsorted(documents.token_hashes[held_out]) % len(training_hashes)
     histogram, edges = np.histogram(documents.lengths[kept], bins=40)
@@ -73,17 +79,17 @@ def write_index(
         "max_length": max_length,
         "train_rows": counts[Fate.TRAIN],
         "validation_rows": counts[Fate.VALIDATION],
-        "train_examples": examples,
-        "validation_examples": held[0],
-        "tokens": sum(tokens),
-        "validation_tokens": sum(held[1]),
-        "trained_tokens": trained,
-        "trained_share": trained / sum(tokens),
+        "train_examples": train.examples,
+        "validation_examples": validation.examples,
+        "tokens": sum(train.tokens_per_member),
+        "validation_tokens": sum(validation.tokens_per_member),
+        "trained_tokens": train.targets,
+        "trained_share": train.targets / sum(train.tokens_per_member),
         "rows_truncated": int((documents.overlong & kept).sum()),
         "rows_removed": {fate.name.lower(): counts[fate] for fate in REMOVALS},
         "duplicates_kept": int((training_hashes[1:] == training_hashes[:-1]).sum()),
         "validation_overlap": int((training_hashes[at] == documents.token_hashes[held_out]).sum()),
-        "tokens_per_member": tokens,
+        "tokens_per_member": train.tokens_per_member,
         "has_conversations": bool(documents.chat[kept].any()),
         "length_histogram": {"counts": histogram.tolist(), "edges": edges.tolist()},
     }
@@ -95,7 +101,7 @@ def _by_tokens(member: Member) -> tuple[bytes, str, float]:
 
 
 def _copies(documents: Documents, fates: NDArray[np.uint8]) -> NDArray[np.uint16]:
-    """A weight of 2.5 takes every record twice, and half of them a third time."""
+    """How often each document is trained on. A weight of 2.5 takes all twice, and half a third time."""
     copies = np.zeros(len(fates), np.uint16)
     for member, part in documents.parts():
         # The split reads a hash's high bits, so its low bits are an independent draw.
@@ -106,15 +112,14 @@ def _copies(documents: Documents, fates: NDArray[np.uint8]) -> NDArray[np.uint16
 
 def _write_split(
     documents: Documents, copies: NDArray, folder: Path, split: str, length: int, min_window: int | None
-) -> tuple[int, list[int], int]:
-    """Returns the number of examples, each member's tokens, and the tokens that are trained on."""
+) -> _SplitSize:
     all_pieces, streams, tokens, trained = [], [], [], 0
     for _, part in documents.parts():
         passes = range(max(int(copies[part].max(initial=0)), 1))
         chosen = np.concatenate([np.flatnonzero(copies[part] > done) for done in passes]) + part.start
         chat = documents.chat[chosen]
-        whole, stream = (chosen, chosen[:0]) if min_window else (chosen[chat], chosen[~chat])
-        pieces = _pieces(documents, whole, length, min_window or 2)
+        unpacked, stream = (chosen, chosen[:0]) if min_window else (chosen[chat], chosen[~chat])
+        pieces = _pieces(documents, unpacked, length, min_window or 2)
         all_pieces.append(pieces)
         streams.append(stream)
         sizes = np.where(
@@ -128,7 +133,7 @@ def _write_split(
     np.cumsum(documents.lengths[stream], out=edges[1:])
     for name, array in (("pieces", np.concatenate(all_pieces)), ("stream", stream), ("edges", edges)):
         np.save(folder / f"{split}_{name}.npy", array)
-    return sum(map(len, all_pieces)) - (-int(edges[-1]) // length), tokens, trained
+    return _SplitSize(sum(map(len, all_pieces)) - (-int(edges[-1]) // length), tokens, trained)
 
 
 def _pieces(documents: Documents, chosen: NDArray, length: int, min_window: int) -> NDArray[np.int64]:

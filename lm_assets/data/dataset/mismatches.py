@@ -1,4 +1,4 @@
-"""Answers set after another row's prompt, from which KTO takes its reference point."""
+"""Mismatched pairs of prompt and answer, from which KTO estimates its KL reference point."""
 
 import numpy as np
 from numpy.typing import NDArray

@@ -20,7 +20,7 @@ def shuffled(size: int, seed: int, epoch: int) -> NDArray[np.int64]:
 
 
 class Budget:
-    """Epochs follow each other without a gap, each in an order of its own. Steps count from 1."""
+    """A run's length and the examples of each step. Each epoch is shuffled anew. Steps count from 1."""
 
     def __init__(self, train: Train, examples: int, tokens: int, max_length: int) -> None:
         self.train, self.size = train, examples
@@ -39,7 +39,7 @@ class Budget:
         else:
             self.total = (train.steps or 0) * train.batch_size
         self.planned = math.ceil(self.total / train.batch_size)
-        """The steps that schedules and shares go by."""
+        """The run's length for schedules and intervals, even if it stops earlier."""
         if not self.planned:
             raise UserError(
                 f"The budget is less than one step of {train.batch_size} examples (there are {examples:,}); "
@@ -53,7 +53,7 @@ class Budget:
         self.warmup = self.in_steps(train.warmup)
 
     def in_steps(self, length: float) -> int:
-        """Below 1, it is a share of the run."""
+        """Converts a length to steps. One below 1 is a share of the run."""
         return int(length if length >= 1 else length * self.planned + 1e-9)
 
     def examples(self, step: int) -> list[int]:

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from lm_assets.data.dataset.example_cache import ExampleCache
-from lm_assets.data.dataset.example_table import POINTER, WORD, Entry, Layout, slot_bytes, unsealed
+from lm_assets.data.dataset.example_table import POINTER, WORD, Entry, Layout, slot_bytes, verified
 from lm_assets.data.dataset.index import Examples, Prompt, Segment
 from lm_assets.store.remote import Remote
 from lm_assets.store.result import Damaged
 
 CACHE = "example_cache"
-"""Its file's name in a store's folder."""
+"""The name of the cache's file in a store's folder."""
 _THREADS = 10  # As many as an S3 client has connections.
 _ATTEMPTS = 3
 
@@ -39,7 +39,7 @@ class Group(Protocol):
 class StoredFile(NamedTuple):
     key: str
     manifest: str
-    """The key whose removal withdraws its result."""
+    """The key of its result's manifest, which is removed if the file is damaged."""
 
 
 @dataclass(frozen=True)
@@ -52,13 +52,13 @@ class RemoteShards:
 
 
 class RemoteExamples(Examples):
-    """Has no index on this machine. An example is held as its entry's length, its entry and its ids."""
+    """Examples fetched on demand. Each is cached as its entry's length, its entry and its ids."""
 
     def __init__(self, stored: RemoteShards, split: str, max_length: int, names: Sequence[str]) -> None:
         self.stored, self.max_length, self.names = stored, max_length, names
         self._table, self._layout = stored.tables[split]
         self._remote = Remote(stored.url)
-        self._held = ChainMap[int, bytes]()
+        self._prefetched = ChainMap[int, bytes]()
 
     def __len__(self) -> int:
         return self._layout["examples"]
@@ -79,13 +79,13 @@ class RemoteExamples(Examples):
         pending: deque[tuple[Batch, dict[int, Future[bytes]]]] = deque()
 
         def oldest() -> Batch:
-            batch, own = pending.popleft()
+            batch, my_share = pending.popleft()
             shares = group.all_gather(
-                [(at, b64encode(coming.result()).decode()) for at, coming in own.items()]
+                [(at, b64encode(future.result()).decode()) for at, future in my_share.items()]
             )
             # The batch before stays, since another thread may still be reading it.
-            found = {at: b64decode(held) for share in shares for at, held in share}
-            self._held = ChainMap(found, self._held.maps[0])
+            gathered = {at: b64decode(encoded) for share in shares for at, encoded in share}
+            self._prefetched = ChainMap(gathered, self._prefetched.maps[0])
             return batch
 
         threads = ThreadPoolExecutor(_THREADS)
@@ -93,8 +93,8 @@ class RemoteExamples(Examples):
             for batch in batches:
                 wanted = [*batch, *((at + 1) % len(self) for at in batch if neighbours)]
                 # By number, so that an example falls to the same process, and its cache, every time.
-                own = dict.fromkeys(at for at in wanted if at % group.world_size == group.process_rank)
-                pending.append((batch, {at: threads.submit(self._load, at) for at in own}))
+                my_share = dict.fromkeys(at for at in wanted if at % group.world_size == group.process_rank)
+                pending.append((batch, {at: threads.submit(self._load, at) for at in my_share}))
                 if len(pending) > ahead:
                     yield oldest()
             while pending:
@@ -105,39 +105,43 @@ class RemoteExamples(Examples):
     def _example(self, index: int) -> tuple[Entry, bytes]:
         if not 0 <= index < len(self):
             raise IndexError(index)
-        held = self._held.get(index) or self._load(index)
-        end = WORD.size + WORD.unpack_from(held)[0]
-        return Entry.decode(held[WORD.size : end]), held[end:]
+        cached = self._prefetched.get(index) or self._load(index)
+        end = WORD.size + WORD.unpack_from(cached)[0]
+        return Entry.decode(cached[WORD.size : end]), cached[end:]
 
     def _load(self, index: int) -> bytes:
-        if held := self.stored.cache.get(key := f"{self._table.key}/{index}"):
-            return held
+        if cached := self.stored.cache.get(key := f"{self._table.key}/{index}"):
+            return cached
         encoded = self._checked(lambda: self._entry(index), [self._table])
         entry = Entry.decode(encoded)
         files = [self.stored.shards[span.shard] for span in entry.spans]
 
         def ids() -> bytes | None:
             parts = zip(files, entry.spans, strict=True)
-            content = b"".join(self._remote.read_range(file.key, own.start, own.size) for file, own in parts)
+            content = b"".join(
+                self._remote.read_range(file.key, span.start, span.size) for file, span in parts
+            )
             return content if zlib.crc32(content) == entry.checksum else None
 
-        self.stored.cache.put(key, held := WORD.pack(len(encoded)) + encoded + self._checked(ids, files))
-        return held
+        self.stored.cache.put(key, cached := WORD.pack(len(encoded)) + encoded + self._checked(ids, files))
+        return cached
 
     def _entry(self, index: int) -> bytes | None:
         def read(start: int, size: int) -> bytes | None:
-            return unsealed(self._remote.read_range(self._table.key, start, size), index)
+            return verified(self._remote.read_range(self._table.key, start, size), index)
 
         width = slot_bytes(self._layout["room"])
         if not (slot := read(index * width, width)):
             return None
-        (length,), held = WORD.unpack_from(slot), slot[WORD.size :]
+        (length,), content = WORD.unpack_from(slot), slot[WORD.size :]
         return (
-            held[:length] if length <= len(held) else read(POINTER.unpack_from(held)[0], WORD.size + length)
+            content[:length]
+            if length <= len(content)
+            else read(POINTER.unpack_from(content)[0], WORD.size + length)
         )
 
     def _checked(self, read: Callable[[], bytes | None], files: list[StoredFile]) -> bytes:
-        """`read` gives None for damaged bytes. They are asked for again, in case storage has them whole."""
+        """Retries `read` while it gives None for damaged bytes. If they stay damaged, withdraws the files."""
         for _ in range(_ATTEMPTS):
             with suppress(FileNotFoundError):
                 if content := read():
@@ -151,7 +155,7 @@ class RemoteExamples(Examples):
 def read_ahead(
     examples: Examples, batches: Iterable[Batch], group: Group, ahead: int = 2, neighbours: bool = False
 ) -> Iterator[Batch]:
-    """Gives each batch of indices once its examples are at hand, while `ahead` more are being fetched.
+    """Yields each batch of indices once its examples have arrived, while `ahead` more are being fetched.
 
     Each process fetches a share and passes it to the others. So all must take the same batches, on the thread
     that makes their other collective calls. With `neighbours`, the example after each one is fetched too.

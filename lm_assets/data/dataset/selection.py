@@ -30,7 +30,7 @@ class Member:
 
 
 class Documents:
-    """What is known of every document without reading its tokens. They are numbered across members."""
+    """The shards' columns for every document, without its tokens. Documents are numbered across members."""
 
     def __init__(self, members: list[Member], max_length: int) -> None:
         self.members = members
@@ -40,7 +40,7 @@ class Documents:
         joined = map(np.concatenate, zip(*columns, strict=True))
         self.hashes, self.token_hashes, self.chat, self.sizes, self.lengths, self.targets, *rest = joined
         self.prompts, self.contents, self.least_lengths, self.is_prompt = rest
-        """A conversation's length is that of its longest sequence, and its size is all that it keeps."""
+        """A conversation's length is its longest sequence's. Its size counts all tokens after truncation."""
         self.overlong = self.chat & (self.lengths > max_length)
         for member, part in self.parts():
             # A first token has nothing before it to be predicted from.
@@ -120,7 +120,7 @@ def decide(documents: Documents, data: Data, max_length: int, log: Log) -> NDArr
 
 
 def _by_precedence(fates: NDArray[np.uint8]) -> NDArray[np.intp]:
-    """Of several copies, one in a validation file is kept, so that it is never trained on."""
+    """Document numbers with the validation files' first, so that deduplication keeps the held-out copy."""
     return np.concatenate([np.flatnonzero(fates == Fate.VALIDATION), np.flatnonzero(fates == Fate.TRAIN)])
 
 

@@ -21,7 +21,7 @@ _WORD = re.compile(r"[\u3040-\u30ff\u4e00-\u9fff]|[^\W\u3040-\u30ff\u4e00-\u9fff
 
 
 def _parts(record: Record) -> list[str]:
-    """A system message is left out, since a whole dataset may share one."""
+    """The texts to compare. A system message is left out, since a whole dataset may share one."""
     turns = [message for message in record.messages or () if message["role"] != "system"]
     return [f"{turn['content']} {turn.get('tool_calls', '')}" for turn in turns] or [record.text or ""]
 
@@ -46,13 +46,13 @@ def signature(record: Record) -> NDArray[np.uint16]:
 
 def near_duplicates(signatures: NDArray[np.uint16]) -> NDArray[np.bool_]:
     """Marks each record that nearly repeats one before it."""
-    found = np.zeros(len(signatures), bool)
+    repeats = np.zeros(len(signatures), bool)
     for band in range(_BANDS):
         keys = (signatures[:, band * _ROWS : (band + 1) * _ROWS] * _MULTIPLIERS[:_ROWS]).sum(1)
         _, first, group = np.unique(keys, return_index=True, return_inverse=True)
-        later = np.flatnonzero((first[group] != np.arange(len(keys))) & ~found)
-        found[later] = (signatures[later] == signatures[first[group[later]]]).mean(1) >= NEAR
-    return found
+        later = np.flatnonzero((first[group] != np.arange(len(keys))) & ~repeats)
+        repeats[later] = (signatures[later] == signatures[first[group[later]]]).mean(1) >= NEAR
+    return repeats
 
 
 class EvaluationSet:

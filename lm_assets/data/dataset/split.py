@@ -23,8 +23,9 @@ def by_row(hashes: Hashes, training: Chosen, validation: object) -> Chosen:
 
 
 def by_prompt(prompts: Hashes, offered: Chosen, contents: Hashes | None, validation: object) -> Chosen:
-    """Rows are counted before any is removed, since that depends on answers and on the tokenizer.
+    """Chooses the held-out rows so that those with the same prompt stay together.
 
+    Rows are counted before any is removed, since removal depends on answers and on the tokenizer.
     With `contents`, rows that repeat each other count as one.
     """
     if not validation or isinstance(validation, tuple) or not offered.any():
@@ -35,15 +36,15 @@ def by_prompt(prompts: Hashes, offered: Chosen, contents: Hashes | None, validat
     if contents is not None:
         counted = counted[np.unique(contents[offered], return_index=True)[1]]
     if isinstance(validation, int):
-        _check_count(room := validation, len(counted))
+        _check_count(remaining := validation, len(counted))
     else:
-        room, counted = min(AUTO_ROWS, len(counted) // 2), counted[counted <= _highest(AUTO_SHARE)]
+        remaining, counted = min(AUTO_ROWS, len(counted) // 2), counted[counted <= _highest(AUTO_SHARE)]
     groups, sizes = np.unique(counted, return_counts=True)
     chosen = []
-    for at in np.flatnonzero(sizes <= room):
-        if sizes[at] <= room:
+    for at in np.flatnonzero(sizes <= remaining):
+        if sizes[at] <= remaining:
             chosen.append(at)
-            if not (room := room - sizes[at]):
+            if not (remaining := remaining - sizes[at]):
                 break
     if not chosen and isinstance(validation, int):  # Each prompt has more rows than that.
         if len(groups) == 1:

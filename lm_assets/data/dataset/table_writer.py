@@ -19,9 +19,9 @@ from lm_assets.data.dataset.example_table import (
     Entry,
     Layout,
     Span,
-    sealed,
     slot_bytes,
     table_file,
+    with_checksum,
 )
 from lm_assets.data.dataset.index import Examples
 from lm_assets.data.parallel import ordered_map
@@ -32,7 +32,7 @@ _SHARD_BYTES = 1 << 44
 """A token's position is its shard's number times this, plus its first byte in that shard's file."""
 _TOKENS_AT_ONCE = 1 << 22
 _SLACK = 1.25
-"""A slot has this much more room than the mean entry needs. More would save requests, and cost bytes."""
+"""A slot's capacity, as a multiple of the mean entry's size. More would save requests, and cost bytes."""
 
 
 class _PositionShard(Shard):
@@ -55,7 +55,10 @@ class _Positions(Examples):
         segments = self[index]
         positions = np.concatenate([segment.ids for segment in segments])
         stretches = np.split(positions, np.flatnonzero(np.diff(positions) != TOKEN.itemsize) + 1)
-        spans = [Span(*divmod(int(own[0]), _SHARD_BYTES), len(own) * TOKEN.itemsize) for own in stretches]
+        spans = [
+            Span(*divmod(int(stretch[0]), _SHARD_BYTES), len(stretch) * TOKEN.itemsize)
+            for stretch in stretches
+        ]
         checksum = 0
         for span in spans:
             checksum = zlib.crc32(self._shard(span.shard).file.slice(span.start, span.size), checksum)
@@ -89,14 +92,14 @@ def write_table(
             scratch.seek(0)
             return enumerate(map(scratch.read, lengths))
 
-        room = max(min(max(lengths, default=0), int(_SLACK * sum(lengths) / (count or 1))), POINTER.size)
-        end = count * slot_bytes(room)
+        capacity = max(min(max(lengths, default=0), int(_SLACK * sum(lengths) / (count or 1))), POINTER.size)
+        end = count * slot_bytes(capacity)
         for number, entry in entries():
-            held = entry if len(entry) <= room else POINTER.pack(end)
-            end += 0 if held is entry else WORD.size + len(entry)
-            table.write(sealed(WORD.pack(len(entry)) + held.ljust(room, b"\0"), number))
-        table.writelines(sealed(entry, number) for number, entry in entries() if len(entry) > room)
-    return {"examples": count, "room": room}
+            content = entry if len(entry) <= capacity else POINTER.pack(end)
+            end += 0 if content is entry else WORD.size + len(entry)
+            table.write(with_checksum(WORD.pack(len(entry)) + content.ljust(capacity, b"\0"), number))
+        table.writelines(with_checksum(entry, number) for number, entry in entries() if len(entry) > capacity)
+    return {"examples": count, "room": capacity}
 
 
 def _encoded(opened: partial[_Positions], part: range) -> list[bytes]:

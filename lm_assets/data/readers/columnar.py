@@ -10,9 +10,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from lm_assets.data import limits
-from lm_assets.data.limits import BadRow
+from lm_assets.data.limits import BadRow, Row
 from lm_assets.data.readers.json_rows import JsonLine
-from lm_assets.data.readers.lines import Row
 
 # A larger column chunk holds mostly plain values, and is measured as it streams.
 _MEASURED_BYTES = 2 * limits.RECORD_CHARACTERS
@@ -33,14 +32,14 @@ def columnar_rows(path: Path, kind: str, on_position: Callable[[int], None]) -> 
             stored.seek(0)
             batches = pa.ipc.open_stream(stored)
         expanded = done = 0
-        cleaned = None
+        clean = None
         for batch in batches:
-            limits.check_expansion(size, expanded := expanded + sum(map(_expanded, batch.columns)))
-            cleaned = cleaned or _cleaner(pa.struct(batch.schema))
+            limits.check_expansion(size, expanded := expanded + sum(map(_decoded_size, batch.columns)))
+            clean = clean or _cleaner(pa.struct(batch.schema))
             for start in range(0, len(batch), 256):
                 for row in batch.slice(start, 256).to_pylist(maps_as_pydicts="lossy"):
                     try:
-                        yield 0, cleaned(row)
+                        yield 0, clean(row)
                     except BadRow as fault:
                         yield 0, fault
             done += len(batch)
@@ -48,7 +47,7 @@ def columnar_rows(path: Path, kind: str, on_position: Callable[[int], None]) -> 
 
 
 def _check_parquet(stored: Any, metadata: Any, size: int) -> None:
-    """Reads dictionaries as such, since even one row of them can fill memory once it is spelt out."""
+    """Checks the decoded size without decoding dictionaries, where even one row could fill memory."""
     groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
     limits.check_expansion(size, sum(group.total_byte_size for group in groups))
     leaves = range(metadata.num_columns)
@@ -60,35 +59,35 @@ def _check_parquet(stored: Any, metadata: Any, size: int) -> None:
             repeats = chunk.physical_type == "BYTE_ARRAY" and any("DICT" in name for name in chunk.encodings)
             if repeats and chunk.total_uncompressed_size <= _MEASURED_BYTES:
                 (column,) = file.reader.read_row_group(index, [leaf], use_threads=False).columns
-                limits.check_expansion(size, expanded := expanded + sum(map(_expanded, column.chunks)))
+                limits.check_expansion(size, expanded := expanded + sum(map(_decoded_size, column.chunks)))
 
 
-def _expanded(array: Any) -> int:
-    """About how many bytes it takes with each repeat spelt out."""
+def _decoded_size(array: Any) -> int:
+    """Estimates an array's size in bytes once its repeated values are decoded."""
     if isinstance(array, pa.DictionaryArray):
-        return _repeated(array.dictionary, array.indices)
+        return _dictionary_size(array.dictionary, array.indices)
     if isinstance(array, pa.RunEndEncodedArray):
-        return len(array) * _expanded(array.values) // max(len(array.values), 1)
+        return len(array) * _decoded_size(array.values) // max(len(array.values), 1)
     if isinstance(array, pa.StringViewArray | pa.BinaryViewArray) and len(array):
         views = np.frombuffer(array.buffers()[1], np.uint32, 4 * len(array), 16 * array.offset)
         return int(views[::4][array.is_valid().to_numpy(zero_copy_only=False)].sum())
     if isinstance(array, pa.StructArray):
-        return sum(map(_expanded, array.flatten()))
+        return sum(map(_decoded_size, array.flatten()))
     if isinstance(array, pa.MapArray):
-        return _expanded(array.values)
+        return _decoded_size(array.values)
     if isinstance(array, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
-        return _expanded(array.flatten())
-    return _expanded(array.storage) if isinstance(array, pa.ExtensionArray) else array.nbytes
+        return _decoded_size(array.flatten())
+    return _decoded_size(array.storage) if isinstance(array, pa.ExtensionArray) else array.nbytes
 
 
-def _repeated(values: Any, indices: Any) -> int:
+def _dictionary_size(values: Any, indices: Any) -> int:
     if isinstance(values, pa.BinaryArray | pa.LargeBinaryArray | pa.StringArray | pa.LargeStringArray):
         return pc.sum(pc.binary_length(values).take(indices)).as_py() or 0
-    return len(indices) * _expanded(values) // max(len(values), 1)
+    return len(indices) * _decoded_size(values) // max(len(values), 1)
 
 
 def _cleaner(kind: Any) -> Callable[[Any], Any]:
-    """Parses what is stored as JSON, as `datasets` stores messages and arguments whose fields vary."""
+    """A function that drops the null fields of a value of this type, and parses its JSON-typed fields."""
     if isinstance(kind, pa.JsonType):
         return lambda text: JsonLine(text).parse()
     if "arrow.json" not in str(kind):

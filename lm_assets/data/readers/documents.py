@@ -20,7 +20,7 @@ _NOT_CONTENT = "head, script, style, template, noscript, nav, svg, [hidden]"
 # mammoth links a note's number to the note, and the note back to it with an arrow.
 _NOTE_LINK = re.compile(r'<sup><a href="#\w+note-[^>]*>(.*?)</a></sup>| <a href="#\w+note-ref-[^>]*>.</a>')
 _STYLING = ["a", "b", "strong", "i", "em", "img", "video"]
-# markdownify knows these as no blocks, and would run their words together.
+# markdownify does not treat these as blocks, and would run their words together.
 _BLOCKS = "address, aside, details, fieldset, figure, footer, form, header, legend, main, option, summary"
 
 
@@ -39,7 +39,7 @@ def reader_libraries(path: Path, name: str) -> dict[str, str]:
 def pdf_text(path: Path, log: Log) -> str:
     import pypdf
 
-    # It logs each flaw that it mends, which leaves the user nothing to do.
+    # pypdf logs each flaw that it repairs, and the user need not act on those.
     logging.getLogger("pypdf").setLevel(logging.ERROR)
     pages, scanned, size = [], [], 0
     try:
@@ -90,16 +90,16 @@ def docx_text(path: Path, log: Log) -> str:
 def html_text(content: bytes, encoding: str | None) -> str:
     from bs4.dammit import EncodingDetector
 
-    content, marked = EncodingDetector.strip_byte_order_mark(content)
-    declared = EncodingDetector.find_declared_encoding(content, is_html=True)
+    page = EncodingDetector(content, user_encodings=[encoding] if encoding else [], is_html=True)
+    page.chardet_encoding = "utf-8"  # For a page that declares none. A guess often misreads UTF-8.
     try:
-        return _markdown(content.decode(marked or encoding or declared or "utf-8"))
+        return _markdown(page.markup.decode(next(page.encodings)))
     except LookupError:
-        raise BadFile(f"declares the unknown encoding `{declared}`; set `encoding`") from None
+        raise BadFile(f"declares the unknown encoding `{page.declared_encoding}`; set `encoding`") from None
 
 
 def _markdown(html: str) -> str:
-    """Headings, lists, tables and code keep their shape."""
+    """Converts HTML to Markdown that keeps its headings, lists, tables and code."""
     from bs4 import BeautifulSoup, UnusualUsageWarning
     from markdownify import MarkdownConverter
 

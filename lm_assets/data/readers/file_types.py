@@ -19,7 +19,7 @@ _DATA = {
     ".markdown": "markdown",
 }
 _PAGES = {".pdf": "pdf", ".docx": "docx", ".html": "html", ".htm": "html", ".xhtml": "html"}
-# A list of our own, since a library's would change a folder's files with each of its releases.
+# Listed here, since upgrading a library's list would change which of a folder's files are read.
 _CODE = """
     .asm .bash .bat .c .cc .cjs .clj .cmake .cpp .cs .css .cu .cuh .cxx .dart .el .erl .ex .exs .f90 .fs .go
     .groovy .h .hh .hpp .hs .java .jl .js .jsx .kt .kts .lean .lisp .lua .m .mjs .ml .nim .php .pl .proto .ps1

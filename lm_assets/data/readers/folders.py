@@ -11,7 +11,7 @@ from lm_assets.errors import UserError
 def entries(
     folder: Path, seen: set[Path], hidden: tuple[str, ...] = (".", "__")
 ) -> Iterator[tuple[Path, bool]]:
-    """Everything below a folder, in order, each with whether it is a folder that was not entered."""
+    """Walks a folder in order. Each path comes with whether it is a folder that was skipped."""
     seen.add(real := folder.resolve())
     try:
         paths = sorted(folder.iterdir())
@@ -33,7 +33,7 @@ def check_link(path: Path) -> None:
 
 
 def matches(root: Path, pattern: str) -> list[Path]:
-    """As `glob.glob` gives them, which would go round a link to a folder above it for ever."""
+    """Like `glob.glob`, except that a link to a parent folder does not cause an endless loop."""
     parts = [*Path(pattern).parts, *["."] * pattern.endswith("/")]
     return sorted(set(_expand(root, parts)), key=str)
 

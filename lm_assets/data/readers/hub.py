@@ -1,4 +1,4 @@
-"""Datasets on the Hub. What a name stood for at first is pinned, so later builds need no network."""
+"""Datasets on the Hub. Each answer from the Hub is pinned in the store, so later builds need no network."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -22,7 +22,7 @@ class Unreachable(UserError):
 
 @dataclass(frozen=True)
 class HubFile:
-    """It is downloaded only when it is read, since the store may have its records already."""
+    """A dataset's file. It is downloaded only when read, since the store may have its records already."""
 
     repo: str
     commit: str
@@ -52,19 +52,19 @@ class HubDataset:
 
     @classmethod
     def at(cls, store: Store, repo: str, revision: str | None) -> "HubDataset":
-        def ask() -> str | None:
+        def fetch() -> str | None:
             from huggingface_hub import HfApi
 
             with _explained(repo, revision):
                 return HfApi().dataset_info(repo, revision=revision).sha
 
-        return cls(store, repo, _pinned(store, f"dataset {repo}@{revision or 'main'}", ask))
+        return cls(store, repo, _pinned(store, f"dataset {repo}@{revision or 'main'}", fetch))
 
     @cached_property
     def tree(self) -> dict[str, list[Any]]:
         """Each file's size, and its SHA-256 where the Hub gives that."""
 
-        def ask() -> list[list[Any]]:
+        def fetch() -> list[list[Any]]:
             from huggingface_hub import HfApi, RepoFile
 
             with _explained(self.repo, self.commit):
@@ -74,7 +74,7 @@ class HubDataset:
                 return [[f.path, f.size, f.lfs and f.lfs.sha256] for f in tree if isinstance(f, RepoFile)]
 
         return {
-            name: rest for name, *rest in sorted(self._pinned("files", ask), key=lambda f: f[0].split("/"))
+            name: rest for name, *rest in sorted(self._pinned("files", fetch), key=lambda f: f[0].split("/"))
         }
 
     def layout(self, config: str | None) -> splits.Layout:
@@ -83,7 +83,7 @@ class HubDataset:
         )
 
     def read(self, name: str) -> bytes:
-        """A small file that describes the others."""
+        """The content of a small metadata file, such as the dataset card."""
         text = self._pinned(name, lambda: _download(self.repo, self.commit, name).read_text("latin-1"))
         return text.encode("latin-1")
 
@@ -95,16 +95,16 @@ class HubDataset:
 
         digests = self._pinned(f"hashes {hash_value(names)}", lambda: list(map(digest, names)))
         return [
-            HubFile(self.repo, self.commit, name, self.tree[name][0], own)
-            for name, own in zip(names, digests, strict=True)
+            HubFile(self.repo, self.commit, name, self.tree[name][0], sha256)
+            for name, sha256 in zip(names, digests, strict=True)
         ]
 
-    def _pinned(self, subject: str, ask: Callable[[], Any]) -> Any:
-        return _pinned(self.store, f"dataset {self.repo}@{self.commit}: {subject}", ask)
+    def _pinned(self, subject: str, fetch: Callable[[], Any]) -> Any:
+        return _pinned(self.store, f"dataset {self.repo}@{self.commit}: {subject}", fetch)
 
 
 def parse_address(address: str) -> tuple[str, str, str]:
-    """The repository, the commit and the glob."""
+    """Splits an hf:// address into its repository, commit and glob."""
     if not (match := _ADDRESS.fullmatch(address)):
         raise UserError(
             f"`{address}` is not pinned: write `{{dataset: OWNER/NAME}}`, or "
@@ -114,7 +114,7 @@ def parse_address(address: str) -> tuple[str, str, str]:
 
 
 def snapshot(repo: str, commit: str, pattern: str) -> Path:
-    """A folder that holds at least the files that match."""
+    """Downloads the files that match, and returns the cache folder, which may hold others too."""
     from huggingface_hub import snapshot_download
 
     patterns = [pattern, f"{pattern}/*", pattern.replace("**/", "")]
@@ -122,18 +122,18 @@ def snapshot(repo: str, commit: str, pattern: str) -> Path:
         return Path(snapshot_download(repo, repo_type="dataset", revision=commit, allow_patterns=patterns))
 
 
-def _pinned(store: Store, name: str, ask: Callable[[], Any]) -> Any:
+def _pinned(store: Store, name: str, fetch: Callable[[], Any]) -> Any:
     if pin := store.pin(name):
         return pin["value"]
-    store.set_pin(name, pin := {"value": ask()})
-    return (store.pin(name) or pin)["value"]  # Of two that pin at once, the first holds.
+    store.set_pin(name, pin := {"value": fetch()})
+    return (store.pin(name) or pin)["value"]  # If two processes pin at once, the first wins.
 
 
-def _download(repo: str, commit: str, name: str, afresh: bool = False) -> Path:
+def _download(repo: str, commit: str, name: str, force: bool = False) -> Path:
     from huggingface_hub import hf_hub_download
 
     with _explained(repo, commit):
-        return Path(hf_hub_download(repo, name, repo_type="dataset", revision=commit, force_download=afresh))
+        return Path(hf_hub_download(repo, name, repo_type="dataset", revision=commit, force_download=force))
 
 
 @contextmanager

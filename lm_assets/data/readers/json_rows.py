@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, TextIO
 
 from lm_assets.data import limits
-from lm_assets.data.limits import BadFile, BadRow
-from lm_assets.data.readers.lines import Row, bounded_lines
+from lm_assets.data.limits import BadFile, BadRow, Row, bounded_lines
 
 _DECODER = json.JSONDecoder(strict=False)
 _GAP = re.compile(r"[\s,\ufeff\x1a]*")
@@ -32,6 +31,13 @@ class JsonLine(NamedTuple):
         if self.text.count("{") + self.text.count("[") > limits.NESTING:
             limits.check_nesting(value)
         return value
+
+
+def row_value(raw: Any) -> Any:
+    """The value of a row from `read_rows`. Raises `BadRow` if the row could not be read."""
+    if isinstance(raw, BadRow):
+        raise raw
+    return raw.parse() if isinstance(raw, JsonLine) else raw
 
 
 def json_rows(text: TextIO, head: str, kind: str) -> Iterator[Row]:

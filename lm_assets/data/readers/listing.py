@@ -13,9 +13,11 @@ from lm_assets.errors import UserError
 from lm_assets.recipe.schema import Source
 
 # Files that describe a folder of data, and are not data.
-_PAPERWORK = re.compile(r"(readme|license|licence|source|dataset_infos?|dataset_dict)\.(md|txt|json)", re.I)
+_METADATA_FILES = re.compile(
+    r"(readme|license|licence|source|dataset_infos?|dataset_dict)\.(md|txt|json)", re.I
+)
 # Files that build or serve a folder of documents, and have the endings of data.
-_SCAFFOLDING = re.compile(
+_BUILD_FILES = re.compile(
     r"(((dev|test)[-_])?requirements([-_].*)?|constraints|cmakelists|robots)\.txt"
     r"|(package|package-lock|composer|[jt]sconfig(\..*)?)\.json",
     re.I,
@@ -32,7 +34,7 @@ class Listing:
     left_out: dict[str, str] = field(default_factory=dict)
     """Why each of those names is not read."""
     remarks: dict[str, str] = field(default_factory=dict)
-    """What may be a surprise about a name that is read."""
+    """Notices for names that are read, where the user may not expect that."""
 
     @property
     def kept(self) -> list[str]:
@@ -48,18 +50,18 @@ class Listing:
         except OSError as error:
             raise UserError(f"{self.label}: {name} cannot be read ({error.strerror}).") from None
         lines = content.decode(json.detect_encoding(content), "replace").splitlines()
-        return "".join(f"{line.rstrip()}\n" for line in lines)  # `datasets` misses a card that is less tidy.
+        return "".join(f"{line.rstrip()}\n" for line in lines)  # `datasets` misses a card's untidy header.
 
     def cards(self, folder: str) -> dict[str, str]:
         return {card: self.text(folder + card) for card in CARDS if folder + card in self.names}
 
     def folders_with(self, *files: str) -> list[str]:
-        """The folders that hold all of these, outermost first. Each but the top one ends in a slash."""
+        """The folders that hold all these files, outermost first. Each but the top one ends in a slash."""
         ends = [{n.removesuffix(file) for n in self.names if posixpath.basename(n) == file} for file in files]
         return sorted(set.intersection(*ends))
 
     def saved_splits(self, folder: str) -> list[str]:
-        """Of a folder saved by `datasets`."""
+        """The split names of a folder that `datasets` saved."""
         return self._saved(f"{folder}dataset_dict.json", lambda saved: saved["splits"])
 
     def saved_files(self, folder: str) -> list[str]:
@@ -78,13 +80,13 @@ class Listing:
 
 
 def without_hidden_folders(names: Iterable[str]) -> list[str]:
-    """A flat list of objects, as a walk through folders would give it."""
-    found = (re.match(r"(.*?/)??(\.|__)[^/]*/|.*", name, re.S) for name in names)
-    return list(dict.fromkeys(match[0] for match in found if match))
+    """Replaces the objects in each hidden folder by that folder's name, as `folders.entries` does."""
+    matches = (re.match(r"(.*?/)??(\.|__)[^/]*/|.*", name, re.S) for name in names)
+    return list(dict.fromkeys(match[0] for match in matches if match))
 
 
 def keep_data(listing: Listing, source: Source) -> None:
-    """Leaves out all that is not data, by its name."""
+    """Leaves out each file whose name shows that it is not data."""
     files = {name: posixpath.basename(name) for name in listing.names}
     listing.leave_out((n for n in files if not files[n]), "hidden, or a link to a folder already met")
     listing.leave_out((n for n in files if files[n].startswith((".", "~$"))), "hidden")
@@ -92,17 +94,17 @@ def keep_data(listing: Listing, source: Source) -> None:
         # It may also hold cache files, which are not part of the dataset.
         others = {name for name in files if name.startswith(folder)} - set(listing.saved_files(folder))
         listing.leave_out(others, "not among the rows that `datasets` saved")
-    listing.leave_out((n for n in files if _PAPERWORK.fullmatch(files[n])), "paperwork")
+    listing.leave_out((n for n in files if _METADATA_FILES.fullmatch(files[n])), "paperwork")
     kinds = {name: file_kind(name)[0] for name in listing.kept}
     listing.leave_out((name for name in kinds if not kinds[name]), "not a type that is read")
 
     if not (documents := [name for name in kinds if kinds[name] in DOCUMENTS]):
         return
-    scaffolding = [name for name in kinds if _SCAFFOLDING.fullmatch(files[name])]
-    beside = {kinds[name] for name in kinds.keys() - {*documents, *scaffolding}} - {None}
-    if beside <= TEXTS if source.documents is None else source.documents:
-        listing.leave_out(scaffolding, "paperwork")
-        if beside and source.documents is not True:
+    build_files = [name for name in kinds if _BUILD_FILES.fullmatch(files[name])]
+    other_kinds = {kinds[name] for name in kinds.keys() - {*documents, *build_files}} - {None}
+    if other_kinds <= TEXTS if source.documents is None else source.documents:
+        listing.leave_out(build_files, "paperwork")
+        if other_kinds and source.documents is not True:
             listing.remarks |= dict.fromkeys(documents, "documents, which `documents: false` would skip")
     else:
         listing.leave_out(documents, "documents, which `documents: true` would read")

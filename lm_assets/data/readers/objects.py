@@ -33,16 +33,16 @@ class StoredObject:
 
 
 def matching_objects(pattern: str) -> tuple[str, dict[str, StoredObject]]:
-    """A folder, and by their names in it: the object of that name, those in the folder, or the glob's."""
+    """Lists what an object's URL, a folder or a glob matches. Returns a folder, and the objects by name."""
     from fsspec.utils import glob_translate
 
     folder, glob = pattern.rstrip("/"), None
-    found = Remote(folder).listing() if "*" not in pattern else {}
-    if not found and (wild := re.search(r"/[^/]*[*?\[]", folder)):
+    listing = Remote(folder).listing() if "*" not in pattern else {}
+    if not listing and (wild := re.search(r"/[^/]*[*?\[]", folder)):
         folder, glob = folder[: wild.start()], glob_translate(folder[wild.start() + 1 :])
-        found = Remote(folder).listing()
+        listing = Remote(folder).listing()
     objects = {}
-    for name, entry in sorted(found.items()):
+    for name, entry in sorted(listing.items()):
         parts = name.split("/")
         leading = ("/".join(parts[:end]) for end in range(1, len(parts) + 1))
         if glob is None or any(re.match(glob, path) for path in leading):

@@ -11,12 +11,11 @@ from typing import Any, TextIO
 import pyarrow as pa
 
 from lm_assets.data import limits
-from lm_assets.data.limits import BadFile
+from lm_assets.data.limits import BadFile, Row, bounded_lines
 from lm_assets.data.readers import documents
 from lm_assets.data.readers.columnar import columnar_rows
 from lm_assets.data.readers.file_types import TYPES_READ, file_kind
 from lm_assets.data.readers.json_rows import json_rows
-from lm_assets.data.readers.lines import Row, bounded_lines
 from lm_assets.data.readers.tables import delimited_rows, sheet_rows
 from lm_assets.errors import first_line
 from lm_assets.progress import Log
@@ -28,7 +27,7 @@ _BINARY = ("parquet", "arrow", "xlsx", "pdf", "docx")
 def read_rows(
     path: Path, source: Source, on_position: Callable[[int], None], log: Log = lambda line: None
 ) -> Iterator[Row]:
-    """`on_position` is told how many of the file's bytes have been read, and `log` what gave no text."""
+    """Yields a file's rows. `on_position` gets the bytes read so far, and `log` the parts with no text."""
     kind, compression = file_kind(path)
     if kind is None or (compression and kind in _BINARY):
         raise BadFile(f"is not a type that is read; save it as one of {TYPES_READ}")
@@ -72,11 +71,11 @@ def _extracted(path: Path, source: Source, log: Log) -> str:
 
 
 def _open_text(path: Path, compression: str | None, encoding: str | None, stored: Any = None) -> TextIO:
-    with pa.input_stream(str(path), compression=compression) as stream:
-        encoding = encoding or json.detect_encoding(stream.read(4))
-    stream = pa.input_stream(stored or str(path), compression=compression)
+    stream = io.BufferedReader(pa.input_stream(stored or str(path), compression=compression))
+    # This tells UTF-8, UTF-16 and UTF-32 apart by their first bytes. A statistical guess misreads UTF-8.
+    encoding = encoding or json.detect_encoding(stream.peek(4)[:4])
     # Undecodable bytes survive as surrogates, so that the error can name their row.
-    return io.TextIOWrapper(io.BufferedReader(stream), encoding, errors="surrogateescape", newline="")
+    return io.TextIOWrapper(stream, encoding, errors="surrogateescape", newline="")
 
 
 def _check_expansion(path: Path, compression: str) -> None:

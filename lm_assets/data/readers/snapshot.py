@@ -33,7 +33,7 @@ class Snapshot:
 
     @contextmanager
     def opened(self, scratch: Path) -> Iterator[SourceFile]:
-        """What is read would otherwise be stored under the fingerprint of other content."""
+        """Gives a local file to read, and afterwards raises if its content is not what was hashed."""
         file = self.file
         if file.stored:
             with file.stored.downloaded(scratch) as path:

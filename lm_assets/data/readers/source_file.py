@@ -22,7 +22,7 @@ class SourceFile:
     stored: StoredObject | hub.HubFile | None = None
     """Where it is in object storage or on the Hub. `path` then gives only its type."""
     commit: str | None = None
-    """Of the Hub dataset that it belongs to."""
+    """The commit of the Hub dataset that it belongs to."""
     rows: RowForm = "answers"
 
     @property
@@ -41,7 +41,7 @@ class SourceFile:
 
     @property
     def identity(self) -> tuple[str | None, ...]:
-        """The same for two entries that name one file."""
+        """A key that is equal for two entries that name the same file."""
         return (
             (self.name, self.commit)
             if self.stored or self.commit

@@ -4,14 +4,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from lm_assets.data.readers.file_types import DOCUMENTS, file_kind
-from lm_assets.data.readers.finding import Found, find, listing_notices
+from lm_assets.data.readers.finding import ResolvedSource, find, listing_notices
 from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.data.readers.split_choice import TRAINING
 from lm_assets.data.readers.splits import named_held_out
 from lm_assets.recipe.schema import Data, Source
 
-Entries = list[tuple[str, Found]]
-"""What each source holds, with the key of the list that names it."""
+Entries = list[tuple[str, ResolvedSource]]
+"""Each source's files, with the recipe key that lists the source."""
 
 
 def find_sources(project: Path, data: Data) -> Entries:
@@ -20,7 +20,7 @@ def find_sources(project: Path, data: Data) -> Entries:
 
 
 def files_of(project: Path, source: Source, key: str) -> list[SourceFile]:
-    """`key` is where the recipe names the source."""
+    """The files of one source. `key` is where the recipe names it."""
     return find(project, source, key).files
 
 
@@ -29,20 +29,18 @@ def _with_format(source: Source, data: Data) -> Source:
 
 
 def source_notices(entries: Entries) -> list[str]:
-    """What the sources hold and is not read, or is read and may be a surprise, as lines for the log."""
+    """Log lines that name the files that are left out, or that are read though a user may not expect it."""
     files = source_files(entries)
     used = {file.name for file in files}
     trained = {file.name for file in files if file.split == "train"}
     lines: list[str] = []
-    for key, found in entries:
-        if key == TRAINING and len(found.listing.names) > 1 and not found.files[0].source.dataset:
-            for name in found.listing.kept:
-                held_out = (
-                    named_held_out("/".join(name.split("/")[-2:])) and file_kind(name)[0] not in DOCUMENTS
-                )
-                if held_out and found.shown(name) in trained:
-                    found.listing.remarks.setdefault(name, "named like a held-out split, and trained on")
-        lines += listing_notices(key, found, used)
+    for key, resolved in entries:
+        if key == TRAINING and len(resolved.listing.names) > 1 and not resolved.files[0].source.dataset:
+            for name in resolved.listing.kept:
+                held_out = named_held_out("/".join(name.split("/")[-2:]))
+                if held_out and file_kind(name)[0] not in DOCUMENTS and resolved.shown(name) in trained:
+                    resolved.listing.remarks.setdefault(name, "named like a held-out split, and trained on")
+        lines += listing_notices(key, resolved, used)
     return list(dict.fromkeys(lines))
 
 
@@ -52,10 +50,10 @@ def notices_of(project: Path, source: Source, key: str) -> list[str]:
 
 
 def source_files(entries: Entries) -> list[SourceFile]:
-    """Each file once, in source order. Of several entries that match a file, the last one holds."""
+    """Each file once, in source order. Of several entries that match a file, the last one wins."""
     files: dict[tuple[str | None, ...], SourceFile] = {}
-    for key, found in entries:
-        for file in found.files:
+    for key, resolved in entries:
+        for file in resolved.files:
             identity = file.identity
             if key == "data.validation":
                 file = replace(file, split="validation")

@@ -8,7 +8,7 @@ from typing import Any
 from lm_assets.data.readers import splits
 from lm_assets.data.readers.file_types import DOCUMENTS, TEXTS, TYPES_READ, file_kind
 from lm_assets.data.readers.listing import Listing
-from lm_assets.data.readers.splits import Layout, NoLayout, listed
+from lm_assets.data.readers.splits import Layout, UnreadableDataset, listed
 from lm_assets.errors import UserError
 from lm_assets.recipe.schema import Source
 from lm_assets.store.hashing import hash_value
@@ -17,8 +17,8 @@ from lm_assets.store.store import Store
 TRAINING = "data.sources"
 _READERS = ("json", "parquet", "arrow", "csv", "text")
 _UNITS = {"line": "line", "paragraph": "paragraph", "document": "file"}
-# What a card may tell its reader, and ours finds by itself.
-_FOUND = {
+# A card's reader options that need no action, since our readers detect these values.
+_DETECTED = {
     "sep": (",", ";", "\t", "|"),
     "delimiter": (",", ";", "\t", "|"),
     "field": ("data", "records", "rows", "examples", "items", "train"),
@@ -28,32 +28,32 @@ _HARMLESS = ("chunksize", "batch_size", "block_size", "keep_default_na", "na_fil
 
 
 def keep_train_split(listing: Listing, store: Store) -> None:
-    """For a folder named by `path`. Without a card, a file that is in no split stays."""
-    carded: list[str] = []
+    """Leaves out a folder's held-out splits. Without a card, a file that is in no split stays."""
+    with_card: list[str] = []
     for folder in sorted({folder for card in splits.CARDS for folder in listing.folders_with(card)}):
-        if not folder.startswith(tuple(carded)) and _follow_card(listing, folder, store):
-            carded.append(folder)
-    kinds = {name: file_kind(name)[0] for name in listing.kept if not name.startswith(tuple(carded))}
+        if not folder.startswith(tuple(with_card)) and _follow_card(listing, folder, store):
+            with_card.append(folder)
+    kinds = {name: file_kind(name)[0] for name in listing.kept if not name.startswith(tuple(with_card))}
     names = [name for name in kinds if kinds[name] not in DOCUMENTS]
     if not splits.may_be_split(names):
         return
-    for folder, found in _remembered(store, [listing.label], splits.splits_by_name, names).items():
-        named = {name for files in found.values() for name in files}
+    for folder, by_split in _cached(store, [listing.label], splits.splits_by_name, names).items():
+        named = {name for files in by_split.values() for name in files}
         rest = [
             name for name in names if name not in named and (folder == "." or name.startswith(f"{folder}/"))
         ]
         if len(rest) > len(named) and {kinds[name] for name in named} <= TEXTS:
             continue  # Among many texts, a few titles hold such a word by chance.
-        for split, files in found.items():
-            listing.leave_out(set(files) - set(found["train"]), f"the {split} split")
+        for split, files in by_split.items():
+            listing.leave_out(set(files) - set(by_split["train"]), f"the {split} split")
 
 
-def keep_saved_train_split(listing: Listing, whole: bool, training: bool) -> None:
+def keep_saved_train_split(listing: Listing, is_folder: bool, training: bool) -> None:
     for folder in listing.folders_with("dataset_dict.json"):
         if len(saved := listing.saved_splits(folder)) < 2:
             continue
         if not training or "train" not in saved:
-            place = posixpath.join(listing.label, folder) if whole else folder
+            place = posixpath.join(listing.label, folder) if is_folder else folder
             raise UserError(f"{place} holds the splits {listed(saved)}; name one, as in `{place}{saved[0]}`.")
         for split in set(saved) - {"train"}:
             listing.leave_out(
@@ -67,7 +67,7 @@ def _follow_card(listing: Listing, folder: str, store: Store) -> bool:
         return False
     try:
         layout = folder_layout(listing, folder, None, store)
-    except NoLayout as fault:  # Part of a dataset may have been downloaded, with the card of the whole.
+    except UnreadableDataset as fault:  # The card may name files that were not downloaded.
         listing.remarks |= dict.fromkeys(inside, f"chosen by name and not by the card, since {fault}")
         return False
     if len(layout["splits"]) > 1 and "train" not in layout["splits"]:
@@ -88,7 +88,7 @@ def folder_layout(listing: Listing, folder: str, config: str | None, store: Stor
         ]
         # `datasets` parses this one, which says nothing about files.
         names = [name for name in names if name != "dataset_infos.json"]
-        return _remembered(
+        return _cached(
             store, [label, config], splits.folder_layout, label, names, listing.cards(folder), config
         )
     if config not in (None, "default"):
@@ -97,13 +97,13 @@ def folder_layout(listing: Listing, folder: str, config: str | None, store: Stor
 
 
 def keep_named_split(listing: Listing, layout: Layout, source: Source, key: str) -> Source:
-    """For a source named by `dataset`. Gives the source with which its files are read as `datasets` does."""
+    """Keeps only the chosen split of a `dataset`. Returns the source with its card's reader options."""
     chosen = _chosen(listing.label, layout, source.split, key)
     names = list(dict.fromkeys(name for split in chosen for name in layout["splits"][split]))
     if outside := set(names) - set(listing.names):
         raise UserError(f"`{listing.label}` names {min(outside)}, which is hidden or outside it; use `path`.")
     options = {
-        k: v for k, v in layout["options"].items() if k not in _HARMLESS and v not in _FOUND.get(k, ())
+        k: v for k, v in layout["options"].items() if k not in _HARMLESS and v not in _DETECTED.get(k, ())
     }
     encoding, unit = options.pop("encoding", None), _UNITS[options.pop("sample_by", "line")]
     unread = [name for name in names if file_kind(name)[0] in {None, *DOCUMENTS}]
@@ -134,9 +134,8 @@ def _chosen(label: str, layout: Layout, written: str | None, key: str) -> list[s
         chosen = present
     else:
         usual = ["validation", "test"] if key == "data.validation" else ["test", "validation"]
-        chosen = [split for split in usual if split in present][
-            : None if key == "data.exclude" else 1
-        ] or usual
+        available = [split for split in usual if split in present] or usual
+        chosen = available if key == "data.exclude" else available[:1]
     if missing := [split for split in chosen if split not in present]:
         raise _no_split(label, layout, missing[0])
     return chosen
@@ -165,12 +164,12 @@ def _place(listing: Listing, folder: str) -> str:
     return posixpath.join(listing.label, folder).rstrip("/")
 
 
-def _remembered(store: Store, subject: list[Any], ask: Callable[..., Any], *arguments: Any) -> Any:
-    """While a folder's names and card stand, `datasets` need not be imported again."""
-    key, asked = f"layouts/{hash_value(subject)}", hash_value(arguments)
-    if (note := store.note(key)) and note.get("asked") == asked:
+def _cached(store: Store, subject: list[Any], compute: Callable[..., Any], *arguments: Any) -> Any:
+    """Caches a call's result in the store, so that `datasets` is not imported while a folder is unchanged."""
+    key, inputs = f"layouts/{hash_value(subject)}", hash_value(arguments)
+    if (note := store.note(key)) and note.get("asked") == inputs:
         return note["answer"]
-    answer = ask(*arguments)
+    answer = compute(*arguments)
     if store.root.exists():  # A plan of a new project leaves no trace.
-        store.set_note(key, {"asked": asked, "answer": answer})
+        store.set_note(key, {"asked": inputs, "answer": answer})
     return answer

@@ -1,4 +1,4 @@
-"""Asks `datasets` which files make up each config and split. It is imported only to answer."""
+"""Asks `datasets` which files make up each config and split. It is slow to import, so that is deferred."""
 
 import re
 import tempfile
@@ -25,11 +25,11 @@ class Layout(TypedDict):
     splits: dict[str, list[str]]
     reader: str
     options: dict[str, Any]
-    """What its card tells the reader."""
+    """The reader options that its card sets."""
 
 
-class NoLayout(UserError):
-    """`datasets` cannot open it."""
+class UnreadableDataset(UserError):
+    """`datasets` cannot open a folder or a Hub dataset."""
 
 
 def named_held_out(name: str) -> bool:
@@ -55,7 +55,7 @@ def splits_by_name(names: list[str]) -> dict[str, dict[str, list[str]]]:
     for path in map(PurePosixPath, names):
         for folder in path.parents:
             below.setdefault(folder, []).append(str(path.relative_to(folder)))
-    found = {}
+    by_folder = {}
     with _skeleton(names, {}) as root:
         for folder in (folder for folder, inner in below.items() if may_be_split(inner)):
             base, splits = str(root / folder), dict[str, list[str]]()
@@ -66,8 +66,8 @@ def splits_by_name(names: list[str]) -> dict[str, dict[str, list[str]]]:
                             files = _relative(resolve_pattern(pattern, base), f"{root}/")
                             splits.setdefault(str(split), []).extend(files)
             if "train" in splits and len(splits) > 1:
-                found[str(folder)] = splits
-    return found
+                by_folder[str(folder)] = splits
+    return by_folder
 
 
 def folder_layout(label: str, names: list[str], cards: dict[str, str], config: str | None) -> Layout:
@@ -84,7 +84,7 @@ def _layout(label: str, path: str, commit: str | None, base: str, config: str | 
     import datasets
 
     try:
-        with _privately() as cache:
+        with _empty_cache() as cache:
             try:
                 builder = datasets.load_dataset_builder(path, config, revision=commit, cache_dir=cache)
             except ValueError as error:
@@ -100,7 +100,7 @@ def _layout(label: str, path: str, commit: str | None, base: str, config: str | 
         raise
     except Exception as error:
         cause = first_line(error).replace(base.rstrip("/"), label)
-        raise NoLayout(f"`{label}` cannot be opened by `datasets` ({cause})") from None
+        raise UnreadableDataset(f"`{label}` cannot be opened by `datasets` ({cause})") from None
     usual = vars(type(builder.config)())
     options = {k: v for k, v in vars(builder.config).items() if k not in _NOT_OPTIONS and v != usual.get(k)}
     return {
@@ -122,8 +122,8 @@ def _relative(files: Iterable[str], base: str) -> list[str]:
 
 
 @contextmanager
-def _privately() -> Iterator[str]:
-    """With no report to a download counter, and an empty cache, whose old copy could stand in for the Hub."""
+def _empty_cache() -> Iterator[str]:
+    """Gives an empty cache, so that no stale copy is used, and turns off the report to a download counter."""
     from datasets import config
 
     counting, config.HF_UPDATE_DOWNLOAD_COUNTS = config.HF_UPDATE_DOWNLOAD_COUNTS, False
@@ -136,7 +136,7 @@ def _privately() -> Iterator[str]:
 
 @contextmanager
 def _skeleton(names: list[str], cards: dict[str, str]) -> Iterator[Path]:
-    """Empty files of these names. The rules then apply to any listing, and meet no link that loops."""
+    """Creates empty files with these names, so that `datasets` can apply its rules to any listing."""
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch, "dataset").resolve()
         root.mkdir()

@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from lm_assets.data import limits
-from lm_assets.data.limits import BadFile, BadRow
-from lm_assets.data.readers.lines import Row, bounded_lines
+from lm_assets.data.limits import BadFile, BadRow, Row, bounded_lines
 from lm_assets.data.records.fields import field_name, known_fields
 from lm_assets.errors import first_line
 from lm_assets.recipe.schema import Source
@@ -110,12 +109,12 @@ def sheet_rows(path: Path, source: Source) -> Iterator[Row]:
 
 
 def _sheet_cells(sheet: Any, formulas: Any, stale: bool) -> Iterator[Row]:
-    """openpyxl gives values or formulas, not both. The second are read only as far as a cell is in doubt."""
+    """Yields a sheet's rows. Its formulas take a second pass, made only where a value may be missing."""
     sheet.reset_dimensions()
     formulas.reset_dimensions()
-    written, reached = formulas.iter_rows(), 0
+    formula_rows, reached = formulas.iter_rows(), 0
     for number, row in enumerate(sheet.iter_rows(), 1):
-        cells = [_shown(cell) for cell in row]
+        cells = [_displayed(cell) for cell in row]
         doubtful = [
             at
             for at, cell in enumerate(row)
@@ -124,8 +123,8 @@ def _sheet_cells(sheet: Any, formulas: Any, stale: bool) -> Iterator[Row]:
             and (cell.value is None or (stale and not cell.value))
         ]
         if doubtful:
-            own, reached = next(islice(written, number - reached - 1, None)), number
-            for at in (at for at in doubtful if own[at].data_type == "f"):
+            formula_cells, reached = next(islice(formula_rows, number - reached - 1, None)), number
+            for at in (at for at in doubtful if formula_cells[at].data_type == "f"):
                 cells[at] = BadRow(
                     f"cell {row[at].coordinate} holds a formula with no saved value; "
                     "open and save the workbook in a spreadsheet program"
@@ -133,7 +132,7 @@ def _sheet_cells(sheet: Any, formulas: Any, stale: bool) -> Iterator[Row]:
         yield number, cells
 
 
-def _shown(cell: Any) -> str | BadRow:
+def _displayed(cell: Any) -> str | BadRow:
     """A cell's value as its author sees it."""
     value = cell.value
     if cell.data_type == "e":
@@ -153,7 +152,7 @@ def _shown(cell: Any) -> str | BadRow:
 
 
 def _header(rows: list[list[Any]], source: Source) -> tuple[tuple[int, int], int]:
-    """The first row with the most fields that we know, else with the most cells; and how well it did."""
+    """The header's score and index: the first row with the most known fields, or else the first wide row."""
     known = known_fields(source.columns)
     names = [{field_name(cell) for cell in cells} - {""} for cells in rows]
     widest = max(len(cells) for cells in names)
@@ -180,11 +179,5 @@ def _records(rows: Iterator[Row]) -> Iterator[Row]:
             problem = f"has {len(cells)} cells under {len(header)} headings; put text that holds the "
             yield line, BadRow(problem + "separator in quotes, or add the heading")
         else:
-            yield (
-                line,
-                {
-                    name: cell
-                    for name, cell in zip(header, chain(cells, [""] * len(header)), strict=False)
-                    if name
-                },
-            )
+            padded = chain(cells, [""] * len(header))
+            yield line, {name: cell for name, cell in zip(header, padded, strict=False) if name}

@@ -1,4 +1,4 @@
-"""Brings messages to the one form that is tokenized, whoever's form they came in.
+"""Normalizes messages from any provider's format to the one form that is tokenized.
 
 A message has a `role` and a `content`, and may have `reasoning_content` and `tool_calls`. What is not to be
 learned is marked by `weight: 0`, by `untrained` spans of the content, or by `untrained_reasoning`. Any other
@@ -38,7 +38,7 @@ class EmptyReply(BadRow):
 
 
 def conversation(turns: Any, system: str, definitions: Any, unused: set[str]) -> Record:
-    """Adds the keys that are left to the template to `unused`."""
+    """Builds a record from raw messages. Keys that are passed on to the template are added to `unused`."""
     turns = as_structure(turns, "messages")
     if not isinstance(turns, list):
         raise BadRow("its messages are not a list; write them as [{role, content}, ...]")
@@ -65,36 +65,36 @@ class _Reader:
         self.messages: list[Message] = []
         self.hashed: list[Message] = []
         self._thought: Message | None = None
-        """Reasoning that came as a message of its own, and belongs to the next reply."""
+        """Reasoning that came as a separate message, and belongs to the next reply."""
 
-    def add(self, turn: Any, owner: str) -> None:
+    def add(self, turn: Any, where: str) -> None:
         if not isinstance(turn, dict):
-            raise BadRow(f"{owner} is not an object; write it as {{role, content}}")
+            raise BadRow(f"{where} is not an object; write it as {{role, content}}")
         rest = {str(key).strip().lower(): value for key, value in turn.items() if value is not None}
         if "role" not in rest and str(rest.get("type")) in _ITEMS:
             rest = {"role": _ITEMS[rest["type"]], "content": [turn]}
         speaker = str(rest.pop("role", None) or rest.pop("from", "")).strip().lower()
         if speaker not in _ROLES:
-            raise BadRow(f"{owner} has the role `{speaker}`; use system, user, assistant or tool")
+            raise BadRow(f"{where} has the role `{speaker}`; use system, user, assistant or tool")
         content = next((rest.pop(key) for key in ("content", "value", "text", "parts") if key in rest), None)
-        parts = _parts(speaker, content, rest, owner)
-        message, hashed = _message(_ROLES[speaker], parts, rest, owner)
+        parts = _parts(speaker, content, rest, where)
+        message, hashed = _message(_ROLES[speaker], parts, rest, where)
         if unknown := message.keys() - _UNDERSTOOD:
             self.unused.update(f"messages[].{key}" for key in unknown)
         if message["role"] != "assistant" and hashed is not message and "weight" not in message:
             self.unused.update(f"messages[].{key} of a prompt" for key in flags.TURN_FLAGS if key in turn)
         for result in parts.results:
             self._add_result(result | ({"weight": 0} if "weight" in message else {}))
-        said = message["content"].strip() or "tool_calls" in message
+        has_content = message["content"].strip() or "tool_calls" in message
         if message["role"] != "assistant":
-            if content is None and not said:
-                raise BadRow(f"{owner} has no `content`; add it")
-            if said or not parts.results:
+            if content is None and not has_content:
+                raise BadRow(f"{where} has no `content`; add it")
+            if has_content or not parts.results:
                 self._append(message, hashed)
-        elif not said and "reasoning_content" in message and not self._thought:
+        elif not has_content and "reasoning_content" in message and not self._thought:
             self._thought = message
-        elif not said and "weight" not in message:
-            raise EmptyReply(f"the reply in {owner} is empty; write one or remove the row")
+        elif not has_content and "weight" not in message:
+            raise EmptyReply(f"the reply in {where} is empty; write one or remove the row")
         elif speaker == "tool_call" and self._follows_a_reply(message):
             self.messages[-1]["tool_calls"] = self.messages[-1].get("tool_calls", []) + message["tool_calls"]
         else:
@@ -122,7 +122,7 @@ class _Reader:
         self.hashed.append(hashed)
 
     def _add_result(self, result: Message) -> None:
-        """Some templates head a result with its tool's name, which only the call may give."""
+        """Appends a tool result, with the matching call's name, since some templates show that."""
         reply = next((m for m in reversed(self.messages) if m["role"] == "assistant"), {})
         for call in reply.get("tool_calls", ()) if "tool_call_id" in result else ():
             if call.get("id") == result["tool_call_id"]:
@@ -131,26 +131,26 @@ class _Reader:
         self._append(result, result)
 
 
-def _parts(speaker: str, content: Any, rest: dict[str, Any], owner: str) -> Parts:
+def _parts(speaker: str, content: Any, rest: dict[str, Any], where: str) -> Parts:
     typed = isinstance(content, list) and (speaker not in _CALLERS or _are_typed(content))
     if typed and not (_ROLES[speaker] == "tool" and not _are_typed(content)):
-        parts = read_parts(content, owner)
+        parts = read_parts(content, where)
     elif speaker in _CALLERS:
-        parts = Parts(calls=tools.calls(content, owner))
+        parts = Parts(calls=tools.calls(content, where))
     elif _ROLES[speaker] == "tool" and isinstance(content, dict | list):
-        parts = read_parts([{"type": "tool_result", "response": content}], owner)
+        parts = read_parts([{"type": "tool_result", "response": content}], where)
         parts = Parts(parts.results[0]["content"])
     else:
         parts = Parts(as_text(rest.get("refusal") if content is None else content, "content"))
     if written := rest.pop("tool_calls", None) or rest.pop("function_call", None):
-        parts.calls += [call for call in tools.calls(written, owner) if call not in parts.calls or not typed]
+        parts.calls += [call for call in tools.calls(written, where) if call not in parts.calls or not typed]
     if speaker in _THINKERS or (rest.get("channel") == "analysis" and not parts.calls):
         parts.text, parts.reasoning = "", parts.reasoning + parts.text
     return parts
 
 
 def _are_typed(content: list[Any]) -> bool:
-    """A list may also be the calls themselves, or the data that a tool gave."""
+    """Whether a list holds content parts, and not tool calls or the data that a tool returned."""
     keys = {"type", "text", "functionResponse", "function_response", "toolResult"}
     return all(
         isinstance(part, str)
@@ -159,10 +159,10 @@ def _are_typed(content: list[Any]) -> bool:
     )
 
 
-def _message(role: str, parts: Parts, rest: dict[str, Any], owner: str) -> tuple[Message, Message]:
-    """The message, and the form in which it goes into the record's hash.
+def _message(role: str, parts: Parts, rest: dict[str, Any], where: str) -> tuple[Message, Message]:
+    """The normalized message, and the form in which it goes into the record's hash.
 
-    Version 1 splits by that hash, so what the first release read rightly keeps the form that it had there.
+    Stored records are matched to shards and to each other by that hash, so the hashed form is fixed.
     """
     message = {"role": role, "content": parts.text, **rest}
     if parts.calls:
@@ -176,32 +176,30 @@ def _message(role: str, parts: Parts, rest: dict[str, Any], owner: str) -> tuple
     hashed = {key: value for key, value in message.items() if key not in ("weight", "train")}
     message = {key: value for key, value in message.items() if key not in flags.ON_A_TURN}
     if media := next((key for key in flags.MEDIA if rest.get(key)), None):
-        raise BadRow(f"{owner} has `{media}`, and only text is trained on; remove the row")
+        raise BadRow(f"{where} has `{media}`, and only text is trained on; remove the row")
     traces = [parts.reasoning, *(as_text(rest[key], key) for key in flags.REASONING if rest.get(key))]
     if len(traces := list(dict.fromkeys(trace for trace in traces if trace.strip()))) > 1:
-        raise BadRow(f"{owner} has two different reasoning traces; keep one")
+        raise BadRow(f"{where} has two different reasoning traces; keep one")
     if traces and role != "assistant":
-        raise BadRow(f"{owner} has reasoning, which only a reply may have; move or remove it")
+        raise BadRow(f"{where} has reasoning, which only a reply may have; move or remove it")
     marks: Message = {"reasoning_content": traces[0]} if traces else {}
-    marks |= _untrained(parts, rest, owner)
+    marks |= _untrained(parts, rest, where)
     hashed |= {key: value for key, value in marks.items() if key != "reasoning_content" or parts.reasoning}
     if role != "assistant":
         hashed.pop("weight", None)
     return message | marks, hashed
 
 
-def _untrained(parts: Parts, rest: dict[str, Any], owner: str) -> Message:
-    verdicts = set().union(
-        *(own for kind, own in parts.flags.items() if kind in ("text", "reasoning", "call"))
-    )
-    if flags.is_trained(rest, owner) is False or verdicts == {False}:
+def _untrained(parts: Parts, rest: dict[str, Any], where: str) -> Message:
+    trained = {flag for kind in ("text", "reasoning", "call") for flag in parts.flags.get(kind, ())}
+    if flags.is_trained(rest, where) is False or trained == {False}:
         return {"weight": 0}
     if False in parts.flags.get("call", ()) or len(parts.flags.get("reasoning", ())) > 1:
         raise BadRow(
-            f"{owner} keeps a call, or a piece of its reasoning, from training; flag the whole message"
+            f"{where} keeps a call, or a piece of its reasoning, from training; flag the whole message"
         )
     spans = parts.untrained
     if detail := rest.get("train_detail"):
-        spans = flags.untrained_spans(detail, len(parts.text), owner)
+        spans = flags.untrained_spans(detail, len(parts.text), where)
     marks: Message = {"untrained": spans} if spans else {}
     return marks | ({"untrained_reasoning": True} if False in parts.flags.get("reasoning", ()) else {})

@@ -29,7 +29,7 @@ ABSENT = object()
 
 
 class UnknownShape(BadRow):
-    """Its neighbours may show that it only lacks a field."""
+    """A row with no known set of fields. The file's other rows may show which field it lacks."""
 
     def __init__(self, message: str, keys: tuple[str, ...]) -> None:
         super().__init__(message)
@@ -38,8 +38,8 @@ class UnknownShape(BadRow):
 
 @dataclass(frozen=True)
 class Fields:
-    named: dict[str, str]
-    """The field that plays each role: those of `Columns`, and `chosen`."""
+    names: dict[str, str]
+    """The name of the field that plays each role. The roles are those of `Columns`, and `chosen`."""
     thumbs: tuple[str, ...]
     media: tuple[str, ...]
     unused: frozenset[str]
@@ -52,8 +52,8 @@ def field_name(written: Any) -> str:
 
 def known_fields(columns: Columns | None) -> set[str]:
     if columns and columns.gives_shape:
-        named = [field_name(name) for name in columns.roles.values()]
-        return {*named, *(name.partition(".")[0] for name in named)}
+        names = [field_name(name) for name in columns.roles.values()]
+        return {*names, *(name.partition(".")[0] for name in names)}
     return {*_MESSAGES[:3], *_PROMPTS, *_COMPLETIONS, *_CHOSEN, *_INPUTS, *_SYSTEMS, *_TEXTS}
 
 
@@ -62,26 +62,24 @@ def fields_of(keys: tuple[str, ...], columns: Columns | None) -> Fields:
     columns = columns or Columns()
     ignored = set(map(field_name, columns.ignore))
     present = {field_name(key): key for key in keys if field_name(key) not in ignored}
-    named = (_given if columns.gives_shape else _recognised)(present, columns) | columns.roles
-    used = {field_name(part) for name in named.values() for part in (name, name.partition(".")[0])}
+    names = (_given if columns.gives_shape else _recognised)(present, columns) | columns.roles
+    used = {field_name(part) for name in names.values() for part in (name, name.partition(".")[0])}
     free = {name: key for name, key in present.items() if name not in used}
-    steering = {} if "text" in named else free
-    thumbs = [steering[name] for name in (*flags.THUMBS, *flags.ROW_WEIGHTS) if name in steering]
-    media = [steering[name] for name in flags.MEDIA if name in steering]
+    candidates = {} if "text" in names else free
+    thumbs = [candidates[name] for name in (*flags.THUMBS, *flags.ROW_WEIGHTS) if name in candidates]
+    media = [candidates[name] for name in flags.MEDIA if name in candidates]
     unused = frozenset(str(key) for key in free.values() if key not in (*thumbs, *media))
-    return Fields(named, tuple(thumbs), tuple(media), unused)
+    return Fields(names, tuple(thumbs), tuple(media), unused)
 
 
 def _first(present: dict[str, str], **roles: tuple[str, ...]) -> dict[str, str]:
-    found = {
-        role: next((present[name] for name in names if name in present), None)
-        for role, names in roles.items()
-    }
-    return {role: key for role, key in found.items() if key is not None}
+    """For each role, the first of its usual names that the row has."""
+    matches = {role: [present[name] for name in names if name in present] for role, names in roles.items()}
+    return {role: keys[0] for role, keys in matches.items() if keys}
 
 
 def _given(present: dict[str, str], columns: Columns) -> dict[str, str]:
-    """Named messages are not whole without their tools, nor without the answer of a pair."""
+    """The roles still recognised by name when `columns` names the messages: their tools and chosen answer."""
     taken = {field_name(name) for name in columns.roles.values()}
     rest = {name: key for name, key in present.items() if name not in taken}
     return _first(rest, tools=_TOOLS, chosen=_CHOSEN) if columns.messages else {}
@@ -91,22 +89,22 @@ def _recognised(present: dict[str, str], columns: Columns) -> dict[str, str]:
     sides = {role: name for role, name in columns.roles.items() if role in ("chosen", "rejected")}
     present = {name: key for name, key in present.items() if name not in map(field_name, sides.values())}
     shared = _first(present, system=_SYSTEMS, tools=_TOOLS, chosen=_CHOSEN, reasoning=flags.REASONING) | sides
-    if found := _first(present, messages=_MESSAGES):
-        return shared | found | _first(present, completion=_COMPLETIONS)
-    found = _first(present, prompt=_PROMPTS, completion=_COMPLETIONS)
-    if "prompt" in found and ("completion" in found or "chosen" in shared):
-        inputs = tuple(name for name in _INPUTS if present.get(name) != found["prompt"])
-        return shared | found | _first(present, input=inputs, history=("history",))
+    if roles := _first(present, messages=_MESSAGES):
+        return shared | roles | _first(present, completion=_COMPLETIONS)
+    roles = _first(present, prompt=_PROMPTS, completion=_COMPLETIONS)
+    if "prompt" in roles and ("completion" in roles or "chosen" in shared):
+        inputs = tuple(name for name in _INPUTS if present.get(name) != roles["prompt"])
+        return shared | roles | _first(present, input=inputs, history=("history",))
     if text := _first(present, text=_TEXTS):
         return text
     if "chosen" in shared:
         return shared
     keys = tuple(present.values())
-    others = [key for key in keys if key not in found.values()] + ["..."] * 2
-    prompt = found.get("prompt") or others.pop(0)
+    others = [key for key in keys if key not in roles.values()] + ["..."] * 2
+    prompt = roles.get("prompt") or others.pop(0)
     raise UnknownShape(
         f"its fields ({listed(keys)}) are not a known shape; add to the source "
-        f"`columns: {{prompt: {prompt}, completion: {found.get('completion') or others[0]}}}` "
+        f"`columns: {{prompt: {prompt}, completion: {roles.get('completion') or others[0]}}}` "
         f"or `columns: {{text: {(*keys, '...')[0]}}}`, naming the right ones",
         keys,
     )

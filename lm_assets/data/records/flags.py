@@ -14,6 +14,8 @@ THUMBS = (
     *("feedback", "weight", "train"),
 )
 ROW_WEIGHTS = ("loss_weight", "sample_weight", "loss_scale")
+WEIGHTS = ("weight", "train", *ROW_WEIGHTS)
+"""Row fields that say whether to use a row, and not whether its answer is good."""
 MEDIA = tuple(
     f"{kind}{ending}"
     for kind in ("image", "video", "audio")
@@ -30,7 +32,7 @@ _NO = ("0", "0.0", "false", "no", "down", "thumbs_down", "thumbs down", "undesir
 
 
 class LeftOut(Exception):
-    """A sound row that its own fields keep out of training."""
+    """A valid row that its label or weight excludes from training."""
 
     def __init__(self, reason: str, field: str | None = None) -> None:
         super().__init__(reason)
@@ -42,30 +44,30 @@ def yes_or_no(value: Any) -> bool | None:
     return True if written in _YES else False if written in _NO else None
 
 
-def is_trained(fields: dict[str, Any], owner: str) -> bool | None:
-    """What the flags of a message or a part say. None where it has none."""
-    verdicts = set()
+def is_trained(fields: dict[str, Any], where: str) -> bool | None:
+    """Whether the flags of a message or a part say to train on it. None if it has no flag."""
+    decisions = set()
     for key in (*TURN_FLAGS, *_INVERTED):
         if (value := fields.get(key)) not in (None, ""):
-            if (verdict := yes_or_no(value)) is None:
-                raise BadRow(f"{owner} has the {key} {str(value)[:40]}; use 1 to train on it, or 0 not to")
-            verdicts.add(verdict != (key in _INVERTED))
-    if len(verdicts) > 1:
-        raise BadRow(f"{owner} has flags that disagree on whether to train on it; keep one")
-    return verdicts.pop() if verdicts else None
+            if (flag := yes_or_no(value)) is None:
+                raise BadRow(f"{where} has the {key} {str(value)[:40]}; use 1 to train on it, or 0 not to")
+            decisions.add(flag != (key in _INVERTED))
+    if len(decisions) > 1:
+        raise BadRow(f"{where} has flags that disagree on whether to train on it; keep one")
+    return decisions.pop() if decisions else None
 
 
-def untrained_spans(detail: Any, length: int, owner: str) -> list[list[int]]:
-    """From axolotl's `train_detail`, whose offsets include their end, and which trains only what it lists."""
+def untrained_spans(detail: Any, length: int, where: str) -> list[list[int]]:
+    """The spans that axolotl's `train_detail` does not list as trained. Its end offsets are inclusive."""
     try:
         trained = sorted(
             (int(span["begin_offset"]), int(span["end_offset"]) + 1)
             for span in detail
-            if is_trained(span, owner)
+            if is_trained(span, where)
         )
     except (KeyError, TypeError, ValueError, AttributeError):
         raise BadRow(
-            f"{owner} has a `train_detail` without `begin_offset`, `end_offset` and `train`"
+            f"{where} has a `train_detail` without `begin_offset`, `end_offset` and `train`"
         ) from None
     spans, at = [], 0
     for start, end in [*trained, (length, length)]:

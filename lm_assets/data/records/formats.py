@@ -1,4 +1,4 @@
-"""Record formats: functions that turn a dataset's own fields into a shape that we recognise."""
+"""Record formats: functions that turn one dataset's fields into a shape that is recognised."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -6,15 +6,11 @@ from typing import Any
 
 from lm_assets.data.limits import BadRow
 from lm_assets.data.records import molecules, multiple_choice
-from lm_assets.data.records.record import Record
-from lm_assets.data.records.shapes import Seen, to_records
 from lm_assets.data.records.user_code import load_function, read_code
 from lm_assets.errors import UserError, first_line
-from lm_assets.recipe.schema import Columns
 from lm_assets.recipe.spelling import nearest
 
 Format = Callable[[Any], Any]
-Reader = Callable[[Any, Columns | None, Seen], list[Record]]
 
 
 def metamathqa(row: dict[str, Any]) -> dict[str, str]:
@@ -53,10 +49,6 @@ def format_code(project: Path, name: str) -> str | None:
 
 def load_format(name: str, code: str | None) -> Format:
     return BUILT_IN[name.lower()] if code is None else load_function("format", name, code)
-
-
-def apply_format(name: str, code: str | None, row: Any, read: Reader = to_records) -> list[Record]:
-    return read(formatted(name, code, row), None, Seen())
 
 
 def formatted(name: str, code: str | None, row: Any) -> Any:

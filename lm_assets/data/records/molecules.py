@@ -33,19 +33,19 @@ TAGS = (
 def tagged(row: Any) -> str:
     compound = json.loads(row) if isinstance(row, str) else row
     fields = {key: value for key, value in compound.items() if key != "CID" and value not in ("", [], None)}
-    chance = random.Random(json.dumps(fields, sort_keys=True))
+    rng = random.Random(json.dumps(fields, sort_keys=True))
     keys = sorted(fields)
-    chance.shuffle(keys)
-    if chance.random() < 0.5:
+    rng.shuffle(keys)
+    if rng.random() < 0.5:
         keys.sort(key=lambda key: key != "SMILES")
-    return "".join(_rendered(key, fields[key], chance) for key in keys)
+    return "".join(_rendered(key, fields[key], rng) for key in keys)
 
 
-def _rendered(key: str, value: Any, chance: random.Random) -> str:
+def _rendered(key: str, value: Any, rng: random.Random) -> str:
     if key == "SMILES":
         return f"[START_SMILES]{value}[END_SMILES]"
     if key == "related":
-        chosen = chance.sample(value, _MOST_RELATED) if len(value) > _MOST_RELATED else value
+        chosen = rng.sample(value, _MOST_RELATED) if len(value) > _MOST_RELATED else value
         name, texts = "SIMILAR", [f"{e['SMILES']} {_decimal(e['similarity'], 'similarity')}" for e in chosen]
     elif key == "experimental":
         name, texts = "PROPERTY", [f"{e['PROPERTY_NAME']} {e['PROPERTY_VALUE']}" for e in value]

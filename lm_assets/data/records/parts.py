@@ -30,52 +30,52 @@ class Parts:
     reasoning: str = ""
     calls: list[dict[str, Any]] = field(default_factory=list)
     results: list[Message] = field(default_factory=list)
-    """Tools' replies, each of which is a message of its own."""
+    """Tool results, each of which becomes a separate message."""
     untrained: list[list[int]] = field(default_factory=list)
     flags: dict[str, set[bool]] = field(default_factory=dict)
     """For each kind of part: whether those of that kind are trained."""
 
 
-def read_parts(written: list[Any], owner: str) -> Parts:
-    found, reached = Parts(), 0
+def read_parts(written: list[Any], where: str) -> Parts:
+    parts, reached = Parts(), 0
     for part in written:
-        kind, body = _kind(part, owner)
-        trained = not isinstance(part, dict) or is_trained(part, f"a part of {owner}") is not False
-        found.flags.setdefault(kind, set()).add(trained)
+        kind, body = _kind(part, where)
+        trained = not isinstance(part, dict) or is_trained(part, f"a part of {where}") is not False
+        parts.flags.setdefault(kind, set()).add(trained)
         if kind == "result":
-            found.results.append(_result(body, owner) | ({} if trained else {"weight": 0}))
+            parts.results.append(_result(body, where) | ({} if trained else {"weight": 0}))
         if kind not in _ORDER:
             continue
-        text = "" if kind == "call" else _text(body, owner)
+        text = "" if kind == "call" else _text(body, where)
         if _ORDER.index(kind) < reached and text.strip():
             raise BadRow(
-                f"{owner} has {kind} after its {'tool call' if reached == 2 else 'text'}, which a chat "
+                f"{where} has {kind} after its {'tool call' if reached == 2 else 'text'}, which a chat "
                 "template would move; split it into two messages"
             )
         reached = max(reached, _ORDER.index(kind)) if kind == "call" or text.strip() else reached
         if kind == "call":
-            found.calls += _calls(body, owner)
+            parts.calls += _calls(body, where)
         elif kind == "reasoning":
-            found.reasoning = "\n\n".join(filter(None, (found.reasoning, text)))
+            parts.reasoning = "\n\n".join(filter(None, (parts.reasoning, text)))
         else:
-            found.untrained += [] if trained or not text else [[len(found.text), len(found.text) + len(text)]]
-            found.text += text
-    return found
+            parts.untrained += [] if trained or not text else [[len(parts.text), len(parts.text) + len(text)]]
+            parts.text += text
+    return parts
 
 
 def plain_text(content: Any, name: str) -> str:
-    """Of a system message or a tool's reply: text, its parts, or Gemini's object that holds those."""
+    """The text of a system message or tool result, given as text, parts, or Gemini's object of parts."""
     content = content.get("parts", content) if isinstance(content, dict) else content
     if not isinstance(content, list):
         return as_text(content, name)
-    found = read_parts(content, f"`{name}`")
-    if found.reasoning or found.calls or found.results:
+    parts = read_parts(content, f"`{name}`")
+    if parts.reasoning or parts.calls or parts.results:
         raise BadRow(f"`{name}` has a part that is not text; remove it")
-    return found.text
+    return parts.text
 
 
-def _kind(part: Any, owner: str) -> tuple[str, Any]:
-    """Its kind, and the object or text that holds its content."""
+def _kind(part: Any, where: str) -> tuple[str, Any]:
+    """A part's kind, and the object or text that holds its content."""
     if isinstance(part, str):
         return "text", part
     if isinstance(part, dict):
@@ -91,43 +91,43 @@ def _kind(part: Any, owner: str) -> tuple[str, Any]:
     what = (
         str(part.get("type") or next(iter(part), "empty"))[:40] if isinstance(part, dict) else "a bare value"
     )
-    raise BadRow(f"{owner} has a part that is not text ({what}), and only text is trained on; remove it")
+    raise BadRow(f"{where} has a part that is not text ({what}), and only text is trained on; remove it")
 
 
-def _text(body: Any, owner: str) -> str:
+def _text(body: Any, where: str) -> str:
     if isinstance(body, list):
-        return "".join(_text(inner, owner) for inner in body)
+        return "".join(_text(inner, where) for inner in body)
     if not isinstance(body, dict):
         return as_text(body, "content")
     for key in ("text", "thinking", "reasoning", "value", "content", "refusal", "reasoningText", "summary"):
         if body.get(key) is not None:
-            return _text(body[key], owner)
-    raise BadRow(f"{owner} has a part with no text in it; add it, or remove the part")
+            return _text(body[key], where)
+    raise BadRow(f"{where} has a part with no text in it; add it, or remove the part")
 
 
-def _calls(body: Any, owner: str) -> list[dict[str, Any]]:
+def _calls(body: Any, where: str) -> list[dict[str, Any]]:
     if isinstance(body, dict) and "name" in body:
         arguments = next(
             (body[key] for key in ("arguments", "args", "input", "parameters") if key in body), None
         )
         body = tools.call(body["name"], arguments, _identifier(body))
     elif isinstance(body, dict) and "function" not in body:
-        body = _text(body, owner)
-    return tools.calls(body, owner)
+        body = _text(body, where)
+    return tools.calls(body, where)
 
 
-def _result(body: Any, owner: str) -> Message:
+def _result(body: Any, where: str) -> Message:
     body = body if isinstance(body, dict) else {"content": body}
     keys = ("content", "response", "output", "result", "value", "text")
     content = next((body[key] for key in keys if body.get(key) is not None), "")
     typed = isinstance(content, list) and body.get("content") is content
     if typed:
-        own = [_json(p["json"]) if isinstance(p, dict) and "json" in p else p for p in content]
-        content = plain_text(own, f"the tool result in {owner}")
-    named = {"name": body.get("name"), "tool_call_id": _identifier(body)}
+        parts = [_json(p["json"]) if isinstance(p, dict) and "json" in p else p for p in content]
+        content = plain_text(parts, f"the tool result in {where}")
+    identity = {"name": body.get("name"), "tool_call_id": _identifier(body)}
     failed = {key: body[key] for key in ("is_error", "status") if body.get(key) in (True, "error")}
     message = {"role": "tool", "content": content if isinstance(content, str) else _json(content)}
-    return message | {key: value for key, value in named.items() if value} | failed
+    return message | {key: value for key, value in identity.items() if value} | failed
 
 
 def _identifier(body: dict[str, Any]) -> Any:

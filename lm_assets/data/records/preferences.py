@@ -17,7 +17,7 @@ _REJECTED = (
     *("rejected", "rejected_response", "response_rejected", "rejected_answer", "rejected_messages"),
     "non_preferred_output",
 )
-_VERDICTS = {
+_LABELS = {
     **dict.fromkeys(("good", "positive", "like", "chosen", "+1"), True),
     **dict.fromkeys(("bad", "negative", "dislike", "rejected", "-1.0"), False),
 }
@@ -32,19 +32,19 @@ def to_preferences(thumbs: bool, value: Any, columns: Columns | None, seen: Seen
         raise BadRow(_lacks("is not a record with fields", thumbs))
     row = shapes.flattened(value, columns)
     fields = fields_of(tuple(row), columns)
-    if "text" in fields.named:
+    if "text" in fields.names:
         raise BadRow(_lacks("is a text", thumbs))
-    rejected = fields.named.get("rejected") or next(
+    rejected = fields.names.get("rejected") or next(
         (key for key in sorted(fields.unused) if field_name(key) in _REJECTED), None
     )
-    held = shapes.held_fields(row, fields)
+    values = shapes.role_values(row, fields)
     seen.unused |= fields.unused - {rejected}
     try:
-        if rejected or _lists_two(held.get("completion")):
-            shapes.obey_the_row(row, fields, held, seen)
-            return [_pair(row, held, fields.named, rejected, seen)]
+        if rejected or _lists_two(values.get("completion")):
+            shapes.apply_row_flags(row, fields, values, seen)
+            return [_pair(row, values, fields.names, rejected, seen)]
         if thumbs and (label := _label(fields)):
-            return [_thumb(row, held, fields, label, seen)]
+            return [_thumb(row, values, fields, label, seen)]
     except EmptyReply:
         raise flags.LeftOut(_EMPTY) from None
     if _label(fields):
@@ -62,27 +62,29 @@ def _lists_two(answers: Any) -> bool:
     return isinstance(answers, list) and [*map(type, answers)] == [str, str]
 
 
-def _pair(row: Any, held: dict[str, Any], named: dict[str, str], rejected: str | None, seen: Seen) -> Record:
-    # A reasoning field beside two answers is neither's own.
-    seen.unused.update([named["reasoning"]] if held.pop("reasoning", None) else [])
+def _pair(
+    row: Any, values: dict[str, Any], names: dict[str, str], rejected: str | None, seen: Seen
+) -> Record:
+    # A reasoning field beside two answers belongs to neither.
+    seen.unused.update([names["reasoning"]] if values.pop("reasoning", None) else [])
     if not rejected:
-        answers, names = held.pop("completion"), [named["completion"]] * 2
+        answers, answer_fields = values.pop("completion"), [names["completion"]] * 2
     else:
-        better, name = _better(held, named, seen)
-        answers, names = [better, field_of(row, rejected)], [name, rejected]
+        better, name = _better(values, names, seen)
+        answers, answer_fields = [better, field_of(row, rejected)], [name, rejected]
     if answers[1] is ABSENT:
         raise BadRow(f"has no field `{rejected}`; its fields are {listed(row)}. Add it, or mend `columns`")
     if any(map(_is_empty, answers)):
         raise EmptyReply
-    answers = [*map(_structured, answers)]
-    if "prompt" in held:
-        held["prompt"] = _structured(held["prompt"], asks=True)
-    elif "messages" not in held and all(isinstance(answer, str) for answer in answers):
-        held["prompt"], answers = _common_start(answers)
-        named = named | {"prompt": names[0]}
+    answers = [*map(_as_messages, answers)]
+    if "prompt" in values:
+        values["prompt"] = _as_messages(values["prompt"], is_prompt=True)
+    elif "messages" not in values and all(isinstance(answer, str) for answer in answers):
+        values["prompt"], answers = _common_start(answers)
+        names = names | {"prompt": answer_fields[0]}
     one, other = (
-        shapes.answered(held | {"chosen": answer}, named | {"chosen": name}, seen)
-        for answer, name in zip(answers, names, strict=True)
+        shapes.to_conversation(values | {"chosen": answer}, names | {"chosen": name}, seen)
+        for answer, name in zip(answers, answer_fields, strict=True)
     )
     assert one.messages and other.messages
     start = min(_last_reply(one.messages), _last_reply(other.messages))
@@ -90,49 +92,54 @@ def _pair(row: Any, held: dict[str, Any], named: dict[str, str], rejected: str |
         if turns[0] | {"weight": 0} != turns[1] | {"weight": 0}:
             start = at
             break
-    if any(own[start]["role"] != "assistant" for own in (one.messages, other.messages)):
+    if any(side[start]["role"] != "assistant" for side in (one.messages, other.messages)):
         raise BadRow(f"its two sides part at message {start + 1}, which is no reply; give both one prompt")
-    chosen, worse = (_after(start, own) for own in (one.messages, other.messages))
-    return Record(messages=chosen, tools=one.tools, chosen=chosen, rejected=worse)
+    chosen, rejected_turns = (_trained_from(start, side) for side in (one.messages, other.messages))
+    return Record(messages=chosen, tools=one.tools, chosen=chosen, rejected=rejected_turns)
 
 
-def _better(held: dict[str, Any], named: dict[str, str], seen: Seen) -> tuple[Any, str]:
-    """Takes the better answer out of the fields, which then hold only the prompt."""
-    role = next((role for role in ("chosen", "completion") if role in held), "messages")
-    if role == "chosen" and held.pop("completion", None) is not None:
-        seen.unused.add(named["completion"])
-    better = ABSENT if role == "messages" else held.pop(role)
-    turns = as_structure(held["messages"], named["messages"]) if "messages" in held else None
+def _better(values: dict[str, Any], names: dict[str, str], seen: Seen) -> tuple[Any, str]:
+    """Removes the chosen answer from `values`, leaving the prompt. Returns it and its field's name."""
+    role = next((role for role in ("chosen", "completion") if role in values), "messages")
+    if role == "chosen" and values.pop("completion", None) is not None:
+        seen.unused.add(names["completion"])
+    better = ABSENT if role == "messages" else values.pop(role)
+    turns = as_structure(values["messages"], names["messages"]) if "messages" in values else None
     replied = shapes.is_messages(turns) and not shapes.awaits_a_reply(turns)
     if turns and replied and (better is ABSENT or shapes.ends_with(turns, better)):
-        held["messages"], better = turns[:-1], turns[-1] if better is ABSENT else better
+        values["messages"], better = turns[:-1], turns[-1] if better is ABSENT else better
     if better is ABSENT:
         raise BadRow("has a rejected answer and no better one; add `chosen`, or name it under `columns`")
-    return better, named[role]
+    return better, names[role]
 
 
 def _label(fields: Fields) -> str | None:
-    """A row's weight says whether to use it, and not whether its answer is good."""
-    weights = ("weight", "train", *flags.ROW_WEIGHTS)
-    return fields.named.get("label") or next((k for k in fields.thumbs if field_name(k) not in weights), None)
+    labels = (key for key in fields.thumbs if field_name(key) not in flags.WEIGHTS)
+    return fields.names.get("label") or next(labels, None)
 
 
-def _thumb(row: Any, held: dict[str, Any], fields: Fields, label: str, seen: Seen) -> Record:
-    written = held.pop("label") if "label" in held else row[label]
-    if (good := _VERDICTS.get(str(written).strip().lower(), flags.yes_or_no(written))) is None:
+def _thumb(row: Any, values: dict[str, Any], fields: Fields, label: str, seen: Seen) -> Record:
+    written = values.pop("label") if "label" in values else row[label]
+    if (good := _LABELS.get(str(written).strip().lower(), flags.yes_or_no(written))) is None:
         raise BadRow(
             f"its `{label}` is {str(written)[:40]!r}; use 1 or true for a good answer, 0 or false for a bad"
         )
-    shapes.obey_the_row(row | {label: None}, fields, held, seen)
-    if "prompt" in held:
-        if _is_empty(held.get("completion") or held.get("chosen")):
+    shapes.apply_row_flags(row | {label: None}, fields, values, seen)
+    if "prompt" in values:
+        if _is_empty(values.get("completion") or values.get("chosen")):
             raise EmptyReply
-        held["prompt"] = _structured(held["prompt"], asks=True)
-    record = shapes.answered(held, fields.named, seen)
+        values["prompt"] = _as_messages(values["prompt"], is_prompt=True)
+    record = shapes.to_conversation(values, fields.names, seen)
     assert record.messages
-    answer = held.get("completion")
-    own = len(answer) if "prompt" in held and isinstance(answer, list) and not shapes.asks(answer[0]) else 1
-    turns = _after(min(_last_reply(record.messages), len(record.messages) - own), record.messages)
+    answer = values.get("completion")
+    answer_length = (
+        len(answer)
+        if "prompt" in values and isinstance(answer, list) and not shapes.is_prompt_turn(answer[0])
+        else 1
+    )
+    turns = _trained_from(
+        min(_last_reply(record.messages), len(record.messages) - answer_length), record.messages
+    )
     return Record(None, turns, record.tools, chosen=turns if good else None, rejected=None if good else turns)
 
 
@@ -140,8 +147,8 @@ def _is_empty(answer: Any) -> bool:
     return answer in (None, [], {}) or (isinstance(answer, str) and not answer.strip())
 
 
-def _structured(value: Any, asks: bool = False) -> Any:
-    """The messages that a text spells, as JSON or as a transcript. Any other value is left as it is."""
+def _as_messages(value: Any, is_prompt: bool = False) -> Any:
+    """Parses text that holds messages, as JSON or as a transcript. Any other value is returned as it is."""
     if not isinstance(value, str):
         return value
     if value.lstrip().startswith("["):
@@ -151,13 +158,13 @@ def _structured(value: Any, asks: bool = False) -> Any:
     if before or "Assistant" not in parts[::2] or parts[0] == "Assistant":
         return value
     turns = [{"role": role, "content": text} for role, text in zip(parts[::2], parts[1::2], strict=True)]
-    if not asks:
+    if not is_prompt:
         return turns
     return turns[:-1] if parts[-2] == "Assistant" and not parts[-1].strip() else value
 
 
 def _common_start(texts: list[str]) -> tuple[str, list[str]]:
-    """The whole words that two texts start with, and the rest of each."""
+    """Splits two texts after the last word that they share. Returns that prefix, and the rest of each."""
     common = os.path.commonprefix(texts)  # noqa: RUF071  These are no paths.
     cut = len(common) - len(re.split(r"\s", common)[-1])
     if not common[:cut].strip():
@@ -169,7 +176,7 @@ def _last_reply(messages: list[Message]) -> int:
     return max(at for at, message in enumerate(messages) if message["role"] == "assistant")
 
 
-def _after(start: int, messages: list[Message]) -> list[Message]:
-    """The replies before `start` belong to the prompt."""
+def _trained_from(start: int, messages: list[Message]) -> list[Message]:
+    """Marks the replies before `start` as untrained, since they belong to the prompt."""
     context = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in messages[:start]]
     return context + messages[start:]

@@ -1,4 +1,4 @@
-"""Turns a row into a prompt for the model to answer, with the row's own answer if it has one."""
+"""Turns a row into a prompt for the model to answer, with its reference answer if it has one."""
 
 import json
 from dataclasses import replace
@@ -12,44 +12,43 @@ from lm_assets.data.records.shapes import Seen
 from lm_assets.recipe.schema import Columns
 
 _REFERENCES = ("solution", "ground_truth", "reference", "target", "expected")
-_WEIGHTS = ("weight", "train", *flags.ROW_WEIGHTS)
-_OUR_MARKS = ("weight", "untrained", "untrained_reasoning", "instruction", "input")
+_INTERNAL_KEYS = ("weight", "untrained", "untrained_reasoning", "instruction", "input")
 
 
 def to_prompts(value: Any, columns: Columns | None, seen: Seen) -> list[Record]:
-    """No field is unused, since a reward may read any of them."""
+    """The prompt in one row. No field is reported as unused, since a reward may read any of them."""
     if shapes.is_blank(value):
         return []
     row = shapes.flattened(_with_names(value), columns)
     fields = _fields(row, columns)
-    named, held = dict(fields.named), shapes.held_fields(row, fields)
-    shapes.obey_the_row(row, fields, held, Seen())
-    if "text" in held:
-        held["prompt"], named["prompt"] = held.pop("text"), named["text"]
-    given = held.pop("completion", None)
+    names, values = dict(fields.names), shapes.role_values(row, fields)
+    shapes.apply_row_flags(row, fields, values, Seen())
+    if "text" in values:
+        values["prompt"], names["prompt"] = values.pop("text"), names["text"]
+    given = values.pop("completion", None)
     for role in ("chosen", "rejected", "reasoning"):
-        held.pop(role, None)
-    role = "messages" if "messages" in held else "prompt"
-    if role not in held:
+        values.pop(role, None)
+    role = "messages" if "messages" in values else "prompt"
+    if role not in values:
         raise BadRow(_no_prompt(row))
-    turns = as_structure(held[role], named[role]) if role == "messages" else held[role]
+    turns = as_structure(values[role], names[role]) if role == "messages" else values[role]
     replied = shapes.is_messages(turns) and not shapes.awaits_a_reply(turns)
     if replied:
-        held["messages"], named["messages"] = turns, named[role]
-    else:  # A conversation is read as far as a reply, so it is lent one.
-        held["completion"], named["completion"] = "?", "answer"
-    record = shapes.answered(held, named, Seen())
+        values["messages"], names["messages"] = turns, names[role]
+    else:  # The parser needs a final assistant turn, so add a placeholder.
+        values["completion"], names["completion"] = "?", "answer"
+    record = shapes.to_conversation(values, names, Seen())
     assert record.messages
-    *asked, last = record.messages
-    if last["role"] != "assistant" or all(turn["role"] == "system" for turn in asked):
+    *prompt, last = record.messages
+    if last["role"] != "assistant" or all(turn["role"] == "system" for turn in prompt):
         raise BadRow("has no question to answer; add one or remove the row")
     reference = _reference(given) or (last["content"] if replied else "")
     reply = [{"role": "assistant", "content": reference}] if reference.strip() else []
-    return [Record(messages=asked + reply, tools=record.tools, fields=whole_row(value))]
+    return [Record(messages=prompt + reply, tools=record.tools, fields=row_as_json(value))]
 
 
-def whole_row(value: Any) -> str:
-    """As JSON, for the user's functions."""
+def row_as_json(value: Any) -> str:
+    """All of a row's fields, for the user's reward and metric functions."""
     return json.dumps(_with_names(value), default=str)
 
 
@@ -58,37 +57,38 @@ def _with_names(value: Any) -> dict[str, Any]:
 
 
 def plain_messages(messages: list[Message]) -> list[Message]:
-    return [{key: item for key, item in turn.items() if key not in _OUR_MARKS} for turn in messages]
+    return [{key: item for key, item in turn.items() if key not in _INTERNAL_KEYS} for turn in messages]
 
 
 def parted(record: Record) -> tuple[list[Message], str | None]:
     """A prompt's messages, and the answer that its row gives."""
     assert record.messages
-    *asked, last = record.messages
-    return (asked, last["content"]) if last["role"] == "assistant" else (record.messages, None)
+    *prompt, last = record.messages
+    return (prompt, last["content"]) if last["role"] == "assistant" else (record.messages, None)
 
 
 def context(record: Record) -> str:
-    """All that a reward may know of a row. It is in the hash of the row's tokens, so its form is fixed."""
-    asked, reference = parted(record)
-    return json.dumps([plain_messages(asked), reference, json.loads(record.fields or "{}")])
+    """The messages, reference and fields for rewards, as JSON. It is hashed, so its form is fixed."""
+    prompt, reference = parted(record)
+    return json.dumps([plain_messages(prompt), reference, json.loads(record.fields or "{}")])
 
 
 def _fields(row: dict[str, Any], columns: Columns | None) -> Fields:
-    """A label judges an answer, and none is learned here, so only a row's weight keeps it out."""
+    """The roles of a prompt's fields. Labels rate an answer, so only a weight excludes a prompt."""
     shaped = bool(columns and columns.gives_shape)
     try:
         fields = fields_of((*row, _REFERENCES[0]) if not shaped else tuple(row), columns)
     except UnknownShape:
         raise BadRow(_no_prompt(row)) from None
-    named = dict(fields.named)
-    if not shaped and field_name(named.get("completion", _REFERENCES[0])) == _REFERENCES[0]:
+    names = dict(fields.names)
+    if not shaped and field_name(names.get("completion", _REFERENCES[0])) == _REFERENCES[0]:
         present = {field_name(key): key for key in row}
         present = {name: key for name, key in present.items() if not (columns and key in columns.ignore)}
-        named.pop("completion", None)
-        if found := next((present[name] for name in _REFERENCES if name in present), None):
-            named["completion"] = found
-    return replace(fields, named=named, thumbs=tuple(k for k in fields.thumbs if field_name(k) in _WEIGHTS))
+        names.pop("completion", None)
+        if reference := next((present[name] for name in _REFERENCES if name in present), None):
+            names["completion"] = reference
+    weights = tuple(key for key in fields.thumbs if field_name(key) in flags.WEIGHTS)
+    return replace(fields, names=names, thumbs=weights)
 
 
 def _no_prompt(row: dict[str, Any]) -> str:
@@ -99,7 +99,7 @@ def _no_prompt(row: dict[str, Any]) -> str:
 
 
 def _reference(given: Any) -> str:
-    """An answer that is no text, such as a list of tests, is left to the user's rewards."""
+    """The reference answer as text. It is empty for any other value, such as a list of tests."""
     if shapes.is_messages(given):
         given = given[-1].get("content")
     return as_text(given, "") if isinstance(given, str | int | float) else ""

@@ -1,4 +1,4 @@
-"""The one form that every record is brought to: a document, or a conversation."""
+"""The normalized form of a row: a document, or a conversation."""
 
 import hashlib
 import json
@@ -22,13 +22,12 @@ class Record:
     """The messages as they go into the hash."""
     chosen: list[Message] | None = None
     rejected: list[Message] | None = None
-    """The conversation with its good answer and with its bad one, where preferences are read. A thumb has
-    only one of them. `messages` is the first that it has."""
+    """A preference's conversation with each answer. A thumb has only one. `messages` is the first of them."""
     fields: str | None = None
-    """The whole row as JSON, where prompts are read. The messages may then lack a last reply."""
+    """For a prompt, all of its row's fields as JSON. The messages may then lack a last reply."""
 
     def stored(self) -> dict[str, Any]:
-        """Messages are kept as JSON text, since Arrow would give every tool call the same arguments."""
+        """Its Parquet row. Messages are JSON text, since Arrow would give all tool calls the same keys."""
         if self.messages:
             messages, hashed, tools, more = self._as_json()
             content = f"m{hashed}{tools or ''}{more or ''}"
@@ -48,7 +47,7 @@ class Record:
 
     def _as_json(self) -> list[str | None]:
         """A conversation's messages, those that are hashed, its tools, and the rest."""
-        others = {key: own for key in (*SIDES, "fields") if (own := getattr(self, key))}
+        others = {key: value for key in (*SIDES, "fields") if (value := getattr(self, key))}
         same = all(map(operator.is_, self.hashed or (), self.messages or ()))
         parts = self.messages, None if same else self.hashed, self.tools, others
         try:
@@ -61,7 +60,7 @@ class Record:
 
     @classmethod
     def loaded(cls, text: str | None, messages: str, tools: str, more: str | None = None) -> "Record":
-        """From what `stored` gave. The first release kept no `more`."""
+        """The inverse of `stored`. An older file has no `more` column."""
         others = json.loads(more) if more else {}
         return cls(
             text, json.loads(messages) if messages else None, json.loads(tools) if tools else None, **others
@@ -82,7 +81,7 @@ def as_text(value: Any, name: str) -> str:
 
 
 def as_structure(value: Any, name: str) -> Any:
-    """A table's cell can hold a list only as JSON text."""
+    """Parses text as JSON, the only way that a table's cell can hold a list. Other values pass through."""
     if not isinstance(value, str):
         return value
     try:

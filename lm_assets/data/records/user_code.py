@@ -1,4 +1,4 @@
-"""Loads the user's own functions, which a recipe names as `file.py:function`."""
+"""Loads the user's functions, which a recipe names as `file.py:function`."""
 
 import inspect
 import types

@@ -1,4 +1,4 @@
-"""Brings tool calls to the form that a chat template takes, as its probes show."""
+"""Converts tool calls to the form that a chat template takes, which is found by probing it."""
 
 import json
 from collections.abc import Iterator
@@ -15,12 +15,12 @@ Numbered = list[tuple[int, Message]]
 
 
 @dataclass(frozen=True)
-class Calls:
+class CallFormat:
     arguments: Literal["as written", "objects", "text"]
-    one_a_turn: bool
+    one_per_turn: bool
 
     @classmethod
-    def of(cls, template: ChatTemplate) -> "Calls":
+    def of(cls, template: ChatTemplate) -> "CallFormat":
         def probe(arguments: Any, *names: str) -> str:
             calls = [probe_call(name, arguments, number) for number, name in enumerate(names)]
             return "".join(template.probe({"role": "assistant", "content": "", "tool_calls": calls}).split())
@@ -40,7 +40,7 @@ class Calls:
             (number, m | {"tool_calls": [*map(self._call, m["tool_calls"])]} if m.get("tool_calls") else m)
             for number, m in messages
         ]
-        return list(_one_a_turn(messages)) if self.one_a_turn else messages
+        return list(_one_per_turn(messages)) if self.one_per_turn else messages
 
     def _call(self, call: dict[str, Any]) -> dict[str, Any]:
         function = call["function"]
@@ -57,8 +57,8 @@ class Calls:
         return call | {"function": function | {"arguments": arguments}}
 
 
-def _one_a_turn(messages: Numbered) -> Iterator[tuple[int, Message]]:
-    """Each call becomes a turn of its own, followed by its result where each call has one."""
+def _one_per_turn(messages: Numbered) -> Iterator[tuple[int, Message]]:
+    """Splits parallel calls into one turn each, followed by its result if every call has one."""
     at = 0
     while at < len(messages):
         number, message = messages[at]

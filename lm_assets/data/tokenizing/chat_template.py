@@ -33,7 +33,7 @@ def probe_tool(name: str) -> dict[str, Any]:
     }
 
 
-class Refused(BadRow):
+class TemplateRefusal(BadRow):
     """The template itself raised an error."""
 
     def __init__(self, reason: str) -> None:
@@ -43,15 +43,15 @@ class Refused(BadRow):
 
 @lru_cache(maxsize=8)
 def _renderer(source: str) -> Callable[..., str]:
-    """transformers copies every message to make it plain data, which doubles the time. Ours already are."""
-    from transformers.utils import chat_template_utils as theirs
+    """Renders with transformers' compiled template, skipping a copy of the messages that doubles the time."""
+    from transformers.utils import chat_template_utils
 
-    compiled = getattr(theirs, "_compile_jinja_template", lambda _: None)(source)
+    compiled = chat_template_utils._compile_jinja_template(source)
 
     def render(messages: list[Message], **variables: Any) -> str:
-        if compiled and all(map(_REASONING.isdisjoint, messages)):
+        if all(map(_REASONING.isdisjoint, messages)):
             return compiled.render(messages=messages, documents=None, **variables)
-        return theirs.render_jinja_template([messages], chat_template=source, **variables)[0][0]
+        return chat_template_utils.render_jinja_template([messages], chat_template=source, **variables)[0][0]
 
     return render
 
@@ -75,19 +75,23 @@ class ChatTemplate:
         try:
             return _renderer(source)(messages, tools=tools, add_generation_prompt=prompt, **self.variables)
         except Exception as error:
-            raise Refused(first_line(error)) from None
+            raise TemplateRefusal(first_line(error)) from None
 
     def probe(self, *messages: Message) -> str:
-        """A question and then these, or nothing if the template refuses them."""
+        """Renders a question followed by these messages. The text is empty if the template refuses them."""
         tools = [probe_tool("tool")] if any("tool_calls" in message for message in messages) else None
         try:
             return self.render([QUESTION, *messages], tools)
-        except Refused:
+        except TemplateRefusal:
             return ""
 
     def prompt(self, earlier: list[Message], tools: Any) -> str:
-        """What a reply to these messages follows."""
-        return self.render(earlier, tools, prompt=True) if self._prompts else self.heading(earlier, tools)
+        """The generation prompt for a reply to these messages."""
+        return (
+            self.render(earlier, tools, prompt=True)
+            if self._has_generation_prompt
+            else self.heading(earlier, tools)
+        )
 
     def heading(self, earlier: list[Message], tools: Any) -> str:
         """All that is written before the text of a reply to these messages."""
@@ -100,7 +104,7 @@ class ChatTemplate:
         return heading[len(prompt) :] if heading.startswith(prompt) else ""
 
     @cached_property
-    def _prompts(self) -> bool:
+    def _has_generation_prompt(self) -> bool:
         """False where the template ignores `add_generation_prompt` though replies have a heading."""
         prompt = self.render([QUESTION], prompt=True)
         return prompt != self.render([QUESTION]) or not self.heading([QUESTION], None)[len(prompt) :].strip()
@@ -125,31 +129,31 @@ class ChatTemplate:
     @cached_property
     def stops(self) -> list[str]:
         """The tokens that end a reply and a tool call in training. Generation must stop at each."""
-        return list(dict.fromkeys(filter(None, map(self._last_token, self._ends))))
+        return list(dict.fromkeys(filter(None, map(self._last_token, self._end_markers))))
 
     def finished(self, reply: str, calls: bool) -> str:
-        """A last reply as the model is to write it, up to and with the token that stops it."""
+        """A last reply as the model should write it, ending in its stop token."""
         reply = reply.removesuffix(self.ending[1])
-        if (stripped := reply.rstrip()).endswith(self._stops):
+        if (stripped := reply.rstrip()).endswith(self._stops_and_eos):
             return stripped
-        return reply + self._ends[calls]
+        return reply + self._end_markers[calls]
 
     @cached_property
-    def _stops(self) -> tuple[str, ...]:
+    def _stops_and_eos(self) -> tuple[str, ...]:
         return (*self.stops, self.variables["eos_token"])
 
     @cached_property
-    def _ends(self) -> tuple[str, str]:
-        """Of a reply and of a call. Where the template writes none, what opens the next turn, or EOS."""
+    def _end_markers(self) -> tuple[str, str]:
+        """What ends a reply, and a call. If the template has none: the next turn's first token, or EOS."""
         marker, trailer = self.ending
-        own = self._last_token(marker)
-        reply = own or self._next_token(ANSWER, QUESTION) or self.variables["eos_token"]
+        end_token = self._last_token(marker)
+        reply = end_token or self._next_token(ANSWER, QUESTION) or self.variables["eos_token"]
         for arguments in ({"key": "value"}, '{"key": "value"}'):
             calls = [probe_call(FUNCTION, arguments, number) for number in range(2)]
             calling = {"role": "assistant", "content": "", "tool_calls": calls[:1]}
             if FUNCTION not in (text := self.probe(calling)):
                 continue
-            if not own:
+            if not end_token:
                 result = {"role": "tool", "content": RESULT, "tool_call_id": calls[0]["id"]}
                 return reply, self._next_token(calling, result) or reply
             call = self._last_token(text.removesuffix(trailer).rstrip())

@@ -1,4 +1,4 @@
-"""Finds what a chat template leaves out of a row, and takes out what the recipe allows it to lose."""
+"""Finds what a chat template leaves out of a row, and removes what `data.allow_dropping` allows."""
 
 import json
 import re
@@ -28,9 +28,9 @@ Shape = tuple[tuple[str, bool, int, int], ...]
 _WORD = re.compile(r"[^\W_]+")
 
 
-class Lost(BadRow):
+class ContentLost(BadRow):
     def __init__(self, kind: str, why: str = "") -> None:
-        """`kind` is one of KINDS, or else says what is lost."""
+        """`kind` is a key of KINDS, or a description of content that cannot be dropped."""
         self.kind = kind
         allowing = f"`data.allow_dropping: [{kind}]`, or " if kind in KINDS else ""
         super().__init__(
@@ -39,7 +39,7 @@ class Lost(BadRow):
         )
 
 
-def holds(text: str, piece: str) -> bool:
+def contains(text: str, piece: str) -> bool:
     """Whether the piece is in the text, however the template trims, quotes or indents it."""
     piece = piece.strip()
     if text.rfind(piece) >= 0 or json.dumps(piece)[1:-1] in text:
@@ -53,15 +53,15 @@ def holds(text: str, piece: str) -> bool:
 
 
 def check_message(text: str, message: Message) -> None:
-    """Its reasoning is not looked for: only a trained reply must show that."""
+    """Raises unless the text holds the message. Reasoning is not checked, since a prompt may omit it."""
     role, calls = message["role"], message.get("tool_calls") or ()
     for call in calls:
         function = call["function"]
-        if not (holds(text, str(function["name"])) and _holds_arguments(text, function["arguments"])):
-            raise Lost("tool_calls")
-    if not holds(text, thought_and_answer(message)[1]):
+        if not (contains(text, str(function["name"])) and _contains_arguments(text, function["arguments"])):
+            raise ContentLost("tool_calls")
+    if not contains(text, thought_and_answer(message)[1]):
         named = {"system": "system", "tool": "tool_results"}
-        raise Lost("call_text" if calls else named.get(role, f"{role}'s text, or a part of it"))
+        raise ContentLost("call_text" if calls else named.get(role, f"{role}'s text, or a part of it"))
 
 
 def check_tools(text: str, tools: list[Any]) -> None:
@@ -70,21 +70,21 @@ def check_tools(text: str, tools: list[Any]) -> None:
         properties = parameters.get("properties") if isinstance(parameters, dict) else None
         names = list(properties) if isinstance(properties, dict) else []
         pieces = [function.get("name"), function.get("description"), *names]
-        if not all(holds(text, piece) for piece in pieces if isinstance(piece, str)):
-            raise Lost("tools")
+        if not all(contains(text, piece) for piece in pieces if isinstance(piece, str)):
+            raise ContentLost("tools")
 
 
-def _holds_arguments(text: str, arguments: Any) -> bool:
+def _contains_arguments(text: str, arguments: Any) -> bool:
     if isinstance(arguments, str):
         if arguments.strip() in text:
             return True
         with suppress(ValueError, RecursionError):
             arguments = json.loads(arguments, strict=False)
-    return all(holds(text, piece) for piece in _leaves(arguments))
+    return all(contains(text, piece) for piece in _leaves(arguments))
 
 
 def _leaves(value: Any) -> Iterator[str]:
-    """Its keys, texts and numbers. Templates spell true, false and null as they like."""
+    """A JSON value's keys, texts and numbers. Templates spell true, false and null in many ways."""
     if isinstance(value, dict):
         yield from _leaves([*value, *value.values()])
     elif isinstance(value, list):
@@ -105,8 +105,8 @@ def _shape(message: Message) -> tuple[str, bool, int, int]:
     return message["role"], bool(text.strip()), thought, len(message.get("tool_calls") or ())
 
 
-def twin(shape: Shape, tools: int) -> tuple[list[Message], list[Any] | None]:
-    """A row of this shape in which no text can be taken for another, as "7" can in a real one."""
+def probe_conversation(shape: Shape, tools: int) -> tuple[list[Message], list[Any] | None]:
+    """A conversation of this shape whose texts are all unique, so that none can be found by chance."""
     messages: list[Message] = []
     waiting: list[dict[str, Any]] = []
     for at, (role, text, thought, calls) in enumerate(shape):

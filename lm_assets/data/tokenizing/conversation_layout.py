@@ -12,17 +12,19 @@ from typing import Any, NamedTuple
 from lm_assets.data.limits import BadRow
 from lm_assets.data.records.record import Message
 from lm_assets.data.tokenizing import completeness, targets
-from lm_assets.data.tokenizing.calls import Calls, Numbered
-from lm_assets.data.tokenizing.chat_template import ChatTemplate, Refused, Span
-from lm_assets.data.tokenizing.completeness import KINDS, Lost
-from lm_assets.data.tokenizing.sequences import Layout, Sequence
+from lm_assets.data.tokenizing.calls import CallFormat, Numbered
+from lm_assets.data.tokenizing.chat_template import ChatTemplate, Span, TemplateRefusal
+from lm_assets.data.tokenizing.completeness import KINDS, ContentLost
+from lm_assets.data.tokenizing.sequences import ReplyLayout, Sequence
 
 Target = tuple[str, list[Span]]
+Targets = tuple[list[Target], frozenset[str]]
+"""Each sequence of a row with the spans to train on, and the kinds of content that were dropped."""
 
 _SHAPES_KEPT = 4096
 
 
-class Laid(NamedTuple):
+class LaidOut(NamedTuple):
     messages: list[Message]
     numbers: list[int]
     tools: Any
@@ -35,92 +37,94 @@ class Conversations:
     train_on: str = "assistant"
     allow_dropping: tuple[str, ...] = ()
     system: str | None = None
-    _losses: dict[Any, Lost | None] = field(default_factory=dict, init=False)
+    _lost_by_shape: dict[Any, ContentLost | None] = field(default_factory=dict, init=False)
 
-    def with_targets(self, messages: list[Message], tools: Any) -> tuple[list[Target], frozenset[str]]:
-        """Each sequence, and the kinds of content that were dropped from the row."""
-        numbered, everything = self._numbered(messages), self.train_on == "all"
-        laid, dropped = self._complete(numbered, tools)
+    def with_targets(self, messages: list[Message], tools: Any) -> Targets:
+        numbered, train_on_all = self._numbered(messages), self.train_on == "all"
+        laid, dropped = self._lay_out_checked(numbered, tools)
         sequences = laid.sequences
-        marks = [targets.Marks(own.text) for own in sequences]
-        if (everything and len(sequences) > 1) or any(targets.flagged(m, everything) for m in messages):
-            marked = [(number, targets.marked(m, number, everything)) for number, m in numbered]
-            again = self._laid(marked, tools, dropped).sequences
-            marks = [targets.Marks.of(own.text, self.template.added_tokens) for own in again]
-            if [own.text for own in marks] != [own.text for own in sequences]:
+        marks = [targets.Marks(sequence.text) for sequence in sequences]
+        if (train_on_all and len(sequences) > 1) or any(targets.flagged(m, train_on_all) for m in messages):
+            marked = [(number, targets.marked(m, number, train_on_all)) for number, m in numbered]
+            again = self._lay_out(marked, tools, dropped).sequences
+            marks = [targets.Marks.of(sequence.text, self.template.added_tokens) for sequence in again]
+            if [sequence.text for sequence in marks] != [sequence.text for sequence in sequences]:
                 raise BadRow(
                     "the chat template changes its text, so the parts to train on cannot be told from the "
                     "rest; flag whole replies and set `data.train_on: assistant`, or set `data.template`"
                 )
-        found, following = [], 0
-        for own, mark in zip(sequences, marks, strict=True):
-            spans, holes = list(own.replies.values()), mark.holes
-            if everything:
+        trained, following = [], 0
+        for sequence, mark in zip(sequences, marks, strict=True):
+            spans, holes = list(sequence.replies.values()), mark.holes
+            if train_on_all:
                 # What an earlier sequence has trained is only context here.
-                start = spans[0][0] if spans else len(own.text)
+                start = spans[0][0] if spans else len(sequence.text)
                 if following < len(laid.numbers):
                     start = mark.starts.get(laid.numbers[following], start) if following else 0
-                spans, following = [(start, len(own.text))], max(own.replies, default=0) + 1
+                spans, following = [(start, len(sequence.text))], max(sequence.replies, default=0) + 1
                 unweighted = [
-                    span for at, span in own.replies.items() if not laid.messages[at].get("weight", 1)
+                    span for at, span in sequence.replies.items() if not laid.messages[at].get("weight", 1)
                 ]
                 holes = sorted(holes + unweighted)
-            if spans := list(targets.less(spans, holes)) if holes or everything else spans:
-                found.append((own.text, spans))
-        return found or [(sequences[-1].text, [])], dropped
+            if spans := list(targets.subtract(spans, holes)) if holes or train_on_all else spans:
+                trained.append((sequence.text, spans))
+        return trained or [(sequences[-1].text, [])], dropped
 
     def prompt(self, messages: list[Message], tools: Any) -> str:
         """The generation prompt after these messages, as training would give it."""
         asked = self._numbered([*messages, {"role": "assistant", "content": "?"}])
-        laid, _ = self._asking._complete(asked, tools)
+        laid, _ = self._for_prompts._lay_out_checked(asked, tools)
         return self.template.render(laid.messages[:-1], laid.tools, prompt=True)
 
     @cached_property
-    def _asking(self) -> "Conversations":
+    def _for_prompts(self) -> "Conversations":
         return Conversations(self.template, "last_turn", self.allow_dropping)
 
     @cached_property
-    def _layout(self) -> Layout:
-        self.template.ending  # noqa: B018  A template that serves no row is the recipe's fault, not a row's.
-        return Layout(self.template)
+    def _layout(self) -> ReplyLayout:
+        self.template.ending  # noqa: B018  Raises for a template that suits no row, before any is blamed.
+        return ReplyLayout(self.template)
 
     @cached_property
-    def _calls(self) -> Calls:
-        return Calls.of(self.template)
+    def _calls(self) -> CallFormat:
+        return CallFormat.of(self.template)
 
     def _numbered(self, messages: list[Message]) -> Numbered:
-        own = self.system and messages[0]["role"] != "system"
-        return [*([(0, {"role": "system", "content": self.system})] if own else []), *enumerate(messages, 1)]
+        if self.system and messages[0]["role"] != "system":
+            return list(enumerate([{"role": "system", "content": self.system}, *messages]))
+        return list(enumerate(messages, 1))
 
-    def _complete(self, messages: Numbered, tools: Any) -> tuple[Laid, frozenset[str]]:
+    def _lay_out_checked(self, messages: Numbered, tools: Any) -> tuple[LaidOut, frozenset[str]]:
         dropped: frozenset[str] = frozenset()
         while True:
             try:
-                laid = self._laid(messages, tools, dropped)
-                self._check_twin(laid)
+                laid = self._lay_out(messages, tools, dropped)
+                self._check_shape(laid)
                 self._check(laid)
                 return laid, dropped
-            except Lost as lost:
+            except ContentLost as lost:
                 fault = lost
-            except Refused as refusal:
-                fault = self._cause(messages, tools, dropped, refusal)
+            except TemplateRefusal as refusal:
+                fault = self._cause_of_refusal(messages, tools, dropped, refusal)
             if fault.kind not in self.allow_dropping or fault.kind in dropped:
                 raise fault.with_traceback(None)
             dropped |= {fault.kind}
 
-    def _cause(self, messages: Numbered, tools: Any, dropped: frozenset[str], refusal: Refused) -> Lost:
-        """What the template would take the row without, trying first what may be dropped."""
+    def _cause_of_refusal(
+        self, messages: Numbered, tools: Any, dropped: frozenset[str], refusal: TemplateRefusal
+    ) -> ContentLost:
+        """Finds the kind of content that the template refuses, by removing each kind in turn."""
         row = completeness.without(dropped, messages, tools)
-        held = [kind for kind in KINDS if completeness.without(dropped | {kind}, messages, tools) != row]
-        held.sort(key=lambda kind: kind not in self.allow_dropping)
-        calling = [kind for kind in held if kind in ("tool_calls", "tool_results")]
-        for tried in filter(None, [*([kind] for kind in held), calling, held]):
+        present = [kind for kind in KINDS if completeness.without(dropped | {kind}, messages, tools) != row]
+        present.sort(key=lambda kind: kind not in self.allow_dropping)
+        calling = [kind for kind in present if kind in ("tool_calls", "tool_results")]
+        for tried in filter(None, [*([kind] for kind in present), calling, present]):
             with suppress(BadRow):
-                self._laid(messages, tools, dropped | set(tried))
-                return Lost(tried[0], f"it says: {refusal.reason}")
+                self._lay_out(messages, tools, dropped | set(tried))
+                return ContentLost(tried[0], f"it says: {refusal.reason}")
         raise refusal
 
-    def _laid(self, numbered: Numbered, tools: Any, dropped: frozenset[str]) -> Laid:
+    def _lay_out(self, numbered: Numbered, tools: Any, dropped: frozenset[str]) -> LaidOut:
         layout = self._layout
         if dropped:
             numbered, tools = completeness.without(dropped, numbered, tools)
@@ -134,15 +138,15 @@ class Conversations:
             replies = [at for at in replies if numbers[at] == numbers[replies[-1]]]
         if self.train_on != "all":
             replies = [at for at in replies if messages[at].get("weight", 1)]
-        return Laid(messages, numbers, tools, layout.sequences(messages, tools, replies))
+        return LaidOut(messages, numbers, tools, layout.sequences(messages, tools, replies))
 
-    def _check(self, laid: Laid) -> None:
-        """A trained reply must be in its own span, and any other message before the next such reply."""
+    def _check(self, laid: LaidOut) -> None:
+        """Raises unless each trained reply is in its span, and each other message in the prompt after it."""
         done, last = 0, laid.sequences[-1].text
-        for own in laid.sequences:
-            for index, (start, end) in own.replies.items():
-                prompt = own.text[:start]
-                completeness.check_message(own.text[start:end], laid.messages[index])
+        for sequence in laid.sequences:
+            for index, (start, end) in sequence.replies.items():
+                prompt = sequence.text[:start]
+                completeness.check_message(sequence.text[start:end], laid.messages[index])
                 if laid.tools and not done:
                     completeness.check_tools(prompt, laid.tools)
                 for message in laid.messages[done:index]:
@@ -151,25 +155,26 @@ class Conversations:
         for message in laid.messages[done:] if self.train_on == "all" else ():
             completeness.check_message(last, message)
 
-    def _check_twin(self, laid: Laid) -> None:
-        """Text that is left out may be found elsewhere by chance, so each shape of row is tried once."""
-        replies = tuple(index for own in laid.sequences for index in own.replies)
+    def _check_shape(self, laid: LaidOut) -> None:
+        """Checks each shape of row once with unique texts, since a real row's text may match by chance."""
+        replies = tuple(index for sequence in laid.sequences for index in sequence.replies)
         unweighted = tuple(index for index in replies if not laid.messages[index].get("weight", 1))
         shape, count = completeness.shape_of(laid.messages), min(len(laid.tools or ()), 2)
-        if (key := (shape, count, replies, unweighted)) not in self._losses:
-            if len(self._losses) >= _SHAPES_KEPT:
-                self._losses.clear()
-            messages, tools = completeness.twin(shape, count)
+        if (key := (shape, count, replies, unweighted)) not in self._lost_by_shape:
+            if len(self._lost_by_shape) >= _SHAPES_KEPT:
+                self._lost_by_shape.clear()
+            messages, tools = completeness.probe_conversation(shape, count)
             for index in unweighted:
                 messages[index]["weight"] = 0
             if any(calls for *_, calls in shape):
                 messages = [message for _, message in self._calls.adapted(list(enumerate(messages)))]
-            self._losses[key] = None
+            self._lost_by_shape[key] = None
             try:
-                self._check(Laid(messages, [], tools, self._layout.sequences(messages, tools, list(replies))))
-            except Lost as lost:
-                self._losses[key] = lost.with_traceback(None)
+                sequences = self._layout.sequences(messages, tools, list(replies))
+                self._check(LaidOut(messages, [], tools, sequences))
+            except ContentLost as lost:
+                self._lost_by_shape[key] = lost.with_traceback(None)
             except BadRow:  # The template wants something that only the real row has.
                 pass
-        if loss := self._losses[key]:
-            raise loss.with_traceback(None)
+        if fault := self._lost_by_shape[key]:
+            raise fault.with_traceback(None)

@@ -14,7 +14,7 @@ from lm_assets.data.tokenizing.chat_template import Span
 
 Ids = NDArray[np.uint32]
 
-_AWKWARD = "It's  3.14159,\tnaïve e\u0301 \u00a0 世界 🙂\r\n\n\n   x  \n'S I'LL 1234567 ＡＢ ﬁ "  # noqa: RUF001
+_PROBE_TEXT = "It's  3.14159,\tnaïve e\u0301 \u00a0 世界 🙂\r\n\n\n   x  \n'S I'LL 1234567 ＡＢ ﬁ "  # noqa: RUF001
 _SAMPLE_EVERY = 400
 _SAMPLE_CHARACTERS = 2_000
 
@@ -28,7 +28,7 @@ def span_mask(starts: NDArray, ends: NDArray, spans: list[Span]) -> NDArray[np.b
 
 
 def _in_bytes(text: str, spans: list[Span]) -> list[Span]:
-    """They are in order, and apart."""
+    """Converts sorted, disjoint character spans to UTF-8 byte spans."""
     cuts = [0, *(cut for span in spans for cut in span)]
     offsets = list(accumulate(len(text[start:end].encode()) for start, end in pairwise(cuts)))
     return list(zip(offsets[::2], offsets[1::2], strict=True))
@@ -45,7 +45,7 @@ class Encoder:
             self.fast = fastokens.Tokenizer.from_json_str(json.dumps(self.description))
         except Exception:  # It does not support every tokenizer.
             return
-        probes = [_AWKWARD, *(f"{token}a {token} b\n{token}\n" for token in added[:50] + added[-50:])]
+        probes = [_PROBE_TEXT, *(f"{token}a {token} b\n{token}\n" for token in added[:50] + added[-50:])]
         if not self._agrees(probes):
             self.fast = None
 

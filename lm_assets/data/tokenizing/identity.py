@@ -20,15 +20,17 @@ def identity(record: Record) -> tuple[int, int]:
     if not record.messages:
         text = _encoded(record.text or "")
         return xxh3_64_intdigest(text.translate(None, _SPACE)), _content_hash(text)
-    content = "\0".join([*map(_said, record.messages), _canonical(record.tools) if record.tools else ""])
+    content = "\0".join(
+        [*map(_message_text, record.messages), _canonical(record.tools) if record.tools else ""]
+    )
     if record.rejected:
-        content += "\0".join(["\0rejected", *map(_said, record.rejected)])
+        content += "\0".join(["\0rejected", *map(_message_text, record.rejected)])
     prompt = _encoded(_prompt(record.messages) or content).translate(None, _SPACE)
     return xxh3_64_intdigest(prompt), _content_hash(_encoded(content))
 
 
 def _prompt(messages: list[Message]) -> str:
-    """All that is asked before the first answer, so a conversation goes with any that continues it."""
+    """The messages before the first reply, which a conversation shares with any that continues it."""
     parts, asked = [], False
     for message in messages:
         if message["role"] != "assistant":
@@ -39,14 +41,14 @@ def _prompt(messages: list[Message]) -> str:
     return "\0".join(parts) if asked else ""
 
 
-def _said(message: Message) -> str:
-    said = f"{message['role']}\0{message['content']}\0{message.get('reasoning_content') or ''}"
+def _message_text(message: Message) -> str:
+    text = f"{message['role']}\0{message['content']}\0{message.get('reasoning_content') or ''}"
     for call in message.get("tool_calls") or ():
         arguments: Any = call["function"].get("arguments") or {}
         with suppress(TypeError, ValueError, RecursionError):
             arguments = json.loads(arguments, strict=False)
-        said += f"\0{call['function']['name']}\0{_canonical(arguments)}"
-    return said
+        text += f"\0{call['function']['name']}\0{_canonical(arguments)}"
+    return text
 
 
 def _canonical(value: Any) -> str:

@@ -12,7 +12,7 @@ from lm_assets.data.limits import BadRow
 from lm_assets.data.records import prompts
 from lm_assets.data.records.record import Message, Record
 from lm_assets.data.tokenizing.chat_template import ANSWER, QUESTION, ChatTemplate
-from lm_assets.data.tokenizing.conversation_layout import Conversations, Target
+from lm_assets.data.tokenizing.conversation_layout import Conversations, Target, Targets
 from lm_assets.data.tokenizing.encoder import Encoder, Ids, span_mask
 from lm_assets.data.tokenizing.sides import Side
 from lm_assets.data.tokenizing.special_tokens import SpecialTokens, undoubled
@@ -25,22 +25,22 @@ Tokens = tuple[Ids, NDArray[np.bool_] | None]
 """A sequence's ids, and its loss mask unless it is a document."""
 
 
-class Written(NamedTuple):
+class RenderedRecord(NamedTuple):
     """A record as text. A document is one sequence, with no spans."""
 
     sequences: list[Target]
     chat: bool
-    spells: bool
+    spells_special: bool
     dropped: frozenset[str] = frozenset()
     sides: tuple[Side, ...] = ()
     """One for each sequence of a pair or a thumb."""
     context: str | None = None
-    """What rewards are told of a prompt."""
+    """For a prompt: its messages, reference and fields, which rewards receive."""
 
 
 @dataclass
 class RecordEncoder:
-    """In a form that another process loads without importing torch."""
+    """Renders and tokenizes records. Another process can unpickle it without importing torch."""
 
     conversations: Conversations
     special: SpecialTokens
@@ -76,73 +76,61 @@ class RecordEncoder:
     def encoder(self) -> Encoder:
         return Encoder(self.special.description)
 
-    def written(self, record: Record) -> Written:
+    def rendered(self, record: Record) -> RenderedRecord:
         if not record.messages:
-            spells = self.special.in_text(text := record.text or "")
-            return Written([(self._document(text, spells), [])], False, spells)
+            spells_special = self.special.in_text(text := record.text or "")
+            return RenderedRecord([(self._document(text, spells_special), [])], False, spells_special)
         if record.fields:
-            return self._unanswered(record)
-        if not (record.chosen or record.rejected):
-            spells = self.special.in_conversation(record.messages, record.tools)
-            return self._conversation(record.messages, record.tools, spells)
-        sides = {Side.CHOSEN: record.chosen, Side.REJECTED: record.rejected}
-        spells = any(turns and self.special.in_conversation(turns, record.tools) for turns in sides.values())
-        each = {
-            side: self._conversation(turns, record.tools, spells) for side, turns in sides.items() if turns
-        }
-        return Written(
-            [sequence for own in each.values() for sequence in own.sequences],
-            True,
-            spells,
-            frozenset(kind for own in each.values() for kind in own.dropped),
-            tuple(side for side, own in each.items() for _ in own.sequences),
-        )
+            return self._prompt_only(record)
+        answers = {Side.CHOSEN: record.chosen, Side.REJECTED: record.rejected}
+        by_side = {side: turns for side, turns in answers.items() if turns} or {Side.NONE: record.messages}
+        spells_special = any(self.special.in_conversation(turns, record.tools) for turns in by_side.values())
+        sequences, dropped, sides = list[Target](), frozenset[str](), tuple[Side, ...]()
+        for side, messages in by_side.items():
+            added, lost = self._conversation(messages, record.tools, spells_special)
+            sequences, dropped = sequences + added, dropped | lost
+            sides += () if side == Side.NONE else (side,) * len(added)
+        return RenderedRecord(sequences, True, spells_special, dropped, sides)
 
-    def _unanswered(self, record: Record) -> Written:
+    def _prompt_only(self, record: Record) -> RenderedRecord:
         messages, tools = prompts.parted(record)[0], record.tools
-        if hidden := (spells := self.special.in_conversation(messages, tools)) and self.as_text:
-            messages, tools = [*map(self.special.hidden_in_message, messages)], self.special.hidden(tools)
-        text = self.conversations.prompt(messages, tools)
+        spells_special = self.special.in_conversation(messages, tools)
+        hide = spells_special and self.as_text
+        text = self.conversations.prompt(*self._hidden(messages, tools) if hide else (messages, tools))
         sequences: list[Target] = [(text[self._doubled_bos(text) :], [])]
-        sequences = self._unescaped(sequences) if hidden else sequences
-        return Written(sequences, True, spells, context=prompts.context(record))
+        sequences = self._unescaped(sequences) if hide else sequences
+        return RenderedRecord(sequences, True, spells_special, context=prompts.context(record))
 
-    def _conversation(self, messages: list[Message], tools: Any, spells: bool) -> Written:
-        if spells and self.as_text:
-            messages, tools = [*map(self.special.hidden_in_message, messages)], self.special.hidden(tools)
+    def _conversation(self, messages: list[Message], tools: Any, spells_special: bool) -> Targets:
+        if spells_special and self.as_text:
+            sequences, dropped = self.conversations.with_targets(*self._hidden(messages, tools))
+            return self._unescaped(sequences), dropped
         sequences, dropped = self.conversations.with_targets(messages, tools)
-        if spells:
-            sequences = (
-                self._unescaped(sequences) if self.as_text else self._single(messages, tools, sequences)
-            )
-        return Written(sequences, True, spells, dropped)
+        return self._undoubled(messages, tools, sequences) if spells_special else sequences, dropped
 
-    def encoded(self, records: list[Written]) -> tuple[list[list[Tokens]], int]:
-        """Each record's sequences, and how many of them all the fast backend did not take."""
-        usual = [record for record in records if not (record.spells and self.as_text)]
+    def _hidden(self, messages: list[Message], tools: Any) -> tuple[list[Message], Any]:
+        return [*map(self.special.hidden_in_message, messages)], self.special.hidden(tools)
+
+    def encoded(self, records: list[RenderedRecord]) -> tuple[list[list[Tokens]], int]:
+        """Each record's tokenized sequences, and how many sequences needed the slow backend."""
+        usual = [record for record in records if not (record.spells_special and self.as_text)]
         texts = [record.sequences[0][0] for record in usual if not record.chat]
         chats = [sequence for record in usual if record.chat for sequence in record.sequences]
         plain, fast = self.encoder.ids(texts)
         masked, fast_chats = self.encoder.masked(*map(list, zip(*chats, strict=True))) if chats else ([], 0)
         documents, conversations = iter(plain), iter(masked)
-        found: list[list[Tokens]] = []
-        for record in records:
-            if record.spells and self.as_text:
-                found.append([self._as_text(sequence, record.chat) for sequence in record.sequences])
-            else:
-                found.append(
-                    [
-                        next(conversations) if record.chat else (next(documents), None)
-                        for _ in record.sequences
-                    ]
-                )
-        return found, len(texts) + len(chats) - fast - fast_chats
+
+        def tokens(record: RenderedRecord) -> list[Tokens]:
+            if record.spells_special and self.as_text:
+                return [self._as_text(sequence, record.chat) for sequence in record.sequences]
+            return [next(conversations) if record.chat else (next(documents), None) for _ in record.sequences]
+
+        return list(map(tokens, records)), len(texts) + len(chats) - fast - fast_chats
 
     def prompt(self, messages: list[Message], tools: Any, cue: str) -> tuple[str, list[int]]:
         """The generation prompt after these messages and then `cue`, as text and as ids."""
         if self.as_text and self.special.in_conversation(messages, tools):
-            hidden = [*map(self.special.hidden_in_message, messages)]
-            text = self.conversations.prompt(hidden, self.special.hidden(tools)) + cue
+            text = self.conversations.prompt(*self._hidden(messages, tools)) + cue
             return self.special.shown(text), self.special.encode(text)[0].tolist()
         text = self.conversations.prompt(messages, tools) + cue
         text = text[self._doubled_bos(text) :]
@@ -152,9 +140,9 @@ class RecordEncoder:
         ids, offsets = self.special.encode(sequence[0])
         return ids, span_mask(offsets[:, 0], offsets[:, 1], sequence[1]) if chat else None
 
-    def _document(self, text: str, spells: bool) -> str:
-        """Without the special tokens around it that it gets anyway."""
-        text = self.special.hidden(text) if spells and self.as_text else text
+    def _document(self, text: str, spells_special: bool) -> str:
+        """A document's text, without any BOS or separator that is added to it anyway."""
+        text = self.special.hidden(text) if spells_special and self.as_text else text
         for token in self.opening:
             text = text.removeprefix(token)
         (separator,) = self.closing
@@ -162,8 +150,8 @@ class RecordEncoder:
             text.removesuffix(separator) if text.endswith(separator) and self.special.has(separator) else text
         )
 
-    def _single(self, messages: list[Message], tools: Any, sequences: list[Target]) -> list[Target]:
-        """Where a row spells its own BOS or end of turn, the template's is not added to it."""
+    def _undoubled(self, messages: list[Message], tools: Any, sequences: list[Target]) -> list[Target]:
+        """Keeps one BOS or end-of-turn token where both the row's text and the template have it."""
         stops = self.conversations.template.stops
         twice = re.compile("|".join(rf"{stop}\s*{stop}" for stop in map(re.escape, stops)))
         if any(twice.search(text) for text, _ in sequences):

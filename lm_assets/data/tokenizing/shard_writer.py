@@ -30,8 +30,7 @@ from lm_assets.recipe.schema import Data
 class _Group:
     batch: pa.RecordBatch | None = None
     rejected: list[Any] = field(default_factory=list)
-    fast: int = 0
-    spelling: int = 0
+    counts: Counter[str] = field(default_factory=Counter)
     dropping: Counter[str] = field(default_factory=Counter)
 
 
@@ -42,36 +41,31 @@ def pickled_tokenizer(folder: Path, setup: TokenizerSetup, data: Data) -> bytes:
 def write_shard(
     records: Path, tokenizing: bytes, folder: Path, rejections: Rejections, progress: Progress, spread: bool
 ) -> shards.ShardMetrics:
-    """`tokenizing` is pickled once by the caller, since every task carries it."""
-    totals = shards.ShardMetrics(
-        documents=0,
-        fast_documents=0,
-        tokens=0,
-        trained_tokens=0,
-        rows_rejected=0,
-        rows_spelling_special_tokens=0,
-        rows_dropping={},
-    )
-    groups, dropping = range(corpus.group_count(records)), Counter[str]()
+    """Tokenizes the corpus in `records`. `tokenizing` is the result of `pickled_tokenizer`."""
+    groups, counts, dropping = range(corpus.group_count(records)), Counter[str](), Counter[str]()
     with pa.ipc.new_file(str(folder / shards.TOKENS), shards.SCHEMA) as out:
         for group in ordered_map(partial(_tokenize, records, tokenizing), groups, spread):
             rejections.add(group.rejected)
-            if (batch := group.batch) is not None:
-                out.write_batch(batch)
-                totals["documents"] += len(batch)
-                totals["tokens"] += int(batch["length"].to_numpy().sum())
-                totals["trained_tokens"] += int(batch["targets"].to_numpy().sum())
-                totals["fast_documents"] += group.fast
-                totals["rows_spelling_special_tokens"] += group.spelling
-                dropping += group.dropping
-            progress.update(totals["documents"] + rejections.count)
-    totals["rows_rejected"], totals["rows_dropping"] = rejections.count, dict(sorted(dropping.items()))
-    if totals["tokens"]:
+            if group.batch is not None:
+                out.write_batch(group.batch)
+            counts.update(group.counts)
+            dropping.update(group.dropping)
+            progress.update(counts["documents"] + rejections.count)
+    metrics = shards.ShardMetrics(
+        documents=counts["documents"],
+        fast_documents=counts["fast"],
+        tokens=counts["tokens"],
+        trained_tokens=counts["targets"],
+        rows_rejected=rejections.count,
+        rows_spelling_special_tokens=counts["spelling"],
+        rows_dropping=dict(sorted(dropping.items())),
+    )
+    if counts["tokens"]:
         ids, mask = (array[:400] for array in shards.Shard(folder).sequences(0)[0])
         reference = _unpickled(tokenizing).encoder.reference
-        totals["trained_share"] = totals["trained_tokens"] / totals["tokens"]
-        totals["sample"] = marked(ids, mask, partial(reference.decode, skip_special_tokens=False))
-    return totals
+        metrics["trained_share"] = counts["targets"] / counts["tokens"]
+        metrics["sample"] = marked(ids, mask, partial(reference.decode, skip_special_tokens=False))
+    return metrics
 
 
 @lru_cache(maxsize=2)
@@ -81,10 +75,10 @@ def _unpickled(tokenizing: bytes) -> RecordEncoder:
 
 def _tokenize(records: Path, pickled: bytes, number: int) -> _Group:
     encoder, group = _unpickled(pickled), _Group()
-    rows, hashes, identities, written = [], [], [], []
+    rows, hashes, identities, rendered = [], [], [], []
     for row, digest, record in corpus.read_group(records, number):
         try:
-            written.append(encoder.written(record))
+            rendered.append(encoder.rendered(record))
         except BadRow as fault:
             group.rejected.append(rejection(row, 0, fault, record.messages))
             continue
@@ -93,32 +87,32 @@ def _tokenize(records: Path, pickled: bytes, number: int) -> _Group:
         identities.append(identity(record))
     if not rows:
         return group
-    (tokens, slow), chats = encoder.encoded(written), [own.chat for own in written]
-    breaks = {at: [*accumulate(len(ids) for ids, _ in own[:-1])] for at, own in enumerate(tokens) if own[1:]}
-    sided = {
-        at: (own.sides, least_length(own.sides, tokens[at])) for at, own in enumerate(written) if own.sides
-    }
-    contexts = {at: own.context for at, own in enumerate(written) if own.context}
+    (tokens, slow), chats = encoder.encoded(rendered), [record.chat for record in rendered]
+    breaks = {at: [*accumulate(len(ids) for ids, _ in row[:-1])] for at, row in enumerate(tokens) if row[1:]}
+    sided = {at: (r.sides, least_length(r.sides, tokens[at])) for at, r in enumerate(rendered) if r.sides}
+    contexts = {at: record.context for at, record in enumerate(rendered) if record.context}
+    lengths, ids, mask = _concatenated(encoder, np.array(chats), tokens)
     group.batch = shards.shard_batch(
-        rows, hashes, chats, *_framed(encoder, np.array(chats), tokens), breaks, identities, sided, contexts
+        rows, hashes, chats, lengths, ids, mask, breaks, identities, sided, contexts
     )
-    group.fast, group.spelling = max(len(rows) - slow, 0), sum(own.spells for own in written)
-    group.dropping.update(kind for own in written for kind in own.dropped)
+    group.counts.update(documents=len(rows), tokens=len(ids), targets=int(np.count_nonzero(mask)))
+    group.counts.update(fast=max(len(rows) - slow, 0), spelling=sum(r.spells_special for r in rendered))
+    group.dropping.update(kind for record in rendered for kind in record.dropped)
     return group
 
 
-def _framed(
+def _concatenated(
     encoder: RecordEncoder, chats: NDArray[np.bool_], tokens: list[list[Tokens]]
 ) -> tuple[NDArray, NDArray, NDArray]:
-    """The lengths, and all ids and masks end to end, with each text between its opening and closing."""
-    lengths = np.array([sum(len(ids) for ids, _ in own) for own in tokens], np.int32)
+    """Each row's length, and all ids and masks end to end. Each document gets its BOS and separator."""
+    lengths = np.array([sum(len(ids) for ids, _ in row) for row in tokens], np.int32)
     ends, marks = np.cumsum(lengths), [*encoder.opening.values(), *encoder.closing.values()]
     places = np.stack([ends - lengths] * len(encoder.opening) + [ends] * len(encoder.closing), 1)[~chats]
-    joined = np.concatenate([ids for own in tokens for ids, _ in own])
+    joined = np.concatenate([ids for row in tokens for ids, _ in row])
     ids = np.insert(joined, places.ravel(), np.tile(marks, len(places)))
     lengths[~chats] += len(marks)
     mask = np.ones(len(ids), bool)
     if chats.any():
-        masks = [mask for own in tokens for _, mask in own if mask is not None]
+        masks = [mask for row in tokens for _, mask in row if mask is not None]
         mask[np.repeat(chats, lengths)] = np.concatenate(masks)
     return lengths, ids, mask

@@ -28,9 +28,9 @@ SCHEMA = pa.schema(
         ("sides", pa.list_(pa.int8())),  # Of each sequence of a pair or a thumb.
         ("least_length", pa.int32()),  # Cut any shorter, such a row teaches nothing.
         ("is_prompt", pa.bool_()),  # It has no targets, and is there for the model to answer.
-        ("context", pa.large_string()),  # What rewards are told of a prompt.
+        ("context", pa.large_string()),  # A prompt's messages, reference and fields, for rewards.
     ],
-    metadata={"format_version": "3"},  # Version 1 has no `token_hash`, and 2 ends with `loss_mask`.
+    metadata={"format_version": "3"},  # Format 1 has no `token_hash`, and 2 ends with `loss_mask`.
 )
 
 
@@ -42,7 +42,7 @@ class ShardMetrics(TypedDict):
     rows_rejected: int
     rows_spelling_special_tokens: int
     rows_dropping: dict[str, int]
-    """By the kind of content that `data.allow_dropping` let go."""
+    """How many rows lost each kind of content, as `data.allow_dropping` allows."""
     trained_share: NotRequired[float]
     sample: NotRequired[list[tuple[str, bool]]]
 
@@ -59,9 +59,10 @@ def shard_batch(
     sided: dict[int, tuple[tuple[Side, ...], int]] | None = None,
     contexts: dict[int, str] | None = None,
 ) -> pa.RecordBatch:
-    """`breaks` is by a document's place, and so is `sided`, which has its sides and its least length.
+    """Builds a batch of a shard from its documents' lengths, and their ids and masks end to end.
 
-    `identities` has each one's prompt hash and content hash, and `contexts` each prompt's context.
+    `breaks`, `sided` (the sides and least length) and `contexts` are keyed by a document's index.
+    `identities` has each document's prompt hash and content hash.
     """
     from xxhash import xxh3_64_intdigest
 
@@ -69,26 +70,26 @@ def shard_batch(
     targets = np.diff(np.concatenate([[0], np.cumsum(mask, dtype=np.int32)])[offsets]).astype(np.int32)
     lists = [pa.LargeListArray.from_arrays(offsets, values) for values in (ids, mask)]
     token_hashes, longest, breaks = _token_hashes(offsets, ids, mask), lengths.copy(), breaks or {}
-    for at, own in breaks.items():
-        token_hashes[at] = xxh3_64_intdigest(np.array(own, "<u4").data, seed=int(token_hashes[at]))
-        longest[at] = np.diff([0, *own, lengths[at]]).max()
+    for at, starts in breaks.items():
+        token_hashes[at] = xxh3_64_intdigest(np.array(starts, "<u4").data, seed=int(token_hashes[at]))
+        longest[at] = np.diff([0, *starts, lengths[at]]).max()
     sides: list[tuple[Side, ...]] = [()] * len(rows)
     least = np.zeros(len(rows), np.int32)
     for at, (sides[at], least[at]) in (sided or {}).items():
         token_hashes[at] = xxh3_64_intdigest(bytes(sides[at]), seed=int(token_hashes[at]))
-    told = [(contexts or {}).get(at) for at in range(len(rows))]
+    context_column = [(contexts or {}).get(at) for at in range(len(rows))]
     for at, context in (contexts or {}).items():
         token_hashes[at] = xxh3_64_intdigest(context.encode(), seed=int(token_hashes[at]))
     prompts, contents = zip(*identities, strict=True) if identities else (hashes, hashes)
     added = [[breaks.get(at, ()) for at in range(len(rows))], longest, prompts, contents, sides, least]
-    added += [[*map(bool, told)], told]
+    added += [[*map(bool, context_column)], context_column]
     return pa.record_batch(
         [rows, hashes, chats, lengths, targets, token_hashes, *lists, *added], schema=SCHEMA
     )
 
 
 def _token_hashes(offsets: NDArray, ids: NDArray, mask: NDArray) -> NDArray[np.uint64]:
-    """Of each document's ids and mask. Models are found by these, so the way that they are made is fixed."""
+    """Hashes each document's ids and mask. Models' fingerprints depend on this, so it must not change."""
     from xxhash import xxh3_64_intdigest
 
     marked = (ids.astype("<u4") | (mask.astype("<u4") << 31)).data
@@ -101,9 +102,7 @@ def _column(batch: pa.RecordBatch, name: str) -> NDArray:
         return _token_hashes(batch["input_ids"].offsets.to_numpy(), ids, mask)
     if name in ("least_length", "is_prompt") and name not in batch.schema.names:
         return np.zeros(len(batch), SCHEMA.field(name).type.to_pandas_dtype())
-    return batch[name].to_numpy(
-        zero_copy_only=False, writable=True
-    )  # A view would keep the whole batch alive.
+    return batch[name].to_numpy(zero_copy_only=False, writable=True)  # A view would keep the batch in memory.
 
 
 class Shard:
@@ -129,19 +128,19 @@ class Shard:
         return self._ids(ids), mask.to_numpy(zero_copy_only=False)
 
     def sequences(self, index: int, start: int = 0, end: int | None = None) -> list[tuple[NDArray, NDArray]]:
-        """That part of each of its sequences. One of several is left out if it then has no target."""
+        """The ids and mask of each of a document's sequences, cut to this range."""
         return [(ids, mask) for ids, mask, _ in self.sided(index, start, end)]
 
     def sided(
         self, index: int, start: int = 0, end: int | None = None
     ) -> list[tuple[NDArray, NDArray, Side]]:
-        """The same, each with its side."""
+        """As `sequences`, with their sides. Among several, one that the cut leaves no target is omitted."""
         breaks = self._listed("breaks", index)
         sides = [*map(Side, self._listed("sides", index))] or [Side.NONE] * (len(breaks) + 1)
         if not breaks:
             return [(*self.document(index, start, end), sides[0])]
-        ids, masks = ([part[start:end] for part in np.split(whole, breaks)] for whole in self.document(index))
-        return [own for own in zip(ids, masks, sides, strict=True) if own[1][1:].any()]
+        ids, masks = ([part[start:end] for part in np.split(array, breaks)] for array in self.document(index))
+        return [sequence for sequence in zip(ids, masks, sides, strict=True) if sequence[1][1:].any()]
 
     def _ids(self, stored: pa.Array) -> NDArray[np.int64]:
         return stored.to_numpy().astype(np.int64)

@@ -23,16 +23,17 @@ def least_length(sides: Sequence[Side], sequences: Sequence[tuple[NDArray, Any]]
     """The shortest cut that leaves each side a target, and a pair's two sides unequal in their targets."""
     targets = [np.where(mask, ids.astype(np.int64), -1) for ids, mask in sequences]
     answers = [
-        [own for own, its in zip(targets, sides, strict=True) if its == side] for side in dict.fromkeys(sides)
+        [sequence for sequence, of_side in zip(targets, sides, strict=True) if of_side == side]
+        for side in dict.fromkeys(sides)
     ]
     nothing = np.empty(0, np.int64)
-    lengths = [min(_parting(own, nothing) for own in answer) for answer in answers]
+    lengths = [min(_length_to_differ(sequence, nothing) for sequence in answer) for answer in answers]
     if len(answers) == 2:
-        lengths.append(min(_parting(*both) for both in zip_longest(*answers, fillvalue=nothing)))
+        lengths.append(min(_length_to_differ(*both) for both in zip_longest(*answers, fillvalue=nothing)))
     return max(lengths)
 
 
-def _parting(one: NDArray, other: NDArray) -> int:
+def _length_to_differ(one: NDArray, other: NDArray) -> int:
     """How many tokens it takes for the two to differ. -1 stands for a token that is no target."""
     both = np.full((2, max(len(one), len(other))), -1)
     both[0, : len(one)], both[1, : len(other)] = one, other

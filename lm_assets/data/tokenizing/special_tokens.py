@@ -13,7 +13,7 @@ from tokenizers import AddedToken, Tokenizer
 from lm_assets.data.records.record import Message
 from lm_assets.data.tokenizing.thoughts import inline
 
-# A spelling is set apart by moving its first character to a private-use plane, which keeps every offset.
+# A token is disguised by moving its first character to a private-use plane, which keeps every offset.
 _HIDDEN, _REAL = 0x100000, 0xF0000
 
 
@@ -30,9 +30,9 @@ class SpecialTokens:
     description: str
     """The tokenizer, as JSON."""
     meant: list[str]
-    """Those that records are meant to spell."""
+    """The added tokens that records are meant to contain."""
     markers: list[str]
-    """Those that mark a turn, which count though the tokenizer may not call them special."""
+    """The tokens that mark a turn. They count as special even if the tokenizer does not say so."""
 
     def _parsed(self) -> dict[str, Any]:
         parsed = json.loads(self.description) | {"post_processor": None, "truncation": None, "padding": None}
@@ -64,7 +64,7 @@ class SpecialTokens:
         return any(map(text.__contains__, self._firsts)) and bool(self._spelling.search(text))
 
     def in_conversation(self, messages: list[Message], tools: Any) -> bool:
-        """The tags around a reply's own thought are no text."""
+        """Whether a conversation spells a special token, other than the tags around a reply's reasoning."""
         texts = [repr(tools)] if tools else []
         for message in messages:
             content, parts = message["content"], inline(message)
@@ -74,7 +74,7 @@ class SpecialTokens:
         return self.in_text("\0".join(texts))
 
     def hidden(self, value: Any) -> Any:
-        """With its spellings set apart, so that no template or tokenizer takes them for tokens."""
+        """Disguises each special token in a value, so that no template or tokenizer recognises it."""
         if isinstance(value, str):
             return self._spelling.sub(lambda match: _moved(match[0], _HIDDEN), value)
         if isinstance(value, dict):
@@ -121,14 +121,14 @@ class SpecialTokens:
         names = {_moved(token["content"], _REAL): token for token in self._special}
         options = ("single_word", "lstrip", "rstrip", "normalized")
         tokenizer.add_tokens(
-            [AddedToken(name, **{k: own[k] for k in options}) for name, own in names.items()]
+            [AddedToken(name, **{k: token[k] for k in options}) for name, token in names.items()]
         )
-        real_ids = {tokenizer.token_to_id(name): own["id"] for name, own in names.items()}
+        real_ids = {tokenizer.token_to_id(name): token["id"] for name, token in names.items()}
         return tokenizer, _any_of(token["content"] for token in self._special), real_ids
 
 
 def undoubled(message: Message, stops: list[str]) -> Message:
-    """Without a token at its end that the template writes there too."""
+    """Removes a stop token from the end of a message, since the template writes one there too."""
     content = message["content"].rstrip()
     stop = next(filter(content.endswith, stops), None)
     return message | {"content": content.removesuffix(stop)} if stop else message

@@ -14,22 +14,22 @@ from lm_assets.data.tokenizing.thoughts import inline
 _MARK = re.compile(r"Zq7(from|to|turn|message)(\d+)qZ")
 
 
-def flagged(message: Message, everything: bool) -> bool:
-    """Whether it has text that would be trained on, but for a flag within a turn or on a prompt."""
+def flagged(message: Message, train_on_all: bool) -> bool:
+    """Whether a flag excludes part of a reply, or a prompt that would otherwise be trained on."""
     if message["role"] != "assistant":
-        return everything and bool(message.get("untrained") or not message.get("weight", 1))
+        return train_on_all and bool(message.get("untrained") or not message.get("weight", 1))
     return bool(message.get("untrained") or message.get("untrained_reasoning"))
 
 
-def marked(message: Message, number: int, everything: bool) -> Message:
+def marked(message: Message, number: int, train_on_all: bool) -> Message:
     content, prompt = message["content"], message["role"] != "assistant"
-    if flagged(message, everything):
-        whole = prompt and not message.get("weight", 1)
-        content = _with_holes(message, [(0, len(content))] if whole else _untrained(message), whole)
+    if flagged(message, train_on_all):
+        whole_turn = prompt and not message.get("weight", 1)
+        content = _with_holes(message, [(0, len(content))] if whole_turn else _untrained(message), whole_turn)
         if message.get("untrained_reasoning") and (thought := message.get("reasoning_content")):
             holed = _with_holes({"role": "user", "content": thought}, [(0, len(thought))], False)
             message = message | {"reasoning_content": holed}
-    if everything and prompt and content.strip():
+    if train_on_all and prompt and content.strip():
         start = len(content) - len(content.lstrip())
         content = f"{content[:start]}Zq7message{number}qZ{content[start:]}"
     return message | {"content": content}
@@ -44,15 +44,15 @@ def _untrained(message: Message) -> list[Span]:
     return [(max(start, part.start), min(end, part.stop)) for start, end in spans for part in parts]
 
 
-def _with_holes(message: Message, spans: list[Span], whole: bool) -> str:
-    """Marks go inside any space, which a template may trim. Each counts the space that lies outside it."""
+def _with_holes(message: Message, spans: list[Span], whole_turn: bool) -> str:
+    """Puts marks around each span, inside whitespace that a template may trim. Each counts that space."""
     content, parts, done = message["content"], [], 0
     for start, end in sorted(spans):
         piece = content[(start := max(start, done)) : end]
         if inner := piece.strip():
             before = len(piece) - len(piece.lstrip())
             after = len(piece) - before - len(inner)
-            closing = f"Zq7{'turn' if whole else 'to'}{after}qZ"
+            closing = f"Zq7{'turn' if whole_turn else 'to'}{after}qZ"
             parts += [content[done : start + before], f"Zq7from{before}qZ", inner, closing]
             done = start + before + len(inner)
     return "".join([*parts, content[done:]])
@@ -64,17 +64,17 @@ class Marks:
     """Without the marks."""
     holes: list[Span] = field(default_factory=list)
     starts: dict[int, int] = field(default_factory=dict)
-    """Of each prompt's text, by its message's number."""
+    """Where each prompt's text starts, by its message's number."""
 
     @classmethod
     def of(cls, marked_text: str, added_tokens: list[str]) -> "Marks":
-        found, removed, start = cls(_MARK.sub("", marked_text)), 0, 0
-        text = found.text
+        marks, removed, start = cls(_MARK.sub("", marked_text)), 0, 0
+        text = marks.text
         for mark in _MARK.finditer(marked_text):
             at, kind, count = mark.start() - removed, mark[1], int(mark[2])
             removed += len(mark[0])
             if kind == "message":
-                found.starts[count] = at
+                marks.starts[count] = at
             elif kind == "from":
                 # A token has the space before its word, and would be trained for that space alone.
                 before = text[max(at - max(count, text[at - 1 : at] == " "), 0) : at]
@@ -85,12 +85,12 @@ class Marks:
                 closers = [
                     len(token) for token in added_tokens if kind == "turn" and text.startswith(token, end)
                 ]
-                found.holes.append((start, end + max(closers, default=0)))
-        return found
+                marks.holes.append((start, end + max(closers, default=0)))
+        return marks
 
 
-def less(spans: list[Span], holes: list[Span]) -> Iterator[Span]:
-    """Both are in order of their starts."""
+def subtract(spans: list[Span], holes: list[Span]) -> Iterator[Span]:
+    """The parts of the spans that lie outside the holes. Both lists must be sorted."""
     at = 0
     for start, end in spans:
         while at < len(holes) and holes[at][0] < end:

@@ -13,7 +13,7 @@ DATE = "2025-01-01"
 def with_defaults(
     template: str | dict[str, str], variables: dict[str, Any], system: str | None, day: str | None
 ) -> str | dict[str, str]:
-    """A template that needs none stays as it is."""
+    """Prefixes a template with the recipe's variables, system message and date, where it needs them."""
     every = "\n".join(template.values()) if isinstance(template, dict) else template
     for name in variables:
         if not re.search(rf"\b{name}\b", every):
@@ -21,21 +21,19 @@ def with_defaults(
     if day and "strftime_now" not in every:
         raise UserError("data.template_date: the chat template does not read the date; remove the key.")
 
-    def headed(source: str) -> str:
+    def prefixed(source: str) -> str:
         lines = [_default(name, value) for name, value in variables.items()]
         lines += [_system(system)] if system else []
-        pinned = _CLOCK.search(source)  # It was saved with a model of ours.
+        pinned = _CLOCK.search(source)  # A model that was trained here has a date already.
         if "strftime_now" in source and (day or not pinned):
             source = _CLOCK.sub("", source)
             lines.append(_clock(source, date.fromisoformat(day or DATE)))
         # Jinja drops the newline that follows each of these.
         return "".join(f"{line}\n" for line in lines) + source
 
-    return (
-        {key: headed(own) for key, own in template.items()}
-        if isinstance(template, dict)
-        else headed(template)
-    )
+    if isinstance(template, dict):
+        return {key: prefixed(source) for key, source in template.items()}
+    return prefixed(template)
 
 
 def _default(name: str, value: Any) -> str:

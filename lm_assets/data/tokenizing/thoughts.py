@@ -1,4 +1,4 @@
-"""How a chat template writes reasoning, as its probes show."""
+"""How a chat template writes reasoning, which is found by probing it."""
 
 import re
 from dataclasses import dataclass
@@ -59,16 +59,14 @@ class Thoughts:
         calling = ANSWER | {"content": "", "tool_calls": [probe_call(FUNCTION, {"key": "value"})]}
         for reply in (ANSWER, calling):  # Some show reasoning only before a call.
             text = template.probe(reply | {"reasoning_content": THOUGHT})
-            before, found, after = text.partition(THOUGHT)
-            if found:
-                own = before[len(prompt) :] if before.startswith(prompt) else ""
-                opening = (
-                    own if own.strip() else _matched(_LAST_TAG.search(before) or _LAST_LINE.search(before))
-                )
-                closing = (
-                    after.partition(STAND_IN)[0] if reply is ANSWER else _matched(_FIRST_TAG.match(after))
-                )
-                return cls(opening, closing, True, _alike(tagged, text))
+            before, shown, after = text.partition(THOUGHT)
+            if not shown:
+                continue
+            opening = before[len(prompt) :] if before.startswith(prompt) else ""
+            if not opening.strip():
+                opening = _matched(_LAST_TAG.search(before) or _LAST_LINE.search(before))
+            closing = after.partition(STAND_IN)[0] if reply is ANSWER else _matched(_FIRST_TAG.match(after))
+            return cls(opening, closing, True, _alike(tagged, text))
         if opened := _OPEN_THOUGHT.search(prompt):
             return cls(opened[0], f"\n</{opened[1]}>\n\n" if opened[2] else f"</{opened[1]}>", True, True)
         return cls(f"{OPEN}\n", f"\n{CLOSE}\n\n", STAND_IN in tagged and THOUGHT not in tagged, True)

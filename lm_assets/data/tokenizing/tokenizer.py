@@ -19,9 +19,9 @@ _FILE_ENDINGS = (".jinja", ".jinja2", ".j2", ".txt", ".json", ".tmpl")
 class TokenizerSetup:
     add_tokens: list[str]
     template: str | dict[str, str] | None
-    """Jinja source, or None for the tokenizer's own."""
+    """Jinja source, or None to keep the tokenizer's."""
     built_in: str | None
-    """The template's name, if it is one of ours."""
+    """The template's name, if it is built in."""
     bos: str
     trust_remote_code: bool = False
     variables: dict[str, Any] = field(default_factory=dict)
@@ -81,9 +81,8 @@ def load_tokenizer(folder: Path, setup: TokenizerSetup) -> Any:
                 "data.template: `chatml` needs tokens that the model lacks; "
                 "set `model.add_tokens: ['<|im_start|>', '<|im_end|>']`."
             )
-        tokenizer.chat_template = (
-            "{{- bos_token }}" if starts_with_bos(tokenizer, setup.bos) else ""
-        ) + template
+        bos = "{{- bos_token }}" if starts_with_bos(tokenizer, setup.bos) else ""
+        tokenizer.chat_template = bos + template
     tokenizer.chat_template = with_defaults(
         tokenizer.chat_template, setup.variables, setup.system, setup.date
     )

@@ -90,8 +90,8 @@ def _targets(out: Conversion) -> None:
             out.differs(modules, training.NO_ADAPTER_ON_EMBEDDINGS)
         out.needless("every linear layer is adapted by default, experts included", every, modules, parameters)
     elif isinstance(modules.value, str) and modules:
-        if found := target_patterns.suffixes(modules.value):
-            training.targets(out, found + parameters.names(), modules, parameters)
+        if names := target_patterns.suffixes(modules.value):
+            training.targets(out, names + parameters.names(), modules, parameters)
             out.differs(modules, "`adapter.targets` has names in place of the pattern; check them")
         else:
             out.cannot(modules, "this pattern cannot be turned into names; list the layers")

@@ -6,7 +6,7 @@ from string import Formatter
 from lm_assets.recipe.peers import sources, training
 from lm_assets.recipe.peers.config import Key
 from lm_assets.recipe.peers.conversion import Conversion
-from lm_assets.recipe.peers.sources import OWN_FORMAT, Source, columns
+from lm_assets.recipe.peers.sources import CUSTOM_FORMAT, Source, columns
 
 _INSTRUCTIONS = {
     "alpaca": ("instruction", "input", "output"),
@@ -69,14 +69,14 @@ class _Datasets:
         self.limits: list[tuple[Key, int | None]] = []
 
     def read(self, listed: Key, trained: bool) -> list[Source]:
-        found = []
+        converted = []
         for entry in [listed] if isinstance(listed.value, dict) else listed.children():
             if not isinstance(entry.value, dict):
                 self.out.use(entry)
                 entry = Key(entry.name, {"path": entry.value})
             places, share, shape = self._places(entry), self._share(entry, trained), self._shape(entry)
-            found += [place | share | shape for place in places]
-        return found
+            converted += [place | share | shape for place in places]
+        return converted
 
     def _places(self, entry: Key) -> list[Source]:
         out, path, files = self.out, entry["path"], entry["data_files"]
@@ -87,13 +87,13 @@ class _Datasets:
             out.cannot(path, "the dataset has no path")
             return []
         out.use(path, files)
-        found = out.find(written)
-        local = found or _FILE.search(written) or written in ("json", "csv", "parquet", "arrow", "text")
+        on_disk = out.find(written)
+        local = on_disk or _FILE.search(written) or written in ("json", "csv", "parquet", "arrow", "text")
         names = [file.text() for file in files.children()] if not isinstance(files.value, dict) else []
         if files and not names:
             out.cannot(files, "list the files of one split")
         elif names and local:
-            names = [name if out.find(name) or not found else str(found / name) for name in names]
+            names = [name if out.find(name) or not on_disk else str(on_disk / name) for name in names]
             return [sources.located(out, files, name) for name in names]
         elif names and re.fullmatch(r"[0-9a-f]{40}", revision.text()):
             out.use(revision)
@@ -102,11 +102,11 @@ class _Datasets:
             out.cannot(
                 files, "files of a Hub dataset are named with a commit; give its 40 digits as `revision`"
             )
-        elif local and not (found and found.is_dir()):
+        elif local and not (on_disk and on_disk.is_dir()):
             return [sources.located(out, path, written)]
         out.use(entry["name"], revision)
         chosen = {
-            "dataset": out.path(written) if found else written,
+            "dataset": out.path(written) if on_disk else written,
             "config": entry["name"].text(),
             "split": re.sub(r"\[[^]]*]", "", entry["split"].text()),
             "revision": revision.text(),
@@ -158,21 +158,23 @@ class _Datasets:
             style = style or ("chat" if name == "alpaca_chat" else "instruct")
             self.templates.append((kind, "alpaca" if style == "instruct" else style))
             return columns(**dict(zip(("prompt", "input", "completion"), _INSTRUCTIONS[name], strict=True)))
-        out.cannot(kind, f"{'this kind of dataset is' if name else 'token ids are'} not read; {OWN_FORMAT}")
+        out.cannot(
+            kind, f"{'this kind of dataset is' if name else 'token ids are'} not read; {CUSTOM_FORMAT}"
+        )
         return {}
 
     def _named(self, entry: Key, **roles: tuple[str, str]) -> Source:
-        """Each role comes with the keys that may name its field, and the field's default name."""
+        """A source's `columns`. Each role gives the keys that may name its field, and the default name."""
         keys = {role: entry.first(names) for role, (names, _) in roles.items()}
         self.out.use(*keys.values())
         return columns(**{role: key.text(roles[role][1]) for role, key in keys.items()})
 
     def _chat(self, entry: Key, name: str) -> Source:
         out = self.out
-        own = entry if entry["chat_template"] or entry["chat_template_jinja"] else out.config
-        key = own.first("chat_template_jinja chat_template")
+        scope = entry if entry["chat_template"] or entry["chat_template_jinja"] else out.config
+        key = scope.first("chat_template_jinja chat_template")
         if key.name.endswith("jinja"):
-            out.use(own["chat_template"])
+            out.use(scope["chat_template"])
         self.templates.append((key, key.text("tokenizer_default")))
         for group in ("message_property_mappings", "roles"):
             for inner in entry[group].children():
@@ -213,7 +215,7 @@ class _Datasets:
             return columns(prompt="prompt", **answers)
         self.templates.append((kind, template))
         if template not in ("chatml", "llama3") or fields not in (*_PROMPTS, "default", "argilla_chat"):
-            self.out.cannot(kind, f"this kind of dataset is not read; {OWN_FORMAT}")
+            self.out.cannot(kind, f"this kind of dataset is not read; {CUSTOM_FORMAT}")
         elif fields == "argilla_chat":
             return columns(
                 **({"messages": "completion", "label": "label"} if "label" in answers else answers)
@@ -267,10 +269,10 @@ class _Datasets:
         return self._named(kind, **{role: (f"field_{name}", name) for role, name in fields.items()})
 
     def choose_template(self) -> None:
-        """A recipe has one. That of a conversation suits the other datasets too, so it comes first."""
+        """Chooses the recipe's one template. A chat dataset's is preferred, since it suits the others too."""
         out = self.out
         general = [out.config["chat_template"], out.config["chat_template_jinja"]]
-        if not any(key.name in (own.name for own in general) for key, _ in self.templates):
+        if not any(key.name in (setting.name for setting in general) for key, _ in self.templates):
             out.needless("no dataset uses it", *general)
         if not self.templates:
             return
@@ -293,7 +295,7 @@ class _Datasets:
 
 
 def _jinja(layout: str, **fields: str) -> str:
-    """A format string as Jinja, in which its words stay words."""
+    """Converts a format string to Jinja, quoting its literal text."""
     parts = [
         part
         for words, field, *_ in Formatter().parse(layout)

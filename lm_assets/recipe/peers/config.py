@@ -1,4 +1,4 @@
-"""A peer's config, as keys that know their own names."""
+"""A peer's config, as a tree of keys with their dotted names."""
 
 import math
 from collections.abc import Iterator
@@ -76,7 +76,7 @@ class Key:
         return self.text(default).strip().lower()
 
     def names(self) -> list[str]:
-        """A list, or text with commas."""
+        """The names in a list, or in text that separates them with commas."""
         listed = isinstance(self.value, list)
         items = [child.text() for child in self.children()] if listed else self.text().split(",")
         return [item.strip() for item in items if item.strip()]

@@ -1,4 +1,4 @@
-"""A recipe in the making, with an account of every key of the config that it comes from."""
+"""A recipe that is being converted, and a record of what became of each key of the peer's config."""
 
 import os
 import re
@@ -7,23 +7,23 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lm_assets.recipe import peer_keys
-from lm_assets.recipe.peer_keys import Verdict
+from lm_assets.recipe.peer_keys import Support
 from lm_assets.recipe.peers.config import Key
 
 
 class Note(NamedTuple):
-    verdict: Verdict
+    support: Support
     key: str
     reason: str
 
 
 class Conversion:
-    """Reading a key settles nothing. One that is neither used nor noted is reported by `account`."""
+    """Collects the recipe's values. A peer's key is handled once it is used or noted, not when it is read."""
 
     def __init__(self, peer: str, config: Key, file: Path, project: Path) -> None:
         self.peer, self.config, self.project = peer, config, project
         self.values: dict[str, Any] = {}
-        """By dotted key."""
+        """The recipe's values, by dotted key."""
         self.origins: dict[str, list[str]] = {}
         self.notes: list[Note] = []
         self.files: dict[str, str] = {}
@@ -31,7 +31,7 @@ class Conversion:
         self.missing: list[str] = []
         self.read = [config]
         """The config, and the entries of other files that it names."""
-        self._settled: set[str] = set()
+        self._handled: set[str] = set()
         self._bases = [Path.cwd(), *file.absolute().parents, project]
 
     def put(self, ours: str, value: Any, *origins: Key) -> None:
@@ -44,10 +44,10 @@ class Conversion:
         self.origins.setdefault(ours, []).extend(key.name for key in origins if key.given)
 
     def use(self, *keys: Key) -> None:
-        self._settled.update(key.name for key in keys if key.given)
+        self._handled.update(key.name for key in keys if key.given)
 
     def theirs(self, ours: str, within: Key | None = None) -> Key:
-        """The key that means the same as ours. One that is not in the table has our name."""
+        """The peer's key for one of ours. It has the same name, unless `peer_keys.SAME` gives another."""
         names = peer_keys.SAME.get(ours, ours.rpartition(".")[2])
         return (self.config if within is None else within).first(names)
 
@@ -61,34 +61,34 @@ class Conversion:
         key = self.theirs(ours, within)
         self.put(ours, read(key) if key.given else default, key)
 
-    def note(self, verdict: Verdict, key: Key, reason: str) -> None:
-        self.notes.append(Note(verdict, key.name, reason))
+    def note(self, support: Support, key: Key, reason: str) -> None:
+        self.notes.append(Note(support, key.name, reason))
         self.use(key)
 
     def cannot(self, key: Key, reason: str) -> None:
-        self.note(Verdict.CANNOT, key, reason)
+        self.note(Support.CANNOT, key, reason)
 
     def differs(self, key: Key, reason: str) -> None:
-        self.note(Verdict.NO_EQUIVALENT, key, reason)
+        self.note(Support.NO_EQUIVALENT, key, reason)
 
     def needless(self, reason: str, *keys: Key) -> None:
         for key in keys:
             if key.given:
-                self.note(Verdict.NOT_NEEDED, key, reason)
+                self.note(Support.NOT_NEEDED, key, reason)
 
     def find(self, written: str) -> Path | None:
-        """Peers start a path where they are run: most likely here, or in a folder that holds the config."""
+        """Finds a path of the config, relative to the working directory or to a folder above the config."""
         fixed = re.sub(r"[^/]*[*?].*", "", os.path.expanduser(written)) or "."
         base = next((base for base in self._bases if os.path.exists(base / fixed)), None)
         return base / os.path.expanduser(written) if base else None
 
     def path(self, written: str) -> str:
-        """As the recipe must write it."""
-        found = self.find(written)
-        whole = Path(os.path.abspath(found or os.path.expanduser(written)))
+        """A path of the config, as the recipe must write it: relative to the project, or absolute."""
+        existing = self.find(written)
+        absolute = Path(os.path.abspath(existing or os.path.expanduser(written)))
         project = os.path.abspath(self.project)
-        shown = str(whole.relative_to(project) if whole.is_relative_to(project) else whole)
-        if not found:
+        shown = str(absolute.relative_to(project) if absolute.is_relative_to(project) else absolute)
+        if not existing:
             self.missing.append(shown)
         return shown
 
@@ -101,24 +101,24 @@ class Conversion:
         return written if hub_id else self.path(written)
 
     def account(self) -> None:
-        for root, leaf in [(own, leaf) for own in self.read for leaf in own.leaves()]:
+        for root, leaf in [(entry, leaf) for entry in self.read for leaf in entry.leaves()]:
             parts = leaf.name.split(".")
-            if not any(".".join(parts[: end + 1]) in self._settled for end in range(len(parts))):
+            if not any(".".join(parts[: end + 1]) in self._handled for end in range(len(parts))):
                 within = re.sub(r".*\.\d+\.", "", leaf.name.removeprefix(root.name))
-                self.note(*_verdict(leaf, within.lstrip(".").split(".")))
+                self.note(*_classify(leaf, within.lstrip(".").split(".")))
 
 
-def _verdict(leaf: Key, parts: list[str]) -> tuple[Verdict, Key, str]:
-    """By the outermost of `parts` that is known. They start inside the leaf's dataset, if it has one."""
+def _classify(leaf: Key, parts: list[str]) -> tuple[Support, Key, str]:
+    """Explains an unhandled key by the first known part of its name, counted from its dataset's entry."""
     if not leaf.given:
-        return Verdict.NOT_NEEDED, leaf, "empty"
+        return Support.NOT_NEEDED, leaf, "empty"
     for part in parts:
-        found = peer_keys.without_equivalent(part)
+        known = peer_keys.without_equivalent(part)
         if ours := peer_keys.equivalent(part):
-            found = Verdict.NO_EQUIVALENT, f"not carried over; the nearest is {ours}"
-        if not found:
+            known = Support.NO_EQUIVALENT, f"not carried over; the nearest is {ours}"
+        if not known:
             continue
-        if not leaf and part == parts[-1] and found[0] != Verdict.NOT_NEEDED:
-            return Verdict.NOT_NEEDED, leaf, "switched off"
-        return found[0], leaf, found[1]
-    return Verdict.NO_EQUIVALENT, leaf, "not known here"
+        if not leaf and part == parts[-1] and known[0] != Support.NOT_NEEDED:
+            return Support.NOT_NEEDED, leaf, "switched off"
+        return known[0], leaf, known[1]
+    return Support.NO_EQUIVALENT, leaf, "not known here"

@@ -1,6 +1,5 @@
 """Tells whose config a file is, converts it, and checks the recipe with the loader."""
 
-import re
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -9,14 +8,15 @@ from pydantic import ValidationError
 
 from lm_assets.errors import UserError
 from lm_assets.recipe.files import read_foreign
-from lm_assets.recipe.loader import load_recipe, validator
-from lm_assets.recipe.peer_keys import Verdict
+from lm_assets.recipe.loader import RecipeFaults, load_recipe, validator
+from lm_assets.recipe.overrides import as_sections
+from lm_assets.recipe.peer_keys import Support
 from lm_assets.recipe.peers import axolotl, llama_factory, writing
 from lm_assets.recipe.peers.config import Key
 from lm_assets.recipe.peers.conversion import Conversion, Note
-from lm_assets.recipe.rules import recipe as rules
+from lm_assets.recipe.rules import data, model, objective, training
 from lm_assets.recipe.schema import Recipe
-from lm_assets.recipe.spelling import KeyFault
+from lm_assets.recipe.spelling import KeyFault, tidy
 
 
 class NotAConfig(UserError):
@@ -49,38 +49,39 @@ def convert(file: Path, project: Path) -> Conversion:
     except KeyFault as fault:
         raise UserError(f"{file}: {fault}") from None
     out.account()
-    if refused := [note for note in out.notes if note.verdict == Verdict.CANNOT]:
+    if refused := [note for note in out.notes if note.support == Support.CANNOT]:
         raise CannotConvert(file, refused)
-    out.notes += [Note(Verdict.NOT_NEEDED, key, "given twice, so only the last counts") for key in repeated]
+    out.notes += [Note(Support.NOT_NEEDED, key, "given twice, so only the last counts") for key in repeated]
     _drop_idle_keys(out)
     _check(out, file)
     return out
 
 
 def _drop_idle_keys(out: Conversion) -> None:
-    """The peers accept a key that has no effect, and the loader does not."""
-    with suppress(ValidationError):  # The loader has better words for it.
-        recipe = validator(Recipe).validate_python(writing.nested(out.values))
-        for key, problem in dict(rules.unused(recipe, out.values.__contains__)).items():
-            reason = f"`{key}` {problem.partition('. Set that')[0]}"
-            out.notes += [Note(Verdict.NOT_NEEDED, origin, reason) for origin in out.origins[key]]
-            del out.values[key]
+    """Removes the keys that have no effect, which the peers accept and the loader refuses."""
+    with suppress(ValidationError):  # `_check` reports it more clearly.
+        recipe = validator(Recipe).validate_python(as_sections(out.values))
+        needs = [need for rules in (model, data, objective, training) for need in rules.needs(recipe)]
+        for key, met, requirement in needs:
+            if key in out.values and not met:
+                reason = f"`{key}` has no effect here: it needs {requirement}"
+                out.notes += [Note(Support.NOT_NEEDED, origin, reason) for origin in out.origins[key]]
+                del out.values[key]
 
 
 def _check(out: Conversion, file: Path) -> None:
-    def with_origin(fault: re.Match[str]) -> str:
-        origins = [
-            name
-            for key, names in out.origins.items()
-            if f"{fault[1]}.".startswith(f"{key}.")
-            for name in names
-        ]
-        return f"{file}: {', '.join(origins) or 'a default'} gives {fault[1]}"
+    """Loads the recipe, and blames each fault on the keys of the config that it comes from."""
+
+    def blamed(key: str, problem: str) -> str:
+        sections = [ours for ours in out.origins if f"{key}.".startswith(f"{ours}.")]
+        origins = ", ".join(name for ours in sections for name in out.origins[ours])
+        return f"{file}: {origins or 'a default'} gives {key}: {problem}."
 
     with TemporaryDirectory() as folder:
         (recipe := Path(folder, "recipes", "converted.yaml")).parent.mkdir()
         recipe.write_text(writing.recipe_text(out, file), encoding="utf-8")
         try:
+            tidy(Recipe, as_sections(out.values))
             load_recipe(Path(folder), recipe.stem)
-        except UserError as error:
-            raise UserError(re.sub(r"recipes/converted\.yaml: ([\w.]+)", with_origin, str(error))) from None
+        except (KeyFault, RecipeFaults) as error:
+            raise UserError("\n".join(blamed(*fault) for fault in dict(error.faults).items())) from None

@@ -94,7 +94,7 @@ def _quantization(out: Conversion, bits: Key, method: Key) -> None:
         if method.word() in ("bnb", "bitsandbytes"):
             out.use(method)
     elif bits.number():
-        out.differs(bits, "frozen weights are held whole, or in 4 bits with `model.quantize: 4bit`")
+        out.differs(bits, "frozen weights are held unquantized, or in 4 bits with `model.quantize: 4bit`")
 
 
 def _is_lora(out: Conversion, kind: Key, default: str) -> bool:

@@ -7,7 +7,7 @@ from lm_assets.recipe.files import read_foreign
 from lm_assets.recipe.peers import sources, training
 from lm_assets.recipe.peers.config import Key
 from lm_assets.recipe.peers.conversion import Conversion
-from lm_assets.recipe.peers.sources import OWN_FORMAT, Source, columns
+from lm_assets.recipe.peers.sources import CUSTOM_FORMAT, Source, columns
 
 _INFO = "dataset_info.json"
 _ROLES = {"query": "input", "response": "completion", "kto_tag": "label"}
@@ -59,25 +59,27 @@ def _catalogue(out: Conversion, key: Key) -> tuple[Key | None, Path | None]:
         return Key(_INFO, {}), None
     if key.text().startswith("REMOTE:"):
         out.cannot(key, f"{_INFO} is not read from the Hub; download that folder, and name it")
-    elif found := out.find(f"{key.text('data')}/{_INFO}"):
-        return Key(_INFO, read_foreign(found, str(found))[0]), found.parent
+    elif file := out.find(f"{key.text('data')}/{_INFO}"):
+        return Key(_INFO, read_foreign(file, str(file))[0]), file.parent
     else:
         out.cannot(key, f"its {_INFO} was not found; run this in the folder where LLaMA-Factory is run")
     return None, None
 
 
 def _sources(out: Conversion, listed: Key, info: Key, folder: Path | None, stage: str) -> list[Source]:
-    found: list[Source] = []
+    converted: list[Source] = []
     for name in listed.names():
         if folder is None:
-            found.append(_on_the_hub(out, listed, name) | _shape(out, Key(name, {}), stage))
+            converted.append(_on_the_hub(out, listed, name) | _shape(out, Key(name, {}), stage))
         elif isinstance((entry := info[name]).value, dict):
             out.read += [] if entry in out.read else [entry]
             place, shape = _place(out, entry, folder), _shape(out, entry, stage)
-            found.append(place | ({"records": "line"} if place.get("path", "").endswith(".txt") else shape))
+            converted.append(
+                place | ({"records": "line"} if place.get("path", "").endswith(".txt") else shape)
+            )
         else:
             out.cannot(listed, f"{_INFO} has no `{name}`")
-    return found
+    return converted
 
 
 def _on_the_hub(out: Conversion, key: Key, name: str) -> Source:
@@ -109,7 +111,7 @@ def _shape(out: Conversion, entry: Key, stage: str) -> Source:
         meaning = key.name.rpartition(".")[2].removesuffix("_tag")
         sources.tag(out, _TAGS.get(meaning, meaning), key)
     if form.word("alpaca") not in ("alpaca", "sharegpt", "openai"):
-        out.cannot(form, f"this kind of dataset is not read; {OWN_FORMAT}")
+        out.cannot(form, f"this kind of dataset is not read; {CUSTOM_FORMAT}")
     alpaca = form.word("alpaca") == "alpaca"
     wanted = ["prompt", "query", "history"] if alpaca else ["messages"]
     wanted += ["chosen", "rejected"] if entry["ranking"].flag() else ["response"] * alpaca
@@ -122,7 +124,7 @@ def _shape(out: Conversion, entry: Key, stage: str) -> Source:
 
 
 def convert_v1(out: Conversion) -> str:
-    """Says whether the rows are `pairs`, since this form leaves the objective to the command line."""
+    """Converts the datasets, and returns `pairs` or `answers`, since this form names no objective."""
     forms: set[str] = set()
     listed, held_out = out.config["train_dataset"], out.config["eval_dataset"]
     out.put("data.sources", _sources_v1(out, listed, forms), listed)
@@ -143,7 +145,7 @@ def _sources_v1(out: Conversion, listed: Key, forms: set[str]) -> list[Source]:
     else:
         out.cannot(listed, "that file was not found; run this in the folder where LLaMA-Factory is run")
         return []
-    found = []
+    converted = []
     for entry in entries:
         path, origin, form = entry["path"], entry["source"], entry["converter"]
         out.use(path, origin, form, entry["split"], entry["weight"])
@@ -156,15 +158,15 @@ def _sources_v1(out: Conversion, listed: Key, forms: set[str]) -> list[Source]:
         if origin.word() == "ms_hub":
             out.cannot(origin, "data is read from files or the Hugging Face Hub; download it first")
         if form.word() not in ("", "alpaca", "sharegpt", "pair"):
-            out.cannot(form, f"this kind of dataset is not read; {OWN_FORMAT}")
+            out.cannot(form, f"this kind of dataset is not read; {CUSTOM_FORMAT}")
         if entry["size"]:
             out.differs(entry["size"], "all the rows are used; a source's `weight` takes a share of them")
-        found.append(source | ({"weight": entry["weight"].number()} if entry["weight"] else {}))
-    return found
+        converted.append(source | ({"weight": entry["weight"].number()} if entry["weight"] else {}))
+    return converted
 
 
 def _first_row_form(out: Conversion, path: Key) -> str:
-    """With no converter, only the rows show what they are."""
+    """Guesses a dataset's `converter` from the start of its file, for an entry that names none."""
     if not (file := out.find(path.text())) or not file.is_file():
         return ""
     with file.open(errors="replace") as lines:

@@ -1,4 +1,4 @@
-"""What the datasets of both peers need on their way to `data.sources`."""
+"""Helpers that both peers' converters use for datasets and chat templates."""
 
 import re
 import zlib
@@ -9,7 +9,7 @@ from lm_assets.recipe.peers.conversion import Conversion
 
 Source = dict[str, Any]
 
-OWN_FORMAT = "write the rows as messages, or give the source a `format` of your own"
+CUSTOM_FORMAT = "write the rows as messages, or give the source a `format` of your own"
 _USUAL_TAGS = {
     "role": "role from",
     "content": "content value text",
@@ -22,11 +22,11 @@ _USUAL_TAGS = {
 
 
 def tag(out: Conversion, meaning: str, key: Key) -> None:
-    """A config's name for a field or a role of a message. The usual ones are recognised, and no others."""
+    """Accepts a config's name for a message's field or role, if it is one that our reader recognises."""
     if {name.lower() for name in key.names()} <= {meaning, *_USUAL_TAGS.get(meaning, "").split()}:
         out.needless("the usual names in a message are recognised", key)
     else:
-        out.cannot(key, f"messages with such names are not recognised; {OWN_FORMAT}")
+        out.cannot(key, f"messages with such names are not recognised; {CUSTOM_FORMAT}")
 
 
 def located(out: Conversion, key: Key, written: str) -> Source:
@@ -55,7 +55,7 @@ def named_template(out: Conversion, key: Key, name: str) -> None:
 
 
 def written_template(out: Conversion, key: Key, jinja: str) -> None:
-    """The file is named for its text, so it replaces no other."""
+    """Saves an inline template to a file that is named by its hash, so that it replaces no other."""
     path = f"templates/chat-{zlib.crc32(jinja.encode(errors='replace')):08x}.jinja"
     out.files[path] = jinja
     out.put("data.template", path, key)

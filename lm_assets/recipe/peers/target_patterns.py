@@ -8,28 +8,28 @@ _GROUP = re.compile(r"\((?:\?:)?([^()]*)\)(\??)")
 
 
 def suffixes(pattern: str) -> list[str] | None:
-    """None where it has more than alternatives and wildcards before the layer's name."""
+    """The layer names that a pattern matches. None unless it has only alternatives and leading wildcards."""
     pending = [f"({_WILDCARD.sub('#', pattern.strip())})"]
-    found: set[str] = set()
+    tails: set[str] = set()
     for _ in range(_MAX_CHOICES):
         if not pending:
-            return _shortest(found)
+            return _shortest(tails)
         text = pending.pop()
         if group := _GROUP.search(text):
             choices = group[1].split("|") + [""] * len(group[2])
             pending += [text[: group.start()] + choice + text[group.end() :] for choice in choices]
         elif plain := re.fullmatch(r"\^?(?:[\w.#]*#)?\.?(\w[\w.]*)\$?", text.replace("\\.", ".")):
-            found.add(plain[1])
+            tails.add(plain[1])
         else:
             break
     return None
 
 
 def _shortest(tails: set[str]) -> list[str]:
-    """`(mlp|attn).(up|q)` also spells `mlp.q`, which no model has. A name in several modules stands alone."""
-    found = set()
+    """Drops the module from a name found under several, since `(mlp|attn).(up|q)` also spells `mlp.q`."""
+    names = set()
     for tail in tails:
         name = tail.rpartition(".")[2]
         shared = sum(other.rpartition(".")[2] == name for other in tails) > 1
-        found.add(name if shared and not re.search(r"(^|\.)\d+\.", tail) else tail)
-    return sorted(found)
+        names.add(name if shared and not re.search(r"(^|\.)\d+\.", tail) else tail)
+    return sorted(names)

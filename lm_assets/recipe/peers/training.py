@@ -34,7 +34,7 @@ def model(out: Conversion, name: Key, from_scratch: Key) -> None:
 
 
 def lora(out: Conversion, kind: Key, within: Key, rank: int, alpha: int, dropout: float = 0) -> None:
-    """With the peer's defaults. Ours would be EVA, and to train the token that ends a reply."""
+    """Converts a LoRA adapter with the peer's defaults: no EVA, and no training of the end-of-turn token."""
     out.put("adapter.type", "lora", kind)
     out.copy("adapter.rank", rank, within=within)
     out.copy("adapter.alpha", alpha, within=within)
@@ -93,7 +93,7 @@ def budget(out: Conversion, epochs: int) -> None:
 
 
 def batch_size(out: Conversion, *factors: tuple[Key, int]) -> None:
-    """Each factor comes with the peer's default."""
+    """Sets the batch size to a product of the peer's keys, each given with its default."""
     size = math.prod(key.number(default) for key, default in factors)
     out.put("train.batch_size", size, *(key for key, _ in factors))
 
@@ -162,7 +162,7 @@ def validation(out: Conversion, sources: list[dict[str, object]], origin: Key) -
 
 
 def intervals(out: Conversion) -> None:
-    """Of checkpoints and validations, once the budget and the validation split are known."""
+    """Converts the checkpoint and validation intervals. Call it after `budget` and `validation`."""
     config, epochs = out.config, out.theirs("train.epochs").number(out.values.get("train.epochs", 1))
     for ours, count, strategy in (
         ("train.checkpoint_every", config["saves_per_epoch"], config["save_strategy"]),

@@ -7,33 +7,23 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lm_assets.recipe.peer_keys import Verdict
+from lm_assets.recipe.overrides import as_sections
+from lm_assets.recipe.peer_keys import Support
 from lm_assets.recipe.peers.conversion import Conversion, Note
 from lm_assets.recipe.schema import Recipe
 
 _YAML_WORDS = ("true", "false", "null", "yes", "no", "on", "off", "y", "n")
 
 
-def nested(values: dict[str, Any]) -> dict[str, Any]:
-    tree: dict[str, Any] = {}
-    for dotted, value in values.items():
-        *parents, key = dotted.split(".")
-        section = tree
-        for parent in parents:
-            section = section.setdefault(parent, {})
-        section[key] = value
-    return tree
-
-
 def recipe_text(out: Conversion, file: Path) -> str:
-    tree = nested(out.values)
+    tree = as_sections(out.values)
     lines = [f"# Converted from the {out.peer} config {_visible(file.name)}."]
     lines += _lines(out, {key: tree[key] for key in Recipe.keys() if key in tree}, "")  # noqa: SIM118
     return "\n".join([*lines, "", *(f"# {line}".rstrip() for line in report(out)), ""])
 
 
 def report(out: Conversion) -> list[str]:
-    """Only the names of keys are shown, so no secret can be."""
+    """The lines of the conversion's report. They name keys and never values, which may be secrets."""
     lines = listed(out.notes)
     checks = [f"{path} does not exist." for path in dict.fromkeys(out.missing)]
     checks.append(
@@ -45,12 +35,12 @@ def report(out: Conversion) -> list[str]:
 
 def listed(notes: list[Note]) -> list[str]:
     lines = []
-    for verdict in Verdict:
+    for support in Support:
         keys: dict[str, list[str]] = {}
         for note in dict.fromkeys(notes):
-            if note.verdict == verdict:
+            if note.support == support:
                 keys.setdefault(note.reason, []).append(note.key)
-        lines += [f"{verdict.value}:"] if keys else []
+        lines += [f"{support.value}:"] if keys else []
         lines += [line for reason in keys for line in _wrapped(f"{', '.join(keys[reason])}: {reason}.")]
     return lines
 
@@ -96,5 +86,5 @@ def _flow(value: Any) -> str:
 
 
 def _visible(text: str) -> str:
-    """YAML has more line breaks than one. Python's escapes for them are YAML's too."""
+    """Escapes unprintable characters, among them YAML's other line breaks, in a way that YAML reads back."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
