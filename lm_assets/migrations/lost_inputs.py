@@ -27,7 +27,6 @@ from lm_assets.recipe.loader import merged, recipe_names, with_dependent_default
 from lm_assets.recipe.overrides import saved_overrides
 from lm_assets.recipe.stored import restore_recipe
 from lm_assets.store.hashing import hash_file, hash_value
-from lm_assets.store.records import last_builds, recorded_recipes
 from lm_assets.store.spares import copy_file
 from lm_assets.store.store import Store
 
@@ -178,26 +177,22 @@ def first_release_identity(
     store: Store, run: str, recipes: dict[str, ResolvedRecipe]
 ) -> tuple[str, Manifest]:
     """a696519 kept only a run's checkpoints. This finds the recipe that had its fingerprint there."""
-    built = [last_builds(store, name) for name in recorded_recipes(store)]
-    for name, last, precision in product(recipes, built, ("fp32", "bf16")):
+    for name, resolved in recipes.items():
         written = written_values(store.project, name)
         rate = 5e-5 if written.get("adapter", {}) is None else 5e-4
         recipe = with_dependent_defaults(restore_recipe(merged({"train": {"learning_rate": rate}}, written)))
         kind = next(kind for kind in KINDS if kind.name == recipe.result_asset)
-        inputs = {
-            asset: last.get(asset, {}).get("", {}).get("fingerprint") for asset in kind.inputs([recipe]) or ()
-        }
-        if svd_file := recipes[name].recipe.adapter and recipes[name].svd_file:
-            inputs["svd_file"] = hash_file(svd_file)
-        settings = kind.settings(recipe) | {"train.precision": precision}
-        if hash_value([kind.name, 1, settings, inputs]) == run:
-            return name, {
-                "asset": kind.name,
-                "fingerprint": run,
-                "version": 1,
-                "settings": settings,
-                "inputs": inputs,
-            }
+        assets, file = kind.inputs([recipe]) or [], {}
+        with suppress(UserError):
+            file = {"svd_file": hash_file(resolved.svd_file)} if resolved.svd_file else {}
+        stored = [[fingerprint for _, fingerprint in store.everywhere(asset)] for asset in assets]
+        for precision in ("fp32", "bf16"):
+            settings = kind.settings(recipe) | {"train.precision": precision}
+            for fingerprints in product(*stored):
+                inputs = dict(zip(assets, fingerprints, strict=True)) | file
+                if hash_value([kind.name, 1, settings, inputs]) == run:
+                    identity = {"asset": kind.name, "fingerprint": run, "version": 1}
+                    return name, identity | {"settings": settings, "inputs": inputs}
     raise LookupError
 
 

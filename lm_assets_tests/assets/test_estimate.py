@@ -2,7 +2,7 @@ import json
 
 import pytest
 import torch
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, sdpa_flop_count
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from lm_assets.backends.local import LocalBackend
@@ -159,17 +159,25 @@ def test_estimate_holds_the_arithmetic_of_steps_and_validation(project, in_proce
     project.build(asset="training_set")
     expected = estimated(project)["parts"]
     assert "Validation takes longer than the steps" in project.command("plan")
-    with FlopCounterMode(display=False) as counter:
+    attention = {  # torch counts only a GPU's.
+        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: lambda q, k, v, *_, **__: sdpa_flop_count(
+            q, k, v
+        ),
+        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward: lambda g, q, k, v, *_, **__: (
+            sdpa_backward_flop_count(g, q, k, v)
+        ),
+    }
+    with FlopCounterMode(display=False, custom_mapping=attention) as counter:
         project.build()
     operations = (expected["steps"] + expected["validation"]) * 1e6 * estimate._EFFICIENCY
     assert operations == pytest.approx(counter.get_total_flops(), rel=0.25)
 
 
-def test_version_2_validates_at_most_200_rows(project):
+def test_at_most_200_rows_are_validated(project):
     project.write(
         "data/a.jsonl", [{"prompt": f"Add 1 to {n}.", "completion": str(n + 1)} for n in range(6000)]
     )
-    recipe = {"version": 2, "model": {"name": str(project.model)}, "data": {"sources": ["data"]}}
+    recipe = {"model": {"name": str(project.model)}, "data": {"sources": ["data"]}}
     project.write("recipes/default.yaml", json.dumps(recipe | {"train": {"steps": 10}}))
     assert project.build(asset="training_set").metrics["validation_rows"] == 200
 

@@ -113,7 +113,7 @@ def test_card_says_how_the_model_was_made_and_names_stay_text(project):
     assert "On the CPU" in card
     assert f"| train_loss | {result.metrics['train_loss']:.4f} |" in card
     resolved = re.search(r"```yaml\n(.*)```", card, re.S)[1]
-    assert YAML().load(resolved)["train"]["schedule"] == "cosine"
+    assert YAML().load(resolved)["train"]["schedule"] == "linear"
 
 
 def test_missing_llama_cpp_is_explained_before_training(project, monkeypatch):

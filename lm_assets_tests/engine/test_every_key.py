@@ -31,6 +31,7 @@ NAMED = {
     "data.exclude": (Source("other.jsonl"),),
     "data.validation": 3,
     "data.max_length": 100,
+    "model.router_loss": 0.5,
     "data.template_variables": {"enable_thinking": False},
     "adapter.start_from": {"recipe": "experts"},
     "adapter.eva.file": "other.jsonl",
@@ -51,6 +52,12 @@ NAMED = {
 }
 # These choose among a Hub's files, whose content is in the fingerprint.
 ON_THE_HUB = {"model.revision", "source.revision", "source.config", "source.split"}
+# Each with a recipe that it leaves the same as `default`.
+READ_BY_THE_LOADER = {
+    "sweep": ("written-steps8", {"train.steps": [8, 9]}),
+    "extends": ("written", "default"),
+    "version": ("written", 1),
+}
 CIRCLES = {("model.recipe", "full"), ("adapter.start_from", "experts")}
 SCORED = [
     {"source": "data/a.jsonl", "metric": "exact_match"},
@@ -110,11 +117,9 @@ def changed(section, path, key):
 
 def described(project, name, recipe=None):
     """All that goes into the fingerprint of each of its results."""
-    resolved = ResolvedRecipe(Store(project.path), name)
-    if recipe:
-        parents = [ResolvedRecipe(resolved.store, recipe.model.recipe).recipe] if recipe.model.recipe else []
-        resolved.recipe, resolved.lineage = recipe, [recipe, *parents]
-    graph = Graph(resolved, KINDS)
+    store = Store(project.path)
+    parents = [ResolvedRecipe(store, recipe.model.recipe).recipe] if recipe and recipe.model.recipe else []
+    graph = Graph(ResolvedRecipe(store, name, recipe and [recipe, *parents]), KINDS)
     nodes = with_upstream(graph.node(asset) for asset in graph.layout if not graph.kinds[asset].partitioned)
     return [
         (node.asset, node.settings, replace_nodes(node.inputs, lambda need, _: need.asset)) for node in nodes
@@ -141,15 +146,20 @@ def bases(tmp_path_factory):
         yield project
 
 
-@pytest.mark.parametrize("key", sorted({*keys(Recipe)} - ON_THE_HUB))
+@pytest.mark.parametrize("key", sorted({*keys(Recipe)} - ON_THE_HUB - READ_BY_THE_LOADER.keys()))
 def test_key_is_in_a_fingerprint_or_is_declared_harmless(bases, key):
     path, moves = key.replace("source.", "data.sources.", key.startswith("source.")), False
-    for name in BASES:
-        if key in ("sweep", "extends", "version") or (key, name) in CIRCLES:
-            continue
+    for name in (name for name in BASES if (key, name) not in CIRCLES):
         recipe = changed(bases.graph(name).recipe, path, key)
         moves = moves or described(bases, name, recipe) != described(bases, name)
     assert moves != (key in HARMLESS), "Put it in an asset's `settings`, or in HARMLESS with the reason."
+
+
+@pytest.mark.parametrize("key", READ_BY_THE_LOADER)
+def test_key_that_gives_others_their_values_is_itself_in_no_fingerprint(bases, key):
+    name, value = READ_BY_THE_LOADER[key]
+    bases.recipe("written", **BASES["default"] | {key: value})
+    assert described(bases, name) == described(bases, "default")
 
 
 def test_no_key_that_is_declared_has_gone():

@@ -1,6 +1,7 @@
 import ast
 import json
 import runpy
+from dataclasses import replace
 
 import jsonschema
 import pytest
@@ -8,6 +9,7 @@ from ruamel.yaml import YAML
 
 from lm_assets.cli.arguments import EXAMPLES
 from lm_assets.errors import UserError
+from lm_assets.migrations.recipe_keys import tell_once
 from lm_assets.recipe.loader import (
     BUILT_IN_DEFAULT,
     PRESETS,
@@ -152,17 +154,28 @@ def test_nested_aliases_are_refused_and_ordinary_ones_work(project, level):
     assert recipe.data.exclude == recipe.data.validation
 
 
-def test_version_2_changes_defaults_alone_and_the_built_in_default_hands_no_version_on(project):
-    assert load(project, LEAST).data.order == "files"
-    assert load(project, LEAST + "version: '2'").data.order == "tokens"
-    assert (
-        load(project, "version: 2\nmodel: {name: m}\ndata: {sources: [a], order: files}").data.order
-        == "files"
+def test_the_version_changes_nothing(project):
+    unversioned = load(project, LEAST)
+    assert (unversioned.data.split_by, unversioned.adapter.train_end_of_turn) == ("prompt", "auto")
+    for version in (1, 2):
+        assert replace(load(project, LEAST + f"version: {version}"), version=2) == unversioned
+
+
+@pytest.mark.parametrize(
+    ("written", "told"),
+    [
+        ("data: {sources: [a], Order: files}", "data.order is gone"),
+        ("data: {sources: [a]}\ntrain: {older-gpus: fp32}", "train.older_gpus is gone"),
+        ("data: {sources: [{path: a, documents: alone}]}", "data.sources.documents is now `true` or `false`"),
+        ("data: {sources: [a]}\nsweep: {data.order: [files, tokens]}", "data.order is gone"),
+    ],
+)
+def test_a_recipe_with_a_deleted_key_loads_and_is_told(project, capsys, written, told):
+    tell_once.cache_clear()
+    assert load(project, "model: {name: m}\n" + written) == load(
+        project, "model: {name: m}\ndata: {sources: [a]}"
     )
-    assert load(project, LEAST + "version: 2\nadapter: null").adapter is None
-    assert (load_recipe(project.path, "default").version, load(project, "extends: default").version) == (2, 1)
-    project.command("init")
-    assert (load_recipe(project.path, "default").version, load(project, "extends: default").version) == (2, 2)
+    assert f"recipes/mine.yaml: {told}" in capsys.readouterr().err
 
 
 def test_a_weight_past_its_limit_is_the_only_cause_named(project):

@@ -45,7 +45,10 @@ def node(graph: Nodes, entry: Evaluation, side: str, questions: Node | None) -> 
         trained = work.result(models["trained"]).path if side == "trained" else None
         if questions:
             run = resolved.run_folder(models[side].fingerprint)
-            asking = PredictTask(trained, work.result(questions).path, run, hash_value(form))
+            cached_as = hash_value(
+                form | ({"version": Predictions.version} if Predictions.version > 1 else {})
+            )
+            asking = PredictTask(trained, work.result(questions).path, run, cached_as)
             return resolved.backend.run(resolved.job(asking, work.folder, base), work.log)
         project = resolved.store.project if own_task else None
         task = HarnessTask(trained, entry.task or "", entry.shots, entry.limit, project, entry.chat_template)

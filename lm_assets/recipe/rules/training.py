@@ -20,7 +20,7 @@ def impossible(recipe: Recipe) -> Iterator[Fault]:
     if train.keep_checkpoints != "all" and train.keep_checkpoints < 0:
         yield "train.keep_checkpoints", "must be 0 or more, or `all`"
     if train.learning_rate == "auto":
-        if train.optimizer == "galore":
+        if train.optimizer == "galore" and not recipe.adapter:
             yield "train.learning_rate", "`auto` has no rule for GaLore; give a number"
     elif (train.learning_rate or 0) <= 0:
         yield "train.learning_rate", "must be above 0, or `auto`"

@@ -20,7 +20,7 @@ from lm_assets_tests.project import ORDERS
 
 pytestmark = [pytest.mark.usefixtures("in_process"), pytest.mark.filterwarnings("ignore")]
 
-SETTINGS = {"version": 2, "data": {"validation": 6}, "train": {"steps": 2}}
+SETTINGS = {"data": {"validation": 6}, "train": {"steps": 2}}
 COSTLY = {"svd_checkpoint", "lora_adapter", "predictions", "evaluation"}
 ROWS = ORDERS[:20]
 
@@ -113,10 +113,10 @@ def test_a_library_upgrade_tokenizes_again_and_trains_only_if_the_tokens_differ(
 def test_a_raised_version_uses_no_older_result_baseline_or_cached_answer(project, monkeypatch):
     project.recipe(adapter={"init": "default"}, train={"steps": 1}).build(asset="evaluation")
     monkeypatch.setattr(trained.LoraAdapter, "version", 99)
-    monkeypatch.setattr(predictions, "VERSION", 99)
+    monkeypatch.setattr(predictions.Predictions, "version", 99)
     assert "lm_assets builds it differently now" in project.to_build()["lora_adapter"]
     project.build(asset="evaluation")
-    assert not any("known from an earlier run" in line for line in project.log)
+    assert len(list(project.path.glob(".lm_assets/baselines/*"))) == 2
     manifests = project.path.glob(".lm_assets/results/predictions/*/manifest.json")
     assert [json.loads(path.read_text())["metrics"]["computed"] for path in manifests] == [16] * 4
 

@@ -1,0 +1,133 @@
+"""`resume` and `build REF/ASSET`, after the recipe or the data has changed or gone."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from lm_assets.errors import UserError
+from lm_assets.training.loop import Loop
+from lm_assets_tests import tiny
+from lm_assets_tests.project import ORDERS, Project
+from lm_assets_tests.releases.frozen import last_line, stopped_runs
+
+pytestmark = [pytest.mark.usefixtures("in_process"), pytest.mark.filterwarnings("ignore")]
+
+TRAIN = {"steps": 4, "checkpoint_every": 2}
+TEMPLATE = "{% for m in messages %}{{ m.role }}:{{ m.content }}</s>{% endfor %}{{ 'assistant:' * add_generation_prompt }}"
+RUNS = {
+    "own template": {"data": {"template": "own.jinja", "system": "Be brief."}},
+    "every weight, from random": {"adapter": None, "model": {"init": "random", "add_tokens": ["<go>"]}},
+    "own reward": {
+        "objective": {"type": "grpo", "rewards": ["own.py:long"], "generations": 2, "max_new_tokens": 4}
+    },
+    "a teacher": {"objective": {"type": "distill", "teacher": "model"}},
+    "a parent": {"model": {"name": None, "recipe": "parent"}},
+    "a starting adapter": {"adapter": {"start_from": {"recipe": "parent"}}},
+}
+
+
+def self_contained(folder, **changes):
+    project = Project(folder, "model")
+    tiny.save(project.path / "model")
+    project.write("data/a.jsonl", ORDERS[:24])
+    project.write("own.jinja", TEMPLATE)
+    project.write("own.py", "def long(messages, answer, row):\n    return len(answer)\n")
+    return project.recipe("parent", train={"steps": 1}).recipe("mine", **{"train": TRAIN} | changes)
+
+
+def stop(project, monkeypatch):
+    prepare = Loop.prepare
+
+    def until_step_4(loop, step):
+        if step == 4 and loop.train.steps == 4:
+            raise UserError("The power went.")
+        return prepare(loop, step)
+
+    with monkeypatch.context() as patched, pytest.raises(UserError, match="power"):
+        patched.setattr(Loop, "prepare", until_step_4)
+        project.build("mine")
+    return stopped_runs(project)["mine"]
+
+
+def delete_all_but_the_store(project):
+    for path in project.path.iterdir():
+        if path.name not in (".lm_assets", "outputs", "dagster.yaml"):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_resumed_run_ends_as_an_unbroken_one_with_nothing_left_but_the_store(tmp_path, monkeypatch, name):
+    unbroken = self_contained(tmp_path / "unbroken", **RUNS[name]).build("mine")
+    run = stop(project := self_contained(tmp_path / "stopped", **RUNS[name]), monkeypatch)
+    delete_all_but_the_store(project)
+    project.command("gc", "--delete")
+    built = last_line(project, "resume", run[:8])
+    manifest = json.loads(Path(built["path"], "manifest.json").read_text())
+    assert (built["fingerprint"], manifest["metrics"]["resumed_from_step"]) == (unbroken.fingerprint, 2)
+    del manifest["files"]["README.md"]  # It gives the speed.
+    assert manifest["files"].items() <= unbroken.manifest["files"].items()
+    assert "nothing was trained" in project.command("resume", run)
+
+
+def test_a_resumed_run_does_not_displace_a_later_model_of_its_recipe(tmp_path, monkeypatch):
+    run = stop(project := self_contained(tmp_path), monkeypatch)
+    later = project.recipe("mine", train={"steps": 1}).build("mine")
+    assert f"lm-assets resume {run[:12]}" in project.command("status")
+    assert last_line(project, "resume", run)["path"] == str(
+        project.path / "outputs" / run[:12] / "lora_adapter"
+    )
+    assert project.manifest("lora_adapter", "mine")["fingerprint"] == later.fingerprint
+    project.command("gc", "--delete")
+    assert project.manifest("lora_adapter", run[:12])["fingerprint"] == run
+
+
+def test_resume_refuses_what_names_no_run_and_a_key_that_would_change_the_weights(tmp_path, monkeypatch):
+    run = stop(project := self_contained(tmp_path), monkeypatch)
+    for start in ("mine", run[:3], "0" * 12):
+        assert f"The stopped runs are: {run[:12]}." in project.command("resume", start, status=1)
+    assert "train.steps: cannot be changed" in project.command(
+        "resume", run, "--set", "train.steps=9", status=1
+    )
+
+
+def test_an_export_from_the_record_is_the_one_that_the_recipe_gives(tmp_path):
+    kept, gone = (self_contained(tmp_path / name, merged={"dtype": "bf16"}) for name in ("kept", "gone"))
+    expected = kept.build("mine", "merged_model")
+    gone.build("mine")
+    gone.command("tag", "mine", "prod")
+    delete_all_but_the_store(gone)
+    for ref in ("prod", "mine"):
+        built = last_line(gone, "build", f"{ref}/merged_model")
+        assert built["fingerprint"] == expected.fingerprint
+    ours = load_file(Path(built["path"], "model.safetensors"))
+    torch.testing.assert_close(ours, load_file(expected.path / "model.safetensors"), atol=0, rtol=0)
+    wide = last_line(gone, "build", "prod/merged_model", "--set", "merged.dtype=fp32")
+    assert {w.dtype for w in load_file(Path(wide["path"], "model.safetensors")).values()} == {torch.float32}
+    assert "only its exports can be built" in gone.command("build", "prod/evaluation", status=1)
+
+
+def test_thresholds_hold_a_model_back_after_its_recipe_has_gone(tmp_path):
+    project = self_contained(tmp_path, data={"validation": 4}, evaluation=[{"at_most": 0.1}])
+    project.build("mine")
+    (recipe := project.path / "recipes/mine.yaml").rename(aside := tmp_path / "aside")
+    assert "no stored evaluation" in project.command("build", "mine/merged_model", status=1)
+    aside.rename(recipe)
+    project.build("mine", "evaluation")
+    recipe.unlink()
+    assert "held back by its thresholds" in project.command("build", "mine/merged_model", status=1)
+
+
+def test_a_record_holds_no_secret_of_a_server(project):
+    judge = {
+        "url": "http://me:hunter2@127.0.0.1:9/v1?key=hunter2",
+        "name": "j",
+        "extra_body": {"a": "hunter2"},
+    }
+    project.recipe(train={"steps": 1}, evaluation=[{"metric": "judge", "judge": judge}]).build()
+    (record,) = project.path.glob(".lm_assets/runs/*/record.json")
+    assert "127.0.0.1:9" in record.read_text()
+    assert "hunter2" not in record.read_text()
