@@ -16,7 +16,7 @@ from lm_assets.recipe import overrides
 from lm_assets.recipe.fingerprinting import HARMLESS
 from lm_assets.recipe.loader import merged
 from lm_assets.registry.evaluations import Evaluations
-from lm_assets.registry.references import FINGERPRINT, recipe_models
+from lm_assets.registry.references import FINGERPRINT, recipe_models, recipes_of
 from lm_assets.store.activity import begun
 from lm_assets.store.result import Result
 from lm_assets.store.runs import run_record, unfinished_runs
@@ -92,6 +92,11 @@ def _record(store: Store, fingerprint: str, settings: list[str], allowed: Contai
     for key in values:
         if key not in allowed and key.partition(".")[0] not in allowed:
             raise UserError(f"--set: {key}: cannot be changed for a stored run; change it in a recipe.")
+    if not recipes_of(
+        store, record["identity"]["inputs"]["base_weights"]
+    ):  # Another folder's trust is not ours.
+        for holder in (record["tokenizer_setup"], *(recipe["model"] for recipe in record["lineage"])):
+            holder["trust_remote_code"] = False
     record["lineage"][0] = merged(record["lineage"][0], overrides.as_sections(values))
     return record
 

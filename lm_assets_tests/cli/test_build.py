@@ -37,14 +37,15 @@ def last_line(output):
     return json.loads(output.splitlines()[-1])
 
 
-def test_a_tag_is_exported_while_its_recipe_still_gives_it(project, build):
+def test_a_tag_is_exported_whether_or_not_its_recipe_still_gives_it(project, build):
     project.recipe(train={"steps": 2}, adapter={"init": "default"})
     model = project.build().fingerprint
     project.command("tag", "default", "prod")
     merged = last_line(build("merged_model", "--recipe", "prod", "--json"))
     assert model in json.loads(Path(merged["path"], "manifest.json").read_text())["inputs"].values()
     project.recipe(train={"steps": 3}, adapter={"init": "default"})
-    assert "has changed since" in build("serving_adapter", "--recipe", model[:8], status=1)
+    served = last_line(build("serving_adapter", "--recipe", model[:8], "--json"))
+    assert json.loads(Path(served["path"], "manifest.json").read_text())["inputs"] == {"lora_adapter": model}
     assert project.manifest("lora_adapter")["fingerprint"] == model
 
 
