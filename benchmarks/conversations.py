@@ -1,19 +1,13 @@
-"""Times `inspect` on many conversations and on long ones, beside another checkout of lm_assets."""
+"""Times `inspect` on many conversations and on long ones."""
 
 import argparse
 import json
-import os
-import subprocess
-import sys
 import time
 from collections.abc import Iterable, Iterator
 from itertools import count, cycle, islice
 from pathlib import Path
 
 from scratch import project
-
-HERE = Path(__file__).resolve().parent.parent
-MAIN = "import sys; from lm_assets.cli.main import main; sys.exit(main(sys.argv[1:]))"
 
 
 def conversations(gsm8k: Path, exchanges: Iterable[int]) -> Iterator[str]:
@@ -27,27 +21,20 @@ def conversations(gsm8k: Path, exchanges: Iterable[int]) -> Iterator[str]:
         yield json.dumps({"messages": messages}) + "\n"
 
 
-def seconds(checkout: Path, model: str, rows: Iterable[str]) -> float:
+def seconds(model: str, rows: Iterable[str]) -> float:
     """Of building the data stages. A run on one other row comes first, which fetches the tokenizer."""
     with project({"sources": ["rows.jsonl"], "validation": 0}, model={"name": model}) as made:
         for lines in (['{"prompt": "Hi", "completion": "Hello"}\n'], rows):
             with (made.root / "rows.jsonl").open("w") as file:
                 file.writelines(lines)
             started = time.perf_counter()
-            subprocess.run(
-                [sys.executable, "-c", MAIN, "inspect", "--json", "--limit", "1"],
-                cwd=made.root,
-                env=os.environ | {"PYTHONPATH": str(checkout.resolve())},
-                stdout=subprocess.DEVNULL,
-                check=True,
-            )
+            made.run("lm-assets", "inspect", "--json", "--limit", "1")
         return time.perf_counter() - started
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder that holds gsm8k/train.jsonl")
-    parser.add_argument("--against", type=Path, help="another checkout, such as one of a696519")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rows", type=int, default=100_000)
     parser.add_argument("--long-rows", type=int, default=50, help="enough to outweigh the start")
@@ -58,14 +45,10 @@ def main() -> None:
         f"{options.rows:,} rows of 2 to 8 turns": list(islice(cycle(range(1, 5)), options.rows)),
         **{f"{options.long_rows} rows of {2 * n:,} turns": [n] * options.long_rows for n in (95, 950)},
     }
-    print("| Conversations | Seconds | The other checkout | Ratio |")
+    print("| Conversations | Seconds |")
     for label, exchanges in cases.items():
-        gsm8k = options.data / "gsm8k/train.jsonl"
-        own, beside = seconds(HERE, options.model, conversations(gsm8k, exchanges)), "| |"
-        if options.against and max(exchanges) < 900:  # a696519 takes many minutes over the longest.
-            other = seconds(options.against, options.model, conversations(gsm8k, exchanges))
-            beside = f"{other:.1f} | {own / other:.2f} |"
-        print(f"| {label} | {own:.1f} | {beside}", flush=True)
+        rows = conversations(options.data / "gsm8k/train.jsonl", exchanges)
+        print(f"| {label} | {seconds(options.model, rows):.1f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Version 2's defaults on fewer tokens, against version 1's and against a tuned plain LoRA."""
+"""The defaults on fewer tokens, against a tuned plain LoRA."""
 
 from itertools import product
 from statistics import mean
@@ -10,18 +10,14 @@ from short_runs import SETS, STEPS, Run, arguments, build_all, write_sets
 # Its best rates on the first two sets, and for the unseen one their geometric mean.
 PLAIN_RATES = {"gsm8k": 4e-3, "self_instruct": 2e-3, "wikitext2": 2.8e-3}
 SHARES = {"half": 0.5, "three_quarters": 0.75, "equal": 1}
-CONTENDERS = ("version_1", "plain", *SHARES)
+CONTENDERS = ("plain", *SHARES)
 
 
 def settings(contender: str, dataset: str) -> dict[str, Any]:
-    """The plain LoRA gets version 2's momentum and schedule, which are better than version 1's for it too."""
+    """The plain LoRA keeps the default momentum and schedule, which help it too."""
     if contender == "plain":
-        return {
-            "version": 2,
-            "adapter": {"init": "default"},
-            "train": {"learning_rate": PLAIN_RATES[dataset]},
-        }
-    return {"version": 2, "train": {"steps": int(STEPS * SHARES[contender])}} if contender in SHARES else {}
+        return {"adapter": {"init": "default"}, "train": {"learning_rate": PLAIN_RATES[dataset]}}
+    return {"train": {"steps": int(STEPS * SHARES[contender])}}
 
 
 def main() -> None:

@@ -11,7 +11,7 @@ SCORES = ("accuracy", "accuracy_by_likelihood", "accuracy_per_token")
 
 if __name__ == "__main__":
     with project(
-        {"sources": ["bundled:order_pairs.jsonl"], "validation": 48, "split_by": "prompt"},
+        {"sources": ["bundled:order_pairs.jsonl"], "validation": 48},
         model={"name": "HuggingFaceTB/SmolLM2-135M-Instruct"},
         objective={"type": "dpo"},
         adapter={"init": "default"},

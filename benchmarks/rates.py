@@ -1,4 +1,4 @@
-"""`learning_rate: auto` against a grid of rates, with version 2's other defaults."""
+"""`learning_rate: auto` against a grid of rates, with the other defaults."""
 
 import argparse
 import tempfile
@@ -14,7 +14,7 @@ GRID = (2.5e-4, 5e-4, 1e-3, 2e-3, 4e-3)
 
 
 def run_of(options: argparse.Namespace, project: Path, model: str, rate: float | str) -> Run:
-    return Run.of(project, model, options.set, {"version": 2}, learning_rate=rate, steps=options.steps)
+    return Run.of(project, model, options.set, {}, learning_rate=rate, steps=options.steps)
 
 
 def timed(options: argparse.Namespace, model: str, rate: float | str) -> tuple[float, float]:

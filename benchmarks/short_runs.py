@@ -65,12 +65,8 @@ class Run:
 
     @classmethod
     def of(cls, project: Path, model: str, dataset: str, settings: dict[str, Any], **train: Any) -> "Run":
-        """Runs with one seed see the same rows in the same order, whatever their version."""
-        data = {
-            "sources": [f"data/{dataset}/train"],
-            "validation": [f"data/{dataset}/held_out"],
-            "order": "files",
-        }
+        """Writes the run's recipe. Runs with one seed see the same rows in the same order."""
+        data = {"sources": [f"data/{dataset}/train"], "validation": [f"data/{dataset}/held_out"]}
         train = {"steps": STEPS, "batch_size": BATCH} | settings.get("train", {}) | train
         recipe = settings | {"model": {"name": model}, "data": data | SETS[dataset], "train": train}
         name = f"{dataset}_{hash_value(recipe)[:8]}"

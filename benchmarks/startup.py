@@ -1,7 +1,6 @@
-"""Times a first build of a tiny model, through `evaluation`, beside another checkout of lm_assets."""
+"""Times a first build of a tiny model, through `evaluation`."""
 
 import argparse
-import os
 import sys
 import tempfile
 from pathlib import Path
@@ -9,40 +8,29 @@ from statistics import median
 
 from scratch import project
 
-HERE = Path(__file__).resolve().parent.parent
-sys.path.insert(0, str(HERE))
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from lm_assets_tests import tiny  # noqa: E402
+from lm_assets_tests import tiny
 
 # Four jobs: EVA's pass, two steps, and a loss for the model and for its base.
 DATA = {"sources": ["bundled:orders.jsonl"], "validation": 16}
 SECTIONS = {"train": {"steps": 2, "batch_size": 4}, "evaluation": [{"metric": "loss"}]}
 
 
-def first_build(checkout: Path, model: Path) -> float:
+def first_build(model: Path) -> float:
     """The seconds of the whole command in a new project."""
-    os.environ["PYTHONPATH"] = str(checkout.resolve())
     with project(DATA, model={"name": str(model)}, **SECTIONS) as made:
         return made.build("evaluation")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--against", type=Path, help="another checkout, such as one of a696519")
-    parser.add_argument("--runs", type=int, default=3, help="of each checkout, taken in turn")
+    parser.add_argument("--runs", type=int, default=3)
     options = parser.parse_args()
-    checkouts = [HERE, options.against] if options.against else [HERE]
     with tempfile.TemporaryDirectory() as scratch:
         model = tiny.save(Path(scratch))
-        runs = [[first_build(checkout, model) for checkout in checkouts] for _ in range(options.runs)]
-    print("| Checkout | Median seconds | Each run |")
-    medians = []
-    for checkout, own in zip(checkouts, zip(*runs, strict=True), strict=True):
-        medians.append(median(own))
-        each = ", ".join(f"{seconds:.1f}" for seconds in own)
-        print(f"| {checkout} | {medians[-1]:.1f} | {each} |")
-    if options.against:
-        print(f"This checkout takes {medians[0] / medians[1]:.0%} of the other's time.")
+        runs = [first_build(model) for _ in range(options.runs)]
+    print(f"Median: {median(runs):.1f} s. Each run: {', '.join(f'{seconds:.1f}' for seconds in runs)}.")
 
 
 if __name__ == "__main__":

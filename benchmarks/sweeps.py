@@ -18,7 +18,7 @@ def measured(options: argparse.Namespace, halving: bool) -> dict[str, Any]:
     sweep = {"train.learning_rate": options.rates, "adapter.rank": RANKS}
     model = {"name": str(Path(options.model).resolve()) if Path(options.model).is_dir() else options.model}
     train = {"steps": options.steps, "batch_size": options.batch_size, "seed": options.seed}
-    with project(data, version=2, model=model, train=train, sweep=sweep, halving=halving) as made:
+    with project(data, model=model, train=train, sweep=sweep, halving=halving) as made:
         started = time.perf_counter()
         table = made.run("lm-assets", "build")
         seconds, metrics = time.perf_counter() - started, made.metrics("sweep")

@@ -33,13 +33,13 @@ def main() -> None:
     options = parser.parse_args()
     sources = [str(options.data.resolve() / "gsm8k/train.jsonl")]
     data = {"sources": sources, "max_length": 512, "validation": options.validation}
-    recipe: dict[str, Any] = {"version": 2, "model": {"name": options.model}}
+    recipe: dict[str, Any] = {"model": {"name": options.model}}
     with project(data, **recipe) as made:
         rows = {"rows": made.rows(PEER_BATCH * options.steps), "held_out": made.rows(split="validation")}
     work = rows | {"trainer": "trainer", "model": options.model, "lora": True, "allocator": options.allocator}
     work |= {"batch": PEER_BATCH, "micro_batch": options.micro_batch, "rate": options.rate, "decay": True}
     started = time.perf_counter()
-    goal = turn(work | {"precision": resolve_precision("auto", "fp32")})["val_loss"]
+    goal = turn(work | {"precision": resolve_precision("auto")})["val_loss"]
     theirs = time.perf_counter() - started
     print("| Run | Rows | Validation loss | Seconds | Times sooner |\n|-|-|-|-|-|")
     print(f"| {label(work)} | {len(rows['rows'])} | {goal:.4f} | {theirs:.0f} | |", flush=True)

@@ -142,7 +142,9 @@ def test_two_machines_share_a_store_that_notices_damage_and_keeps_what_each_need
     assert "is whole" in project.command("verify")
 
     third = other.recipe(**settings, train={"seed": 2}).build()
-    assert "s3://" not in project.command("gc", "--delete")
+    before = s3.files.find("models/store/results")
+    project.command("gc", "--delete")
+    assert s3.files.find("models/store/results") == before
     other.command("gc", "--delete")
     found = [
         open_store(other.path).shared_manifest("lora_adapter", r.fingerprint) for r in (first, second, third)

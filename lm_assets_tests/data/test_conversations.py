@@ -304,6 +304,9 @@ def test_a_template_is_taken_from_another_model(project, tmp_path):
     (example,) = project.recipe(model={"add_tokens": markers("phi3")}, data={"template": "lender"}).examples()
     assert example["input_ids"] == lender.apply_chat_template([user("a"), reply("b")])["input_ids"]
 
+
+def test_a_template_is_taken_from_a_model_on_the_hub(project):
+    project.write("data/a.jsonl", [{"messages": [user("a"), reply("b")]}])
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     text = AutoTokenizer.from_pretrained(name).apply_chat_template([user("a"), reply("b")], tokenize=False)
     assert tiny.tokenizer().decode(project.recipe(data={"template": name}).examples()[0]["input_ids"]) == text

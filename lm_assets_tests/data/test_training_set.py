@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lm_assets.assets.data.training_set import tokens_per_source
-from lm_assets.data import parallel
+from lm_assets.data import corpus, parallel
 from lm_assets.data.dataset.index import Examples
 from lm_assets.data.dataset.indexing import write_index
 from lm_assets.data.dataset.selection import Member
@@ -195,21 +195,22 @@ def test_bad_rows_stop_their_own_file_unless_allowed(project):
     assert project.manifest("training_set")["metrics"]["rows_rejected"] == 1
 
 
-@pytest.mark.parametrize("worth", [0, 100_000], ids=["in chunks", "whole files"])
+@pytest.mark.parametrize("worth", [0, 10_000], ids=["in chunks", "whole files"])
 def test_processes_give_the_same_shards_as_one(project, tmp_path, monkeypatch, worth):
+    monkeypatch.setattr(corpus, "_CHUNK_ROWS", 400)
     other = Project(tmp_path / "other", project.model)
     for each in (project, other):
-        each.write("data/a.jsonl", [{"text": f"line {n}"} if n % 9 else ORDERS[n % 400] for n in range(9000)])
+        each.write("data/a.jsonl", [{"text": f"line {n}"} if n % 9 else ORDERS[n % 400] for n in range(900)])
         each.write("data/empty.jsonl", "")
         each.write("data/small.jsonl", [{"text": "small"}, *ORDERS[:20]])
     expected = project.recipe().examples()
     monkeypatch.setattr(parallel, "WORTH_PROCESSES", worth)
     assert other.recipe().examples() == expected
     assert [example["row"] for example in expected if example["source"] == "data/a.jsonl"] == list(
-        range(1, 9001)
+        range(1, 901)
     )
 
-    other.write("data/a.jsonl", [{"text": f"row {n}"} for n in range(9000)])
+    other.write("data/a.jsonl", [{"text": f"row {n}"} for n in range(900)])
     other.write("data/small.jsonl", '{"text": "sound"}\n{"text": "cut\n')
     with pytest.raises(UserError, match=r"data/small\.jsonl.*not valid JSON"):
         other.examples()

@@ -1,6 +1,7 @@
 """The literal command, with real workers."""
 
 import json
+import re
 import shutil
 import subprocess
 
@@ -66,8 +67,7 @@ def test_faults_are_plain_and_one_broken_recipe_leaves_the_others(project, monke
     ):
         error = project.materialize(selection, status=1).stderr
         assert message in error
-        assert "Traceback" not in error
-        assert "Stack Trace" not in error
+        assert re.findall(r'File ".*", line \d+', error) == []  # No frame of a traceback.
     unread = [BIN / "dagster", "asset", "materialize", "--select", "good/training_set"]
     with subprocess.Popen(unread, cwd=project.path, stdout=subprocess.PIPE) as command:
         command.stdout.close()  # As `| head` does.

@@ -3,10 +3,12 @@
 import dagster as dg
 import pytest
 
+from lm_assets.backends.local import LocalBackend
 from lm_assets.defs.launch import launch
 
 pytestmark = [pytest.mark.usefixtures("in_process"), pytest.mark.filterwarnings("ignore")]
 
+BRIEF = {"adapter": {"init": "default"}, "data": {"limit": 6, "validation": 2}, "train": {"steps": 1}}
 DEFAULT = {"recipe": "default"}
 USES_OF_THE_DEFAULT = {
     "base": {"model": {"name": None, **DEFAULT}},
@@ -16,8 +18,9 @@ USES_OF_THE_DEFAULT = {
 
 
 @pytest.mark.parametrize("use", USES_OF_THE_DEFAULT)
-def test_a_recipe_is_built_from_the_default_recipe_whose_keys_have_no_prefix(project, use):
-    project.recipe(train={"steps": 1}).recipe("child", train={"steps": 1}, **USES_OF_THE_DEFAULT[use])
+def test_a_recipe_is_built_from_the_default_recipe_whose_keys_have_no_prefix(project, monkeypatch, use):
+    monkeypatch.setattr(LocalBackend, "warm_up", lambda *_: None)
+    project.recipe(**BRIEF).recipe("child", **BRIEF | USES_OF_THE_DEFAULT[use])
     with dg.DagsterInstance.ephemeral() as instance:
         assert launch(instance, project.path, {"child": "lora_adapter"}, {})
         materialized = {key.to_user_string() for key in instance.get_asset_keys()}

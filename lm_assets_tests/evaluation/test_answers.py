@@ -96,7 +96,8 @@ def test_rows_of_a_loss_and_choices_are_shown_as_text_and_their_order_is_no_diff
     assert {wrong["answer"], wrong["reference"]} == {"a tea", "a latte"}
     shown = project.command("compare", "other", "default")
     assert "Rows of test: 6 better, 0 worse" in shown
-    assert "cannot be compared" not in shown
+    other, default = json.loads(project.command("compare", "other", "default", "--json"))
+    assert other["scored_on"] == default["scored_on"] != {}
 
 
 def test_users_text_stays_text():

@@ -3,10 +3,12 @@ import math
 import re
 from contextlib import chdir
 
+import dagster as dg
 import pytest
 import torch
 
 from lm_assets import api
+from lm_assets.defs.launch import launch
 from lm_assets.errors import UserError
 from lm_assets.evaluation import scores
 from lm_assets_tests.project import ORDERS, json_lines
@@ -117,15 +119,17 @@ def test_multiple_choice_matches_lm_evaluation_harness(project, tmp_path, monkey
     assert project.graph().node("evaluation").inputs["predictions"]["tickets"] != before
 
 
-def test_missed_threshold_fails_its_check_and_nothing_is_exported(project):
+def test_missed_threshold_fails_its_check_and_nothing_is_exported(project, capfd):
     project.recipe(adapter=PLAIN, evaluation=[{"at_most": 0.5, "no_worse_than_base": True}])
     for asset in ("merged_model", "serving_adapter"):
         with pytest.raises(UserError, match=r"held back.*loss is [\d.]+, and must be at most 0.5\)"):
             project.build(asset=asset)
-    failed = project.materialize("evaluation,merged_model", status=1)
-    assert "must be at most 0.5" in failed.stderr
-    assert "Stack Trace" not in failed.stderr
-    assert "Base" in failed.stdout
+    capfd.readouterr()
+    with dg.DagsterInstance.ephemeral() as instance:
+        assert not launch(instance, project.path, {"default": "evaluation"}, {})
+    out, err = capfd.readouterr()
+    assert re.fullmatch(r"validation: loss is [\d.]+, and must be at most 0.5\.\n", err)
+    assert "Base" in out
     assert not list(project.path.glob(".lm_assets/results/merged_model/*"))
 
     project.recipe(adapter=PLAIN, evaluation=[{"at_most": 50, "no_worse_than_base": True}])
