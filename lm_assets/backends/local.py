@@ -18,7 +18,7 @@ from lm_assets.worker.job import Job
 
 _ADDRESS = "127.0.0.1"
 # A file that one process of the pool builds reports no progress, and Ctrl-C waits for it.
-_MOST_BYTES_IN_ONE_PROCESS = 32_000_000
+_MOST_UNDIVIDED_BYTES = 32_000_000
 
 
 class LocalBackend(Backend):
@@ -49,9 +49,7 @@ class LocalBackend(Backend):
                 return task.build(FileWork(folder, task.inputs, log, task.spread))
             # One process of the pool builds all of a small file, so its rows never cross between processes.
             inputs = [Result(result.path, result.manifest) for result in task.inputs]
-            metrics, lines = (
-                parallel.processes().submit(_build_in_one_process, task.build, folder, inputs).result()
-            )
+            metrics, lines = parallel.processes().submit(_build_in_pool, task.build, folder, inputs).result()
             for line in lines:
                 log(line)
             return metrics
@@ -61,7 +59,7 @@ class LocalBackend(Backend):
 
 def _is_small(task: FileTask) -> bool:
     """Whether a file is small, or one of so many that no core will wait long for the last."""
-    share = min(task.waiting_bytes / (8 * parallel.cores()), _MOST_BYTES_IN_ONE_PROCESS)
+    share = min(task.waiting_bytes / (8 * parallel.cores()), _MOST_UNDIVIDED_BYTES)
     return task.source_bytes <= max(parallel.WORTH_PROCESSES, share)
 
 
@@ -70,8 +68,6 @@ def _threads(processes: int) -> dict[str, str]:
     return {"OMP_NUM_THREADS": each} if processes > 1 else {}
 
 
-def _build_in_one_process(
-    build: FileBuild, folder: Path, inputs: list[Result]
-) -> tuple[Mapping[str, Any], list[str]]:
+def _build_in_pool(build: FileBuild, folder: Path, inputs: list[Result]) -> tuple[Any, list[str]]:
     lines: list[str] = []
     return build(FileWork(folder, inputs, lines.append, False)), lines

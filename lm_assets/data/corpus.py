@@ -157,9 +157,8 @@ def _clean(source: Source, form: RowForm, code: str | None, chunk: Chunk) -> _Cl
             content = raw.text.strip() if isinstance(raw, JsonLine) else raw
             faults.append((row, line, fault, "" if content is fault else content))
     rejected = [rejection(row, line, _reason(fault, seen), content) for row, line, fault, content in faults]
-    return _Cleaned(
-        pa.RecordBatch.from_pylist(kept, SCHEMA), rejected, left_out, empty, seen.unused, flag_fields
-    )
+    batch = pa.RecordBatch.from_pylist(kept, SCHEMA)
+    return _Cleaned(batch, rejected, left_out, empty, seen.unused, flag_fields)
 
 
 def _reason(fault: BadRow, seen: Seen) -> object:

@@ -21,12 +21,9 @@ def proportion(right: Sequence[float]) -> Score:
     """Wilson's interval, which is still valid at 0% and 100%."""
     count, share = len(right), sum(right) / len(right)
     middle, scale = share + Z**2 / (2 * count), 1 + Z**2 / count
-    half_width = Z * math.sqrt(share * (1 - share) / count + (Z / (2 * count)) ** 2)
-    return {
-        "value": share,
-        "low": max((middle - half_width) / scale, 0),
-        "high": min((middle + half_width) / scale, 1),
-    }
+    margin = Z * math.sqrt(share * (1 - share) / count + (Z / (2 * count)) ** 2)
+    low, high = (middle - margin) / scale, (middle + margin) / scale
+    return {"value": share, "low": max(low, 0), "high": min(high, 1)}
 
 
 def ratio(totals: Sequence[float], sizes: Sequence[float]) -> Score:

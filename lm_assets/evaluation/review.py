@@ -47,10 +47,8 @@ def review(
             ranked.append((sign * score, pair))
         if (other := _value(pair.row, pair.other)) is not None:
             gains.append((sign * (score - other), pair))
-    worse, better = (
-        [change for change in gains if change[0] < 0],
-        [(-gain, pair) for gain, pair in gains if gain > 0],
-    )
+    worse = [(gain, pair) for gain, pair in gains if gain < 0]
+    better = [(-gain, pair) for gain, pair in gains if gain > 0]
     counts = {"better": len(better), "worse": len(worse), "same": len(gains) - len(better) - len(worse)}
     return {"counts": counts | {"not_compared": len(pairs) - len(gains)}} | {
         name: [_described(pair, decode) for _, pair in heapq.nsmallest(limit, ranking, key=itemgetter(0))]

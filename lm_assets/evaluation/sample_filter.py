@@ -26,9 +26,8 @@ def sift(
         elif any(reply.message == replies[earlier].message for earlier in passed):
             rejections.append(Rejection("repeated", "repeats another"))
         elif (score := reward(prompt, reply.text) if reward else options.min_reward) < options.min_reward:
-            rejections.append(
-                Rejection("low reward", f"has a reward of {score:g}, below `answers.min_reward`")
-            )
+            reason = f"has a reward of {score:g}, below `answers.min_reward`"
+            rejections.append(Rejection("low reward", reason))
         else:
             rejections.append(None)
             passed[at] = score

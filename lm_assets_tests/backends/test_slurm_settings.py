@@ -2,6 +2,7 @@
 
 import pytest
 
+from lm_assets.backends.slurm import queue, slurm_backend
 from lm_assets.backends.slurm.options import job_options
 from lm_assets.defs.assets import recipe_assets
 from lm_assets.defs.catalogue import Catalogue
@@ -68,6 +69,17 @@ def test_auto_precision_is_that_of_the_nodes(project, monkeypatch, device, preci
     monkeypatch.setattr("lm_assets.backends.backend.resolve_precision", lambda *_: "fp16")
     project.recipe(train={"precision": "auto"}).write("lm_assets.yaml", f"slurm: {{device: {device}}}")
     assert project.graph().resolved.precision == precision
+
+
+def test_job_that_loses_its_node_is_submitted_three_more_times(project, monkeypatch):
+    submitted = []
+    monkeypatch.setattr(slurm_backend, "submitter", lambda *_: lambda *job: submitted.append(job) or "7")
+    monkeypatch.setattr(queue, "slurm", lambda *_: "7|NODE_FAIL|n1|0|None|")
+    project.recipe(adapter={"init": "default"}).write("lm_assets.yaml", "slurm: {}")
+    with pytest.raises(UserError, match="Slurm job 7 lost a node"):
+        project.build()
+    assert len(submitted) == 4
+    assert project.log.count("Slurm job 7 lost a node. Submitting it again.") == 3
 
 
 def test_jobs_do_not_wait_for_the_gpu_pool(project):

@@ -23,9 +23,7 @@ def follow_job(submission: Submission, log: Log, check_cancelled: Callable[[], N
     """Relays a job's log until it ends, and returns its metrics. `check_cancelled` raises to end the wait."""
     messages, changed, state = submission.messages(), time.monotonic(), ""
     backlog = messages.read_new()
-    notices = [
-        message for message in backlog[:-_LINES_SHOWN] if isinstance(message, LogLine) and message.notice
-    ]
+    notices = [line for line in backlog[:-_LINES_SHOWN] if isinstance(line, LogLine) and line.notice]
     backlog = [*notices, *backlog[-_LINES_SHOWN:]]
     retry = 0.0
     while True:
@@ -70,9 +68,7 @@ def cancel_job(submission: Submission, log: Log) -> None:
             time.sleep(poll_interval(started, _LONGEST_FOR_FILES))
     except Unreachable as error:
         return log(f"{error} {submission.label} may still run; cancel it with scancel.")
-    last = [
-        message.text for message in messages.read_new() if isinstance(message, LogLine) and message.saved_at
-    ]
+    last = [line.text for line in messages.read_new() if isinstance(line, LogLine) and line.saved_at]
     log(" ".join([*last, f"{submission.label} was cancelled.", RESUME]))
     if (not entry or entry.ended) and not submission.outcome():
         submission.remove()

@@ -83,10 +83,8 @@ class Queue:
                 lines = slurm("squeue", *self._chosen, *options, f"--Format={_FIELDS}").splitlines()
                 entries = [Entry(*line.split("|")[:5]) for line in lines]
                 # Tasks that were cancelled before they started may share one line.
-                indices = [entry.id.partition("_")[2] or "0" for entry in entries]
-                self._entries = {
-                    int(i): entry for i, entry in zip(indices, entries, strict=True) if i.isdigit()
-                }
+                by_index = {entry.id.partition("_")[2] or "0": entry for entry in entries}
+                self._entries = {int(task): entry for task, entry in by_index.items() if task.isdigit()}
                 self._asked = asked
             return self._entries.get(index)
 

@@ -83,9 +83,8 @@ class Submission:
         return MessageFile(self.folder / "messages.jsonl")
 
     def outcome(self) -> Message | None:
-        return next(
-            (message for message in self.messages().read_new() if not isinstance(message, LogLine)), None
-        )
+        messages = self.messages().read_new()
+        return next((message for message in messages if not isinstance(message, LogLine)), None)
 
     @cached_property
     def queue(self) -> Queue:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import starmap
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from lm_assets.data.dataset.example_cache import ExampleCache
@@ -117,10 +118,8 @@ class RemoteExamples(Examples):
         files = [self.stored.shards[span.shard] for span in entry.spans]
 
         def ids() -> bytes | None:
-            parts = zip(files, entry.spans, strict=True)
-            content = b"".join(
-                self._remote.read_range(file.key, span.start, span.size) for file, span in parts
-            )
+            ranges = [(self.stored.shards[span.shard].key, span.start, span.size) for span in entry.spans]
+            content = b"".join(starmap(self._remote.read_range, ranges))
             return content if zlib.crc32(content) == entry.checksum else None
 
         self.stored.cache.put(key, cached := WORD.pack(len(encoded)) + encoded + self._checked(ids, files))
@@ -134,11 +133,9 @@ class RemoteExamples(Examples):
         if not (slot := read(index * width, width)):
             return None
         (length,), content = WORD.unpack_from(slot), slot[WORD.size :]
-        return (
-            content[:length]
-            if length <= len(content)
-            else read(POINTER.unpack_from(content)[0], WORD.size + length)
-        )
+        if length <= len(content):
+            return content[:length]
+        return read(POINTER.unpack_from(content)[0], WORD.size + length)
 
     def _checked(self, read: Callable[[], bytes | None], files: list[StoredFile]) -> bytes:
         """Retries `read` while it gives None for damaged bytes. If they stay damaged, withdraws the files."""

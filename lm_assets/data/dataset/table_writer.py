@@ -54,11 +54,8 @@ class _Positions(Examples):
     def entry(self, index: int) -> Entry:
         segments = self[index]
         positions = np.concatenate([segment.ids for segment in segments])
-        stretches = np.split(positions, np.flatnonzero(np.diff(positions) != TOKEN.itemsize) + 1)
-        spans = [
-            Span(*divmod(int(stretch[0]), _SHARD_BYTES), len(stretch) * TOKEN.itemsize)
-            for stretch in stretches
-        ]
+        runs = np.split(positions, np.flatnonzero(np.diff(positions) != TOKEN.itemsize) + 1)
+        spans = [Span(*divmod(int(run[0]), _SHARD_BYTES), len(run) * TOKEN.itemsize) for run in runs]
         checksum = 0
         for span in spans:
             checksum = zlib.crc32(self._shard(span.shard).file.slice(span.start, span.size), checksum)

@@ -8,6 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub as hf
+
 from lm_assets.data.readers import splits
 from lm_assets.errors import UserError, first_line
 from lm_assets.store.hashing import hash_file, hash_value
@@ -53,10 +55,8 @@ class HubDataset:
     @classmethod
     def at(cls, store: Store, repo: str, revision: str | None) -> "HubDataset":
         def fetch() -> str | None:
-            from huggingface_hub import HfApi
-
             with _explained(repo, revision):
-                return HfApi().dataset_info(repo, revision=revision).sha
+                return hf.dataset_info(repo, revision=revision).sha
 
         return cls(store, repo, _pinned(store, f"dataset {repo}@{revision or 'main'}", fetch))
 
@@ -65,13 +65,9 @@ class HubDataset:
         """Each file's size, and its SHA-256 where the Hub gives that."""
 
         def fetch() -> list[list[Any]]:
-            from huggingface_hub import HfApi, RepoFile
-
             with _explained(self.repo, self.commit):
-                tree = HfApi().list_repo_tree(
-                    self.repo, recursive=True, revision=self.commit, repo_type="dataset"
-                )
-                return [[f.path, f.size, f.lfs and f.lfs.sha256] for f in tree if isinstance(f, RepoFile)]
+                tree = hf.list_repo_tree(self.repo, recursive=True, revision=self.commit, repo_type="dataset")
+                return [[f.path, f.size, f.lfs and f.lfs.sha256] for f in tree if isinstance(f, hf.RepoFile)]
 
         return {
             name: rest for name, *rest in sorted(self._pinned("files", fetch), key=lambda f: f[0].split("/"))
@@ -115,11 +111,9 @@ def parse_address(address: str) -> tuple[str, str, str]:
 
 def snapshot(repo: str, commit: str, pattern: str) -> Path:
     """Downloads the files that match, and returns the cache folder, which may hold others too."""
-    from huggingface_hub import snapshot_download
-
     patterns = [pattern, f"{pattern}/*", pattern.replace("**/", "")]
     with _explained(repo, commit):
-        return Path(snapshot_download(repo, repo_type="dataset", revision=commit, allow_patterns=patterns))
+        return Path(hf.snapshot_download(repo, repo_type="dataset", revision=commit, allow_patterns=patterns))
 
 
 def _pinned(store: Store, name: str, fetch: Callable[[], Any]) -> Any:
@@ -129,11 +123,11 @@ def _pinned(store: Store, name: str, fetch: Callable[[], Any]) -> Any:
     return (store.pin(name) or pin)["value"]  # If two processes pin at once, the first wins.
 
 
-def _download(repo: str, commit: str, name: str, force: bool = False) -> Path:
-    from huggingface_hub import hf_hub_download
-
+def _download(repo: str, commit: str, name: str, again: bool = False) -> Path:
     with _explained(repo, commit):
-        return Path(hf_hub_download(repo, name, repo_type="dataset", revision=commit, force_download=force))
+        return Path(
+            hf.hf_hub_download(repo, name, repo_type="dataset", revision=commit, force_download=again)
+        )
 
 
 @contextmanager

@@ -13,9 +13,7 @@ from lm_assets.errors import UserError
 from lm_assets.recipe.schema import Source
 
 # Files that describe a folder of data, and are not data.
-_METADATA_FILES = re.compile(
-    r"(readme|license|licence|source|dataset_infos?|dataset_dict)\.(md|txt|json)", re.I
-)
+_METADATA = re.compile(r"(readme|license|licence|source|dataset_infos?|dataset_dict)\.(md|txt|json)", re.I)
 # Files that build or serve a folder of documents, and have the endings of data.
 _BUILD_FILES = re.compile(
     r"(((dev|test)[-_])?requirements([-_].*)?|constraints|cmakelists|robots)\.txt"
@@ -94,7 +92,7 @@ def keep_data(listing: Listing, source: Source) -> None:
         # It may also hold cache files, which are not part of the dataset.
         others = {name for name in files if name.startswith(folder)} - set(listing.saved_files(folder))
         listing.leave_out(others, "not among the rows that `datasets` saved")
-    listing.leave_out((n for n in files if _METADATA_FILES.fullmatch(files[n])), "paperwork")
+    listing.leave_out((n for n in files if _METADATA.fullmatch(files[n])), "paperwork")
     kinds = {name: file_kind(name)[0] for name in listing.kept}
     listing.leave_out((name for name in kinds if not kinds[name]), "not a type that is read")
 

@@ -131,15 +131,10 @@ def _thumb(row: Any, values: dict[str, Any], fields: Fields, label: str, seen: S
         values["prompt"] = _as_messages(values["prompt"], is_prompt=True)
     record = shapes.to_conversation(values, fields.names, seen)
     assert record.messages
-    answer = values.get("completion")
-    answer_length = (
-        len(answer)
-        if "prompt" in values and isinstance(answer, list) and not shapes.is_prompt_turn(answer[0])
-        else 1
-    )
-    turns = _trained_from(
-        min(_last_reply(record.messages), len(record.messages) - answer_length), record.messages
-    )
+    answer, start = values.get("completion"), _last_reply(record.messages)
+    if "prompt" in values and isinstance(answer, list) and not shapes.is_prompt_turn(answer[0]):
+        start = min(start, len(record.messages) - len(answer))
+    turns = _trained_from(start, record.messages)
     return Record(None, turns, record.tools, chosen=turns if good else None, rejected=None if good else turns)
 
 

@@ -195,15 +195,12 @@ def is_messages(value: Any) -> bool:
 
 def _with_reasoning(turns: Any, values: dict[str, Any], names: dict[str, str]) -> Any:
     """Attaches a row's reasoning field to its last reply."""
-    if (
-        values.get("reasoning") in (None, "")
-        or isinstance(values["reasoning"], bool)
-        or not is_messages(turns)
-    ):
+    reasoning = values.get("reasoning")
+    if reasoning in (None, "") or isinstance(reasoning, bool) or not is_messages(turns):
         return turns
     if awaits_a_reply(turns) or not isinstance(turns[-1], dict):
         raise BadRow(f"has `{names['reasoning']}` and no reply after it; write one or remove the row")
-    return [*turns[:-1], turns[-1] | {"chain_of_thought": as_text(values["reasoning"], names["reasoning"])}]
+    return [*turns[:-1], turns[-1] | {"chain_of_thought": as_text(reasoning, names["reasoning"])}]
 
 
 def _history(history: Any) -> list[Message]:

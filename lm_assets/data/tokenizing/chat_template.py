@@ -87,11 +87,9 @@ class ChatTemplate:
 
     def prompt(self, earlier: list[Message], tools: Any) -> str:
         """The generation prompt for a reply to these messages."""
-        return (
-            self.render(earlier, tools, prompt=True)
-            if self._has_generation_prompt
-            else self.heading(earlier, tools)
-        )
+        if self._has_generation_prompt:
+            return self.render(earlier, tools, prompt=True)
+        return self.heading(earlier, tools)
 
     def heading(self, earlier: list[Message], tools: Any) -> str:
         """All that is written before the text of a reply to these messages."""

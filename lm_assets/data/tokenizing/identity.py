@@ -20,11 +20,9 @@ def identity(record: Record) -> tuple[int, int]:
     if not record.messages:
         text = _encoded(record.text or "")
         return xxh3_64_intdigest(text.translate(None, _SPACE)), _content_hash(text)
-    content = "\0".join(
-        [*map(_message_text, record.messages), _canonical(record.tools) if record.tools else ""]
-    )
+    content = "\0".join([*map(_as_text, record.messages), _canonical(record.tools) if record.tools else ""])
     if record.rejected:
-        content += "\0".join(["\0rejected", *map(_message_text, record.rejected)])
+        content += "\0".join(["\0rejected", *map(_as_text, record.rejected)])
     prompt = _encoded(_prompt(record.messages) or content).translate(None, _SPACE)
     return xxh3_64_intdigest(prompt), _content_hash(_encoded(content))
 
@@ -41,7 +39,7 @@ def _prompt(messages: list[Message]) -> str:
     return "\0".join(parts) if asked else ""
 
 
-def _message_text(message: Message) -> str:
+def _as_text(message: Message) -> str:
     text = f"{message['role']}\0{message['content']}\0{message.get('reasoning_content') or ''}"
     for call in message.get("tool_calls") or ():
         arguments: Any = call["function"].get("arguments") or {}

@@ -60,10 +60,7 @@ class ReplyLayout:
                         "or set `data.train_on: last_turn`"
                     )
             sequences[-1].replies[index] = start, start + len(matched)
-        return [
-            Sequence(sequence.text, dict(reversed(sequence.replies.items())))
-            for sequence in reversed(sequences)
-        ]
+        return [Sequence(each.text, dict(reversed(each.replies.items()))) for each in reversed(sequences)]
 
     def _reply_in(self, text: str, prompt: str, reply: str) -> str:
         """The reply as the text has it after this prompt, perhaps without a last reply's empty thought."""
