@@ -4,7 +4,6 @@ import errno
 import hashlib
 import json
 import os
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
@@ -25,6 +24,10 @@ Answer = TypeVar("Answer")
 
 class _Rejected(UserError):
     """Storage does not take a request of this form, however often it is asked."""
+
+
+class _Unreachable(UserError):
+    """A failure that may pass, so the request is tried again."""
 
 
 class Remote:
@@ -65,7 +68,7 @@ class Remote:
         return False
 
     def version(self, key: str) -> str | None:
-        """It changes with the object. None where that is missing."""
+        """The object's ETag, which changes with its content. None where it is missing."""
         with suppress(FileNotFoundError):
             return str(self._patiently(lambda: self.files.info(self._at(key))).get("ETag", "unknown"))
         return None
@@ -116,19 +119,19 @@ class Remote:
     def listing(self, key: str = "") -> dict[str, dict[str, Any]]:
         """Every object at or under `key`, by its name from there. fsspec follows the listing's pages."""
         at = self._at(key)
-        found = self._patiently(lambda: self.files.find(at, detail=True))
+        objects = self._patiently(lambda: self.files.find(at, detail=True))
         return {
             name.removeprefix(at).lstrip("/"): details
-            for name, details in found.items()
+            for name, details in objects.items()
             if not name.endswith("/")
         }
 
     def remove(self, key: str) -> None:
-        """The object, or all that is under it."""
+        """Removes the object, or all that is under it."""
         self.remove_all([f"{key}/{name}" for name in self.listing(key)])
 
     def remove_all(self, keys: list[str]) -> None:
-        """These objects, and none that has come since they were listed."""
+        """Removes exactly these objects, and so none that has come since they were listed."""
         if names := list(map(self._at, keys)):
             with suppress(FileNotFoundError):
                 self._patiently(lambda: self.files.rm(names))
@@ -159,35 +162,42 @@ class Remote:
             ) from None
 
     def _patiently(self, action: Callable[[], Answer], conditional: bool = False) -> Answer:
-        deadline, pause = time.monotonic() + PATIENCE_SECONDS * self.patient, 0.5
-        while True:
-            try:
-                return action()
-            except _FINAL:
+        import tenacity  # Like fsspec, a worker needs it only with object storage.
+
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(_Unreachable),
+            stop=tenacity.stop_after_delay(PATIENCE_SECONDS * self.patient),
+            wait=tenacity.wait_exponential(0.5, max=5),
+            reraise=True,
+        )
+        return retrying(self._attempt, action, conditional)
+
+    def _attempt(self, action: Callable[[], Answer], conditional: bool) -> Answer:
+        """Runs a request once, and turns storage's errors into ones that tell what to do next."""
+        try:
+            return action()
+        except _FINAL:
+            raise
+        except Exception as error:
+            if "(PreconditionFailed)" in str(error.__cause__):  # s3fs knows only Amazon's wording of it.
+                raise FileExistsError(self.url) from None
+            if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
+                raise UserError(
+                    f"{self.url}: access is refused ({first_line(error)}); check AWS_ACCESS_KEY_ID and "
+                    "AWS_SECRET_ACCESS_KEY, or for an EC2 role set AWS_EC2_METADATA_DISABLED=false."
+                ) from None
+            if (status := _status(error)) == 501 or (conditional and status in (400, 405)):
+                raise _Rejected(f"{self.url}: storage rejects a request ({first_line(error)}).") from None
+            if isinstance(error, OSError) and error.errno == errno.ENOSPC:
                 raise
-            except Exception as error:
-                if "(PreconditionFailed)" in str(error.__cause__):  # s3fs knows only Amazon's wording of it.
-                    raise FileExistsError(self.url) from None
-                if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
-                    raise UserError(
-                        f"{self.url}: access is refused ({first_line(error)}); check AWS_ACCESS_KEY_ID and "
-                        "AWS_SECRET_ACCESS_KEY, or for an EC2 role set AWS_EC2_METADATA_DISABLED=false."
-                    ) from None
-                if (status := _status(error)) == 501 or (conditional and status in (400, 405)):
-                    raise _Rejected(f"{self.url}: storage rejects a request ({first_line(error)}).") from None
-                if isinstance(error, OSError) and error.errno == errno.ENOSPC:
-                    raise
-                if time.monotonic() > deadline:
-                    raise UserError(
-                        f"{self.url}: cannot be reached ({first_line(error)}). Nothing is lost; "
-                        "run the same command once it is back."
-                    ) from None
-            time.sleep(pause)
-            pause = min(2 * pause, 5)
+            raise _Unreachable(
+                f"{self.url}: cannot be reached ({first_line(error)}). Nothing is lost; "
+                "run the same command once it is back."
+            ) from None
 
 
 def _status(error: Exception) -> int | None:
-    """Of the HTTP answer behind one of s3fs's errors."""
+    """The HTTP status behind one of s3fs's errors."""
     answer = getattr(error.__cause__, "response", None)
     return answer.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(answer, dict) else None
 

@@ -9,8 +9,7 @@ from typing import Any
 from lm_assets.errors import first_line
 from lm_assets.progress import Log
 from lm_assets.recipe.schema import Tracking
-from lm_assets.store.atomic import read_json, write_json
-from lm_assets.store.fenced_folder import FencedFolder
+from lm_assets.store.folder import open_folder
 
 _PATIENCE_SECONDS = 20
 _WANDB = "wandb.json"
@@ -76,15 +75,10 @@ class Trackers:
         return (lambda values, step: run.log(values, step=step)), run.finish
 
     def _wandb_identity(self) -> dict[str, Any]:
-        """It is kept in storage too, since the run may carry on from another machine."""
-        identity = read_json(self.run / _WANDB) or {"id": uuid.uuid4().hex[:12]}
-        if self.url:
-            shared = FencedFolder(self.url, "trackers")
-            if first := next(iter(shared.entries()), None):
-                identity = shared.remote.read_json(first.key) or identity
-            else:
-                shared.remote.write_json(shared.own(_WANDB), identity)
-        write_json(self.run / _WANDB, identity)
+        """The id under which a resumed run goes on reporting, also from another machine."""
+        folder = open_folder(self.run, self.url, "trackers" if self.url else "")
+        if not (identity := folder.read_json(_WANDB)):
+            folder.write_json(_WANDB, identity := {"id": uuid.uuid4().hex[:12]})
         return identity
 
     def _tensorboard(self, first_step: int) -> tuple[Any, Any]:

@@ -146,7 +146,7 @@ def test_nothing_is_unpickled_but_by_torch_s_loader_of_weights(run, monkeypatch)
 def test_fewer_rows_than_processes_are_saved_and_loaded(tmp_path):
     whole, files = torch.arange(6.0).view(2, 3), {}
     for rank in range(3):
-        own = {"weights": {"small": shard_files.Rows(rows_of(whole, rank, 3), whole.shape)}}
+        own = {"weights": {"small": shard_files.Shard(rows_of(whole, rank, 3), whole.shape)}}
         files |= shard_files.split(own, (rank, 3))
     Checkpoints(tmp_path).save(1, {}, files, None)
     for size in (1, 4):
@@ -161,7 +161,7 @@ def test_a_full_disk_is_reported_and_keeps_the_earlier_checkpoints(run, monkeypa
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", full)
-    files = shard_files.split({"weights": {"w": shard_files.Rows(torch.ones(2), torch.Size([4]))}}, (1, 2))
+    files = shard_files.split({"weights": {"w": shard_files.Shard(torch.ones(2), torch.Size([4]))}}, (1, 2))
     with pytest.raises(UserError, match=r"Step 6 could not be saved \(No space left"):
         Checkpoints(run).save(6, {}, files, None)
     assert sorted(os.listdir(run / "checkpoints")) == ["step-00000002", "step-00000004"]

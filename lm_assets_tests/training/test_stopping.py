@@ -147,4 +147,4 @@ def test_kill_while_an_old_checkpoint_is_deleted_leaves_no_half_of_it(tmp_path, 
         kept.keep(1)
     assert kept.names() == ["step-00000002"]
     kept.keep(1)
-    assert [path.name for path in kept.folder.iterdir()] == ["step-00000002"]
+    assert [path.name for path in kept.folder.path.iterdir()] == ["step-00000002"]

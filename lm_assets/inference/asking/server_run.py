@@ -1,9 +1,11 @@
 """Sends many requests to a server, a few at once, and tries again what fails."""
 
-import random
 import threading
 import time
 from collections import deque
+from typing import Any
+
+import tenacity
 
 from lm_assets.errors import UserError
 from lm_assets.inference.asking.chat_client import ChatClient, Failure
@@ -14,8 +16,8 @@ from lm_assets.recipe.schema.named_model import Server
 
 FIRST_PAUSE = 0.5
 _LONGEST_PAUSE, _LONGEST_RETRY_AFTER = 30, 300
-_TRIES_AT_A_REPLY = 3
-_TIMEOUTS = 2
+# How often one request is sent while its replies are empty or cut off, and while it times out.
+_MOST_UNUSABLE_REPLIES, _MOST_TIMEOUTS = 3, 2
 # With no reply in between, so many requests that fail for good, or are refused, end the run.
 _FAILURES_IN_A_ROW, _FIRST_REFUSALS = 3, 50
 
@@ -28,10 +30,10 @@ class ServerRun:
         self._error: BaseException | None = None
         self._answered = self._failed_in_a_row = 0
         self._resume_at = 0.0
-        self._said: set[str] = set()
+        self._logged_kinds: set[str] = set()
 
     def ask(self, requests: list[ChatRequest], known: bool) -> dict[str, ChatReply]:
-        """Gives the refusals, which are not kept. `known` says that requests like these were answered."""
+        """Returns the refusals, which are not kept. `known` says that this server has answered before."""
         self._client, self._waiting = ChatClient(self.server, self.recipe_key), deque(requests)
         self._progress, self._known = Progress(self.log, f"Asking {self.server.name}", len(requests)), known
         # Daemons, so that Ctrl-C does not wait for a server that hangs.
@@ -61,14 +63,14 @@ class ServerRun:
     def _work(self) -> None:
         while request := self._next():
             try:
-                self._settle(request, self._reply(request))
+                self._record(request, self._reply(request))
             except BaseException as error:
                 with self._lock:
                     if not self._stop.is_set() or not isinstance(error, Failure):
                         self._error = error
                     self._failed_in_a_row += 1
-                    passing = isinstance(error, Failure) and error.kind in ("error", "timeout")
-                    if not passing or self._failed_in_a_row >= _FAILURES_IN_A_ROW:
+                    transient = isinstance(error, Failure) and error.kind in ("error", "timeout")
+                    if not transient or self._failed_in_a_row >= _FAILURES_IN_A_ROW:
                         self._stop.set()
 
     def _next(self) -> ChatRequest | None:
@@ -76,39 +78,49 @@ class ServerRun:
             return self._waiting.popleft() if self._waiting and not self._stop.is_set() else None
 
     def _reply(self, request: ChatRequest) -> ChatReply:
-        failures = unusable = timeouts = 0
-        answered, pause = self._answered, 0.0
-        while not self._stop.wait(max(pause, self._resume_at - time.monotonic())):
-            pause = 0
-            if self._resume_at > time.monotonic():
-                continue
-            try:
-                reply = self._client.ask(request)
-            except Failure as failure:
-                # A rate limit is no failure while other requests get through.
-                failures = 1 if failure.kind == "busy" and self._answered > answered else failures + 1
-                answered, timeouts = self._answered, timeouts + (failure.kind == "timeout")
-                if failure.kind == "fatal" or failures > self.server.retries or timeouts == _TIMEOUTS:
-                    raise
-                pause = self._pause(failure, failures)
-                continue
-            if _is_final(request, reply) or (unusable := unusable + 1) == _TRIES_AT_A_REPLY:
-                return reply
+        """Sends a request again after a failure that may pass, and after a reply that is of no use."""
+        failures, timeouts, answered = 0, 0, self._answered
+
+        def is_transient(error: BaseException) -> bool:
+            nonlocal failures, timeouts, answered
+            if not isinstance(error, Failure):
+                return False
+            # A rate limit does not use up the retries while other requests get through.
+            failures = 1 if error.kind == "busy" and self._answered > answered else failures + 1
+            answered, timeouts = self._answered, timeouts + (error.kind == "timeout")
+            return error.kind != "fatal" and failures <= self.server.retries and timeouts < _MOST_TIMEOUTS
+
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(is_transient),
+            wait=tenacity.wait_exponential(FIRST_PAUSE, _LONGEST_PAUSE)
+            + tenacity.wait_random(0, FIRST_PAUSE),
+            before_sleep=self._pause_others,
+            sleep=self._stop.wait,  # type: ignore[arg-type]
+        )
+        for _ in range(_MOST_UNUSABLE_REPLIES):
+            if _is_final(request, reply := retrying(self._send, request)):
+                break
+        return reply
+
+    def _send(self, request: ChatRequest) -> ChatReply:
+        while not self._stop.wait(self._resume_at - time.monotonic()):
+            if self._resume_at <= time.monotonic():  # Another request may have lengthened the pause.
+                return self._client.ask(request)
         raise Failure("fatal", "it was stopped")
 
-    def _pause(self, failure: Failure, failures: int) -> float:
+    def _pause_others(self, attempt: Any) -> None:
+        """Makes every request wait for as long as the failed one's `Retry-After` says."""
+        failure = attempt.outcome.exception()
         if failure.retry_after > _LONGEST_RETRY_AFTER:
-            raise Failure(
-                "fatal", f"{failure.reason}, and asks to wait {duration(min(failure.retry_after, 1e6))}"
-            )
+            wait = duration(min(failure.retry_after, 1e6))
+            raise Failure("fatal", f"{failure.reason}, and asks to wait {wait}")
         with self._lock:
             self._resume_at = max(self._resume_at, time.monotonic() + failure.retry_after)
-            if failure.kind not in self._said:
-                self._said.add(failure.kind)
+            if failure.kind not in self._logged_kinds:
+                self._logged_kinds.add(failure.kind)
                 self.log(f"Asking {self.server.name} again after a pause: {failure.reason}.")
-        return min(FIRST_PAUSE * 2 ** (failures - 1), _LONGEST_PAUSE) * random.uniform(0.75, 1)
 
-    def _settle(self, request: ChatRequest, reply: ChatReply) -> None:
+    def _record(self, request: ChatRequest, reply: ChatReply) -> None:
         if keep := _is_final(request, reply) and reply.fault != "refused":
             self.kept.add([(request, reply)])
         with self._lock:

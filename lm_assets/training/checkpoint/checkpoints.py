@@ -1,29 +1,27 @@
-"""Checkpoints: each is whole or is passed over. They lie in a run's folder, or in object storage."""
+"""A run's checkpoints. Each lists the hashes of its files, so that a damaged one is passed over."""
 
 import json
 import re
 import shutil
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lm_assets.errors import UserError
 from lm_assets.progress import Log
-from lm_assets.store.atomic import publish_folder, read_json, remove_folder, write_json
-from lm_assets.store.fenced_folder import Entry, FencedFolder
+from lm_assets.store.folder import open_folder
 from lm_assets.store.hashing import hash_file, hash_value
-from lm_assets.store.leases import LeaseLost
 
 if TYPE_CHECKING:  # It imports torch.
     from lm_assets.models.distributed.process_group import ProcessGroup
 
 FORMAT_VERSION = 3
-"""That of a checkpoint with `shard_files`. Any other is written as 2, which older releases read too."""
-_STATE, _SHARD = "state.json", ".safetensors"
+"""The format of a checkpoint with `shard_files`. One without them is written as format 2."""
+_SHARD = ".safetensors"
 
 Saved = tuple[dict[str, Any], list[dict[str, Any]]]
+"""A run's state, and its tensors. Only a sharded checkpoint of format 2 has several sets of tensors."""
 
 
 class _Damaged(Exception):
@@ -32,23 +30,23 @@ class _Damaged(Exception):
 
 class Checkpoints:
     def __init__(self, run: Path, url: str | None = None) -> None:
-        self.folder = run / "checkpoints"
-        self.shared = FencedFolder(url, "checkpoints") if url else None
+        self.folder = open_folder(run, url, "checkpoints")
 
     def save(
         self, step: int, state: dict[str, Any], tensors: dict[str, Any], group: "ProcessGroup | None"
     ) -> None:
-        """Each entry of `tensors` becomes a file, is one, or writes one. Each of a `group` brings its own."""
-        name, files = checkpoint_name(step), {}
-        draft = self.folder / f".{name}"
-        if self.shared:
-            self.shared.check()
+        """A value of `tensors` is a path to link, a function that writes a file, or input for `torch.save`.
+
+        With a `group`, every process calls this with its part of the files.
+        """
+        name, hashes = checkpoint_name(step), {}
+        draft = self.folder.path / f".{name}"
+        self.folder.check_lease()
         try:
             for part, value in tensors.items():
-                files[part] = _write(value, path := draft / _file_name(part))
-                if self.shared:
-                    self.shared.remote.upload(path, self.shared.own(f"{name}/{path.name}"))
-                    path.unlink()
+                _write(value, path := draft / _file_name(part))
+                hashes[part] = hash_file(path)
+                self.folder.stage(name, path)
         except OSError as error:
             shutil.rmtree(draft, ignore_errors=True)
             raise UserError(
@@ -56,47 +54,41 @@ class Checkpoints:
                 "the same command then carries on from the last checkpoint."
             ) from None
         if group:
-            files = {part: digest for own in group.all_gather(files) for part, digest in own.items()}
+            hashes = {part: digest for each in group.all_gather(hashes) for part, digest in each.items()}
             if not group.is_main:
                 return
-        version = FORMAT_VERSION if any(part.endswith(_SHARD) for part in files) else 2
-        saved = {"format_version": version, "files": files, "state": state, "hash": hash_value(state)}
-        if self.shared:
-            return _commit(self.shared, name, saved)
-        write_json(draft / _STATE, saved)
-        shutil.rmtree(self.folder / name, ignore_errors=True)  # Only a damaged one is ever in the way.
-        publish_folder(draft, self.folder / name)
+        version = FORMAT_VERSION if any(part.endswith(_SHARD) for part in hashes) else 2
+        index = {"format_version": version, "files": hashes, "state": state, "hash": hash_value(state)}
+        self.folder.publish(name, draft, index, len(hashes))
 
     def copy(self, source: "Checkpoints", step: int, state: dict[str, Any]) -> bool:
-        """Takes another run's tensors, unless they are damaged."""
-        with source.opened(checkpoint_name(step)) as whole:
-            if whole:
-                self.save(step, state, whole[1], None)
-        return bool(whole)
+        """Saves another run's tensors of that step with `state`. Returns False if they are damaged."""
+        with source.opened(checkpoint_name(step)) as intact:
+            if intact:
+                self.save(step, state, intact[1], None)
+        return bool(intact)
 
     def state(self, step: int) -> dict[str, Any] | None:
-        """Its tensors are not read, and so may yet prove damaged."""
-        saved = self._index(self._place(checkpoint_name(step)))
-        return saved and saved["state"]
+        """The run's state at that step. The tensors are not read, and so may yet prove damaged."""
+        with suppress(_Damaged), self._reading(checkpoint_name(step)) as (index, _):
+            return index["state"]
+        return None
 
     def latest(self, log: Log, group: "ProcessGroup | None" = None, sharded: bool = False) -> Saved | None:
-        """The state, and the tensors. All of a `group` get the same, or if `sharded` may get their own rows.
-
-        Format 2 in parts gives the tensors of each process that saved one.
-        """
+        """The newest checkpoint that is intact for every process. If `sharded`, each loads only its rows."""
         share = (group.process_rank, group.world_size) if group and sharded else (0, 1)
         damaged: set[str] = set()
         disagreements = 0
         while disagreements < 3:  # A former holder of the lease may add or drop one while they look.
-            name = next((own for own in self.names() if own not in damaged), None)
-            found = self._load(name, share) if name else None
-            seen = name, found and hash_value(found[0])
+            name = next((name for name in self.names() if name not in damaged), None)
+            saved = self._load(name, share) if name else None
+            seen = name, saved and hash_value(saved[0])
             names, hashes = map(set, zip(*(group.all_gather(seen) if group else [seen]), strict=True))
             if name and len(names) == 1 and None in hashes:
                 log(f"Passing over the damaged checkpoint {name}.")
                 damaged.add(name)
             elif len(names) == len(hashes) == 1:
-                return found
+                return saved
             else:
                 disagreements += 1
         raise UserError("The workers find different checkpoints; check that all reach the same storage.")
@@ -104,76 +96,53 @@ class Checkpoints:
     def _load(self, name: str, share: tuple[int, int]) -> Saved | None:
         import torch
 
-        with suppress(_Damaged), self._reading(name) as (saved, fetch):
-            parts: dict[int, dict[str, Any]] = {}
-            for part in (own for own in saved["files"] if not own.endswith(_SHARD)):
-                kind, _, owner = part.partition(".")
-                loaded = torch.load(fetch(part), "cpu", weights_only=True, mmap=bool(owner))
-                if saved["format_version"] >= 3:
-                    from lm_assets.training.checkpoint import shard_files
+        from lm_assets.training.checkpoint import shard_files
 
-                    loaded = shard_files.fill(kind, loaded, saved["files"], fetch, share)
-                parts.setdefault(int(owner or 0), {})[kind] = loaded
-            return saved["state"], [parts[owner] for owner in sorted(parts)]
+        with suppress(_Damaged), self._reading(name) as (index, fetch):
+            by_process: dict[int, dict[str, Any]] = {}
+            for part in (part for part in index["files"] if not part.endswith(_SHARD)):
+                kind, _, process = part.partition(".")
+                loaded = torch.load(fetch(part), "cpu", weights_only=True, mmap=bool(process))
+                filled = shard_files.fill(kind, loaded, index["files"], fetch, share)
+                by_process.setdefault(int(process or 0), {})[kind] = filled
+            return index["state"], [by_process[process] for process in sorted(by_process)]
         return None
 
     @contextmanager
     def opened(self, name: str) -> Iterator[tuple[dict[str, Any], dict[str, Path]] | None]:
-        """Its state and its files, or None unless all of it is as it was written."""
+        """Gives a checkpoint's state and the paths of its files, or None if any of it is damaged."""
         with ExitStack() as stack:
-            whole = None
+            intact = None
             with suppress(_Damaged):
-                saved, fetch = stack.enter_context(self._reading(name))
-                whole = saved["state"], {part: fetch(part) for part in saved["files"]}
-            yield whole
+                index, fetch = stack.enter_context(self._reading(name))
+                intact = index["state"], {part: fetch(part) for part in index["files"]}
+            yield intact
 
     @contextmanager
     def _reading(self, name: str) -> Iterator[tuple[dict[str, Any], Callable[[str], Path]]]:
-        """Its index, and a function that gives one of its files, checked."""
-        if not (saved := self._index(place := self._place(name))):
-            raise _Damaged
+        """Gives a checkpoint's index, and a function that fetches one of its files and checks the hash."""
 
-        def fetch(part: str) -> Path:
-            path = Path(at, _file_name(part))
+        def checked(part: str) -> Path:
             with suppress(FileNotFoundError):
-                if self.shared:
-                    self.shared.remote.download(f"{place}/{path.name}", path)
-                if hash_file(path) == saved["files"][part]:
+                if hash_file(path := fetch(_file_name(part))) == index["files"][part]:
                     return path
             raise _Damaged
 
-        if self.shared:
-            self.folder.mkdir(parents=True, exist_ok=True)
-        with (
-            tempfile.TemporaryDirectory(prefix=".", dir=self.folder)
-            if self.shared
-            else nullcontext(self.folder / name) as at
-        ):
-            yield saved, fetch
-
-    def _place(self, name: str) -> str:
-        """Its folder. In storage, several holders of the run's lease may each have saved that step."""
-        terms = _committed(self.shared.entries()) if self.shared else {}
-        return Entry(terms.get(name, 1), name).key
-
-    def _index(self, place: str) -> dict[str, Any] | None:
-        key = f"{place}/{_STATE}"
-        saved = self.shared.remote.read_json(key) if self.shared else read_json(self.folder / key)
-        if not (isinstance(saved, dict) and {"format_version", "files", "state"} <= saved.keys()):
-            return None
-        if saved["format_version"] > FORMAT_VERSION:
-            raise UserError(
-                f"{self.folder / place} was written by a newer lm_assets; upgrade to resume from it."
-            )
-        # Version 1 has no hash of its state.
-        return (
-            saved if saved["format_version"] == 1 or saved.get("hash") == hash_value(saved["state"]) else None
-        )
+        with self.folder.open(name) as (index, fetch):
+            if not (isinstance(index, dict) and {"format_version", "files", "state"} <= index.keys()):
+                raise _Damaged
+            if index["format_version"] > FORMAT_VERSION:
+                path = self.folder.path / name
+                raise UserError(f"{path} was written by a newer lm_assets; upgrade to resume from it.")
+            # Format 1 has no hash of its state.
+            if index["format_version"] != 1 and index.get("hash") != hash_value(index["state"]):
+                raise _Damaged
+            yield index, checked
 
     def state_file(self, name: str) -> bytes:
-        if self.shared:
-            return json.dumps(self.shared.remote.read_json(f"{self._place(name)}/{_STATE}")).encode()
-        return (self.folder / name / _STATE).read_bytes()
+        """The content of a checkpoint's state.json."""
+        with self.folder.open(name) as (index, _):
+            return (json.dumps(index, indent=2) + "\n").encode()
 
     def names(self) -> list[str]:
         """Newest first."""
@@ -181,26 +150,20 @@ class Checkpoints:
 
     def steps(self) -> list[int]:
         """Newest first."""
-        if self.shared:
-            return _steps(_committed(self.shared.entries()))
-        return _steps(path.name for path in self.folder.glob("*"))
+        return _steps(self.folder.subfolders())
 
     def keep(self, count: int | str, up_to: float = float("inf"), also: int | None = None) -> None:
-        """Keeps the newest `count`. One past the step `up_to` is damaged, or the run would be there."""
-        entries = self.shared.entries() if self.shared else []  # One listing decides all.
-        terms = _committed(entries)
-        usable = [step for step in (_steps(terms) if self.shared else self.steps()) if step <= up_to]
-        newest = usable if isinstance(count, str) else usable[:count]
-        kept = {checkpoint_name(step) for step in usable if step in newest or step == also}
-        # Once a successor has written, what to keep of the earlier terms is for it to say.
-        if self.shared and all(entry.term <= self.shared.term for entry in entries):
-            wanted = {(terms[name], name) for name in kept}
-            dropped = [entry for entry in entries if (entry.term, entry.name.partition("/")[0]) not in wanted]
-            for states in (True, False):
-                self.shared.remove([own for own in dropped if own.name.endswith(f"/{_STATE}") == states])
-        for path in list(self.folder.glob("*")):
-            if path.name not in kept:
-                remove_folder(path)
+        """Removes all but the newest `count` and that of the step `also`.
+
+        One past the step `up_to` is removed too: it is damaged, or the run would have resumed from it.
+        """
+
+        def choose(names: list[str]) -> set[str]:
+            usable = [step for step in _steps(names) if step <= up_to]
+            newest = usable if isinstance(count, str) else usable[:count]
+            return {checkpoint_name(step) for step in usable if step in newest or step == also}
+
+        self.folder.retain(choose)
 
 
 def checkpoint_name(step: int) -> str:
@@ -212,27 +175,11 @@ def _file_name(part: str) -> str:
 
 
 def _steps(names: Iterable[str]) -> list[int]:
-    found = (re.fullmatch(r"step-(\d{8})", name) for name in names)
-    return sorted((int(match[1]) for match in found if match), reverse=True)
+    matches = (re.fullmatch(r"step-(\d{8})", name) for name in names)
+    return sorted((int(match[1]) for match in matches if match), reverse=True)
 
 
-def _committed(entries: list[Entry]) -> dict[str, int]:
-    """The latest term that has saved each checkpoint to its end."""
-    return {name.removesuffix(f"/{_STATE}"): term for term, name in entries if name.endswith(f"/{_STATE}")}
-
-
-def _commit(shared: FencedFolder, name: str, saved: dict[str, Any]) -> None:
-    shared.remote.write_json(shared.own(f"{name}/{_STATE}"), saved)
-    try:
-        shared.check()
-    except LeaseLost:
-        own = [e for e in shared.entries() if e.term == shared.term and e.name.startswith(f"{name}/")]
-        if len(own) <= len(saved["files"]):  # The successor has cleared some away, so it would look damaged.
-            shared.remove(own)
-        raise
-
-
-def _write(value: Any, path: Path) -> str:
+def _write(value: Any, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.unlink(missing_ok=True)  # What a kill left here may be a link to another run's file.
     if isinstance(value, Path):
@@ -240,15 +187,13 @@ def _write(value: Any, path: Path) -> str:
             path.hardlink_to(value)
         except OSError:  # The file system has no links.
             shutil.copyfile(value, path)
-        return hash_file(path)
-    if callable(value):
+    elif callable(value):
         value(path)
-        return hash_file(path)
-    import torch
+    else:
+        import torch
 
-    with path.open("wb") as file:
-        try:
-            torch.save(value, file)
-        except RuntimeError as error:  # torch meets a full disk again as it closes the file.
-            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
-    return hash_file(path)
+        with path.open("wb") as file:
+            try:
+                torch.save(value, file)
+            except RuntimeError as error:  # torch meets a full disk again as it closes the file.
+                raise error.__context__ if isinstance(error.__context__, OSError) else error from None

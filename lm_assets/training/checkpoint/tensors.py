@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from lm_assets.models.distributed.sharding import rows_of
+from lm_assets.training.checkpoint.shard_files import Shard, split
 from lm_assets.training.optim.parameters import TrainableParameters
 
 State = dict[str, Any]
@@ -23,10 +24,9 @@ class CheckpointTensors:
         state = {"weights": weights, "best_weights": best, "optimizer": self.optimizer.state_dict()}
         if not (sharded := self.parameters.sharded):
             return state | {"pruner": pruner}
-        from lm_assets.training.checkpoint.shard_files import Rows, split  # DCP is slow to import.
 
-        def marked(name: str, own: list[torch.Tensor]) -> Any:
-            return Rows(own[0], self.parameters.parameters[name].shape) if name in sharded else own[0]
+        def marked(name: str, pieces: list[torch.Tensor]) -> Any:
+            return Shard(pieces[0], self.parameters.parameters[name].shape) if name in sharded else pieces[0]
 
         share = self.group.process_rank, self.group.world_size
         return split(self._each([state], marked) | {"pruner": pruner}, share)

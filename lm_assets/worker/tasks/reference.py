@@ -24,8 +24,8 @@ _SEQUENCES_AT_ONCE = 64
 
 
 def run(job: Job[ReferenceTask], group: ProcessGroup, log: Log) -> ReferenceMetrics | None:
-    task, folder = job.task, f"reference-{job.task.form}"
-    cache = PredictionCache(task.run.path / folder, task.run.url and f"{task.run.url}/{folder}")
+    task = job.task
+    cache = PredictionCache(task.run.path, task.run.url, f"reference-{task.form}/answers")
     # Another job may add to the cache between two processes' reading it.
     known = set(group.all_gather([*cache.known] if group.is_main else [])[0])
     keys: dict[str, None] = {}
