@@ -7,6 +7,7 @@ The exit status is 1 if any gives a traceback or a wrong result. llama.cpp's con
 """
 
 import re
+import subprocess
 import sys
 import tempfile
 import traceback
@@ -17,27 +18,37 @@ from unittest.mock import patch
 
 import torch
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT))
 
 from lm_assets.backends.local import LocalBackend  # noqa: E402
 from lm_assets.errors import UserError, first_line  # noqa: E402
-from lm_assets.models.export.llama_cpp import known_architectures  # noqa: E402
-from lm_assets.models.families.configs import check_supported  # noqa: E402
+from lm_assets.models.export.llama_cpp import CONVERTER, find  # noqa: E402
+from lm_assets.models.families.configs import KNOWN_MODEL_TYPES, check_supported  # noqa: E402
 from lm_assets_tests import tiny  # noqa: E402
 from lm_assets_tests.family_check import load_plainly, train_and_check  # noqa: E402
 from lm_assets_tests.project import Project, run_here  # noqa: E402
 
 PAGE, HEADING = ROOT / "docs" / "models.md", "### Results\n"
-# Wrapped models that people tune, and that transformers does not list as causal.
-WRAPPED = ("lfm2_vl", "llava", "mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
+# Multimodal models that people tune, and that transformers does not list as causal.
+MULTIMODAL = ("lfm2_vl", "llava", "mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
 MOST_PARAMETERS = 60e6
 
 
 class NoTinyModel(Exception):
     """The fault is this script's or transformers', so nothing was learned of lm_assets."""
+
+
+def known_architectures() -> set[str]:
+    """The names of the transformers classes that llama.cpp's converter takes as text models."""
+    command = [sys.executable, find(CONVERTER), "--print-supported-models"]
+    listing = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    return set(re.findall(r"- (\w+)$", listing.partition("MMPROJ")[0], re.M))
 
 
 def save_tiny(kind: str, folder: Path) -> None:
@@ -54,12 +65,12 @@ def save_tiny(kind: str, folder: Path) -> None:
 
 def row(kind: str, folder: Path, converted: set[str]) -> str:
     save_tiny(kind, base := folder / "base")
-    found = train_and_check(Project(folder / "project", base), base, data={"validation": 1})
-    (name,) = transformers.AutoConfig.from_pretrained(found.merged.path).architectures
-    notes = [f"no {path}" for path in found.fallbacks if path not in ("packing", "fusing")]
+    trained = train_and_check(Project(folder / "project", base), base, data={"validation": 1})
+    (name,) = transformers.AutoConfig.from_pretrained(trained.merged.path).architectures
+    notes = [f"no {path}" for path in trained.fallbacks if path not in ("packing", "fusing")]
     notes = [re.sub(r"(?:\w+\.)+", "", note) for note in notes]
-    notes += ["router loss"] if "router_loss" in found.adapter.metrics else []
-    marks = (found.packed, "fusing" not in found.fallbacks, name in converted)
+    notes += ["router loss"] if "router_loss" in trained.adapter.metrics else []
+    marks = (trained.packed, "fusing" not in trained.fallbacks, name in converted)
     return " | ".join(["passes", *("yes" if mark else "no" for mark in marks), "; ".join(notes)])
 
 
@@ -68,14 +79,16 @@ def main(kinds: list[str]) -> int:
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
     converted, rows, failed = known_architectures(), [], False
-    for kind in kinds or sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *WRAPPED}):
+    loadable = {*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}
+    KNOWN_MODEL_TYPES.write_text("".join(f"{kind}\n" for kind in sorted(loadable)))
+    for kind in kinds or sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MULTIMODAL}):
         with tempfile.TemporaryDirectory() as folder, patch.object(LocalBackend, "run", run_here):
             try:
                 cells = row(kind, Path(folder), converted)
             except Exception as error:
-                verdict = {UserError: "refused", NoTinyModel: "not tried"}.get(type(error), "FAILS")
+                outcome = {UserError: "refused", NoTinyModel: "not tried"}.get(type(error), "FAILS")
                 reason = re.sub(r"^model: (.*?since )?|; name a.*$", "", first_line(error))
-                cells, failed = f"{verdict} | | | | {reason}", failed or verdict == "FAILS"
+                cells, failed = f"{outcome} | | | | {reason}", failed or outcome == "FAILS"
                 if kinds:
                     traceback.print_exc()
         rows.append(f"| `{kind}` | {cells} |")

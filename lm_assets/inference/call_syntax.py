@@ -32,14 +32,14 @@ _JSON = json.JSONDecoder(strict=False, parse_constant=_refuse_constant)
 
 
 def _pattern(piece: str) -> str:
-    """A model may space the inside otherwise. At the edges, more space than this belongs to a value."""
-    inner = r"\s*".join(_NAME if own["varies"] else re.escape(own[0]) for own in _PIECES.finditer(piece))
+    """A regex for a piece of the syntax. Its inside may be spaced otherwise, but not its edges."""
+    inner = r"\s*".join(_NAME if m["varies"] else re.escape(m[0]) for m in _PIECES.finditer(piece))
     before, after = piece[: len(piece) - len(piece.lstrip())], piece[len(piece.rstrip()) :] if inner else ""
     return f"(?:{re.escape(before)})?{inner}(?:{re.escape(after)})?"
 
 
 def first_tag(marker: str) -> str:
-    """Or as far as its first colon or line break. This much of a marker must be written exactly."""
+    """A marker up to its first `>`, `]`, colon or line break. This much must be written exactly."""
     return re.split(r"(?<=[>\]:])|\n", marker.strip())[0]
 
 
@@ -49,7 +49,7 @@ def _between(text: str, start: object, end: object = None) -> str:
 
 
 def _closing(another: str, last: str) -> str:
-    """What ends a call. The group `another` matches where the name of a further call follows."""
+    """A regex for the end of a call. The group `another` matches where a further call follows."""
     ending = _pattern(last) if last.strip() else r"\s*\Z"
     return f"(?:(?P<another>{_pattern(another) if another else '(?!)'})(?={_NAME})|{ending})"
 
@@ -78,7 +78,7 @@ class _Pairs:
     opening: str
     before_text: str
     before_value: str
-    """Of any value but a text. Where the two are the same, only the tool's schema tells them apart."""
+    """What precedes a value that is no string. If it equals `before_text`, the tool's schema decides."""
     quote: str
     escapes: bool
     separator: str
@@ -86,21 +86,21 @@ class _Pairs:
 
     def read(self, text: str, at: int, types: dict[str, Any]) -> tuple[dict[str, Any], re.Match[str]]:
         key = rf"(?P<key>[\w.$@-]+)(?:(?P<text>{self.before_text})|{self.before_value})"
-        if not (found := re.compile(self.opening + key).match(text, at)):
+        if not (match := re.compile(self.opening + key).match(text, at)):
             if closed := re.compile(self.empty).match(text, at):
                 return {}, closed
             raise ValueError
         arguments = {}
-        while found["key"]:
-            name, start, quoted = found["key"], found.end(), found["text"] is not None
+        while match["key"]:
+            name, start, quoted = match["key"], match.end(), match["text"] is not None
             ending = rf"{re.escape(self.quote) if quoted else ''}(?:{self.separator}{key}|{self.closing})"
-            for found in re.compile(ending).finditer(text, start):
+            for match in re.compile(ending).finditer(text, start):
                 with suppress(ValueError, SyntaxError):  # What looked like its end lies within the value.
-                    arguments[name] = self._value(text[start : found.start()], quoted, types.get(name))
+                    arguments[name] = self._value(text[start : match.start()], quoted, types.get(name))
                     break
             else:
                 raise ValueError
-        return arguments, found
+        return arguments, match
 
     def _value(self, written: str, quoted: bool, kind: Any) -> Any:
         if self.before_text == self.before_value:
@@ -117,17 +117,17 @@ class _Pairs:
         return self._literal(self.quote + written + self.quote if quoted else written)
 
     def _literal(self, written: str) -> Any:
-        """Of JSON, of Python, or with bare keys and the template's own quotes."""
+        """Parses a literal of JSON or of Python, or one with bare keys and the template's quotes."""
 
         def as_json(match: re.Match[str]) -> str:
             if match["double"]:
                 return match[0]
             if match["single"]:
                 return json.dumps(ast.literal_eval(match[0].replace("\n", "\\n")))
-            return _WORDS[match[0]] if match["word"] else json.dumps(match["own"] or match["key"] or "")
+            return _WORDS[match[0]] if match["word"] else json.dumps(match["quoted"] or match["key"] or "")
 
         quote = re.escape(self.quote) if len(self.quote) > 1 else "(?!)"
-        parts = rf"{quote}(?P<own>.*?){quote}|{_QUOTED}|(?P<key>[\w-]+)(?=:)|(?P<word>True|False|None)"
+        parts = rf"{quote}(?P<quoted>.*?){quote}|{_QUOTED}|(?P<key>[\w-]+)(?=:)|(?P<word>True|False|None)"
         return _JSON.decode(re.sub(parts, as_json, written, flags=re.DOTALL))
 
 
@@ -141,7 +141,7 @@ class CallSyntax:
 
     @classmethod
     def of(cls, reply: Callable[[list[dict[str, Any]]], str]) -> "CallSyntax | None":
-        """`reply` gives the text that training makes of some calls, or nothing."""
+        """Works out the syntax from probes. `reply` renders some calls as training does, or gives nothing."""
 
         def written(arguments: dict[str, Any], twice: bool = False) -> str:
             second = [probe_call(_SECOND, arguments, 1)] if twice else []
@@ -158,8 +158,8 @@ class CallSyntax:
         if str(_NUMBER_2) not in after:
             return None
         shared = commonprefix([after, _between(written({}), FIRST)]).rstrip(" {(<")  # noqa: RUF071
-        if whole := re.search(rf'\{{\s*"{_KEY}":\s*{_NUMBER},[^}}]*\}}', after):
-            return cls(before, shared, _Object(_pattern(after[: whole.start()]), closing(pair, whole[0])))
+        if as_json := re.search(rf'\{{\s*"{_KEY}":\s*{_NUMBER},[^}}]*\}}', after):
+            return cls(before, shared, _Object(_pattern(after[: as_json.start()]), closing(pair, as_json[0])))
         separator, after_text = _between(after, _NUMBER, _KEY_2), _between(texts, _TEXT, _KEY_2)
         pairs = _Pairs(
             closing({}, FIRST),
@@ -184,10 +184,10 @@ class CallSyntax:
         parted = (marker.partition(first_tag(marker)) for marker in sorted(markers))
         starts = "|".join(rf"{re.escape(tag)}\s*{_pattern(rest)}" for _, tag, rest in parted)
         for start in re.finditer(starts, text):
-            with suppress(ValueError, RecursionError):  # What is no whole call stays text.
+            with suppress(ValueError, RecursionError):  # An incomplete call stays text.
                 if start.start() >= at:
-                    found, end = self._run(text, start.end(), tools)
-                    around, at, calls = around + text[at : start.start()], end, calls + found
+                    run, end = self._run(text, start.end(), tools)
+                    around, at, calls = around + text[at : start.start()], end, calls + run
         return around + text[at:], calls
 
     def _run(self, text: str, at: int, tools: list[Any]) -> tuple[list[Call], int]:
@@ -206,7 +206,7 @@ def _types(tools: list[Any], name: str) -> dict[str, Any]:
     for function in (tool["function"] for tool in tools if tool["function"].get("name") == name):
         with suppress(KeyError, TypeError, AttributeError):
             return {
-                key: own.get("type") or [other.get("type") for other in own.get("anyOf", ())]
-                for key, own in function["parameters"]["properties"].items()
+                key: schema.get("type") or [other.get("type") for other in schema.get("anyOf", ())]
+                for key, schema in function["parameters"]["properties"].items()
             }
     return {}

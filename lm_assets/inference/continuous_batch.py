@@ -17,22 +17,22 @@ from lm_assets.models.network import Network
 class ContinuousBatch:
     """For a model that can be packed. Answers to one prompt are given next to each other."""
 
-    def __init__(self, network: Network, announce: Callable[[], Any], advance: Advance, width: int) -> None:
-        self.network, self.announce, self.advance = network, announce, advance
-        self.slots = kv_cache.Slots(width, network.device)
+    def __init__(self, network: Network, before_pass: Callable[[], Any], advance: Advance, size: int) -> None:
+        self.network, self.before_pass, self.advance = network, before_pass, advance
+        self.slots = kv_cache.Slots(size, network.device)
         self.running: list[Answer] = []
-        """By slot."""
+        """The unfinished answers, in the order of their slots."""
         self._blank = idle_batch(True, network.device)
 
     def write(self, answers: list[Answer], arrivals: Arrivals = list) -> None:
-        width, decoder = self.slots.count, self.network.decoder
+        size, decoder = self.slots.count, self.network.decoder
         waiting = deque(self._groups(answers))
-        usual = decoder.config._attn_implementation
+        attention = decoder.config._attn_implementation
         decoder.set_attn_implementation(kv_cache.NAME)
         try:
             while waiting or self.running:
                 # A pass over prompts holds up the others, so it waits until it has some slots to fill.
-                if waiting and width - len(self.running) >= max(len(waiting[0]), width // 8):
+                if waiting and size - len(self.running) >= max(len(waiting[0]), size // 8):
                     self._admit(waiting)
                 else:
                     self._continue()
@@ -41,12 +41,12 @@ class ContinuousBatch:
                     waiting.popleft()
                 self._retire()
         finally:
-            decoder.set_attn_implementation(usual)
+            decoder.set_attn_implementation(attention)
 
     def _groups(self, answers: list[Answer]) -> list[list[Answer]]:
-        width = self.slots.count
-        groups = [list(own) for _, own in groupby(answers, lambda answer: answer.request.prompt)]
-        return [own[at : at + width] for own in groups for at in range(0, len(own), width)]
+        size = self.slots.count
+        groups = [list(group) for _, group in groupby(answers, lambda answer: answer.request.prompt)]
+        return [group[at : at + size] for group in groups for at in range(0, len(group), size)]
 
     def _admit(self, waiting: deque[list[Answer]]) -> None:
         first, prompts, slots = len(self.running), [], []
@@ -58,9 +58,9 @@ class ContinuousBatch:
             slots.append(slice(len(self.running), end))
             self.running += waiting.popleft()
         self.slots.expect_prompts(lengths := [*map(len, prompts)], slots)
-        ids, positions = [t for own in prompts for t in own], [at for n in lengths for at in range(n)]
+        ids, positions = [t for prompt in prompts for t in prompt], [at for n in lengths for at in range(n)]
         logits = self._logits(ids, positions, [end - 1 for end in accumulate(lengths)])
-        owners = [at for at, own in enumerate(slots) for _ in range(own.start, own.stop)]
+        owners = [at for at, span in enumerate(slots) for _ in range(span.start, span.stop)]
         self.advance(self.running[first:], logits[owners])
 
     def _continue(self) -> None:
@@ -70,7 +70,7 @@ class ContinuousBatch:
         self.advance(self.running, self._logits(ids, positions, slice(None)))
 
     def _retire(self) -> None:
-        """The last answers move into the slots of those that have finished."""
+        """Drops the finished answers, and moves the last of the others into their slots."""
         going = [slot for slot, answer in enumerate(self.running) if not answer.done]
         if holes := sorted(set(range(len(going))).difference(going)):
             self.slots.move(moved := going[-len(holes) :], holes)
@@ -81,6 +81,6 @@ class ContinuousBatch:
     def _logits(self, ids: list[int], positions: list[int], wanted: list[int] | slice) -> torch.Tensor:
         both = torch.tensor([[ids], [positions]], device=self.network.device)
         inputs = {"input_ids": both[0], "position_ids": both[1], "use_cache": False, "slots": self.slots}
-        self.announce()
+        self.before_pass()
         hidden, head = self.network.decode(replace(self._blank, inputs=inputs))
         return head(hidden[wanted])

@@ -13,14 +13,14 @@ def end_of_turn(tokenizer: Any) -> list[int]:
 
 
 def stop_tokens(model: Any, tokenizer: Any, conversations: bool) -> list[int]:
-    own = model.generation_config.eos_token_id
-    stops = [tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])]
+    configured = model.generation_config.eos_token_id
+    stops = [tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])]
     stops += end_of_turn(tokenizer) if conversations else []
     return [stop for stop in dict.fromkeys(stops) if stop is not None]
 
 
 def generation_config(model: Any, tokenizer: Any, conversations: bool) -> Any:
-    """The model's own, made to stop also at the token that ends a turn in training."""
+    """The model's generation config, made to stop also at the token that ends a turn in training."""
     config = GenerationConfig.from_dict(model.generation_config.to_dict())
     config.eos_token_id = stop_tokens(model, tokenizer, conversations)
     config._from_model_config = False

@@ -1,4 +1,4 @@
-"""The one way to have a model write: for sampling in training, for evaluation, for chat and for serving."""
+"""Generates text from a model: for sampling in training, for evaluation, for chat and for serving."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -12,32 +12,34 @@ from lm_assets.inference.decoding_layers import decoding_layers
 from lm_assets.inference.sampling import Advance, Answer, Arrivals, Request, next_tokens
 from lm_assets.inference.static_batch import StaticBatch
 from lm_assets.models import fallbacks
+from lm_assets.models.families.structure import without_peft
 from lm_assets.models.hardware.memory import out_of_memory
 from lm_assets.models.network import Network
+from lm_assets.models.probing import unless_unsupported
 
-_WIDTH = 64
+_BATCH_SIZE = 64
 _PROBE_TOKENS = 3
-# The ways to write, the fastest first, each with why the one before it would not do.
-_WAYS: tuple[tuple[Any, str | None], ...] = (
+# The fastest first, each with the reason for not using the one before it.
+_STRATEGIES: tuple[tuple[Any, str | None], ...] = (
     (ContinuousBatch, None),
     (partial(StaticBatch, padded=True), "this architecture generates through transformers"),
     (StaticBatch, "this architecture cannot be padded, so only prompts of one length share a batch"),
-    (partial(StaticBatch, cached=False), "this architecture's cache fails, so each token takes a whole pass"),
+    (partial(StaticBatch, cached=False), "this architecture's cache fails, so each token takes a full pass"),
 )
 
 
 class Generator:
-    """With sharded weights every process must make the same calls, each with its own requests or none."""
+    """With sharded weights every process must make the same calls, with or without requests."""
 
-    def __init__(self, network: Network, stops: Iterable[int], width: int = _WIDTH) -> None:
-        self.network, self.stops, self.width = network, frozenset(stops), width
-        self._way: Any = None
+    def __init__(self, network: Network, stops: Iterable[int], batch_size: int = _BATCH_SIZE) -> None:
+        self.network, self.stops, self.batch_size = network, frozenset(stops), batch_size
+        self._strategy: Any = None
         self._reason: str | None = None
 
     @classmethod
     def of(cls, model: Any, stops: Iterable[int], longest: int) -> "Generator":
-        """For a loaded result, with or without an adapter. `longest` counts a prompt with its answer."""
-        plain = getattr(model, "get_base_model", lambda: model)()
+        """A generator for a loaded result, with or without an adapter. `longest` counts prompt and answer."""
+        plain = without_peft(model)
         precision = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(plain.dtype, "fp32")
         return cls(Network(plain, precision, longest, None), stops)
 
@@ -46,13 +48,18 @@ class Generator:
         self.write(answers := [*map(Answer, requests)], watch)
         return answers
 
+    def answer_each(self, requests: dict[str, Request], on_done: Callable[[str, Answer], Any]) -> None:
+        """Calls `on_done` with each request's key and answer, as soon as that is finished."""
+        keys = {Answer(request): key for key, request in requests.items()}
+        self.write(list(keys), lambda answer: answer.done and on_done(keys.pop(answer), answer))
+
     # Not cuDNN's attention, which would build a kernel for each new length, and so for each token.
     @sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
     @torch.no_grad()
     def write(
         self, answers: list[Answer], watch: Callable[[Answer], Any] | None, arrivals: Arrivals | None = None
     ) -> None:
-        """Until these, and all that arrive meanwhile, are done. If memory runs out, they start again."""
+        """Writes until these answers and all arrivals are done. If memory runs out, they start again."""
         network = self.network
 
         def advance(going: list[Answer], logits: torch.Tensor) -> None:
@@ -66,9 +73,9 @@ class Generator:
 
         training, packed = network.model.training, network.packed
         network.model.eval()
-        with network.ordinary() as model, decoding_layers(network):
-            if not self._way:
-                self._way, self._reason = self._fastest_way(packed)
+        with network.unpacked() as model, decoding_layers(network):
+            if not self._strategy:
+                self._strategy, self._reason = self._fastest_strategy(packed)
             if self._reason and len(answers) > 1:
                 fallbacks.note("continuous batching", self._reason)
             self._write(answers, advance, arrivals)
@@ -77,7 +84,7 @@ class Generator:
         network.model.train(training)
 
     def _write(self, answers: list[Answer], advance: Advance, arrivals: Arrivals | None) -> None:
-        width, announce, left = self.width, partial(self._anyone_busy, True), answers
+        batch_size, before_pass, left = self.batch_size, partial(self._anyone_busy, True), answers
 
         def arrived() -> list[Answer]:
             nonlocal left
@@ -86,13 +93,13 @@ class Generator:
             return new
 
         while left := [answer for answer in left if not answer.done]:
-            width = width if arrivals else min(width, len(left))
+            batch_size = batch_size if arrivals else min(batch_size, len(left))
             try:
-                return self._way(self.network, announce, advance, width).write(left, arrived)
+                return self._strategy(self.network, before_pass, advance, batch_size).write(left, arrived)
             except (RuntimeError, MemoryError) as error:
-                if not out_of_memory(error) or width == 1 or self.network.sharded:
+                if not out_of_memory(error) or batch_size == 1 or self.network.sharded:
                     raise
-            width //= 2
+            batch_size //= 2
             fallbacks.note("full batch of answers", "memory ran out, so fewer are written at once")
             for answer in left:
                 if not answer.done:
@@ -104,29 +111,28 @@ class Generator:
         self.network.group.all_reduce([count := torch.tensor([int(busy)], device=self.network.device)])
         return bool(count)
 
-    def _fastest_way(self, packed: bool) -> tuple[Any, str | None]:
+    def _fastest_strategy(self, packed: bool) -> tuple[Any, str | None]:
         ids = torch.tensor(self.network.probes[0].ids, device=self.network.device)
-        whole = self.network.model(input_ids=ids[None], use_cache=False).logits[0].float()
-        tried = _WAYS[0 if packed else 1 : -1]
-        return next((own for own in tried if self._gives(own[0], ids.tolist(), whole)), _WAYS[-1])
+        expected = self.network.model(input_ids=ids[None], use_cache=False).logits[0].float()
+        tried = _STRATEGIES[0 if packed else 1 : -1]
+        working = (entry for entry in tried if self._matches(entry[0], ids.tolist(), expected))
+        return next(working, _STRATEGIES[-1])
 
-    def _gives(self, way: Any, ids: list[int], whole: torch.Tensor) -> bool:
-        """Whether two starts of a sequence, made to go on as it does, get the logits of one whole pass."""
+    def _matches(self, strategy: Any, ids: list[int], expected: torch.Tensor) -> bool:
+        """Whether two prefixes of `ids`, forced to continue as it does, get the `expected` logits."""
         errors = []
 
         def follow(going: list[Answer], logits: torch.Tensor) -> None:
             for answer, row in zip(going, logits, strict=True):
                 at = len(answer.request.prompt) + len(answer.tokens)
-                errors.append((row.float() - whole[at - 1]).norm() / whole[at - 1].norm())
+                errors.append((row.float() - expected[at - 1]).norm() / expected[at - 1].norm())
                 answer.tokens.append(ids[at])
 
         starts = [Answer(Request(ids[:length], _PROBE_TOKENS)) for length in (2, len(ids) - _PROBE_TOKENS)]
-        try:
-            way(self.network, lambda: None, follow, len(starts)).write(starts)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception:  # Each architecture has its own way to refuse what it was not written for.
-            return False
-        # The second worst, since rounding may send a token to another expert.
-        error = torch.stack(errors).sort().values[-2]
-        return not error > (1e-3 if self.network.precision == "fp32" else 0.1)
+
+        def second_worst() -> torch.Tensor:  # Rounding may send one token to another expert.
+            strategy(self.network, lambda: None, follow, len(starts)).write(starts)
+            return torch.stack(errors).sort().values[-2]
+
+        error = unless_unsupported(second_worst)
+        return error is not None and not error > self.network.probe_tolerance

@@ -12,6 +12,8 @@ NAME = "lm_assets_slots"
 _GROWTH = 64
 
 Attend = Callable[..., torch.Tensor]
+_Call = tuple[torch.Tensor, list[torch.Tensor], list[torch.Tensor], int | None, Attend]
+"""One layer's queries, its new and its cached keys and values, its window, and its attention function."""
 
 
 class Slots:
@@ -20,7 +22,7 @@ class Slots:
     def __init__(self, count: int, device: torch.device) -> None:
         self.count, self.device = count, device
         self._layers: list[list[torch.Tensor]] = []
-        """Each one's keys and values, as (slots, heads, tokens, width)."""
+        """Each layer's keys and values, as (slots, heads, tokens, width)."""
         self._called = self._needed = self._rows = 0
         self._attend: Attend
 
@@ -38,8 +40,8 @@ class Slots:
     def move(self, sources: list[int], targets: list[int]) -> None:
         source, target = (torch.tensor(slots, device=self.device) for slots in (sources, targets))
         for layer in self._layers:
-            for held in layer:
-                held[target] = held[source]
+            for cached in layer:
+                cached[target] = cached[source]
 
     def attend(self, query: torch.Tensor, new: list[torch.Tensor], window: int | None, mix: Attend) -> Any:
         if self._called == len(self._layers):
@@ -48,52 +50,36 @@ class Slots:
         self._called += 1
         tokens, rows = max(self._needed - layer[0].shape[2], 0), self._rows - len(layer[0])
         if tokens or rows:
-            layer[:] = [pad(held, (0, 0, 0, tokens + -tokens % _GROWTH, 0, 0, 0, rows)) for held in layer]
-        return self._attend(query, new, layer, window, mix)
+            layer[:] = [pad(cached, (0, 0, 0, tokens + -tokens % _GROWTH, 0, 0, 0, rows)) for cached in layer]
+        return self._attend((query, new, layer, window, mix))
 
-    def _prompts(
-        self,
-        lengths: list[int],
-        slots: list[slice],
-        query: torch.Tensor,
-        new: list[torch.Tensor],
-        layer: list[torch.Tensor],
-        window: int | None,
-        mix: Attend,
-    ) -> torch.Tensor:
+    def _prompts(self, lengths: list[int], slots: list[slice], call: _Call) -> torch.Tensor:
+        query, new, layer, window, mix = call
         mixed = []
         parts = (part.split(lengths, 2) for part in (query, *new))
-        for length, own, asking, *pair in zip(lengths, slots, *parts, strict=True):
-            for held, part in zip(layer, pair, strict=True):
-                held[own, :, :length] = part
+        for length, span, queries, *pair in zip(lengths, slots, *parts, strict=True):
+            for cached, part in zip(layer, pair, strict=True):
+                cached[span, :, :length] = part
             slides = window and window < length
-            seen = _seen(torch.arange(length, device=self.device), length, window) if slides else None
-            group = asking.shape[1] // pair[0].shape[1]
-            mixed.append(mix(asking, *(part.repeat_interleave(group, 1) for part in pair), seen))
+            mask = _causal_mask(torch.arange(length, device=self.device), length, window) if slides else None
+            group = queries.shape[1] // pair[0].shape[1]
+            mixed.append(mix(queries, *(part.repeat_interleave(group, 1) for part in pair), mask))
         return torch.cat(mixed, 2).transpose(1, 2)
 
-    def _tokens(
-        self,
-        at: torch.Tensor,
-        masks: dict[int | None, torch.Tensor],
-        query: torch.Tensor,
-        new: list[torch.Tensor],
-        layer: list[torch.Tensor],
-        window: int | None,
-        mix: Attend,
-    ) -> torch.Tensor:
+    def _tokens(self, at: torch.Tensor, masks: dict[int | None, torch.Tensor], call: _Call) -> torch.Tensor:
+        query, new, layer, window, mix = call
         rows, (_, heads, count, width) = torch.arange(len(at), device=self.device), query.shape
-        for held, part in zip(layer, new, strict=True):
-            held[rows, :, at] = part[0].transpose(0, 1)
+        for cached, part in zip(layer, new, strict=True):
+            cached[rows, :, at] = part[0].transpose(0, 1)
         if window not in masks:
-            masks[window] = _seen(at, self._needed, window)[:, None, None]
+            masks[window] = _causal_mask(at, self._needed, window)[:, None, None]
         # The query heads that share a key head stand in for a sequence, so that no key is repeated.
         grouped = query[0].transpose(0, 1).reshape(count, new[0].shape[1], -1, width)
-        mixed = mix(grouped, *(held[:count, :, : self._needed] for held in layer), masks[window])
+        mixed = mix(grouped, *(cached[:count, :, : self._needed] for cached in layer), masks[window])
         return mixed.reshape(1, count, heads, -1)
 
 
-def _seen(positions: torch.Tensor, length: int, window: int | None) -> torch.Tensor:
+def _causal_mask(positions: torch.Tensor, length: int, window: int | None) -> torch.Tensor:
     back = positions[:, None] - torch.arange(length, device=positions.device)
     return (back >= 0) & (back < (window or length))
 
@@ -104,15 +90,15 @@ def _mix(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    seen: torch.Tensor | None,
+    mask: torch.Tensor | None,
 ) -> torch.Tensor:
-    """It is causal where `seen` is not given."""
+    """Attention, which is causal where no `mask` is given."""
     if not softcap:
-        return scaled_dot_product_attention(query, key, value, seen, is_causal=seen is None, scale=scale)
-    if seen is None:
-        seen = _seen(torch.arange(key.shape[2], device=key.device), key.shape[2], None)
+        return scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, scale=scale)
+    if mask is None:
+        mask = _causal_mask(torch.arange(key.shape[2], device=key.device), key.shape[2], None)
     scores = torch.tanh(query @ key.transpose(2, 3) * (scale / softcap)) * softcap
-    return scores.masked_fill(~seen, -torch.inf).softmax(-1, dtype=torch.float32).to(value.dtype) @ value
+    return scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32).to(value.dtype) @ value
 
 
 def _attention(

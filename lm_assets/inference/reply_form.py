@@ -1,4 +1,4 @@
-"""Parts a reply's text into reasoning, answer and tool calls, in the form that training gave them."""
+"""Splits a reply's text into reasoning, answer and tool calls, in the form that training gave them."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -43,7 +43,7 @@ class ReplyForm:
             return self._thought(reply, self.thoughts.opened_by(prompt), True)[1]
 
         answers = [self._written(ANSWER), self._written(ANSWER | {"reasoning_content": THOUGHT})]
-        self._headings = {after_thought(own).partition(STAND_IN)[0] for own in answers}
+        self._headings = {after_thought(answer).partition(STAND_IN)[0] for answer in answers}
         self._trailer = answers[0].partition(STAND_IN)[2]
         calling = ANSWER | {"content": ""}
         self.calls = CallSyntax.of(lambda calls: self._written(calling | {"tool_calls": calls}))
@@ -52,27 +52,27 @@ class ReplyForm:
         if self.calls:
             for first in ({}, {"reasoning_content": THOUGHT}, ANSWER):
                 written = self._written(calling | first | {"tool_calls": [probe_call(FIRST, {})]})
-                heading, said, marker = after_thought(written.partition(FIRST)[0]).rpartition(STAND_IN)
-                self._headings.update([heading] if said else [])
+                heading, has_text, marker = after_thought(written.partition(FIRST)[0]).rpartition(STAND_IN)
+                self._headings.update([heading] if has_text else [])
                 self._markers |= {self._without_heading(marker).lstrip()} - {""}
 
     def stray_tokens(self, tokenizer: Any) -> dict[int, str]:
         """The special tokens that have no part in a reply's form, and so are left out of its text."""
-        added = tokenizer.added_tokens_decoder.items()
-        return {at: own.content for at, own in added if own.special and own.content not in self._spelling}
+        special = {at: token.content for at, token in tokenizer.added_tokens_decoder.items() if token.special}
+        return {at: text for at, text in special.items() if text not in self._spelling}
 
-    def parts(self, text: str, opened: bool, tools: list[Any] | None, whole: bool) -> Parts:
-        """Until the text is `whole`, whatever may yet prove to be a marker is held back, so parts only grow.
+    def parts(self, text: str, opened: bool, tools: list[Any] | None, complete: bool) -> Parts:
+        """Until the text is `complete`, what may yet prove to be a marker is held back, so parts only grow.
 
         `opened` says that the prompt has opened a thought.
         """
-        reasoning, rest = self._thought(text, opened, whole)
+        reasoning, rest = self._thought(text, opened, complete)
         markers = self._markers if tools else set()
-        if not whole and any(own.lstrip().startswith(rest.lstrip()) for own in self._headings):
+        if not complete and any(heading.lstrip().startswith(rest.lstrip()) for heading in self._headings):
             return Parts(reasoning)
         rest, calls = self._without_heading(rest), list[Call]()
         rest = rest.lstrip() if reasoning else rest
-        if not whole:
+        if not complete:
             tags = [*map(first_tag, markers)]
             rest = held_back(before_any(rest, tags), [*tags, self._trailer])
             return Parts(reasoning, rest.rstrip() if tags else rest)
@@ -81,13 +81,13 @@ class ReplyForm:
         rest = rest.removesuffix(self._trailer)
         return Parts(reasoning, rest.rstrip() if calls else rest, calls)
 
-    def _thought(self, text: str, opened: bool, whole: bool) -> tuple[str, str]:
+    def _thought(self, text: str, opened: bool, complete: bool) -> tuple[str, str]:
         """The thought, and what follows it."""
         start = text.lstrip()
         if not (opened or start.startswith(self._opening)):
-            return "", "" if not whole and self._opening.startswith(start) else text
+            return "", "" if not complete and self._opening.startswith(start) else text
         thought, closed, rest = start.removeprefix(self._opening).partition(self._closing)
-        if not (closed or whole):
+        if not (closed or complete):
             thought = "" if self._opening.startswith(start) else held_back(thought, [self._closing])
         return thought.strip(), rest.lstrip("\n")
 
@@ -115,6 +115,6 @@ def before_any(text: str, markers: Iterable[str]) -> str:
 
 
 def held_back(text: str, markers: Iterable[str]) -> str:
-    """Without an end that may be the start of a marker."""
-    sizes = (n for own in markers for n in range(1, len(own) + 1) if text.endswith(own[:n]))
+    """The text without any ending that may be the start of a marker."""
+    sizes = (n for marker in markers for n in range(1, len(marker) + 1) if text.endswith(marker[:n]))
     return text[: len(text) - max(sizes, default=0)]

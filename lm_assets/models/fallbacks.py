@@ -1,4 +1,4 @@
-"""Where a fast path gave way to a slower one in this process. Each is said once."""
+"""Records where a fast path gave way to a slower one in this process, and logs each once."""
 
 from lm_assets.progress import Log, Notice
 
@@ -7,7 +7,7 @@ _logs: list[Log] = []
 
 
 def report_to(log: Log) -> None:
-    """A job calls this as it starts."""
+    """Forgets the fallbacks so far, and logs later ones here. A job calls this as it starts."""
     _reasons.clear()
     _logs[:] = [log]
 

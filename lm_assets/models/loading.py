@@ -29,7 +29,7 @@ from transformers.models.auto.modeling_auto import (
 
 from lm_assets.errors import UserError, first_line
 from lm_assets.models import shared_llama  # noqa: F401
-from lm_assets.models.families.configs import UNDONE, check_supported, quantization
+from lm_assets.models.families.configs import UNDONE, UnusableModel, check_supported, quantization
 from lm_assets.recipe.schema import Model
 from lm_assets.recipe.spelling import nearest
 
@@ -40,23 +40,23 @@ def load_model(
     device: torch.device,
     quantize: str = "none",
     trusted: bool = False,
-    whole: bool = False,
+    with_towers: bool = False,
 ) -> Any:
-    """The class that `AutoModelForCausalLM` gives, if it gives one; with `whole`, the one with the towers.
+    """Loads the causal class if there is one, and otherwise, or `with_towers`, the multimodal one.
 
     With the dtype `auto`, on the CPU, the weights stay mapped from their files.
     """
     config, options = read_config(folder), {}
     check_supported(config, trusted)
     if (published := quantization(config)) in UNDONE:
-        undoing = Mxfp4Config if published == "mxfp4" else FineGrainedFP8Config
-        options["quantization_config"] = undoing(dequantize=True)
+        quantizer = Mxfp4Config if published == "mxfp4" else FineGrainedFP8Config
+        options["quantization_config"] = quantizer(dequantize=True)
     elif quantize == "4bit" and not published:
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
         )
     causal = config.get("model_type") in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "auto_map" in config
-    loader = (None if causal and not whole else whole_class(folder)) or AutoModelForCausalLM
+    loader = (None if causal and not with_towers else multimodal_class(folder)) or AutoModelForCausalLM
     try:
         with offline():
             model, report = loader.from_pretrained(
@@ -65,7 +65,7 @@ def load_model(
                 device_map={"": device},
                 trust_remote_code=trusted,
                 weights_only=True,
-                # They are code from the Hub, and each call of `train()` would put them in place of our own.
+                # They are code from the Hub, and each call of `train()` would put them in place of ours.
                 use_kernels=False,
                 output_loading_info=True,
                 **options,
@@ -73,12 +73,11 @@ def load_model(
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        raise UserError(
-            f"model: cannot be loaded as a causal language model ({first_line(error)}); name another."
-        ) from None
+        reason = f"cannot be loaded as a causal language model ({first_line(error)}); name another."
+        raise UnusableModel(reason) from None
     if report["missing_keys"]:
-        raise UserError(
-            f"model: its weights lack {', '.join(sorted(report['missing_keys'])[:3])}; name a complete "
+        raise UnusableModel(
+            f"its weights lack {', '.join(sorted(report['missing_keys'])[:3])}; name a complete "
             "causal language model, or set `model.init: random`."
         )
     if published in UNDONE:
@@ -92,10 +91,10 @@ def load_model(
 
 
 def load_plain(
-    folder: Path, dtype: torch.dtype, trusted: bool, quantize: str = "none", whole: bool = False
+    folder: Path, dtype: torch.dtype, trusted: bool, quantize: str = "none", with_towers: bool = False
 ) -> Any:
-    """On the CPU, with ordinary layers that hold what any 4-bit weights stand for."""
-    model = load_model(folder, dtype, torch.device("cpu"), quantize, trusted, whole)
+    """Loads a model on the CPU, with any 4-bit layers dequantized into ordinary ones."""
+    model = load_model(folder, dtype, torch.device("cpu"), quantize, trusted, with_towers)
     if not getattr(model, "is_loaded_in_4bit", False):
         return model
     from bitsandbytes.functional import dequantize_4bit
@@ -104,10 +103,10 @@ def load_plain(
         plain = type(model)(_unquantized(deepcopy(model.config)))
     for name, layer in list(model.named_modules()):
         if state := getattr(getattr(layer, "weight", None), "quant_state", None):
-            weight, own = dequantize_4bit(layer.weight.data, state).to(dtype), plain.get_submodule(name)
-            own.weight = nn.Parameter(weight if isinstance(own, nn.Linear) else weight.T.contiguous())
-            own.bias = layer.bias
-            model.set_submodule(name, own)
+            weight, linear = dequantize_4bit(layer.weight.data, state).to(dtype), plain.get_submodule(name)
+            linear.weight = nn.Parameter(weight if isinstance(linear, nn.Linear) else weight.T.contiguous())
+            linear.bias = layer.bias
+            model.set_submodule(name, linear)
     return _forget_quantization(model)
 
 
@@ -115,10 +114,10 @@ def read_config(folder: Path) -> dict[str, Any]:
     return json.loads((folder / "config.json").read_bytes())
 
 
-def whole_class(folder: Path) -> Any:
-    """What loads a wrapped checkpoint with its towers. None for any other."""
-    wrapped = read_config(folder).get("model_type") in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    return AutoModelForImageTextToText if wrapped else None
+def multimodal_class(folder: Path) -> Any:
+    """The auto class that loads a multimodal checkpoint with its towers. None for any other."""
+    multimodal = read_config(folder).get("model_type") in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return AutoModelForImageTextToText if multimodal else None
 
 
 def _unquantized(config: Any) -> Any:
@@ -128,13 +127,14 @@ def _unquantized(config: Any) -> Any:
 
 
 def _forget_quantization(model: Any) -> Any:
-    """So that peft adapts it, and transformers saves it, as any other."""
+    """Removes the marks of quantization, so that peft adapts and transformers saves it as any other."""
     _unquantized(model.config)
     for mark in ("hf_quantizer", "quantization_method", "is_quantized", "is_loaded_in_4bit"):
         vars(model).pop(mark, None)
     if conversions := getattr(model, "_weight_conversions", None):
-        usual = {repr(own.source_patterns) for own in get_model_conversion_mapping(model)}
-        model._weight_conversions = [own for own in conversions if repr(own.source_patterns) in usual] or None
+        usual = {repr(rule.source_patterns) for rule in get_model_conversion_mapping(model)}
+        kept = [rule for rule in conversions if repr(rule.source_patterns) in usual]
+        model._weight_conversions = kept or None
     return model
 
 
@@ -172,7 +172,7 @@ def fit_vocabulary(model: Any, tokenizer: Any, added: list[str]) -> None:
     if tokenizer.vocab_size > rows:
         raise UserError(
             f"model.tokenizer: has {len(tokenizer):,} tokens, but the model has embeddings for {rows:,}; "
-            "use the model's own tokenizer."
+            "use the model's tokenizer."
         )
     if added and len(tokenizer) > rows:
         with torch.random.fork_rng():

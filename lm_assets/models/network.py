@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from lm_assets.data.dataset.index import Segment
-from lm_assets.errors import UserError, first_line
+from lm_assets.errors import first_line
 from lm_assets.models import fallbacks
 from lm_assets.models.batching import grouping
 from lm_assets.models.batching.batches import MicroBatch, MicroBatches, Row, idle_batch, lay_out, lay_out_rows
@@ -19,17 +19,20 @@ from lm_assets.models.batching.streams import Streams, is_plain
 from lm_assets.models.distributed.process_group import ProcessGroup
 from lm_assets.models.distributed.sharding import is_sharded
 from lm_assets.models.distributed.vocabulary_shards import VocabularyShards
-from lm_assets.models.families.configs import expert_count
+from lm_assets.models.families.configs import UnusableModel, expert_count
 from lm_assets.models.families.family import family
 from lm_assets.models.families.structure import decoder_of
 from lm_assets.models.hardware.costs import CPU_MICRO_BATCH
-from lm_assets.models.hardware.precision import torch_dtype
+from lm_assets.models.hardware.precision import sum_dtype, torch_dtype
 from lm_assets.models.kernels import attention
+from lm_assets.models.probing import in_mode, unless_unsupported
 from lm_assets.models.router_loss import RouterLoss
 
 Head = Callable[[torch.Tensor], torch.Tensor]
 
+# The length of a probe sequence, and of the prefix that two of them share in a tree.
 _PROBE, _TRUNK = 9, 5
+_UNPACKABLE = "this architecture cannot be packed"
 
 
 class Network:
@@ -44,27 +47,24 @@ class Network:
         self.model, self.precision, self.max_length = model, precision, max_length
         self.device: torch.device = model.device
         self.group = group or ProcessGroup(self.device)
-        self.micro_batch_tokens = micro_batch_tokens or (
-            8192 if self.device.type == "cuda" else CPU_MICRO_BATCH
-        )
+        default_budget = 8192 if self.device.type == "cuda" else CPU_MICRO_BATCH
+        self.micro_batch_tokens = micro_batch_tokens or default_budget
         self.common_budget: int | None = None
         """The other processes' `micro_batch_tokens`, once this one has lowered its own."""
         self._sized_for_speed = not micro_batch_tokens and self.device.type == "cpu"
         torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a kernel for each new length.
         self.decoder = decoder_of(model)
-        """The whole model, where its head cannot be run apart."""
+        """The model without its head, or all of it where the head cannot be run separately."""
         self.router_loss: RouterLoss | None = None
         vocabulary = model.config.get_text_config().vocab_size
-        self.probes = [
-            Segment(ids, np.ones(_PROBE, bool))
-            for ids in np.random.RandomState(0).randint(0, vocabulary, (3, _PROBE))
-        ]
+        probe_ids = np.random.RandomState(0).randint(0, vocabulary, (3, _PROBE))
+        self.probes = [Segment(ids, np.ones(_PROBE, bool)) for ids in probe_ids]
         self.sharded = any(map(is_sharded, model.parameters()))
         self.vocabulary = VocabularyShards(model, self.sharded)
         self.streams = Streams(model)
         self.before_backward: Callable[[], None] | None = None
         """Called once the head has its gradient, as the backward pass enters the decoder."""
-        self._own_attention = self.decoder.config._attn_implementation
+        self._unpacked_attention = self.decoder.config._attn_implementation
         self.packed = False
         self.sharing = False
         """Whether equal leading tokens may be computed once."""
@@ -72,28 +72,22 @@ class Network:
             self._choose_layout(max_length)
 
     def micro_batches(
-        self,
-        rows: Sequence[Row],
-        budget: int | None = None,
-        *,
-        alone: bool = False,
-        share: bool = True,
-        streams: bool = False,
+        self, rows: Sequence[Row], budget: int | None = None, *, share: bool = True, streams: bool = False
     ) -> MicroBatches:
-        """This process's share, or all if `alone`. With sharded weights, as many as the busiest has.
+        """This process's part of the rows. With sharded weights, every process gets as many batches.
 
-        With `streams`, they may be in two halves for `Streams.run`.
+        `share` allows prefix trees. With `streams`, the batches may be in two halves for `Streams.run`.
         """
         budget = budget or self.micro_batch_tokens
         listed = [[row] if isinstance(row, Segment) else row for row in rows]
-        rank, size = (0, 1) if alone else (self.group.process_rank, self.group.world_size)
+        rank, size = self.group.process_rank, self.group.world_size
         common = (size > 1 and self.common_budget) or budget
         shares, trees, computed = self._divide(listed, common, size, share)
         groups = shares[rank]
         if common != budget:  # Which rows are whose depends on the budget, and all must agree on that.
-            own = [index for members in groups for index in members]
-            (parts,), trees, _ = self._divide([listed[index] for index in own], budget, 1, share)
-            groups = [[own[at] for at in members] for members in parts]
+            local = [index for members in groups for index in members]
+            (parts,), trees, _ = self._divide([listed[index] for index in local], budget, 1, share)
+            groups = [[local[at] for at in members] for members in parts]
         second_stream = 0
         if streams and (halves := self._in_streams(listed, budget, computed)):
             (first, second), trees, computed = halves
@@ -108,12 +102,12 @@ class Network:
         return batches
 
     def lower_budget(self, tokens: int) -> None:
-        """In this process alone."""
+        """Makes micro-batches smaller in this process alone."""
         self.common_budget = self.common_budget or self.micro_batch_tokens
         self.micro_batch_tokens = tokens
 
     def _limits_memory(self, budget: int) -> bool:
-        """Any budget does, except a CPU's default, which is chosen for speed."""
+        """Whether the budget is a limit on memory. A CPU's default is not, since it is chosen for speed."""
         return not (self._sized_for_speed and budget == CPU_MICRO_BATCH)
 
     def _in_streams(self, rows: Rows, budget: int, computed: int) -> grouping.Division | None:
@@ -126,12 +120,12 @@ class Network:
     def _divide(self, rows: Rows, budget: int, processes: int, share: bool) -> grouping.Division:
         division = None
         if share and self.sharing and self.packed:
-            free_trunk = not self._limits_memory(budget)  # A long prefix would leave no room for branches.
+            free_trunk = not self._limits_memory(budget)  # A long prefix would leave none of it for branches.
             division = grouping.in_trees(rows, budget, processes, free_trunk)
-        return division or grouping.whole(rows, budget, processes, self.packed)
+        return division or grouping.without_trees(rows, budget, processes, self.packed)
 
     @torch.no_grad()
-    def drops_out(self) -> bool:
+    def uses_dropout(self) -> bool:
         """Whether training draws random numbers, of which a shared token would get one for all its rows."""
         devices = [] if self.device.type == "cpu" else [self.device]
         generators = torch.get_device_module(self.device)
@@ -139,15 +133,19 @@ class Network:
         def states() -> list[torch.Tensor]:
             return [torch.get_rng_state(), *(generators.get_rng_state(device) for device in devices)]
 
-        modes = {module: module.training for module in self.model.modules()}
-        self.model.train()
-        with torch.random.fork_rng(devices, device_type=self.device.type):
+        with in_mode(self.model, training=True), torch.random.fork_rng(devices, device_type=self.device.type):
             before = states()
             self.run_decoder(self._batch(self.probes[:1]))
-            drew = not all(map(torch.equal, before, states()))
-        for module, training in modes.items():
-            module.training = training
-        return drew
+            return not all(map(torch.equal, before, states()))
+
+    def accumulator(self, *shape: int) -> torch.Tensor:
+        """Zeros on the device, in the number format that losses are added up in."""
+        return torch.zeros(shape, dtype=sum_dtype(self.device), device=self.device)
+
+    @property
+    def probe_tolerance(self) -> float:
+        """The relative error up to which a fast path counts as agreeing with the plain one."""
+        return 1e-3 if self.precision == "fp32" else 0.1
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch_dtype(self.precision), enabled=self.precision != "fp32")
@@ -156,13 +154,13 @@ class Network:
         """Every position's last hidden state, and a function from any of those to logits."""
         balancing = self.router_loss and self.model.training and torch.is_grad_enabled()
         decoded = self.run_decoder(batch, routing=bool(balancing))
-        whole = self.decoder is self.model
-        states = (decoded.logits if whole else decoded.last_hidden_state).flatten(0, 1)
+        has_head = self.decoder is self.model
+        states = (decoded.logits if has_head else decoded.last_hidden_state).flatten(0, 1)
         if self.router_loss and balancing:
             states = self.router_loss.attach(states, decoded.router_logits, batch.real)
         if (announce := self.before_backward) and states.requires_grad:
             states.register_hook(lambda _: announce())
-        if whole:
+        if has_head:
             return states, torch.clone
         if getattr(decoded, "router_logits", None):
             decoded = replace(decoded, router_logits=None)
@@ -173,7 +171,7 @@ class Network:
             if is_plain(self.model):  # Two streams may be here at once, and cannot both patch the decoder.
                 with self.autocast(), self.vocabulary.in_place(weights):
                     return self.model.lm_head(hidden[None]).squeeze(0)
-            # Going through the model's own forward keeps its logit scaling and soft-capping.
+            # Going through the model's forward keeps its logit scaling and soft-capping.
             ids = torch.zeros(1, len(hidden), dtype=torch.long, device=self.device)
             self.decoder.forward = lambda *_, **__: replace(decoded, last_hidden_state=hidden[None])
             try:
@@ -189,8 +187,8 @@ class Network:
             return self.decoder(**batch.inputs, **({"output_router_logits": True} if routing else {}))
 
     @contextmanager
-    def ordinary(self) -> Iterator[Any]:
-        """The model as transformers runs it, for generating."""
+    def unpacked(self) -> Iterator[Any]:
+        """Gives the model with transformers' attention in place of the packed one, as for generating."""
         packed = self.packed
         self._pack(False)
         try:
@@ -201,7 +199,7 @@ class Network:
 
     def _pack(self, packed: bool) -> None:
         if packed != self.packed:
-            self.decoder.set_attn_implementation(attention.NAME if packed else self._own_attention)
+            self.decoder.set_attn_implementation(attention.NAME if packed else self._unpacked_attention)
             self.packed = packed
 
     @torch.no_grad()
@@ -216,46 +214,43 @@ class Network:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            raise UserError(
-                f"model: the `{kind}` architecture does not run on text alone ({first_line(error)}); "
-                "name another."
+            raise UnusableModel(
+                f"the `{kind}` architecture does not run on text alone ({first_line(error)}); name another."
             ) from None
-        if not (reason := self._against_packing(max_length)):
+        if not (reason := self._packing_obstacle(max_length)):
             self._pack(True)
-            if self._packs(alone, max_length):
-                self.sharing = self._shares(alone)
+            if self._packing_is_exact(alone, max_length):
+                self.sharing = self._trees_are_exact(alone)
                 if not self.sharing:
-                    fallbacks.note("prefix trees", "this architecture runs each sequence whole")
+                    fallbacks.note("prefix trees", "this architecture computes each sequence separately")
                 return
             self._pack(False)
-        fallbacks.note(
-            "packing", f"{reason or 'this architecture cannot be packed'}, so its batches are padded"
-        )
-        if self.decoder is self.model or not self._gives(alone):
+        fallbacks.note("packing", f"{reason or _UNPACKABLE}, so its batches are padded")
+        if self.decoder is self.model or not self._matches_packed(alone):
             self.decoder = self.model
             fallbacks.note("chunked head", "this architecture computes every logit at once, in more memory")
         half = _PROBE // 2
         changed = Segment(np.concatenate([probe.ids[:half], other.ids[half:]]), probe.mask)
         batches = self._batch([probe]), self._batch([changed])
-        if not self._gives(alone) or self._leaks(*batches, slice(half, _PROBE), slice(half)):
-            raise UserError(
-                f"model: the `{kind}` architecture cannot be trained, since a token's logits depend on what "
+        if not self._matches_packed(alone) or self._leaks(*batches, slice(half, _PROBE), slice(half)):
+            raise UnusableModel(
+                f"the `{kind}` architecture cannot be trained, since a token's logits depend on what "
                 "comes after it or beside it; name a causal language model."
             )
 
-    def _against_packing(self, max_length: int) -> str | None:
+    def _packing_obstacle(self, max_length: int) -> str | None:
         config = self.model.config.get_text_config()
         if not self.decoder._supports_attention_backend or self.decoder is self.model:
-            return "this architecture cannot be packed"
+            return _UNPACKABLE
         if (getattr(config, "attention_chunk_size", 0) or max_length) < max_length:
             return "this architecture attends in chunks"
         if re.search("sparse|index", str(getattr(config, "layer_types", ""))):
             return "this architecture chooses the tokens that it attends to"
         return family(config.model_type).unpackable
 
-    def _packs(self, alone: torch.Tensor, max_length: int) -> bool:
+    def _packing_is_exact(self, alone: torch.Tensor, max_length: int) -> bool:
         config, (first, other, probe) = self.model.config.get_text_config(), self.probes
-        if not self._gives(alone):
+        if not self._matches_packed(alone):
             return False
         self.run_decoder(batch := self._batch([probe]))
         window = getattr(config, "sliding_window", None) or max_length
@@ -265,14 +260,14 @@ class Network:
         one, another = self._batch([first, probe]), self._batch([other, probe])
         return not self._leaks(one, another, slice(_PROBE), slice(_PROBE, 2 * _PROBE))
 
-    def _shares(self, alone: torch.Tensor) -> bool:
+    def _trees_are_exact(self, alone: torch.Tensor) -> bool:
         """Whether the last probe, as a branch that lies after another, keeps its logits."""
         *others, probe = self.probes
         # The token 0 sorts these before the probe.
         siblings = (np.concatenate([probe.ids[:_TRUNK], [0], other.ids[_TRUNK + 1 :]]) for other in others)
         one, another = (self._batch([Segment(ids, probe.mask), probe], tree=True) for ids in siblings)
         branch = slice(_PROBE, 2 * _PROBE - _TRUNK)
-        if not self._gives(alone[_TRUNK:], one, branch):
+        if not self._matches(alone[_TRUNK:], one, branch):
             return False
         return not self._leaks(one, another, slice(_TRUNK, _PROBE), branch)
 
@@ -283,23 +278,19 @@ class Network:
         hidden, head = self.decode(batch)
         return head(hidden[places]).float()
 
-    def _gives(
-        self, alone: torch.Tensor, batch: MicroBatch | None = None, places: slice | None = None
-    ) -> bool:
-        """Whether these are the logits there; by default, those of the last probe after the first."""
-        try:
-            logits = self._logits(batch or self._batch(self.probes[::2]), places or slice(_PROBE, 2 * _PROBE))
-        except torch.OutOfMemoryError:
-            raise
-        except Exception:  # Each architecture has its own way to refuse what it was not written for.
-            return False
-        if logits.shape != alone.shape:
+    def _matches_packed(self, alone: torch.Tensor) -> bool:
+        """Whether the last probe keeps its logits in a batch with the first."""
+        return self._matches(alone, self._batch(self.probes[::2]), slice(_PROBE, 2 * _PROBE))
+
+    def _matches(self, alone: torch.Tensor, batch: MicroBatch, places: slice) -> bool:
+        logits = unless_unsupported(lambda: self._logits(batch, places))
+        if logits is None or logits.shape != alone.shape:
             return False
         error = (logits - alone).norm() / alone.norm()
         if expert_count(self.model.config.to_dict()):  # Rounding may send a token to another expert.
             error = ((logits - alone).norm(dim=1) / alone.norm(dim=1)).median()
         # Weights that are not finite are the training loop's to report.
-        return not error > (1e-3 if self.precision == "fp32" else 0.1)
+        return not error > self.probe_tolerance
 
     def _leaks(self, one: MicroBatch, another: MicroBatch, changed: slice, watched: slice) -> bool:
         """Whether the tokens at `changed`, where the two batches differ, reach the logits at `watched`.

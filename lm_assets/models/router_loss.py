@@ -1,6 +1,6 @@
 """The load-balancing loss of a mixture of experts, over a whole step.
 
-It is transformers' own: the number of experts, times the sum over experts of the share of tokens sent to
+It is as in transformers: the number of experts, times the sum over experts of the share of tokens sent to
 each and its mean probability, with all layers pooled. The shares have no gradient. So once they are known for
 the whole step, each micro-batch can add its exact part.
 """
@@ -16,7 +16,7 @@ from lm_assets.models.kernels.gathering import gather
 def routing_sums(
     router_logits: Sequence[torch.Tensor], real: torch.Tensor | slice, top_k: int
 ) -> torch.Tensor:
-    """Two rows: how often each expert was chosen, and its summed probability."""
+    """Returns two rows: how often each expert was chosen, and its summed probability."""
     sums = []
     for logits in router_logits:
         rows = logits.reshape(-1, logits.shape[-1])
@@ -32,7 +32,7 @@ class RouterLoss:
         self.sums: torch.Tensor | None = None
         """`routing_sums` of the whole step. None while the step is the one micro-batch that is running."""
         self.counted: object = None
-        """What `sums` was taken over."""
+        """The segments that `sums` was taken over."""
         self.scale = 1.0
         self.last: torch.Tensor | None = None
         """The latest step's loss, before `weight`."""
@@ -40,25 +40,25 @@ class RouterLoss:
     @classmethod
     @torch.no_grad()
     def of(cls, model: Any, ids: torch.Tensor, weight: float) -> "RouterLoss | None":
-        """None unless the model is seen to define this loss."""
+        """None unless a probe shows that the model defines this loss."""
         config = model.config.get_text_config()
         top_k = getattr(config, "num_experts_per_tok", None) or getattr(model, "num_experts_per_tok", 0)
         output = model(input_ids=ids, output_router_logits=True, use_cache=False)
-        if not (top_k and torch.is_tensor(own := getattr(output, "aux_loss", None))):
+        if not (top_k and torch.is_tensor(reported := getattr(output, "aux_loss", None))):
             return None
         loss, sums = cls(weight, top_k), routing_sums(output.router_logits, slice(None), top_k)
-        return loss if torch.isclose(loss.part(sums, sums), own.float(), rtol=0.02) else None
+        return loss if torch.isclose(loss.part(sums, sums), reported.float(), rtol=0.02) else None
 
-    def part(self, own: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
-        chosen = whole[0].detach()
-        return len(chosen) * (chosen * own[1]).sum() / (chosen.sum() / self.top_k).square()
+    def part(self, batch_sums: torch.Tensor, step_sums: torch.Tensor) -> torch.Tensor:
+        chosen = step_sums[0].detach()
+        return len(chosen) * (chosen * batch_sums[1]).sum() / (chosen.sum() / self.top_k).square()
 
     def attach(self, hidden: torch.Tensor, router_logits: Any, real: torch.Tensor) -> torch.Tensor:
-        """The same hidden states. A backward pass through them also adds this micro-batch's part."""
-        own = routing_sums(router_logits, real, self.top_k)
-        whole = own if self.sums is None else self.sums
-        self.last = self.part(whole, whole).detach()
-        return _WithLoss.apply(hidden, self.part(own, whole) * (self.weight * self.scale))
+        """Returns `hidden`, such that a backward pass through it also adds this micro-batch's part."""
+        batch_sums = routing_sums(router_logits, real, self.top_k)
+        step_sums = batch_sums if self.sums is None else self.sums
+        self.last = self.part(step_sums, step_sums).detach()
+        return _WithLoss.apply(hidden, self.part(batch_sums, step_sums) * (self.weight * self.scale))
 
 
 class _WithLoss(torch.autograd.Function):

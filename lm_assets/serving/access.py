@@ -37,7 +37,7 @@ def check_caller(headers: Mapping[str, str], key: str) -> None:
         if not (same and scheme.lower() == "bearer"):
             raise ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
         return
-    # A browser marks what a page sends. A page whose own name resolves to this machine gives that as `Host`.
+    # A browser marks what a page sends. A page whose domain resolves to this machine gives that as `Host`.
     from_page = "origin" in headers or headers.get("sec-fetch-site", "none") != "none"
     with suppress(ValueError):
         if not from_page and _is_loopback(urlsplit(f"//{headers.get('host', '')}").hostname or ""):

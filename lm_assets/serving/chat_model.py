@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from tokenizers.decoders import DecodeStream
 
 from lm_assets.assets.data.training_set import first_shard
 from lm_assets.data.limits import BadRow
@@ -41,12 +42,12 @@ class Prompt:
 
 
 class ChatModel:
-    def __init__(self, store: Store, result: Result, width: int) -> None:
-        """`width` is the most answers that are written at once."""
+    def __init__(self, store: Store, result: Result, batch_size: int) -> None:
+        """`batch_size` is the most answers that are written at once."""
         self.fingerprint = result.fingerprint
         model, tokenizer = load_trained(store, result)
-        if width > 1 and model.device.type == "cpu":
-            _widen(model)
+        if batch_size > 1 and model.device.type == "cpu":
+            _to_fp32(model)
         settings = (first_shard(store, result.manifest) or result.manifest)["settings"]
         added = settings.get("model.add_tokens", [])
         data = Data(
@@ -55,15 +56,15 @@ class ChatModel:
             allow_dropping=tuple(settings.get("data.allow_dropping", ())),
         )
         self._encoder = RecordEncoder.of(tokenizer, TokenizerSetup(added, None, None, "auto"), data)
-        self._backend = self._encoder.encoder.reference
+        self.tokenizer = self._encoder.encoder.reference
         self.form = ReplyForm(self._encoder.conversations.template)
-        stray = self.form.stray_tokens(tokenizer)
-        self._silent = {token for token, text in stray.items() if text not in self._encoder.special.meant}
+        stray, meant = self.form.stray_tokens(tokenizer), self._encoder.special.meant
+        self.hidden_tokens = {token for token, text in stray.items() if text not in meant}
         self.vocabulary: int = model.get_output_embeddings().weight.shape[0]
         self.context = context_length(model.config.to_dict()) or _UNSTATED_CONTEXT
         self.generator = Generator.of(model, stop_tokens(model, tokenizer, conversations=True), self.context)
-        self.generator.width = width
-        self.generator.answer([])  # It finds its way to write now, and not during the first request.
+        self.generator.batch_size = batch_size
+        self.generator.answer([])  # It probes the model now, and not during the first request.
 
     def prompt(self, messages: list[Message], tools: list[Any] | None, cue: str = "") -> Prompt:
         self._refuse_far_too_long(messages, tools)
@@ -72,29 +73,26 @@ class ChatModel:
             raise TooLong(f"{len(ids):,}", self.context)
         return Prompt(ids, tools, self.form.thoughts.opened_by(text.removesuffix(cue)), cue)
 
-    def decode(self, tokens: list[int]) -> str:
-        return self._backend.decode([own for own in tokens if own not in self._silent], False)
-
     def _refuse_far_too_long(self, messages: list[Message], tools: Any) -> None:
         """Counts in pieces, and stops at twice the context. Templates may leave out earlier reasoning."""
         last = max((at for at, message in enumerate(messages) if message["role"] == "user"), default=0)
         kept = [*map(without_thought, messages[:last]), *messages[last:]]
-        values = [tools, *(own for message in kept for key, own in message.items() if key != "role")]
+        values = [tools, *(value for message in kept for key, value in message.items() if key != "role")]
         text = "".join(
-            own if isinstance(own, str) else json.dumps(own, ensure_ascii=False) for own in values if own
+            value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            for value in values
+            if value
         )
         count, most = 0, 2 * self.context
         for at in range(0, len(text) if len(text) > most else 0, _PIECE):
-            (piece,) = self._backend.encode_batch_fast(
-                [text[at : at + _PIECE]]
-            )  # Other threads run meanwhile.
+            (piece,) = self.tokenizer.encode_batch_fast([text[at : at + _PIECE]])  # It releases the GIL.
             if (count := count + len(piece)) > most:
                 raise TooLong(f"more than {most:,}", self.context)
 
 
-def _widen(model: Any) -> None:
+def _to_fp32(model: Any) -> None:
     """In bf16, a batch's shape changes the rounding enough for one answer to depend on the others."""
-    torch.nn.Module.float(model)  # transformers' own refuses 4-bit models, whose weights this leaves alone.
+    torch.nn.Module.float(model)  # transformers' refuses 4-bit models, whose weights this leaves alone.
     for module in model.modules():
         if hasattr(module, "compute_dtype"):
             module.compute_dtype = torch.float32
@@ -108,19 +106,28 @@ class Reply:
         self.tokens: list[int] = []
         self.stopped = False
         self._text = prompt.cue
-        self._start = self._read = 0
+        self._stream, self._undecoded = DecodeStream(), list[int]()
 
     def add(self, tokens: list[int], last: bool) -> Parts:
-        """All that is certain so far."""
+        """Takes the next tokens, and returns all of the reply that can no longer change."""
         self.tokens += tokens
-        # A token's text may depend on the one before it, and a character may take several.
-        known, text = (self._model.decode(self.tokens[self._start : end]) for end in (self._read, None))
-        if last or (len(text) > len(known) and not text.endswith("\ufffd")):
-            self._text += text[len(known) :]
-            self._start, self._read = self._read, len(self.tokens)
+        self._text += "".join(self._decode(t) for t in tokens if t not in self._model.hidden_tokens)
+        if last:  # The answer may end within a character.
+            self._text += self._model.tokenizer.decode(self._undecoded, False)
         form, prompt = self._model.form, self._prompt
         parts = form.parts(self._text, prompt.opens_thought, prompt.tools, last)
         if (kept := before_any(parts.content, self._stops)) != parts.content:
             self.stopped = True
             return Parts(parts.reasoning, kept)
         return parts if last else replace(parts, content=held_back(parts.content, self._stops))
+
+    def _decode(self, token: int) -> str:
+        """The text that a token completes. A character may take several tokens."""
+        self._undecoded.append(token)
+        try:
+            text = self._stream.step(self._model.tokenizer, token)
+        except Exception:  # With byte fallback, a stray byte spoils the characters before it.
+            text, self._stream = self._model.tokenizer.decode(self._undecoded, False), DecodeStream([token])
+        if text:
+            self._undecoded.clear()
+        return text or ""

@@ -1,4 +1,4 @@
-"""One chat completion, from its parameters to a whole response or a stream of chunks."""
+"""One chat completion, from its parameters to one response or a stream of chunks."""
 
 import asyncio
 import json
@@ -32,7 +32,7 @@ class Completion:
         self._finished: dict[int, str] = {}
         self._written = 0
         self._events: asyncio.Queue[_Event] = asyncio.Queue()
-        self._heading = {
+        self._header = {
             "id": f"chatcmpl-{secrets.token_hex(12)}",
             "created": int(time.time()),
             "model": asked.model,
@@ -53,33 +53,32 @@ class Completion:
         for answer in self._answers:
             answer.abandoned = True
 
-    async def whole(self) -> dict[str, Any]:
+    async def response(self) -> dict[str, Any]:
         async for _ in self._changes():
             pass
         choices = []
         for index, parts in enumerate(self._parts):
             message = {"role": "assistant", "content": None if parts.calls else ""} | _delta(Parts(), parts)
             choices.append(self._choice(index) | {"message": message})
-        return self._heading | {"object": "chat.completion", "choices": choices, "usage": self._usage()}
+        return self._header | {"object": "chat.completion", "choices": choices, "usage": self._usage()}
 
     async def chunks(self) -> AsyncIterator[dict[str, Any]]:
-        heading = self._heading | {"object": "chat.completion.chunk"}
+        header = self._header | {"object": "chat.completion.chunk"}
         for index in range(self._asked.n):
-            yield heading | {
-                "choices": [self._choice(index) | {"delta": {"role": "assistant", "content": ""}}]
-            }
+            opening = {"role": "assistant", "content": ""}
+            yield header | {"choices": [self._choice(index) | {"delta": opening}]}
         async for index, before in self._changes():
             if delta := _delta(before, self._parts[index]):
                 if calls := delta.get("tool_calls"):
                     delta["tool_calls"] = [{"index": at} | call for at, call in enumerate(calls)]
-                yield heading | {"choices": [self._choice(index) | {"delta": delta, "finish_reason": None}]}
+                yield header | {"choices": [self._choice(index) | {"delta": delta, "finish_reason": None}]}
             if index in self._finished:
-                yield heading | {"choices": [self._choice(index) | {"delta": {}}]}
+                yield header | {"choices": [self._choice(index) | {"delta": {}}]}
         if self._asked.stream_options.include_usage:
-            yield heading | {"choices": [], "usage": self._usage()}
+            yield header | {"choices": [], "usage": self._usage()}
 
     async def _changes(self) -> AsyncIterator[tuple[int, Parts]]:
-        """For each token: its choice's index, and the parts that this had before it."""
+        """Yields after each token: its choice's index, and that choice's parts before the token."""
         while len(self._finished) < len(self._answers):
             index, count, latest, done, error = await self._events.get()
             if error:
@@ -116,7 +115,7 @@ def _prompt(model: ChatModel, asked: Parameters) -> Prompt:
     if tools and not model.form.calls:
         raise ApiError(400, "This model's chat template has no place for tool calls.", "tools")
     cue = model.form.calls.opening(asked.function) if model.form.calls and asked.must_call else ""
-    try:  # A conversation is read as far as a reply, so it is lent one.
+    try:  # The parser needs a final assistant turn, so add a placeholder.
         turns = [*map(_as_context, asked.messages), {"role": "assistant", "content": "?"}]
         record = conversation(turns, "", tools, set())
         assert record.messages
@@ -131,8 +130,8 @@ def _as_context(message: Message) -> Message:
     """An earlier reply is not trained on, and so may be empty, as one that was cut off in thought is."""
     if message.get("role") != "assistant":
         return message
-    said = message.get("content") or message.get("tool_calls") or message.get("function_call")
-    return (message if said else {"role": "assistant", "content": ""}) | {"weight": 0}
+    has_content = message.get("content") or message.get("tool_calls") or message.get("function_call")
+    return (message if has_content else {"role": "assistant", "content": ""}) | {"weight": 0}
 
 
 def _delta(before: Parts, now: Parts) -> dict[str, Any]:
@@ -141,7 +140,7 @@ def _delta(before: Parts, now: Parts) -> dict[str, Any]:
         "content": now.content[len(before.content) :],
         "tool_calls": [*map(_tool_call, now.calls)],
     }
-    return {key: own for key, own in delta.items() if own}
+    return {key: value for key, value in delta.items() if value}
 
 
 def _tool_call(call: Call) -> dict[str, Any]:

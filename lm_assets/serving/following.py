@@ -24,10 +24,10 @@ class Loaded(NamedTuple):
 class Following:
     """A request keeps the model that it started with, so a change of model drops none."""
 
-    def __init__(self, store: Store, ref: str, width: int, log: Log) -> None:
-        self.store, self.ref, self.width, self.log = store, ref, width, log
+    def __init__(self, store: Store, ref: str, batch_size: int, log: Log) -> None:
+        self.store, self.ref, self.batch_size, self.log = store, ref, batch_size, log
         self.loaded = self._load(find_model(store, ref))
-        self._lock, self._said = Lock(), ""
+        self._lock, self._last_warning = Lock(), ""
         self._failed: dict[str, float] = {}
 
     def current(self) -> Loaded:
@@ -39,15 +39,15 @@ class Following:
                 if new != old and self._failed.get(new, 0) <= time.monotonic():
                     self._failed[new] = time.monotonic() + _RETRY_SECONDS
                     gc.collect()  # Frees the model before the old one.
-                    self.loaded, self._said = self._load(result), ""
+                    self.loaded, self._last_warning = self._load(result), ""
                     del self._failed[new]
                     self.log(f"`{self.ref}` is now the model {new[:12]}.")
             except Exception as error:
-                if (line := f"Still serving the model {old[:12]}: {first_line(error)}") != self._said:
-                    self._said = line
+                if (line := f"Still serving the model {old[:12]}: {first_line(error)}") != self._last_warning:
+                    self._last_warning = line
                     self.log(line)
             return self.loaded
 
     def _load(self, result: Result) -> Loaded:
-        model = ChatModel(self.store, result, self.width)
+        model = ChatModel(self.store, result, self.batch_size)
         return Loaded(model, Scheduler(model.generator))

@@ -8,13 +8,13 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from lm_assets.data.limits import BadRow, check_nesting
 from lm_assets.errors import first_line
-from lm_assets.inference.sampling import Request, Steering
+from lm_assets.inference.sampling import Request, SamplingParams
 from lm_assets.serving.api_errors import ApiError
 
-_COLDEST = 1e-5
+_LEAST_TEMPERATURE = 1e-5
 """Below this, dividing by the temperature may overflow, and the sample is the greedy one anyway."""
 _LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key")
-"""They describe a request to its host, and ask nothing of the answer."""
+"""Parameters that describe a request to its host, and ask nothing of the answer."""
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "logprobs": (False,),
     "top_logprobs": (0,),
@@ -70,9 +70,9 @@ class Parameters(_Strict):
             raise ApiError(400, f"The body is not valid JSON in Unicode: {first_line(error)}.") from None
         if not isinstance(given, dict):
             raise ApiError(400, "The body must be a JSON object.")
-        idle = [key for key, own in given.items() if own is None or own in _NEUTRAL.get(key, ())]
+        neutral = [key for key, value in given.items() if value is None or value in _NEUTRAL.get(key, ())]
         try:
-            return cls(**{key: own for key, own in given.items() if key not in (*idle, *_LABELS)})
+            return cls(**{key: value for key, value in given.items() if key not in (*neutral, *_LABELS)})
         except ValidationError as error:
             fault = error.errors()[0]
             name = ".".join(map(str, fault["loc"]))
@@ -112,20 +112,21 @@ class Parameters(_Strict):
 
     @property
     def function(self) -> str | None:
-        """The one that must be called, if there is no choice."""
+        """The name of the function that must be called, if there is no choice."""
         if isinstance(self.tool_choice, dict):
             return self.tool_choice["function"]["name"]
         return self._names[0] if len(self.tools) == 1 else None
 
     def requests(self, prompt: list[int], context: int, vocabulary: int) -> list[Request]:
-        """One for each choice. An answer also ends where the context does."""
+        """A request for each of the `n` choices. An answer also ends where the context does."""
         bias = {int(token): change for token, change in self.logit_bias.items()}
         if max(bias, default=0) >= vocabulary:
             raise ApiError(400, f"`logit_bias`: the model's tokens end at {vocabulary - 1}.", "logit_bias")
         if (temperature := self.temperature) is None:
             temperature = float(self.seed is not None or self.n > 1 or self.top_p < 1)
-        steering = Steering(self.top_p, self.frequency_penalty, self.presence_penalty, bias)
-        room = min(self.max_completion_tokens or self.max_tokens or context, context - len(prompt))
+        temperature *= temperature > _LEAST_TEMPERATURE
+        given = SamplingParams(self.top_p, self.frequency_penalty, self.presence_penalty, bias)
+        params = given if given != SamplingParams() else None
+        limit = min(self.max_completion_tokens or self.max_tokens or context, context - len(prompt))
         seed = secrets.randbits(64) if self.seed is None else self.seed % 2**64
-        heat, changes = temperature * (temperature > _COLDEST), steering if steering != Steering() else None
-        return [Request(prompt, room, heat, (seed, index), changes) for index in range(self.n)]
+        return [Request(prompt, limit, temperature, (seed, index), params) for index in range(self.n)]

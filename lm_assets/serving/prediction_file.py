@@ -38,7 +38,7 @@ _LINE_ENDS = re.compile("[\x85\u2028\u2029]")
 
 @dataclass(frozen=True)
 class Output:
-    """It appears only when it is whole. A hidden folder beside it has the answers so far."""
+    """The output file, which appears only when it is complete. A hidden folder has the answers so far."""
 
     path: Path
     origin: dict[str, Any]
@@ -62,7 +62,7 @@ class Output:
             origin = b'"prediction":' in old.readline() and read_document(self.folder / _ORIGIN)
         if not origin:
             raise UserError(f"{path} exists; name another --output, or add --overwrite.")
-        if others := [key for key, own in self.origin.items() if origin.get(key) != own]:
+        if others := [key for key, value in self.origin.items() if origin.get(key) != value]:
             raise UserError(
                 f"{path} holds predictions with another {' and '.join(others)}; "
                 "name another --output, or add --overwrite."
@@ -72,7 +72,7 @@ class Output:
 def write_predictions(
     model: ChatModel, file: PromptFile, output: Output, max_tokens: int, allow_bad_rows: bool, log: Log
 ) -> Counter[str]:
-    """Gives the counts of rows: all, bad, computed now, cut off, and those that had a prediction."""
+    """Returns the counts of rows: all, bad, computed now, cut off, and those that had a prediction."""
     progress, counts = Progress(log, "Predicting", _checked(model, file, allow_bad_rows, log)), Counter[str]()
     output.folder.mkdir(parents=True, exist_ok=True)
     draft, rows = output.folder / "draft", _prompted(model, file)
@@ -82,10 +82,10 @@ def write_predictions(
             while chunk := list(islice(rows, _ROWS_AT_ONCE)):
                 answers.complete([prompt for _, prompt in chunk if prompt], counts["rows"])
                 for row, prompt in chunk:
-                    found, cut = answers.of(prompt) if prompt else (_failed(row), False)
+                    predicted, cut = answers.of(prompt) if prompt else (_failed(row), False)
                     counts.update(rows=1, bad=not prompt, cut_off=cut, replaced="prediction" in row.fields)
-                    kept = {key: own for key, own in row.fields.items() if key not in _OURS}
-                    line = json.dumps(kept | found, ensure_ascii=False)
+                    kept = {key: value for key, value in row.fields.items() if key not in _OURS}
+                    line = json.dumps(kept | predicted, ensure_ascii=False)
                     out.write(_LINE_ENDS.sub(lambda match: json.dumps(match[0])[1:-1], line) + "\n")
             out.flush()
             sync(draft)
@@ -111,7 +111,7 @@ def _prompted(model: ChatModel, file: PromptFile) -> Iterator[tuple[PromptRow, P
 
 
 def _checked(model: ChatModel, file: PromptFile, allow_bad_rows: bool, log: Log) -> int:
-    """The count of rows. Bad ones are named before any time is spent on answers."""
+    """Counts the rows, and names the bad ones before any time is spent on answers."""
     count, bad, lines = 0, 0, []
     for row, prompt in _prompted(model, file):
         count, bad = count + 1, bad + (not prompt)
@@ -140,24 +140,25 @@ class _Answers:
         return hash_value([FORMAT_VERSION, model, prompt.ids, self.max_tokens])
 
     def complete(self, prompts: list[Prompt], rows_before: int) -> None:
-        missing = {key: own.ids for own in prompts if (key := self._key(own)) not in self.cache.known}
-        rooms = {key: min(self.max_tokens, self.model.context - len(ids)) for key, ids in missing.items()}
-        keys = {Answer(Request(ids, rooms[key])): key for key, ids in missing.items()}
+        requests = {
+            key: Request(prompt.ids, min(self.max_tokens, self.model.context - len(prompt.ids)))
+            for prompt in prompts
+            if (key := self._key(prompt)) not in self.cache.known
+        }
         unsaved: dict[str, Any] = {}
-        saved = 0.0
+        left, saved_at = len(requests), 0.0
 
-        def watch(answer: Answer) -> None:
-            nonlocal saved
-            if answer.done:
-                unsaved[keys.pop(answer)] = {"tokens": answer.tokens, "cut_off": answer.stop is None}
-                self.computed += 1
-            if unsaved and (not keys or time.monotonic() - saved > _SAVE_SECONDS):
+        def note(key: str, answer: Answer) -> None:
+            nonlocal left, saved_at
+            unsaved[key], left = {"tokens": answer.tokens, "cut_off": answer.stop is None}, left - 1
+            self.computed += 1
+            if not left or time.monotonic() - saved_at > _SAVE_SECONDS:
                 self.cache.add(unsaved)
                 unsaved.clear()
-                saved = time.monotonic()
-                self.progress.update(rows_before + len(prompts) - len(keys))
+                saved_at = time.monotonic()
+                self.progress.update(rows_before + len(prompts) - left)
 
-        self.model.generator.write(list(keys), watch)
+        self.model.generator.answer_each(requests, note)
 
     def of(self, prompt: Prompt) -> tuple[dict[str, Any], bool]:
         """A row's new fields, and whether its answer was cut off."""
@@ -165,6 +166,5 @@ class _Answers:
         parts = Reply(self.model, prompt).add(answer["tokens"], last=True)
         calls = [call._asdict() for call in parts.calls]
         more = {"prediction_reasoning": parts.reasoning, "prediction_tool_calls": calls}
-        return {"prediction": parts.content} | {key: own for key, own in more.items() if own}, answer[
-            "cut_off"
-        ]
+        fields = {"prediction": parts.content} | {key: value for key, value in more.items() if value}
+        return fields, answer["cut_off"]

@@ -1,4 +1,4 @@
-"""Reads a file's rows as conversations that await a reply. A row's own answer is held back."""
+"""Reads a file's rows as conversations that await a reply. Any answer in a row is left out."""
 
 import json
 from collections.abc import Iterator
@@ -38,22 +38,20 @@ class PromptFile:
     format_code: str | None
     system: str | None
     trained_columns: list[Columns]
-    """Those of the model's own sources. They apply to a row that has their prompt's field."""
+    """The `columns` of the model's training sources. They apply to a row that has their prompt's field."""
 
     def __iter__(self) -> Iterator[PromptRow]:
         source = self.source
         hinted = replace(source, columns=source.columns or self._header_hint())
         try:
             for number, (line, written) in enumerate(read_rows(self.path, hinted, lambda _: None), 1):
-                row = PromptRow(
-                    f"row {number}" + (f" (line {line})" if line not in (0, number) else ""), {}, []
-                )
+                place = f"row {number}" + (f" (line {line})" if line not in (0, number) else "")
+                row = PromptRow(place, {}, [])
                 try:
                     if isinstance(written, BadRow):
                         raise written
-                    if shapes.is_blank(
-                        value := written.parse() if isinstance(written, JsonLine) else written
-                    ):
+                    value = written.parse() if isinstance(written, JsonLine) else written
+                    if shapes.is_blank(value):
                         continue
                     row.fields = _as_json(value)
                     row.messages, row.tools = self._conversation(value)
@@ -88,13 +86,13 @@ class PromptFile:
 def columns_of_training(store: Store, model: Result) -> list[Columns]:
     """The parts of its sources' `columns` that make a prompt."""
     index = store.manifest("training_set", model.manifest["inputs"]["training_set"])
-    found = []
+    mappings = []
     for fingerprint, *_ in index["inputs"]["packed_shards"] if index else ():
         shard = store.manifest("packed_shards", fingerprint)
         corpus = shard and store.manifest("raw_corpus", shard["inputs"]["raw_corpus"])
         named: Any = corpus["settings"].get("source.columns", {}) if corpus else {}
-        found.append(Columns(**{role: named.get(role) for role in _ASKING}))
-    return [columns for columns in dict.fromkeys(found) if columns.gives_shape]
+        mappings.append(Columns(**{role: named.get(role) for role in _ASKING}))
+    return [columns for columns in dict.fromkeys(mappings) if columns.gives_shape]
 
 
 def _fits(value: Any, columns: Columns) -> bool:
@@ -114,7 +112,7 @@ def _record(value: Any, columns: Columns) -> Record:
 
 
 def _as_json(value: Any) -> dict[str, Any]:
-    """With dates and the like as text, and null for the numbers that JSON lacks."""
+    """The row as JSON values: dates and the like as text, and null for NaN and infinity."""
 
     def as_text(item: Any) -> str:
         if isinstance(item, BadRow):

@@ -31,7 +31,7 @@ _GRACE_SECONDS = 5
 class Server(uvicorn.Server):
     def __init__(self, following: Following, key: str, queue: int) -> None:
         """`queue` is the most requests that may wait for a place in the batch."""
-        self.following, self.key, self.places = following, key, following.width + queue
+        self.following, self.key, self.places = following, key, following.batch_size + queue
         self.taken, self._started = 0, int(time.time())
         routes = [
             Route("/health", _health),
@@ -55,11 +55,11 @@ class Server(uvicorn.Server):
             except ClientDisconnect:
                 return Response()
             except Exception as error:
-                return self._fault(error).response()
+                return self._api_error(error).response()
 
         return endpoint
 
-    def _fault(self, error: Exception) -> ApiError:
+    def _api_error(self, error: Exception) -> ApiError:
         if isinstance(error, ApiError):
             return error
         self.following.log(message := f"A request failed: {type(error).__name__}: {first_line(error)}")
@@ -79,8 +79,9 @@ class Server(uvicorn.Server):
             "object": "model",
             "created": self._started,
             "owned_by": "lm-assets",
+            "fingerprint": model.fingerprint,
+            "max_model_len": model.context,
         }
-        entry |= {"fingerprint": model.fingerprint, "max_model_len": model.context}
         return JSONResponse(entry if request.path_params else {"object": "list", "data": [entry]})
 
     async def _chat(self, request: Request) -> ASGIApp:
@@ -118,11 +119,11 @@ class Server(uvicorn.Server):
                     self._events(completion), 200, headers, "text/event-stream"
                 )
             else:
-                response = Response(json.dumps(await completion.whole()), media_type="application/json")
+                response = Response(json.dumps(await completion.response()), media_type="application/json")
             with suppress(ClientDisconnect):
                 await response(scope, receive, send)
         except Exception as error:
-            await self._fault(error).response()(scope, receive, send)
+            await self._api_error(error).response()(scope, receive, send)
         finally:
             if completion:
                 completion.abandon()
@@ -132,7 +133,7 @@ class Server(uvicorn.Server):
             async for chunk in completion.chunks():
                 yield f"data: {json.dumps(chunk)}\n\n"
         except Exception as error:
-            yield f"data: {json.dumps(self._fault(error).body)}\n\n"
+            yield f"data: {json.dumps(self._api_error(error).body)}\n\n"
         yield "data: [DONE]\n\n"
 
 

@@ -68,11 +68,9 @@ class FencedFolder:
 
     def check_lease(self) -> None:
         store, _, fingerprint = self._run.rpartition("/runs/")
-        ticket = self._ticket
+        held = self._ticket
         # A later command in the same project folder may be following this very batch job.
-        if ticket and any(
-            later.folder != ticket.folder for later in Tickets(store, fingerprint).after(ticket)
-        ):
+        if held and any(later.folder != held.folder for later in Tickets(store, fingerprint).after(held)):
             raise LeaseLost("Another machine has taken over this run, so it stops here.")
 
     def stage(self, subfolder: str, file: Path) -> None:

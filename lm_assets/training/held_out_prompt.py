@@ -1,5 +1,6 @@
 """One held-out prompt, answered greedily, so that a user sees what training changed."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,32 +15,39 @@ _MOST_TOKENS = 96
 _SEARCHED = 100
 
 
+@dataclass(frozen=True)
 class HeldOutPrompt:
-    def __init__(self, prompt: list[int], reference: list[int] | str, room: int) -> None:
-        self.prompt, self.reference, self.room = prompt, reference, room
+    ids: list[int]
+    reference: list[int] | str
+    max_new_tokens: int
 
     @classmethod
-    def find(cls, examples: Examples) -> "HeldOutPrompt | None":
+    def from_targets(cls, examples: Examples) -> "HeldOutPrompt | None":
+        """The tokens before the first target, in the first example that has any."""
         for index in range(min(len(examples), _SEARCHED)):
             segment = examples[index][0]
             if segment.side != Side.REJECTED and (start := int(segment.mask.argmax())):
                 length = int(np.append(segment.mask[start:], False).argmin())
-                room = min(_MOST_TOKENS, length + 16, examples.max_length - start)
-                return cls(segment.ids[:start].tolist(), segment.ids[start : start + length].tolist(), room)
+                limit = min(_MOST_TOKENS, length + 16, examples.max_length - start)
+                return cls(segment.ids[:start].tolist(), segment.ids[start : start + length].tolist(), limit)
         return None
 
     @classmethod
-    def first(cls, prompts: Examples) -> "HeldOutPrompt | None":
-        """Of rows that were read as prompts."""
+    def from_prompts(cls, prompts: Examples) -> "HeldOutPrompt | None":
+        """The first row, where the rows were read as prompts."""
         if not len(prompts):
             return None
-        own = prompts.prompt(0)
-        return cls(own.ids, own.reference or "", min(_MOST_TOKENS, prompts.max_length - len(own.ids)))
-
-    def reference_text(self, tokenizer: Any) -> str:
-        own = self.reference
-        return own if isinstance(own, str) else tokenizer.decode(own, skip_special_tokens=True)
+        first = prompts.prompt(0)
+        return cls(first.ids, first.reference or "", min(_MOST_TOKENS, prompts.max_length - len(first.ids)))
 
     def answer(self, network: Network, tokenizer: Any, stops: list[int]) -> str:
-        (written,) = Generator(network, stops).answer([Request(self.prompt, self.room)])
-        return tokenizer.decode(written.tokens, skip_special_tokens=True)
+        (answer,) = Generator(network, stops).answer([Request(self.ids, self.max_new_tokens)])
+        return tokenizer.decode(answer.tokens, skip_special_tokens=True)
+
+    def report(self, tokenizer: Any, before: str | None, after: str | None) -> dict[str, str | None]:
+        """The result's `held_out` metric, from the answers before and after training."""
+        prompt, reference = (
+            part if isinstance(part, str) else tokenizer.decode(part, skip_special_tokens=True)
+            for part in (self.ids, self.reference)
+        )
+        return {"prompt": prompt, "reference": reference, "before": before, "after": after}

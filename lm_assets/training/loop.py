@@ -54,17 +54,18 @@ class Loop:
     log: Log
     objective: Objective = field(default_factory=CrossEntropy)
     branching_step: int | None = None
-    """Its checkpoint is always saved and kept."""
+    """The step that a longer run could carry on from. Its checkpoint is always saved and kept."""
     adapter_steps: AdapterSteps | None = None
 
     def __post_init__(self) -> None:
         network, state = self.network, self.state
+        # Prefix trees round differently, so a resumed run uses them only if it did before.
         shares = network.sharing and (state.sharing or not state.step)
-        network.sharing = state.sharing = shares and not (self.objective.dropout and network.drops_out())
-        state.computed_tokens = state.computed_tokens or state.tokens  # An older checkpoint has no count.
+        network.sharing = state.sharing = shares and not (self.objective.dropout and network.uses_dropout())
+        state.computed_tokens = state.computed_tokens or state.tokens  # A checkpoint may lack the count.
         self.group = network.group
         self.parameters = TrainableParameters(self.network.model, self.group)
-        trainable = list(self.parameters.held.values())
+        trainable = list(self.parameters.local.values())
         self.optimizer = create_optimizer(network.model, trainable, self.train, self.adapter_steps)
         self._tensors = CheckpointTensors(self.parameters, self.optimizer)
         self._buckets = GradientBuckets(network)
@@ -82,13 +83,13 @@ class Loop:
         due = validated_steps(self.budget)
         checkpoint_every = self.budget.interval(train.checkpoint_every)
         if resumed_at in due:  # The run that saved it may have validated other steps.
-            self._validate_late()
+            self._validate_if_missing()
         prefetched = self._prefetch()
         with stopping.deferred():
             while state.step < steps and not state.out_of_patience(train):
                 step, started = state.step + 1, time.perf_counter()
                 work = next(prefetched)
-                values, stop = self._record(step, work, self._apply_within_range(step, work))
+                values, stop = self._record(step, work, self._apply_until_finite(step, work))
                 if step - resumed_at > _UNTIMED_STEPS or (step == steps and not state.timed_tokens):
                     state.timed_tokens += work.tokens
                     state.timed_seconds += time.perf_counter() - started
@@ -107,7 +108,7 @@ class Loop:
                     self._finish_writing()
                     raise Stopped(step)
             if state.step == steps:  # After the save, since a longer run would not validate here.
-                self._validate_late()
+                self._validate_if_missing()
             self._finish_writing()
         if not state.timed_tokens:  # It stopped early, within the untimed steps.
             state.timed_tokens, state.timed_seconds = state.tokens, time.monotonic() - progress.started
@@ -120,7 +121,7 @@ class Loop:
         return self.objective.step(self.network, step, self.examples, self.budget.examples(step))
 
     def apply(self, step: int, work: Step) -> torch.Tensor:
-        """Takes a step without waiting for the device. Gives its sums, the votes to stop, and its norm."""
+        """Takes a step without waiting for the device. Returns its sums, the votes to stop, and its norm."""
         self.objective.start_training(self.network)
         sums = self._add_gradients(step, work).reshape(-1)
         self._buckets.finish()
@@ -137,7 +138,7 @@ class Loop:
         self.parameters.zero_grad()
         return outcome
 
-    def _apply_within_range(self, step: int, work: Step) -> list[float]:
+    def _apply_until_finite(self, step: int, work: Step) -> list[float]:
         """A step whose scaled gradients overflow is repeated, not skipped, so every example is trained on."""
         while True:
             loss, *_, norm = outcome = self.apply(step, work).tolist()
@@ -146,17 +147,16 @@ class Loop:
 
     def _prefetch(self) -> Iterator[Step]:
         """Each step is read and sent to the device while the one before it runs."""
-        steps, neighbours = range(self.state.step + 1, self.budget.steps + 1), self.objective.neighbours
-        batches = read_ahead(
-            self.examples, map(self.budget.examples, steps), self.group, neighbours=neighbours
-        )
-        at_hand = (step for step, _ in enumerate(batches, steps.start))
+        steps = range(self.state.step + 1, self.budget.steps + 1)
+        indices = map(self.budget.examples, steps)
+        batches = read_ahead(self.examples, indices, self.group, neighbours=self.objective.neighbours)
+        fetched = (step for step, _ in enumerate(batches, steps.start))
         if not self.objective.prefetches:
-            yield from map(self.prepare, at_hand)
+            yield from map(self.prepare, fetched)
             return
         with ThreadPoolExecutor(1) as reader:
-            ahead = reader.submit(self.prepare, next(at_hand))
-            for following in at_hand:
+            ahead = reader.submit(self.prepare, next(fetched))
+            for following in fetched:
                 current, ahead = ahead.result(), reader.submit(self.prepare, following)
                 yield current
             yield ahead.result()
@@ -210,7 +210,7 @@ class Loop:
         loss_scale.count_step(self.state)
         return values, votes > 0
 
-    def _validate_late(self) -> None:
+    def _validate_if_missing(self) -> None:
         """Validates the step that the run is at, unless that has been done."""
         if len(self.held_out) and (step := self.state.step) not in dict(self.state.validations):
             self.trackers.report(self._validate(step), step)
@@ -218,9 +218,8 @@ class Loop:
     def _validate(self, step: int) -> dict[str, float]:
         loss, figures = self.objective.validate(self.network, self.held_out, self.log)
         if not math.isfinite(loss):
-            raise Diverged(
-                f"The validation loss after step {step} is {loss}; lower `train.learning_rate`.", step
-            )
+            message = f"The validation loss after step {step} is {loss}; lower `train.learning_rate`."
+            raise Diverged(message, step)
         self.state.validation_figures[str(step)] = figures
         figures = figures | self.objective.implied(loss)
         self.log(f"Validation after step {step}: loss {loss:.4f}{described(figures)}")
@@ -230,23 +229,22 @@ class Loop:
         return {f"validation/{name}": value for name, value in ({"loss": loss} | figures).items()}
 
     def _save(self, step: int) -> None:
-        in_parts, kept = bool(self.parameters.sharded), self.train.keep_checkpoints
-        if not (in_parts or self.group.is_main):
+        sharded, wanted = bool(self.parameters.sharded), self.train.keep_checkpoints
+        # At least two, so that damage to the newest costs only the steps between them.
+        kept = wanted if isinstance(wanted, str) else max(wanted, 2)
+        if not (sharded or self.group.is_main):
             return
         self._finish_writing()
         tensors = self._tensors.files(self.pruner.state_dict() if self.pruner else {})
         saved = asdict(self.state)
 
         def write() -> None:
-            self.checkpoints.save(step, saved, tensors, self.group if in_parts else None)
+            self.checkpoints.save(step, saved, tensors, self.group if sharded else None)
             if self.group.is_main:
-                # Two, so that damage to the newest costs only the steps between them.
-                self.checkpoints.keep(
-                    kept if isinstance(kept, str) else max(kept, 2), step, self.branching_step
-                )
+                self.checkpoints.keep(kept, step, self.branching_step)
 
-        # A save in parts ends in an all-gather, and GaLore's state holds objects that steps change.
-        if self.network.device.type == "cpu" or in_parts or self.train.optimizer == "galore":
+        # A sharded save ends in an all-gather, and GaLore's state holds objects that steps change.
+        if self.network.device.type == "cpu" or sharded or self.train.optimizer == "galore":
             return write()
         tensors = tree_map_only(torch.Tensor, lambda tensor: tensor.to("cpu", copy=True), tensors)
         self._writing = self._writer.submit(write)

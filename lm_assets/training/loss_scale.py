@@ -7,7 +7,7 @@ STEPS_TO_GROW = 200
 
 
 def lower(state: RunState) -> bool:
-    """After an overflow. False where the run has no scale, or it can go no lower."""
+    """Halves the scale after an overflow. False where the run has no scale, or it can go no lower."""
     if not state.loss_scale or state.loss_scale <= LEAST:
         return False
     state.loss_scale, state.steps_at_scale = state.loss_scale / 2, 0
@@ -15,7 +15,7 @@ def lower(state: RunState) -> bool:
 
 
 def count_step(state: RunState) -> None:
-    """After a step that was applied."""
+    """Counts a step that was applied, and doubles the scale after enough of them in a row."""
     if state.loss_scale:
         state.steps_at_scale += 1
         if state.steps_at_scale >= STEPS_TO_GROW:

@@ -1,4 +1,4 @@
-"""The model that training started from, kept as the first values of its trained weights alone."""
+"""The weights that training started from. Only the trained ones are copied, since the rest never change."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,10 +12,11 @@ from lm_assets.models.distributed.sharding import local
 class StartingWeights:
     def __init__(self, model: Any) -> None:
         self._trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self._others = [local(parameter).detach().clone() for parameter in self._trained]
+        self._swapped_out = [local(parameter).detach().clone() for parameter in self._trained]
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
+        """Within this context, the model has its starting weights."""
         self._swap()
         try:
             yield
@@ -24,7 +25,7 @@ class StartingWeights:
 
     @torch.no_grad()
     def _swap(self) -> None:
-        for parameter, other in zip(self._trained, self._others, strict=True):
+        for parameter, other in zip(self._trained, self._swapped_out, strict=True):
             now = local(parameter).clone()
             local(parameter).copy_(other)
             other.copy_(now)

@@ -15,7 +15,6 @@ from lm_assets.models.batching.batches import (
     idle_batch,
     lay_out,
 )
-from lm_assets.models.hardware.precision import sum_dtype
 from lm_assets.models.losses.cross_entropy import chunked_loss
 from lm_assets.models.network import Network
 from lm_assets.models.router_loss import RouterLoss, routing_sums
@@ -30,14 +29,14 @@ Figures = dict[str, float]
 
 
 class TooLarge(Exception):
-    """Memory ran out where a process cannot repeat a step alone. All must start again, with this budget."""
+    """Memory ran out with sharded weights. All processes must restart with this many tokens at once."""
 
 
 class StepLoss:
     """An objective's loss on one step's rows. It must be a sum over micro-batches, however they are cut."""
 
     size = 1
-    """The length of `sums`."""
+    """The length of the vector that `sums` returns."""
     thread_safe = False
     """Whether two streams may call `sums` at once."""
 
@@ -55,7 +54,7 @@ class StepLoss:
 
 @dataclass(frozen=True)
 class Step:
-    """The counts are of the whole step, and the micro-batches are this process's."""
+    """One optimizer step's data. The counts cover all processes, and the micro-batches only this one."""
 
     segments: list[Segment]
     tokens: int
@@ -93,11 +92,9 @@ def add_gradients(
 ) -> torch.Tensor:
     """Returns this process's part of the step's mean loss, without waiting for the device.
 
-    The gradients are `loss_scale` times their true size. A step with a loss of its own gives all its sums.
+    The gradients are `loss_scale` times their true size. A step with a `StepLoss` gives all of its sums.
     """
-    loss = torch.zeros(
-        (step.loss.size,) if step.loss else (), dtype=sum_dtype(network.device), device=network.device
-    )
+    loss = network.accumulator(step.loss.size) if step.loss else network.accumulator()
     if router_loss := network.router_loss:
         router_loss.scale = loss_scale
         # A process that repeats the step alone must not wait for the others again.
@@ -122,7 +119,7 @@ def add_gradients(
 
 @torch.no_grad()
 def _routing(network: Network, router_loss: RouterLoss, step: Step, seed: tuple[int, ...]) -> torch.Tensor:
-    """A first pass over the step, to find where its tokens go."""
+    """A first pass over the step, to count the tokens that each expert is sent."""
     parts = []
     for number, batch in enumerate(step.batches or [idle_batch(network.packed, network.device)]):
         seed_all(*seed, network.group.process_rank, number)
@@ -133,7 +130,7 @@ def _routing(network: Network, router_loss: RouterLoss, step: Step, seed: tuple[
 
 
 def fitting_budget(network: Network) -> int:
-    """The tokens that a GPU has room for at once, going by what a small micro-batch keeps."""
+    """How many tokens fit on the GPU at once, estimated from the memory that a small batch takes."""
     length = min(_PROBE_TOKENS, network.max_length)
     probe = [Segment(np.zeros(length, np.int64), np.ones(length, bool))] * (_PROBE_TOKENS // length)
     device, model = network.device, network.model.train()

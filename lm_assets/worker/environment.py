@@ -4,7 +4,7 @@ ALLOCATOR = {
     # glibc otherwise hands each large tensor back to the kernel, and faults it in again a moment later.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(4 << 30),
-    # With an arena of its own, a stream could not reuse what other threads have freed.
+    # With a separate arena, a stream could not reuse what other threads have freed.
     "MALLOC_ARENA_MAX": "1",
     # Its caches of small blocks otherwise pin the gaps between tensors apart, and the heap grows each step.
     # Transparent huge pages, which many kernels give only on request, spare page faults and TLB misses.

@@ -49,7 +49,7 @@ class RunFolder:
 
     path: Path
     url: str | None
-    """The same in object storage, which is used if there is one."""
+    """The folder in object storage. If there is one, it is used instead of `path`."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class TrainTask(Task[metrics.TrainingMetrics]):
     base_name: str
     base_revision: str | None
     baseline: Baseline | None
-    """Where another run has found it."""
+    """Given where an earlier run has already measured it."""
     svd: Path | None
     svd_file: Path | None
     objective: Objective = Objective()
@@ -133,7 +133,7 @@ class HarnessTask(Task[metrics.HarnessMetrics]):
     shots: int | None
     limit: int | None
     project: Path | None
-    """Where a task of the user's own lies."""
+    """The project folder, for a task that the user has defined there."""
     chat_template: bool = False
 
 
@@ -163,7 +163,7 @@ class Job(Generic[AnyTask]):
     ) -> "Job[AnyTask]":
         """The job as another machine sees it. `read` places what it reads, and `run` its run folder.
 
-        `root` is that machine's store folder, if it has one of its own.
+        `root` is that machine's store folder, if it does not share this one's.
         """
 
         def move(value: Any) -> Any:

@@ -24,7 +24,7 @@ class LogLine:
         return cls(str(line), isinstance(line, Notice), progress, saved_at)
 
     def line(self) -> str:
-        """With the type that it was logged with."""
+        """The line, with the type that it was logged with."""
         if self.progress:
             return TrainingStep(self.text, *self.progress)
         if self.saved_at is not None:
@@ -35,7 +35,7 @@ class LogLine:
 @dataclass(frozen=True)
 class Finished:
     metrics: Any
-    """Of the task's own type. Only the main process's count."""
+    """Their type depends on the task. Only those from the main process are used."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Refused:
         return cls(str(error), isinstance(error, Damaged), *steps)
 
     def error(self, suffix: str = "") -> UserError:
-        """With the type that decides what the build does next."""
+        """The exception to raise, with the type that decides what the build does next."""
         if self.diverged_at is not None:
             return Diverged(self.text + suffix, self.diverged_at)
         return (Damaged if self.damaged else UserError)(self.text + suffix)
@@ -74,7 +74,7 @@ class OutOfMemory:
 
 @dataclass(frozen=True)
 class Exited:
-    """Said for the worker, by whatever started it."""
+    """The worker's process has ended. Whatever started the worker sends this."""
 
     status: int
 

@@ -1,6 +1,6 @@
 """What each task reports. These become a result's `metrics`, so a key is never renamed.
 
-Results of an earlier release lack the keys that came later, which is why those are not required.
+A key is not required where only some runs have it, or where a stored result may lack it.
 """
 
 from typing import NotRequired, TypedDict
@@ -52,7 +52,7 @@ class HeldOut(TypedDict):
 
 
 class TrainingMetrics(Machine):
-    """An objective's own figures are here too, as `train_NAME`, `val_NAME` and `base_val_NAME`."""
+    """An objective's other figures are here too, as `train_NAME`, `val_NAME` and `base_val_NAME`."""
 
     steps: int
     first_loss: float
@@ -65,9 +65,9 @@ class TrainingMetrics(Machine):
     micro_batch_tokens: int
     trackers: dict[str, str]
     computed_tokens: NotRequired[int]
-    """Those that ran. `tokens` counts a shared prefix once for each sequence."""
+    """The tokens that ran through the model. `tokens` counts a shared prefix once for each sequence."""
     learning_rate: NotRequired[float]
-    """The one that `auto` chose."""
+    """The rate that `auto` chose."""
     base_val_loss: NotRequired[float]
     val_loss: NotRequired[float]
     base_val_perplexity: NotRequired[float]
@@ -77,7 +77,7 @@ class TrainingMetrics(Machine):
     held_out: NotRequired[HeldOut]
     ranks: NotRequired[dict[str, int]]
     router_loss: NotRequired[float]
-    """That of the last step, before its weight."""
+    """The last step's load-balancing loss, before its weight is applied."""
     unlearned_tokens: NotRequired[list[str]]
     """The tokens that end a reply, and that the base never learned."""
     trained_rows: NotRequired[list[str]]

@@ -77,7 +77,7 @@ def _import_libraries() -> None:
 
 
 def _become_worker(request: dict[str, Any], streams: list[int]) -> None:
-    """Gives it what a new process would have of its own."""
+    """Gives a fork the streams, folder, variables and random state that a new process would have."""
     for standard, descriptor in enumerate(streams):
         os.dup2(descriptor, standard)
         os.close(descriptor)

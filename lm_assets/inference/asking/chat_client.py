@@ -39,36 +39,36 @@ class ChatClient:
     def __init__(self, server: Server, recipe_key: str) -> None:
         self.server, parts = server, urlsplit(server.url)
         key, query = _api_key(server, recipe_key), dict(parse_qsl(parts.query))
-        login = [unquote(own or "") for own in (parts.username, parts.password)]
+        login = [unquote(part or "") for part in (parts.username, parts.password)]
         basic = base64.b64encode(":".join(login).encode()).decode() if any(login) else ""
         secrets = {key, basic, login[1] or login[0], parts.password or "", parts.query}
         secrets |= {value for name, value in query.items() if "version" not in name.lower()}
         self._secrets = sorted(filter(None, secrets), key=len, reverse=True)
         authorization = f"Basic {basic}" if basic else f"Bearer {key}" if key else openai.omit
         self._headers: dict[str, Any] = {"Authorization": authorization}
-        self._limit = "max_completion_tokens"
+        self._limit_key = "max_completion_tokens"
         if parts.hostname != _OPENAI:  # The others all know the older name, and have no use for an account.
             self._headers |= dict.fromkeys(("OpenAI-Organization", "OpenAI-Project"), openai.omit)
-            self._limit = "max_tokens"
+            self._limit_key = "max_tokens"
         self._client = openai.OpenAI(
             base_url=server.address,
             api_key=key or "none",
             default_query=query,
             timeout=openai.Timeout(server.timeout, connect=min(server.timeout, _CONNECT_SECONDS)),
-            max_retries=0,  # Its own would neither pause the other requests, nor cover a broken body.
+            max_retries=0,  # They would neither pause the other requests, nor cover a broken body.
         )
 
     def close(self) -> None:
         self._client.close()
 
     def ask(self, request: ChatRequest) -> ChatReply:
-        """Raises `Failure`."""
+        """Sends the request once. Raises `Failure` where the server gives no reply."""
         given = {
-            self._limit: request.max_new_tokens,
+            self._limit_key: request.max_new_tokens,
             "temperature": request.temperature,
             "tools": request.tools,
         }
-        options = {key: own for key, own in given.items() if own is not None}
+        options = {key: value for key, value in given.items() if value is not None}
         try:
             response = self._client.chat.completions.with_raw_response.create(
                 model=self.server.name,
@@ -81,10 +81,10 @@ class ChatClient:
                 raise Failure("unreachable", "it cannot be reached") from None
             raise Failure("timeout", f"it gave no reply within {self.server.timeout:g} s") from None
         except openai.APIConnectionError as error:
-            said = self._quoted(error.__cause__ or error)
+            cause = self._quoted(error.__cause__ or error)
             if "Connect" in type(error.__cause__).__name__:
-                raise Failure("unreachable", f"it cannot be reached ({said})") from None
-            raise Failure("error", f"the connection broke ({said})") from None
+                raise Failure("unreachable", f"it cannot be reached ({cause})") from None
+            raise Failure("error", f"the connection broke ({cause})") from None
         except openai.APIStatusError as error:
             return self._refusal(error)
         try:
@@ -96,21 +96,20 @@ class ChatClient:
 
     def _refusal(self, error: openai.APIStatusError) -> ChatReply:
         status, body = error.status_code, error.body
-        said = (
-            f"{status}: {self._quoted(body.get('message', body) if isinstance(body, dict) else body or '')}"
-        )
+        message = body.get("message", body) if isinstance(body, dict) else body or ""
+        summary = f"{status}: {self._quoted(message)}"
         if status in (400, 413, 422):
-            return ChatReply(fault="refused", detail=said)
+            return ChatReply(fault="refused", detail=summary)
         if status in (408, 409, 429) or status >= 500:
             kind: Any = (
                 "fatal" if error.code == "insufficient_quota" else "busy" if status == 429 else "error"
             )
-            raise Failure(kind, f"it replies {said}", _retry_after(error.response.headers))
+            raise Failure(kind, f"it replies {summary}", _retry_after(error.response.headers))
         advice = "check `url`, which usually ends in /v1, and `name`"
         if status in (401, 403):
             variable = _key_variable(self.server)
             advice = f"check {variable}" if variable else "name the variable with its key in `key_variable`"
-        raise Failure("fatal", f"it replies {said}; {advice}")
+        raise Failure("fatal", f"it replies {summary}; {advice}")
 
     def _without_secrets(self, text: str, even_words: bool = False) -> str:
         for secret in self._secrets:
@@ -118,9 +117,9 @@ class ChatClient:
                 text = text.replace(secret, "[key]")
         return text
 
-    def _quoted(self, said: object) -> str:
+    def _quoted(self, text: object) -> str:
         return printable(
-            re.sub(r"\s+", " ", self._without_secrets(str(said), even_words=True))[:300].strip(" .")
+            re.sub(r"\s+", " ", self._without_secrets(str(text), even_words=True))[:300].strip(" .")
         )
 
 
@@ -157,17 +156,17 @@ def _with_text(function: dict[str, Any]) -> dict[str, Any]:
 
 def _reply(body: Any, cleaned: Callable[[str], str]) -> ChatReply:
     choice, tokens = body["choices"][0], int((body.get("usage") or {}).get("completion_tokens") or 0)
-    said, finish = choice["message"], choice.get("finish_reason")
-    if isinstance(content := said.get("content") or "", list):
+    returned, finish = choice["message"], choice.get("finish_reason")
+    if isinstance(content := returned.get("content") or "", list):
         content = "".join(part["text"] for part in content if part["type"] == "text")
-    thought = said.get("reasoning_content") or said.get("reasoning") or ""
+    thought = returned.get("reasoning_content") or returned.get("reasoning") or ""
     message: Message = {
         "role": "assistant",
         "content": cleaned(content),
         "reasoning_content": cleaned(thought),
     }
     try:
-        message["tool_calls"] = [_call(call, cleaned) for call in said.get("tool_calls") or ()]
+        message["tool_calls"] = [_call(call, cleaned) for call in returned.get("tool_calls") or ()]
         json.dumps(message, ensure_ascii=False).encode()
     except ValueError:  # Half of a call's arguments, or of a surrogate pair.
         return ChatReply(fault="cut off", tokens=tokens)
@@ -184,7 +183,7 @@ def _call(call: dict[str, Any], cleaned: Callable[[str], str]) -> dict[str, Any]
 
 
 def _retry_after(headers: Any) -> float:
-    """In seconds. The header may also give a date."""
+    """How many seconds the server asks a client to wait. The header may also give a date."""
     with suppress(ValueError):
         return float(headers.get("retry-after-ms", "")) / 1000
     with suppress(ValueError):

@@ -17,15 +17,15 @@ class ChatRequest:
     tools: list[Any] | None = None
     max_new_tokens: int = 1024
     temperature: float | None = 0.0
-    """None leaves it to a server, and is greedy for a local model."""
+    """None means a server's default, and greedy decoding for a local model."""
     sample: int = 0
     """Tells apart several answers to one conversation."""
 
     @cached_property
     def key(self) -> str:
-        """Without `max_new_tokens`, so that a higher limit asks again only for what was cut off."""
-        heat = None if self.temperature is None else float(self.temperature)
-        return hash_value([self.messages, self.tools, heat, self.sample])
+        """A hash of the request. It omits `max_new_tokens`, so a higher limit asks only what was cut off."""
+        temperature = None if self.temperature is None else float(self.temperature)
+        return hash_value([self.messages, self.tools, temperature, self.sample])
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class ChatReply:
     detail: str = ""
     """Why the request was refused."""
     tokens: int = 0
-    """How many were written, or 0 where the server does not say."""
+    """How many tokens were written, or 0 where the server does not say."""
 
     @classmethod
     def of(cls, message: Message, finished: bool, tokens: int) -> "ChatReply":
@@ -46,10 +46,10 @@ class ChatReply:
         if not (text.strip() or message.get("tool_calls")):
             return cls(fault="empty", tokens=tokens)
         more = {"reasoning_content": thought, "tool_calls": message.get("tool_calls")}
-        whole = {"role": "assistant", "content": text} | {key: own for key, own in more.items() if own}
-        return cls(whole, tokens=tokens)
+        reply = {"role": "assistant", "content": text} | {key: value for key, value in more.items() if value}
+        return cls(reply, tokens=tokens)
 
     @property
     def text(self) -> str:
-        """Without the reasoning."""
+        """The reply's content, without the reasoning."""
         return self.message["content"] if self.message else ""

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from typing import Any
 
-import tenacity
+from tenacity import Retrying, retry_if_exception, wait_exponential, wait_random
 
 from lm_assets.errors import UserError
 from lm_assets.inference.asking.chat_client import ChatClient, Failure
@@ -90,10 +90,9 @@ class ServerRun:
             answered, timeouts = self._answered, timeouts + (error.kind == "timeout")
             return error.kind != "fatal" and failures <= self.server.retries and timeouts < _MOST_TIMEOUTS
 
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(is_transient),
-            wait=tenacity.wait_exponential(FIRST_PAUSE, _LONGEST_PAUSE)
-            + tenacity.wait_random(0, FIRST_PAUSE),
+        retrying = Retrying(
+            retry=retry_if_exception(is_transient),
+            wait=wait_exponential(FIRST_PAUSE, _LONGEST_PAUSE) + wait_random(0, FIRST_PAUSE),
             before_sleep=self._pause_others,
             sleep=self._stop.wait,  # type: ignore[arg-type]
         )

@@ -45,16 +45,16 @@ class Adapted:
         alphas = {name: self._alpha(rank) for name, rank in ranks.items()}
         # Experts and routers take no part in EVA. As in peft, two matrices in one have twice the rank.
         bare = {name: weight for name, weight in targets.items() if isinstance(weight, BareWeight)}
-        self._bare = {name: adapter.rank * weight.matrices for name, weight in bare.items()}
-        self._bare_alphas = {name: self._same_scale(rank) for name, rank in self._bare.items()}
-        whole = sorted(matching("also_train", adapter.also_train, language_modules(model)))
-        self.shared = {
+        self._bare_ranks = {name: adapter.rank * weight.matrices for name, weight in bare.items()}
+        self._bare_alphas = {name: self._proportional_alpha(rank) for name, rank in self._bare_ranks.items()}
+        fully_trained = sorted(matching("also_train", adapter.also_train, language_modules(model)))
+        self._common = {
             "task_type": "CAUSAL_LM",
             # peft refuses dropout beside bare weights, also when it only loads them.
             "lora_dropout": 0.0 if bare else adapter.dropout,
             "fan_in_fan_out": any(isinstance(layer, Conv1D) for layer in targets.values()),
-            "modules_to_save": whole or None,
-            "trainable_token_indices": _token_rows(model, new_tokens, whole),
+            "modules_to_save": fully_trained or None,
+            "trainable_token_indices": _token_rows(model, new_tokens, fully_trained),
         }
         special = {
             "gaussian": "gaussian",
@@ -62,15 +62,16 @@ class Adapted:
             "pissa": f"pissa_niter_{adapter.niter}" if adapter.niter else "pissa",
         }
         init = special.get(adapter.initialisation, True)
-        later = bare and adapter.initialisation in _SUBTRACTS_FROM_BASE  # peft would try the bare ones too.
+        # peft would try these initialisations on the bare weights too.
+        init_later = bare and adapter.initialisation in _SUBTRACTS_FROM_BASE
         if adapter.type == "adalora":
-            config = AdaLoraConfig(target_modules=list(ranks), **_pruning(adapter, steps), **self.shared)
+            config = AdaLoraConfig(target_modules=list(ranks), **_adalora(adapter, steps), **self._common)
         else:
-            config = self._lora_config(ranks, alphas, True if later else init)
+            config = self._lora_config(ranks, alphas, True if init_later else init)
         self.peft = get_peft_model(model, config)
         self.layers = {name: model.get_submodule(name) for name in ranks}
         for layer in self.layers.values():
-            if later:
+            if init_later:
                 layer.olora_init("default") if init == "olora" else layer.pissa_init("default", init)
             if bare and adapter.dropout:
                 layer.lora_dropout["default"] = nn.Dropout(adapter.dropout)
@@ -91,9 +92,8 @@ class Adapted:
         from bitsandbytes.functional import dequantize_4bit
 
         for name, layer in self.layers.items():
-            rounded = dequantize_4bit(
-                layer.base_layer.weight.data, layer.base_layer.weight.quant_state
-            ).float()
+            quantized = layer.base_layer.weight
+            rounded = dequantize_4bit(quantized.data, quantized.quant_state).float()
             exact = original(name).weight.T if isinstance(original(name), Conv1D) else original(name).weight
             left, values, right = torch.linalg.svd(exact.to(rounded) - rounded, full_matrices=False)
             rank, scale = layer.r["default"], layer.scaling["default"]
@@ -105,7 +105,7 @@ class Adapted:
                 layer.lora_magnitude_vector["default"].weight.copy_((rounded + scale * up @ down).norm(dim=1))
 
     def save(self, folder: Path, base: str, revision: str | None) -> dict[str, int]:
-        """Whatever the training form, this is a LoRA or DoRA on the untouched base. Returns the ranks."""
+        """Saves a plain LoRA or DoRA for the unchanged base, however it was trained. Returns the ranks."""
         self.peft.peft_config["default"].rank_pattern = None if self.adapter.type == "adalora" else {}
         weights = adapter_weights(self.peft)
         factors = tuple(f"base_model.model.{name}.lora_{x}" for name in self.layers for x in "ABE")
@@ -115,47 +115,43 @@ class Adapted:
             down, up, scale = self._factors(layer)
             trained[name] = len(down)
             if name in self._initial:
-                down, up = (
-                    torch.cat([down, self._initial[name][0]]),
-                    torch.cat([up, -self._initial[name][1]], 1),
-                )
+                first_down, first_up = self._initial[name]  # Their product was taken out of the base.
+                down, up = torch.cat([down, first_down]), torch.cat([up, -first_up], 1)
             if len(down):
                 ranks[name] = len(down)
-                alphas[name] = round(
-                    scale * (math.sqrt(len(down)) if self.adapter.type == "rslora" else len(down)), 10
-                )
-                weights |= {
-                    f"base_model.model.{name}.lora_{x}.weight": w for x, w in (("A", down), ("B", up))
-                }
+                divisor = math.sqrt(len(down)) if self.adapter.type == "rslora" else len(down)
+                alphas[name] = round(scale * divisor, 10)
+                weights[f"base_model.model.{name}.lora_A.weight"] = down
+                weights[f"base_model.model.{name}.lora_B.weight"] = up
         save_adapter(self._lora_config(ranks, alphas, True), weights, folder, base, revision)
-        return trained | self._bare
+        return trained | self._bare_ranks
 
     def _alpha(self, rank: int) -> float:
         if self.adapter.eva.alpha_scaling == "constant":
             return self.adapter.alpha
-        return self._same_scale(rank)
+        return self._proportional_alpha(rank)
 
-    def _same_scale(self, rank: int) -> float:
-        return self.adapter.alpha * (rank / self.adapter.rank) ** (
-            0.5 if self.adapter.type == "rslora" else 1
-        )
+    def _proportional_alpha(self, rank: int) -> float:
+        """The alpha that gives a layer of this rank the scale of the recipe's rank and alpha."""
+        power = 0.5 if self.adapter.type == "rslora" else 1
+        return self.adapter.alpha * (rank / self.adapter.rank) ** power
 
     def _lora_config(self, ranks: dict[str, int], alphas: dict[str, float], init: Any) -> Any:
         rank, alpha, modules = self.adapter.rank, self.adapter.alpha, list(ranks)
-        ranks, alphas = ranks | self._bare, alphas | self._bare_alphas
+        ranks, alphas = ranks | self._bare_ranks, alphas | self._bare_alphas
         if len(pairs := {(ranks[name], alphas[name]) for name in ranks}) == 1:
             rank, alpha = pairs.pop()
         return LoraConfig(
             target_modules=modules,
-            target_parameters=list(self._bare) or None,
+            target_parameters=list(self._bare_ranks) or None,
             r=rank,
             lora_alpha=int(alpha) if alpha % 1 == 0 else alpha,
-            rank_pattern={name: own for name, own in ranks.items() if own != rank},
-            alpha_pattern={name: own for name, own in alphas.items() if own != alpha},
+            rank_pattern={name: value for name, value in ranks.items() if value != rank},
+            alpha_pattern={name: value for name, value in alphas.items() if value != alpha},
             use_dora=self.adapter.type == "dora",
             use_rslora=self.adapter.type == "rslora",
             init_lora_weights=init,
-            **self.shared,
+            **self._common,
         )
 
     def _factors(self, layer: Any) -> tuple[torch.Tensor, torch.Tensor, float]:
@@ -193,23 +189,20 @@ def save_adapter(
     save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
 
 
-def _token_rows(model: Any, tokens: list[int], whole: list[str]) -> dict[str, list[int]] | None:
+def _token_rows(model: Any, tokens: list[int], fully_trained: list[str]) -> dict[str, list[int]] | None:
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     tied = head.weight is embedding.weight
     names = [name for name, module in model.named_modules() if module is embedding or module is head]
-    if tokens and tied and len(set(names) & set(whole)) == 1:
+    if tokens and tied and len(set(names) & set(fully_trained)) == 1:
         raise UserError(
             f"adapter.also_train: with `model.add_tokens`, name both {' and '.join(names)}, or neither."
         )
-    rows = {
-        name: tokens
-        for name in names
-        if name not in whole and not (tied and model.get_submodule(name) is head)
-    }
+    partly = [name for name in names if name not in fully_trained]
+    rows = {name: tokens for name in partly if not (tied and model.get_submodule(name) is head)}
     return rows if tokens and rows else None
 
 
-def _pruning(adapter: Adapter, steps: int) -> dict[str, Any]:
+def _adalora(adapter: Adapter, steps: int) -> dict[str, Any]:
     schedule = adapter.adalora
     warmup, final = schedule.phases(steps)
     if warmup + final >= steps - 1:

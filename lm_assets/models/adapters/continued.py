@@ -25,7 +25,7 @@ _KNOWN = {
 }
 
 
-class Continued:
+class ContinuedAdapter:
     """Changes `model` in place, as `Adapted` does."""
 
     def __init__(self, model: Any, folder: Path, dropout: float = 0.0) -> None:
@@ -33,7 +33,7 @@ class Continued:
         try:
             self.config = config = LoraConfig.from_pretrained(str(folder))
             _require_known(config)
-            self.own_dropout = config.lora_dropout
+            self.saved_dropout = config.lora_dropout
             config.lora_dropout, config.inference_mode, config.init_lora_weights = dropout, False, True
             config.task_type, config.eva_config, config.base_model_name_or_path = "CAUSAL_LM", None, None
             self.peft = get_peft_model(model, config)
@@ -44,17 +44,15 @@ class Continued:
             raise
         except Exception as error:
             raise _unfit(" ".join(str(error).split())[:400]) from None
-        if report.missing_keys or report.unexpected_keys:
-            lacking, keys = (
-                ("it", report.missing_keys) if report.missing_keys else ("the model", report.unexpected_keys)
-            )
-            raise _unfit(f"{lacking} has no {keys[0].removeprefix('base_model.model.')}")
-        self.layers = {name: own for name, own in model.named_modules() if isinstance(own, LoraLayer)}
-        whole = [name for name in load_peft_weights(str(folder), "cpu") if self._is_of_base(name)]
-        whole += [name for name, own in self.layers.items() if own.get_base_layer() in (head, embedding)]
-        if whole:
+        for lacking, keys in (("it", report.missing_keys), ("the model", report.unexpected_keys)):
+            if keys:
+                raise _unfit(f"{lacking} has no {keys[0].removeprefix('base_model.model.')}")
+        self.layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, LoraLayer)}
+        changed = [name for name in load_peft_weights(str(folder), "cpu") if self._is_of_base(name)]
+        changed += [name for name in self.layers if self.layers[name].get_base_layer() in (head, embedding)]
+        if changed:
             raise UserError(
-                f"{_KEY}: changes {whole[0]}, which can be trained only through `modules_to_save`. "
+                f"{_KEY}: changes {changed[0]}, which can be trained only through `modules_to_save`. "
                 "Merge the adapter into its base, and name that in `model.name`."
             )
         fuse(model)
@@ -65,7 +63,7 @@ class Continued:
         if hasattr(self.peft.get_input_embeddings(), "modules_to_save"):
             return None
         rows = self.config.trainable_token_indices or []
-        return {token for own in rows.values() for token in own} if isinstance(rows, dict) else set(rows)
+        return set().union(*rows.values()) if isinstance(rows, dict) else set(rows)
 
     def save(self, folder: Path, base: str, revision: str | None) -> dict[str, int]:
         """Returns the ranks."""
@@ -73,8 +71,8 @@ class Continued:
         return {name: layer.r["default"] for name, layer in self.layers.items()}
 
     def _is_of_base(self, key: str) -> bool:
-        own = ".lora_" in key or "trainable_tokens" in key
-        return not (own or lies_in(key, self.config.modules_to_save or ()))
+        of_adapter = ".lora_" in key or "trainable_tokens" in key
+        return not (of_adapter or lies_in(key, self.config.modules_to_save or ()))
 
 
 def _require_known(config: Any) -> None:
@@ -89,6 +87,6 @@ def _require_known(config: Any) -> None:
 
 def _unfit(cause: str) -> UserError:
     return UserError(
-        f"{_KEY}: cannot be put on this model ({cause}). Check that its files are whole, and that "
+        f"{_KEY}: cannot be put on this model ({cause}). Check that its files are complete, and that "
         "`model` names the base and the `add_tokens` that it was trained with."
     )

@@ -16,10 +16,8 @@ class Pruner:
 
     def add_penalty_gradient(self) -> None:
         """peft adds this penalty only to a loss that it computes itself."""
-        factors = [
-            f for layer in self.layers.values() for f in (layer.lora_A["default"], layer.lora_B["default"].T)
-        ]
-        errors = [(f @ f.T - torch.eye(len(f), device=f.device)).norm() for f in factors]
+        pairs = [(layer.lora_A["default"], layer.lora_B["default"].T) for layer in self.layers.values()]
+        errors = [(f @ f.T - torch.eye(len(f), device=f.device)).norm() for pair in pairs for f in pair]
         (self.weight * torch.stack(errors).mean()).backward()
 
     def prune(self, step: int) -> None:
@@ -38,6 +36,5 @@ class Pruner:
         self.config.rank_pattern = state["rank_pattern"]
         device = self.tuner.model.device
         for name in _SCORES:
-            setattr(
-                self.tuner.rankallocator, name, {key: value.to(device) for key, value in state[name].items()}
-            )
+            scores = {key: value.to(device) for key, value in state[name].items()}
+            setattr(self.tuner.rankallocator, name, scores)

@@ -16,7 +16,7 @@ from lm_assets.recipe.spelling import nearest
 
 
 def linear_layers(model: Any) -> dict[str, Any]:
-    """All but the output head, which is often the embedding too: merging into it would corrupt both."""
+    """The language model's linear layers, but not the head: merging into a tied one changes the embedding."""
     head = model.get_output_embeddings()
     return {
         name: module
@@ -26,12 +26,12 @@ def linear_layers(model: Any) -> dict[str, Any]:
 
 
 def widths(layer: Any) -> tuple[int, int]:
-    """Input, then output."""
+    """A linear layer's input width and output width."""
     return (layer.nx, layer.nf) if isinstance(layer, Conv1D) else (layer.in_features, layer.out_features)
 
 
 def target_layers(model: Any, adapter: Adapter) -> dict[str, Any]:
-    """Linear layers by their names, then each `BareWeight` by its parameter's."""
+    """The linear layers that get an adapter, by name, and then each `BareWeight` by its parameter's name."""
     if model.config.model_type == "shared_llama":
         raise UserError("model: an adapter cannot go on shared weights; name the recipe's merged_model.")
     modules, barred = language_modules(model), family(model.config.get_text_config().model_type).unadaptable
@@ -59,16 +59,16 @@ def _named(suffixes: Iterable[str], layers: dict[str, Any]) -> set[str]:
     for name in layers.keys() - only_linear(layers).keys():
         aliases[name] = {re.sub("gate_up", part, name.removesuffix(".weight")) for part in ("gate", "up")}
         aliases[name].add(name.removesuffix(".weight"))
-    found = set()
+    chosen = set()
     for suffix in suffixes:
         matches = {name for name in layers if any(f".{x}".endswith(f".{suffix}") for x in aliases[name])}
         matches = matches or {name for name in layers if lies_in(name, [suffix])}
-        found |= matches or matching("targets", [suffix], set().union(*aliases.values()))
-    return found
+        chosen |= matches or matching("targets", [suffix], set().union(*aliases.values()))
+    return chosen
 
 
 def matching(key: str, suffixes: Iterable[str], names: Iterable[str]) -> set[str]:
-    found = set()
+    matched = set()
     for suffix in suffixes:
         matches = {name for name in names if f".{name}".endswith(f".{suffix}")}
         if not matches:
@@ -78,5 +78,5 @@ def matching(key: str, suffixes: Iterable[str], names: Iterable[str]) -> set[str
                 f"adapter.{key}: `{suffix}` matches no layer; did you mean `{nearest(suffix, endings)}`? "
                 f"The layers are {', '.join(endings)}.{advice}"
             )
-        found |= matches
-    return found
+        matched |= matches
+    return matched

@@ -27,9 +27,9 @@ class MicroBatch:
     """The positions whose next token is a target, sequence after sequence."""
     labels: torch.Tensor
     sequences: list[tuple[int, int]]
-    """Each one's row, and its place in that row."""
+    """Each sequence's row, and its place in that row."""
     target_counts: list[int]
-    """One for each sequence."""
+    """How many targets each sequence has."""
     computed_tokens: int
 
     @property
@@ -48,7 +48,7 @@ class MicroBatches(list[MicroBatch]):
     """One process's share of some rows."""
 
     computed_tokens = 0
-    """Of all the processes."""
+    """The tokens that run through the model, over all the processes."""
     second_stream = 0
     """Where the micro-batches begin that run beside those before them, or 0 where all run in turn."""
 
@@ -65,9 +65,9 @@ def lay_out_rows(
     order = list(branches(segments)) if tree else [(index, 0) for index in range(len(segments))]
     paths, path, end = {}, np.zeros(0, np.int64), 0
     for index, shared in order:
-        own = len(segments[index].ids) - shared
-        path = paths[index] = np.concatenate([path[:shared], np.arange(end, end + own)])
-        end += own if packed else longest
+        branch_length = len(segments[index].ids) - shared
+        path = paths[index] = np.concatenate([path[:shared], np.arange(end, end + branch_length)])
+        end += branch_length if packed else longest
     filler = -end % SHAPE_STEP if packed else 0
     shape = (1, end + filler) if packed else (len(segments), longest)
     ids, positions, filled = np.zeros((3, end + filler), np.int64)
@@ -75,7 +75,7 @@ def lay_out_rows(
         ids[path], positions[path], filled[path] = segments[index].ids, np.arange(len(path)), 1
 
     def tensor(array: np.ndarray) -> torch.Tensor:
-        # From pinned memory, the copy runs behind the host's back.
+        # From pinned memory, the copy does not block the host.
         host = torch.from_numpy(array)
         return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host.to(device)
 
@@ -107,7 +107,7 @@ def lay_out_rows(
 
 
 def idle_batch(packed: bool, device: torch.device) -> MicroBatch:
-    """It counts for nothing, and keeps a process in step with those that have more work."""
+    """A batch that counts for nothing. It keeps a process in step with those that have more work."""
     batch = lay_out([Segment(np.zeros(2, np.int64), np.zeros(2, bool))], packed, device)
     return replace(batch, real=batch.real[:0], sequences=[], target_counts=[], computed_tokens=0)
 

@@ -1,7 +1,7 @@
 """Divides rows among processes, streams and micro-batches."""
 
 from heapq import heapreplace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from lm_assets.models.batching.prefix_trees import (
     LEAST_SAVING,
@@ -10,6 +10,8 @@ from lm_assets.models.batching.prefix_trees import (
     tree_groups,
     worth_sharing,
 )
+
+T = TypeVar("T")
 
 # With a larger share of the tokens, one stream would still be at work when all threads together had ended.
 _LARGER_STREAM = 0.6
@@ -23,7 +25,7 @@ class Division(NamedTuple):
 
 
 def in_trees(rows: Rows, budget: int, processes: int, free_trunk: bool, streams: int = 1) -> Division | None:
-    """None where that would save little."""
+    """Divides the rows into prefix trees. None where that would save little."""
     if not worth_sharing(rows):
         return None
     shares = tree_groups(rows, budget, processes, free_trunk, streams)
@@ -32,7 +34,7 @@ def in_trees(rows: Rows, budget: int, processes: int, free_trunk: bool, streams:
     return Division(shares, True, computed) if computed < (1 - LEAST_SAVING) * tokens else None
 
 
-def whole(rows: Rows, budget: int, processes: int, packed: bool, streams: int = 1) -> Division:
+def without_trees(rows: Rows, budget: int, processes: int, packed: bool, streams: int = 1) -> Division:
     lengths = [[len(segment.ids) for segment in row] for row in rows]
     ordered = sorted(range(len(rows)), key=lambda index: -sum(lengths[index]))
     shares = [_first_fit(ordered[at::processes], lengths, budget, packed, streams) for at in range(processes)]
@@ -40,12 +42,12 @@ def whole(rows: Rows, budget: int, processes: int, packed: bool, streams: int = 
 
 
 def in_streams(rows: Rows, budget: int, sharing: bool, computed: int, allowed: range) -> Division | None:
-    """One process's rows, with a share for each of two streams. One stream would compute `computed` tokens.
+    """Divides one process's rows between two streams. One stream alone would compute `computed` tokens.
 
     None where two would be no faster, or where the largest micro-batch's size is not `allowed`.
     """
     division = in_trees(rows, budget, 1, free_trunk=True, streams=2) if sharing else None
-    (groups,), trees, total = division or whole(rows, budget, 1, packed=True, streams=2)
+    (groups,), trees, total = division or without_trees(rows, budget, 1, packed=True, streams=2)
     sizes, most = [group_tokens(rows, group, trees) for group in groups], int(_LARGER_STREAM * computed)
     if not (sizes and max(sizes) in allowed and max(sizes) <= most):
         return None
@@ -59,14 +61,27 @@ def group_tokens(rows: Rows, group: list[int], tree: bool) -> int:
     return distinct_tokens(segments) if tree else sum(len(segment.ids) for segment in segments)
 
 
+def consecutive_groups(sizes: dict[T, int], limit: float) -> list[list[T]]:
+    """Groups the keys in order, with at most `limit` in each group. A key over the limit goes alone."""
+    groups: list[list[T]] = []
+    left = 0.0
+    for key, size in sizes.items():
+        if size > left:
+            groups.append([])
+            left = limit
+        groups[-1].append(key)
+        left -= size
+    return groups
+
+
 def _first_fit(
     ordered: list[int], lengths: list[list[int]], budget: int, packed: bool, streams: int
 ) -> list[list[int]]:
-    """Longest first, then evened out if that fits too. A row over the budget goes alone."""
+    """Groups the rows longest first, then evens the groups out if that fits. An overlong row goes alone."""
     groups: list[list[int]] = []
-    held: list[list[int]] = []
+    contents: list[list[int]] = []
     for index in ordered:
-        for members, sequences in zip(groups, held, strict=True):
+        for members, sequences in zip(groups, contents, strict=True):
             joined = sequences + lengths[index]
             if (sum(joined) if packed else len(joined) * max(joined)) <= budget:
                 members.append(index)
@@ -74,7 +89,7 @@ def _first_fit(
                 break
         else:
             groups.append([index])
-            held.append(list(lengths[index]))
+            contents.append(list(lengths[index]))
     count = min(len(groups) + -len(groups) % streams, len(ordered))
     return (packed and _evenly(ordered, lengths, count, budget)) or groups
 

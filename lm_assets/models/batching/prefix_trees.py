@@ -46,7 +46,7 @@ def worth_sharing(rows: Rows) -> bool:
 def tree_groups(
     rows: Rows, budget: int, processes: int, free_trunk: bool, streams: int = 1
 ) -> list[list[list[int]]]:
-    """Each process's micro-batches, as indices of rows. Both are runs of sorted rows, of like cost.
+    """Each process's micro-batches, as indices of rows. Each is a run of sorted rows, of similar cost.
 
     With `free_trunk`, the tokens that all the rows of a micro-batch begin with are outside its budget.
     """
@@ -54,16 +54,16 @@ def tree_groups(
     sizes = [distinct_tokens(row) for row in rows]
 
     def runs(order: list[int], limit: int, free: bool) -> list[list[int]]:
-        found: list[list[int]] = []
+        groups: list[list[int]] = []
         used = trunk = 0
         for index in order:
             used, trunk = used + sizes[index] - overlaps[index], min(trunk, overlaps[index])
-            if found and used - trunk * free <= limit:
-                found[-1].append(index)
+            if groups and used - trunk * free <= limit:
+                groups[-1].append(index)
             else:
-                found.append([index])
+                groups.append([index])
                 used = trunk = sizes[index]
-        return found
+        return groups
 
     def evenly(order: list[int], count: int, most: int, free: bool) -> list[list[int]]:
         limit = bisect_left(range(most), True, key=lambda limit: len(runs(order, limit, free)) <= count)

@@ -43,18 +43,18 @@ class Streams:
         return all(map(_is_stateless, model.modules()))
 
     def run(self, work: Callable[[MicroBatch], T], batches: MicroBatches) -> list[T]:
-        """The results, in order. Any gradient is added once both streams have ended."""
+        """Calls `work` on each batch, and returns the results in order. Gradients are added once both end."""
         if not batches.second_stream:
             return [work(batch) for batch in batches]
-        graded, over = torch.is_grad_enabled(), threading.Event()
+        grad_enabled, stop = torch.is_grad_enabled(), threading.Event()
         trained = [p for p in self._model.parameters() if p.requires_grad]
 
-        def stream(own: Sequence[MicroBatch]) -> tuple[list[T], dict[Any, torch.Tensor]]:
+        def stream(half: Sequence[MicroBatch]) -> tuple[list[T], dict[Any, torch.Tensor]]:
             gradients: dict[Any, torch.Tensor] = {}
             self._local.trained, self._local.gradients = trained, gradients
             try:
-                with torch.set_grad_enabled(graded):
-                    return [work(batch) for batch in own if not over.is_set()], gradients
+                with torch.set_grad_enabled(grad_enabled):
+                    return [work(batch) for batch in half if not stop.is_set()], gradients
             finally:
                 vars(self._local).clear()
 
@@ -63,26 +63,26 @@ class Streams:
         try:
             wait(running, return_when=FIRST_EXCEPTION)
         finally:
-            over.set()
+            stop.set()
             wait(running)
         # A future that this frame still held would keep a failed stream's activations alive, in a cycle.
         ended = running.pop(0).result(), running.pop().result()
-        for _, own in ended:
-            for parameter, gradient in own.items():
+        for _, gradients in ended:
+            for parameter, gradient in gradients.items():
                 parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
         return [result for results, _ in ended for result in results]
 
     def backward(self, output: torch.Tensor, gradient: torch.Tensor | None) -> None:
-        """In a stream, this adds to the stream's own sums, since the order of additions must not vary."""
+        """In a stream, this adds to that stream's sums, since the order of additions must not vary."""
         if not vars(self._local):
             return output.backward(gradient)
         trained, sums = self._local.trained, self._local.gradients
-        found = torch.autograd.grad(output, trained, gradient, allow_unused=True)
-        for parameter, own in zip(trained, found, strict=True):
-            if own is not None and parameter in sums:
-                sums[parameter].add_(own)
-            elif own is not None:  # The fused optimizer needs it to be laid out as its parameter is.
-                sums[parameter] = torch.empty_like(parameter).copy_(own)
+        parts = torch.autograd.grad(output, trained, gradient, allow_unused=True)
+        for parameter, part in zip(trained, parts, strict=True):
+            if part is not None and parameter in sums:
+                sums[parameter].add_(part)
+            elif part is not None:  # The fused optimizer needs it to be laid out as its parameter is.
+                sums[parameter] = torch.empty_like(parameter).copy_(part)
 
 
 def _use_threads(count: int) -> None:

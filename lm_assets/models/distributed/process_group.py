@@ -58,7 +58,7 @@ class ProcessGroup:
         return f"the CPU ({self.world_size} x {torch.get_num_threads()} threads)"
 
     def all_reduce(self, tensors: list[Any]) -> None:
-        """Each becomes its sum over the processes."""
+        """Replaces each tensor by its sum over the processes."""
         if self.world_size > 1:
             for pending in [distributed.all_reduce(tensor, async_op=True) for tensor in tensors]:
                 pending.wait()
@@ -67,26 +67,23 @@ class ProcessGroup:
         """Every process's value. It travels as JSON, so that nothing from the network is unpickled."""
         if self.world_size == 1:
             return [value]
-        own = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+        encoded = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
         lengths = torch.zeros(self.world_size, dtype=torch.int64, device=self.device)
-        lengths[self.process_rank] = len(own)
+        lengths[self.process_rank] = len(encoded)
         self.all_reduce([lengths])
         rows = torch.zeros(self.world_size, int(lengths.max()), dtype=torch.uint8, device=self.device)
-        rows[self.process_rank, : len(own)] = own
+        rows[self.process_rank, : len(encoded)] = encoded
         self.all_reduce([rows])
         return [json.loads(bytes(row).rstrip(b"\0")) for row in rows.tolist()]
 
     def peak_memory_gb(self) -> float:
-        """The largest that this process has been: on its GPU if it has one, else resident."""
+        """This process's peak memory: on its GPU if it has one, else resident."""
         if self.device.type == "cuda":
             return torch.cuda.max_memory_allocated(self.device) / 1e9
         if self.device.type == "mps":  # torch keeps no peak there, but its allocator keeps what it has taken.
             return torch.mps.driver_allocated_memory() / 1e9
-        return (
-            resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-            * (1 if sys.platform == "darwin" else 1024)
-            / 1e9
-        )
+        unit = 1 if sys.platform == "darwin" else 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
 
 
 def _store(rendezvous: str, is_main: bool, size: int) -> Any:

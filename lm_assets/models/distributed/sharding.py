@@ -1,4 +1,4 @@
-"""Spreads a model's blocks, embedding and head over the processes. Adapters stay whole."""
+"""Spreads a model's blocks, embedding and head over the processes. Adapters are not sharded."""
 
 import json
 from pathlib import Path
@@ -15,14 +15,13 @@ Place = tuple[torch.nn.Module, str]
 
 
 def shard(model: Any, dtype: torch.dtype, device: torch.device) -> None:
-    """`model` is mapped from its files, so that only one whole block is in memory at a time."""
+    """`model` is mapped from its files, so that only one unsharded block is in memory at a time."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
     from torch.distributed.tensor import DTensor, Shard
 
-    blocks = [
-        module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())
-    ]
+    block_types = model._no_split_modules or ()
+    blocks = [module for module in model.modules() if type(module).__name__ in block_types]
     if not blocks or model.config.model_type == "shared_llama":
         raise UserError(f"train.sharding: a `{model.config.model_type}` cannot be sharded; remove the key.")
     mesh = init_device_mesh(device.type, (torch.distributed.get_world_size(),))
@@ -34,23 +33,22 @@ def shard(model: Any, dtype: torch.dtype, device: torch.device) -> None:
         sharded.set_force_sum_reduction_for_comms(True)
         if hasattr(sharded, "set_reduce_scatter_unused_params"):  # A GPU node may have an older torch.
             sharded.set_reduce_scatter_unused_params(True)  # An expert may get tokens in one process only.
-    for whole, places in vocabulary_weights(model).items():
-        rows = rows_of(whole.detach(), mesh.get_rank(), mesh.size()).to(device, dtype, copy=True)
-        spread = DTensor.from_local(rows, mesh, [Shard(0)], shape=whole.shape, stride=whole.stride())
-        put(torch.nn.Parameter(spread, whole.requires_grad), places)
+    for weight, places in vocabulary_weights(model).items():
+        rows = rows_of(weight.detach(), mesh.get_rank(), mesh.size()).to(device, dtype, copy=True)
+        spread = DTensor.from_local(rows, mesh, [Shard(0)], shape=weight.shape, stride=weight.stride())
+        put(torch.nn.Parameter(spread, weight.requires_grad), places)
     _convert(model, dtype, device)
     model.config.dtype = dtype
 
 
 def vocabulary_weights(model: Any) -> dict[Any, list[Place]]:
-    """The embedding's and the head's, each with the places that hold it. Tied, they are one."""
-    found: dict[Any, list[Place]] = {
-        layer.weight: [] for layer in (model.get_input_embeddings(), model.get_output_embeddings())
-    }
+    """The embedding's and the head's weights, each with the places that hold it. Tied, they are one."""
+    layers = model.get_input_embeddings(), model.get_output_embeddings()
+    places: dict[Any, list[Place]] = {layer.weight: [] for layer in layers}
     for module in model.modules():
         for name, parameter in module.named_parameters(recurse=False):
-            found.get(parameter, []).append((module, name))
-    return found
+            places.get(parameter, []).append((module, name))
+    return places
 
 
 def put(parameter: torch.Tensor, places: list[Place]) -> None:
@@ -75,10 +73,10 @@ def local(tensor: Any) -> torch.Tensor:
     return tensor.detach().to_local() if is_sharded(tensor) else tensor
 
 
-def rows_of(whole: torch.Tensor, process_rank: int, world_size: int) -> torch.Tensor:
+def rows_of(tensor: torch.Tensor, process_rank: int, world_size: int) -> torch.Tensor:
     """The rows that FSDP2 gives a process."""
-    rows = row_range(len(whole), process_rank, world_size)
-    return whole[rows.start : rows.stop]
+    rows = row_range(len(tensor), process_rank, world_size)
+    return tensor[rows.start : rows.stop]
 
 
 def row_range(count: int, process_rank: int, world_size: int) -> range:
@@ -104,9 +102,9 @@ def save_gathered(model: Any, folder: Path | None) -> None:
     for number, tensors in enumerate(files, 1):
         file, gathered = f"model-{number:05d}-of-{len(files):05d}.safetensors", {}
         for name, tensor in tensors.items():
-            whole, places[name] = tensor.full_tensor() if is_sharded(tensor) else tensor, file
+            full, places[name] = tensor.full_tensor() if is_sharded(tensor) else tensor, file
             if folder:
-                gathered[name] = whole.detach().cpu().contiguous()
+                gathered[name] = full.detach().cpu().contiguous()
         if folder:
             save_file(gathered, folder / file, metadata={"format": "pt"})
     if folder:

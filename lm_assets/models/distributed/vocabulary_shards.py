@@ -1,4 +1,4 @@
-"""Makes a sharded embedding and head whole while they are in use.
+"""Gathers a sharded embedding and head while they are in use.
 
 FSDP2 would gather the head at each call and reduce it at each backward pass. It runs a chunk at a time, and
 processes have different numbers of chunks, so they would wait for each other for ever.
@@ -14,7 +14,7 @@ from lm_assets.models.distributed.sharding import put, vocabulary_weights
 from lm_assets.models.families.configs import is_wrapped
 
 Gathered = dict[Any, torch.nn.Parameter]
-"""The whole of each sharded weight."""
+"""Each sharded weight, with its gathered copy."""
 
 
 class VocabularyShards:
@@ -28,7 +28,7 @@ class VocabularyShards:
         self._trained: Gathered = {}
 
     def gathered(self, head: bool = True) -> AbstractContextManager[None]:
-        """Meanwhile the embedding is whole, and the head. Their gradients count only within `training`."""
+        """Gathers the embedding and the head meanwhile. Their gradients count only within `training`."""
         return self.in_place(self._gather(list(self._places)[: None if head else 1]))
 
     def for_head(self) -> Gathered:
@@ -36,7 +36,7 @@ class VocabularyShards:
 
     @contextmanager
     def in_place(self, gathered: Gathered) -> Iterator[None]:
-        absent = [weight for weight in gathered if not self._is_whole(weight)]
+        absent = [weight for weight in gathered if not self._is_gathered(weight)]
         for weight in absent:
             put(gathered[weight], self._places[weight])
         try:
@@ -51,30 +51,24 @@ class VocabularyShards:
         self._trained = self._gather(weight for weight in self._places if weight.requires_grad)
         try:
             yield
-            for weight, whole in self._trained.items():
-                weight.grad = _reduce_scatter(
-                    torch.zeros_like(whole) if whole.grad is None else whole.grad, weight
-                )
+            for weight, full in self._trained.items():
+                from torch.distributed.tensor import DTensor, Partial  # Only sharding needs it.
+
+                gradient = torch.zeros_like(full) if full.grad is None else full.grad
+                partial = DTensor.from_local(gradient, weight.device_mesh, [Partial()])
+                weight.grad = partial.redistribute(placements=weight.placements)  # A reduce-scatter.
         finally:
             self._trained = {}
 
-    def _is_whole(self, weight: Any) -> bool:
+    def _is_gathered(self, weight: Any) -> bool:
         return getattr(*self._places[weight][0]) is not weight
 
     def _gather(self, weights: Iterable[Any]) -> Gathered:
-        def whole(weight: Any) -> torch.nn.Parameter:
-            if self._is_whole(weight):
+        def full(weight: Any) -> torch.nn.Parameter:
+            if self._is_gathered(weight):
                 return getattr(*self._places[weight][0])
             if weight in self._trained:
                 return self._trained[weight]
             return torch.nn.Parameter(weight.detach().full_tensor(), weight.requires_grad)
 
-        return {weight: whole(weight) for weight in weights}
-
-
-def _reduce_scatter(gradient: torch.Tensor, like: Any) -> torch.Tensor:
-    from torch.distributed.tensor import DTensor, Partial
-
-    return DTensor.from_local(gradient, like.device_mesh, [Partial()]).redistribute(
-        placements=like.placements
-    )
+        return {weight: full(weight) for weight in weights}

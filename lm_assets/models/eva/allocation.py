@@ -34,11 +34,11 @@ def allocate(spectra: list[dict[str, Any]], adapter: Adapter) -> dict[str, int]:
         variances = [
             s * s / max(entry["tokens"] - 1, 1) for s in entry["singular_values"][: adapter.max_rank]
         ]
-        wholes = {"raw": 1.0, "ratio": entry["total_variance"], "sum": sum(variances), "max": variances[0]}
-        scores = [variance / (wholes[adapter.eva.metric] or 1.0) for variance in variances]
+        divisors = {"raw": 1.0, "ratio": entry["total_variance"], "sum": sum(variances), "max": variances[0]}
+        scores = [variance / (divisors[adapter.eva.metric] or 1.0) for variance in variances]
         pool += [(score, layer) for layer in entry["layers"] for score in scores]
     layers = [layer for entry in spectra for layer in entry["layers"]]
-    # The sort is stable, so a tie goes to the layer that owns the decomposition.
+    # The sort is stable, so a tie goes to the first of the layers that share a decomposition.
     best = sorted(pool, key=lambda scored: -scored[0])[: len(layers) * adapter.rank]
     counts = Counter(layer for _, layer in best)
     return {layer: counts[layer] for layer in layers}

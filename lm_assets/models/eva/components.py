@@ -1,4 +1,4 @@
-"""The rows that EVA gives each layer: from our own pass, or from the original's `*_svd.bin`."""
+"""The rows that EVA gives each layer: from its pass here, or from the original's `*_svd.bin`."""
 
 from pathlib import Path
 from typing import Any
@@ -34,16 +34,14 @@ def from_pass(folder: Path, adapter: Adapter) -> Rows:
 def preconditioned(folder: Path, adapter: Adapter, preconditioners: dict[str, Preconditioner]) -> Rows:
     """The ranks are those of `from_pass`. The rows are the whitened input's, with its mean among them."""
     ranks = allocate(read_spectra(folder), adapter)
-    return {
-        name: own(own.directions[: ranks[name]]).cpu() for name, own in preconditioners.items() if ranks[name]
-    }
+    ranked = {name: whiten for name, whiten in preconditioners.items() if ranks[name]}
+    return {name: whiten(whiten.directions[: ranks[name]]).cpu() for name, whiten in ranked.items()}
 
 
 def from_file(path: Path, model: Any, targets: dict[str, Any]) -> Rows:
     try:
-        stored = {
-            str(name): matrix.float() for name, matrix in torch.load(path, "cpu", weights_only=True).items()
-        }
+        saved = torch.load(path, "cpu", weights_only=True)
+        stored = {str(name): matrix.float() for name, matrix in saved.items()}
     except Exception:
         raise UserError(
             f"adapter.eva.file: {path} is not a saved dictionary of tensors; name a *_svd.bin."

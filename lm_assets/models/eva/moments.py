@@ -43,9 +43,8 @@ class Moments:
             sizes = torch.linalg.vector_norm(rows, dim=1)
             huge = sizes > _HUGE * sizes.median()
             self._add_products(rows[huge])
-            rows = pad(
-                rows.index_fill_(0, huge.nonzero()[:, 0], 0).bfloat16(), (0, 0, 0, -len(rows) % SHAPE_STEP)
-            )
+            rest = rows.index_fill_(0, huge.nonzero()[:, 0], 0).bfloat16()
+            rows = pad(rest, (0, 0, 0, -len(rows) % SHAPE_STEP))
         self._add_products(rows)
 
     @property
@@ -69,7 +68,7 @@ class Moments:
         return [(start, start + band) for start in range(0, len(self.gram), band)]
 
     def pooled(self, all_reduce: Callable[[list[torch.Tensor]], None]) -> "Moments":
-        """What all the processes have seen. Each has an origin of its own, so they move to the mean."""
+        """The moments of all the processes' rows. Each has its own origin, so all are shifted to the mean."""
         self._mirror()
         origin = self.total * 0 if self._origin is None else self._origin
         rows, mean = torch.tensor(self.rows, device=origin.device), self.total + self.rows * origin
@@ -82,7 +81,7 @@ class Moments:
         all_reduce([together.total, together.gram])
         return together
 
-    def settle(self, seen: "Moments") -> float:
+    def update_convergence(self, seen: "Moments") -> float:
         """The lowest cosine between a leading component of `seen` and its value at the last call."""
         seen._mirror()
         previous, self._leading = self._leading, seen._iterate(2 * _WATCHED, 4, self._leading)[1]

@@ -33,14 +33,14 @@ class Preconditioner(NamedTuple):
 
 
 def read_preconditioners(folder: Path, device: torch.device) -> dict[str, Preconditioner]:
-    """By layer. Layers with one input share theirs."""
+    """Each layer's preconditioner. Layers with the same input share one."""
     components, means = load_file(folder / COMPONENTS), load_file(folder / MEANS)
-    found: dict[str, Preconditioner] = {}
+    by_layer: dict[str, Preconditioner] = {}
     for entry in read_spectra(folder):
-        owner = entry["layers"][0]
-        parts = _from_spectrum(entry, components[owner], means[owner])
-        found |= dict.fromkeys(entry["layers"], Preconditioner(*(part.to(device) for part in parts)))
-    return found
+        first = entry["layers"][0]
+        parts = _from_spectrum(entry, components[first], means[first])
+        by_layer |= dict.fromkeys(entry["layers"], Preconditioner(*(part.to(device) for part in parts)))
+    return by_layer
 
 
 def _from_spectrum(entry: dict[str, Any], components: torch.Tensor, mean: torch.Tensor) -> Preconditioner:

@@ -17,6 +17,7 @@ from lm_assets.data.dataset.remote_examples import Group, read_ahead
 from lm_assets.errors import UserError
 from lm_assets.models.adapters.target_layers import widths
 from lm_assets.models.batching.batches import lay_out
+from lm_assets.models.batching.grouping import consecutive_groups
 from lm_assets.models.eva.allocation import COMPONENTS, MEANS, SPECTRA
 from lm_assets.models.eva.moments import Moments
 from lm_assets.models.network import Network
@@ -24,7 +25,7 @@ from lm_assets.progress import Log, Progress
 from lm_assets.recipe.schema import Eva
 
 
-class _Enough(Exception):
+class _LastLayerSeen(Exception):
     """Ends a forward pass once the last layer of interest has been seen."""
 
 
@@ -38,7 +39,7 @@ def run_pass(
     folder: Path,
     log: Log,
 ) -> dict[str, Any]:
-    """Each process takes a share of every batch."""
+    """Writes the components into `folder`, and returns metrics. Each process takes part of every batch."""
 
     def pooled(layer: Moments) -> Moments:
         return layer.pooled(network.group.all_reduce) if network.group.world_size > 1 else layer
@@ -55,14 +56,13 @@ def run_pass(
         moments = {owner: Moments(widths(layers[owner])[0], network.device) for owner in owners}
         active = dict(moments)
         for number, batch in enumerate(batches, 1):
-            _observe(
-                network, {name: (layers[name], m.add) for name, m in active.items()}, batch, eva.label_mask
-            )
+            watched: Any = {name: (layers[name], layer.add) for name, layer in active.items()}
+            _observe(network, watched, batch, eva.label_mask)
             for owner, layer in list(active.items()):
                 layer.batches = number
                 if (
                     eva.convergence
-                    and layer.settle(seen := pooled(layer)) >= eva.convergence
+                    and layer.update_convergence(seen := pooled(layer)) >= eva.convergence
                     and number > eva.min_batches
                     and seen.rows > count
                 ):
@@ -106,18 +106,11 @@ def run_pass(
 
 
 def within_budget(sizes: dict[str, int], memory_gb: float) -> list[list[str]]:
-    """Consecutive layers whose Gram matrices fit the budget together."""
-    rounds: list[list[str]] = []
-    room = 0.0
+    """Groups consecutive layers whose Gram matrices fit the budget together."""
     for name, size in sizes.items():
         if size > memory_gb * 1e9:
             raise UserError(f"adapter.eva.memory_gb: {name} alone needs {size / 1e9:.2g} GB; raise it.")
-        if size > room:
-            rounds.append([])
-            room = memory_gb * 1e9
-        rounds[-1].append(name)
-        room -= size
-    return rounds
+    return consecutive_groups(sizes, memory_gb * 1e9)
 
 
 def _usable(segment: Segment, eva: Eva) -> int:
@@ -144,9 +137,8 @@ def _sharing_inputs(
         for name, layer in layers.items():
             record = partial(lambda name, _, args: inputs.update({name: inputs.get(name, args[0])}), name)
             hooks.enter_context(layer.register_forward_pre_hook(record))
-        network.decode(
-            lay_out([Segment(s.ids[:32], s.mask[:32]) for s in segments], network.packed, network.device)
-        )
+        beginnings = [Segment(segment.ids[:32], segment.mask[:32]) for segment in segments]
+        network.decode(lay_out(beginnings, network.packed, network.device))
     if not inputs:
         raise UserError(
             "adapter.targets: EVA needs a linear layer among them; add one, or use another `init`."
@@ -172,11 +164,11 @@ def _observe(
         with torch.autocast(network.device.type, enabled=False):
             add(rows)
         if layer is last and not network.sharded:  # A sharded block must run to its end.
-            raise _Enough
+            raise _LastLayerSeen
 
     with ExitStack() as hooks:
         for layer, add in watched.values():
             hooks.enter_context(layer.register_forward_pre_hook(partial(hook, add)))
         for batch in network.micro_batches(segments, share=False):
-            with suppress(_Enough):
+            with suppress(_LastLayerSeen):
                 network.decode(batch)

@@ -16,16 +16,15 @@ from lm_assets.models.distributed.sharding import save_gathered
 from lm_assets.models.families.configs import expert_count, quantization
 from lm_assets.models.families.file_patterns import WEIGHTS
 from lm_assets.models.families.structure import decoder_of
-from lm_assets.models.loading import load_plain, read_config, whole_class
+from lm_assets.models.loading import load_plain, multimodal_class, read_config
 
-FORMATS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _STORED = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _INDEX = WEIGHTS[0][1]
 
 
 def save_checkpoint(model: Any, base: Path, folder: Path, trusted: bool) -> int:
-    """Gives the number of parameters."""
-    if model.config.model_type != read_config(base).get("model_type") and whole_class(base):
+    """Saves an unsharded model, and returns its number of parameters."""
+    if model.config.model_type != read_config(base).get("model_type") and multimodal_class(base):
         model = _with_towers(model, base, trusted)
     for key in model.config.sub_configs:
         if part := getattr(model.config, key, None):
@@ -38,7 +37,7 @@ def save_checkpoint(model: Any, base: Path, folder: Path, trusted: bool) -> int:
 
 def save_sharded(model: Any, base: Path, folder: Path | None, trusted: bool) -> None:
     """Every process calls this, and the one with a folder writes it."""
-    if not (folder and (whole_class(base) or expert_count(read_config(base)))):
+    if not (folder and (multimodal_class(base) or expert_count(read_config(base)))):
         return save_gathered(model, folder)
     with TemporaryDirectory(dir=folder) as scratch:  # These are published under other names than they run.
         save_gathered(model, Path(scratch))
@@ -48,7 +47,7 @@ def save_sharded(model: Any, base: Path, folder: Path | None, trusted: bool) -> 
 
 
 def stored_format(base: Path) -> torch.dtype:
-    """That of most of its weights, leaving aside the quantized ones."""
+    """The number format of most of a checkpoint's weights, leaving aside the quantized ones."""
     sizes: Counter[torch.dtype] = Counter()
     for path in base.glob(WEIGHTS[0][0]):
         with safe_open(path, "pt") as file:
@@ -62,18 +61,18 @@ def stored_format(base: Path) -> torch.dtype:
 
 
 def _with_towers(model: Any, base: Path, trusted: bool) -> Any:
-    """`model` is the language model alone, which is all that some architectures load for text."""
-    whole = load_plain(base, model.dtype, trusted, whole=True)
-    if (rows := model.get_input_embeddings().num_embeddings) != whole.get_input_embeddings().num_embeddings:
-        whole.resize_token_embeddings(rows, mean_resizing=False)
-    decoder_of(whole).load_state_dict(decoder_of(model).state_dict(), assign=True)
-    whole.get_output_embeddings().load_state_dict(model.get_output_embeddings().state_dict(), assign=True)
+    """Puts a language model, which is all that some architectures load for text, back in its base."""
+    full = load_plain(base, model.dtype, trusted, with_towers=True)
+    if (rows := model.get_input_embeddings().num_embeddings) != full.get_input_embeddings().num_embeddings:
+        full.resize_token_embeddings(rows, mean_resizing=False)
+    decoder_of(full).load_state_dict(decoder_of(model).state_dict(), assign=True)
+    full.get_output_embeddings().load_state_dict(model.get_output_embeddings().state_dict(), assign=True)
     if model.get_output_embeddings().weight is model.get_input_embeddings().weight:
-        whole.get_output_embeddings().weight = whole.get_input_embeddings().weight
+        full.get_output_embeddings().weight = full.get_input_embeddings().weight
     else:
-        untie(whole)
-    whole.generation_config = model.generation_config
-    return whole
+        untie(full)
+    full.generation_config = model.generation_config
+    return full
 
 
 def untie(model: Any) -> None:
@@ -82,7 +81,7 @@ def untie(model: Any) -> None:
             config.tie_word_embeddings = False
 
 
-def _places(folder: Path) -> dict[str, Path]:
+def _files_by_key(folder: Path) -> dict[str, Path]:
     places: dict[str, Path] = {}
     for path in sorted(folder.glob(WEIGHTS[0][0])):
         with safe_open(path, "pt") as file:
@@ -91,11 +90,11 @@ def _places(folder: Path) -> dict[str, Path]:
 
 
 def _carry_skipped(model: Any, base: Path, folder: Path) -> None:
-    """Layers that transformers does not load and servers do, such as those that draft further tokens."""
+    """Copies the layers that servers load and transformers does not, such as those that draft tokens."""
     patterns = [
         p for m in model.modules() for p in getattr(m, "_keys_to_ignore_on_load_unexpected", None) or ()
     ]
-    saved, published, loaded = _places(folder), _places(base), model.state_dict()
+    saved, published, loaded = _files_by_key(folder), _files_by_key(base), model.state_dict()
     skipped = {
         key: path
         for key, path in published.items()
@@ -114,7 +113,6 @@ def _carry_skipped(model: Any, base: Path, folder: Path) -> None:
         path.rename(folder / name)
     save_file(tensors, folder / names[-1], metadata={"format": "pt"})
     size = sum((folder / name).stat().st_size for name in names)
-    places = {key: path.name for key, path in _places(folder).items()}
-    (folder / _INDEX).write_text(
-        json.dumps({"metadata": {"total_size": size}, "weight_map": places}, indent=2)
-    )
+    places = {key: path.name for key, path in _files_by_key(folder).items()}
+    index = {"metadata": {"total_size": size}, "weight_map": places}
+    (folder / _INDEX).write_text(json.dumps(index, indent=2))

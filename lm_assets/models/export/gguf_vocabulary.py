@@ -10,7 +10,7 @@ _PHI3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
 
 
 def write_sentencepiece(tokenizer: Any, original: Path, path: Path) -> bool:
-    """False, with nothing written, for another kind of vocabulary.
+    """Writes the tokenizer as a SentencePiece model. Returns False for another kind of vocabulary.
 
     One with merges is made from the tokenizer of training, since `original` may be missing or out of date.
     """
@@ -30,18 +30,18 @@ def write_sentencepiece(tokenizer: Any, original: Path, path: Path) -> bool:
     pieces = {index: piece for piece, index in model["vocab"].items()}
     unknown = model["vocab"].get(model["unk_token"], tokenizer.eos_token_id)
     bytes_ = {f"<0x{value:02X}>" for value in range(256)}
-    whole = bytes_ <= model["vocab"].keys()
-    written = ModelProto(trainer_spec={"model_type": "BPE", "byte_fallback": whole})
+    has_all_bytes = bytes_ <= model["vocab"].keys()
+    written = ModelProto(trainer_spec={"model_type": "BPE", "byte_fallback": has_all_bytes})
     for index in range(max(max(pieces), unknown) + 1):
         piece = pieces.get(index, f"[PAD{index}]")
-        kind = "UNKNOWN" if index == unknown else "BYTE" if whole and piece in bytes_ else "NORMAL"
+        kind = "UNKNOWN" if index == unknown else "BYTE" if has_all_bytes and piece in bytes_ else "NORMAL"
         written.pieces.add(piece=piece, score=scores.get(piece, least), type=kind)
     path.write_bytes(written.SerializeToString())
     return True
 
 
 def added_tokens(tokenizer: Any) -> dict[str, Any]:
-    """As `added_tokens_decoder`, which the converter reads and transformers no longer writes."""
+    """The `added_tokens_decoder` setting, which the converter reads and transformers no longer writes."""
     added = tokenizer.added_tokens_decoder
     return {
         str(index): {"content": token.content, "special": token.special} for index, token in added.items()

@@ -1,4 +1,4 @@
-"""Runs llama.cpp's own converter, quantiser and tokenizer."""
+"""Runs llama.cpp's converter, quantiser and tokenizer."""
 
 import json
 import os
@@ -18,12 +18,6 @@ _ADVICE = "A newer llama.cpp may take it; otherwise serve the plain transformers
 
 def find(program: str) -> str | None:
     return shutil.which(program, os.R_OK)
-
-
-def known_architectures() -> set[str]:
-    """The names of the transformers classes that the converter takes as text models."""
-    listing = _convert("--print-supported-models").stderr.partition("MMPROJ")[0]
-    return set(re.findall(r"- (\w+)$", listing, re.M))
 
 
 def check(folder: Path) -> None:
@@ -49,7 +43,7 @@ def convert(folder: Path, target: Path, name: str, quantize: str, flags: dict[st
 
 
 def tokenize(model: Path, text: str) -> list[int] | None:
-    """With the BOS that llama.cpp adds. None where its program is not installed."""
+    """The ids that llama.cpp gives a text, with any BOS that it adds. None if it has no tokenizer here."""
     if not find(TOKENIZER):
         return None
     done = _run(TOKENIZER, "--model", model, "--ids", "--no-escape", "--prompt", text)

@@ -7,17 +7,10 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from lm_assets.data.limits import BadRow
-from lm_assets.data.tokenizing.chat_template import ChatTemplate
+from lm_assets.data.tokenizing.chat_template import ChatTemplate, probe_tool
 
 _SYSTEM, _TURN = "Zq7system7qZ", re.compile(r"Zq7turn(\d+)n7qZ")
-_TOOL = {
-    "type": "function",
-    "function": {
-        "name": "Zq7tool7qZ",
-        "description": "A.",
-        "parameters": {"type": "object", "properties": {}},
-    },
-}
+_TOOL = probe_tool("Zq7tool7qZ")
 _RAW = "{{ .Prompt }}"
 
 Frames = dict[tuple[bool, bool], list[str]]
@@ -43,8 +36,8 @@ def _go_template(template: ChatTemplate, bos: str) -> tuple[str, list[str]]:
         """The text around the turns, unless one of them is refused, left out or repeated."""
         turns = [f"Zq7turn{number}n7qZ" for number in range(2 * questions - 1)]
         parts = _TURN.split(_prompt(template, turns, system).removeprefix(bos))
-        whole = parts[1::2] == [str(number) for number in range(len(turns))]
-        return parts[::2] if whole and (not system or _SYSTEM in "".join(parts)) else None
+        complete = parts[1::2] == [str(number) for number in range(len(turns))]
+        return parts[::2] if complete and (not system or _SYSTEM in "".join(parts)) else None
 
     if not (single := gaps(1, False)):
         return _RAW, ["The chat template cannot be put in Ollama's form, so the prompt is passed as it is."]
@@ -69,18 +62,15 @@ def _go_template(template: ChatTemplate, bos: str) -> tuple[str, list[str]]:
 def _turns(plain: Frames, with_system: Frames, history: bool) -> str:
     def frame(side: int, first: bool, last: bool) -> str:
         texts = [frames[first, last][side] for frames in (with_system, plain)]
-        return _choice(
-            "$.System", "{{ $.System }}".join(map(_text, texts[0].split(_SYSTEM))), _text(texts[1])
-        )
+        around_system = map(_text, texts[0].split(_SYSTEM))
+        return _choice("$.System", "{{ $.System }}".join(around_system), _text(texts[1]))
+
+    def by_position(side: int) -> str:
+        either = [_choice("$last", frame(side, f, True), frame(side, f, False)) for f in (True, False)]
+        return _choice("$first", *either)
 
     if history:
-        before, after = (
-            _choice(
-                "$first",
-                *(_choice("$last", frame(side, f, True), frame(side, f, False)) for f in (True, False)),
-            )
-            for side in (0, 1)
-        )
+        before, after = by_position(0), by_position(1)
         turn = (
             '{{ if eq .Role "user" }}' + before + "{{ .Content }}" + after + "{{ $first = false }}"
             '{{ else if eq .Role "assistant" }}{{ .Content }}{{ end }}'
@@ -105,7 +95,7 @@ def _unrendered(template: ChatTemplate) -> Iterator[str]:
 
 
 def _prompt(template: ChatTemplate, turns: list[str], system: bool = False, tools: object = None) -> str:
-    """Empty where the template refuses it."""
+    """The rendered prompt for these alternating turns, or nothing where the template refuses them."""
     messages = [{"role": "system", "content": _SYSTEM}] if system else []
     messages += [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(turns)]
     with suppress(BadRow):
@@ -120,7 +110,7 @@ def _choice(condition: str, then: str, otherwise: str) -> str:
 
 
 def _text(text: str) -> str:
-    """As a Go string, so that braces and quotes stay text. Ollama drops what is not printable."""
+    """Quotes text as a Go string, so that braces and quotes stay text. Ollama drops what is not printable."""
     quoted = json.dumps(text, ensure_ascii=False)
     return (
         "{{ " + "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in quoted) + " }}" if text else ""

@@ -21,25 +21,20 @@ class ServingMetrics(TypedDict):
 
 
 def write_one_rank(adapter: Path, folder: Path, base: Path | None = None) -> ServingMetrics:
-    """Given the `base`, layers are named as in its files."""
+    """Writes the servable copy into `folder`. Given the `base`, layers are named as in its files."""
     config = json.loads((adapter / _CONFIG).read_bytes())
     if reason := unservable(adapter):
         raise UserError(reason)
-    tensors, served = load_file(adapter / _WEIGHTS), {}
-    layers = [
-        key[len(_PREFIX) :].removesuffix(".lora_A.weight")
-        for key in tensors
-        if key.endswith(".lora_A.weight")
-    ]
+    tensors, patterns, served = load_file(adapter / _WEIGHTS), config["alpha_pattern"], {}
+    down_keys = (key for key in tensors if key.endswith(".lora_A.weight"))
+    layers = [key[len(_PREFIX) :].removesuffix(".lora_A.weight") for key in down_keys]
     names = published_names(layers, base) if base else {layer: layer for layer in layers}
     largest = max(len(tensors[f"{_PREFIX}{layer}.lora_A.weight"]) for layer in layers)
     rank = next((allowed for allowed in VLLM_RANKS if allowed >= largest), largest)
     for layer, name in names.items():
         down, up = (tensors[f"{_PREFIX}{layer}.lora_{x}.weight"] for x in "AB")
-        own = (
-            alpha for key, alpha in config["alpha_pattern"].items() if re.fullmatch(rf"(.*\.)?({key})", layer)
-        )
-        scale = next(own, config["lora_alpha"]) / len(down) ** (0.5 if config["use_rslora"] else 1)
+        alphas = (patterns[key] for key in patterns if re.fullmatch(rf"(.*\.)?({key})", layer))
+        scale = next(alphas, config["lora_alpha"]) / len(down) ** (0.5 if config["use_rslora"] else 1)
         served[f"{_PREFIX}{name}.lora_A.weight"] = np.pad(down, ((0, rank - len(down)), (0, 0)))
         served[f"{_PREFIX}{name}.lora_B.weight"] = np.pad(up * scale, ((0, 0), (0, rank - len(down))))
     config |= {"r": rank, "lora_alpha": rank, "rank_pattern": {}, "alpha_pattern": {}, "use_rslora": False}
@@ -51,7 +46,7 @@ def write_one_rank(adapter: Path, folder: Path, base: Path | None = None) -> Ser
 
 
 def unservable(adapter: Path) -> str | None:
-    """Why servers cannot read it, if they cannot."""
+    """Why servers cannot load this adapter, or None if they can."""
     config = json.loads((adapter / _CONFIG).read_bytes())
     if bare := config.get("target_parameters"):
         # vLLM reads these in one of two layouts, by model, and llama.cpp in neither.
@@ -62,7 +57,7 @@ def unservable(adapter: Path) -> str | None:
         )
     if config.get("use_dora") or config.get("modules_to_save"):
         raise UserError(
-            "serving_adapter: the adapter that this one started from is a DoRA or holds whole modules, "
+            "serving_adapter: the adapter that this one started from is a DoRA or trains entire modules, "
             "which servers do not load. Serve `merged_model`."
         )
     if config.get("trainable_token_indices"):

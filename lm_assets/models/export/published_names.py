@@ -20,18 +20,20 @@ def published_names(layers: list[str], base: Path) -> dict[str, str]:
         return {layer: layer for layer in layers}
     published = _stacks(stored)
     names: dict[str, str] = {}
-    for own, wanted in _stacks(layers).items():
-        # A tower's blocks may hold layers of the same names, so the stack's own name breaks a tie.
+    for loaded, wanted in _stacks(layers).items():
+        # A tower's blocks may hold layers of the same names, so the stack's name breaks a tie.
         stack = max(
-            published, key=lambda name: (len(wanted & published[name]), len(_words(name) & _words(own)))
+            published, key=lambda name: (len(wanted & published[name]), len(_words(name) & _words(loaded)))
         )
         if missing := sorted(wanted - published[stack]):
             raise UserError(
-                f"serving_adapter: the base's files have no layer like {own}{missing[0]}, so a server would "
-                "pass over it. Serve `merged_model`, or put that layer in `adapter.ignore`."
+                f"serving_adapter: the base's files have no layer like {loaded}{missing[0]}, so a server "
+                "would pass over it. Serve `merged_model`, or put that layer in `adapter.ignore`."
             )
         # Servers restore the outer name that a checkpoint of a bare decoder lacks, as GPT-2's does.
-        names |= {own + rest: (own if own.endswith(f".{stack}") else stack) + rest for rest in wanted}
+        names |= {
+            loaded + rest: (loaded if loaded.endswith(f".{stack}") else stack) + rest for rest in wanted
+        }
     return {layer: names[layer] for layer in layers}
 
 

@@ -1,7 +1,5 @@
-"""What a config.json says of its model, before any weight is fetched. Nothing here imports torch."""
+"""What a config.json says of its model, before any weight is fetched. Importing this loads no torch."""
 
-import re
-from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -13,7 +11,16 @@ Config = dict[str, Any]
 
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 UNDONE = ("mxfp4", "fp8")
-"""The quantizations that are undone as the model loads, since they have no backward pass."""
+"""The quantizations that are dequantized as the model loads, since they have no backward pass."""
+KNOWN_MODEL_TYPES = Path(__file__).with_name("known_model_types.txt")
+"""The types that transformers is known to load as causal models. scripts/check_architectures.py writes it."""
+
+
+class UnusableModel(UserError):
+    """Its one argument says why, without the key of the recipe that names the model."""
+
+    def __str__(self) -> str:
+        return f"model: {self.args[0]}"
 
 
 def text_config(config: Config) -> Config:
@@ -21,7 +28,7 @@ def text_config(config: Config) -> Config:
 
 
 def is_wrapped(config: Config) -> bool:
-    """Whether its language model lies inside one that also sees or hears."""
+    """Whether the model is multimodal, with its language model beside vision or audio towers."""
     return any(config.get(key) for key in ("text_config", "vision_config", "audio_config"))
 
 
@@ -34,34 +41,34 @@ def expert_count(config: Config) -> int:
 
 def quantization(config: Config) -> str | None:
     """How the published weights are quantized: `4bit` or `8bit` by bitsandbytes, or the method's name."""
-    if not (own := text_config(config).get("quantization_config")):
+    if not (settings := text_config(config).get("quantization_config")):
         return None
-    if own.get("quant_method", "bitsandbytes") == "bitsandbytes":
-        return "4bit" if own.get("load_in_4bit") else "8bit"
-    return own["quant_method"]
+    if settings.get("quant_method", "bitsandbytes") == "bitsandbytes":
+        return "4bit" if settings.get("load_in_4bit") else "8bit"
+    return settings["quant_method"]
 
 
 def check_supported(config: Config, trusted: bool) -> None:
     """Raises for a checkpoint that no recipe could train."""
     kind, method = config.get("model_type"), quantization(config)
-    if "AutoModelForCausalLM" in config.get("auto_map", {}) and (trusted or not _is_installed(kind)):
-        if not trusted and kind != "shared_llama":
-            raise UserError(
-                "model: comes with Python code of its own, which was not run. "
-                "Read it, and if you trust it set `model.trust_remote_code: true`."
-            )
-    elif reason := _refusal(config):
-        raise UserError(f"model: the `{kind}` architecture cannot be trained, since {reason}; name another.")
+    has_code = "AutoModelForCausalLM" in config.get("auto_map", {})
+    if has_code and not (trusted or _is_installed(kind)):
+        raise UnusableModel(
+            "comes with Python code of its own, which was not run. "
+            "Read it, and if you trust it set `model.trust_remote_code: true`."
+        )
+    if not (has_code and trusted) and (reason := _refusal(config)):
+        raise UnusableModel(f"the `{kind}` architecture cannot be trained, since {reason}; name another.")
     if (package := family(kind).needs) and not find_spec(package):
-        raise UserError(f"model: `{kind}` needs {package} for its towers; run `pip install {package}`.")
+        raise UnusableModel(f"`{kind}` needs {package} for its towers; run `pip install {package}`.")
     if method not in (None, "4bit", *UNDONE):
-        raise UserError(
-            f"model: its weights are quantized as {method}, which cannot be trained; name the original "
+        raise UnusableModel(
+            f"its weights are quantized as {method}, which cannot be trained; name the original "
             "model, with `model.quantize: 4bit` to save memory."
         )
     if method == "4bit" and expert_count(config) and config.get("transformers_version", "").startswith("4."):
-        raise UserError(
-            "model: its experts were quantized one by one, which transformers no longer reads; "
+        raise UnusableModel(
+            "its experts were quantized one by one, which transformers no longer reads; "
             "name the original model."
         )
 
@@ -72,20 +79,15 @@ def _refusal(config: Config) -> str | None:
         return "it is an encoder with a decoder"
     if any(name.endswith("ForMaskedLM") for name in config.get("architectures") or ()):
         return "it fills in masks, and does not continue text"
-    if kind != "shared_llama" and not _is_installed(kind):
+    if not _is_installed(kind):
         return "the installed transformers has no causal language model of that name"
     return family(kind).refusal
 
 
 def _is_installed(model_type: str | None) -> bool:
-    return f'"{model_type}"' in (tables := _model_tables()) or not tables
+    if model_type in ("shared_llama", *KNOWN_MODEL_TYPES.read_text().split()):
+        return True
+    from transformers.models.auto import modeling_auto as auto  # Only now, since it imports torch.
 
-
-@cache
-def _model_tables() -> str:
-    """Read as text, since importing them loads torch. If they move, loading is left to refuse."""
-    spec = find_spec("transformers")
-    assert spec and spec.origin
-    path = Path(spec.origin).parent / "models" / "auto" / "modeling_auto.py"
-    pattern = r"^MODEL_FOR_(?:CAUSAL_LM|IMAGE_TEXT_TO_TEXT)_MAPPING_NAMES = .*?^\)"
-    return "".join(re.findall(pattern, path.read_text("utf-8"), re.M | re.S)) if path.exists() else ""
+    tables = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return any(model_type in table for table in tables)

@@ -21,8 +21,8 @@ _LLAMA_4 = Family(unpackable="it scales attention by a token's place in the batc
 _DRAFTER = Family(refusal="it drafts tokens from another model's states")
 _FAMILIES = {
     "prophetnet": Family(refusal="a token's logits depend on the length of its example"),
-    "reformer": Family(refusal="its reversible layers have a backward pass of their own"),
-    "emu3": Family(refusal="its causal class does not load its own checkpoint"),
+    "reformer": Family(refusal="its reversible layers have a custom backward pass"),
+    "emu3": Family(refusal="its causal class does not load its checkpoint"),
     "gemma3n": Family(needs="timm"),
     **dict.fromkeys(("gemma4_assistant", "gemma4_unified_assistant"), _DRAFTER),
     **dict.fromkeys(("cpmant", "xlnet"), Family(refusal="its tokens attend to those after them")),

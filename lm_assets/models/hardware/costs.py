@@ -70,17 +70,14 @@ class Shape:
             attention[:3] = [(width, low), (low or width, heads * (plain + turned)), (width, latent + turned)]
             attention.append((latent, heads * plain + wide))
         inner = first("intermediate_size", "n_inner", "ffn_dim") or 4 * width
-        small, sparse = (
-            first("moe_intermediate_size") or inner,
-            _sparse_layers(config, layers) if experts else 0,
-        )
+        small = first("moe_intermediate_size") or inner
+        sparse = _sparse_layers(config, layers) if experts else 0
         shared = first("shared_expert_intermediate_size", "shared_intermediate_size")
         shared = shared or small * first("n_shared_experts", "num_shared_experts")
         linear = each(layers, attention) + each(layers - sparse, mlp(first("intermediate_size_mlp") or inner))
         linear += each(sparse, [(width, experts), *mlp(shared)])
-        routed = each(
-            sparse, mlp(small), experts, first("num_experts_per_tok", "top_k_experts", "moe_k") or 1
-        )
+        per_token = first("num_experts_per_tok", "top_k_experts", "moe_k") or 1
+        routed = each(sparse, mlp(small), experts, per_token)
         tied = config.get("tie_word_embeddings", True)
         return cls(layers, width, heads, wide, vocabulary, tied, linear, routed)
 
@@ -135,18 +132,18 @@ def adapts_experts(adapter: Adapter | None) -> bool:
 
 
 def operations_per_token(shape: Shape, lora: bool, length: float, trained_share: float) -> float:
-    """Two for each weight forward, two backward, and two more where the weight is trained."""
+    """Floating-point operations: two for each weight forward, two backward, two more if it is trained."""
     attention = 6 * shape.layers * shape.attention_width * length
     return (4 if lora else 6) * (shape.active + shape.in_head * trained_share) + attention
 
 
 def forward_operations(shape: Shape, length: float, scored_share: float) -> float:
-    """For each token."""
+    """The floating-point operations of a forward pass, for each token."""
     return 2 * (shape.active + shape.in_head * scored_share + shape.layers * shape.attention_width * length)
 
 
 def svd_operations(shape: Shape, tokens: int, length: float, memory_gb: float) -> float:
-    """The model's passes, and for each distinct input of a block its Gram matrix and eigenvectors."""
+    """EVA's operations: the model's passes, and each distinct input's Gram matrix and eigenvectors."""
     inputs = shape.distinct_inputs
     squares, cubes = (shape.layers * sum(width**power for width in inputs) for power in (2, 3))
     passes = math.ceil(4 * squares / (memory_gb * 1e9))
@@ -174,12 +171,12 @@ def memory_bytes(
     length: float,
     gpu: bool,
 ) -> float:
-    """The peak of one process, with micro-batches of `tokens` and examples of about `length`."""
+    """One process's peak memory, with micro-batches of `tokens` and examples of about `length`."""
     size = 4 if train.precision == "fp32" else 2
     held, gathered = shape.parameters, 0
     if train.sharding == "fsdp":
         held //= train.processes
-        # The head is whole while it runs. A trained embedding is too, and both have a whole gradient.
+        # The head is gathered while it runs. So is a trained embedding, and both have a full gradient.
         gathered = size * shape.in_head if adapter else 8 * (shape.parameters - shape.in_blocks)
     moments = 2 if train.optimizer == "adamw_8bit" else 8
     if adapter:

@@ -51,8 +51,8 @@ def _has_kernels(capability: int) -> bool:
     """A binary serves later cards of its generation, and PTX serves every later card."""
     built = re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
     return not built or any(
-        int(own) <= capability and (kind == "compute" or int(own) // 10 == capability // 10)
-        for kind, own in built
+        int(target) <= capability and (kind == "compute" or int(target) // 10 == capability // 10)
+        for kind, target in built
     )
 
 
@@ -73,8 +73,8 @@ def _advice(card: _Card) -> str:
 def _nvidia_card() -> _Card | None:
     query = ["nvidia-smi", "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader"]
     try:
-        said = subprocess.run(query, capture_output=True, text=True, timeout=10, check=True).stdout
-        name, capability, driver = said.splitlines()[0].rsplit(", ", 2)
+        output = subprocess.run(query, capture_output=True, text=True, timeout=10, check=True).stdout
+        name, capability, driver = output.splitlines()[0].rsplit(", ", 2)
         return _Card(name, float(capability), int(driver.partition(".")[0]))
     except (OSError, ValueError, IndexError, subprocess.SubprocessError):
         return None

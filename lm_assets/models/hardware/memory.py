@@ -4,5 +4,5 @@ import torch
 
 
 def out_of_memory(error: BaseException) -> bool:
-    said = any(words in str(error) for words in ("can't allocate memory", "MPS backend out of memory"))
-    return said or isinstance(error, torch.OutOfMemoryError | MemoryError)
+    by_message = any(words in str(error) for words in ("can't allocate memory", "MPS backend out of memory"))
+    return by_message or isinstance(error, torch.OutOfMemoryError | MemoryError)

@@ -31,17 +31,17 @@ def gpus_hidden() -> bool:
 
 
 def may_have_gpu() -> bool:
-    """Told without torch, whose import would take most of the time of a plan or a run with nothing to do."""
+    """Whether there may be a GPU. It avoids importing torch, which would take most of a plan's time."""
     return not _CPU_INFO.exists() or (not gpus_hidden() and any(Path(d).exists() for d in _GPU_DRIVERS))
 
 
 def has_opened_gpu() -> bool:
-    """Whether this process has, on Linux. No fork of it could then use the GPU."""
+    """Whether this process has opened a GPU's driver, on Linux. No fork of it could then use the GPU."""
     return any(os.path.realpath(link) in _GPU_DRIVERS for link in Path("/proc/self/fd").glob("*"))
 
 
 def has_native_bf16() -> bool:
-    """Of the current CUDA GPU."""
+    """Whether the current CUDA GPU computes in bf16 without emulation."""
     import torch
 
     return torch.cuda.is_bf16_supported(including_emulation=False)

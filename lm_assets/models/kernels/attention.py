@@ -1,6 +1,6 @@
 """Attention over examples that lie end to end, in which none sees another.
 
-In a prefix tree, a piece holds only the end of its sequence. Its keys are those of the whole sequence.
+In a prefix tree, a piece holds only the end of its sequence. Its keys are those of the entire sequence.
 """
 
 from dataclasses import dataclass, field
@@ -48,7 +48,7 @@ class Boundaries:
     _tiles: dict[int | None, list[Tile]] = field(default_factory=dict)
 
     def tiles(self, window: int | None) -> list[Tile]:
-        """Planned once, for all the layers with this window."""
+        """The tiles of `tiled_attention`. They are planned once, for all the layers with this window."""
         if window not in self._tiles:
             positions = self.paths.positions if self.paths else torch.arange(sum(self.lengths))
             paths = positions.split((self.paths or self).lengths)
@@ -80,7 +80,7 @@ def packed_attention(
     """Takes (1, heads, tokens, width) and gives (1, tokens, heads, width), as transformers expects."""
     extras = [name for name, item in others.items() if torch.is_tensor(item) and item.is_floating_point()]
     if attention_mask is not None or extras:
-        raise NotImplementedError(f"attention with {extras or 'a mask of its own'}")
+        raise NotImplementedError(f"attention with {extras or 'a custom mask'}")
     boundaries.windows_seen.add(sliding_window)
     options = Options(scaling or query.shape[-1] ** -0.5, sliding_window, softcap, dropout)
     long = max((boundaries.paths or boundaries).lengths) >= _FASTER_EAGER.stop
@@ -106,7 +106,9 @@ def _copies_much(query: torch.Tensor, key: torch.Tensor, boundaries: Boundaries)
         return False
     copied = 2 * len(paths.positions) * key.shape[1] * key.shape[3]
     masks = sum(
-        own * path for own, path in zip(boundaries.lengths, paths.lengths, strict=True) if path > 2 * own
+        length * path
+        for length, path in zip(boundaries.lengths, paths.lengths, strict=True)
+        if path > 2 * length
     )
     return copied + masks > (_KEPT_ON_CPU if query.is_cpu else _KEPT_ON_GPU) * query.numel()
 
@@ -149,17 +151,9 @@ def _one_piece(parts: list[torch.Tensor], options: Options) -> torch.Tensor:
         parts = _for_efficient_kernel(parts)
     masked = ancestors or (options.window and options.window < length)
     bias = _bias(length, reach, ancestors, options.window, parts[0]) if masked else None
-    grouped = parts[1].shape[1] != query.shape[1]
-    mixed = scaled_dot_product_attention(
-        parts[0],
-        parts[1],
-        parts[2],
-        bias,
-        options.dropout,
-        not masked,
-        scale=options.scale,
-        enable_gqa=grouped,
-    )
+    query, key, value = parts
+    keywords: dict[str, Any] = {"scale": options.scale, "enable_gqa": key.shape[1] != query.shape[1]}
+    mixed = scaled_dot_product_attention(query, key, value, bias, options.dropout, not masked, **keywords)
     return _repeatable(mixed) if mixed.is_cuda else mixed
 
 

@@ -81,6 +81,6 @@ def cross_entropy(
     """Each row's loss, and `share` of its gradient. A row whose answer is -1 counts for nothing."""
     wide, counted = logits.float(), answers >= 0
     right = torch.arange(logits.shape[1], device=logits.device) == answers
-    whole = wide.logsumexp(1, keepdim=True)
-    losses = (whole - wide.gather(1, answers.clamp(min=0))) * counted
-    return losses, (((wide - whole).exp() - right.float()) * (share * counted)).to(logits.dtype)
+    log_sum = wide.logsumexp(1, keepdim=True)
+    losses = (log_sum - wide.gather(1, answers.clamp(min=0))) * counted
+    return losses, (((wide - log_sum).exp() - right.float()) * (share * counted)).to(logits.dtype)

@@ -13,6 +13,7 @@ from lm_assets.models.families.structure import decoder_of
 from lm_assets.models.kernels import elementwise
 from lm_assets.models.kernels.attention import NAME, SHAPE_STEP, Boundaries, packed_attention
 from lm_assets.models.kernels.fused_lora import Projections, fusable, fuse_lora
+from lm_assets.models.probing import in_mode
 
 # Only the families whose blocks are known to be these: others differ in small ways.
 _FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "Granite")
@@ -20,24 +21,22 @@ _FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "Granite")
 
 def fuse(model: Any) -> None:
     if unfused := fuse_lora(model):
-        fallbacks.note("fusing", f"{unfused:,} adapted layers run peft's own code, which is slower")
+        fallbacks.note("fusing", f"{unfused:,} adapted layers run peft's code, which is slower")
     decoder = decoder_of(model)
     if not any(block_part(module) == "MLP" for module in decoder.modules()):
-        fallbacks.note("fusing", "this architecture's blocks run transformers' own code, which is slower")
+        fallbacks.note("fusing", "this architecture's blocks run transformers' code, which is slower")
     forwards = {module: forward for module in decoder.modules() if (forward := _fused_forward(module))}
     for module in (differing := _differing(decoder, forwards)):
-        fallbacks.note(
-            "fusing", f"this model's {type(module).__name__} is not the usual one, and runs as it is"
-        )
+        fallbacks.note("fusing", f"this model's {type(module).__name__} is unusual, and runs unfused")
     for module in forwards.keys() - differing:
         module.forward = forwards[module]
 
 
 def block_part(module: Any) -> str | None:
-    """A model's own code may use the same class names for something else."""
-    own = type(module).forward.__module__.startswith("transformers.")
+    """Which part of a known block a module is, if any. Remote code may reuse transformers' class names."""
+    built_in = type(module).forward.__module__.startswith("transformers.")
     named = re.fullmatch(f"(?:{'|'.join(_FAMILIES)})(RMSNorm|MLP|Attention)", type(module).__name__)
-    return named[1] if named and own else None
+    return named[1] if named and built_in else None
 
 
 def _fused_forward(module: Any) -> Callable[..., Any] | None:
@@ -57,18 +56,17 @@ def _fused_forward(module: Any) -> Callable[..., Any] | None:
 
 @torch.no_grad()
 def _differing(decoder: Any, forwards: dict[Any, Callable[..., Any]]) -> set[Any]:
-    """The modules whose own forward gives something else than the fused one, on the same input."""
-    found: set[Any] = set()
+    """The modules whose plain forward and fused forward disagree on the same input."""
+    differing: set[Any] = set()
 
-    def compare(module: Any, args: Any, kwargs: Any, own: Any) -> None:
+    def compare(module: Any, args: Any, kwargs: Any, plain: Any) -> None:
         fused = forwards[module](*args, **kwargs)
-        own, fused = ((x[0] if isinstance(x, tuple) else x).float() for x in (own, fused))
-        if (fused - own).norm() > (1e-4 if dtype == torch.float32 else 0.05) * own.norm():
-            found.add(module)
+        plain, fused = ((x[0] if isinstance(x, tuple) else x).float() for x in (plain, fused))
+        if (fused - plain).norm() > (1e-4 if dtype == torch.float32 else 0.05) * plain.norm():
+            differing.add(module)
 
     dtype = next(p.dtype for p in decoder.parameters() if not p.requires_grad) if forwards else None
     if dtype:
-        modes = {module: module.training for module in decoder.modules()}
         ids = torch.arange(SHAPE_STEP, device=decoder.device)[None]
         inputs: dict[str, Any] = {"input_ids": ids, "position_ids": ids, "use_cache": False}
         if decoder.config._attn_implementation == NAME:
@@ -76,10 +74,9 @@ def _differing(decoder: Any, forwards: dict[Any, Callable[..., Any]]) -> set[Any
         with ExitStack() as hooks, torch.autocast(decoder.device.type, dtype, dtype != torch.float32):
             for module in forwards:
                 hooks.enter_context(module.register_forward_hook(compare, with_kwargs=True))
-            decoder.eval()(**inputs)
-        for module, training in modes.items():
-            module.training = training
-    return found
+            with in_mode(decoder, training=False):
+                decoder(**inputs)
+    return differing
 
 
 class _Norm(torch.autograd.Function):

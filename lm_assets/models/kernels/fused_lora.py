@@ -17,7 +17,7 @@ _ALIGNED = 8
 
 
 def fusable(layer: Any) -> bool:
-    """Layers with dropout, DoRA, 4-bit weights or a trained base keep their own forward."""
+    """Layers with dropout, DoRA, 4-bit weights or a trained base are not fused."""
     if type(layer) is lora.Linear and not layer.lora_variant:
         return isinstance(layer.lora_dropout["default"], nn.Identity) and fusable(layer.base_layer)
     return type(layer) is nn.Linear and not layer.weight.requires_grad
@@ -35,7 +35,7 @@ class Projections:
 
     @property
     def active(self) -> bool:
-        """Not while peft has the adapter disabled, or merged into its base."""
+        """False while peft has the adapter disabled, or merged into its base."""
         return not any(layer.disable_adapters or layer.merged_adapters for layer in self.adapted.values())
 
     def __call__(self, x: torch.Tensor) -> list[torch.Tensor]:
@@ -47,7 +47,7 @@ class Projections:
 
     @property
     def factors(self) -> list[torch.Tensor]:
-        """Each A, then each B."""
+        """Each adapter's A, then each one's B."""
         return [
             getattr(layer, x)["default"].weight
             for x in ("lora_A", "lora_B")
@@ -93,14 +93,12 @@ class Projections:
             return []
         grad_down, downs, ups = (grad_low_rank.T @ x).float(), [], []
         starts = accumulate([0, *self.widths])
-        for at, rank, width, scale, start in zip(
-            self.adapted, self.ranks, self.widths, self.scales, starts, strict=False
-        ):
+        layers = zip(self.adapted, self.ranks, self.widths, self.scales, starts, strict=False)
+        for at, rank, width, scale, start in layers:
             downs.append(grad_down[start : start + rank])
             grad_up = (saved[0][:, start : start + width].T @ gradients[at])[:rank].T
-            ups.append(
-                grad_up.to(torch.float32, copy=True, memory_format=torch.contiguous_format).mul_(scale)
-            )
+            wide = grad_up.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+            ups.append(wide.mul_(scale))
         return downs + ups
 
 
@@ -130,9 +128,9 @@ def fuse_lora(model: Any) -> int:
     """Returns the number of adapted layers that cannot be fused."""
     adapted = [layer for layer in model.modules() if isinstance(layer, lora.LoraLayer)]
     for layer in (fused := list(filter(fusable, adapted))):
-        layer.forward = partial(_alone, layer, Projections(layer))
+        layer.forward = partial(_fused_forward, layer, Projections(layer))
     return len(adapted) - len(fused)
 
 
-def _alone(layer: Any, projection: Projections, x: torch.Tensor) -> torch.Tensor:
+def _fused_forward(layer: Any, projection: Projections, x: torch.Tensor) -> torch.Tensor:
     return projection(x)[0] if projection.active else type(layer).forward(layer, x)

@@ -27,11 +27,11 @@ class Tile(NamedTuple):
     runs: list[tuple[slice, slice]]
     """Consecutive keys: where they are among all positions, and among the tile's."""
     bias: torch.Tensor
-    """For the last keys. Every query sees those before them."""
+    """The mask of the last keys. Every query sees all the keys before those."""
 
 
 def plan_tiles(paths: Sequence[torch.Tensor], lengths: list[int], window: int | None) -> list[Tile]:
-    """Pieces of these lengths lie end to end. Each path has the positions of a piece's whole sequence."""
+    """Pieces of these lengths lie end to end. Each path has the positions of a piece's entire sequence."""
     parts: dict[int, list[Part]] = defaultdict(list)
     for path, length in zip(paths, lengths, strict=True):
         start = len(path) - length
@@ -41,7 +41,7 @@ def plan_tiles(paths: Sequence[torch.Tensor], lengths: list[int], window: int | 
             first = max(start - window + 1, 0) if window else 0
             parts[number].append((path[first:end], end - start))
             start = end
-    return [_tile(number * _TILE, own, window) for number, own in parts.items()]
+    return [_tile(number * _TILE, members, window) for number, members in parts.items()]
 
 
 def _tile(start: int, parts: list[Part], window: int | None) -> Tile:

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from itertools import repeat
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.functional import pad
 
 from lm_assets.models.batching.batches import MicroBatch
-from lm_assets.models.hardware.precision import sum_dtype
 from lm_assets.models.kernels import elementwise
 from lm_assets.models.kernels.attention import SHAPE_STEP
 from lm_assets.models.network import Head, Network
@@ -19,8 +18,8 @@ _ROWS, _STRIP = {"cpu": 256, "cuda": 2048}, 16
 # Each chunk gives a trained head a whole gradient to add, so there it pays to have fewer.
 _TRAINED_HEAD_ROWS = 1024
 
-Share = float | torch.Tensor | None
-"""A number that divides the gradient, a column with each target's weight in it, or None for no gradient."""
+Weight = float | torch.Tensor | None
+"""A number that divides the gradient, a column of each target's weight, or None for no gradient."""
 
 
 class TokenLosses(NamedTuple):
@@ -30,11 +29,11 @@ class TokenLosses(NamedTuple):
 
 
 def chunked_loss(network: Network, batch: MicroBatch, step_targets: float | None = None) -> TokenLosses:
-    """Given the whole step's count of targets, this also adds the micro-batch's share of the gradient."""
+    """The targets' cross-entropy. Given the step's count of targets, it also adds the gradient."""
     if not len(batch.labels):
         return run_idle(network, batch, backward=bool(step_targets))
     chosen, head = at_targets(network, batch)
-    losses, gradient = _sweep(network, head, chosen, batch.labels, step_targets or None)
+    losses, gradient = _chunked_cross_entropy(network, head, chosen, batch.labels, step_targets or None)
     if gradient is not None and chosen.requires_grad:
         network.streams.backward(chosen, gradient)
     return losses
@@ -47,10 +46,10 @@ def weighted_loss(
     scale: float | None,
     temperature: float = 1.0,
 ) -> torch.Tensor:
-    """Any function of the targets' log-probabilities, which gives a vector that starts with a loss.
+    """Applies `sums_of` to the targets' log-probabilities. It must give a vector that starts with a loss.
 
     With a `scale`, this also adds that many times the loss's gradient. A target's weight in the gradient is
-    known only once all are scored. So a frozen head gives each target's own gradient in the same pass, to be
+    known only once all are scored. So a frozen head gives each target's gradient in the same pass, to be
     weighted afterwards, and a trained head runs twice.
     """
     if not len(batch.labels):
@@ -59,13 +58,13 @@ def weighted_loss(
     head: Head = plain if temperature == 1 else lambda hidden: plain(hidden) / temperature
     once = bool(scale) and not head(chosen[:SHAPE_STEP].detach()).requires_grad
     with torch.set_grad_enabled(once):
-        losses, gradient = _sweep(network, head, chosen, batch.labels, 1.0 if once else None)
-    log_probabilities = -losses.each.to(sum_dtype(network.device))
+        losses, gradient = _chunked_cross_entropy(network, head, chosen, batch.labels, 1.0 if once else None)
+    log_probabilities = -losses.each.to(losses.total.dtype)
     sums = sums_of(log_probabilities.requires_grad_(bool(scale)))
     if scale:
         weights = torch.autograd.grad(sums[0] * -scale, log_probabilities)[0].float()[:, None]
         if gradient is None:
-            _, gradient = _sweep(network, head, chosen, batch.labels, weights)
+            _, gradient = _chunked_cross_entropy(network, head, chosen, batch.labels, weights)
         else:
             gradient = (gradient * pad(weights, (0, 0, 0, len(chosen) - len(weights)))).to(chosen.dtype)
         if chosen.requires_grad:
@@ -78,7 +77,7 @@ def run_idle(network: Network, batch: MicroBatch, backward: bool) -> TokenLosses
         hidden, _ = network.decode(batch)
         if backward:
             hidden.backward(torch.zeros_like(hidden))
-    total = torch.zeros((), dtype=sum_dtype(network.device), device=network.device)
+    total = network.accumulator()
     return TokenLosses(total, total.new_empty(0))
 
 
@@ -87,22 +86,20 @@ def at_targets(network: Network, batch: MicroBatch) -> tuple[torch.Tensor, Head]
     return pad(batch.at_targets(hidden), (0, 0, 0, -len(batch.labels) % SHAPE_STEP)), head
 
 
-def _sweep(
-    network: Network, head: Head, chosen: torch.Tensor, labels: torch.Tensor, share: Share
+def _chunked_cross_entropy(
+    network: Network, head: Head, chosen: torch.Tensor, labels: torch.Tensor, weight: Weight
 ) -> tuple[TokenLosses, torch.Tensor | None]:
-    """With a share, this also adds the head's own gradient, and gives the one at `chosen`."""
-    total = torch.zeros((), dtype=sum_dtype(network.device), device=network.device)
+    """With a `weight`, this also adds the head's gradient, and returns the gradient at `chosen`."""
+    total = network.accumulator()
     chunk, gradients, each = _ROWS.get(network.device.type, _ROWS["cpu"]), [], []
-    backward = share is not None
+    backward = weight is not None
     if backward and any(p.requires_grad for p in network.model.get_output_embeddings().parameters()):
         chunk = max(chunk, _TRAINED_HEAD_ROWS)
-    for rows, answers, own in zip(
-        chosen.detach().split(chunk), labels.split(chunk), _split(share, chunk), strict=False
-    ):
+    for rows, answers, part in _in_chunks(chosen.detach(), labels, weight, chunk):
         logits = head(rows.requires_grad_(backward))
         # The edge is taken first, since autograd would go back through a changed view by way of a copy.
         edge = get_gradient_edge(logits) if backward else None
-        loss, losses, errors = (_in_strips if logits.is_cpu else _at_once)(logits.detach(), answers, own)
+        loss, losses, errors = (_in_strips if logits.is_cpu else _at_once)(logits.detach(), answers, part)
         total += loss
         each.append(losses)
         if edge:
@@ -111,36 +108,32 @@ def _sweep(
     return TokenLosses(total, torch.cat(each)), torch.cat(gradients) if backward else None  # type: ignore[arg-type]
 
 
-def _split(share: Share, size: int) -> Iterator[Share]:
-    return iter(share.split(size)) if isinstance(share, torch.Tensor) else repeat(share)
+def _in_chunks(rows: torch.Tensor, labels: torch.Tensor, weight: Weight, size: int) -> Iterator[Any]:
+    weights = weight.split(size) if isinstance(weight, torch.Tensor) else repeat(weight)
+    return zip(rows.split(size), labels.split(size), weights, strict=False)
 
 
-def _at_once(logits: torch.Tensor, labels: torch.Tensor, share: Share) -> tuple[torch.Tensor, ...]:
-    """The summed loss, each row's, and its share of the gradient. Rows past the labels are filler."""
+def _at_once(logits: torch.Tensor, labels: torch.Tensor, weight: Weight) -> tuple[torch.Tensor, ...]:
+    """The summed loss, each row's loss, and the logits' gradient. Rows past the labels are padding."""
     answers = pad(labels, (0, len(logits) - len(labels)), value=-1)[:, None]
-    if isinstance(share, torch.Tensor):
-        factor = pad(share, (0, 0, 0, len(logits) - len(labels)))
+    if isinstance(weight, torch.Tensor):
+        factor = pad(weight, (0, 0, 0, len(logits) - len(labels)))
     else:
-        factor = torch.full((), 1 / (share or 1), device=logits.device)
+        factor = torch.full((), 1 / (weight or 1), device=logits.device)
     losses, errors = elementwise.cross_entropy(logits, answers, factor)
     return losses.sum(), losses[: len(labels), 0], errors
 
 
-def _in_strips(logits: torch.Tensor, labels: torch.Tensor, share: Share) -> tuple[torch.Tensor, ...]:
-    """The same, with each strip overwritten by its gradient while it is still in the cache."""
+def _in_strips(logits: torch.Tensor, labels: torch.Tensor, weight: Weight) -> tuple[torch.Tensor, ...]:
+    """As `_at_once`, but each strip of rows is overwritten by its gradient while it is in the cache."""
     total, each = torch.zeros((), dtype=torch.float64), []
-    for strip, answers, own in zip(
-        logits[: len(labels)].split(_STRIP),
-        labels[:, None].split(_STRIP),
-        _split(share, _STRIP),
-        strict=False,
-    ):
+    for strip, answers, part in _in_chunks(logits[: len(labels)], labels[:, None], weight, _STRIP):
         scores = strip.log_softmax(1, dtype=torch.float32)
         each.append(-scores.gather(1, answers)[:, 0])
         total += each[-1].sum()
-        if own is not None:
+        if part is not None:
             # The gradient of cross-entropy: each probability, less one for the right answer.
             errors = scores.exp_().scatter_add_(1, answers, scores.new_full(answers.shape, -1.0))
-            strip.copy_(errors.mul_(own) if isinstance(own, torch.Tensor) else errors.div_(own))
+            strip.copy_(errors.mul_(part) if isinstance(part, torch.Tensor) else errors.div_(part))
     logits[len(labels) :].zero_()
     return total, torch.cat(each), logits

@@ -7,7 +7,6 @@ from torch.nn.functional import pad
 
 from lm_assets.data.dataset.index import Segment
 from lm_assets.models.batching.batches import MicroBatch, lay_out
-from lm_assets.models.hardware.precision import sum_dtype
 from lm_assets.models.kernels.attention import SHAPE_STEP
 from lm_assets.models.losses.cross_entropy import at_targets, run_idle
 from lm_assets.models.network import Network
@@ -45,23 +44,22 @@ def chunked_divergence(
         # A student may sample one of the unused rows that its vocabulary is padded with.
         readable = [Segment(segment.ids.clip(max=known - 1), segment.mask) for segment in segments]
         same = lay_out(readable, teacher.packed, teacher.device, tree=teacher.sharing)
-        taught, teacher_head = at_targets(teacher, same)
+        teacher_hidden, teacher_head = at_targets(teacher, same)
     chosen, head = at_targets(student, batch)
-    total, gradients = torch.zeros((), dtype=sum_dtype(student.device), device=student.device), []
+    total, gradients = student.accumulator(), []
     real = pad(torch.ones_like(batch.labels), (0, -len(batch.labels) % SHAPE_STEP))
     size = _ROWS.get(student.device.type, _ROWS["cpu"])
-    for rows, theirs, counts in zip(
-        *(own.split(size) for own in (chosen.detach(), taught, real)), strict=True
-    ):
+    chunks = (part.split(size) for part in (chosen.detach(), teacher_hidden, real))
+    for rows, teacher_rows, counts in zip(*chunks, strict=True):
         with torch.no_grad():
-            wanted = teacher_head(theirs)
+            teacher_logits = teacher_head(teacher_rows)
         logits = head(rows.requires_grad_(bool(scale)))
-        shared = min(logits.shape[1], wanted.shape[1])
-        ours, target = (
-            (own[:, :shared].float() / temperature).log_softmax(1).clamp(min=_LEAST)
-            for own in (logits, wanted)
+        shared = min(logits.shape[1], teacher_logits.shape[1])
+        predicted, target = (
+            (either[:, :shared].float() / temperature).log_softmax(1).clamp(min=_LEAST)
+            for either in (logits, teacher_logits)
         )
-        loss = (divergences(ours, target, beta) * counts).sum()
+        loss = (divergences(predicted, target, beta) * counts).sum()
         total += loss.detach()
         if scale:
             (loss * scale).backward()

@@ -23,14 +23,14 @@ class RunState:
     """Only a run in fp16 has one."""
     steps_at_scale: int = 0
     figures: list[dict[str, float]] = field(default_factory=list)
-    """The objective's own, for each step that had any."""
+    """What the objective reported beside the loss, for each step where it reported anything."""
     validation_figures: dict[str, dict[str, float]] = field(default_factory=dict)
     """The same for each validation, by its step. The base's is step 0."""
     computed_tokens: int = 0
     sharing: bool = False
-    """Whether equal leading tokens are computed once. A run that began without carries on without."""
+    """Whether equal leading tokens are computed once, in prefix trees."""
     chosen_rate: float | None = None
-    """What `learning_rate: auto` came to."""
+    """The rate that `learning_rate: auto` chose."""
 
     @property
     def step(self) -> int:
@@ -41,9 +41,9 @@ class RunState:
         return min(self.validations, key=lambda entry: entry[1])
 
     def with_validations(self, steps: Collection[int]) -> "RunState":
-        """As if no other steps had been validated."""
+        """A copy that has only the validations of these steps, and that of the base."""
         kept = {0, *steps}
-        figures = {step: own for step, own in self.validation_figures.items() if int(step) in kept}
+        figures = {step: values for step, values in self.validation_figures.items() if int(step) in kept}
         validations = [entry for entry in self.validations if entry[0] in kept]
         return replace(self, validations=validations, validation_figures=figures)
 
@@ -58,10 +58,10 @@ class RunState:
     @property
     def curves(self) -> dict[str, list[float | None]]:
         """Each of the objective's figures at every step."""
-        names = dict.fromkeys(name for own in self.figures for name in own)
-        return {name: [own.get(name) for own in self.figures] for name in names}
+        names = dict.fromkeys(name for step in self.figures for name in step)
+        return {name: [step.get(name) for step in self.figures] for name in names}
 
     def recent_mean(self, values: list[float]) -> float:
-        """Over the last tenth of the run."""
+        """The mean of the values from the last tenth of the run."""
         recent = values[-max(1, self.step // 10) :]
         return sum(recent) / len(recent)

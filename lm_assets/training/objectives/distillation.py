@@ -1,18 +1,18 @@
 """Learning a teacher's distributions, at the data's targets or at the student's own samples."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
 from lm_assets.data.dataset.index import Examples, Segment
 from lm_assets.models.batching.batches import MicroBatch, count_targets
-from lm_assets.models.hardware.precision import sum_dtype
 from lm_assets.models.losses.divergence import chunked_divergence
 from lm_assets.models.network import Network
 from lm_assets.progress import Log
 from lm_assets.recipe import schema
-from lm_assets.training.objectives.objective import Objective
-from lm_assets.training.rollouts.sampler import VALIDATION, Sampler, in_parts
+from lm_assets.training.objectives.objective import Objective, validation_batches
+from lm_assets.training.rollouts.sampler import PROMPTS_AT_ONCE, VALIDATION, Sampler
 from lm_assets.training.step import Figures, Step, StepLoss
 
 
@@ -29,8 +29,8 @@ class Distillation(Objective):
     @torch.no_grad()
     def validate(self, network: Network, examples: Examples, log: Log) -> tuple[float, Figures]:
         network.model.eval()
-        total, targets = torch.zeros(1, dtype=sum_dtype(network.device), device=network.device), 0
-        for indices in in_parts(network, examples, log):
+        total, targets = network.accumulator(1), 0
+        for indices in validation_batches(network, examples, log, PROMPTS_AT_ONCE):
             segments = self._segments(VALIDATION, examples, indices)
             for batch in network.micro_batches(segments):
                 total += Divergence(self.teacher, self.settings, segments, 1).sums(network, batch, None)
@@ -38,7 +38,7 @@ class Distillation(Objective):
         network.group.all_reduce([total])
         return float(total) / targets, {}
 
-    def _segments(self, step: int, examples: Examples, indices: list[int]) -> list[Segment]:
+    def _segments(self, step: int, examples: Examples, indices: Sequence[int]) -> list[Segment]:
         if self.settings.on_policy:
             return [rollout.segment for rollout in self.sampler.sample(step, examples, indices, 1)]
         return [segment for index in indices for segment in examples[index]]
@@ -52,9 +52,7 @@ class Divergence(StepLoss):
     targets: int
 
     def sums(self, network: Network, batch: MicroBatch, scale: float | None) -> torch.Tensor:
-        own, settings = [self.segments[row] for row in batch.rows], self.settings
-        share = scale and scale / self.targets
-        total = chunked_divergence(
-            network, batch, self.teacher, own, settings.beta or 0, settings.temperature, share
-        )
+        segments, share = [self.segments[row] for row in batch.rows], scale and scale / self.targets
+        beta, temperature = self.settings.beta or 0, self.settings.temperature
+        total = chunked_divergence(network, batch, self.teacher, segments, beta, temperature, share)
         return total[None] / self.targets

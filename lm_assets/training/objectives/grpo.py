@@ -10,15 +10,21 @@ import numpy as np
 import torch
 
 from lm_assets.data.dataset.index import Examples, Prompt, Segment
+from lm_assets.data.dataset.order import Budget
 from lm_assets.evaluation.rewards import Reward
 from lm_assets.models.batching.batches import MicroBatch, count_targets
-from lm_assets.models.hardware.precision import sum_dtype
 from lm_assets.models.losses.cross_entropy import weighted_loss
 from lm_assets.models.network import Network
 from lm_assets.progress import Log
-from lm_assets.training.objectives.objective import Objective
+from lm_assets.training.objectives.objective import (
+    Objective,
+    Splits,
+    fetched_rows,
+    rows_to_check,
+    validation_batches,
+)
 from lm_assets.training.rollouts.sample_log import Sample, SampleLog
-from lm_assets.training.rollouts.sampler import VALIDATION, Rollout, Sampler, in_parts
+from lm_assets.training.rollouts.sampler import PROMPTS_AT_ONCE, VALIDATION, Rollout, Sampler
 from lm_assets.training.starting_weights import StartingWeights
 from lm_assets.training.step import Figures, Step, StepLoss
 
@@ -26,11 +32,21 @@ from lm_assets.training.step import Figures, Step, StepLoss
 class Grpo(Objective):
     prefetches = False
 
-    def __init__(self, sampler: Sampler, rewards: Sequence[Reward], tokenizer: Any, kept: SampleLog) -> None:
+    def __init__(
+        self, sampler: Sampler, rewards: Sequence[Reward], tokenizer: Any, samples: SampleLog
+    ) -> None:
         self.sampler, self.settings, self.rewards = sampler, sampler.settings, rewards
-        self.tokenizer, self.kept = tokenizer, kept
+        self.tokenizer, self.sample_log = tokenizer, samples
         self.weights = np.array(self.settings.reward_weights or [1.0] * len(rewards))
         self.start: StartingWeights | None = None
+
+    def check_data(self, network: Network, budget: Budget, splits: Splits, log: Log) -> None:
+        examples, held_out = splits
+        training_rows = np.sort(rows_to_check(examples, budget)).tolist()
+        for split, rows in ((examples, training_rows), (held_out, range(len(held_out)))):
+            for prompt in map(split.prompt, fetched_rows(network, split, rows)):
+                for reward in self.rewards:
+                    reward.check(prompt)
 
     def begin(self, network: Network) -> None:
         self.start = StartingWeights(network.model) if self.settings.beta else None
@@ -41,61 +57,60 @@ class Grpo(Objective):
         advantages = totals - totals.mean(1, keepdims=True)
         if settings.scale_rewards:
             advantages /= totals.std(1, ddof=1, keepdims=True) + 1e-4
-        advantages[_equal(totals)] = 0
+        advantages[_all_equal(totals)] = 0
         if network.group.is_main:
-            self.kept.add(
-                number, [*map(partial(self._noted, number), rollouts, totals.flat, advantages.flat)]
-            )
+            samples = map(partial(self._log_entry, number), rollouts, totals.flat, advantages.flat)
+            self.sample_log.add(number, list(samples))
 
-        every = [rollout.segment for rollout in rollouts]
-        taught = np.flatnonzero(np.repeat(~_equal(totals) | bool(self.start), settings.generations))
-        segments = [every[at] for at in taught]
-        divisor = (
-            count_targets(every) if settings.normalize == "tokens" else len(every) * settings.max_new_tokens
-        )
+        sampled = [rollout.segment for rollout in rollouts]
+        informative = np.flatnonzero(np.repeat(~_all_equal(totals) | bool(self.start), settings.generations))
+        segments = [sampled[at] for at in informative]
+        answer_tokens = count_targets(sampled)
+        divisor = answer_tokens if settings.normalize == "tokens" else len(sampled) * settings.max_new_tokens
         loss = PolicyLoss(
-            advantages.ravel()[taught],
+            advantages.ravel()[informative],
             self._reference(network, segments),
             settings.beta or 0,
             settings.temperature,
             divisor,
-            count_targets(every),
+            answer_tokens,
             self._figures(rollouts),
         )
-        return replace(Step.of(network, segments, loss), tokens=sum(len(segment.ids) for segment in every))
+        return replace(Step.of(network, segments, loss), tokens=sum(len(segment.ids) for segment in sampled))
 
     def validate(self, network: Network, examples: Examples, log: Log) -> tuple[float, Figures]:
-        """The policy's own loss is near 0 for any model, so minus the reward stands in for it."""
-        parts = in_parts(network, examples, log)
-        figures = self._figures([own for part in parts for own in self._sample(VALIDATION, examples, part)])
+        """The policy loss is near 0 for any model, so minus the reward stands in for it."""
+        batches = validation_batches(network, examples, log, PROMPTS_AT_ONCE)
+        rollouts = [rollout for rows in batches for rollout in self._sample(VALIDATION, examples, rows)]
+        figures = self._figures(rollouts)
         return -figures["reward"], figures
 
     def save(self, output: Path, steps: int) -> None:
-        self.kept.save(output, steps)
+        self.sample_log.save(output, steps)
 
-    def _sample(self, step: int, examples: Examples, indices: list[int]) -> list[Rollout]:
-        def judge(prompt: Prompt, tokens: list[int]) -> list[float]:
+    def _sample(self, step: int, examples: Examples, indices: Sequence[int]) -> list[Rollout]:
+        def score(prompt: Prompt, tokens: list[int]) -> list[float]:
             answer = self.tokenizer.decode(tokens, skip_special_tokens=True)
             return [reward(prompt, answer) for reward in self.rewards]
 
-        return self.sampler.sample(step, examples, indices, self.settings.generations, judge)
+        return self.sampler.sample(step, examples, indices, self.settings.generations, score)
 
     def _totals(self, rollouts: list[Rollout]) -> np.ndarray:
-        """A row for each group."""
-        each = np.array([rollout.verdict for rollout in rollouts])
+        """Each answer's weighted sum of rewards, with a row for each group."""
+        each = np.array([rollout.rewards for rollout in rollouts])
         return (each * self.weights).sum(1).reshape(-1, self.settings.generations)
 
     def _figures(self, rollouts: list[Rollout]) -> Figures:
         totals = self._totals(rollouts)
         values: dict[str, Any] = {"reward": totals}
         for at, reward in enumerate(self.rewards if self.rewards[1:] else ()):
-            values[f"reward/{reward.name}"] = [rollout.verdict[at] for rollout in rollouts]
+            values[f"reward/{reward.name}"] = [rollout.rewards[at] for rollout in rollouts]
         values["answer_tokens"] = [len(rollout.tokens) for rollout in rollouts]
         values["cut_off"] = [not rollout.stopped for rollout in rollouts]
-        values["equal_groups"] = _equal(totals)
-        return {name: float(np.mean(own)) for name, own in values.items()}
+        values["equal_groups"] = _all_equal(totals)
+        return {name: float(np.mean(series)) for name, series in values.items()}
 
-    def _noted(self, step: int, rollout: Rollout, reward: float, advantage: float) -> Sample:
+    def _log_entry(self, step: int, rollout: Rollout, reward: float, advantage: float) -> Sample:
         prompt, written = rollout.prompt, rollout.tokens[:-1] if rollout.stopped else rollout.tokens
         return {
             "step": step,
@@ -106,7 +121,7 @@ class Grpo(Objective):
             "answer_ids": rollout.tokens,
             "cut_off": not rollout.stopped,
             "reward": float(reward),
-            "rewards": {own.name: value for own, value in zip(self.rewards, rollout.verdict, strict=True)},
+            "rewards": {each.name: value for each, value in zip(self.rewards, rollout.rewards, strict=True)},
             "advantage": float(advantage),
         }
 
@@ -116,16 +131,16 @@ class Grpo(Objective):
         if not self.start:
             return ()
         counts = [count_targets([segment]) for segment in segments]
-        whole = torch.zeros(sum(counts), dtype=sum_dtype(network.device), device=network.device)
-        each = whole.split(counts)
+        flat = network.accumulator(sum(counts))
+        by_segment = flat.split(counts)
         network.model.eval()
         with self.start.in_place():
             for batch in network.micro_batches(segments):
                 scores = weighted_loss(network, batch, torch.clone, None, self.settings.temperature)
-                for row, own in zip(batch.rows, scores.split(batch.target_counts), strict=False):
-                    each[row].copy_(own)
-        network.group.all_reduce([whole])
-        return each
+                for row, row_scores in zip(batch.rows, scores.split(batch.target_counts), strict=False):
+                    by_segment[row].copy_(row_scores)
+        network.group.all_reduce([flat])
+        return by_segment
 
 
 @dataclass
@@ -139,7 +154,7 @@ class PolicyLoss(StepLoss):
     sampled: Figures
 
     size = 2
-    """The loss, and the KL."""
+    """`sums` gives the loss, and the KL."""
     thread_safe = True
 
     def sums(self, network: Network, batch: MicroBatch, scale: float | None) -> torch.Tensor:
@@ -160,5 +175,5 @@ class PolicyLoss(StepLoss):
         return torch.stack([(ratio * (self.beta * kl - advantages)).sum() / self.divisor, kl.sum()])
 
 
-def _equal(totals: np.ndarray) -> np.ndarray:
+def _all_equal(totals: np.ndarray) -> np.ndarray:
     return (totals == totals[:, :1]).all(1)

@@ -1,11 +1,22 @@
 """What the loop asks of an objective: which sequences a step needs, and the loss on them."""
 
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 
+import numpy as np
+
 from lm_assets.data.dataset.index import Examples
+from lm_assets.data.dataset.order import Budget, shuffled
+from lm_assets.data.dataset.remote_examples import RemoteExamples, in_batches, read_ahead
 from lm_assets.models.network import Network
-from lm_assets.progress import Log
+from lm_assets.progress import Log, Progress
 from lm_assets.training.step import Figures, Step
+
+Splits = tuple[Examples, Examples]
+"""The training examples, and the held-out ones."""
+ROWS_AT_ONCE = 32
+"""How many rows each process takes at a time, outside a step."""
 
 
 class Objective:
@@ -15,7 +26,10 @@ class Objective:
     """False where `step` runs the model. It is then called on the main thread, with that step's weights."""
     dropout = False
     neighbours = False
-    """Whether a step also reads the example after each of its own."""
+    """Whether a step also reads the example that follows each of its examples."""
+
+    def check_data(self, network: Network, budget: Budget, splits: Splits, log: Log) -> None:
+        """Refuses data that it could not train on, or warns of it, before anything costly runs."""
 
     def begin(self, network: Network) -> None:
         """Called with the weights that training starts from, before any checkpoint's are loaded."""
@@ -33,7 +47,7 @@ class Objective:
         return {}
 
     def save(self, output: Path, steps: int) -> None:
-        """Adds files of its own to the result. Only the main process calls this."""
+        """Adds the objective's files to the result. Only the main process calls this."""
 
     def start_training(self, network: Network) -> None:
         """Puts the model in the mode that its gradient is taken in."""
@@ -45,5 +59,27 @@ class Objective:
         for module in network.model.modules():
             if getattr(module, "gradient_checkpointing", False):
                 module.training = True
-                own = vars(module)
-                own |= {key: 0.0 for key, rate in own.items() if "dropout" in key and isinstance(rate, float)}
+                for key, rate in vars(module).items():
+                    if "dropout" in key and isinstance(rate, float):
+                        setattr(module, key, 0.0)
+
+
+def validation_batches(
+    network: Network, examples: Examples, log: Log, rows: int = ROWS_AT_ONCE
+) -> Iterator[Sequence[int]]:
+    """The indices of all held-out examples, in batches of `rows` for each process. It logs the progress."""
+    progress, size = Progress(log, "Validating", len(examples)), rows * network.group.world_size
+    for indices in read_ahead(examples, in_batches(range(len(examples)), size), network.group):
+        yield indices
+        progress.update(indices[-1] + 1)
+
+
+def rows_to_check(examples: Examples, budget: Budget) -> np.ndarray:
+    """All rows in the order of training, or from object storage only those that the run reaches."""
+    order = shuffled(len(examples), budget.train.seed, 0)
+    return order[: budget.total] if isinstance(examples, RemoteExamples) else order
+
+
+def fetched_rows(network: Network, examples: Examples, rows: Sequence[int]) -> Iterator[int]:
+    """Gives each of `rows` once its example can be read."""
+    return chain.from_iterable(read_ahead(examples, in_batches(rows, 256), network.group))

@@ -8,29 +8,26 @@ import numpy as np
 import torch
 
 from lm_assets.data.dataset.index import Examples, Segment
-from lm_assets.data.dataset.mismatches import mismatched
 from lm_assets.data.dataset.remote_examples import in_batches, read_ahead
 from lm_assets.data.tokenizing.sides import Side
 from lm_assets.models.batching.batches import MicroBatch, count_targets
-from lm_assets.models.hardware.precision import sum_dtype
 from lm_assets.models.losses.cross_entropy import weighted_loss
 from lm_assets.models.network import Network
-from lm_assets.progress import Log, Progress
+from lm_assets.progress import Log
 from lm_assets.recipe import schema
-from lm_assets.training.objectives.objective import Objective
+from lm_assets.training.objectives.objective import ROWS_AT_ONCE, Objective, validation_batches
 from lm_assets.training.objectives.preference_losses import LOSSES, Answers
-from lm_assets.training.objectives.reference import ReferenceScores, log_probabilities
+from lm_assets.training.objectives.reference import ReferenceScores
 from lm_assets.training.step import Figures, Step, StepLoss
 
 _SIDES = (Side.CHOSEN, Side.REJECTED)
-_ROWS_AT_ONCE = 32
 # Rewards this close differ by rounding alone, as before the first step. A tie is half right.
 _TIE = 1e-5
 
 
 @dataclass
 class Totals:
-    """Of all the rows that a mean is taken over."""
+    """Counts over all the rows that a mean is taken over."""
 
     chosen: int = 0
     rejected: int = 0
@@ -39,33 +36,34 @@ class Totals:
 
 
 class Preference(Objective):
+    supervised = False
+    """Whether the loss also has the cross-entropy of each chosen sequence, with its prompt."""
+
     def __init__(self, settings: schema.Objective, reference: ReferenceScores | None) -> None:
         self.settings, self.reference = settings, reference
-        self.prefetches = settings.type != "kto"
-        self.neighbours = settings.type == "kto"
 
     def step(self, network: Network, number: int, examples: Examples, indices: list[int]) -> Step:
         totals = self._totals(network, examples, _in_parts(network, indices))
-        loss = self._loss(examples, indices, totals)
+        loss = Comparison(self, [examples[index] for index in indices], totals)
         return Step.of(network, loss.scored, loss)
 
     @torch.no_grad()
     def validate(self, network: Network, examples: Examples, log: Log) -> tuple[float, Figures]:
         network.model.eval()
-        progress, every = Progress(log, "Validating", len(examples)), range(len(examples))
+        every = range(len(examples))
         parts = read_ahead(examples, _in_parts(network, every), network.group, neighbours=self.neighbours)
         totals = self._totals(network, examples, parts)
-        sums = torch.zeros(Comparison.size, dtype=sum_dtype(network.device), device=network.device)
-        for indices in read_ahead(examples, _in_parts(network, every), network.group):
-            loss = self._loss(examples, indices, totals)
+        sums = network.accumulator(Comparison.size)
+        for indices in validation_batches(network, examples, log):
+            loss = Comparison(self, [examples[index] for index in indices], totals)
             batches = network.micro_batches(loss.scored, streams=True)
             sums += sum(network.streams.run(partial(loss.sums, network, scale=None), batches))
-            progress.update(indices[-1] + 1)
         network.group.all_reduce([sums])
         return float(sums[0]), loss.figures(sums.tolist())
 
-    def _loss(self, examples: Examples, indices: Sequence[int], totals: Totals) -> "Comparison":
-        return Comparison(self.settings, [examples[index] for index in indices], self.reference, totals)
+    def reference_ratios(self, network: Network, examples: Examples, indices: Sequence[int]) -> list[float]:
+        """The log-ratios whose mean is the reference point, for an objective that has one."""
+        return []
 
     def _totals(self, network: Network, examples: Examples, parts: Iterator[Sequence[int]]) -> Totals:
         totals, ratios = Totals(), []
@@ -75,41 +73,29 @@ class Preference(Objective):
                 totals.chosen += bool(chosen)
                 totals.rejected += bool(rejected)
                 totals.chosen_tokens += sum(len(segment.ids) - 1 for segment in chosen)
-            ratios += self._mismatched_ratios(network, examples, part) if self.settings.type == "kto" else []
+            ratios += self.reference_ratios(network, examples, part)
         totals.reference_point = max(float(np.mean(ratios or 0)), 0.0)
         return totals
 
-    def _mismatched_ratios(self, network: Network, examples: Examples, part: Sequence[int]) -> list[float]:
-        assert self.reference
-        if not (segments := [segment for index in part for segment in mismatched(examples, index)]):
-            return []
-        scores = zip(segments, log_probabilities(network, segments), strict=True)
-        return [score - self.reference[segment] for segment, score in scores]
+
+class Orpo(Preference):
+    supervised = True
 
 
 class Comparison(StepLoss):
     size = 4
-    """The loss, each side's rewards, and how many are ranked rightly."""
+    """`sums` gives the loss, each side's rewards, and how many rows are ranked correctly."""
     thread_safe = True
 
-    def __init__(
-        self,
-        settings: schema.Objective,
-        rows: list[list[Segment]],
-        reference: ReferenceScores | None,
-        totals: Totals,
-    ) -> None:
-        self.settings, self.rows, self.totals = settings, rows, totals
-        sides = [*map(_by_side, rows)]
+    def __init__(self, objective: Preference, rows: list[list[Segment]], totals: Totals) -> None:
+        self.settings, self.rows, self.totals = objective.settings, rows, totals
+        sides, reference = [*map(_by_side, rows)], objective.reference
         self.lengths = np.array([[*map(count_targets, both)] for both in sides])
         self.reference = np.array(
-            [
-                [sum(reference[segment] for segment in own) if reference else 0 for own in both]
-                for both in sides
-            ]
+            [[reference.total(side) if reference else 0 for side in both] for both in sides]
         )
-        self.supervised, self.singly = settings.type == "orpo", settings.type == "kto"
-        self.count = totals.chosen + totals.rejected if self.singly else totals.chosen
+        self.supervised, self.unpaired = objective.supervised, self.settings.rows == "thumbs"
+        self.count = totals.chosen + totals.rejected if self.unpaired else totals.chosen
         self.scored = [[*map(_with_prompt, row)] for row in rows] if self.supervised else rows
         """The rows, with every token whose log-probability is needed as a target."""
 
@@ -117,14 +103,13 @@ class Comparison(StepLoss):
         return weighted_loss(network, batch, partial(self._sums, batch), scale)
 
     def figures(self, sums: list[float]) -> Figures:
-        counts = {"chosen_reward": self.totals.chosen, "rejected_reward": self.totals.rejected}
-        found = {
-            name: own / count for (name, count), own in zip(counts.items(), sums[1:3], strict=True) if count
-        }
-        if len(found) == 2:
-            found["margin"] = found["chosen_reward"] - found["rejected_reward"]
-        found["accuracy"] = sums[3] / self.count
-        return found | ({"reference_point": self.totals.reference_point} if self.singly else {})
+        counts = self.totals.chosen, self.totals.rejected
+        sides = zip(("chosen", "rejected"), sums[1:3], counts, strict=True)
+        figures = {f"{side}_reward": total / count for side, total, count in sides if count}
+        if len(figures) == 2:
+            figures["margin"] = figures["chosen_reward"] - figures["rejected_reward"]
+        figures["accuracy"] = sums[3] / self.count
+        return figures | ({"reference_point": self.totals.reference_point} if self.unpaired else {})
 
     def _sums(self, batch: MicroBatch, targets: torch.Tensor) -> torch.Tensor:
         if not batch.rows:
@@ -137,22 +122,20 @@ class Comparison(StepLoss):
                 supervised = supervised - scores.sum() / self.totals.chosen_tokens
                 scores = scores * scores.new_tensor(segment.mask[1:])
             policy[row, segment.side] = policy[row, segment.side] + scores.sum()
-        reference, lengths = (targets.new_tensor(own[batch.rows]) for own in (self.reference, self.lengths))
-        answers = Answers(
-            torch.stack([*policy.values()]).view(-1, 2), reference, lengths, self.totals.reference_point
-        )
+        reference, lengths = map(targets.new_tensor, (self.reference[batch.rows], self.lengths[batch.rows]))
+        sums = torch.stack([*policy.values()]).view(-1, 2)
+        answers = Answers(sums, reference, lengths, self.totals.reference_point)
         losses, rewards = LOSSES[self.settings.type](self.settings, self.settings.beta or 0, answers)
         chosen, rejected = rewards.detach().unbind(1)
-        leads, counted = (
-            (torch.stack([chosen, -rejected], 1), lengths > 0) if self.singly else (chosen - rejected, 1)
-        )
+        leads = torch.stack([chosen, -rejected], 1) if self.unpaired else chosen - rejected
+        counted = lengths > 0 if self.unpaired else 1
         right = ((1 + leads.sign() * (leads.abs() > _TIE)) / 2 * counted).sum()
         loss = losses.sum() / self.count + supervised
         return torch.stack([loss, chosen.sum(), rejected.sum(), right])
 
 
 def _in_parts(network: Network, indices: Sequence[int]) -> Iterator[Sequence[int]]:
-    return in_batches(indices, _ROWS_AT_ONCE * network.group.world_size)
+    return in_batches(indices, ROWS_AT_ONCE * network.group.world_size)
 
 
 def _by_side(row: list[Segment]) -> list[list[Segment]]:

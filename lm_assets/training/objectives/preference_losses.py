@@ -13,14 +13,14 @@ _HIGHEST_MEAN = -1e-7
 
 
 class Answers(NamedTuple):
-    """A row for each pair or thumb, with a column for its chosen answer and one for its rejected."""
+    """Tensors with a row for each example, and columns for its chosen and its rejected answer."""
 
     policy: torch.Tensor
     reference: torch.Tensor
     lengths: torch.Tensor
-    """Zero for the side that a thumb lacks."""
+    """Each answer's count of targets. It is zero for the side that an unpaired row lacks."""
     reference_point: float
-    """KTO's z."""
+    """KTO's estimate of the KL between the policy and the reference."""
 
 
 Terms = tuple[torch.Tensor, torch.Tensor]
@@ -43,7 +43,7 @@ def simpo(settings: schema.Objective, beta: float, answers: Answers) -> Terms:
 
 
 def orpo(settings: schema.Objective, beta: float, answers: Answers) -> Terms:
-    """Without its supervised term, which is a mean over tokens."""
+    """The odds-ratio term alone. The supervised term is a mean over tokens, and is added by the caller."""
     means = answers.policy / answers.lengths
     log_odds = means - (-means.clamp(max=_HIGHEST_MEAN).expm1()).log()
     return -beta * logsigmoid(_margin(log_odds)), beta * means

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from lm_assets.data.dataset.index import Segment
-from lm_assets.models.hardware.precision import sum_dtype
 from lm_assets.models.losses.cross_entropy import chunked_loss
 from lm_assets.models.network import Network
 
@@ -16,11 +15,11 @@ KEYS, SCORES = "keys.npy", "scores.npy"
 
 
 @torch.no_grad()
-def log_probabilities(network: Network, segments: list[Segment]) -> list[float]:
+def log_probabilities(network: Network, segments: list[Segment], streams: bool = True) -> list[float]:
     """The sum over each segment's targets. Each process takes a share, and gets them all."""
     network.model.eval()
-    sums = torch.zeros(len(segments), dtype=sum_dtype(network.device), device=network.device)
-    batches = network.micro_batches(segments, streams=True)
+    sums = network.accumulator(len(segments))
+    batches = network.micro_batches(segments, streams=streams)
     scored = network.streams.run(partial(chunked_loss, network), batches)
     for batch, losses in zip(batches, scored, strict=True):
         parts = losses.each.to(sums.dtype).split(batch.target_counts)
@@ -36,7 +35,7 @@ def content_key(segment: Segment) -> str:
 
 
 class ReferenceScores:
-    """By each sequence's content."""
+    """The starting model's log-probability of each sequence, looked up by a hash of its content."""
 
     def __init__(self, folder: Path) -> None:
         self._keys, self._scores = (np.load(folder / name, mmap_mode="r") for name in (KEYS, SCORES))
@@ -47,6 +46,9 @@ class ReferenceScores:
         if at == len(self._keys) or self._keys[at] != key:
             raise KeyError(key)
         return float(self._scores[at])
+
+    def total(self, segments: list[Segment]) -> float:
+        return sum(self[segment] for segment in segments)
 
     @staticmethod
     def write(folder: Path, scores: dict[str, float]) -> None:

@@ -12,7 +12,7 @@ _PRECONDITIONED_RATE = 4
 
 
 class AdapterSteps:
-    """`preconditioners` are by layer."""
+    """`preconditioners` are keyed by the layer's name."""
 
     def __init__(self, model: Any, lora_plus: float, preconditioners: Mapping[str, Preconditioner]) -> None:
         self.rate_factors: dict[torch.Tensor, float] = {}
@@ -22,11 +22,11 @@ class AdapterSteps:
         for name, parameter in model.named_parameters():
             layer, _, rest = name.rpartition(".lora_")
             if (factor := rest.partition(".")[0]) in ("A", "B", "E"):
-                own = preconditioners.get(layer)
+                preconditioner = preconditioners.get(layer)
                 plus = lora_plus if factor == "B" else 1
-                self.rate_factors[parameter] = plus * (_PRECONDITIONED_RATE if own else 1)
-                if own and factor == "A":
-                    self.preconditioners[parameter] = own
+                self.rate_factors[parameter] = plus * (_PRECONDITIONED_RATE if preconditioner else 1)
+                if preconditioner and factor == "A":
+                    self.preconditioners[parameter] = preconditioner
 
     def precondition(self, optimizer: torch.optim.Optimizer) -> None:
         """The optimizer sees A's gradient times P, and its update is multiplied by P again."""

@@ -1,14 +1,14 @@
 """The rules behind `learning_rate: auto`. Nothing here imports torch.
 
 The constants come from the best rates of short runs on small models. Changing one changes what a recipe
-trains, so that takes a new recipe version.
+trains without changing its fingerprint, so a new rule needs a new value of the key.
 """
 
 from lm_assets.data.dataset.order import Budget
 from lm_assets.recipe.schema.objective import TYPES
 
 PROBE_TOKENS, PROBE_BISECTIONS = 384, 5
-"""For an adapter's tolerance of noise. It takes two more forward passes than it has bisections."""
+"""The size of `noise_tolerance`'s probe. It takes two more forward passes than it has bisections."""
 
 # An adapter's rate is this share of the noise that breaks the model, and full training's of a weight's size.
 _OF_TOLERANCE, _OF_WEIGHT_SIZE = 1 / 23, 1 / 640
@@ -23,16 +23,16 @@ _OPEN_ENDED_STEPS = 200
 
 def for_adapter(budget: Budget, objective: str, tolerance: float) -> float:
     usual = TYPES[objective].adapter_rate / TYPES["sft"].adapter_rate
-    return _settled(budget, _OF_TOLERANCE * tolerance * usual * length_factor(budget))
+    return _finalised(budget, _OF_TOLERANCE * tolerance * usual * length_factor(budget))
 
 
 def for_all_weights(budget: Budget, objective: str, weight_size: float) -> float:
     usual = TYPES[objective].full_rate / TYPES["sft"].full_rate
-    return _settled(budget, _OF_WEIGHT_SIZE * weight_size * usual * length_factor(budget))
+    return _finalised(budget, _OF_WEIGHT_SIZE * weight_size * usual * length_factor(budget))
 
 
 def from_scratch(budget: Budget, width: int) -> float:
-    return _settled(budget, _FROM_SCRATCH * min(_SCRATCH_WIDTH / width, 1) ** (2 / 3))
+    return _finalised(budget, _FROM_SCRATCH * min(_SCRATCH_WIDTH / width, 1) ** (2 / 3))
 
 
 def length_factor(budget: Budget) -> float:
@@ -42,6 +42,6 @@ def length_factor(budget: Budget) -> float:
     return min(_SHORT * train.batch_size / steps, 1) ** 0.25
 
 
-def _settled(budget: Budget, rate: float) -> float:
-    """For the optimizer, and rounded to a number that a user can copy into the recipe."""
+def _finalised(budget: Budget, rate: float) -> float:
+    """Scales a rate for the optimizer, and rounds it to a number that a user can copy into the recipe."""
     return float(f"{rate * (_MUON if budget.train.optimizer == 'muon' else 1):.1e}")

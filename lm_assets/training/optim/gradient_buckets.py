@@ -1,4 +1,4 @@
-"""Sums whole gradients over the processes, a bucket at a time, while the step's last backward pass runs.
+"""Sums unsharded gradients over the processes, a bucket at a time, while the step's last backward pass runs.
 
 torch's DistributedDataParallel, which accelerate wraps, needs one backward call for each forward call, and as
 many of those in every process. Here the head has one for each chunk, and a process may have no micro-batch,
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as distributed
 
+from lm_assets.models.batching.grouping import consecutive_groups
 from lm_assets.models.distributed.sharding import is_sharded
 from lm_assets.models.network import Network
 
@@ -24,14 +25,14 @@ class GradientBuckets:
         self._numbers = {parameter: at for at, bucket in enumerate(self._buckets) for parameter in bucket}
         self._of_head = self._numbers.keys() - set(network.decoder.parameters())
         self._sent: list[tuple[Any, list[torch.Tensor]]] = []
-        """Each one's all-reduce, and the gradients that it will give."""
+        """Each sent bucket's all-reduce, and the gradients that it will give."""
         self._awaited: list[set[torch.Tensor]] = []
         """Each bucket's parameters whose gradient may yet grow. Empty before the last backward pass."""
         self._sent_before = 0
 
     @contextmanager
     def attempt(self) -> Iterator[Callable[[], None]]:
-        """Around a step's micro-batches. It gives what to call before the last of them.
+        """Wraps a step's micro-batches, and gives a function to call before the last of them.
 
         What an attempt has sent before it fails is complete, and stands for the next attempt too.
         """
@@ -55,7 +56,7 @@ class GradientBuckets:
         self._sent = []
 
     def _before_last(self) -> None:
-        # Among FSDP's own collectives, a bucket would come at another point in each process.
+        # Among FSDP's collectives, a bucket would come at another point in each process.
         if self._buckets and not self._network.sharded:
             self._network.before_backward = self._begin
 
@@ -93,14 +94,6 @@ class GradientBuckets:
 
 
 def _buckets(network: Network) -> list[list[torch.Tensor]]:
-    """From the head back to the embedding, which is about the order in which gradients arrive."""
-    buckets: list[list[torch.Tensor]] = []
-    room = 0
-    for parameter in reversed(list(network.model.parameters())):
-        if parameter.requires_grad and not is_sharded(parameter):
-            if parameter.nbytes > room:
-                buckets.append([])
-                room = BUCKET_BYTES
-            buckets[-1].append(parameter)
-            room -= parameter.nbytes
-    return buckets
+    """Groups the parameters from the head back to the embedding, roughly as their gradients arrive."""
+    trained = [p for p in network.model.parameters() if p.requires_grad and not is_sharded(p)]
+    return consecutive_groups({parameter: parameter.nbytes for parameter in reversed(trained)}, BUCKET_BYTES)

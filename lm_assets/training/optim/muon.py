@@ -55,7 +55,7 @@ def _adamw(parameter: Any, state: dict[str, torch.Tensor], group: dict[str, Any]
 
 
 def _orthogonalized(matrix: torch.Tensor) -> torch.Tensor:
-    """With the same singular vectors, and with singular values near 1."""
+    """A matrix with the same singular vectors, and with singular values near 1."""
     if matrix.shape[0] > matrix.shape[1]:
         return _orthogonalized(matrix.T).T
     x, (a, b, c) = matrix / matrix.norm().clamp(min=1e-7), _NEWTON_SCHULZ

@@ -48,10 +48,10 @@ def noise_tolerance(network: Network, steps: AdapterSteps, segments: list[Segmen
     broken = min(_BROKEN, _SHARE * at_high)
     for _ in range(PROBE_BISECTIONS):
         middle = math.sqrt(low * high)
-        if (found := divergence(middle)) < broken:
-            low, at_low = middle, found
+        if (at_middle := divergence(middle)) < broken:
+            low, at_low = middle, at_middle
         else:
-            high, at_high = middle, found
+            high, at_high = middle, at_middle
     for factor, start in starts.items():
         factor.copy_(start)
     return low * (high / low) ** (math.log(broken / at_low) / math.log(at_high / at_low)) if at_low else low
@@ -59,10 +59,10 @@ def noise_tolerance(network: Network, steps: AdapterSteps, segments: list[Segmen
 
 def _leading(segments: list[Segment]) -> list[Segment]:
     """The first few tokens of a step, each of them a target."""
-    chosen, room = [], PROBE_TOKENS
+    chosen, left = [], PROBE_TOKENS
     for segment in segments:
-        if room > 1:
-            ids = segment.ids[:room]
+        if left > 1:
+            ids = segment.ids[:left]
             chosen.append(Segment(ids, np.ones(len(ids), bool)))
-            room -= len(ids)
+            left -= len(ids)
     return chosen

@@ -1,4 +1,4 @@
-"""The optimizer."""
+"""Creates the optimizer that a recipe names, and takes its steps."""
 
 from typing import Any
 
@@ -73,7 +73,7 @@ def _special_group(model: Any, train: Train) -> tuple[list[torch.Tensor], dict[s
 def step_optimizer(optimizer: torch.optim.Optimizer, rate: float, broken: torch.Tensor) -> None:
     """Changes nothing where `broken` is true. The fused optimizer reads that on the device."""
     for group in optimizer.param_groups:
-        group["lr"] = rate * group.get("rate_factor", 1)  # An older checkpoint's groups have none.
+        group["lr"] = rate * group.get("rate_factor", 1)  # A checkpoint's groups may lack it.
     if optimizer.defaults.get("fused") and not broken.is_mps:
         optimizer.found_inf = broken.float()  # type: ignore[attr-defined]
     elif broken:

@@ -1,4 +1,4 @@
-"""What a run does at each step besides reading its rows. Nothing here imports torch."""
+"""The steps' learning rates, and which steps are validated or kept. Nothing here imports torch."""
 
 import math
 
@@ -19,7 +19,7 @@ def learning_rate(budget: Budget, step: int, peak: float) -> float:
 
 
 def validated_steps(budget: Budget) -> range:
-    """Those that `validate_every` asks for. The last step is validated too."""
+    """The steps that `validate_every` asks for. The last step is validated too."""
     every = budget.interval(budget.train.validate_every) if budget.train.validate_every else budget.steps + 1
     return range(every, budget.steps + 1, every)
 
@@ -27,7 +27,7 @@ def validated_steps(budget: Budget) -> range:
 def branching_step(budget: Budget, adapter: bool) -> int | None:
     """The last step that a longer run would share, where its checkpoint is to outlive the run.
 
-    A whole model's checkpoint is three times its size, so with a constant rate that has to be asked for.
+    Without an adapter a checkpoint is three times the model's size, so at a constant rate it is opt-in.
     """
     train = budget.train
     if train.stop_at_step and train.keep_checkpoints:

@@ -8,9 +8,9 @@ from lm_assets.errors import UserError
 from lm_assets.inference.generating import end_of_turn
 from lm_assets.models import fallbacks
 from lm_assets.models.adapters.adapted import Adapted, Rows
-from lm_assets.models.adapters.continued import Continued
-from lm_assets.models.adapters.reach import trainable_targets
+from lm_assets.models.adapters.continued import ContinuedAdapter
 from lm_assets.models.adapters.target_layers import target_layers
+from lm_assets.models.adapters.trainable_targets import trainable_targets
 from lm_assets.models.eva import components
 from lm_assets.models.eva.preconditioner import Preconditioner, read_preconditioners
 from lm_assets.models.families.configs import expert_count
@@ -30,7 +30,7 @@ class Adaptation:
         self.job, self.adapter, self.model = job, job.adapter, network.model
         self.targets = trainable_targets(network, target_layers(self.model, self.adapter), self.adapter)
         if getattr(self.model, "is_loaded_in_4bit", False) and expert_count(self.model.config.to_dict()):
-            fallbacks.note("4-bit experts", "bitsandbytes rounds only linear layers, so they are held whole")
+            fallbacks.note("4-bit experts", "bitsandbytes rounds only linear layers, and not the experts")
         self.rows: Rows | None = None
         self.preconditioners: dict[str, Preconditioner] = {}
         if job.task.svd_file:
@@ -45,16 +45,20 @@ class Adaptation:
         endings = end_of_turn(tokenizer) if job.task.data.conversations else []
         endings = [] if self._trains_head() else [token for token in endings if token not in added]
         with network.vocabulary.gathered():
-            self.unlearned = unlearned(self.model, endings)
-        wish = self.adapter.train_end_of_turn
-        self.tokens = added + (self.unlearned if wish == "auto" else endings if wish else [])
-        if wish is True and not job.task.data.conversations:
+            never_learned = unlearned(self.model, endings)
+        setting = self.adapter.train_end_of_turn
+        self.tokens = added + (never_learned if setting == "auto" else endings if setting else [])
+        self.token_metrics = {
+            "unlearned_tokens": tokenizer.convert_ids_to_tokens(never_learned),
+            "trained_rows": tokenizer.convert_ids_to_tokens(self.tokens),
+        }
+        if setting is True and not job.task.data.conversations:
             log("adapter.train_end_of_turn is unused, since the data holds no conversation.")
-        if names := ", ".join(tokenizer.convert_ids_to_tokens(self.unlearned)):
+        if names := ", ".join(self.token_metrics["unlearned_tokens"]):
             remedy = (
                 "this model may not learn to stop. Set `adapter.train_end_of_turn: auto` to train its row"
             )
-            log(f"The base never learned {names}, so {'its row is trained too' if wish else remedy}.")
+            log(f"The base never learned {names}, so {'its row is trained too' if setting else remedy}.")
 
     def apply(self, steps: int) -> Adapted:
         adapted = Adapted(self.model, self.adapter, self.targets, self.rows, self.tokens, steps)
@@ -65,7 +69,7 @@ class Adaptation:
         return adapted
 
     def _trains_head(self) -> bool:
-        """In full, or through the embedding that it is tied to."""
+        """Whether `also_train` names the head, or the embedding that it is tied to."""
         head = self.model.get_output_embeddings().weight
         return any(
             getattr(module, "weight", None) is head and f".{name}".endswith(f".{suffix}")
@@ -74,10 +78,12 @@ class Adaptation:
         )
 
 
-def continued_adapter(job: Job[TrainTask], network: Network, tokenizer: Any, log: Log) -> Continued | None:
+def continued_adapter(
+    job: Job[TrainTask], network: Network, tokenizer: Any, log: Log
+) -> ContinuedAdapter | None:
     if not (job.adapter and job.task.starting_adapter):
         return None
-    adapter = Continued(network.model, job.task.starting_adapter, job.adapter.dropout)
+    adapter = ContinuedAdapter(network.model, job.task.starting_adapter, job.adapter.dropout)
     rows, added = adapter.trained_rows, job.model.add_tokens
     if rows is not None and not rows.issuperset(tokenizer.convert_tokens_to_ids(list(added))):
         raise UserError(
@@ -85,21 +91,21 @@ def continued_adapter(job: Job[TrainTask], network: Network, tokenizer: Any, log
             "could not be learned; remove them, or train a new adapter on its merged model."
         )
     log(f"Starting from an adapter of rank {adapter.config.r} on {len(adapter.layers):,} layers.")
-    if adapter.own_dropout != job.adapter.dropout:
-        log(f"It had a dropout of {adapter.own_dropout:g}, and `adapter.dropout` is {job.adapter.dropout:g}.")
+    if adapter.saved_dropout != job.adapter.dropout:
+        log(f"Its dropout was {adapter.saved_dropout:g}, and `adapter.dropout` is {job.adapter.dropout:g}.")
     return adapter
 
 
 def router_loss(network: Network, wanted: float | str, log: Log) -> RouterLoss | None:
     model = network.model
-    own = getattr(model.config.get_text_config(), "router_aux_loss_coef", None)
-    if not (weight := own if isinstance(wanted, str) else wanted):
+    configured = getattr(model.config.get_text_config(), "router_aux_loss_coef", None)
+    if not (weight := configured if isinstance(wanted, str) else wanted):
         return None
-    with network.ordinary():
+    with network.unpacked():
         ids = torch.tensor(network.probes[0].ids[None], device=network.device)
-        found = RouterLoss.of(model.eval(), ids, weight) if expert_count(model.config.to_dict()) else None
-    if found:
+        loss = RouterLoss.of(model.eval(), ids, weight) if expert_count(model.config.to_dict()) else None
+    if loss:
         log(f"The routers' load-balancing loss has a weight of {weight:g}.")
     elif wanted != "auto":
         log("model.router_loss is unused, since this architecture has no such loss.")
-    return found
+    return loss

@@ -7,8 +7,6 @@ from lm_assets.data.tokenizing.chat_template import ChatTemplate, probe_call
 from lm_assets.data.tokenizing.conversation_layout import Conversations
 from lm_assets.inference.asking.exchange import ChatReply, ChatRequest
 from lm_assets.inference.asking.kept_replies import KeptReplies
-from lm_assets.inference.generating import stop_tokens
-from lm_assets.inference.generator import Generator
 from lm_assets.inference.reply_form import ReplyForm
 from lm_assets.inference.sampling import Answer, Request
 from lm_assets.models import fallbacks
@@ -17,7 +15,7 @@ from lm_assets.models.families.context import context_length
 from lm_assets.progress import Log, Progress
 from lm_assets.worker.job import AnswerTask, Job
 from lm_assets.worker.metrics import PredictMetrics
-from lm_assets.worker.tasks.setup import model_to_score
+from lm_assets.worker.tasks.setup import answer_all, model_to_score
 
 
 def run(job: Job[AnswerTask], group: ProcessGroup, log: Log) -> PredictMetrics:
@@ -25,29 +23,21 @@ def run(job: Job[AnswerTask], group: ProcessGroup, log: Log) -> PredictMetrics:
     waiting = kept.missing(job.task.requests.values())
     model = model_to_score(job, None, tokenizer, group)
     chat = _Chat(tokenizer, context_length(model.config.to_dict()) or 1 << 20)
-    asked: dict[int, tuple[ChatRequest, str]] = {}
-    requests = []
-    for own in waiting.values():
+    texts, requests = {}, {}
+    for key, asked in waiting.items():
         try:
-            prompt, request = chat.prompt(own)
+            texts[key], requests[key] = chat.prompt(asked)
         except BadRow as fault:
-            kept.add([(own, ChatReply(fault="refused", detail=str(fault)))])
-            continue
-        asked[id(request)] = own, prompt
-        requests.append(request)
+            kept.add([(asked, ChatReply(fault="refused", detail=str(fault)))])
     progress = Progress(log, "Answering", len(requests))
 
-    def watch(answer: Answer) -> None:
-        if answer.done:
-            own, prompt = asked.pop(id(answer.request))
-            kept.add([(own, chat.reply(answer, prompt, own.tools))])
-            progress.update(len(requests) - len(asked))
+    def keep(key: str, answer: Answer) -> None:
+        kept.add([(waiting[key], chat.reply(answer, texts.pop(key), waiting[key].tools))])
+        progress.update(len(requests) - len(texts))
 
     if requests:
-        requests.sort(key=lambda request: (-len(request.prompt), request.prompt))
-        longest = max(len(request.prompt) + request.room for request in requests)
-        stops = stop_tokens(model, tokenizer, conversations=True)
-        Generator.of(model, stops, longest).answer(requests, watch)
+        ordered = sorted(requests.items(), key=lambda entry: (-len(entry[1].prompt), entry[1].prompt))
+        answer_all(model, tokenizer, dict(ordered), keep)
     return {"examples": len(job.task.requests), "computed": len(waiting), "fallbacks": fallbacks.reasons()}
 
 
@@ -63,12 +53,12 @@ class _Chat:
         ids = self.tokenizer.encode(text, add_special_tokens=False)
         if len(ids) >= self.context:
             raise BadRow(f"its {len(ids):,} tokens fill the context of {self.context:,}")
-        room = min(asked.max_new_tokens, self.context - len(ids))
-        return text, Request(ids, room, asked.temperature or 0.0, (int(asked.key[:15], 16),))
+        limit = min(asked.max_new_tokens, self.context - len(ids))
+        return text, Request(ids, limit, asked.temperature or 0.0, (int(asked.key[:15], 16),))
 
     def reply(self, answer: Answer, prompt: str, tools: list[Any] | None) -> ChatReply:
         text = self.tokenizer.decode([token for token in answer.tokens if token not in self.stray])
-        parts = self.form.parts(text, self.form.thoughts.opened_by(prompt), tools, whole=True)
+        parts = self.form.parts(text, self.form.thoughts.opened_by(prompt), tools, complete=True)
         calls = [probe_call(call.name, call.arguments, at) for at, call in enumerate(parts.calls)]
         message = {"content": parts.content, "reasoning_content": parts.reasoning, "tool_calls": calls}
         finished = answer.stop is not None

@@ -21,14 +21,12 @@ def run(job: Job[HarnessTask], group: ProcessGroup, log: Log) -> HarnessMetrics:
     task, tokenizer = job.task.name, job.load_tokenizer()
     with offline():
         model = model_to_score(job, job.task.trained, tokenizer, group)
-    # A chat template writes its own BOS, if training had one.
-    scored = HFLM(
-        model, tokenizer=tokenizer, batch_size=8, add_bos_token=False if job.task.chat_template else None
-    )
+    add_bos = False if job.task.chat_template else None  # A chat template writes any BOS itself.
+    scored = HFLM(model, tokenizer=tokenizer, batch_size=8, add_bos_token=add_bos)
     if job.task.project:
         os.chdir(job.task.project)  # Its data files are named from there.
     try:
-        found: Any = simple_evaluate(
+        report: Any = simple_evaluate(
             scored,
             tasks=[task],
             num_fewshot=job.task.shots,
@@ -44,20 +42,20 @@ def run(job: Job[HarnessTask], group: ProcessGroup, log: Log) -> HarnessMetrics:
             "`lm-eval ls tasks` lists its tasks."
         ) from None
     with (job.output / PREDICTIONS).open("w") as file:
-        for name, samples in found["samples"].items():
+        for name, samples in report["samples"].items():
             file.writelines(json.dumps({"task": name} | sample, default=str) + "\n" for sample in samples)
-    tasks = sorted(found["results"], key=lambda name: name != task)
+    tasks = sorted(report["results"], key=lambda name: name != task)
     scores: dict[str, list[float | None]] = {}
     directions = []
     for name in tasks:
-        for key, value in found["results"][name].items():
-            metric, comma, cleaning = key.partition(",")
+        for key, value in report["results"][name].items():
+            metric, comma, filter_name = key.partition(",")
             if comma and not metric.endswith("_stderr") and isinstance(value, int | float):
-                spread = found["results"][name].get(f"{metric}_stderr,{cleaning}")
+                spread = report["results"][name].get(f"{metric}_stderr,{filter_name}")
                 label = f"{name} " * (len(tasks) > 1) + key.removesuffix(",none")
                 scores[label] = [value, spread if isinstance(spread, float) else None]
-                directions.append(found["higher_is_better"].get(name, {}).get(metric) is not False)
+                directions.append(report["higher_is_better"].get(name, {}).get(metric) is not False)
     if not scores:
         raise UserError(f"evaluation: the task `{task}` gives no score; name another.")
-    examples = sum(counts["effective"] for counts in found["n-samples"].values())
+    examples = sum(counts["effective"] for counts in report["n-samples"].values())
     return {"examples": examples, "higher_is_better": directions[0], "scores": scores}

@@ -2,29 +2,28 @@
 
 import json
 from collections.abc import Callable
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 import torch
 
 from lm_assets.data.dataset.index import Segment
-from lm_assets.inference.generating import stop_tokens
-from lm_assets.inference.generator import Generator
 from lm_assets.inference.prediction_cache import PredictionCache
 from lm_assets.inference.sampling import Answer, Request
-from lm_assets.inference.scoring import segment_losses
 from lm_assets.models import fallbacks
 from lm_assets.models.distributed.process_group import ProcessGroup
+from lm_assets.models.families.structure import without_peft
 from lm_assets.models.network import Network
 from lm_assets.progress import Log, Progress
 from lm_assets.store.hashing import hash_value
+from lm_assets.training.objectives.reference import log_probabilities
 from lm_assets.worker.job import PREDICTIONS, QUESTIONS, Job, PredictTask
 from lm_assets.worker.metrics import PredictMetrics
-from lm_assets.worker.tasks.setup import model_to_score
+from lm_assets.worker.tasks.setup import answer_all, model_to_score
 
 _BATCH = {"cpu": 16, "cuda": 64}
-"""Questions whose losses are found, or whose answers are saved, at once."""
+"""Questions whose losses are computed, or whose answers are saved, at once."""
 
 
 @torch.no_grad()
@@ -46,20 +45,15 @@ def run(job: Job[PredictTask], group: ProcessGroup, log: Log) -> PredictMetrics:
         size, progress = _BATCH.get(group.device.type, 16), Progress(log, "Evaluating", len(waiting))
         done: set[str] = set()
 
-        def keep(found: dict[str, Any]) -> None:
-            cache.add(found)
-            done.update(key for key in found if key in waiting)
+        def keep(batch: dict[str, Any]) -> None:
+            cache.add(batch)
+            done.update(key for key in batch if key in waiting)
             progress.update(len(done))
 
         if "ids" in asked[0]:
             _answer(model, tokenizer, task.form, waiting, size, keep)
         else:
-            longest = max(len(ids) for asks in waiting.values() for ids, _ in asks["segments"])
-            plain = getattr(model, "get_base_model", lambda: model)()
-            network, order = Network(plain, job.train.precision, longest, None), list(waiting)
-            for batch in (order[at : at + size] for at in range(0, len(order), size)):
-                found = _losses(network, [waiting[key]["segments"] for key in batch])
-                keep(dict(zip(batch, found, strict=True)))
+            _score(model, job.train.precision, waiting, size, keep)
     (job.output / PREDICTIONS).write_text("".join(json.dumps(cache.known[key]) + "\n" for key in keys))
     return {"examples": len(keys), "computed": len(waiting), "fallbacks": fallbacks.reasons()}
 
@@ -68,25 +62,30 @@ def _answer(
     model: Any, tokenizer: Any, form: str, waiting: dict[str, Any], size: int, keep: Callable[[Any], None]
 ) -> None:
     order = sorted(waiting, key=lambda key: -len(waiting[key]["ids"]))
-    requests = [Request(waiting[key]["ids"], waiting[key]["room"]) for key in order]
-    keys = dict(zip(map(id, requests), order, strict=True))
-    found: dict[str, Any] = {}
+    requests = {key: Request(waiting[key]["ids"], waiting[key]["room"]) for key in order}
+    unsaved: dict[str, Any] = {}
+    left = set(requests)
 
-    def watch(answer: Answer) -> None:
-        if answer.done:
-            found[keys.pop(id(answer.request))] = {"text": tokenizer.decode(answer.tokens)}
-            written = {"tokens": answer.tokens, "ended": answer.stop is not None}
-            found[hash_value([form, answer.request.prompt])] = written
-            if len(keys) % size == 0:
-                keep(found)
-                found.clear()
+    def note(key: str, answer: Answer) -> None:
+        left.remove(key)
+        unsaved[key] = {"text": tokenizer.decode(answer.tokens)}
+        written = {"tokens": answer.tokens, "ended": answer.stop is not None}
+        unsaved[hash_value([form, answer.request.prompt])] = written
+        if len(left) % size == 0:
+            keep(unsaved)
+            unsaved.clear()
 
-    longest = max(len(request.prompt) + request.room for request in requests)
-    Generator.of(model, stop_tokens(model, tokenizer, conversations=True), longest).answer(requests, watch)
+    answer_all(model, tokenizer, requests, note)
 
 
-def _losses(network: Network, questions: list[list[Any]]) -> list[dict[str, Any]]:
-    """The summed loss of each question's segments."""
-    segments = [Segment(np.array(ids), np.array(mask, bool)) for own in questions for ids, mask in own]
-    losses = iter(segment_losses(network, segments))
-    return [{"losses": list(islice(losses, len(own)))} for own in questions]
+def _score(
+    model: Any, precision: str, waiting: dict[str, Any], size: int, keep: Callable[[Any], None]
+) -> None:
+    """Computes the summed loss of each question's segments."""
+    longest = max(len(ids) for asks in waiting.values() for ids, _ in asks["segments"])
+    network, keys = Network(without_peft(model), precision, longest, None), list(waiting)
+    for start in range(0, len(keys), size):
+        batch = {key: waiting[key]["segments"] for key in keys[start : start + size]}
+        segments = [Segment(np.array(ids), np.array(mask, bool)) for ids, mask in chain(*batch.values())]
+        losses = (-score for score in log_probabilities(network, segments, streams=False))
+        keep({key: {"losses": list(islice(losses, len(parts)))} for key, parts in batch.items()})

@@ -41,10 +41,7 @@ def choose_rate(
 def _weight_size(network: Network) -> float:
     """The root mean square of the median matrix."""
     matrices = [weight for weight in network.model.parameters() if weight.requires_grad and weight.ndim > 1]
-    copies = [1 if is_sharded(weight) else network.group.world_size for weight in matrices]
-    squares = [
-        local(weight).square().sum() / (weight.numel() * n)
-        for weight, n in zip(matrices, copies, strict=True)
-    ]
+    counts = [w.numel() * (1 if is_sharded(w) else network.group.world_size) for w in matrices]
+    squares = [local(weight).square().sum() / count for weight, count in zip(matrices, counts, strict=True)]
     network.group.all_reduce([together := torch.stack(squares)])
     return float(together.cpu().median().sqrt())

@@ -11,7 +11,7 @@ from lm_assets.data.dataset.remote_examples import in_batches, read_ahead
 from lm_assets.errors import UserError
 from lm_assets.inference.prediction_cache import PredictionCache
 from lm_assets.models import fallbacks
-from lm_assets.models.adapters.continued import Continued
+from lm_assets.models.adapters.continued import ContinuedAdapter
 from lm_assets.models.distributed.process_group import ProcessGroup
 from lm_assets.models.kernels.fused_blocks import fuse
 from lm_assets.progress import Log, Progress
@@ -29,12 +29,12 @@ def run(job: Job[ReferenceTask], group: ProcessGroup, log: Log) -> ReferenceMetr
     # Another job may add to the cache between two processes' reading it.
     known = set(group.all_gather([*cache.known] if group.is_main else [])[0])
     keys: dict[str, None] = {}
-    unknown = ((key, own) for key, own in _each_once(_sequences(job, group, log), keys) if key not in known)
+    unknown = (entry for entry in _each_once(_sequences(job, group, log), keys) if entry[0] not in known)
     batches, count = iter(lambda: dict(islice(unknown, _SEQUENCES_AT_ONCE * group.world_size)), {}), 0
     if first := next(batches, None):
         network = training_network(job, task.data, job.load_tokenizer(), group, log)
         if task.starting_adapter:
-            Continued(network.model, task.starting_adapter)
+            ContinuedAdapter(network.model, task.starting_adapter)
         elif job.adapter:  # The kernels that training uses are faster, and round as it will.
             fuse(network.model.requires_grad_(False))
         for batch in chain([first], batches):

@@ -1,11 +1,15 @@
 """Loads a job's model, and describes where it ran."""
 
+from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from lm_assets.inference.generating import stop_tokens
+from lm_assets.inference.generator import Generator
+from lm_assets.inference.sampling import Answer, Request
 from lm_assets.models import fallbacks
 from lm_assets.models.distributed.process_group import ProcessGroup
 from lm_assets.models.distributed.sharding import shard
@@ -40,6 +44,15 @@ def model_to_score(job: Job[Any], trained: Path | None, tokenizer: Any, group: P
     dtype = torch_dtype(job.train.precision)
     added = job.tokenizer.add_tokens
     return load_result(job.base, trained, job.model, tokenizer, added, dtype, group.device).eval()
+
+
+def answer_all(
+    model: Any, tokenizer: Any, requests: dict[str, Request], on_done: Callable[[str, Answer], None]
+) -> None:
+    """Has a loaded model reply to each prompt as in a conversation."""
+    longest = max(len(request.prompt) + request.max_new_tokens for request in requests.values())
+    stops = stop_tokens(model, tokenizer, conversations=True)
+    Generator.of(model, stops, longest).answer_each(requests, on_done)
 
 
 def machine(job: Job[Any], group: ProcessGroup) -> Machine:

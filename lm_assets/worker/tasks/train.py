@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -32,157 +31,176 @@ from lm_assets.worker.tasks.setup import machine, training_network
 
 
 def run(job: Job[TrainTask], group: ProcessGroup, log: Log) -> TrainingMetrics | None:
-    """Only the main process writes the result, and gives metrics."""
-    task, train, output = job.task, job.train, job.output
-    examples, held_out = task.data.examples("train"), task.data.examples("validation")
-    budget = Budget(train, len(examples), task.data.tokens, task.data.max_length)
-    tokenizer = job.load_tokenizer()
-    network = training_network(job, task.data, tokenizer, group, log)
-    model = network.model
-    generation = generation_config(model, tokenizer, task.data.conversations)
-    adaptation = (
-        Adaptation(job, network, tokenizer, log) if job.adapter and not task.starting_adapter else None
-    )
-    network.router_loss = router_loss(network, job.model.router_loss, log)
-    objective = create_objective(job, network, tokenizer, log)
-    continued = continued_adapter(job, network, tokenizer, log)
-    finder = HeldOutPrompt.first if task.objective.samples else HeldOutPrompt.find
-    prompt = finder(held_out) if task.data.conversations and (group.is_main or network.sharded) else None
+    """Only the main process writes the result, and returns metrics."""
+    training = _Training(job, group, log)
+    training.resume_or_validate_base()
+    training.prepare_model()
+    training.settle_learning_rate()
+    training.train()
+    return training.save_result()
 
-    def answer() -> str | None:
-        return prompt.answer(network, tokenizer, generation.eos_token_id) if prompt else None
 
-    checkpoints = Checkpoints(task.run.path, task.run.url)
-    saved = checkpoints.latest(log, group, network.sharded)
-    state = RunState(**saved[0]) if saved else RunState(network.micro_batch_tokens)
-    network.micro_batch_tokens = state.micro_batch_tokens = (
-        train.micro_batch_tokens or state.micro_batch_tokens
-    )
-    resumed_from = state.step
-    if saved:
-        log(f"Resuming after step {state.step}.")
-    elif task.baseline:
-        state.base_val_loss, state.answer_before = task.baseline.loss, task.baseline.answer
-        log(f"Validation before training: loss {state.base_val_loss:.4f}, known from an earlier run")
-    elif len(held_out):
-        state.base_val_loss, figures = objective.validate(network, held_out, log)
-        state.validation_figures["0"] = figures
-        log(f"Validation before training: loss {state.base_val_loss:.4f}{described(figures)}")
-        state.answer_before = answer()
+class _Training:
+    """The phases of a run, in order. Each sets the attributes that the later ones use."""
 
-    seed_all(train.seed)
-    with network.vocabulary.gathered():
-        adapted = adaptation.apply(budget.planned) if adaptation else None
-    if train.gradient_checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
-    if group.device.type == "cuda" and not (saved or train.micro_batch_tokens):
-        network.micro_batch_tokens = state.micro_batch_tokens = min(group.all_gather(fitting_budget(network)))
-        log(f"Micro-batches hold up to {network.micro_batch_tokens:,} tokens.")
-    pruner = Pruner(adapted) if adapted and adapted.adapter.type == "adalora" else None
-    preconditioners = adaptation.preconditioners if adaptation else {}
-    adapter_steps = AdapterSteps(model, job.adapter.lora_plus, preconditioners) if job.adapter else None
-    if train.learning_rate == "auto":
-        state.chosen_rate = state.chosen_rate or choose_rate(job, budget, network, examples, adapter_steps)
-        train = replace(train, learning_rate=state.chosen_rate)
-        log(f"`auto` chose a learning rate of {state.chosen_rate:g}.")
-    settings = {
-        "model": asdict(job.model),
-        "adapter": job.adapter and asdict(job.adapter),
-        "objective": asdict(task.objective),
-        "train": asdict(train),
-    }
-    trackers = Trackers(task.tracking, task.run.path, task.name, settings, log, task.run.url)
-    parts = (network, train, budget, examples, held_out, pruner, state, checkpoints, trackers, log)
-    loop = Loop(*parts, objective, branching_step(budget, bool(job.adapter)), adapter_steps)
-    objective.begin(network)
-    if saved:
-        loop.restore(saved[1])
-        del saved
-    log(
-        f"{budget.steps:,} steps ({budget.warmup:,} of warmup) of {train.batch_size} examples, "
-        f"from {len(examples):,}; {loop.parameters.count:,} trainable parameters."
-    )
-    if group.is_main:
-        trackers.start(state.step + 1)
-    try:
-        loop.run()
-    finally:
-        trackers.finish()
-    after = answer()
-    held = group.all_gather(sum(local(parameter).numel() for parameter in model.parameters()))
-    if not job.adapter:
-        with network.ordinary():
-            _save_weights(job, model, network.sharded, output if group.is_main else None)
-    if not group.is_main:
-        return None
+    def __init__(self, job: Job[TrainTask], group: ProcessGroup, log: Log) -> None:
+        """Loads the data and the model, and refuses what cannot work before anything costly runs."""
+        self.job, self.task, self.group, self.log = job, job.task, group, log
+        data = job.task.data
+        self.examples, self.held_out = data.examples("train"), data.examples("validation")
+        self.budget = Budget(job.train, len(self.examples), data.tokens, data.max_length)
+        self.tokenizer = tokenizer = job.load_tokenizer()
+        self.network = network = training_network(job, data, tokenizer, group, log)
+        self.generation = generation_config(network.model, tokenizer, data.conversations)
+        new_adapter = job.adapter and not job.task.starting_adapter
+        self.adaptation = Adaptation(job, network, tokenizer, log) if new_adapter else None
+        network.router_loss = router_loss(network, job.model.router_loss, log)
+        self.objective = create_objective(job, network, tokenizer)
+        self.objective.check_data(network, self.budget, (self.examples, self.held_out), log)
+        self.continued = continued_adapter(job, network, tokenizer, log)
+        find = HeldOutPrompt.from_prompts if job.task.objective.samples else HeldOutPrompt.from_targets
+        answers_here = data.conversations and (group.is_main or network.sharded)
+        self.prompt = find(self.held_out) if answers_here else None
 
-    adapter = adapted or continued
-    ranks = adapter.save(output, task.base_name, task.base_revision) if adapter else None
-    if adaptation and adaptation.rows:
-        torch.save(adaptation.rows, output / "eva_svd.bin")
-    save_tokenizer(tokenizer, job.tokenizer_folder, output)
-    generation.to_json_file(output / "generation_config.json")
-    start = [(0, state.base_val_loss)] if state.validations else []
-    losses = {"train": state.losses, "validation": start + state.validations, **state.curves}
-    (output / "losses.json").write_text(json.dumps(losses))
-    objective.save(output, state.step)
+    def resume_or_validate_base(self) -> None:
+        self.checkpoints = Checkpoints(self.task.run.path, self.task.run.url)
+        saved = self.checkpoints.latest(self.log, self.group, self.network.sharded)
+        self.state = state = RunState(**saved[0]) if saved else RunState(self.network.micro_batch_tokens)
+        self.resumed_from, self.saved_tensors = state.step, saved[1] if saved else []
+        self._use_micro_batches(self.job.train.micro_batch_tokens or state.micro_batch_tokens)
+        if saved:
+            self.log(f"Resuming after step {state.step}.")
+        elif baseline := self.task.baseline:
+            state.base_val_loss, state.answer_before = baseline.loss, baseline.answer
+            self.log(f"Validation before training: loss {baseline.loss:.4f}, known from an earlier run")
+        elif len(self.held_out):
+            state.base_val_loss, figures = self.objective.validate(self.network, self.held_out, self.log)
+            state.validation_figures["0"] = figures
+            self.log(f"Validation before training: loss {state.base_val_loss:.4f}{described(figures)}")
+            state.answer_before = self._sample_answer()
 
-    metrics = _metrics(job, loop, held)
-    if state.chosen_rate:
-        metrics["learning_rate"] = state.chosen_rate
-    if resumed_from:
-        metrics["resumed_from_step"] = resumed_from
-    if ranks:
-        metrics["ranks"] = ranks
-    if adaptation and adaptation.unlearned:
-        metrics["unlearned_tokens"] = tokenizer.convert_ids_to_tokens(adaptation.unlearned)
-    if adaptation and adaptation.tokens:
-        metrics["trained_rows"] = tokenizer.convert_ids_to_tokens(adaptation.tokens)
-    if network.router_loss and network.router_loss.last is not None:
-        metrics["router_loss"] = float(network.router_loss.last)
-    if prompt:
-        metrics["held_out"] = {
-            "prompt": tokenizer.decode(prompt.prompt, skip_special_tokens=True),
-            "reference": prompt.reference_text(tokenizer),
-            "before": state.answer_before,
-            "after": after,
+    def prepare_model(self) -> None:
+        """Adds the adapter, and finds how many tokens fit on a GPU at once."""
+        network, train, adapter = self.network, self.job.train, self.job.adapter
+        seed_all(train.seed)
+        with network.vocabulary.gathered():
+            self.adapted = self.adaptation.apply(self.budget.planned) if self.adaptation else None
+        whitening = self.adaptation.preconditioners if self.adaptation else {}
+        self.adapter_steps = AdapterSteps(network.model, adapter.lora_plus, whitening) if adapter else None
+        if train.gradient_checkpointing:
+            network.model.gradient_checkpointing_enable({"use_reentrant": False})
+        if network.device.type == "cuda" and not (self.resumed_from or train.micro_batch_tokens):
+            self._use_micro_batches(min(self.group.all_gather(fitting_budget(network))))
+            self.log(f"Micro-batches hold up to {network.micro_batch_tokens:,} tokens.")
+
+    def settle_learning_rate(self) -> None:
+        self.settings, state = self.job.train, self.state
+        if self.settings.learning_rate == "auto":
+            state.chosen_rate = state.chosen_rate or choose_rate(
+                self.job, self.budget, self.network, self.examples, self.adapter_steps
+            )
+            self.settings = replace(self.settings, learning_rate=state.chosen_rate)
+            self.log(f"`auto` chose a learning rate of {state.chosen_rate:g}.")
+
+    def train(self) -> None:
+        job, task, budget = self.job, self.task, self.budget
+        sections = {"model": job.model, "adapter": job.adapter, "objective": task.objective}
+        config = {name: part and asdict(part) for name, part in (sections | {"train": self.settings}).items()}
+        trackers = Trackers(task.tracking, task.run.path, task.name, config, self.log, task.run.url)
+        self.loop = loop = Loop(
+            self.network,
+            self.settings,
+            budget,
+            self.examples,
+            self.held_out,
+            Pruner(self.adapted) if self.adapted and self.adapted.adapter.type == "adalora" else None,
+            self.state,
+            self.checkpoints,
+            trackers,
+            self.log,
+            self.objective,
+            branching_step(budget, bool(job.adapter)),
+            self.adapter_steps,
+        )
+        self.objective.begin(self.network)
+        if self.saved_tensors:
+            loop.restore(self.saved_tensors)
+            self.saved_tensors = []  # Frees their memory.
+        self.log(
+            f"{budget.steps:,} steps ({budget.warmup:,} of warmup) of {job.train.batch_size} examples, "
+            f"from {len(self.examples):,}; {loop.parameters.count:,} trainable parameters."
+        )
+        if self.group.is_main:
+            trackers.start(self.state.step + 1)
+        try:
+            loop.run()
+        finally:
+            trackers.finish()
+
+    def save_result(self) -> TrainingMetrics | None:
+        job, state, model, output = self.job, self.state, self.network.model, self.job.output
+        answer = self._sample_answer()
+        per_process = self.group.all_gather(sum(local(weight).numel() for weight in model.parameters()))
+        if not job.adapter:
+            with self.network.unpacked():
+                trusted = job.model.trust_remote_code
+                if self.network.sharded:
+                    save_sharded(model, job.base, output if self.group.is_main else None, trusted)
+                elif self.group.is_main:
+                    save_checkpoint(model, job.base, output, trusted)
+        if not self.group.is_main:
+            return None
+        adapter = self.adapted or self.continued
+        ranks = adapter.save(output, self.task.base_name, self.task.base_revision) if adapter else None
+        if self.adaptation and self.adaptation.rows:
+            torch.save(self.adaptation.rows, output / "eva_svd.bin")
+        save_tokenizer(self.tokenizer, job.tokenizer_folder, output)
+        self.generation.to_json_file(output / "generation_config.json")
+        start = [(0, state.base_val_loss)] if state.validations else []
+        losses = {"train": state.losses, "validation": start + state.validations, **state.curves}
+        (output / "losses.json").write_text(json.dumps(losses))
+        self.objective.save(output, state.step)
+        optional = {
+            "learning_rate": state.chosen_rate,
+            "resumed_from_step": self.resumed_from,
+            "ranks": ranks,
+            "held_out": self.prompt and self.prompt.report(self.tokenizer, state.answer_before, answer),
+            **(self.adaptation.token_metrics if self.adaptation else {}),
         }
-    return metrics
+        metrics = self._metrics(per_process) | {key: value for key, value in optional.items() if value}
+        return cast(TrainingMetrics, metrics)
 
+    def _metrics(self, parameters_per_process: list[int]) -> dict[str, Any]:
+        state, balance = self.state, self.network.router_loss
+        metrics = {
+            "steps": state.step,
+            "first_loss": state.losses[0],
+            "train_loss": state.train_loss,
+            "tokens": state.tokens,
+            "computed_tokens": state.computed_tokens,
+            "trained_tokens": state.trained_tokens,
+            "tokens_per_second": state.timed_tokens / state.timed_seconds,
+            "trainable_parameters": self.loop.parameters.count,
+            "trackers": self.loop.trackers.links,
+            "parameters_per_process": parameters_per_process,
+            "micro_batch_tokens": state.micro_batch_tokens,
+            **machine(self.job, self.group),
+        }
+        for name, curve in state.curves.items():
+            metrics[f"train_{name}"] = state.recent_mean([value for value in curve if value is not None])
+        if state.validations and state.base_val_loss is not None:
+            result = state.best if self.settings.ends_with_best else state.validations[-1]
+            metrics["result_step"] = result[0]
+            for prefix, (step, loss) in (("base_val", (0, state.base_val_loss)), ("val", result)):
+                figures = self.objective.implied(loss) | state.validation_figures.get(str(step), {})
+                metrics |= {f"{prefix}_{name}": value for name, value in ({"loss": loss} | figures).items()}
+        if balance and balance.last is not None:
+            metrics["router_loss"] = float(balance.last)
+        return metrics
 
-def _metrics(job: Job[TrainTask], loop: Loop, parameters_per_process: list[int]) -> TrainingMetrics:
-    state = loop.state
-    metrics: TrainingMetrics = {
-        "steps": state.step,
-        "first_loss": state.losses[0],
-        "train_loss": state.train_loss,
-        "tokens": state.tokens,
-        "computed_tokens": state.computed_tokens,
-        "trained_tokens": state.trained_tokens,
-        "tokens_per_second": state.timed_tokens / state.timed_seconds,
-        "trainable_parameters": loop.parameters.count,
-        "trackers": loop.trackers.links,
-        "parameters_per_process": parameters_per_process,
-        "micro_batch_tokens": state.micro_batch_tokens,
-        **machine(job, loop.group),
-    }
-    figures = {
-        f"train_{name}": state.recent_mean([value for value in curve if value is not None])
-        for name, curve in state.curves.items()
-    }
-    if state.validations and state.base_val_loss is not None:
-        metrics["result_step"], loss = state.best if job.train.ends_with_best else state.validations[-1]
-        for prefix, step, own in (
-            ("base_val", 0, state.base_val_loss),
-            ("val", metrics["result_step"], loss),
-        ):
-            found = {"loss": own} | loop.objective.implied(own) | state.validation_figures.get(str(step), {})
-            figures |= {f"{prefix}_{name}": value for name, value in found.items()}
-    return cast(TrainingMetrics, {**metrics, **figures})
+    def _use_micro_batches(self, tokens: int) -> None:
+        self.network.micro_batch_tokens = self.state.micro_batch_tokens = tokens
 
-
-def _save_weights(job: Job[TrainTask], model: Any, sharded: bool, folder: Path | None) -> None:
-    if sharded:
-        save_sharded(model, job.base, folder, job.model.trust_remote_code)
-    elif folder:
-        save_checkpoint(model, job.base, folder, job.model.trust_remote_code)
+    def _sample_answer(self) -> str | None:
+        stops = self.generation.eos_token_id
+        return self.prompt.answer(self.network, self.tokenizer, stops) if self.prompt else None

@@ -23,18 +23,17 @@ def trainable_targets(network: Network, targets: dict[str, Any], adapter: Adapte
     if adapter.type in ("dora", "adalora") and len(linear := only_linear(targets)) < len(targets):
         fallbacks.note("adapter on the experts", f"peft has no {adapter.type} for them, so they stay frozen")
         targets = linear
-    idle, unfit = _probe(network, targets)
+    unreached, nonlinear = _probe(network, targets)
     causes = {
-        "no gradient reaches them": idle - set(adapter.targets),  # One that is named in full stays.
-        "they are linear layers only by descent": unfit,
+        "no gradient reaches them": unreached - set(adapter.targets),  # One that is named in full stays.
+        "they subclass `nn.Linear` but compute something else": nonlinear,
         "they share their weights, so it could not be merged": _shared(network.model, only_linear(targets)),
-        "peft would not load them again": _misread(network.model, only_linear(targets)),
+        "peft would not load them again": _renamed_on_load(network.model, only_linear(targets)),
     }
-    left_out = {name: cause for cause, names in causes.items() for name in sorted(names)}
+    left_out = {name: cause for cause in causes for name in sorted(causes[cause])}
     for cause in dict.fromkeys(left_out.values()):
-        kinds = dict.fromkeys(
-            re.sub(r"^.*?\.\d+\.|\.\d+\b", "", name) for name, own in left_out.items() if own == cause
-        )
+        names = (name for name in left_out if left_out[name] == cause)
+        kinds = dict.fromkeys(re.sub(r"^.*?\.\d+\.|\.\d+\b", "", name) for name in names)
         fallbacks.note(f"adapter on {', '.join(kinds)}", cause)
     if len(left_out) == len(targets):
         raise UserError("adapter.targets: none of them can be trained in this model; name others.")
@@ -46,7 +45,7 @@ def _shared(model: Any, layers: dict[str, Any]) -> set[str]:
     return {name for name, layer in layers.items() if uses[id(layer.weight)] > 1}
 
 
-def _misread(model: Any, layers: dict[str, Any]) -> set[str]:
+def _renamed_on_load(model: Any, layers: dict[str, Any]) -> set[str]:
     """peft renames an adapter's keys by the rules for a checkpoint's, and a rule may match too much."""
     keys = {f"base_model.model.{name}.lora_A.weight": name for name in layers}
     read = convert_peft_adapter_state_dict_for_transformers(
@@ -56,12 +55,12 @@ def _misread(model: Any, layers: dict[str, Any]) -> set[str]:
 
 
 def _probe(network: Network, targets: dict[str, Any]) -> tuple[set[str], set[str]]:
-    """The targets that get no gradient, and those that give something else than a linear layer does.
+    """The targets that get no gradient, and those whose output is not a linear layer's.
 
     The kernels of training may read a weight that those of scoring do not, so the probe is a training step.
     """
     markers = {name: torch.zeros((), device=network.device, requires_grad=True) for name in targets}
-    unfit: set[str] = set()
+    nonlinear: set[str] = set()
 
     def mark(name: str, _: Any, __: Any, output: Any) -> Any:
         def marked(part: Any) -> Any:
@@ -70,7 +69,7 @@ def _probe(network: Network, targets: dict[str, Any]) -> tuple[set[str], set[str
 
         several, layer = isinstance(output, tuple), targets[name]
         if not isinstance(layer, BareWeight) and (several or output.shape[-1] != widths(layer)[1]):
-            unfit.add(name)
+            nonlinear.add(name)
         return tuple(map(marked, output)) if several else marked(output)
 
     with ExitStack() as stack:
@@ -83,8 +82,8 @@ def _probe(network: Network, targets: dict[str, Any]) -> tuple[set[str], set[str
         network.model.train()
         hidden, head = network.decode(lay_out(network.probes[:1], network.packed, network.device))
         if not (total := head(hidden).sum()).requires_grad:
-            return set(targets), unfit
+            return set(targets), nonlinear
         gradients = torch.autograd.grad(total, list(markers.values()), allow_unused=True)
     unreached = {name for name, gradient in zip(markers, gradients, strict=True) if gradient is None}
-    # An expert that is a module of its own may just have been sent none of the probe's tokens.
-    return {name for name in unreached if not re.search(r"experts\.(\w+_)?\d+\.", name)}, unfit
+    # An expert that is a separate module may just have been sent none of the probe's tokens.
+    return {name for name in unreached if not re.search(r"experts\.(\w+_)?\d+\.", name)}, nonlinear
