@@ -47,7 +47,7 @@ def stored_tensors(folder):
 
 def small_recipe(project, base, **changes):
     project.write("data/rows.jsonl", ROWS)
-    return project.recipe(**{"version": 2, "model": {"name": str(base)}, "train": {"steps": 3}} | changes)
+    return project.recipe(**{"model": {"name": str(base)}, "train": {"steps": 3}} | changes)
 
 
 def plain_loss(model, segments, router_weight=0.0):
@@ -76,7 +76,7 @@ def train_and_check(project, base, **changes):
 
     def watched(loop):
         loops.append(loop)
-        before.update({name: held.detach().clone() for name, held in loop.parameters.held.items()})
+        before.update({name: held.detach().clone() for name, held in loop.parameters.local.items()})
         run(loop)
 
     with patch.object(Loop, "run", watched):
@@ -103,7 +103,7 @@ def train_and_check(project, base, **changes):
 
     merged = project.build(asset="merged_model")
     ids = torch.tensor(segments[0].ids[None]).long()
-    with torch.no_grad(), network.ordinary() as model:
+    with torch.no_grad(), network.unpacked() as model:
         logits = model.eval()(input_ids=ids, use_cache=False).logits
         for what, other in (
             ("adapter", plain),

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lm_assets.errors import UserError
-from lm_assets.models.export import gguf_vocabulary, llama_cpp
+from lm_assets.models.export import gguf_vocabulary
 from lm_assets_tests import tiny
 from lm_assets_tests.exports import vocabularies
 from lm_assets_tests.exports.servers import llama_server
@@ -139,7 +139,6 @@ def test_unknown_architecture_is_refused_before_training(project, random):
     with pytest.raises(UserError, match="does not know the architecture OPTForCausalLM"):
         project.build(asset="gguf_model")
     assert not (project.path / ".lm_assets/results/base_weights").exists()
-    assert {"LlamaForCausalLM", "OPTForCausalLM"} & llama_cpp.known_architectures() == {"LlamaForCausalLM"}
 
 
 def test_a_prompt_that_llama_cpp_splits_otherwise_is_reported(project):

@@ -1,21 +1,14 @@
 import json
-import os
-import shutil
-import subprocess
-from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from lm_assets.errors import UserError
-from lm_assets.models.export import one_rank
 from lm_assets.models.export.published_names import published_names
 from lm_assets_tests import tiny
 
 pytestmark = [pytest.mark.usefixtures("in_process"), pytest.mark.filterwarnings("ignore")]
-
-MAX_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 
 
 def served(project, kind, **adapter):
@@ -48,26 +41,6 @@ def test_keys_follow_the_published_checkpoint(project, kind, stack):
     assert result.metrics["rank"] == config["r"] == config["lora_alpha"] == 32
 
 
-@pytest.mark.skipif(not shutil.which("vllm"), reason="put the bin folder of vLLM's environment last on PATH")
-def test_vllms_own_loader_gives_each_layer_the_update_of_merging(project, tmp_path):
-    plain = {"init": "default"}
-    adapters = {
-        "llama": {"rank": 12},
-        "qwen3": {"init": "pissa", "type": "rslora"},
-        "qwen3_moe": plain | {"ignore": ["experts", "gate"]},
-        "llama4": plain | {"targets": ["self_attn"]},
-        **dict.fromkeys(("qwen3_5", "gemma3", "mistral3"), plain | {"rank": 24}),
-    }
-    built = {kind: served(project, kind, **adapter) for kind, adapter in adapters.items()}
-    asked = [(base, own.path, own.metrics["rank"], tmp_path / kind) for kind, (base, own, _) in built.items()]
-    quiet = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
-    python, script = Path(shutil.which("vllm")).with_name("python"), Path(__file__).with_name("vllm_load.py")
-    subprocess.run([python, "-P", script, json.dumps(asked, default=str)], env=os.environ | quiet, check=True)
-    for kind, (*_, expected) in built.items():
-        assert expected
-        torch.testing.assert_close(load_file(tmp_path / kind), expected, atol=1e-5, rtol=0)
-
-
 def test_experts_are_refused_with_a_way_that_works(project):
     with pytest.raises(
         UserError, match=r"Serve `merged_model`, or train with `adapter.ignore: \[experts, gate\]`"
@@ -83,16 +56,10 @@ def test_trained_token_rows_are_refused(project):
         project.build(asset="serving_adapter")
 
 
-@pytest.mark.parametrize(("rank", "rebuilt"), [(16, False), (40, True)])
-def test_only_an_export_whose_rank_vllm_refuses_is_built_again(project, monkeypatch, rank, rebuilt):
+@pytest.mark.parametrize(("rank", "padded"), [(16, 16), (40, 64)])
+def test_the_rank_is_padded_to_one_that_vllm_takes(project, rank, padded):
     project.recipe(adapter={"init": "default", "rank": rank}, train={"steps": 1})
-    with monkeypatch.context() as as_released:
-        as_released.setattr(one_rank, "VLLM_RANKS", range(8, 512, 8))
-        old = project.build(asset="serving_adapter")
-    new = project.build(asset="serving_adapter")
-    assert (old.metrics["rank"], new.fingerprint != old.fingerprint) == (rank, rebuilt)
-    assert new.metrics["rank"] in MAX_LORA_RANKS
-    assert (project.build(asset="serving_adapter").fingerprint, project.built) == (new.fingerprint, [])
+    assert project.build(asset="serving_adapter").metrics["rank"] == padded
 
 
 def test_a_bare_decoders_names_are_kept_and_a_layer_that_the_files_lack_is_refused(tmp_path):

@@ -41,7 +41,7 @@ def test_greedy_answers_are_those_of_transformers(kind):
     model = tiny.model(kind, "eager").eval()
     stops = [plainly(model, PROMPTS[0], 4, None)[-1], plainly(model, PROMPTS[3], 2, None)[-1]]
     requests = [Request(prompt, 70 if kind == "llama" else 9) for prompt in [*PROMPTS, PROMPTS[-1]]]
-    expected = [plainly(model, request.prompt, request.room, stops) for request in requests]
+    expected = [plainly(model, request.prompt, request.max_new_tokens, stops) for request in requests]
     assert [*map(whole, generator(model, stops).answer(requests))] == expected
     assert fallbacks.taken("continuous batching") == (kind in PLAIN)
 
@@ -51,14 +51,14 @@ def test_a_model_whose_cache_fails_is_recomputed():
     expected = [plainly(model, prompt, 5, [0]) for prompt in PROMPTS]
     model.generate = lambda **_: 1 / 0
     assert [*map(whole, generator(model).answer([Request(prompt, 5) for prompt in PROMPTS]))] == expected
-    assert "a whole pass" in fallbacks.reasons()["continuous batching"]
+    assert "a full pass" in fallbacks.reasons()["continuous batching"]
 
 
 @pytest.mark.parametrize("kind", ["mistral", "lfm2"])
 def test_a_sample_depends_on_its_seed_and_not_on_its_batch(kind):
     own, requests = generator(tiny.model(kind), range(40), 64), samples(PROMPTS[:3])
     together = [*map(whole, own.answer(requests))]
-    for own.width, part in ((5, slice(None, None, -1)), (1, slice(1, None, 3))):
+    for own.batch_size, part in ((5, slice(None, None, -1)), (1, slice(1, None, 3))):
         assert [*map(whole, own.answer(requests[part]))] == together[part]
     assert len({*map(tuple, together)}) == len(requests) and len({*map(len, together)}) > 2
 

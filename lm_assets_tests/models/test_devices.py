@@ -44,14 +44,11 @@ def card(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("capability", "expected"),
-    [((6, 1), "fp32 fp32"), ((7, 0), "fp32 fp16"), ((7, 5), "fp32 fp16"), ((8, 6), "bf16 bf16")],
+    ("capability", "expected"), [((6, 1), "fp32"), ((7, 0), "fp16"), ((7, 5), "fp16"), ((8, 6), "bf16")]
 )
-def test_auto_is_fp16_on_a_t4_or_v100_only_in_version_2(project, card, capability, expected):
+def test_auto_is_fp16_on_a_t4_or_v100(project, card, capability, expected):
     card("A card", capability)
-    graphs = [project.recipe(version=version, train={"precision": "auto"}).graph() for version in (1, 2)]
-    assert [graph.resolved.precision for graph in graphs] == expected.split()
-    assert all("train.older_gpus" not in graph.node("lora_adapter").settings for graph in graphs)
+    assert project.recipe(train={"precision": "auto"}).graph().resolved.precision == expected
 
 
 @pytest.mark.parametrize(
@@ -131,12 +128,14 @@ class NoFloat64(TorchDispatchMode):
 
 @pytest.mark.filterwarnings("ignore")
 def test_the_path_of_apples_gpu_makes_no_float64(project, in_process, monkeypatch):
-    for module in ("training.step", "models.loss", "inference.scoring"):
-        monkeypatch.setattr(
-            f"lm_assets.{module}.sum_dtype", lambda _: precision.sum_dtype(torch.device("mps"))
-        )
+    monkeypatch.setattr(
+        "lm_assets.models.network.sum_dtype", lambda _: precision.sum_dtype(torch.device("mps"))
+    )
     monkeypatch.setattr("lm_assets.models.losses.cross_entropy._in_strips", loss._at_once)
-    project.recipe(train={"steps": 2}, data={"validation": 2}, adapter={"eva": {"tokens": 512}})
+    # The preconditioner is made in float64, but on the CPU.
+    project.recipe(
+        train={"steps": 2}, data={"validation": 2}, adapter={"eva": {"tokens": 512, "precondition": False}}
+    )
     with NoFloat64():
         metrics = project.build().metrics
     assert metrics["val_loss"] < metrics["base_val_loss"]

@@ -7,7 +7,6 @@ import torch
 from peft import PeftModel
 
 from lm_assets.models.families.end_of_turn import unlearned
-from lm_assets.recipe.tuned_defaults import TUNED
 from lm_assets_tests import tiny
 from lm_assets_tests.family_check import load_plainly, small_recipe, stored_tensors, train_and_check
 
@@ -48,16 +47,14 @@ def test_only_its_row_is_trained(project, tmp_path, kind):
     assert stored_tensors(found.merged.path).keys() == stored_tensors(base).keys()
 
 
-def test_version_1_warns_and_version_2_learns_to_stop(project, tmp_path):
+def test_it_learns_to_stop_by_default_and_is_warned_of_otherwise(project, tmp_path):
     base, chances = never_taught(tmp_path / "base"), []
-    for version in (1, 2):
-        train = {"steps": 30, "learning_rate": 0.02}
-        result = small_recipe(
-            project, base, version=version, train=train, adapter={"init": "default"}, **CHAT
-        ).build()
+    for setting in ({"train_end_of_turn": False}, {}):
+        train, adapter = {"steps": 30, "learning_rate": 0.02}, {"init": "default"} | setting
+        result = small_recipe(project, base, train=train, adapter=adapter, **CHAT).build()
         assert result.metrics["unlearned_tokens"] == ["<|im_end|>"]
         config = json.loads((result.path / "adapter_config.json").read_text())
-        assert bool(config["trainable_token_indices"]) == (version == 2)
+        assert bool(config["trainable_token_indices"]) == (not setting)
         example = project.examples()[0]
         last = max(at for at, on in enumerate(example["loss_mask"]) if on)
         model = PeftModel.from_pretrained(load_plainly(base), result.path)
@@ -69,14 +66,11 @@ def test_version_1_warns_and_version_2_learns_to_stop(project, tmp_path):
 
 
 def test_nothing_changes_for_a_base_that_learned_it(project, llama):
-    tuned = {"train": TUNED["Train"] | {"steps": 3}, "adapter": {"eva": TUNED["Eva"]}}
-    tuned["train"].pop("learning_rate")  # The project gives one.
-    first = small_recipe(project, llama, version=1, **CHAT, **tuned).build()
-    small_recipe(project, llama, **CHAT).build(asset="training_set")
-    assert "lora_adapter" not in project.to_build()
-    assert project.build().fingerprint == first.fingerprint
-    (first.path / "manifest.json").unlink()
-    weights = stored_tensors(first.path)
-    torch.testing.assert_close(stored_tensors(project.build().path), weights, rtol=0, atol=0)
+    without = small_recipe(project, llama, adapter={"train_end_of_turn": False}, **CHAT).build()
+    weights = stored_tensors(without.path)
+    (without.path / "manifest.json").unlink()
+    usual = small_recipe(project, llama, **CHAT).build()
+    assert "trained_rows" not in usual.metrics
+    torch.testing.assert_close(stored_tensors(usual.path), weights, rtol=0, atol=0)
     forced = small_recipe(project, llama, adapter={"train_end_of_turn": True}, **CHAT).build()
     assert forced.metrics["trained_rows"] == ["<|im_end|>"]

@@ -17,6 +17,8 @@ pytestmark = pytest.mark.usefixtures("in_process")
 
 Q, K, DOWN = (f"model.layers.1.{name}" for name in ("self_attn.q_proj", "self_attn.k_proj", "mlp.down_proj"))
 BARELY = {"steps": 1, "learning_rate": 1e-12}
+PLAIN = {"precondition": False}
+"""EVA as published, in which A starts as the components themselves."""
 
 
 def activations(project, layer, only_targets=False):
@@ -163,14 +165,14 @@ def test_shaping_does_not_compound_over_layers_that_share_an_input(project, opti
 
 
 def test_eva_copies_components_and_leaves_the_output_unchanged(project):
-    result = project.recipe(adapter={"rank": 4, "eva": {"redistribute": False}}, train=BARELY).build()
+    result = project.recipe(adapter={"rank": 4, "eva": PLAIN | {"redistribute": False}}, train=BARELY).build()
     stored = load_file(project.path / "outputs/default/svd_checkpoint/components.safetensors")
     torch.testing.assert_close(factor(result, K), stored[Q][:4])
     assert set(result.metrics["ranks"].values()) == {4}
     assert result.metrics["val_loss"] == pytest.approx(result.metrics["base_val_loss"], abs=1e-6)
 
     partial = project.recipe(
-        adapter={"rank": 4, "eva": {"rho": 1, "init_components": 2}}, train=BARELY
+        adapter={"rank": 4, "eva": PLAIN | {"rho": 1, "init_components": 2}}, train=BARELY
     ).build()
     torch.testing.assert_close(factor(partial, K)[:2], stored[Q][:2])
     assert not torch.allclose(factor(partial, K)[2:], stored[Q][2:4], atol=0.01)
@@ -199,7 +201,7 @@ def test_alpha_scalings(project, scaling):
 
 
 def test_svd_file_is_exported_and_imported_and_may_lack_layers(project):
-    first = project.recipe(adapter={"rank": 4}).build()
+    first = project.recipe(adapter={"rank": 4, "eva": PLAIN}).build()
     exported = torch.load(first.path / "eva_svd.bin", weights_only=True)
     assert {name: len(rows) for name, rows in exported.items()} == {
         n: r for n, r in first.metrics["ranks"].items() if r

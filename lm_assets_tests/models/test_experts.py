@@ -1,14 +1,11 @@
-"""A mixture of experts under each kind of adapter, its routers' loss, and the first release's runs of one."""
+"""A mixture of experts under each kind of adapter, and its routers' loss."""
 
 from copy import deepcopy
-from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
 from peft import PeftModel
 
-from lm_assets.assets.model import trained
 from lm_assets.data.dataset.index import Segment
 from lm_assets.models.network import Network
 from lm_assets.models.router_loss import RouterLoss
@@ -43,8 +40,10 @@ def test_router_loss_is_that_of_the_whole_step(kind, budget, scale):
         assert_close(ours.grad / scale, theirs.grad, name)
 
 
-def test_router_loss_is_on_in_version_2_and_unused_by_a_dense_model(project, base, llama):
-    first, second = (small_recipe(project, base, version=v, adapter=PLAIN).build() for v in (1, 2))
+def test_router_loss_is_on_by_default_and_unused_by_a_dense_model(project, base, llama):
+    without = {"name": str(base), "router_loss": 0}
+    first = small_recipe(project, base, model=without, adapter=PLAIN).build()
+    second = small_recipe(project, base, adapter=PLAIN).build()
     assert "router_loss" not in first.metrics
     assert second.metrics["router_loss"] == pytest.approx(2, rel=0.5)  # When balanced, the experts per token.
     assert losses(first)["train"][0] == losses(second)["train"][0]
@@ -88,36 +87,6 @@ def test_other_methods_adapt_the_experts_or_say_not(project, base, changes, adap
 
 def segment_of(row):
     return Segment(np.array(row["input_ids"]), np.array(row["loss_mask"], bool))
-
-
-def as_first_released(resolved, node):
-    """It keyed a mixture of experts as it did any model, which is how a run is told to adapt no expert."""
-    return replace(node)
-
-
-@pytest.mark.parametrize("stopped", [False, True])
-def test_adapter_without_experts_is_kept_until_the_recipe_says_version_2(project, base, monkeypatch, stopped):
-    train = {"steps": 4, "checkpoint_every": 2, "keep_checkpoints": "all"}
-    with monkeypatch.context() as patched:
-        patched.setattr(trained, "_keyed", as_first_released)
-        old = small_recipe(project, base, version=1, train=train).build()
-    weights = stored_tensors(old.path)
-    assert not any("mlp" in key for key in weights)
-    if stopped:
-        (old.path / "manifest.json").unlink()
-        max(project.path.glob(".lm_assets/runs/*/checkpoints/*/state.json")).unlink()
-    else:
-        assert "lora_adapter" not in project.to_build()
-    kept = project.build()
-    assert (kept.fingerprint, kept.metrics.get("resumed_from_step")) == (
-        old.fingerprint,
-        2 if stopped else None,
-    )
-    torch.testing.assert_close(stored_tensors(kept.path), weights, rtol=0, atol=0)
-    assert "adapted no expert" in trained.LoraAdapter().summary(project.graph(), kept, built=False)
-    assert any(
-        "experts" in name for name in small_recipe(project, base, train=train).build().metrics["ranks"]
-    )
 
 
 def test_two_sharded_processes_train_as_one_does(tmp_path, monkeypatch):

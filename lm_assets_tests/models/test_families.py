@@ -7,14 +7,17 @@ import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import save_file
 from transformers import AutoModelForImageTextToText, AutoTokenizer
+from transformers.models.auto import modeling_auto as auto
 
 from lm_assets.errors import UserError
-from lm_assets.models.adapters.reach import trainable_targets
 from lm_assets.models.adapters.target_layers import target_layers
+from lm_assets.models.adapters.trainable_targets import trainable_targets
 from lm_assets.models.export.checkpoint import save_sharded
+from lm_assets.models.families.configs import KNOWN_MODEL_TYPES, check_supported
 from lm_assets.models.loading import load_plain, read_config
 from lm_assets.models.network import Network
 from lm_assets.recipe.schema import Adapter
+from lm_assets.training.loop import Loop
 from lm_assets_tests import tiny
 from lm_assets_tests.family_check import load_plainly, small_recipe, stored_tensors, train_and_check
 
@@ -77,7 +80,9 @@ def test_wrapped_model_is_exported_whole(project, tmp_path, kind):
 
 
 @pytest.mark.parametrize("kind", ["gemma3", "qwen3_5"])
-def test_training_every_weight_leaves_the_towers_and_the_drafting_layers(project, tmp_path, kind):
+def test_training_every_weight_leaves_the_towers_and_the_drafting_layers(
+    project, tmp_path, monkeypatch, kind
+):
     published = stored_tensors(base := tiny.save(tmp_path / "base", kind))
     if kind == "qwen3_5":
         published["mtp.fc.weight"] = torch.ones(4, 4)
@@ -89,9 +94,8 @@ def test_training_every_weight_leaves_the_towers_and_the_drafting_layers(project
     load_plainly(result.path)
 
     (base / "preprocessor_config.json").write_text('{"do_resize": false}')
-    project.log.clear()
+    monkeypatch.setattr(Loop, "run", lambda _: pytest.fail("It was trained again."))
     assert (project.build().path / "preprocessor_config.json").read_text() == '{"do_resize": false}'
-    assert not any(line.startswith("Training") for line in project.log)
 
 
 @pytest.mark.parametrize(("kind", "rebuilt"), [("llama", []), ("mistral3", ["merged_model"])])
@@ -144,7 +148,7 @@ def test_model_that_looks_ahead_is_refused():
 @pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe"])
 def test_default_targets_are_those_of_pefts_all_linear(project, tmp_path, kind):
     base = tiny.save(tmp_path / "base", kind)
-    ours = small_recipe(project, base, version=1, adapter=PLAIN).build()
+    ours = small_recipe(project, base, adapter=PLAIN).build()
     get_peft_model(load_plainly(base), LoraConfig(r=16, target_modules="all-linear")).save_pretrained(
         tmp_path / "peft"
     )
@@ -152,7 +156,7 @@ def test_default_targets_are_those_of_pefts_all_linear(project, tmp_path, kind):
         {key: w.shape for key, w in stored_tensors(path).items()} for path in (ours.path, tmp_path / "peft")
     ]
     assert shapes[0] == shapes[1]
-    small_recipe(project, base, version=1, adapter=PLAIN | {"targets": "all-linear"})
+    small_recipe(project, base, adapter=PLAIN | {"targets": "all-linear"})
     assert project.build().fingerprint == ours.fingerprint
 
 
@@ -172,24 +176,26 @@ def test_names_choose_layers_modules_and_experts(choice, kinds):
     } == kinds
 
 
-@pytest.mark.parametrize(("init", "stopped"), [("eva", False), ("default", False), ("default", True)])
-def test_run_that_overlooked_an_ignored_module_is_not_reused(project, llama, monkeypatch, init, stopped):
-    train = {"steps": 4, "checkpoint_every": 2, "keep_checkpoints": "all"}
-    small_recipe(project, llama, version=1, adapter={"init": init, "ignore": "mlp"}, train=train)
-    with monkeypatch.context() as patched:  # As the first release read the key.
-        patched.setattr(
-            "lm_assets.models.adapters.target_layers.lies_in",
-            lambda name, suffixes: name.endswith(tuple(suffixes)),
-        )
-        old = project.build()
-    assert any("mlp" in name for name in old.metrics["ranks"])
-    if stopped:
-        (old.path / "manifest.json").unlink()
-    new = project.build()
-    assert len(new.metrics["ranks"]) == 8
-    assert all("self_attn" in key for key in stored_tensors(new.path))
-    assert any("starts again" in line for line in project.log) == stopped
-    assert (project.build().fingerprint, project.built) == (new.fingerprint, [])
+def test_an_ignored_module_gets_no_adapter(project, llama):
+    result = small_recipe(project, llama, adapter={"ignore": "mlp"}).build()
+    assert len(result.metrics["ranks"]) == 8
+    assert all("self_attn" in key for key in stored_tensors(result.path))
+
+
+def test_the_known_model_types_are_those_that_transformers_loads():
+    known = set(KNOWN_MODEL_TYPES.read_text().split())
+    assert {*DENSE, *SPARSE, *PADDED, *WRAPPED} <= known
+    assert known <= {
+        *auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        *auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    }
+
+
+def test_a_model_type_that_only_a_later_transformers_knows_is_accepted(monkeypatch):
+    with pytest.raises(UserError, match="no causal language model of that name"):
+        check_supported({"model_type": "llama9"}, trusted=False)
+    monkeypatch.setitem(auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, "llama9", "Llama9ForCausalLM")
+    check_supported({"model_type": "llama9"}, trusted=False)
 
 
 def test_wrapped_model_takes_new_tokens_is_scored_and_starts_another_recipe(project, tmp_path):
@@ -201,7 +207,6 @@ def test_wrapped_model_takes_new_tokens_is_scored_and_starts_another_recipe(proj
         model={"name": None, "recipe": "default"},
         adapter=PLAIN,
         data={"validation": 2},
-        version=2,
         train={"steps": 1},
     )
     assert project.build("next").metrics["base_val_loss"] == pytest.approx(loss, abs=1e-4)

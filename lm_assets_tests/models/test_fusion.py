@@ -50,12 +50,12 @@ def test_block_that_only_looks_like_llamas_keeps_its_own_forward(change):
 
 
 def test_disabling_or_merging_the_adapter_reaches_the_fused_layers():
-    fallbacks.report_to((said := []).append)
+    fallbacks.report_to(print)
     network = Network(model := tiny.model("llama"), "fp32", 64, None)
     untouched, peft = logits(network), adapted(model)
     fuse(model)
     changed = logits(network)
-    assert not said
+    assert fallbacks.reasons() == {}
     assert (changed - untouched).abs().max() > 0.1
     with peft.disable_adapter():
         torch.testing.assert_close(logits(network), untouched, atol=1e-4, rtol=0)
@@ -71,13 +71,13 @@ def test_decoding_layers_give_pefts_logits_and_then_give_way(tokens):
     for layer in model.model.layers:
         layer.self_attn.q_proj.bias.normal_()
     peft, ids = adapted(model), torch.arange(tokens)[None]
-    with network.ordinary():
+    with network.unpacked():
         expected = peft(ids).logits
         with peft.disable_adapter():
             untouched = peft(ids).logits
     fuse(model)
     fused = {module: vars(module).get("forward") for module in model.modules()}
-    with network.ordinary():
+    with network.unpacked():
         with decoding_layers(network):
             torch.testing.assert_close(peft(ids).logits, expected, atol=1e-4, rtol=0)
         with peft.disable_adapter(), decoding_layers(network):
@@ -94,7 +94,7 @@ def test_decoding_layers_in_bf16_are_close_to_pefts_logits_in_fp32():
     untouched = exact.float()(ids).logits
     expected, peft = adapted(exact)(ids).logits, adapted(network.model)
     fuse(network.model)
-    with network.ordinary(), decoding_layers(network):
+    with network.unpacked(), decoding_layers(network):
         error = (peft(ids).logits - expected).norm()
     assert error < 0.02 * expected.norm()
     assert error < 0.1 * (untouched - expected).norm()

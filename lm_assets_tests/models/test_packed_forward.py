@@ -142,7 +142,7 @@ def test_a_loaded_model_keeps_its_fused_norms_and_takes_no_code_from_the_hub(tmp
 )
 def test_micro_batches_are_even_and_within_the_budget(lengths, sizes):
     rows = [[segment] for segment in segments(*[(length, 1) for length in lengths])]
-    (groups,) = grouping.whole(rows, 100, 1, packed=True).shares
+    (groups,) = grouping.without_trees(rows, 100, 1, packed=True).shares
     assert [sum(lengths[index] for index in members) for members in groups] == sizes
 
 

@@ -10,7 +10,6 @@ from peft import LoraConfig, get_peft_model
 from torch.nn.utils.rnn import pad_sequence
 
 from lm_assets.data.dataset.index import Segment
-from lm_assets.inference.scoring import segment_losses
 from lm_assets.models.batching import grouping
 from lm_assets.models.batching.batches import count_targets, lay_out
 from lm_assets.models.kernels import attention
@@ -18,6 +17,7 @@ from lm_assets.models.kernels.fused_blocks import fuse
 from lm_assets.models.losses.cross_entropy import chunked_loss
 from lm_assets.models.network import Network
 from lm_assets.models.router_loss import RouterLoss
+from lm_assets.training.objectives.reference import log_probabilities
 from lm_assets.training.step import Step, add_gradients
 from lm_assets_tests import tiny
 from lm_assets_tests.models.test_packed_forward import CPU, DEVICES, assert_same_gradients, padded_loss
@@ -129,7 +129,7 @@ def test_no_loss_depends_on_another_rows_tokens(kind):
     plain, rows = tiny.model(kind, "eager"), random_tree(3, 10)
     network = Network(deepcopy(plain), "fp32", 256, None)
     alone = [padded_loss(plain, [row]).item() * count_targets([row]) for row in rows]
-    assert segment_losses(network, rows) == pytest.approx(alone, rel=1e-5)
+    assert [-score for score in log_probabilities(network, rows)] == pytest.approx(alone, rel=1e-5)
 
     batch, embedded = lay_out(rows, True, CPU, tree=True), []
     embedding = network.model.get_input_embeddings()
@@ -229,7 +229,7 @@ def test_dropout_is_noticed_and_the_random_state_kept(kind, config, adapter, exp
         adapt(model, lora_dropout=adapter)
         fuse(model)
     state = torch.get_rng_state()
-    assert network.drops_out() == expected
+    assert network.uses_dropout() == expected
     assert torch.equal(state, torch.get_rng_state())
     assert not model.training
 

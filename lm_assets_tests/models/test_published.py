@@ -128,7 +128,7 @@ def test_hub_model_that_cannot_work_is_refused_before_its_weights_are_fetched(
     assert not any("safetensors" in pattern for pattern in asked)
 
 
-def test_merged_model_has_the_bases_format_in_version_2(project, tmp_path):
+def test_merged_model_has_the_bases_format(project, tmp_path):
     stored = stored_tensors(base := tiny.save(tmp_path / "base", "deepseek_v3", num_hidden_layers=2))
     publish(
         base,
@@ -146,7 +146,7 @@ def test_merged_model_has_the_bases_format_in_version_2(project, tmp_path):
     assert (named, own_name) == ("float32", "bfloat16")
     torch.testing.assert_close(own, {key: wide[key].to(w.dtype) for key, w in stored.items()}, rtol=0, atol=0)
     assert {w.dtype for w in merged(merged={"dtype": "fp16"})[0].values()} == {torch.float16}
-    assert {w.dtype for w in merged(version=1)[0].values()} == {torch.float32}
+    assert {w.dtype for w in wide.values()} == {torch.float32}
 
 
 @pytest.mark.parametrize(

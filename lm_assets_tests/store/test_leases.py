@@ -3,12 +3,14 @@
 import itertools
 import json
 import os
+import re
 import socket
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -16,7 +18,7 @@ import torch
 import wandb
 
 from lm_assets.engine import builder
-from lm_assets.engine.node import Node
+from lm_assets.engine.node import Kind
 from lm_assets.errors import UserError
 from lm_assets.store import leases
 from lm_assets.store.hashing import hash_file, hash_value
@@ -97,11 +99,16 @@ def objects(url):
     }
 
 
+class Thing(Kind):
+    name = "thing"
+
+
 def thing(folder, url, build, log=print, seconds=60):
     """Builds one small result."""
     folder.mkdir(exist_ok=True)
     store = SharedStore(folder, url, seconds)
-    node = Node(store, "default", "thing", 1, {}, {}, lambda work: build(store, work), hidden=True)
+    graph = SimpleNamespace(resolved=SimpleNamespace(store=store, name="default"))
+    node = Thing().hidden_node(graph, lambda work: build(store, work), {}, {})
     building = builder.Builder(store, log)
     building.ensure([node])
     return building.results[node]
@@ -170,7 +177,7 @@ def test_frozen_holder_stops_its_worker_on_waking_and_uses_the_other_result(s3, 
         assert command.wait(300) == 0, log.read_text()
         assert gone(worker)
     assert "Another machine has taken over lora_adapter" in log.read_text()
-    assert "step 12 of 12" not in log.read_text()
+    assert max(map(int, re.findall(r"step (\d+) of 12", log.read_text()))) < 12
     assert result.metrics["resumed_from_step"] == 4
     assert same_weights(result, unbroken)
     assert first.manifest("lora_adapter") == result.manifest
@@ -341,7 +348,7 @@ def test_one_of_many_contenders_holds_it_at_a_time(url, tmp_path):
 def test_status_goes_by_the_clock_of_storage_and_a_newer_lease_is_refused(machine, url, silent):
     first, second = machine("first", seconds=1), machine("second")
     with open_store(first.path).lease("f", "thing", print, recipe="default", asset="thing"):
-        soon(lambda: "running" not in second.command("status"))
+        soon(lambda: open_store(second.path).leases.elsewhere("f") is None)
         (key,) = Remote(url).listing("leases")
         Remote(url).write_json(f"leases/{key}", {"format_version": 2})
         assert "written by a newer lm_assets" in second.command("status", status=1)
@@ -398,7 +405,9 @@ def test_two_machines_that_move_a_tag_at_once_both_leave_their_mark(url, tmp_pat
     assert [move.models for move in tag_history(second, "prod")] == [[other], [one, other]]
 
 
-def test_checkpoint_of_the_first_release_resumes_under_a_later_lease(machine, url, unbroken, tmp_path):
+def test_checkpoint_that_was_saved_without_a_lease_resumes_under_a_later_lease(
+    machine, url, unbroken, tmp_path
+):
     (run,) = unbroken.path.parents[2].glob("runs/*")
     remote, saved = Remote(f"{url}/runs/{run.name}/checkpoints/step-00000008"), {}
     with Checkpoints(run).opened("step-00000008") as (state, files):
@@ -422,12 +431,12 @@ def test_run_that_moves_to_another_machine_keeps_its_wandb_run(machine, monkeypa
     stop_at(monkeypatch, 4)
     with pytest.raises(KeyboardInterrupt):
         both[0].build()
+    assert not open_store(both[0].path).leases.taken()  # A run that is stopped lets go of its lease.
     assert both[1].build().metrics["resumed_from_step"] == 4
     wandb.teardown()
     first, second = ([path.name for path in own.path.rglob("run-*.wandb")] for own in both)
     assert len(first) == 1
     assert first == second
-    assert not said(both[1].log, "Waiting")  # A run that is stopped lets go of its lease.
 
 
 def test_ray_client_address_is_refused_with_the_way_that_works(machine, url):

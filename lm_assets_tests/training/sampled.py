@@ -38,9 +38,9 @@ def watch_steps(monkeypatch):
     steps, clip = [], TrainableParameters.clip_grad_norm
 
     def watched(self, most):
-        weights = {name: held.detach().clone() for name, held in self.held.items()}
+        weights = {name: held.detach().clone() for name, held in self.local.items()}
         steps.append(
-            SimpleNamespace(weights=weights, gradients={n: p.grad.clone() for n, p in self.held.items()})
+            SimpleNamespace(weights=weights, gradients={n: p.grad.clone() for n, p in self.local.items()})
         )
         return clip(self, most)
 

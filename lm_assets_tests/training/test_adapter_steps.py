@@ -15,7 +15,7 @@ from lm_assets_tests.project import ORDERS
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
-ROWS, RATE, RANK = 24, 1e-3, 4
+ROWS, RATE, RANK, BETAS = 24, 1e-3, 4, (0.6, 0.999)
 TRAIN = {"steps": 4, "batch_size": ROWS, "learning_rate": RATE, "schedule": "constant", "max_grad_norm": 0}
 ADAPTER = {"rank": RANK, "alpha": RANK, "targets": [Q, DOWN]}
 
@@ -74,7 +74,7 @@ def test_preconditioning_is_adamw_on_whitened_inputs_and_saves_a_plain_adapter(p
         down.weight.data = directions[:RANK].clone()
         groups += [{"params": [down.weight]}, {"params": [up.weight], "lr": 4 * RATE * lora_plus}]
         parametrize.register_parametrization(down, "weight", Times(matrix))
-    train(project, model, torch.optim.AdamW(groups, 4 * RATE, weight_decay=0))
+    train(project, model, torch.optim.AdamW(groups, 4 * RATE, BETAS, weight_decay=0))
     assert_same_change(result, model)
     assert len(load_file(result.path / "adapter_model.safetensors")) == 4
 
@@ -86,7 +86,7 @@ def test_lora_plus_is_pefts(project):
     for name in (Q, DOWN):
         model.get_base_model().get_submodule(name).lora_A["default"].weight.data = factor(start, name)
     options = {"lr": RATE, "loraplus_lr_ratio": 8, "weight_decay": 0}
-    train(project, model, create_loraplus_optimizer(model, torch.optim.AdamW, **options))
+    train(project, model, create_loraplus_optimizer(model, torch.optim.AdamW, betas=BETAS, **options))
     assert_same_change(project.recipe(adapter=adapter, train=TRAIN).build(), model)
 
 
@@ -101,8 +101,8 @@ def test_data_that_spans_few_directions_still_gets_steps_in_them(project):
 
 
 def test_a_pass_that_may_have_no_means_is_not_used_to_precondition(project):
-    project.recipe().build(asset="svd_checkpoint")
-    project.recipe(adapter={"eva": {"precondition": True}})
+    project.recipe(adapter={"eva": {"precondition": False, "tokens": 1000}}).build(asset="svd_checkpoint")
+    project.recipe(adapter={"eva": {"tokens": 1000}})
     assert "adapter.eva.precondition changed" in project.to_build()["svd_checkpoint"]
 
 

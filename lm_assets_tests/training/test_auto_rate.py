@@ -1,4 +1,4 @@
-"""`learning_rate: auto`, and the other defaults of version 2."""
+"""`learning_rate: auto`, and the other tuned defaults."""
 
 import json
 import math
@@ -12,6 +12,7 @@ from lm_assets.data.dataset.index import Segment
 from lm_assets.errors import UserError
 from lm_assets.models.network import Network
 from lm_assets.recipe.loader import PRESETS
+from lm_assets.recipe.tuned_defaults import TUNED
 from lm_assets.training.optim.adapter_steps import AdapterSteps
 from lm_assets.training.optim.noise_tolerance import noise_tolerance
 from lm_assets.worker.tasks import train as training
@@ -38,7 +39,7 @@ def test_noise_of_the_tolerated_size_moves_a_confident_model_by_two_nats():
     network, steps = Network(base, "fp32", 256, None), AdapterSteps(base, 1, {})
     size = noise_tolerance(network, steps, [Segment(ids[0].numpy(), torch.zeros(150).bool().numpy())])
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
-    with network.ordinary(), torch.no_grad():
+    with network.unpacked(), torch.no_grad():
         clean = model(ids).logits[0].log_softmax(1)
         for own in model.parameters():
             own += size * torch.randn_like(own) * own.requires_grad
@@ -47,20 +48,20 @@ def test_noise_of_the_tolerated_size_moves_a_confident_model_by_two_nats():
 
 
 def test_the_rate_is_shown_and_typing_it_in_gives_the_same_weights(project):
-    project.recipe(version=2, train=AUTO)
+    project.recipe(train=AUTO)
     assert "for choosing the rate" in project.command("plan")
     chosen = project.build()
     rate = chosen.metrics["learning_rate"]
     assert f"`auto` chose a learning rate of {rate:g}." in project.log
     assert f"| learning_rate | {rate:g} |" in (chosen.path / "README.md").read_text().replace("\\", "")
     assert chosen.metrics["val_loss"] < chosen.metrics["base_val_loss"] - 0.1
-    typed = project.recipe(version=2, train={"learning_rate": rate}).build()
+    typed = project.recipe(train={"learning_rate": rate}).build()
     assert weights(typed) == weights(chosen)
     assert "learning_rate" not in typed.metrics
 
 
 def test_a_resumed_run_keeps_its_rate_and_ends_as_an_unbroken_one(project, tmp_path, monkeypatch):
-    settings = {"version": 2, "adapter": {"lora_plus": 2}, "train": AUTO | {"checkpoint_every": 2}}
+    settings = {"adapter": {"lora_plus": 2}, "train": AUTO | {"checkpoint_every": 2}}
     unbroken = Project(tmp_path / "unbroken", project.model).recipe(**settings).build()
     stop_at(monkeypatch, 4)
     with pytest.raises(KeyboardInterrupt):
@@ -73,9 +74,9 @@ def test_a_resumed_run_keeps_its_rate_and_ends_as_an_unbroken_one(project, tmp_p
 
 def test_with_wsd_a_longer_run_has_the_same_rate_and_carries_on(project, tmp_path):
     train = AUTO | {"schedule": "wsd", "warmup": 2, "decay": 2, "batch_size": 1}
-    project.recipe(version=2, train=train).build()
-    longer = project.recipe(version=2, train=train | {"steps": 12}).build()
-    unbroken = Project(tmp_path / "unbroken", project.model).recipe(version=2, train=train | {"steps": 12})
+    project.recipe(train=train).build()
+    longer = project.recipe(train=train | {"steps": 12}).build()
+    unbroken = Project(tmp_path / "unbroken", project.model).recipe(train=train | {"steps": 12})
     assert longer.metrics["resumed_from_step"] == 6
     assert weights(longer) == weights(unbroken.build())
 
@@ -109,7 +110,7 @@ def test_a_larger_alpha_a_faster_b_a_longer_run_and_dpo_each_get_a_lower_rate(pr
 def test_every_kind_of_adapter_run_learns_at_its_rate(project, changes):
     project.recipe("first", train={"steps": 1})
     tiny.save(project.path / "mixtral", "mixtral")
-    metrics = project.recipe(version=2, **merged({"train": AUTO}, changes)).build().metrics
+    metrics = project.recipe(**merged({"train": AUTO}, changes)).build().metrics
     assert metrics["val_loss"] < metrics["base_val_loss"] - 0.01
 
 
@@ -144,21 +145,25 @@ def loaded(project, **values):
     return project.graph("mine").recipe
 
 
-def test_the_tuned_defaults_are_for_supervised_adapters_of_version_2_and_give_way_to_any_key(project):
-    tuned = loaded(project, version=2)
+def test_the_tuned_defaults_are_for_supervised_adapters_and_give_way_to_any_key(project):
+    tuned = loaded(project)
     assert (tuned.train.learning_rate, tuned.train.betas[0]) == ("auto", 0.6)
     assert tuned.adapter.eva.precondition
-    assert loaded(project, version=2, train={"learning_rate": " Auto"}) == tuned
-    for values in ({"adapter": None}, {"objective": {"type": "dpo"}}):
-        own, first = (loaded(project, version=version, **values).train for version in (2, 1))
-        assert (own.learning_rate, own.betas, own.schedule) == (first.learning_rate, (0.9, 0.999), "cosine")
+    assert loaded(project, train={"learning_rate": " Auto"}) == tuned
+    for values, rate in (({"adapter": None}, 5e-5), ({"objective": {"type": "dpo"}}, 2e-5)):
+        train = loaded(project, **values).train
+        assert (train.learning_rate, train.betas, train.schedule) == (rate, (0.9, 0.999), "cosine")
     for adapter in ({"init": "pissa"}, {"eva": {"whiten": True}}, {"eva": {"precondition": False}}):
-        assert not loaded(project, version=2, adapter=adapter).adapter.eva.precondition
-    assert loaded(project, extends="default").train.learning_rate == 1e-3
+        assert not loaded(project, adapter=adapter).adapter.eva.precondition
+    assert loaded(project, extends="default").train.learning_rate == "auto"
 
 
 @pytest.mark.parametrize("preset", sorted(path.stem for path in PRESETS.glob("*.yaml")))
-def test_a_preset_keeps_its_settings_in_version_2(project, preset):
-    first, second = (loaded(project, extends=preset, version=version) for version in (1, 2))
-    assert vars(second.train) | {"older_gpus": "fp32"} == vars(first.train)
-    assert (second.adapter and second.adapter.eva) == (first.adapter and first.adapter.eva)
+def test_a_preset_takes_none_of_the_tuned_defaults(project, preset, monkeypatch):
+    usual = loaded(project, extends=preset)
+    others = {"learning_rate": 0.5, "schedule": "constant", "warmup": 0.5, "betas": (0.5, 0.5)}
+    assert others.keys() == TUNED["Train"].keys()
+    monkeypatch.setitem(TUNED, "Train", others)
+    monkeypatch.setitem(TUNED, "Eva", {"precondition": False, "tokens": 500})
+    assert loaded(project, extends=preset) == usual
+    assert loaded(project).train.learning_rate == 0.5

@@ -139,7 +139,7 @@ def test_plan_and_log_say_why_a_run_cannot_carry_on(project, trained, changes, a
 def test_other_settings_or_rows_never_carry_on(project):
     recipe(project, {}, steps=2).build()
     for change in ({"seed": 1}, {"weight_decay": 0.1}, {"learning_rate": 0.1}):
-        assert "carr" not in recipe(project, {}, steps=4, **change).to_build()["lora_adapter"]
+        assert "resumed_from_step" not in recipe(project, {}, steps=4, **change).build().metrics
     recipe(project, {}, steps=4).write("data/a.jsonl", ORDERS[1:13])
     assert "resumed_from_step" not in project.build().metrics
 

@@ -1,11 +1,13 @@
 """Every method, adapter type, initialisation and optimizer: learns, resumes exactly, and reloads."""
 
+import shutil
+from types import SimpleNamespace
+
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from lm_assets.backends.local import LocalBackend
-from lm_assets.training.checkpoint.checkpoints import Checkpoints
 from lm_assets.training.loop import Loop
 from lm_assets_tests import tiny
 from lm_assets_tests.project import Project, merged, reload_plainly, run_here
@@ -51,7 +53,7 @@ CASES = {
         "adapter": None,
         "train": {"optimizer": "galore", "galore": {"rank": 8, "update_gap": 4, "scale": 1}},
     },
-    "version_2": {"version": 2, "adapter": {"lora_plus": 2}, "train": {"learning_rate": "auto"}},
+    "auto_rate": {"adapter": {"lora_plus": 2}, "train": {"learning_rate": "auto"}},
     "muon": {"train": {"optimizer": "muon"}},
     "muon_full": {"adapter": None, "train": {"optimizer": "muon"}},
     "keep_best": {"adapter": None, "train": {"validate_every": 2, "keep_best": True, "learning_rate": 0.02}},
@@ -64,41 +66,34 @@ EVERY = pytest.mark.parametrize("case", CASES)
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-class Stop(Exception):
-    pass
-
-
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory, llama):
-    """For each case: an uninterrupted run with the logits it ended on, and a run stopped after step 7."""
+    """For each case: an uninterrupted run with the logits it ended on, and one resumed from its step 7."""
     found, requests, folder = {}, {}, tmp_path_factory.mktemp("methods")
-    real_save, real_run = Checkpoints.save, Loop.run
+    real_run = Loop.run
     for case, changes in CASES.items():
         kind = case.partition("_")[0]
         model = tiny.save(folder / kind, kind) if kind in tiny.CONFIGS else llama
-        settings = merged({"train": {"steps": 12, "checkpoint_every": 1}}, changes)
-        whole, stopped = (Project(folder / f"{case}-{name}", model).recipe(**settings) for name in "ab")
-        held_out = [example for example in whole.examples() if example["split"] == "validation"]
+        settings = merged({"train": {"steps": 12, "checkpoint_every": 7, "keep_checkpoints": "all"}}, changes)
+        project = Project(folder / f"{case}-project", model).recipe(**settings)
+        held_out = [example for example in project.examples() if example["split"] == "validation"]
         entry = found[case] = {}
 
         def run(loop, entry=entry, ids=held_out[0]["input_ids"]):
             real_run(loop)
-            with torch.no_grad(), loop.network.ordinary() as trained:
+            with torch.no_grad(), loop.network.unpacked() as trained:
                 entry.setdefault("logits", trained.eval()(input_ids=torch.tensor([ids])).logits[0, :, :64])
-
-        def save(checkpoints, step, *rest):
-            real_save(checkpoints, step, *rest)
-            if step == 7:
-                raise Stop
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(LocalBackend, "run", run_here)
             patch.setattr(Loop, "run", run)
-            entry["whole"] = whole.build()
-            patch.setattr(Checkpoints, "save", save)
-            with pytest.raises(Stop):
-                stopped.build()
-            entry["resumed"] = stopped.build()
+            whole = project.build()
+            entry["whole"] = SimpleNamespace(
+                path=whole.path.rename(project.path / "whole"), metrics=whole.metrics
+            )
+            for last in project.path.glob(".lm_assets/runs/*/checkpoints/step-00000012"):
+                shutil.rmtree(last)
+            entry["resumed"] = project.build()
         quantized = changes.get("model") == FOUR_BIT
         requests[case] = {
             "folder": entry["whole"].path,

@@ -101,8 +101,8 @@ def test_cuda_checkpoint_is_written_in_the_background_and_resumes(tmp_path, monk
     resumed.state = RunState(**state)
     resumed.restore(parts)
     resumed.run()
-    for name, weight in whole.parameters.held.items():
-        assert (resumed.parameters.held[name] - weight).norm() < 0.02 * weight.norm()
+    for name, weight in whole.parameters.local.items():
+        assert (resumed.parameters.local[name] - weight).norm() < 0.02 * weight.norm()
 
 
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
@@ -113,7 +113,7 @@ def test_cuda_runs_on_long_examples_agree_bit_for_bit(tmp_path, lora):
     one, two = (new_loop(tmp_path / name, lora=lora, config=config, examples=long) for name in "ab")
     one.run()
     two.run()
-    torch.testing.assert_close(one.parameters.held, two.parameters.held, atol=0, rtol=0)
+    torch.testing.assert_close(one.parameters.local, two.parameters.local, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])

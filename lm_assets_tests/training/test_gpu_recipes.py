@@ -11,13 +11,17 @@ from lm_assets.reports.estimate import estimate
 from lm_assets.training.checkpoint.checkpoints import Checkpoints
 from lm_assets_tests import tiny
 from lm_assets_tests.project import Project, losses, merged, reload_plainly, run_here
-from lm_assets_tests.training.test_every_method import CASES, FOUR_BIT, Stop
+from lm_assets_tests.training.test_every_method import CASES, FOUR_BIT
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
     pytest.mark.filterwarnings("ignore"),
 ]
 TRAIN = {"steps": 12, "checkpoint_every": 1, "precision": "auto"}
+
+
+class Stop(Exception):
+    pass
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -106,7 +106,7 @@ def test_a_sharded_checkpoint_is_verified_exported_and_carried_on_from(project, 
 
 @pytest.mark.parametrize("adapter", [{}, None], ids=["preconditioned", "full"])
 def test_two_sharded_ranks_choose_the_rate_that_one_does(project, tmp_path, monkeypatch, adapter):
-    settings, train = {"version": 2, "adapter": adapter}, TRAIN | {"learning_rate": "auto", "steps": 3}
+    settings, train = {"adapter": adapter}, TRAIN | {"learning_rate": "auto", "steps": 3}
     one = alone(Project(tmp_path / "one", project.model), monkeypatch, train=train, **settings)
     two = project.recipe(train=train | TWO | {"sharding": "fsdp"}, **settings).build()
     assert two.metrics["learning_rate"] == one.metrics["learning_rate"]

@@ -33,7 +33,7 @@ def gradients(loop, rows):
     found = {}
 
     def keep(*_, **__):
-        found.update({name: held.grad.clone() for name, held in loop.parameters.held.items()})
+        found.update({name: held.grad.clone() for name, held in loop.parameters.local.items()})
 
     with patch("lm_assets.training.loop.step_optimizer", keep):
         loop.apply(1, Step.of(loop.network, rows))

@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
 from lm_assets.errors import UserError
@@ -32,8 +33,8 @@ def new_loop(group, folder, sharded=True, **settings):
 
 
 def tensors(loop):
-    moments = {name: loop.optimizer.state[held] for name, held in loop.parameters.held.items()}
-    weights = {name: held.detach() for name, held in loop.parameters.held.items()}
+    moments = {name: loop.optimizer.state[held] for name, held in loop.parameters.local.items()}
+    weights = {name: held.detach() for name, held in loop.parameters.local.items()}
     return {"weights": weights, "best": loop.parameters.best, "moments": moments}
 
 
@@ -141,6 +142,17 @@ def test_nothing_is_unpickled_but_by_torch_s_loader_of_weights(run, monkeypatch)
     (folder / "state.json").write_text(json.dumps(saved))
     with pytest.raises(pickle.UnpicklingError):
         Checkpoints(run).latest(pytest.fail)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torch_s_distributed_checkpoint_reads_the_shards(unbroken, run, tmp_path):
+    (tmp_path / "weights").mkdir()
+    for path in run.glob("checkpoints/step-00000004/weights.*.safetensors"):
+        shutil.copy(path, tmp_path / "weights")
+    expected = {"lm_head.weight": torch.cat([part["weights"]["lm_head.weight"] for part in unbroken[1]])}
+    loaded = {"lm_head.weight": torch.zeros(512, 64)}
+    dcp.load(loaded, storage_reader=dcp.HuggingFaceStorageReader(str(tmp_path / "weights")), no_dist=True)
+    assert_equal(loaded, expected)
 
 
 def test_fewer_rows_than_processes_are_saved_and_loaded(tmp_path):

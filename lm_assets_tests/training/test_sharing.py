@@ -11,7 +11,7 @@ from lm_assets.models.eva.allocation import COMPONENTS
 from lm_assets.models.network import Network
 from lm_assets.store.hashing import hash_value
 from lm_assets_tests import tiny
-from lm_assets_tests.project import Project, losses, public_data, run_here
+from lm_assets_tests.project import Project, losses, run_here
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -31,7 +31,7 @@ def run(tmp_path, monkeypatch, llama):
             if "processes" not in train:
                 patched.setattr(LocalBackend, "run", run_here)
             if not sharing:
-                patched.setattr(Network, "_shares", lambda *_: False)
+                patched.setattr(Network, "_trees_are_exact", lambda *_: False)
             return project, project.build()
 
     return run
@@ -70,7 +70,7 @@ def test_a_run_with_dropout_computes_each_row_whole(run):
 
 
 @pytest.mark.usefixtures("in_process")
-@pytest.mark.parametrize("sharing", [True, False], ids=["shared", "first release"])
+@pytest.mark.parametrize("sharing", [True, False], ids=["shared", "a checkpoint that does not say"])
 def test_a_resumed_run_shares_only_if_it_began_so(run, sharing):
     project, unbroken = run("run", sharing, checkpoint_every=2, keep_checkpoints="all")
     expected = weights(unbroken.path)
@@ -88,11 +88,19 @@ def test_a_resumed_run_shares_only_if_it_began_so(run, sharing):
     assert weights(resumed.path) == expected
 
 
-def test_a_step_of_drone_commands_computes_an_eighth_of_its_tokens(project):
-    data = {"sources": [str(public_data("openai_chat/drone_training.jsonl"))], "validation": 0, "limit": 16}
-    model = {"name": "HuggingFaceTB/SmolLM2-135M"}  # Only its tokenizer is read.
-    examples = project.recipe(version=2, model=model, data=data | {"max_length": 2048}).examples()
+def test_a_step_computes_the_tools_that_all_its_rows_list_once(project):
+    names = ("take_off", "land", "hover", "turn", "film", "return_home")
+    tools = [
+        {"type": "function", "function": {"name": name, "description": f"Makes it {name}."}} for name in names
+    ]
+    turns = [
+        [{"role": "user", "content": f"Up {n}"}, {"role": "assistant", "content": "Yes"}] for n in range(16)
+    ]
+    project.write("data/rows.jsonl", [{"messages": messages, "tools": tools} for messages in turns])
+    base = tiny.save(project.path / "base", max_position_embeddings=2048)
+    examples = project.recipe(model={"name": str(base)}).examples()
     rows = [Segment(np.array(row["input_ids"]), np.array(row["loss_mask"], bool)) for row in examples]
     batches = Network(tiny.model("llama"), "fp32", 256, None).micro_batches(rows)
+    prefixes = {tuple(row.ids[: end + 1]) for row in rows for end in range(len(row.ids))}
     assert len(rows) == 16
-    assert sum(len(row.ids) for row in rows) > 8 * batches.computed_tokens
+    assert batches.computed_tokens == len(prefixes) < sum(len(row.ids) for row in rows) / 8

@@ -49,7 +49,8 @@ def test_training_equals_that_of_plain_peft(project, options):
     model = PeftModel.from_pretrained(
         AutoModelForCausalLM.from_pretrained(project.model), folder, is_trainable=True
     )
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 0.005, weight_decay=0)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, 0.005, (0.6, 0.999), weight_decay=0)
     rows = [
         (torch.tensor([own["input_ids"]]), torch.tensor([own["loss_mask"]])) for own in project.examples()
     ]

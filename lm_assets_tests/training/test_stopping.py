@@ -2,6 +2,7 @@
 
 import errno
 import json
+import re
 import resource
 import signal
 
@@ -42,7 +43,7 @@ def test_sigterm_saves_a_checkpoint_first(project):
     command.terminate()
     assert command.wait(90) != 0
     assert f"Stopped after saving step {saved_step(project)}." in log.read_text()
-    assert "Stack Trace" not in log.read_text()
+    assert not re.search(r'File ".*\.py", line \d+', log.read_text())
     assert [gone(worker) for worker in workers] == [True]
 
 

@@ -54,7 +54,9 @@ def test_resumed_run_continues_in_both_trackers(project, in_process, monkeypatch
 
 
 @pytest.mark.parametrize("key", ["", "0" * 40], ids=["not logged in", "server down"])
-def test_wandb_that_cannot_be_reached_does_not_stop_training(project, monkeypatch, tmp_path, key):
+def test_wandb_that_cannot_be_reached_does_not_stop_training(project, in_process, monkeypatch, tmp_path, key):
+    monkeypatch.setattr(trackers, "_PATIENCE_SECONDS", 4)
+    wandb.teardown()  # It reads the variables as it starts.
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{closed.getsockname()[1]}")
@@ -64,6 +66,7 @@ def test_wandb_that_cannot_be_reached_does_not_stop_training(project, monkeypatc
             "WANDB_API_KEY", raising=False
         )
         result = project.recipe(adapter={"init": "default"}, tracking={"trackers": ["wandb"]}).build()
+    wandb.teardown()
     assert result.metrics["steps"] == 8
     assert any("Logging offline" in line for line in project.log)
     assert "offline-run" in result.metrics["trackers"].get("wandb", ""), "\n".join(project.log)
