@@ -15,7 +15,7 @@ from lm_assets.models.network import Network
 
 
 class ContinuousBatch:
-    """For a model that can be packed. Answers to one prompt are given next to each other."""
+    """Generates from a model that can be packed. Answers to one prompt must be next to each other."""
 
     def __init__(self, network: Network, before_pass: Callable[[], Any], advance: Advance, size: int) -> None:
         self.network, self.before_pass, self.advance = network, before_pass, advance

@@ -29,7 +29,7 @@ _STRATEGIES: tuple[tuple[Any, str | None], ...] = (
 
 
 class Generator:
-    """With sharded weights every process must make the same calls, with or without requests."""
+    """Generates in batches, the fastest way that suits the model. If it is sharded, all processes call."""
 
     def __init__(self, network: Network, stops: Iterable[int], batch_size: int = _BATCH_SIZE) -> None:
         self.network, self.stops, self.batch_size = network, frozenset(stops), batch_size
@@ -44,7 +44,7 @@ class Generator:
         return cls(Network(plain, precision, longest, None), stops)
 
     def answer(self, requests: list[Request], watch: Callable[[Answer], Any] | None = None) -> list[Answer]:
-        """`watch` sees an answer after each of its tokens. Equal prompts should be next to each other."""
+        """Returns each request's answer. `watch` sees each after every token. Put equal prompts together."""
         self.write(answers := [*map(Answer, requests)], watch)
         return answers
 

@@ -12,7 +12,7 @@ Listener = Callable[[Answer, Exception | None], None]
 
 
 class Scheduler:
-    """It needs no closing: its thread ends once its answers are done and nothing refers to it."""
+    """Feeds answers to a generator's thread, which ends once they are done and nothing refers to it."""
 
     def __init__(self, generator: Generator) -> None:
         self._generator, self._thread = generator, ThreadPoolExecutor(1)

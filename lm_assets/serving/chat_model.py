@@ -91,7 +91,7 @@ class ChatModel:
 
 
 def _to_fp32(model: Any) -> None:
-    """In bf16, a batch's shape changes the rounding enough for one answer to depend on the others."""
+    """Converts the model. In bf16, a batch's shape changes rounding enough to change an answer."""
     torch.nn.Module.float(model)  # transformers' refuses 4-bit models, whose weights this leaves alone.
     for module in model.modules():
         if hasattr(module, "compute_dtype"):

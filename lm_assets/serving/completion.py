@@ -127,7 +127,7 @@ def _prompt(model: ChatModel, asked: Parameters) -> Prompt:
 
 
 def _as_context(message: Message) -> Message:
-    """An earlier reply is not trained on, and so may be empty, as one that was cut off in thought is."""
+    """Marks an earlier reply as untrained, so that it may be empty, as when it was cut off in reasoning."""
     if message.get("role") != "assistant":
         return message
     has_content = message.get("content") or message.get("tool_calls") or message.get("function_call")

@@ -22,7 +22,7 @@ class Loaded(NamedTuple):
 
 
 class Following:
-    """A request keeps the model that it started with, so a change of model drops none."""
+    """Keeps the model that `ref` names loaded. A request finishes on the model that it started with."""
 
     def __init__(self, store: Store, ref: str, batch_size: int, log: Log) -> None:
         self.store, self.ref, self.batch_size, self.log = store, ref, batch_size, log

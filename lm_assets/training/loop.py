@@ -139,7 +139,7 @@ class Loop:
         return outcome
 
     def _apply_until_finite(self, step: int, work: Step) -> list[float]:
-        """A step whose scaled gradients overflow is repeated, not skipped, so every example is trained on."""
+        """Takes a step, and repeats it at a lower loss scale while it overflows, so no example is skipped."""
         while True:
             loss, *_, norm = outcome = self.apply(step, work).tolist()
             if math.isfinite(norm) or not (math.isfinite(loss) and loss_scale.lower(self.state)):

@@ -133,5 +133,5 @@ class ServerRun:
 
 
 def _is_final(request: ChatRequest, reply: ChatReply) -> bool:
-    """A reply that has used all of its tokens would most likely do so again."""
+    """Whether asking again is pointless. A reply that used all of its tokens would likely do so again."""
     return reply.fault in (None, "refused") or reply.tokens >= request.max_new_tokens

@@ -54,7 +54,7 @@ def only_linear(targets: dict[str, Any]) -> dict[str, Any]:
 
 
 def _named(suffixes: Iterable[str], layers: dict[str, Any]) -> set[str]:
-    """A suffix names layers, or else the modules that hold them. Experts also go by a dense MLP's names."""
+    """The layers that the suffixes name, or whose module they name. Experts also have a dense MLP's names."""
     aliases = {name: {name} for name in layers}
     for name in layers.keys() - only_linear(layers).keys():
         aliases[name] = {re.sub("gate_up", part, name.removesuffix(".weight")) for part in ("gate", "up")}

@@ -73,7 +73,7 @@ class Streams:
         return [result for results, _ in ended for result in results]
 
     def backward(self, output: torch.Tensor, gradient: torch.Tensor | None) -> None:
-        """In a stream, this adds to that stream's sums, since the order of additions must not vary."""
+        """Runs a backward pass. Each stream sums its gradients apart, so the order of additions is fixed."""
         if not vars(self._local):
             return output.backward(gradient)
         trained, sums = self._local.trained, self._local.gradients

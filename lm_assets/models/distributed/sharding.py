@@ -15,7 +15,7 @@ Place = tuple[torch.nn.Module, str]
 
 
 def shard(model: Any, dtype: torch.dtype, device: torch.device) -> None:
-    """`model` is mapped from its files, so that only one unsharded block is in memory at a time."""
+    """Shards a model that is mapped from its files, with only one unsharded block in memory at a time."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
     from torch.distributed.tensor import DTensor, Shard
@@ -86,7 +86,7 @@ def row_range(count: int, process_rank: int, world_size: int) -> range:
 
 @torch.no_grad()
 def save_gathered(model: Any, folder: Path | None) -> None:
-    """Every process calls this, and the one with a folder writes it, a file at a time."""
+    """Gathers and saves a model, a file at a time. All processes call, and the one with a folder writes."""
     seen: set[int] = set()
     files: list[dict[str, Any]] = [{}]
     sizes = [0]

@@ -18,7 +18,7 @@ Gathered = dict[Any, torch.nn.Parameter]
 
 
 class VocabularyShards:
-    """Every process must make the same calls, but for `in_place`. Without sharding, these do nothing."""
+    """Every process must make the same calls, except of `in_place`. Without sharding they do nothing."""
 
     def __init__(self, model: Any, sharded: bool) -> None:
         self._places = vocabulary_weights(model) if sharded else {}

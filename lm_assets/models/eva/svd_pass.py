@@ -118,7 +118,7 @@ def _usable(segment: Segment, eva: Eva) -> int:
 
 
 def _batches(examples: Examples, eva: Eva, group: Group) -> Iterator[list[Segment]]:
-    """Never more than one epoch, so the pass always ends."""
+    """The pass's batches, up to `eva.tokens` and never more than one epoch."""
     order, tokens = map(int, shuffled(len(examples), eva.seed, 0)), 0
     # Nothing is fetched ahead, since any batch may be the last.
     batches = read_ahead(examples, iter(lambda: list(islice(order, eva.batch_size)), []), group, ahead=0)

@@ -36,7 +36,7 @@ def save_checkpoint(model: Any, base: Path, folder: Path, trusted: bool) -> int:
 
 
 def save_sharded(model: Any, base: Path, folder: Path | None, trusted: bool) -> None:
-    """Every process calls this, and the one with a folder writes it."""
+    """Saves a sharded model. Every process calls this, and the one with a folder writes it."""
     if not (folder and (multimodal_class(base) or expert_count(read_config(base)))):
         return save_gathered(model, folder)
     with TemporaryDirectory(dir=folder) as scratch:  # These are published under other names than they run.

@@ -29,7 +29,7 @@ def check(folder: Path) -> None:
 
 
 def convert(folder: Path, target: Path, name: str, quantize: str, flags: dict[str, bool]) -> None:
-    """`flags` are the tokenizer's, which the converter forces or forgets for some architectures."""
+    """Writes a GGUF file. `flags` are tokenizer settings, which the converter gets wrong for some models."""
     first = folder / target.name if find(QUANTISER) else target
     kind = quantize if quantize in UNQUANTISED else "f16"
     if (done := _convert(folder, f"--model-name={name}", "--outfile", first, "--outtype", kind)).returncode:

@@ -24,7 +24,7 @@ class Modelfile(NamedTuple):
 
 
 def modelfile(weights: str, template: ChatTemplate | None, bos: str, stops: list[str]) -> Modelfile:
-    """`bos` is what Ollama adds itself. Without a template, the model continues the prompt."""
+    """The Modelfile for a GGUF file. Ollama adds `bos` itself. With no template, the prompt is continued."""
     body, differences = _go_template(template, bos) if template else (_RAW, [])
     lines = [*(f"# {line}" for line in differences), f"FROM ./{weights}", f'TEMPLATE """{body}"""']
     lines += [f'PARAMETER stop "{stop}"' for stop in stops if stop.isprintable() and '"' not in stop]

@@ -17,7 +17,7 @@ KNOWN_MODEL_TYPES = Path(__file__).with_name("known_model_types.txt")
 
 
 class UnusableModel(UserError):
-    """Its one argument says why, without the key of the recipe that names the model."""
+    """A model that cannot be loaded or trained. The argument says why, without the recipe's key."""
 
     def __str__(self) -> str:
         return f"model: {self.args[0]}"

@@ -48,7 +48,7 @@ def device_notice(device: torch.device, precision: str) -> str | None:
 
 
 def _has_kernels(capability: int) -> bool:
-    """A binary serves later cards of its generation, and PTX serves every later card."""
+    """Whether torch can run on the card. A binary serves later cards of its generation, and PTX all later."""
     built = re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
     return not built or any(
         int(target) <= capability and (kind == "compute" or int(target) // 10 == capability // 10)

@@ -158,7 +158,7 @@ def _one_piece(parts: list[torch.Tensor], options: Options) -> torch.Tensor:
 
 
 def _for_efficient_kernel(parts: list[torch.Tensor]) -> list[torch.Tensor]:
-    """A GPU's memory-efficient kernel takes no grouped heads, nor bf16 before Ampere.
+    """Inputs for a GPU's efficient kernel, which takes no grouped heads, nor bf16 before Ampere.
 
     Given either, torch would keep every score, which takes memory in the square of the length.
     """
@@ -175,9 +175,9 @@ def _runs_flash(device: torch.device) -> bool:
 
 
 def _repeatable(output: torch.Tensor) -> torch.Tensor:
-    """A GPU's attention adds up its gradient in any order unless it is told not to, so no two runs agree.
+    """Makes the backward pass of a GPU's attention deterministic. It otherwise adds in any order.
 
-    Only this step is told, since torch would otherwise refuse every operation that has no such mode.
+    The switch is on for this step only, since torch would otherwise refuse every operation that has no such mode.
     """
     if step := output.grad_fn:
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
@@ -212,7 +212,7 @@ def _bias(queries: int, keys: int, ancestors: int, window: int | None, like: tor
 
 
 def _variable_length(parts: list[torch.Tensor], boundaries: Boundaries, options: Options) -> torch.Tensor:
-    """Given more keys than queries, these kernels take the queries for those of the last keys."""
+    """Runs flash attention. Given more keys than queries, it aligns the queries with the last keys."""
     (query, key, value), (scale, window, softcap, dropout) = parts, options
     keys = boundaries.paths or boundaries
     shared = (query, key, value, boundaries.edges, keys.edges, max(boundaries.lengths), max(keys.lengths))

@@ -62,7 +62,7 @@ def _tile(start: int, parts: list[Part], window: int | None) -> Tile:
 def tiled_attention(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, tiles: list[Tile], scale: float
 ) -> torch.Tensor:
-    """Each tensor is (tokens, heads, width), and so is the result."""
+    """Causal attention, tile by tile. Each tensor is (tokens, heads, width), and so is the result."""
     # The query heads that share a key head lie side by side, so that one product serves them all.
     grouped = (query * scale).unflatten(1, (key.shape[1], -1))
     by_head = (part.transpose(0, 1).contiguous() for part in (grouped, key, value))

@@ -12,7 +12,7 @@ _PRECONDITIONED_RATE = 4
 
 
 class AdapterSteps:
-    """`preconditioners` are keyed by the layer's name."""
+    """Each adapter matrix's rate factor and preconditioner. `preconditioners` are by the layer's name."""
 
     def __init__(self, model: Any, lora_plus: float, preconditioners: Mapping[str, Preconditioner]) -> None:
         self.rate_factors: dict[torch.Tensor, float] = {}

@@ -23,7 +23,7 @@ def hidden_matrices(model: Any) -> list[torch.Tensor]:
 
 
 class Muon(torch.optim.Optimizer):
-    """It orthogonalizes in the groups that set `muon`. The first of `betas` is its Nesterov momentum."""
+    """Muon in the groups that set `muon`, and AdamW in the rest. The first beta is Muon's momentum."""
 
     def __init__(self, groups: list[dict[str, Any]], **defaults: Any) -> None:
         super().__init__(groups, defaults | {"muon": False})
