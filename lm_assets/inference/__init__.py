@@ -1,1 +1,1 @@
-"""Generating and scoring with a model. Nothing here needs a job."""
+"""Generating with a model, and reading its replies. Nothing here needs a job."""
