@@ -177,7 +177,7 @@ def _runs_flash(device: torch.device) -> bool:
 def _repeatable(output: torch.Tensor) -> torch.Tensor:
     """Makes the backward pass of a GPU's attention deterministic. It otherwise adds in any order.
 
-    The switch is on for this step only, since torch would otherwise refuse every operation that has no such mode.
+    It is on only for this step, since torch would refuse every operation that has no such mode.
     """
     if step := output.grad_fn:
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
