@@ -5,9 +5,9 @@ import pickletools
 import zipfile
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cached_property
-from itertools import product
+from itertools import chain, product
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -17,21 +17,20 @@ from lm_assets.assets.model.warm_start import checkpoints_of
 from lm_assets.data.tokenizing.tokenizer import TEMPLATE_NAMES, TokenizerSetup, template_source
 from lm_assets.engine.resolve.model_files import ModelFiles
 from lm_assets.engine.resolve.recipe import ResolvedRecipe
-from lm_assets.engine.resolve.recorded import describe_files, kept_svd_file
+from lm_assets.engine.resolve.recorded import kept_svd_file
 from lm_assets.engine.resolve.tokenizer import RecipeTokenizer
 from lm_assets.errors import UserError
 from lm_assets.evaluation.rewards import Reward
 from lm_assets.models.families.configs import is_wrapped
 from lm_assets.models.families.file_patterns import CODE, CONFIG, TOKENIZER
-from lm_assets.recipe.loader import merged, recipe_names, with_dependent_defaults, written_values
-from lm_assets.recipe.overrides import saved_overrides
+from lm_assets.recipe.loader import all_recipes, merged, with_dependent_defaults, written_values
 from lm_assets.recipe.stored import restore_recipe
 from lm_assets.store.hashing import hash_file, hash_value
 from lm_assets.store.spares import copy_file
 from lm_assets.store.store import Store
 
 Manifest = dict[str, Any]
-_DEEPEST = 3
+_KEY, _DEEPEST = "model.name", 3
 
 
 class LostInputs:
@@ -43,51 +42,48 @@ class LostInputs:
     @cached_property
     def recipes(self) -> dict[str, ResolvedRecipe]:
         recipes = {}
-        for name in [*recipe_names(self.store.project), *saved_overrides(self.store.project)]:
+        for name in all_recipes(self.store.project):
             with suppress(UserError):
                 recipes[name] = ResolvedRecipe(self.store, name)
         return recipes
 
-    def pretrained(self, base: Manifest) -> dict[str, Any] | None:
-        """As `describe_files` gives it."""
+    def pretrained(self, base: Manifest) -> ModelFiles | None:
+        """The Hub model or folder that a base was copied from, or else the base itself. None if random."""
         if "model.config" in base["settings"]:
             return None
-        commit = base["metrics"].get("commit")
-        named = (files for files in self._named_files if commit and files.commit == commit)
-        folders = (files for files in self._named_files if files.local and self._is_copy(files, base))
-        files = next(named, None) or next(folders, None) or self._files_of(base)
-        return {"key": files.key, "name": files.name, "recorded": files.description}
+        commit, stored = base["metrics"].get("commit"), self._files_of(base)
+        for files in self._candidates:
+            hashes = files.description["files"]
+            copied = "config.json" in hashes and hashes.items() <= stored.description["files"].items()
+            if files.commit == commit and (commit or copied):
+                return files
+        return stored
 
-    def processor(self, base: Manifest) -> dict[str, Any] | None:
-        name = (self.pretrained(base) or {}).get("name")
-        for resolved in self.recipes.values():
-            if resolved.model.name == name and resolved.model_files in self._named_files:
-                return describe_files(resolved.processor)
-        pins = (files for files in self._named_files if files.commit and files.name == name)
-        return next((describe_files(files.processor()) for files in pins if is_wrapped(files.config)), None)
+    def processor(self, base: Manifest) -> ModelFiles | None:
+        """A stored base lacks these files, so a multimodal model needs the folder that it was copied from."""
+        files = self.pretrained(base)
+        if files in self._candidates:
+            return files.processor() if is_wrapped(files.config) else None
+        if files and is_wrapped(self.store.read_json(base, "config.json")):
+            raise LookupError
+        return None
 
-    def tokenizer(self, shard: Manifest, base: Manifest, finished: Manifest | None) -> dict[str, Any]:
-        """What gave this shard, or else the saved tokenizer of a model whose shards it also gave."""
+    def tokenizer(self, shard: Manifest, base: Manifest, finished: Manifest | None) -> RecipeTokenizer:
+        """The one that gave this shard, or else the saved one of a model whose shards it also gave."""
         wanted = {key: shard["inputs"][key] for key in ("tokenizer", "template")}
-        plain = TokenizerSetup(
-            shard["settings"]["model.add_tokens"],
-            None,
-            None,
-            shard["settings"]["data.bos"],
-            "tokenizer_code" in shard["inputs"],
-        )
+        added, bos = shard["settings"]["model.add_tokens"], shard["settings"]["data.bos"]
+        plain = TokenizerSetup(added, None, None, bos, "tokenizer_code" in shard["inputs"])
         for tokenizer in self._tokenizers(plain, base):
             with suppress(UserError):
                 if tokenizer.inputs == wanted:
-                    setup = replace(tokenizer.whole_setup, add_tokens=plain.add_tokens, bos=plain.bos)
-                    return {"tokenizer": _described(tokenizer.files), "tokenizer_setup": asdict(setup)}
-        models = (
-            self.store.manifest(*entry) for asset in trained_assets() for entry in self.store.stored(asset)
-        )
-        for model in filter(None, [finished, *models]):
+                    return RecipeTokenizer(
+                        tokenizer.files, replace(tokenizer.whole_setup, add_tokens=added, bos=bos)
+                    )
+        models = (model for asset in trained_assets() for model in self.store.manifests(asset))
+        for model in chain([finished] if finished else [], models):
             other = first_shard(self.store, model) or {"inputs": {}}
             if wanted.items() <= other["inputs"].items() and other["settings"] == shard["settings"]:
-                return {"tokenizer": _described(self._files_of(model)), "tokenizer_setup": asdict(plain)}
+                return RecipeTokenizer(self._files_of(model), plain)
         raise LookupError
 
     def reward(self, function: str, digest: str | None, required: bool) -> Reward:
@@ -101,65 +97,57 @@ class LostInputs:
         return Reward(f"rewards.py:{function}")
 
     def keep_svd_file(self, run: str, digest: str) -> None:
-        named = (
-            resolved.recipe.adapter.eva.file for resolved in self.recipes.values() if resolved.recipe.adapter
-        )
-        paths = [*(self.store.project / name for name in named if name), *self._project_files(".bin")]
-        matches = [path for path in paths if path.is_file() and hash_file(path) == digest]
-        copy_file(matches[0], kept_svd_file(self.store, run))
+        adapters = filter(None, (resolved.recipe.adapter for resolved in self.recipes.values()))
+        named = [self.store.project / adapter.eva.file for adapter in adapters if adapter.eva.file]
+        for path in [*named, *self._project_files(".bin")]:
+            if path.is_file() and hash_file(path) == digest:
+                return copy_file(path, kept_svd_file(self.store, run))
+        raise LookupError
 
     @cached_property
-    def _named_files(self) -> list[ModelFiles]:
-        """Each pinned Hub model, and each folder that a recipe names as a model or a tokenizer."""
-        pins = (self.store.note(f"pins/{name}") for name in self.store.notes("pins"))
-        named = [
-            ModelFiles(
-                self.store,
-                "model.name",
-                pin["name"].rpartition("@")[0],
-                recorded={key: pin[key] for key in ("commit", "files", "config")},
-            )
-            for pin in pins
-            if pin and "config" in pin and not pin["name"].endswith(("'s processor", "'s adapter"))
-        ]
+    def _candidates(self) -> list[ModelFiles]:
+        """Each pinned Hub model, each folder that a recipe names, and other folders that hold a config."""
+        store, candidates, folders = self.store, [], list[ModelFiles]()
+        for pin in filter(None, (store.note(f"pins/{name}") for name in store.notes("pins"))):
+            if "config" in pin and not pin["name"].endswith(("'s processor", "'s adapter")):
+                description = {key: pin[key] for key in ("commit", "files", "config")}
+                candidates.append(
+                    ModelFiles(store, _KEY, pin["name"].rpartition("@")[0], recorded=description)
+                )
         for resolved in self.recipes.values():
             with suppress(UserError):
-                files = [resolved.pretrained, resolved.tokenizer.files]
-                named += [own for own in files if own and own.local and own.description and own not in named]
-        return named
+                folders += filter(None, [resolved.pretrained, resolved.tokenizer.files])
+        hashed = (Path(name) for name in store.file_hashes.known if name.endswith("/config.json"))
+        for path in [*self._project_files("config.json"), *hashed]:
+            if path.is_file() and not path.is_relative_to(store.root):
+                folders.append(ModelFiles(store, _KEY, str(path.parent).removeprefix(f"{store.project}/")))
+        for files in folders:
+            with suppress(UserError):
+                candidates += [files] if files not in candidates and files.local and files.description else []
+        return candidates
 
     def _tokenizers(self, plain: TokenizerSetup, base: Manifest) -> Iterator[RecipeTokenizer]:
-        project, sources = self.store.project, [self._files_of(base), *self._named_files]
-        setups = [
-            plain,
-            *(
-                replace(plain, template=template_source(project, name), built_in=name)
-                for name in TEMPLATE_NAMES
-            ),
-        ]
+        project, sources = self.store.project, [self._files_of(base), *self._candidates]
         for resolved in self.recipes.values():
             with suppress(UserError):
                 yield from (replace(resolved.tokenizer, files=files) for files in sources)
+        setups = [
+            replace(plain, template=template_source(project, name), built_in=name) for name in TEMPLATE_NAMES
+        ]
         setups += [replace(plain, template=text) for _, text in self._texts(".jinja", ".jinja2", ".j2")]
-        yield from (RecipeTokenizer(files, setup) for setup, files in product(setups, sources))
+        yield from (RecipeTokenizer(files, setup) for setup, files in product([plain, *setups], sources))
 
     def _files_of(self, result: Manifest) -> ModelFiles:
         """The config and tokenizer that lie in a stored result."""
-        small = {
-            name: file["sha256"]
-            for name, file in result["files"].items()
-            if any(map(PurePath(name).match, TOKENIZER + CONFIG + CODE))
-        }
-        description = {
-            "commit": None,
-            "files": small,
-            "config": {"model_type": result["metrics"].get("architecture")},
-        }
+        names = [
+            name for name in result["files"] if any(map(PurePath(name).match, TOKENIZER + CONFIG + CODE))
+        ]
+        hashes = {name: result["files"][name]["sha256"] for name in names}
+        config = {"model_type": result["metrics"].get("architecture")}
         folder = self.store.shown(self.store.result_path(result["asset"], result["fingerprint"]))
-        return ModelFiles(self.store, "model.name", folder, recorded=description)
-
-    def _is_copy(self, files: ModelFiles, base: Manifest) -> bool:
-        return files.description["files"].items() <= self._files_of(base).description["files"].items()
+        return ModelFiles(
+            self.store, _KEY, folder, recorded={"commit": None, "files": hashes, "config": config}
+        )
 
     def _texts(self, *suffixes: str) -> Iterator[tuple[str, str]]:
         for path in self._project_files(*suffixes):
@@ -209,10 +197,3 @@ def adapted_layers(store: Store, run: str) -> list[str]:
                 texts = (value for _, value, _ in pickletools.genops(pickled) if isinstance(value, str))
                 return list(dict.fromkeys(text.partition(".lora_")[0] for text in texts if ".lora_" in text))
     raise LookupError
-
-
-def _described(files: ModelFiles) -> dict[str, Any]:
-    """A result's files need no copy, and may not be on this machine yet."""
-    if files.recorded:
-        return {"key": files.key, "name": files.name, "recorded": files.recorded}
-    return describe_files(files) or {}

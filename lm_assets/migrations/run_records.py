@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from lm_assets.assets.kinds import trained_assets
+from lm_assets.engine.resolve.recorded import describe_model
 from lm_assets.errors import UserError
 from lm_assets.migrations.lost_inputs import LostInputs, adapted_layers, first_release_identity
 from lm_assets.recipe.fingerprinting import HARMLESS
@@ -75,6 +76,10 @@ class _OldStore:
         if not finished:
             self._prepare_to_resume(identity, recipe)
         origin = self._origin(identity)
+        tokenizer = self.lost.tokenizer(shard, origin, finished)
+        pretrained = self.lost.pretrained(origin) if len(lineage) == 1 else None
+        # A fully trained model holds its processor's files, and none of its exports looks for them.
+        processor = None if finished and recipe["adapter"] is None else self.lost.processor(origin)
         return {
             "recipe": name or run[:12],
             "identity": identity,
@@ -87,10 +92,7 @@ class _OldStore:
             "lineage": [dump_recipe(restore_recipe(values)) for values in [recipe, *lineage[1:]]],
             "max_length": index["metrics"]["max_length"],
             "rewards": [reward.code for reward in rewards],
-            "pretrained": self.lost.pretrained(origin) if len(lineage) == 1 else None,
-            "processor": self.lost.processor(origin),
-            **self.lost.tokenizer(shard, origin, finished),
-        }
+        } | describe_model(tokenizer, pretrained, processor)
 
     def _manifest(self, fingerprint: str, *assets: str) -> dict[str, Any]:
         return [manifest for asset in assets if (manifest := self.store.manifest(asset, fingerprint))][0]  # noqa: RUF015
@@ -145,10 +147,10 @@ class _OldStore:
         )
         if parent:
             keys["model.recipe"] = self.history.get(parent["fingerprint"], {}).get("recipe", "another")
-        elif "model.config" in base["settings"]:
-            keys |= {"model.init": "random", "model.config": base["settings"]["model.config"]}
+        elif files := self.lost.pretrained(base):
+            keys["model.name"] = files.name
         else:
-            keys["model.name"] = (self.lost.pretrained(base) or {}).get("name")
+            keys |= {"model.init": "random", "model.config": base["settings"]["model.config"]}
         named = {
             "svd_file": "adapter.eva.file",
             "starting_adapter": "adapter.start_from",

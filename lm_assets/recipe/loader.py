@@ -64,6 +64,16 @@ def recipe_names(project: Path) -> dict[str, str | None]:
     return names
 
 
+def all_recipes(project: Path) -> list[str]:
+    """The names of `recipe_names`, and those of the variants that `--set` has made."""
+    return list(recipe_names(project) | overrides.saved_overrides(project))
+
+
+def is_built_in(project: Path, name: str) -> bool:
+    """Whether the name is `default`, and the project has no file for that."""
+    return recipe_files(project).get(name) == [BUILT_IN_DEFAULT]
+
+
 def variant_names(project: Path, name: str) -> list[str]:
     return [variant for variant, sweep in recipe_names(project).items() if sweep == name]
 

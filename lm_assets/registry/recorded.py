@@ -54,6 +54,8 @@ def export_node(store: Store, ref: str, model: Result, asset: str, settings: lis
             f"`{ref}` has thresholds, and no stored evaluation to check them against. Build `evaluation` "
             "with its recipe, or export it unchecked with `--set evaluation=[]`."
         )
+    if asset == "hub_upload" and not recipe.hub:
+        raise UserError(f"`{ref}` names no repository to upload to; add `--set hub.repo=OWNER/NAME`.")
     if not scores:
         record["lineage"][0]["evaluation"] = []
     graph, nodes, inputs = _graph(store, name, record)

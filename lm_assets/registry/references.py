@@ -7,22 +7,20 @@ from lm_assets.assets.kinds import open_graph, trained_assets
 from lm_assets.assets.sweep.pausing import model_of
 from lm_assets.assets.sweep.winners import current_winner, plain_name
 from lm_assets.engine.node import Pending
+from lm_assets.engine.resolve.recipe import ResolvedRecipe
 from lm_assets.errors import UserError
 from lm_assets.recipe.loader import (
-    BUILT_IN_DEFAULT,
+    all_recipes,
+    is_built_in,
     load_recipe,
-    recipe_files,
     recipe_names,
     sweep_won_by,
     variant_names,
 )
-from lm_assets.recipe.overrides import saved_overrides
-from lm_assets.recipe.stored import dump_recipe
 from lm_assets.recipe.sweeps import WINNER
 from lm_assets.store.outputs import current_output, current_outputs, output_path
 from lm_assets.store.records import all_builds
 from lm_assets.store.result import Result
-from lm_assets.store.runs import run_record
 from lm_assets.store.store import Store
 from lm_assets.store.tags import current_tags
 
@@ -95,28 +93,20 @@ def names_a_stored_model(store: Store, ref: str, over_built_in: bool) -> bool:
 
     With `over_built_in`, a deleted `default` means its model, and not the built-in recipe in its place.
     """
-    project, models = store.project, recipe_models(store)
-    if over_built_in and ref in models and recipe_files(project).get(ref) == [BUILT_IN_DEFAULT]:
-        trained = (run_record(store, models[ref][1]) or {"lineage": [{}]})["lineage"][0]
-        return (
-            trained.get("data", {}).get("sources")
-            != dump_recipe(load_recipe(project, ref))["data"]["sources"]
-        )
-    if ref in recipe_names(project) or ref in saved_overrides(project) or sweep_won_by(project, ref):
+    project = store.project
+    if not (over_built_in and is_built_in(project, ref)) and (
+        ref in all_recipes(project) or sweep_won_by(project, ref)
+    ):
         return False
-    return bool(
-        ref in models
-        or FINGERPRINT.fullmatch(ref)
-        or ref in current_tags(store)
-        or current_winner(store, ref)
-    )
+    named = ref in recipe_models(store) or ref in current_tags(store) or current_winner(store, ref)
+    return bool(named or FINGERPRINT.fullmatch(ref))
 
 
 def recipe_giving(store: Store, model: Result) -> str | None:
     """A recipe that trained the model, and that still gives it."""
-    built_in = [name for name, paths in recipe_files(store.project).items() if paths == [BUILT_IN_DEFAULT]]
     for name in recipes_of(store, model.fingerprint):
-        if name in built_in and names_a_stored_model(store, name, over_built_in=True):
+        # Resolving the built-in recipe in the place of a deleted `default` would ask the Hub about its model.
+        if is_built_in(store.project, name) and not ResolvedRecipe(store, name).model_files.pin:
             continue
         with suppress(UserError, Pending):
             if model_of(open_graph(store, name)).fingerprint == model.fingerprint:
@@ -126,12 +116,11 @@ def recipe_giving(store: Store, model: Result) -> str | None:
 
 def recipe_behind(store: Store, ref: str) -> str:
     """For commands that read a recipe. A tag or a fingerprint stands for the recipe that trained it."""
-    names = {*recipe_names(store.project), *saved_overrides(store.project)}
+    names = all_recipes(store.project)
     if ref in names or not (FINGERPRINT.fullmatch(ref) or ref in current_tags(store)):
         return plain_name(store, ref)
-    if not (
-        recipes := [own for own in recipes_of(store, find_model(store, ref).fingerprint) if own in names]
-    ):
+    recipes = [name for name in recipes_of(store, find_model(store, ref).fingerprint) if name in names]
+    if not recipes:
         raise UserError(f"No recipe here trained `{ref}`; `lm-assets trace {ref}` shows where it came from.")
     return recipes[0]
 
@@ -139,7 +128,7 @@ def recipe_behind(store: Store, ref: str) -> str:
 def _unknown(store: Store, ref: str, recipes: list[str], tags: list[str]) -> str:
     if variant_names(store.project, ref):
         fault = f"`{ref}` is a sweep; name one of its variants, or `{ref}{WINNER}` for the best."
-    elif ref in recipe_names(store.project) or ref in saved_overrides(store.project):
+    elif ref in all_recipes(store.project):
         fault = f"`{ref}` has not been built; run `lm-assets build --recipe {ref}`."
     else:
         fault = f"`{ref}` is no trained recipe, no tag, and not the first 6 or more digits of a stored model."

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, Literal
 
+from lm_assets.assets.model.run import other_stopped_run
 from lm_assets.assets.model.warm_start import WarmStart, budget_of
 from lm_assets.engine.deferred import DeferredNode, resolved_if_known
 from lm_assets.engine.graph import Graph
@@ -107,7 +108,7 @@ class _Planner:
         reasons = self._changes(node, last) if last else ["a new file" if node.partition else "never built"]
         if last and node.pending and not self._own_changes(node, last):
             reasons.append(f"it is reused if {_IF_THE_SAME}")
-        return Decision(node, "build", reasons + _length(self.graph.owner(node), node))
+        return Decision(node, "build", reasons + _training_remarks(self.graph.owner(node), node))
 
     def _changes(self, node: Node, last: Record) -> list[str]:
         if not node.pending and last["fingerprint"] == node.fingerprint:
@@ -129,7 +130,7 @@ class _Planner:
             in_recipe = key.partition(".")[0] in Recipe.keys() and key != "train.precision"  # noqa: SIM118
             if not (in_recipe and leaves_to_default(resolved.store.project, node.recipe, key)):
                 changes.append(f"{key} changed from {old} to {new}")
-            elif was == stored_setting({}, key):
+            elif was == stored_setting({}, key) and was not in (None, []):  # These are derived defaults.
                 changes.append(f"the default of {key} changed from {old} to {new}")
             else:
                 changes.append(f"{key} changed from {old} to its default, {new}")
@@ -182,21 +183,20 @@ def _without_nulls(value: Any) -> Any:
     )
 
 
-def _length(graph: Graph, node: Node) -> list[str]:
+def _training_remarks(graph: Graph, node: Node) -> list[str]:
+    """For a model: the length of its run, the checkpoint that it starts from, and any run that it leaves."""
     train, resolved = graph.recipe.train, graph.resolved
     if node.asset != graph.recipe.result_asset:
         return []
-    index = graph.node("training_set").stored()
-    if not index and train.epochs:
-        return []
-    budget = budget_of(resolved, index.metrics if index else assumed_sizes(resolved))
-    proviso = " if examples are full blocks" if train.tokens and not index else ""
-    found = [f"{budget.steps:,} steps with {budget.warmup:,} of warmup{proviso}"]
+    index, remarks, warm_start = graph.node("training_set").stored(), [], None
+    if index or not train.epochs:
+        budget = budget_of(resolved, index.metrics if index else assumed_sizes(resolved))
+        proviso = " if examples are full blocks" if train.tokens and not index else ""
+        remarks.append(f"{budget.steps:,} steps with {budget.warmup:,} of warmup{proviso}")
     if index and not node.pending:
-        found += WarmStart(
-            resolved, node.identity, index.metrics, known_runs(graph.store, node.asset)
-        ).remarks()
-    return found
+        warm_start = WarmStart(resolved, node.identity, index.metrics, known_runs(graph.store, node.asset))
+        remarks += warm_start.remarks()
+    return remarks + other_stopped_run(node, warm_start)
 
 
 def _key(node: Node, by_content: bool) -> str | None:

@@ -9,6 +9,7 @@ from lm_assets.backends.slurm.standing import Standing, standings
 from lm_assets.engine.graph import Graph
 from lm_assets.errors import UserError
 from lm_assets.recipe.loader import BUILT_IN_DEFAULT, load_recipe, recipe_files, recipe_names
+from lm_assets.registry.references import FINGERPRINT
 from lm_assets.registry.variants import set_variants
 from lm_assets.reports.plan import plan
 from lm_assets.store.activity import Activity, activity, begun
@@ -54,7 +55,8 @@ def status(store: Store) -> list[Status]:
             models = [
                 _at_output(store, replace(unknown, asset=a), own[a]) for a in trained_assets() if a in own
             ]
-            found += models or [unknown]
+            # A stored model's exports are linked under its fingerprint, which never was a recipe.
+            found += models or ([] if name not in known and FINGERPRINT.fullmatch(name) else [unknown])
     shown = {entry.fingerprint for entry in found}
     for fingerprint, run in runs.items():  # Source files, and what a recipe no longer asks for.
         if fingerprint not in shown and (run.running or run.step or fingerprint in jobs):

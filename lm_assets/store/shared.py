@@ -100,6 +100,9 @@ class SharedStore(Store):
     def manifest(self, asset: str, fingerprint: str) -> dict[str, Any] | None:
         return super().manifest(asset, fingerprint) or self.shared_manifest(asset, fingerprint)
 
+    def read_json(self, manifest: dict[str, Any], name: str) -> Any:
+        return self.remote.read_json(object_key(manifest, name)) or super().read_json(manifest, name)
+
     def share(self, result: Result) -> Result:
         if result.fetch:
             return result

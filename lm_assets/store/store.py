@@ -100,9 +100,7 @@ class Store:
 
     def derived(self, results: set[tuple[str, str]]) -> Iterator[dict[str, Any]]:
         """The manifests that name one of these results under its asset, those that name them, and so on."""
-        manifests = (
-            list(filter(None, (self.manifest(*entry) for entry in self.everywhere()))) if results else []
-        )
+        manifests = self.manifests() if results else []
         while results:
             made = [own for own in manifests if any(own["inputs"].get(a) == f for a, f in results)]
             yield from made
@@ -111,6 +109,14 @@ class Store:
     def manifest(self, asset: str, fingerprint: str) -> dict[str, Any] | None:
         manifest = read_document(self.result_path(asset, fingerprint) / MANIFEST)
         return manifest if sound_manifest(manifest, fingerprint) else None
+
+    def manifests(self, asset: str = "") -> list[dict[str, Any]]:
+        """Those of `everywhere` that are not damaged."""
+        return list(filter(None, (self.manifest(*entry) for entry in self.everywhere(asset))))
+
+    def read_json(self, manifest: dict[str, Any], name: str) -> Any:
+        """One file of a result, without fetching the others."""
+        return json.loads((self.result_path(manifest["asset"], manifest["fingerprint"]) / name).read_bytes())
 
     def share(self, result: Result) -> Result:
         """Makes sure that other machines can have it."""

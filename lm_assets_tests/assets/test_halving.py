@@ -136,6 +136,8 @@ def test_a_killed_sweep_carries_on_to_the_same_decisions(project, whole, taken, 
     project.command("gc", "--delete")
     taken.clear()
     assert sweep(project).build(WORST) and taken == [(0.0001, step) for step in (3, 4, 5, 6)]
+    project.command("plan", "lr")  # It replays the rungs so far, and must not link their models again.
+    assert not (project.path / "outputs" / WORST / "paused").exists()
     assert fates(project.build("lr", "sweep")) == FATES
     assert [step for rate, step in taken if rate == 0.01] == [3, 4, 5, 6]
     assert_as_unbroken(api.load("lora_adapter", BEST, project.path), whole, BEST)

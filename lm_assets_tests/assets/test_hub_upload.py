@@ -59,6 +59,17 @@ def hub(monkeypatch, tmp_path):
         server.shutdown()
 
 
+def test_a_model_whose_recipe_has_gone_is_uploaded_to_the_repository_that_is_set(project, hub, in_process):
+    model = project.recipe("mine", adapter={"init": "default"}, train={"steps": 1}).build("mine")
+    (project.path / "recipes/mine.yaml").unlink()
+    assert "--set hub.repo=OWNER/NAME" in project.command("build", "mine/hub_upload", status=1)
+    project.command(
+        "build", "mine/hub_upload", "--set", "hub.repo=us/model", "--set", "hub.asset=lora_adapter"
+    )
+    assert hub.repo == {"private": True}
+    assert hub.files["adapter_model.safetensors"] == (model.path / "adapter_model.safetensors").read_bytes()
+
+
 def test_upload_is_private_happens_once_and_leaves_no_token(project, hub, in_process):
     with pytest.raises(UserError, match="has no `hub_upload`"):
         project.recipe().build(asset="hub_upload")

@@ -148,3 +148,12 @@ def test_moved_project_keeps_its_results(built, tmp_path):
     built.path = built.path.rename(tmp_path / "moved")
     assert built.to_build() == {}
     assert built.manifest("lora_adapter")["metrics"]["steps"] == 8
+
+
+def test_plan_does_not_call_a_change_of_budget_a_change_of_default(project):
+    project.recipe(train={"steps": 1}).build()
+    project.write(
+        "recipes/default.yaml",
+        (project.path / "recipes/default.yaml").read_text().replace('"steps": 1, ', ""),
+    )
+    assert "train.epochs changed from null to its default, 1" in project.to_build()["lora_adapter"]

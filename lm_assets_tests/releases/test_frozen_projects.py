@@ -131,6 +131,14 @@ def test_plan_names_the_defaults_that_changed_and_the_old_model_stays(tmp_path, 
     assert last_line(project, "build", f"{old[:8]}/serving_adapter")["recipe"] == old[:12]
 
 
+def test_plan_and_build_say_how_to_finish_a_run_that_was_stopped_under_the_old_defaults(tmp_path):
+    project = unpack("5b652e7_v1", tmp_path)
+    advice = f"`lm-assets resume {stopped_runs(project)['stopped'][:12]}` finishes it"
+    assert advice in project.command("plan", "stopped")
+    project.build("stopped")
+    assert sum(advice in line for line in project.log) == 1
+
+
 def test_an_edit_to_the_data_is_still_seen(tmp_path):
     project = unpack("5b652e7_v2", tmp_path)
     project.write("data/orders/a.jsonl", [row | {"completion": "GO"} for row in ORDERS[:20]])

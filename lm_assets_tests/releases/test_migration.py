@@ -32,7 +32,7 @@ def records(project):
 
 
 def migrating(project, killed_at=None):
-    """Forks a process that opens the store, and is killed just before its nth change to a file or an object."""
+    """Forks a process that opens the store, and is killed before its nth change to a file or an object."""
     if pid := os.fork():
         return pid
     changes, put = count(1), Remote.write_json
@@ -57,10 +57,11 @@ def status(pid):
 
 def kill_at_each_change(project):
     """Each try starts from what the one before it left. Returns the number of kills."""
-    for kills in count():
+    for kills in range(100):
         if (ended := status(migrating(project, killed_at=1 + kills % 3))) == 0:
             return kills
         assert ended == -signal.SIGKILL
+    pytest.fail("Its tries make no progress.")
 
 
 @pytest.mark.parametrize("how", ["killed", "twice at once"])

@@ -16,7 +16,7 @@ from lm_assets.errors import UserError
 from lm_assets.models.export.tokenizer_files import save_tokenizer
 from lm_assets.store.hashing import hash_file, hash_value
 from lm_assets.store.result import CARD
-from lm_assets.store.runs import known_runs, save_record
+from lm_assets.store.runs import known_runs, save_record, unfinished_runs
 from lm_assets.store.spares import copy_file
 from lm_assets.worker.job import Baseline, TrainTask
 from lm_assets.worker.metrics import TrainingMetrics
@@ -35,7 +35,10 @@ def build_model(node: Node, work: Work) -> TrainedMetrics:
     graph, resolved = node.graph, node.graph.resolved
     sizes = work.result(graph.node("training_set")).metrics
     record_run(node)
-    WarmStart(resolved, node.identity, sizes, known_runs(node.store, node.asset)).take_over(work.log)
+    warm_start = WarmStart(resolved, node.identity, sizes, known_runs(node.store, node.asset))
+    warm_start.take_over(work.log)
+    for remark in [*warm_start.remarks(), *other_stopped_run(node, warm_start)]:
+        work.log(f"{remark[0].upper()}{remark[1:]}.")
     metrics: TrainedMetrics = {**_train(node, work), "sample": sizes["sample"]}
     metrics["trackers"] = {name: _portable(link) for name, link in metrics["trackers"].items()}
     write_card(graph, work, training=metrics)
@@ -57,6 +60,20 @@ def record_run(node: Node) -> None:
         "sources": node.graph.node("training_set").subject,
     }
     save_record(node.store, record | describe_recipe(resolved))
+
+
+def other_stopped_run(node: Node, warm_start: WarmStart | None) -> list[str]:
+    """A remark on the recipe's latest stopped run, if building `node` would not continue it."""
+    continued = {warm_start.fingerprint, *(start.run for start in warm_start.starts)} if warm_start else ()
+    for run in sorted(unfinished_runs(node.store, [node.asset]), key=lambda run: run.days):
+        if not run.record or run.record["recipe"] != node.recipe or run.fingerprint in continued:
+            continue
+        # Until the data is built, a run with the same settings may turn out to be this one.
+        identity, name = run.record["identity"], run.fingerprint[:12]
+        if identity["asset"] == node.asset and (warm_start or identity["settings"] != node.settings):
+            stopped = f"a run of this recipe with other settings or data stopped at step {run.step:,}"
+            return [f"{stopped}, and `lm-assets resume {name}` finishes it"]
+    return []
 
 
 def baseline_key(node: Node) -> str | None:

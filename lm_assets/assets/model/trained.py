@@ -20,7 +20,7 @@ from lm_assets.models.families.configs import expert_count
 from lm_assets.progress import Log
 from lm_assets.recipe.fingerprinting import own_keys, settings_of
 from lm_assets.recipe.schema import Recipe
-from lm_assets.store.outputs import PAUSED, output_path, remove_link
+from lm_assets.store.outputs import PAUSED, output_path, remove_link, set_link
 from lm_assets.store.result import Result
 from lm_assets.training.optim.schedule import branching_step
 
@@ -99,10 +99,12 @@ class _Trained(AssetKind[TrainedMetrics]):
         budget = budget_of(resolved, result_of(node.graph.node("training_set")).metrics)
         kept = checkpoints_of(node.store, node.fingerprint)
         kept.keep(recipe.train.keep_checkpoints, also=branching_step(budget, bool(recipe.adapter)))
-        remove_link(output_path(node.store, node.recipe, PAUSED))
 
     def used(self, node: Node, result_of: ResultOf, log: Log) -> None:
         record_run(node)
+        # A hidden model is a sweep's variant at a rung. Its link keeps it and its checkpoint from `gc`.
+        link = output_path(node.store, node.recipe, PAUSED)
+        set_link(node.store, link, result_of(node)) if node.hidden else remove_link(link)
 
     def metadata(self, graph: Nodes, result: Result) -> dict[str, Any]:
         metrics: TrainedMetrics = result.metrics

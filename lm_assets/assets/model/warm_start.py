@@ -78,8 +78,6 @@ class WarmStart:
         while self.starts and not self._copied(self.starts[0]):
             start = self.starts.pop(0)
             log(f"Passing over the damaged checkpoint {checkpoint_name(start.step)} of {start.run[:8]}.")
-        for remark in self.remarks():
-            log(f"{remark[0].upper()}{remark[1:]}.")
 
     def _copied(self, start: Start) -> bool:
         store, runs = self.store, (self.fingerprint, start.run)

@@ -13,7 +13,6 @@ from lm_assets.errors import Diverged, UserError
 from lm_assets.progress import Log
 from lm_assets.recipe.rules.halving import INCOMPARABLE
 from lm_assets.recipe.schema import Halving
-from lm_assets.store.outputs import PAUSED, output_path, remove_link, set_link
 
 
 class Fate(TypedDict):
@@ -73,7 +72,7 @@ def _require_same(variants: list[Graph], identify: Callable[[Graph], Any], what:
 def _train(fates: dict[str, Fate], result_of: ResultOf, log: Log, leg: Graph) -> dict[str, Any] | None:
     """Takes a variant to a rung or to its end, and notes its fate. Returns its metrics unless it diverges."""
     model = model_of(leg)
-    paused, link = model.hidden, output_path(leg.store, leg.name, PAUSED)
+    paused = model.hidden
     if not (step := diverged_at(model)):
         if paused and not model.stored():
             log(f"{leg.name} will pause at step {leg.recipe.train.stop_at_step:,}.")
@@ -86,8 +85,6 @@ def _train(fates: dict[str, Fate], result_of: ResultOf, log: Log, leg: Graph) ->
         earlier = fates[leg.name]["fingerprint"] if leg.name in fates else None
         fates[leg.name] = Fate(outcome="diverged", step=step, asset=model.asset, fingerprint=earlier)
         return None
-    # As any output, the link keeps the model and its checkpoint from `gc`, whatever befalls the recipe.
-    set_link(leg.store, link, result) if paused else remove_link(link)
     outcome: Any = "dropped" if paused else "finished"
     steps = result.metrics["steps"]
     fates[leg.name] = Fate(outcome=outcome, step=steps, asset=model.asset, fingerprint=result.fingerprint)

@@ -55,7 +55,7 @@ class ModelFiles:
         """A Hub model's is pinned in the store, so later builds need no network and cannot drift."""
         if self.recorded:
             return self.recorded
-        if not self.local and (pin := self.store.pin(self._pin_name)):
+        if not self.local and (pin := self.pin):
             return pin
         folder = self.local or self._download(self.revision, self._small)
         digest = self.store.file_hashes.of if self.local else hash_file
@@ -65,6 +65,11 @@ class ModelFiles:
         except ValueError as error:
             raise UserError(f"{self.key}: its config.json is not valid JSON ({error}); mend it.") from None
         return {"commit": None if self.local else folder.name, "files": files, "config": config}
+
+    @property
+    def pin(self) -> dict[str, Any] | None:
+        """A Hub model's `description`, once a build has used it."""
+        return self.store.pin(self._pin_name)
 
     @property
     def commit(self) -> str | None:
@@ -115,8 +120,9 @@ class ModelFiles:
             source = source or self._cached(tuple(files)) or self._download(self.commit, tuple(files))
         if source and not self.store.writable:
             return source
-        for name in files if source else ():
-            copy_file(source / name, kept / name)  # type: ignore[operator]
+        for name, digest in files.items():
+            if source and not self._holds(kept, {name: digest}):
+                copy_file(source / name, kept / name)
         if not self._holds(kept, files):
             raise UserError(
                 f"{self.key}: {self.name} has changed since it was read; run again, or put it back."

@@ -20,22 +20,24 @@ def describe_recipe(resolved: ResolvedRecipe) -> dict[str, Any]:
     return {
         "lineage": list(map(dump_recipe, resolved.lineage)),
         "max_length": resolved.max_length,
-        "tokenizer_setup": asdict(resolved.tokenizer.whole_setup),
-        "tokenizer": describe_files(resolved.tokenizer.files),
-        "pretrained": describe_files(resolved.pretrained),
-        "processor": describe_files(resolved.processor),
         "rewards": [reward.code for reward in resolved.rewards],
-    }
+    } | describe_model(resolved.tokenizer, resolved.pretrained, resolved.processor)
 
 
-def describe_files(files: ModelFiles | None) -> dict[str, Any] | None:
+def describe_model(
+    tokenizer: RecipeTokenizer, pretrained: ModelFiles | None, processor: ModelFiles | None
+) -> dict[str, Any]:
+    files = zip(_FILES, (tokenizer.files, pretrained, processor), strict=True)
+    described = {key: source and _describe_files(source) for key, source in files}
+    return described | {"tokenizer_setup": asdict(tokenizer.whole_setup)}
+
+
+def _describe_files(files: ModelFiles) -> dict[str, Any]:
     """The store keeps a copy of a folder's files. A Hub model's processor is known by its commit alone."""
-    if not files:
-        return None
     named = {"key": files.key, "name": files.name, "with_code": files.with_code}
     if files.of_processor and files.revision:
         return named | {"revision": files.revision, "of_processor": True}
-    if not files.commit:
+    if not (files.commit or files.recorded):
         files.folder()
     return named | {"of_processor": files.of_processor, "recorded": files.description}
 
