@@ -19,7 +19,16 @@ class BadFile(Exception):
 
 
 class BadRow(Exception):
-    """One record cannot be used. The message gives the cause and the fix."""
+    """One record cannot be used. Its text is the cause, and then the fix."""
+
+    def __init__(self, cause: str, fix: str = "", columns: dict[str, str] | None = None) -> None:
+        super().__init__(cause, fix, columns)
+        self.cause, self.fix = cause, fix
+        self.columns = columns
+        """The roles for fields that the fix suggests, for callers that take them in another form."""
+
+    def __str__(self) -> str:
+        return f"{self.cause}; {self.fix}" if self.fix else self.cause
 
 
 Row = tuple[int, Any]

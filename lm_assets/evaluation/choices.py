@@ -21,7 +21,7 @@ class Question(NamedTuple):
 
 def multiple_choice(row: Any, entry: Evaluation) -> Question:
     if not isinstance(row, dict):
-        raise BadRow("is a bare value, not a question with choices; remove it")
+        raise BadRow("is a bare value, not a question with choices", "remove it")
     columns = (entry.source.columns if entry.source else None) or Columns()
     text = as_text(_first(row, columns.prompt, _QUESTIONS), "question")
     listed = _first(row, entry.choices, _CHOICES, required=bool(entry.choices))
@@ -32,11 +32,11 @@ def multiple_choice(row: Any, entry: Evaluation) -> Question:
         labels, choices = list(choices), list(choices.values())
     if not isinstance(choices, list) or len(choices) < 2:
         raise BadRow(
-            "has fewer than two choices; list them in `choices`, or in the columns A, B, C and so on"
+            "has fewer than two choices", "list them in `choices`, or in the columns A, B, C and so on"
         )
     choices = [as_text(choice, "choices") for choice in choices]
     if not (text.strip() and all(choice.strip() for choice in choices)):
-        raise BadRow("has an empty question or choice; fill it in or remove the row")
+        raise BadRow("has an empty question or choice", "fill it in or remove the row")
     answer = _first(row, columns.completion, _ANSWERS)
     return Question(text, choices, _position(answer, choices, [str(label).lower() for label in labels]))
 
@@ -46,7 +46,7 @@ def _first(row: dict[str, Any], named: str | None, usual: tuple[str, ...], requi
         if (value := field_of(row, name)) is not ABSENT:
             return value
     if required:
-        raise BadRow(f"has no field `{named or usual[usual is _ANSWERS]}`; name its fields in the recipe")
+        raise BadRow(f"has no field `{named or usual[usual is _ANSWERS]}`", "name its fields in the recipe")
     return None
 
 
@@ -72,11 +72,11 @@ def _position(answer: Any, choices: list[str], labels: list[str]) -> int:
         readings.add(ascii_lowercase.index(letter))
     if len(readings) > 1:
         raise BadRow(
-            f"its answer {answer!r} is the text of one choice and the place of another; use a letter"
+            f"its answer {answer!r} is the text of one choice and the place of another", "use a letter"
         )
     if not readings:
         raise BadRow(
-            f"its answer {answer!r} is none of the {len(choices)} choices; "
-            "give its letter, its text, or its number counted from 0"
+            f"its answer {answer!r} is none of the {len(choices)} choices",
+            "give its letter, its text, or its number counted from 0",
         )
     return readings.pop()

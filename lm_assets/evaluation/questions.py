@@ -77,15 +77,15 @@ def for_generation(
         try:
             messages, reference = _question_and_reference(record)
             if rule and reference is None:
-                raise BadRow("is a prompt with no answer to score against; add one")
+                raise BadRow("is a prompt with no answer to score against", "add one")
             if rule and (reference := rule.reference(reference or "")) is None:
-                raise BadRow(f"its answer lacks {rule.needs}; add one, or use `metric: exact_match`")
+                raise BadRow(f"its answer lacks {rule.needs}", "add one, or use `metric: exact_match`")
             if entry.prompt:
                 asked = entry.prompt.replace("{question}", messages[-1]["content"])
                 messages[-1] = {"role": messages[-1]["role"], "content": asked}
             prompt, ids = encoder.prompt(messages, record.tools, entry.cue)
             if len(ids) >= context:
-                raise BadRow(f"has {len(ids):,} tokens, which fill the model's context; shorten it")
+                raise BadRow(f"has {len(ids):,} tokens, which fill the model's context", "shorten it")
         except BadRow as fault:
             raise UserError(f"{name}, row {row}: {fault}.") from None
         max_new_tokens = min(
@@ -101,12 +101,12 @@ def for_generation(
 
 def _question_and_reference(record: Record) -> tuple[list[Message], str | None]:
     if not record.messages:
-        raise BadRow("is a text, with no answer to score; use `metric: loss`, or name its `columns`")
+        raise BadRow("is a text, with no answer to score", "use `metric: loss`, or name its `columns`")
     if record.fields:
         return parted(record)
     last = max(at for at, message in enumerate(record.messages) if message["role"] == "assistant")
     if not last:
-        raise BadRow("has nothing before its answer; add a question")
+        raise BadRow("has nothing before its answer", "add a question")
     return record.messages[:last], record.messages[last]["content"]
 
 

@@ -29,7 +29,7 @@ _PIECE = 8192
 
 class TooLong(BadRow):
     def __init__(self, count: str, context: int) -> None:
-        super().__init__(f"has {count} tokens, and the model's context holds {context:,}; shorten it")
+        super().__init__(f"has {count} tokens, and the model's context holds {context:,}", "shorten it")
 
 
 @dataclass(frozen=True)

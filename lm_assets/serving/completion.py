@@ -122,8 +122,8 @@ def _prompt(model: ChatModel, asked: Parameters) -> Prompt:
         return model.prompt(record.messages[:-1], record.tools, cue)
     except TooLong as fault:
         raise ApiError(400, f"The conversation {fault}.", "messages", "context_length_exceeded") from None
-    except BadRow as fault:  # What follows the semicolon is advice for a recipe.
-        raise ApiError(400, f"`messages`: {str(fault).partition(';')[0]}.", "messages") from None
+    except BadRow as fault:  # Its fix is advice for a recipe.
+        raise ApiError(400, f"`messages`: {fault.cause}.", "messages") from None
 
 
 def _as_context(message: Message) -> Message:

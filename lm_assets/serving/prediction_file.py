@@ -28,10 +28,6 @@ _SAVE_SECONDS = 1
 _SHOWN = 5
 _ORIGIN = "origin.json"
 _OURS = ("prediction", "prediction_reasoning", "prediction_tool_calls", "prediction_error")
-# The readers' advice is for a recipe's source, whose keys are options here.
-_COLUMNS_ADVICE = re.compile(
-    r"add (?:to the source )?`columns: \{(\w+): \[?([^]}]*)\]?\}`(?: to the source)?"
-)
 # JSON allows these in a string, but some programs end a line at them.
 _LINE_ENDS = re.compile("[\x85\u2028\u2029]")
 
@@ -106,7 +102,7 @@ def _prompted(model: ChatModel, file: PromptFile) -> Iterator[tuple[PromptRow, P
         try:
             prompt = None if row.fault else model.prompt(row.messages, row.tools)
         except BadRow as fault:
-            prompt, row.fault = None, str(fault)
+            prompt, row.fault = None, fault
         yield row, prompt
 
 
@@ -116,8 +112,7 @@ def _checked(model: ChatModel, file: PromptFile, allow_bad_rows: bool, log: Log)
     for row, prompt in _prompted(model, file):
         count, bad = count + 1, bad + (not prompt)
         if not prompt and bad <= _SHOWN:
-            fault = _COLUMNS_ADVICE.sub(r"add `--columns \1=\2`", str(row.fault))
-            lines.append(f"{file.path}, {row.place}: {fault}.")
+            lines.append(f"{file.path}, {row.place}: {_for_this_command(row.fault)}.")
     if not count:
         raise UserError(f"{file.path} holds no rows.")
     if bad == count:
@@ -168,3 +163,11 @@ class _Answers:
         more = {"prediction_reasoning": parts.reasoning, "prediction_tool_calls": calls}
         fields = {"prediction": parts.content} | {key: value for key, value in more.items() if value}
         return fields, answer["cut_off"]
+
+
+def _for_this_command(fault: BadRow | None) -> str:
+    """A reader's fix is for a recipe's source, whose `columns` are an option here."""
+    if not (fault and fault.columns):
+        return str(fault)
+    options = " ".join(f"--columns {role}={field}" for role, field in fault.columns.items())
+    return f"{fault.cause}; add `{options}`"

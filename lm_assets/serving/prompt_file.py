@@ -28,7 +28,7 @@ class PromptRow:
     fields: dict[str, Any]
     messages: list[Message]
     tools: list[Any] | None = None
-    fault: str | None = None
+    fault: BadRow | None = None
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class PromptFile:
                     row.fields = _as_json(value)
                     row.messages, row.tools = self._conversation(value)
                 except BadRow as fault:
-                    row.fault = str(fault)
+                    row.fault = fault
                 yield row
         except BadFile as fault:
             raise UserError(f"{self.path}: {fault}.") from None
@@ -107,7 +107,7 @@ def _record(value: Any, columns: Columns) -> Record:
     if not (records and (turns := records[0].messages) and turns[1:] and turns[-1]["role"] == "assistant"):
         records = prompts.to_prompts(value, columns, shapes.Seen())
     if len(records) != 1:
-        raise BadRow(f"holds {len(records)} prompts, not one; give each a row of its own")
+        raise BadRow(f"holds {len(records)} prompts, not one", "give each a row of its own")
     return records[0]
 
 
@@ -123,5 +123,5 @@ def _as_json(value: Any) -> dict[str, Any]:
     try:
         text = json.dumps(row, ensure_ascii=False, default=as_text).encode()
     except UnicodeEncodeError:
-        raise BadRow("is not valid Unicode; save the file as UTF-8, or name its `encoding`") from None
+        raise BadRow("is not valid Unicode", "save the file as UTF-8, or name its `encoding`") from None
     return json.loads(text, parse_constant=lambda _: None)

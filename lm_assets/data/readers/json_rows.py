@@ -27,7 +27,7 @@ class JsonLine(NamedTuple):
         except RecursionError:
             raise BadRow(limits.TOO_DEEP) from None
         except ValueError as error:
-            raise BadRow(f"is not valid JSON ({_cause(error)}); mend or remove the row") from None
+            raise BadRow(f"is not valid JSON ({_cause(error)})", "mend or remove the row") from None
         if self.text.count("{") + self.text.count("[") > limits.NESTING:
             limits.check_nesting(value)
         return value

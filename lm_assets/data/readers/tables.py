@@ -126,8 +126,8 @@ def _sheet_cells(sheet: Any, formulas: Any, stale: bool) -> Iterator[Row]:
             formula_cells, reached = next(islice(formula_rows, number - reached - 1, None)), number
             for at in (at for at in doubtful if formula_cells[at].data_type == "f"):
                 cells[at] = BadRow(
-                    f"cell {row[at].coordinate} holds a formula with no saved value; "
-                    "open and save the workbook in a spreadsheet program"
+                    f"cell {row[at].coordinate} holds a formula with no saved value",
+                    "open and save the workbook in a spreadsheet program",
                 )
         yield number, cells
 
@@ -136,7 +136,7 @@ def _displayed(cell: Any) -> str | BadRow:
     """A cell's value as its author sees it."""
     value = cell.value
     if cell.data_type == "e":
-        return BadRow(f"cell {cell.coordinate} holds the error {value}; mend it")
+        return BadRow(f"cell {cell.coordinate} holds the error {value}", "mend it")
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return value.date().isoformat()
     if isinstance(value, bool):

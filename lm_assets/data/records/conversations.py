@@ -41,9 +41,9 @@ def conversation(turns: Any, system: str, definitions: Any, unused: set[str]) ->
     """Builds a record from raw messages. Keys that are passed on to the template are added to `unused`."""
     turns = as_structure(turns, "messages")
     if not isinstance(turns, list):
-        raise BadRow("its messages are not a list; write them as [{role, content}, ...]")
+        raise BadRow("its messages are not a list", "write them as [{role, content}, ...]")
     if len(turns) > limits.MESSAGES:
-        raise BadRow(f"has more than the limit of {limits.MESSAGES:,} messages; split it")
+        raise BadRow(f"has more than the limit of {limits.MESSAGES:,} messages", "split it")
     reader = _Reader(unused)
     for number, turn in enumerate(turns, 1):
         reader.add(turn, f"message {number}")
@@ -53,8 +53,9 @@ def conversation(turns: Any, system: str, definitions: Any, unused: set[str]) ->
         messages, hashed = first + messages, first + hashed
     elif system.strip() not in ("", messages[0]["content"].strip()):
         raise BadRow(
-            "has a system message, and another in a field of its own; keep one, "
-            "or add `columns: {ignore: [system]}` to the source"
+            "has a system message, and another in a field of its own",
+            "keep one, or add `columns: {ignore: [system]}` to the source",
+            {"ignore": "system"},
         )
     return Record(messages=messages, tools=tools.definitions(definitions), hashed=hashed)
 
@@ -69,13 +70,13 @@ class _Reader:
 
     def add(self, turn: Any, where: str) -> None:
         if not isinstance(turn, dict):
-            raise BadRow(f"{where} is not an object; write it as {{role, content}}")
+            raise BadRow(f"{where} is not an object", "write it as {role, content}")
         rest = {str(key).strip().lower(): value for key, value in turn.items() if value is not None}
         if "role" not in rest and str(rest.get("type")) in _ITEMS:
             rest = {"role": _ITEMS[rest["type"]], "content": [turn]}
         speaker = str(rest.pop("role", None) or rest.pop("from", "")).strip().lower()
         if speaker not in _ROLES:
-            raise BadRow(f"{where} has the role `{speaker}`; use system, user, assistant or tool")
+            raise BadRow(f"{where} has the role `{speaker}`", "use system, user, assistant or tool")
         content = next((rest.pop(key) for key in ("content", "value", "text", "parts") if key in rest), None)
         parts = _parts(speaker, content, rest, where)
         message, hashed = _message(_ROLES[speaker], parts, rest, where)
@@ -88,13 +89,13 @@ class _Reader:
         has_content = message["content"].strip() or "tool_calls" in message
         if message["role"] != "assistant":
             if content is None and not has_content:
-                raise BadRow(f"{where} has no `content`; add it")
+                raise BadRow(f"{where} has no `content`", "add it")
             if has_content or not parts.results:
                 self._append(message, hashed)
         elif not has_content and "reasoning_content" in message and not self._thought:
             self._thought = message
         elif not has_content and "weight" not in message:
-            raise EmptyReply(f"the reply in {where} is empty; write one or remove the row")
+            raise EmptyReply(f"the reply in {where} is empty", "write one or remove the row")
         elif speaker == "tool_call" and self._follows_a_reply(message):
             self.messages[-1]["tool_calls"] = self.messages[-1].get("tool_calls", []) + message["tool_calls"]
         else:
@@ -102,9 +103,9 @@ class _Reader:
 
     def finished(self) -> tuple[list[Message], list[Message]]:
         if self._thought:
-            raise BadRow("has reasoning with no reply after it; write one or remove the row")
+            raise BadRow("has reasoning with no reply after it", "write one or remove the row")
         if not any(message["role"] == "assistant" for message in self.messages):
-            raise BadRow("has no assistant turn; add a reply or remove the row")
+            raise BadRow("has no assistant turn", "add a reply or remove the row")
         return self.messages, self.hashed
 
     def _follows_a_reply(self, calling: Message) -> bool:
@@ -114,7 +115,7 @@ class _Reader:
     def _append(self, message: Message, hashed: Message) -> None:
         if thought := self._thought:
             if message["role"] != "assistant" or "reasoning_content" in message:
-                raise BadRow("has reasoning with no reply after it; write one or remove the row")
+                raise BadRow("has reasoning with no reply after it", "write one or remove the row")
             untrained = "weight" in thought or "untrained_reasoning" in thought
             message["reasoning_content"], self._thought = thought["reasoning_content"], None
             message |= {"untrained_reasoning": True} if untrained else {}
@@ -176,12 +177,12 @@ def _message(role: str, parts: Parts, rest: dict[str, Any], where: str) -> tuple
     hashed = {key: value for key, value in message.items() if key not in ("weight", "train")}
     message = {key: value for key, value in message.items() if key not in flags.ON_A_TURN}
     if media := next((key for key in flags.MEDIA if rest.get(key)), None):
-        raise BadRow(f"{where} has `{media}`, and only text is trained on; remove the row")
+        raise BadRow(f"{where} has `{media}`, and only text is trained on", "remove the row")
     traces = [parts.reasoning, *(as_text(rest[key], key) for key in flags.REASONING if rest.get(key))]
     if len(traces := list(dict.fromkeys(trace for trace in traces if trace.strip()))) > 1:
-        raise BadRow(f"{where} has two different reasoning traces; keep one")
+        raise BadRow(f"{where} has two different reasoning traces", "keep one")
     if traces and role != "assistant":
-        raise BadRow(f"{where} has reasoning, which only a reply may have; move or remove it")
+        raise BadRow(f"{where} has reasoning, which only a reply may have", "move or remove it")
     marks: Message = {"reasoning_content": traces[0]} if traces else {}
     marks |= _untrained(parts, rest, where)
     hashed |= {key: value for key, value in marks.items() if key != "reasoning_content" or parts.reasoning}
@@ -196,7 +197,7 @@ def _untrained(parts: Parts, rest: dict[str, Any], where: str) -> Message:
         return {"weight": 0}
     if False in parts.flags.get("call", ()) or len(parts.flags.get("reasoning", ())) > 1:
         raise BadRow(
-            f"{where} keeps a call, or a piece of its reasoning, from training; flag the whole message"
+            f"{where} keeps a call, or a piece of its reasoning, from training", "flag the whole message"
         )
     spans = parts.untrained
     if detail := rest.get("train_detail"):

@@ -31,8 +31,8 @@ ABSENT = object()
 class UnknownShape(BadRow):
     """A row with no known set of fields. The file's other rows may show which field it lacks."""
 
-    def __init__(self, message: str, keys: tuple[str, ...]) -> None:
-        super().__init__(message)
+    def __init__(self, cause: str, fix: str, columns: dict[str, str], keys: tuple[str, ...]) -> None:
+        super().__init__(cause, fix, columns)
         self.keys = keys
 
 
@@ -102,10 +102,12 @@ def _recognised(present: dict[str, str], columns: Columns) -> dict[str, str]:
     keys = tuple(present.values())
     others = [key for key in keys if key not in roles.values()] + ["..."] * 2
     prompt = roles.get("prompt") or others.pop(0)
+    completion = roles.get("completion") or others[0]
     raise UnknownShape(
-        f"its fields ({listed(keys)}) are not a known shape; add to the source "
-        f"`columns: {{prompt: {prompt}, completion: {roles.get('completion') or others[0]}}}` "
+        f"its fields ({listed(keys)}) are not a known shape",
+        f"add to the source `columns: {{prompt: {prompt}, completion: {completion}}}` "
         f"or `columns: {{text: {(*keys, '...')[0]}}}`, naming the right ones",
+        {"prompt": prompt, "completion": completion},
         keys,
     )
 

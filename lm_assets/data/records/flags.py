@@ -50,10 +50,10 @@ def is_trained(fields: dict[str, Any], where: str) -> bool | None:
     for key in (*TURN_FLAGS, *_INVERTED):
         if (value := fields.get(key)) not in (None, ""):
             if (flag := yes_or_no(value)) is None:
-                raise BadRow(f"{where} has the {key} {str(value)[:40]}; use 1 to train on it, or 0 not to")
+                raise BadRow(f"{where} has the {key} {str(value)[:40]}", "use 1 to train on it, or 0 not to")
             decisions.add(flag != (key in _INVERTED))
     if len(decisions) > 1:
-        raise BadRow(f"{where} has flags that disagree on whether to train on it; keep one")
+        raise BadRow(f"{where} has flags that disagree on whether to train on it", "keep one")
     return decisions.pop() if decisions else None
 
 

@@ -58,8 +58,8 @@ def formatted(name: str, code: str | None, row: Any) -> Any:
     except BadRow:
         raise
     except KeyError as error:
-        raise BadRow(f"has no {error}, which the format `{name}` needs; add it or remove the row") from None
+        raise BadRow(f"has no {error}, which the format `{name}` needs", "add it or remove the row") from None
     except Exception as error:
         raise BadRow(
-            f"the format `{name}` fails on it ({type(error).__name__}: {first_line(error)}); mend either"
+            f"the format `{name}` fails on it ({type(error).__name__}: {first_line(error)})", "mend either"
         ) from None

@@ -56,7 +56,7 @@ def _rendered(key: str, value: Any, rng: random.Random) -> str:
     elif key == "formula" or key in _UNCHANGED:
         name, texts = key.upper(), [value]
     else:
-        raise BadRow(f"has the key `{key}`, which the chemlactica format has no tag for; remove it")
+        raise BadRow(f"has the key `{key}`, which the chemlactica format has no tag for", "remove it")
     return "".join(f"[{name}]{text}[/{name}]" for text in texts)
 
 
@@ -66,5 +66,5 @@ def _decimal(value: Any, key: str) -> str:
     except (TypeError, ValueError):
         number = math.nan
     if not math.isfinite(number):
-        raise BadRow(f"`{key}` is {value!r}, not a number; mend it")
+        raise BadRow(f"`{key}` is {value!r}, not a number", "mend it")
     return f"{number:.2f}"

@@ -13,7 +13,7 @@ def _lettered(question: str, options: list[str], answer: Any, labels: Any) -> Fi
     names = [str(label).lower() for label in labels][: len(options)]
     if str(answer).strip().lower() not in names:
         raise BadRow(
-            f"its answer is {answer!r}, not one of {', '.join(names)}; an unlabelled test set has none"
+            f"its answer is {answer!r}, not one of {', '.join(names)}", "an unlabelled test set has none"
         )
     lines = [f"{letter}. {option}" for letter, option in zip(ascii_uppercase, options, strict=False)]
     gold = names.index(str(answer).strip().lower())

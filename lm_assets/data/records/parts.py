@@ -50,7 +50,8 @@ def read_parts(written: list[Any], where: str) -> Parts:
         if _ORDER.index(kind) < reached and text.strip():
             raise BadRow(
                 f"{where} has {kind} after its {'tool call' if reached == 2 else 'text'}, which a chat "
-                "template would move; split it into two messages"
+                "template would move",
+                "split it into two messages",
             )
         reached = max(reached, _ORDER.index(kind)) if kind == "call" or text.strip() else reached
         if kind == "call":
@@ -70,7 +71,7 @@ def plain_text(content: Any, name: str) -> str:
         return as_text(content, name)
     parts = read_parts(content, f"`{name}`")
     if parts.reasoning or parts.calls or parts.results:
-        raise BadRow(f"`{name}` has a part that is not text; remove it")
+        raise BadRow(f"`{name}` has a part that is not text", "remove it")
     return parts.text
 
 
@@ -91,7 +92,7 @@ def _kind(part: Any, where: str) -> tuple[str, Any]:
     what = (
         str(part.get("type") or next(iter(part), "empty"))[:40] if isinstance(part, dict) else "a bare value"
     )
-    raise BadRow(f"{where} has a part that is not text ({what}), and only text is trained on; remove it")
+    raise BadRow(f"{where} has a part that is not text ({what}), and only text is trained on", "remove it")
 
 
 def _text(body: Any, where: str) -> str:
@@ -102,7 +103,7 @@ def _text(body: Any, where: str) -> str:
     for key in ("text", "thinking", "reasoning", "value", "content", "refusal", "reasoningText", "summary"):
         if body.get(key) is not None:
             return _text(body[key], where)
-    raise BadRow(f"{where} has a part with no text in it; add it, or remove the part")
+    raise BadRow(f"{where} has a part with no text in it", "add it, or remove the part")
 
 
 def _calls(body: Any, where: str) -> list[dict[str, Any]]:

@@ -48,7 +48,7 @@ def to_preferences(thumbs: bool, value: Any, columns: Columns | None, seen: Seen
     except EmptyReply:
         raise flags.LeftOut(_EMPTY) from None
     if _label(fields):
-        raise BadRow("is one answer with a label, not a pair; set `objective.type: kto`")
+        raise BadRow("is one answer with a label, not a pair", "set `objective.type: kto`")
     raise BadRow(_lacks(f"has only {listed(row)}", thumbs))
 
 
@@ -73,9 +73,9 @@ def _pair(
         better, name = _better(values, names, seen)
         answers, answer_fields = [better, field_of(row, rejected)], [name, rejected]
     if answers[1] is ABSENT:
-        raise BadRow(f"has no field `{rejected}`; its fields are {listed(row)}. Add it, or mend `columns`")
+        raise BadRow(f"has no field `{rejected}`", f"its fields are {listed(row)}. Add it, or mend `columns`")
     if any(map(_is_empty, answers)):
-        raise EmptyReply
+        raise EmptyReply("has an empty answer")
     answers = [*map(_as_messages, answers)]
     if "prompt" in values:
         values["prompt"] = _as_messages(values["prompt"], is_prompt=True)
@@ -93,7 +93,7 @@ def _pair(
             start = at
             break
     if any(side[start]["role"] != "assistant" for side in (one.messages, other.messages)):
-        raise BadRow(f"its two sides part at message {start + 1}, which is no reply; give both one prompt")
+        raise BadRow(f"its two sides part at message {start + 1}, which is no reply", "give both one prompt")
     chosen, rejected_turns = (_trained_from(start, side) for side in (one.messages, other.messages))
     return Record(messages=chosen, tools=one.tools, chosen=chosen, rejected=rejected_turns)
 
@@ -109,7 +109,7 @@ def _better(values: dict[str, Any], names: dict[str, str], seen: Seen) -> tuple[
     if turns and replied and (better is ABSENT or shapes.ends_with(turns, better)):
         values["messages"], better = turns[:-1], turns[-1] if better is ABSENT else better
     if better is ABSENT:
-        raise BadRow("has a rejected answer and no better one; add `chosen`, or name it under `columns`")
+        raise BadRow("has a rejected answer and no better one", "add `chosen`, or name it under `columns`")
     return better, names[role]
 
 
@@ -122,12 +122,12 @@ def _thumb(row: Any, values: dict[str, Any], fields: Fields, label: str, seen: S
     written = values.pop("label") if "label" in values else row[label]
     if (good := _LABELS.get(str(written).strip().lower(), flags.yes_or_no(written))) is None:
         raise BadRow(
-            f"its `{label}` is {str(written)[:40]!r}; use 1 or true for a good answer, 0 or false for a bad"
+            f"its `{label}` is {str(written)[:40]!r}", "use 1 or true for a good answer, 0 or false for a bad"
         )
     shapes.apply_row_flags(row | {label: None}, fields, values, seen)
     if "prompt" in values:
         if _is_empty(values.get("completion") or values.get("chosen")):
-            raise EmptyReply
+            raise EmptyReply("has an empty answer")
         values["prompt"] = _as_messages(values["prompt"], is_prompt=True)
     record = shapes.to_conversation(values, fields.names, seen)
     assert record.messages
@@ -163,7 +163,7 @@ def _common_start(texts: list[str]) -> tuple[str, list[str]]:
     common = os.path.commonprefix(texts)  # noqa: RUF071  These are no paths.
     cut = len(common) - len(re.split(r"\s", common)[-1])
     if not common[:cut].strip():
-        raise BadRow("has no prompt, and its two answers have no common start; add a `prompt`")
+        raise BadRow("has no prompt, and its two answers have no common start", "add a `prompt`")
     return common[:cut].rstrip(), [text[cut:] for text in texts]
 
 

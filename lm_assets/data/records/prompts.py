@@ -30,7 +30,7 @@ def to_prompts(value: Any, columns: Columns | None, seen: Seen) -> list[Record]:
         values.pop(role, None)
     role = "messages" if "messages" in values else "prompt"
     if role not in values:
-        raise BadRow(_no_prompt(row))
+        raise _no_prompt(row)
     turns = as_structure(values[role], names[role]) if role == "messages" else values[role]
     replied = shapes.is_messages(turns) and not shapes.awaits_a_reply(turns)
     if replied:
@@ -41,7 +41,7 @@ def to_prompts(value: Any, columns: Columns | None, seen: Seen) -> list[Record]:
     assert record.messages
     *prompt, last = record.messages
     if last["role"] != "assistant" or all(turn["role"] == "system" for turn in prompt):
-        raise BadRow("has no question to answer; add one or remove the row")
+        raise BadRow("has no question to answer", "add one or remove the row")
     reference = _reference(given) or (last["content"] if replied else "")
     reply = [{"role": "assistant", "content": reference}] if reference.strip() else []
     return [Record(messages=prompt + reply, tools=record.tools, fields=row_as_json(value))]
@@ -79,7 +79,7 @@ def _fields(row: dict[str, Any], columns: Columns | None) -> Fields:
     try:
         fields = fields_of((*row, _REFERENCES[0]) if not shaped else tuple(row), columns)
     except UnknownShape:
-        raise BadRow(_no_prompt(row)) from None
+        raise _no_prompt(row) from None
     names = dict(fields.names)
     if not shaped and field_name(names.get("completion", _REFERENCES[0])) == _REFERENCES[0]:
         present = {field_name(key): key for key in row}
@@ -91,10 +91,12 @@ def _fields(row: dict[str, Any], columns: Columns | None) -> Fields:
     return replace(fields, names=names, thumbs=weights)
 
 
-def _no_prompt(row: dict[str, Any]) -> str:
-    return (
-        f"none of its fields ({listed(row)}) is known as a prompt; add to the source "
-        f"`columns: {{prompt: {next(iter(row))}}}`, naming the right one"
+def _no_prompt(row: dict[str, Any]) -> BadRow:
+    first = next(iter(row))
+    return BadRow(
+        f"none of its fields ({listed(row)}) is known as a prompt",
+        f"add to the source `columns: {{prompt: {first}}}`, naming the right one",
+        {"prompt": first},
     )
 
 

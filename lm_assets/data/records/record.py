@@ -39,8 +39,8 @@ class Record:
             digest = hashlib.sha256(content.encode()).digest()
         except UnicodeEncodeError:
             raise BadRow(
-                "is not valid Unicode; save the file as UTF-8, or give the source its encoding, "
-                "as in `encoding: cp1252`"
+                "is not valid Unicode",
+                "save the file as UTF-8, or give the source its encoding, as in `encoding: cp1252`",
             ) from None
         number = int.from_bytes(digest[:8])
         return {"hash": number, "text": self.text, "messages": messages, "tools": tools, "more": more}
@@ -55,7 +55,7 @@ class Record:
                 json.dumps(part, ensure_ascii=False) if part else None for part in parts
             )
         except TypeError as error:
-            raise BadRow(f"holds a value that is not text or a number ({error}); convert it") from None
+            raise BadRow(f"holds a value that is not text or a number ({error})", "convert it") from None
         return [messages, hashed or messages, *rest]
 
     @classmethod
@@ -76,7 +76,9 @@ def as_text(value: Any, name: str) -> str:
         return ""
     if isinstance(value, dict | list | bytes):
         kind = {dict: "an object", list: "a list", bytes: "bytes"}[type(value)]
-        raise BadRow(f"`{name}` holds {kind}, not text; name a text field under `columns`, as in `{name}.0`")
+        raise BadRow(
+            f"`{name}` holds {kind}, not text", f"name a text field under `columns`, as in `{name}.0`"
+        )
     return json.dumps(value) if isinstance(value, bool) else str(value)
 
 
@@ -87,6 +89,6 @@ def as_structure(value: Any, name: str) -> Any:
     try:
         parsed = json.loads(value, strict=False) if value.strip() else None
     except (ValueError, RecursionError):
-        raise BadRow(f"`{name}` is text that is not valid JSON; write it as a JSON list") from None
+        raise BadRow(f"`{name}` is text that is not valid JSON", "write it as a JSON list") from None
     limits.check_nesting(parsed)
     return parsed

@@ -42,7 +42,7 @@ def to_records(value: Any, columns: Columns | None = None, seen: Seen | None = N
     if is_blank(value):
         return []
     if not isinstance(value, dict):
-        raise BadRow("is a bare value, not a record with fields; remove it")
+        raise BadRow("is a bare value, not a record with fields", "remove it")
     instances = value.get("instances")
     if not shaped and "instruction" in value and instances and isinstance(instances, list):
         rest = {key: item for key, item in value.items() if key != "instances"}
@@ -78,8 +78,8 @@ def role_values(row: dict[str, Any], fields: Fields) -> dict[str, Any]:
     for role in (*REQUIRED, "label", "chosen"):
         if values.get(role) is ABSENT:
             raise BadRow(
-                f"has no field `{fields.names[role]}`; its fields are {listed(row)}. "
-                "Add it, or mend `columns`"
+                f"has no field `{fields.names[role]}`",
+                f"its fields are {listed(row)}. Add it, or mend `columns`",
             )
     return {role: item for role, item in values.items() if item is not ABSENT}
 
@@ -94,8 +94,9 @@ def apply_row_flags(row: dict[str, Any], fields: Fields, values: dict[str, Any],
     for key in fields.media:
         if row[key] not in (None, "", "[]", [], {}):
             raise BadRow(
-                f"has `{key}`, and only text is trained on; remove the row, "
-                f"or add `columns: {{ignore: [{key}]}}` to the source"
+                f"has `{key}`, and only text is trained on",
+                f"remove the row, or add `columns: {{ignore: [{key}]}}` to the source",
+                {"ignore": key},
             )
     label = {fields.names["label"]: values["label"]} if "label" in values else {}
     for key, value in ({key: row[key] for key in fields.thumbs} | label).items():
@@ -107,7 +108,7 @@ def apply_row_flags(row: dict[str, Any], fields: Fields, values: dict[str, Any],
             key in label or (value not in (None, "") and field_name(key) in flags.ROW_WEIGHTS)
         ):
             raise BadRow(
-                f"its `{key}` is {str(value)[:40]!r}; use 1 or true to train on it, 0 or false not to"
+                f"its `{key}` is {str(value)[:40]!r}", "use 1 or true to train on it, 0 or false not to"
             )
         if trained is None and value not in (None, ""):
             seen.unused.add(key)
@@ -125,14 +126,15 @@ def _turns(values: dict[str, Any], names: dict[str, str], seen: Seen) -> Any:
         return _followed_by(turns, chosen, names["chosen"])
     if chosen is not None and values.get("completion", chosen) != chosen:
         raise BadRow(
-            f"has both `{names['completion']}` and `{names['chosen']}`; name the one to train on, as in "
-            f"`columns: {{prompt: {names['prompt']}, completion: {names['chosen']}}}`"
+            f"has both `{names['completion']}` and `{names['chosen']}`",
+            f"name the one to train on, as in "
+            f"`columns: {{prompt: {names['prompt']}, completion: {names['chosen']}}}`",
         )
     role = "completion" if "completion" in values else "chosen"
     if "prompt" not in values:
         if not is_messages(values[role]):
             raise BadRow(
-                f"has `{names[role]}` and no prompt; add `columns: {{text: {names[role]}}}` to the source"
+                f"has `{names[role]}` and no prompt", f"add `columns: {{text: {names[role]}}}` to the source"
             )
         return values[role]
     prompt, answer = values["prompt"], values[role]
@@ -144,7 +146,7 @@ def _turns(values: dict[str, Any], names: dict[str, str], seen: Seen) -> Any:
     if is_messages(answer) or (isinstance(answer, dict) and role == "chosen"):
         return _history(values.get("history")) + _followed_by([question], answer, names[role])
     if not (answer := as_text(answer, names[role])).strip():
-        raise EmptyReply(f"`{names[role]}` is empty; fill it in or remove the row")
+        raise EmptyReply(f"`{names[role]}` is empty", "fill it in or remove the row")
     return [*_history(values.get("history")), question, {"role": "assistant", "content": answer}]
 
 
@@ -199,21 +201,21 @@ def _with_reasoning(turns: Any, values: dict[str, Any], names: dict[str, str]) -
     if reasoning in (None, "") or isinstance(reasoning, bool) or not is_messages(turns):
         return turns
     if awaits_a_reply(turns) or not isinstance(turns[-1], dict):
-        raise BadRow(f"has `{names['reasoning']}` and no reply after it; write one or remove the row")
+        raise BadRow(f"has `{names['reasoning']}` and no reply after it", "write one or remove the row")
     return [*turns[:-1], turns[-1] | {"chain_of_thought": as_text(reasoning, names["reasoning"])}]
 
 
 def _history(history: Any) -> list[Message]:
     pairs = as_structure(history, "history") or []
     if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-        raise BadRow("`history` is not a list of [prompt, answer] pairs; mend it")
+        raise BadRow("`history` is not a list of [prompt, answer] pairs", "mend it")
     roles = ("user", "assistant")
     return [{"role": role, "content": text} for pair in pairs for role, text in zip(roles, pair, strict=True)]
 
 
 def _user_message(prompt: str, context: str, names: dict[str, str]) -> Message:
     if not (prompt + context).strip():
-        raise BadRow(f"`{names['prompt']}` is empty; fill it in or remove the row")
+        raise BadRow(f"`{names['prompt']}` is empty", "fill it in or remove the row")
     if prompt.strip() and context.strip():
         # The Alpaca templates lay these two out under separate headings.
         return {"role": "user", "content": f"{prompt}\n\n{context}", "instruction": prompt, "input": context}

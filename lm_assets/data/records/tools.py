@@ -13,12 +13,12 @@ def definitions(tools: Any) -> list[dict[str, Any]] | None:
     if isinstance(tools, list):
         tools = [as_structure(tool, "tools") for tool in tools]
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
-        raise BadRow("its tools are not a list of objects; mend or remove them")
+        raise BadRow("its tools are not a list of objects", "mend or remove them")
     normalized = []
     for tool in tools:
         declared = tool.get("functionDeclarations") or tool.get("function_declarations") or [tool]
         if not (isinstance(declared, list) and all(isinstance(function, dict) for function in declared)):
-            raise BadRow("its function declarations are not a list of objects; mend or remove them")
+            raise BadRow("its function declarations are not a list of objects", "mend or remove them")
         normalized += [_wrapped(_with_parameters(function)) for function in declared]
     return normalized or None
 
@@ -27,7 +27,7 @@ def calls(written: Any, where: str) -> list[dict[str, Any]]:
     written = as_structure(written, "tool_calls") or []
     listed = written if isinstance(written, list) else [written]
     if not all(isinstance(call, dict) and _wrapped(call)["function"].get("name") for call in listed):
-        raise BadRow(f"{where} has a tool call with no function name; add it")
+        raise BadRow(f"{where} has a tool call with no function name", "add it")
     return [_wrapped(_with_arguments(call)) for call in listed]
 
 

@@ -53,7 +53,7 @@ class CallFormat:
             try:
                 arguments = json.loads(arguments, strict=False)
             except (ValueError, RecursionError):
-                raise BadRow(f"the arguments of `{function['name']}` are not JSON; mend them") from None
+                raise BadRow(f"the arguments of `{function['name']}` are not JSON", "mend them") from None
         return call | {"function": function | {"arguments": arguments}}
 
 

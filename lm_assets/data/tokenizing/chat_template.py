@@ -38,7 +38,7 @@ class TemplateRefusal(BadRow):
 
     def __init__(self, reason: str) -> None:
         self.reason = reason
-        super().__init__(f"the chat template refuses it ({reason}); mend the row, or set `data.template`")
+        super().__init__(f"the chat template refuses it ({reason})", "mend the row, or set `data.template`")
 
 
 @lru_cache(maxsize=8)

@@ -34,8 +34,8 @@ class ContentLost(BadRow):
         self.kind = kind
         allowing = f"`data.allow_dropping: [{kind}]`, or " if kind in KINDS else ""
         super().__init__(
-            f"the chat template leaves out its {KINDS.get(kind, kind)}{why and f' ({why})'}; "
-            f"set {allowing}`data.template` to one that has a place for that, such as `default`"
+            f"the chat template leaves out its {KINDS.get(kind, kind)}{why and f' ({why})'}",
+            f"set {allowing}`data.template` to one that has a place for that, such as `default`",
         )
 
 

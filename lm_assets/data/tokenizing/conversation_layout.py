@@ -51,7 +51,8 @@ class Conversations:
             if [sequence.text for sequence in marks] != [sequence.text for sequence in sequences]:
                 raise BadRow(
                     "the chat template changes its text, so the parts to train on cannot be told from the "
-                    "rest; flag whole replies and set `data.train_on: assistant`, or set `data.template`"
+                    "rest",
+                    "flag whole replies and set `data.train_on: assistant`, or set `data.template`",
                 )
         trained, following = [], 0
         for sequence, mark in zip(sequences, marks, strict=True):

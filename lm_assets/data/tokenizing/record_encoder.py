@@ -169,7 +169,7 @@ class RecordEncoder:
     def _unescaped(self, sequences: list[Target]) -> list[Target]:
         if any(self.special.escaped_in(text) for text, _ in sequences):
             raise BadRow(
-                "spells a special token where the chat template escapes text, so it cannot be kept as text; "
-                "remove it, or set `data.special_tokens: tokens`"
+                "spells a special token where the chat template escapes text, so it cannot be kept as text",
+                "remove it, or set `data.special_tokens: tokens`",
             )
         return sequences

@@ -56,8 +56,8 @@ class ReplyLayout:
                 if (size := size + len(sequences[-1].text)) > _MOST_CHARACTERS:
                     raise BadRow(
                         "the chat template rewrites its earlier turns, which makes sequences past the "
-                        f"limit of {_MOST_CHARACTERS:,} characters; split it, "
-                        "or set `data.train_on: last_turn`"
+                        f"limit of {_MOST_CHARACTERS:,} characters",
+                        "split it, or set `data.train_on: last_turn`",
                     )
             sequences[-1].replies[index] = start, start + len(matched)
         return [Sequence(each.text, dict(reversed(each.replies.items()))) for each in reversed(sequences)]
@@ -139,7 +139,7 @@ class ReplyLayout:
             full_text = template.render([*earlier, plain], tools)
         if not full_text.startswith(heading.rstrip()):
             raise BadRow(
-                "a reply cannot be found in what the chat template makes of it; set another `data.template`"
+                "a reply cannot be found in what the chat template makes of it", "set another `data.template`"
             )
         reply = full_text[len(heading if full_text.startswith(heading) else heading.rstrip()) :]
         if opened or wanted:
