@@ -17,10 +17,8 @@ __all__ = ["Result", "build", "definitions", "load", "load_model"]
 
 def build(asset: str | None = None, recipe: str = "default", project: str | Path = ".") -> Result:
     """Builds what is missing or outdated upstream, then the asset. The default is the trained one."""
-    graph = open_graph(open_project(Path(project).resolve()), recipe)
-    node, builder = graph.node(asset or graph.recipe.result_asset), Builder(graph.store, print)
-    builder.ensure([node])
-    return builder.results[node]
+    graph = open_graph(open_project(project), recipe)
+    return Builder(graph.store, print).result(graph.node(asset or graph.recipe.result_asset))
 
 
 def load(asset: str, recipe: str = "default", project: str | Path = ".") -> Result:
@@ -28,14 +26,14 @@ def load(asset: str, recipe: str = "default", project: str | Path = ".") -> Resu
 
     Here and in `load_model`, `recipe` may also be a tag, or the start of a model's fingerprint.
     """
-    return find_result(open_project(Path(project).resolve()), recipe, asset)
+    return find_result(open_project(project), recipe, asset)
 
 
 def load_model(recipe: str = "default", project: str | Path = ".") -> tuple[Any, Any]:
     """The recipe's current trained model and its tokenizer. An adapter comes as a PeftModel."""
     from lm_assets.registry.loading import load_trained
 
-    store = open_project(Path(project).resolve())
+    store = open_project(project)
     return load_trained(store, find_model(store, recipe))
 
 

@@ -37,5 +37,9 @@ def open_graph(store: Store, recipe: str) -> Graph:
     return GraphWithWinners(ResolvedRecipe(store, plain_name(store, recipe)), KINDS)
 
 
+def kind_of(asset: str) -> AssetKind[Any]:
+    return next(kind for kind in KINDS if kind.name == asset)
+
+
 def trained_assets() -> list[str]:
     return [kind.name for kind in KINDS if kind.trained]

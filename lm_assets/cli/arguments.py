@@ -175,7 +175,7 @@ COMMANDS: dict[str, tuple[Callable[[ArgumentParser], None] | None, str]] = {
     "inspect": (_inspect, "Show what is trained on. The data stages are built if needed."),
     "plan": (_plan, "Say what a build would do, and why. Nothing is built."),
     "build": (_build, "Build what is missing or outdated upstream, and then the asset."),
-    "resume": (_resume, "finish a stopped run, whatever its recipe and data say now"),
+    "resume": (_resume, "Finish a stopped run, whatever its recipe and data say now."),
     "status": (_json, "Say what is built, stale, running or stopped, and list the tags."),
     "chat": (_chat, "Talk to a trained model. Answers are greedy, so they repeat exactly."),
     "answers": (_answers, "Show an evaluated model's worst answers, and those that got worse."),
@@ -187,4 +187,4 @@ COMMANDS: dict[str, tuple[Callable[[ArgumentParser], None] | None, str]] = {
     "verify": (None, "Read the whole store back, and name what is damaged. The next build replaces it."),
     "gc": (_gc, "List what no output, tag or unfinished run needs. With --delete, remove it."),
 }
-"""What adds each one's arguments, and its purpose. It runs as `run` in the module of its name."""
+"""For each command, the function that adds its arguments, and its purpose. Its module has its name."""

@@ -3,24 +3,17 @@
 import math
 import shlex
 from contextlib import suppress
-from pathlib import Path
 
 from lm_assets.assets.kinds import KINDS, open_graph
 from lm_assets.assets.sweep.sweep import Sweep, compared_by
 from lm_assets.cli.building import build_here, print_output
 from lm_assets.defs.launch import launch, project_history
 from lm_assets.errors import UserError
-from lm_assets.recipe.loader import drops_losers, recipe_names, sweep_won_by, variant_names
-from lm_assets.recipe.overrides import parse, saved_overrides
+from lm_assets.recipe.loader import all_recipes, drops_losers, sweep_won_by, variant_names
+from lm_assets.recipe.overrides import parse
+from lm_assets.registry import references
 from lm_assets.registry.opening import open_project
 from lm_assets.registry.recorded import EXPORT_SECTIONS, EXPORTS, export_node
-from lm_assets.registry.references import (
-    find_model,
-    names_a_stored_model,
-    recipe_behind,
-    recipe_giving,
-    recipe_models,
-)
 from lm_assets.registry.variants import save_variant, variants_of
 from lm_assets.store.outputs import current_output
 from lm_assets.store.store import Store
@@ -28,13 +21,13 @@ from lm_assets.store.store import Store
 
 def run(asset: str | None, recipe: str | None, settings: list[str], json: bool) -> None:
     with project_history() as history:
-        store = open_project(Path.cwd())
+        store = open_project()
         ref, asset = _named(store, recipe, asset)
         exports = any(kind.name == asset for kind in EXPORTS)
         retrains = any(key.partition(".")[0] not in EXPORT_SECTIONS for key in parse(settings))
-        if not names_a_stored_model(store, ref, exports) or retrains:
-            recipe = recipe_behind(store, ref)
-        elif not (recipe := recipe_giving(store, model := find_model(store, ref))):
+        if not references.names_a_stored_model(store, ref, exports) or retrains:
+            recipe = references.recipe_behind(store, ref)
+        elif not (recipe := references.recipe_giving(store, model := references.find_model(store, ref))):
             if not (asset and exports):
                 raise UserError(
                     f"No recipe gives `{ref}` now, so only its exports can be built, as in `lm-assets build "
@@ -46,12 +39,11 @@ def run(asset: str | None, recipe: str | None, settings: list[str], json: bool) 
         for name in targets:
             save_variant(store, name)
         # A URL may hold a password, so it stays out of the history.
-        shown = [f"{own.partition('=')[0]}=..." if "://" in own else own for own in settings]
+        shown = [f"{text.partition('=')[0]}=..." if "://" in text else text for text in settings]
         tags = {"lm_assets/set": shlex.join(shown)} if settings else {}
         if not launch(history, store.project, targets, tags):
-            raise UserError(
-                f"The build failed.{_stored_export_hint(store, recipe, asset) if exports else ''}"
-            )
+            hint = _stored_export_hint(store, recipe, asset) if exports else ""
+            raise UserError(f"The build failed.{hint}")
         if settings:
             print(_next_steps(list(targets)))
         for name, built in _best_last(store, targets) if json else ():
@@ -61,7 +53,7 @@ def run(asset: str | None, recipe: str | None, settings: list[str], json: bool) 
 def _named(store: Store, recipe: str | None, asset: str | None) -> tuple[str, str | None]:
     """The asset may also be written as Dagster's key, `RECIPE/ASSET`, or be a recipe's name."""
     owner, _, name = (asset or "").rpartition("/")
-    recipes = {*recipe_names(store.project), *saved_overrides(store.project)} - {kind.name for kind in KINDS}
+    recipes = set(all_recipes(store.project)) - {kind.name for kind in KINDS}
     if not owner and (name in recipes or sweep_won_by(store.project, name)):
         owner, name = name, ""
     if owner and recipe not in (None, owner):
@@ -79,9 +71,8 @@ def _targets(store: Store, recipe: str, asset: str | None, settings: list[str]) 
     names, targets = [recipe] if asset == Sweep.name else variants_of(store, recipe, settings), {}
     for name in names:
         graph = open_graph(store, name)
-        targets[name] = wanted = asset or (
-            compared_by(graph.recipe) if names[1:] else graph.recipe.result_asset
-        )
+        usual = compared_by(graph.recipe) if names[1:] else graph.recipe.result_asset
+        targets[name] = wanted = asset or usual
         if wanted not in graph.layout or graph.kinds[wanted].partitioned:
             graph.node(wanted)  # It says what the recipe has.
     return targets
@@ -89,7 +80,7 @@ def _targets(store: Store, recipe: str, asset: str | None, settings: list[str]) 
 
 def _best_last(store: Store, targets: dict[str, str]) -> list[tuple[str, str]]:
     """A sweep comes first, and then its finished variants. The others go by their validation loss."""
-    models = recipe_models(store)
+    models = references.recipe_models(store)
 
     def loss(name: str) -> float:
         manifest = store.manifest(*models[name]) if name in models else None
@@ -106,7 +97,7 @@ def _best_last(store: Store, targets: dict[str, str]) -> list[tuple[str, str]]:
 
 def _stored_export_hint(store: Store, recipe: str, asset: str | None) -> str:
     with suppress(UserError):
-        if not recipe_giving(store, model := find_model(store, recipe)):
+        if not references.recipe_giving(store, model := references.find_model(store, recipe)):
             return f" To export its last model as it is: lm-assets build {model.fingerprint[:12]}/{asset}"
     return ""
 

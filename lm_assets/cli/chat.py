@@ -5,10 +5,9 @@
 import sys
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
-from pathlib import Path
 from typing import Any
 
-from lm_assets.cli.quiet import quieten_libraries
+from lm_assets.cli.terminal import quieten_libraries
 
 quieten_libraries()
 
@@ -40,7 +39,7 @@ class _Printer(TextStreamer):
 
 
 def run(recipe: str, prompt: str | None, system: str | None, base: bool, max_tokens: int) -> None:
-    store = open_project(Path.cwd())
+    store = open_project()
     model, tokenizer = load_trained(store, result := find_model(store, recipe))
     adapted = hasattr(model, "disable_adapter")
     trained = untrained = _generator(model, tokenizer)
@@ -77,8 +76,10 @@ def _answer(generator: Generator, tokenizer: Any, messages: list[dict[str, str]]
     except BadRow as fault:
         raise UserError(f"The conversation cannot go on: {str(fault).partition(';')[0]}.") from None
     ids = tokenizer.encode(text.encode(errors="replace").decode(), add_special_tokens=False)
-    room = min(max(max_tokens, 1), generator.network.max_length - len(ids))
-    if room < 1:
+    max_new_tokens = min(max(max_tokens, 1), generator.network.max_length - len(ids))
+    if max_new_tokens < 1:
         raise UserError("The conversation has filled the model's context; start a new one.")
-    (written,) = generator.answer([Request(ids, room)], _Printer(tokenizer, skip_special_tokens=True).watch)
+    (written,) = generator.answer(
+        [Request(ids, max_new_tokens)], _Printer(tokenizer, skip_special_tokens=True).watch
+    )
     return tokenizer.decode(written.tokens, skip_special_tokens=True)

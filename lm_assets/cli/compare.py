@@ -1,15 +1,13 @@
 """`lm-assets compare`."""
 
-import sys
 from dataclasses import asdict
-from json import dumps
 from pathlib import Path
 
 from lm_assets.assets.sweep.comparison_figure import comparison_figure
 from lm_assets.assets.sweep.side_by_side import incomparable, table
+from lm_assets.cli.terminal import print_json, say, warn
 from lm_assets.errors import UserError
 from lm_assets.evaluation.review_text import tally
-from lm_assets.progress import printable
 from lm_assets.registry.opening import open_project
 from lm_assets.reports.comparison import Changes, compare
 from lm_assets.text_tables import aligned
@@ -18,25 +16,25 @@ _FILES_LISTED = 10
 
 
 def run(recipes: list[str], plot: Path, json: bool) -> None:
-    found = compare(open_project(Path.cwd()), recipes)
-    models = [model for model, _ in found]
+    compared = compare(open_project(), recipes)
+    models = [model for model, _ in compared]
     if json:
-        print(dumps([asdict(model) | asdict(changes) for model, changes in found], indent=2))
+        print_json([asdict(model) | asdict(changes) for model, changes in compared])
     else:
         print(aligned(table(models)))
-        for model, changes in found[1:]:
-            if lines := _lines(changes, models[0].recipe, model.recipe, with_answers=len(found) == 2):
-                print(printable("\n  ".join([f"\nFrom {models[0].recipe} to {model.recipe}:", *lines])))
+        for model, changes in compared[1:]:
+            if lines := _lines(changes, models[0].recipe, model.recipe, with_answers=len(compared) == 2):
+                say("\n  ".join([f"\nFrom {models[0].recipe} to {model.recipe}:", *lines]))
         if 0 < len(unscored := [model.recipe for model in models if not model.scored_on]) < len(models):
             print(f"\nThese have no stored evaluation: {', '.join(unscored)}.")
     if warning := incomparable(models):
-        print(f"\n{warning}", file=sys.stderr if json else sys.stdout)
+        (warn if json else say)(f"\n{warning}")
     plot.parent.mkdir(parents=True, exist_ok=True)
     try:
         comparison_figure(models).savefig(plot, dpi=110)
     except ValueError:
         raise UserError(f"--plot: {plot} is no type of picture; end it in .png, .svg or .pdf.") from None
-    print(f"\nThe curves are in {plot}", file=sys.stderr)
+    warn(f"\nThe curves are in {plot}")
 
 
 def _lines(changes: Changes, old: str, new: str, with_answers: bool) -> list[str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from lm_assets.cli.arguments import EXAMPLES
 from lm_assets.data.readers.finding import SAMPLES
 from lm_assets.errors import UserError
-from lm_assets.recipe.loader import BUILT_IN_DEFAULT, json_schema, load_recipe, recipe_files
+from lm_assets.recipe.loader import BUILT_IN_DEFAULT, is_built_in, json_schema, load_recipe, recipe_files
 from lm_assets.recipe.peers import writing
 from lm_assets.recipe.peers.converting import convert
 
@@ -17,9 +17,8 @@ _SCHEMA_LINE = "# yaml-language-server: $schema=../recipe.schema.json\n"
 
 
 def run(folder: Path, example: str | None, config: Path | None = None) -> None:
-    name, existing = "default", recipe_files(folder)
-    if existing["default"] != [BUILT_IN_DEFAULT]:
-        name = example or name
+    existing = recipe_files(folder)
+    name = example if example and not is_built_in(folder, "default") else "default"
     files = {
         **{name: (SCAFFOLD / name).read_bytes() for name in ("dagster.yaml", "workspace.yaml", "dg.toml")},
         ".gitignore": (SCAFFOLD / "gitignore").read_bytes(),
@@ -65,7 +64,7 @@ def _free_name(existing: dict[str, list[Path]], config: Path, recipe: bytes) -> 
 
 
 def _recipe_and_samples(name: str, recipe: str) -> dict[str, bytes]:
-    """With those of the recipe that it starts from."""
+    """An example's recipe and data files, with those of the recipe that it starts from."""
     files = {f"recipes/{name}.yaml": (_SCHEMA_LINE + recipe.replace("bundled:", "data/")).encode()}
     for sample in re.findall(r"bundled:([\w.]+)", recipe):
         files[f"data/{sample}"] = (SAMPLES / sample).read_bytes()

@@ -6,26 +6,22 @@ from collections import Counter
 from functools import partial
 from itertools import islice
 from json import dumps
-from pathlib import Path
 
 import numpy as np
 
 from lm_assets.assets.data.training_set import members, tokens_per_source
-from lm_assets.assets.kinds import open_graph
-from lm_assets.cli.recipe_choice import chosen_recipe
+from lm_assets.cli.recipe_choice import chosen_graph
+from lm_assets.cli.terminal import say, warn
 from lm_assets.data.dataset.index import LEFT_OUT, REMOVALS
 from lm_assets.data.tokenizing.marking import marked
 from lm_assets.progress import printable
-from lm_assets.registry.opening import open_project
 from lm_assets.reports.inspection import Inspection
 
 _TOKENS_SHOWN = 600
 
 
 def run(recipe: str, settings: list[str], json: bool, removed: bool, limit: int | None) -> None:
-    recipe = chosen_recipe(recipe, settings)
-    graph = open_graph(open_project(Path.cwd()), recipe)
-    inspection = Inspection(graph, lambda line: print(printable(line), file=sys.stderr))
+    inspection = Inspection(chosen_graph(recipe, settings), warn)
     if json:
         for entry in islice(inspection.removed() if removed else inspection.examples(), limit):
             print(dumps(entry))
@@ -39,11 +35,11 @@ def _show_removed(inspection: Inspection, limit: int) -> None:
     reasons: Counter[str] = Counter()
     for number, entry in enumerate(inspection.removed()):
         if number < limit:
-            print(printable(f"{entry['source']}, row {entry['row']}: {entry['reason']}"))
+            say(f"{entry['source']}, row {entry['row']}: {entry['reason']}")
         reasons[entry["reason"]] += 1
     print(f"\n{reasons.total():,} rows are left out.")
     for reason, count in reasons.most_common(20):
-        print(printable(f"{count:>9,}  {reason}"))
+        say(f"{count:>9,}  {reason}")
 
 
 def _show_examples(inspection: Inspection, limit: int) -> None:
@@ -54,7 +50,7 @@ def _show_examples(inspection: Inspection, limit: int) -> None:
         ids, mask = (np.array(example[key][:_TOKENS_SHOWN]) for key in ("input_ids", "loss_mask"))
         size = len(example["input_ids"])
         kind = ", ".join(example[key] for key in ("split", "side") if key in example)
-        print(printable(f"--- {example['source']}, row {example['row']} ({kind}, {size:,} tokens)"))
+        say(f"--- {example['source']}, row {example['row']} ({kind}, {size:,} tokens)")
         stretches = [
             (start + printable(text) + end) if on else printable(text)
             for text, on in marked(ids, mask, decode)
@@ -67,15 +63,16 @@ def _show_examples(inspection: Inspection, limit: int) -> None:
         f"{start}Trained tokens{end} are {metrics['trained_share']:.0%} of {metrics['tokens']:,}."
     )
     for source, tokens in tokens_per_source(inspection.graph, inspection.index).items():
-        print(printable(f"{tokens:>13,} tokens from {source}"))
+        say(f"{tokens:>13,} tokens from {source}")
     counts = {"truncated": metrics["rows_truncated"], "rejected": metrics["rows_rejected"]}
-    files = [inspection.results[own.corpus].metrics for own in members(inspection.graph, inspection.index)]
-    counts[f"left out: {LEFT_OUT}"] = sum(own["rows_left_out"] for own in files)
+    entries = members(inspection.graph, inspection.index)
+    files = [inspection.results[entry.corpus].metrics for entry in entries]
+    counts[f"left out: {LEFT_OUT}"] = sum(file["rows_left_out"] for file in files)
     counts |= {
-        f"removed: {why}": metrics["rows_removed"].get(fate.name.lower()) for fate, why in REMOVALS.items()
+        f"removed: {why}": metrics["rows_removed"].get(kind.name.lower()) for kind, why in REMOVALS.items()
     }
     for label, count in counts.items():
         if count:
             print(f"{count:>13,} rows {label}")
-    if unused := sorted({name for own in files for name in own["unused_fields"]}):
-        print(printable(f"Fields that were not used: {', '.join(unused)}"))
+    if unused := sorted({name for file in files for name in file["unused_fields"]}):
+        say(f"Fields that were not used: {', '.join(unused)}")

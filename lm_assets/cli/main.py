@@ -8,8 +8,8 @@ from importlib import import_module
 
 from lm_assets.bare_command import STOPPED
 from lm_assets.cli.arguments import COMMANDS
+from lm_assets.cli.terminal import warn
 from lm_assets.errors import UserError
-from lm_assets.progress import printable
 
 
 def parser() -> argparse.ArgumentParser:
@@ -37,10 +37,10 @@ def main(argv: list[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (UserError, OSError) as error:
-        print(printable(str(error)), file=sys.stderr)
+        warn(str(error))
         return 1
     except KeyboardInterrupt:
         if name in ("build", "resume"):
-            print(STOPPED, file=sys.stderr)
+            warn(STOPPED)
         return 130
     return 0

@@ -2,18 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict
-from json import dumps
-from pathlib import Path
 from typing import Any
 
 from lm_assets.assets.kinds import open_graph
 from lm_assets.assets.sweep.halving import rung_name
 from lm_assets.assets.sweep.sweep import Sweep
-from lm_assets.cli.recipe_choice import chosen_recipe
-from lm_assets.progress import duration, printable
+from lm_assets.cli.recipe_choice import chosen_graph
+from lm_assets.cli.terminal import print_json, say
+from lm_assets.progress import duration
 from lm_assets.recipe.loader import variant_names
 from lm_assets.recipe.schema import Halving
-from lm_assets.registry.opening import open_project
 from lm_assets.reports import estimate as estimating
 from lm_assets.reports.plan import plan
 
@@ -22,38 +20,35 @@ _WORTH_SAVING = 10
 
 
 def run(recipe: str, settings: list[str], json: bool, estimate: bool, asset: str | None) -> None:
-    recipe = chosen_recipe(recipe, settings)
-    graph = open_graph(store := open_project(Path.cwd()), recipe)
+    store = (graph := chosen_graph(recipe, settings)).store
     if halving := graph.recipe.halving:
         asset = asset or Sweep.name
     if json and not estimate:
-        print(dumps(plan(graph, asset), indent=2))
-        return
-    variants = [open_graph(store, name) for name in variant_names(store.project, recipe)]
+        return print_json(plan(graph, asset))
+    variants = [open_graph(store, name) for name in variant_names(store.project, graph.name)]
     if not estimate:
         entries = plan(graph, asset)
-        print(printable("\n".join(_actions(entries))))
+        say("\n".join(_actions(entries)))
         trains = any(e["asset"] == graph.recipe.result_asset and e["action"] == "build" for e in entries)
         if not (trains or variants):
             return
         print()
-    found = estimating.estimate_sweep(store, variants, halving) if variants else estimating.estimate(graph)
+    cost = estimating.estimate_sweep(store, variants, halving) if variants else estimating.estimate(graph)
     if json:
-        print(dumps(asdict(found), indent=2))
-        return
+        return print_json(asdict(cost))
     if variants:
-        print(f"The sweep has {len(variants):,} variants, and {found.runs:,} to train.")
-    if found.runs:
-        print("\n".join(_costs(found, " them all" if found.runs > 1 and not halving else "")))
-    if found.runs and halving:
+        print(f"The sweep has {len(variants):,} variants, and {cost.runs:,} to train.")
+    if cost.runs:
+        print("\n".join(_costs(cost, " them all" if cost.runs > 1 and not halving else "")))
+    if cost.runs and halving:
         print(_saving(halving, len(variants), estimating.estimate_sweep(store, variants)))
 
 
-def _saving(halving: Halving, variants: int, whole: estimating.Estimate) -> str:
+def _saving(halving: Halving, variants: int, unhalved: estimating.Estimate) -> str:
     rungs = ", and ".join(f"{keep:,} from {rung_name(at)}" for at, keep in halving.rungs(variants))
-    time = f" and about {duration(whole.seconds)}" if whole.seconds else ""
-    cost = f" Finishing them all would take {whole.steps:,} steps{time}." if whole.steps else ""
-    return f"`halving` carries on with {rungs}.{cost}"
+    time = f" and about {duration(unhalved.seconds)}" if unhalved.seconds else ""
+    total = f" Finishing them all would take {unhalved.steps:,} steps{time}." if unhalved.steps else ""
+    return f"`halving` carries on with {rungs}.{total}"
 
 
 def _actions(entries: list[dict[str, Any]]) -> Iterator[str]:
@@ -68,27 +63,27 @@ def _actions(entries: list[dict[str, Any]]) -> Iterator[str]:
         yield f"reuse  {len(reused):,} partitions"
 
 
-def _costs(found: estimating.Estimate, whom: str) -> Iterator[str]:
-    about, parts = "about" if found.counted and not found.sampled else "up to", []
-    if found.steps is not None:
-        parts += [f"{found.steps:,} steps", f"{about} {found.tokens:,} tokens"]
-    if found.memory_gb:
-        parts.append(f"{about} {found.memory_gb:,.1f} GB")
-    if found.seconds:
-        parts.append(f"{about} {duration(found.seconds)}")
+def _costs(cost: estimating.Estimate, whom: str) -> Iterator[str]:
+    about, parts = "about" if cost.counted and not cost.sampled else "up to", []
+    if cost.steps is not None:
+        parts += [f"{cost.steps:,} steps", f"{about} {cost.tokens:,} tokens"]
+    if cost.memory_gb:
+        parts.append(f"{about} {cost.memory_gb:,.1f} GB")
+    if cost.seconds:
+        parts.append(f"{about} {duration(cost.seconds)}")
     if parts:
         yield f"Training{whom} takes {', '.join(parts)}."
-    if times := [f"{duration(max(seconds, 1))} for {name}" for name, seconds in found.parts.items()]:
+    if times := [f"{duration(max(seconds, 1))} for {name}" for name, seconds in cost.parts.items()]:
         yield f"That is {', '.join(times)}."
-    steps = sum(found.parts.get(name, 0) for name in ("steps", "sampling", "the teacher"))
-    if found.steps and found.parts.get("validation", 0) > max(steps, _WORTH_SAVING):
+    steps = sum(cost.parts.get(name, 0) for name in ("steps", "sampling", "the teacher"))
+    if cost.steps and cost.parts.get("validation", 0) > max(steps, _WORTH_SAVING):
         yield "Validation takes longer than the steps. Set `data.validation` to a lower count of rows."
-    if not found.memory_gb:
+    if not cost.memory_gb:
         yield "There is no estimate of memory or time for this architecture."
-    if not found.counted:
+    if not cost.counted:
         yield "The data is not tokenized yet, so this may miss validation. `lm-assets inspect` builds it."
-    if found.fits is False:
+    if cost.fits is False:
         yield (
-            f"Warning: that will not fit in this device's {found.device_memory_gb:,.1f} GB. Try an adapter, "
+            f"Warning: that will not fit in this device's {cost.device_memory_gb:,.1f} GB. Try an adapter, "
             "`train.gradient_checkpointing: true`, a lower `data.max_length` or `model.quantize: 4bit`."
         )

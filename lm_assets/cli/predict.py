@@ -1,15 +1,13 @@
 """`lm-assets predict`."""
 
 import codecs
-import sys
 from pathlib import Path
 from typing import Any
 
-from lm_assets.cli.quiet import quieten_libraries
+from lm_assets.cli.terminal import quieten_libraries, say, warn
 from lm_assets.data.readers.file_types import file_kind
 from lm_assets.data.records.formats import format_code, load_format
 from lm_assets.errors import UserError
-from lm_assets.progress import printable
 from lm_assets.recipe.schema import Columns, Source
 from lm_assets.registry.opening import open_project
 from lm_assets.registry.references import find_model
@@ -18,7 +16,7 @@ from lm_assets.serving.prompt_file import PromptFile, columns_of_training
 _NOTES = {
     "bad": "Bad rows, which have a `prediction_error`",
     "cut_off": "Answers cut off by --max-tokens or the model's context",
-    "replaced": "Rows whose own `prediction` was replaced",
+    "replaced": "Rows whose existing `prediction` was replaced",
 }
 
 
@@ -34,7 +32,7 @@ def run(
     columns: list[str],
     **reading: Any,
 ) -> None:
-    store = open_project(Path.cwd())
+    store = open_project()
     result, source = find_model(store, ref), _source(file, columns, reading)
     if file_kind(output) not in (("jsonl", None), (None, None)):
         raise UserError(f"--output: predictions are written as JSON lines; end {output.name} in .jsonl.")
@@ -51,13 +49,11 @@ def run(
     target = Output(output.resolve(), origin | {"set of options": [system, max_tokens, columns, reading]})
     target.check(file, overwrite)
     model = ChatModel(store, result, parallel)
-    counts = write_predictions(model, rows, target, max_tokens, allow_bad_rows, _say)
-    print(
-        printable(f"Wrote {output}. Rows: {counts['rows']:,}. Answers computed now: {counts['computed']:,}.")
-    )
+    counts = write_predictions(model, rows, target, max_tokens, allow_bad_rows, warn)
+    say(f"Wrote {output}. Rows: {counts['rows']:,}. Answers computed now: {counts['computed']:,}.")
     for key, note in _NOTES.items():
         if counts[key]:
-            _say(f"{note}: {counts[key]:,}.")
+            warn(f"{note}: {counts[key]:,}.")
 
 
 def _source(file: Path, pairs: list[str], reading: dict[str, Any]) -> Source:
@@ -86,7 +82,3 @@ def _columns(pairs: list[str]) -> Columns | None:
             raise UserError(f"--columns takes ROLE=FIELD, and the roles are {', '.join(Columns.keys())}.")
         named[role] = (*named.get(role, ()), name) if role == "ignore" else name
     return Columns(**named) if named else None
-
-
-def _say(line: str) -> None:
-    print(printable(line), file=sys.stderr, flush=True)

@@ -1,7 +1,5 @@
 """`lm-assets resume`."""
 
-from pathlib import Path
-
 from lm_assets.cli.building import build_here, print_output
 from lm_assets.defs.launch import project_history
 from lm_assets.registry.opening import open_project
@@ -10,6 +8,6 @@ from lm_assets.registry.recorded import resuming_node
 
 def run(fingerprint: str, settings: list[str], json: bool) -> None:
     with project_history():  # For the project's `.env`.
-        build_here(node := resuming_node(open_project(Path.cwd()), fingerprint, settings))
+        build_here(node := resuming_node(open_project(), fingerprint, settings))
         if json:
             print_output(node.store, node.recipe, node.asset)

@@ -1,9 +1,8 @@
 """`lm-assets status`."""
 
 from dataclasses import asdict
-from json import dumps
-from pathlib import Path
 
+from lm_assets.cli.terminal import print_json
 from lm_assets.registry.opening import open_project
 from lm_assets.reports.status import Status, status
 from lm_assets.reports.tags import tag_entries, tag_table
@@ -14,12 +13,11 @@ _INPUTS = ("base_weights", "training_set", "svd_checkpoint", "reference_scores")
 
 
 def run(json: bool) -> None:
-    store = open_project(Path.cwd())
+    store = open_project()
     entries, tags = status(store), tag_entries(store)
     if json:
-        print(dumps({"assets": [asdict(entry) for entry in entries], "tags": tags}, indent=2))
-        return
-    rows = [_row(own) for own in entries if own.asset not in _INPUTS or own.state not in ("built", "stale")]
+        return print_json({"assets": [asdict(entry) for entry in entries], "tags": tags})
+    rows = [_row(row) for row in entries if row.asset not in _INPUTS or row.state not in ("built", "stale")]
     header = ["recipe", "asset", "state", "fingerprint", ""]
     print(aligned([header, *rows]) if rows else "Nothing has been built. To start: lm-assets build")
     if tags:

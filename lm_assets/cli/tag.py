@@ -1,15 +1,12 @@
 """`lm-assets tag`."""
 
-import sys
-from json import dumps
-from pathlib import Path
-
+from lm_assets.cli.terminal import print_json, warn
 from lm_assets.errors import UserError
-from lm_assets.progress import printable
 from lm_assets.registry import tagging
 from lm_assets.registry.opening import open_project
 from lm_assets.registry.references import find_model
 from lm_assets.reports.tags import move_entry, tag_entries, tag_table
+from lm_assets.store.records import History
 from lm_assets.store.store import Store
 from lm_assets.store.tags import tag_history
 from lm_assets.text_tables import aligned
@@ -23,7 +20,7 @@ def run(
     history: str | None,
     json: bool,
 ) -> None:
-    store = open_project(Path.cwd())
+    store = open_project()
     if history is not None:
         return _show_history(store, history, json)
     if ref is not None:
@@ -35,14 +32,12 @@ def run(
     elif remove is not None:
         tagging.remove(store, name := remove)
     for notice in store.notices:
-        print(printable(notice), file=sys.stderr)
+        warn(notice)
     entries = [entry for entry in tag_entries(store) if name in (None, entry["tag"])]
     if json:
-        print(dumps(entries, indent=2))
+        print_json(entries)
     elif remove:
-        print(
-            f"Removed the tag `{name}`. Its models stay until `lm-assets gc` finds that nothing needs them."
-        )
+        print(f"Removed the tag `{name}`. Its models stay until `lm-assets gc` finds them unused.")
     elif name:
         print("`{tag}` is now {fingerprint:.12}, in {path}".format(**entries[0]))
         for earlier in entries[0]["earlier"][:1]:
@@ -52,9 +47,8 @@ def run(
 
 
 def _show_history(store: Store, name: str, json: bool) -> None:
-    if not (moves := [move_entry(store, name, move) for move in tag_history(store, name)]):
+    builds = History(store)
+    if not (moves := [move_entry(builds, name, move) for move in tag_history(store, name)]):
         raise tagging.no_such_tag(store, name)
-    rows = [
-        [own["time"], own["action"], (own["fingerprint"] or "-")[:12], own["recipe"] or "-"] for own in moves
-    ]
-    print(dumps(moves, indent=2) if json else aligned([["time", "action", "model", "recipe"], *rows]))
+    rows = [[m["time"], m["action"], (m["fingerprint"] or "-")[:12], m["recipe"] or "-"] for m in moves]
+    print_json(moves) if json else print(aligned([["time", "action", "model", "recipe"], *rows]))

@@ -1,10 +1,8 @@
 """`lm-assets trace`."""
 
-from json import dumps
-from pathlib import Path
 from typing import Any
 
-from lm_assets.progress import printable
+from lm_assets.cli.terminal import print_json, say
 from lm_assets.recipe.loader import sweep_won_by
 from lm_assets.registry.opening import open_project
 from lm_assets.registry.references import find_model
@@ -17,13 +15,13 @@ _FILES = {"edited": "  (edited since)", "gone": "  (no longer there)"}
 
 
 def run(subject: str, json: bool) -> None:
-    store = open_project(Path.cwd())
+    store = open_project()
     named = subject in current_tags(store) or sweep_won_by(store.project, subject)
     models = Tracer(store).trace(find_model(store, subject).fingerprint if named else subject)
     if json:
-        print(dumps(models, indent=2))
+        print_json(models)
     else:
-        print(printable("\n\n".join(map(_shown, models)) or f"No model has seen {subject}."))
+        say("\n\n".join(map(_shown, models)) or f"No model has seen {subject}.")
 
 
 def _shown(model: dict[str, Any]) -> str:

@@ -1,43 +1,56 @@
 """The assets. Each unpartitioned one first builds and reports whatever it lacks upstream."""
 
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
 import dagster as dg
 
-from lm_assets.defs.catalogue import Catalogue, identifier, kind_of
+from lm_assets.assets.kinds import kind_of
+from lm_assets.defs.catalogue import Catalogue, asset_key, identifier
 from lm_assets.defs.checks import report_checks
 from lm_assets.defs.console import plain_failures
 from lm_assets.defs.gpu_pool import gpu_op, watch_pool
 from lm_assets.defs.metadata import describe
 from lm_assets.defs.reporting import refresh, report
 from lm_assets.defs.staleness import CODE_VERSION, record_version
-from lm_assets.defs.warming import warm_up
 from lm_assets.engine.builder import Builder
 from lm_assets.engine.graph import Graph
 from lm_assets.engine.node import Node, with_upstream
 from lm_assets.errors import UserError
 
 _AFTER = {"after": dg.In(dg.Nothing)}
-_UNLESS_PASSED_OVER = dg.Out(dg.Nothing, is_required=False)
+_UNLESS_SKIPPED = dg.Out(dg.Nothing, is_required=False)
 
 
 def recipe_assets(catalogue: Catalogue) -> list[dg.AssetsDefinition]:
-    whole = [
-        _whole_asset(catalogue, asset) for asset in catalogue.specs if asset not in catalogue.partitioned
-    ]
-    return [_file_assets(catalogue), *whole] if catalogue.partitioned else whole
+    assets = [_graph_asset(catalogue, name) for name in catalogue.specs if name not in catalogue.partitioned]
+    return [_file_assets(catalogue), *assets] if catalogue.partitioned else assets
 
 
 @lru_cache(maxsize=8)
-def _noticed(run_id: str) -> set[str]:
-    return set()
+def _run_state(run_id: str) -> tuple[set[str], set[str]]:
+    """What the ops of a Dagster run share: the notices given, and the recipes that were warmed up for."""
+    return set(), set()
 
 
 def _builder(context: Any, graph: Graph) -> Builder:
-    warm_up(context.run, graph)
-    return Builder(graph.store, context.log.info, _noticed(context.run.run_id))
+    noticed, warmed = _run_state(context.run.run_id)
+    if graph.name not in warmed:
+        warmed.add(graph.name)
+        _warm_up(context.run.asset_selection, graph)
+    return Builder(graph.store, context.log.info, noticed)
+
+
+def _warm_up(selection: Collection[dg.AssetKey] | None, graph: Graph) -> None:
+    """Has the back end get ready while the data is built, if a selected asset still needs a model to run."""
+    for asset in graph.layout:
+        selected = not selection or asset_key(graph.name, asset) in selection
+        if selected and (graph.kinds[asset].gpu or graph.has_gpu_upstream(asset)):
+            with suppress(UserError, OSError):  # The asset's op says what is wrong.
+                if any(node.gpu and not node.stored() for node in with_upstream([graph.node(asset)])):
+                    return graph.resolved.backend.warm_up(graph.recipe.train.processes)
 
 
 def _built(
@@ -66,15 +79,14 @@ def _file_assets(catalogue: Catalogue) -> dg.AssetsDefinition:
             if not wanted:
                 raise UserError("The partitions have moved since this range was chosen; choose them again.")
             sources = [file for file in graph.resolved.sources if file.partition in wanted]
-            assets = [
-                name for name in catalogue.partitioned if catalogue.key(name) in context.selected_asset_keys
-            ]
+            selected = context.selected_asset_keys
+            assets = [name for name in catalogue.partitioned if catalogue.key(name) in selected]
             nodes = [graph.file_node(asset, file) for file in sources for asset in assets]
             for gone in wanted - {file.partition for file in sources}:
                 context.log.warning(f"{gone} is no longer one of the recipe's files.")
             yield from _built(context, graph, _builder(context, graph), nodes, set(nodes))
-        whole, shards = context.run.asset_selection, catalogue.key("packed_shards")
-        if shards in context.selected_asset_keys and (not whole or catalogue.key("training_set") in whole):
+        selection, shards = context.run.asset_selection, catalogue.key("packed_shards")
+        if "packed_shards" in assets and (not selection or catalogue.key("training_set") in selection):
             # Dagster skips the rest of the run without an output. The next op puts the versions right.
             yield dg.MaterializeResult(asset_key=shards)
 
@@ -87,8 +99,8 @@ def _materializes_all(context: dg.OpExecutionContext) -> bool:
     return not selection or any(key.path[-1] == "training_set" for key in selection)
 
 
-def _whole_asset(catalogue: Catalogue, asset: str) -> dg.AssetsDefinition:
-    """Several ops, since Dagster reads an op's provenance before it runs, and pools bind whole ops."""
+def _graph_asset(catalogue: Catalogue, asset: str) -> dg.AssetsDefinition:
+    """Several ops, since Dagster reads an op's provenance before it runs, and a pool binds an entire op."""
     spec, name = catalogue.specs[asset], f"{identifier(catalogue.name)}_{asset}"
     inputs = {f"input_{number}": dep.asset_key for number, dep in enumerate(spec.deps)}
     entry, kind, on_gpu = catalogue.assets[asset], kind_of(asset), gpu_op(catalogue.project)
@@ -96,9 +108,7 @@ def _whole_asset(catalogue: Catalogue, asset: str) -> dg.AssetsDefinition:
     def present_graph() -> Graph:
         graph = catalogue.graph()
         if asset not in graph.layout:
-            raise UserError(
-                f"The recipe `{graph.name}` has no `{asset}` now; reload the definitions to see what it has."
-            )
+            raise UserError(f"The recipe `{graph.name}` has no `{asset}` now; reload the definitions.")
         return graph
 
     def upstream(context: dg.OpExecutionContext, wanted: Callable[[Node], bool]) -> Iterator[Any]:
@@ -110,16 +120,12 @@ def _whole_asset(catalogue: Catalogue, asset: str) -> dg.AssetsDefinition:
             yield from _built(context, graph, _builder(context, graph), nodes)
         yield dg.Output(None)
 
-    @dg.op(
-        name=f"{name}_inputs",
-        ins={key: dg.In(dg.Nothing) for key in inputs},
-        out=_UNLESS_PASSED_OVER,
-    )
+    @dg.op(name=f"{name}_inputs", ins={key: dg.In(dg.Nothing) for key in inputs}, out=_UNLESS_SKIPPED)
     def build_inputs(context: dg.OpExecutionContext) -> Iterator[Any]:
         watch_pool(context.instance, context.run_id, context.job_def.executor_def.name == "in_process")
         yield from upstream(context, lambda node: not any(need.gpu for need in with_upstream([node])))
 
-    @dg.op(name=f"{name}_gpu_inputs", ins=_AFTER, out=_UNLESS_PASSED_OVER, **on_gpu)
+    @dg.op(name=f"{name}_gpu_inputs", ins=_AFTER, out=_UNLESS_SKIPPED, **on_gpu)
     def build_gpu_inputs(context: dg.OpExecutionContext) -> Iterator[Any]:
         yield from upstream(context, lambda node: True)
 
@@ -128,10 +134,10 @@ def _whole_asset(catalogue: Catalogue, asset: str) -> dg.AssetsDefinition:
         with plain_failures():
             graph = present_graph()
             node, builder = graph.node(asset), _builder(context, graph)
-            builder.ensure([node])
+            result = builder.result(node)
         if builder.built - {node}:  # A file changed between the ops.
             yield from report(context, graph, builder, skip=node)
-        result, built = builder.results[node], node in builder.built
+        built = node in builder.built
         if summary := kind.summary(graph, result, built):
             context.log.info(summary)
         yield dg.Output(
@@ -141,9 +147,7 @@ def _whole_asset(catalogue: Catalogue, asset: str) -> dg.AssetsDefinition:
             tags={CODE_VERSION: record_version(graph, asset)},
         )
         if entry.inputs != graph.layout[asset]:  # Dagster has recorded the inputs that it knows of.
-            context.log.warning(
-                f"The recipe now gives {asset} other inputs; reload the definitions to see them."
-            )
+            context.log.warning(f"The recipe now gives {asset} other inputs; reload the definitions.")
             yield from report(context, graph, builder, {node})
         report_checks(context.instance, context.run.run_id, graph, result)
         yield from refresh(context, graph, asset)

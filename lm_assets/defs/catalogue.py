@@ -1,17 +1,17 @@
 """A recipe's assets as Dagster knows them. All of it comes from the kinds of asset."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Self
 
 import dagster as dg
 
-from lm_assets.assets.kinds import KINDS, open_graph
+from lm_assets.assets.kinds import kind_of, open_graph
 from lm_assets.assets.sweep.sweep import Sweep, compared_by
 from lm_assets.engine.graph import Graph
-from lm_assets.engine.kind import AssetKind
 from lm_assets.recipe.loader import drops_losers
 from lm_assets.registry.opening import open_project
 from lm_assets.store.store import Store
@@ -26,10 +26,6 @@ def asset_key(recipe: str, asset: str) -> dg.AssetKey:
 def identifier(recipe: str) -> str:
     """Dagster's names take neither dots nor hyphens, and `a-b` must stay apart from `a_b`."""
     return recipe.replace("-", "__").replace(".", "_dot_")
-
-
-def kind_of(asset: str) -> AssetKind[Any]:
-    return next(kind for kind in KINDS if kind.name == asset)
 
 
 @dataclass(frozen=True)
@@ -58,23 +54,19 @@ class Catalogue:
     """Why the recipe does not load. Its assets are then stand-ins."""
 
     @classmethod
-    def of(
-        cls, graph: Graph, sweep: str | None = None, outdated: dict[str, str] | None = None
-    ) -> "Catalogue":
+    def of(cls, graph: Graph, sweep: str | None = None, outdated: Mapping[str, str] | None = None) -> Self:
         """`outdated` gives the code version of each asset that is to show as unsynced."""
         recipe, versions = graph.recipe, outdated or {}
-        assets = {
-            name: Entry(
-                inputs, graph.has_gpu_upstream(name), kind_of(name).checks(recipe), versions.get(name)
-            )
-            for name, inputs in graph.layout.items()
-        }
+        assets = {}
+        for name, inputs in graph.layout.items():
+            checks = kind_of(name).checks(recipe)
+            assets[name] = Entry(inputs, graph.has_gpu_upstream(name), checks, versions.get(name))
         project = graph.store.project
         tagged = None if sweep and drops_losers(project, sweep) else compared_by(recipe)
         return cls(project, graph.name, assets, sweep, tagged, recipe.retrain)
 
     @classmethod
-    def load(cls, project: Path, name: str) -> "Catalogue":
+    def load(cls, project: Path, name: str) -> Self:
         return cls.of(open_graph(Store(project), name))
 
     def graph(self) -> Graph:
@@ -99,7 +91,7 @@ class Catalogue:
 
     @property
     def group(self) -> str:
-        """A variant's lies inside its sweep's."""
+        """The Dagster group. A variant's lies inside its sweep's."""
         if not self.sweep:
             return identifier(self.name)
         return f"{identifier(self.sweep)}/{re.sub('[.-]', '_', self.name[len(self.sweep) + 1 :])}"

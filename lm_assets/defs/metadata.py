@@ -12,14 +12,14 @@ from lm_assets.store.result import Result
 
 
 def describe(graph: Graph, result: Result, built: bool) -> dict[str, Any]:
-    """What its kind puts first, then where it is, the kind's own entries, and the other metrics."""
+    """In order: the kind's headline entries, the path, the kind's `metadata`, and the other metrics."""
     kind = graph.kinds[result.manifest["asset"]]
     metrics = {key: value for key, value in result.metrics.items() if isinstance(value, int | float | str)}
     path = result.location if kind.partitioned else output_path(graph.store, graph.name, kind.name)
     shown: dict[str, Any] = {"path": Shown("path", path)}
     shown |= {f"no {fast}": reason for fast, reason in result.metrics.get("fallbacks", {}).items()}
-    shown |= (own := kind.metadata(graph, result)) | {"reused": not built}
-    shown |= {key: value for key, value in metrics.items() if key not in own}
+    shown |= (of_kind := kind.metadata(graph, result)) | {"reused": not built}
+    shown |= {key: value for key, value in metrics.items() if key not in of_kind}
     first = [key for key in (*kind.headline, *kind.counted) if key in shown]
     return {key: _entry(shown[key]) for key in (*first, *shown)}
 
@@ -40,6 +40,5 @@ def _entry(value: Any) -> Any:
         return getattr(dg.MetadataValue, value.form)(value.value)
     header, *rows = value.value
     schema = dg.TableSchema([dg.TableColumn(name) for name in header])
-    return dg.MetadataValue.table(
-        [dg.TableRecord(dict(zip(header, row, strict=True))) for row in rows], schema
-    )
+    records = [dg.TableRecord(dict(zip(header, row, strict=True))) for row in rows]
+    return dg.MetadataValue.table(records, schema)

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from itertools import groupby
 from typing import Any
 
 import dagster as dg
@@ -32,9 +31,8 @@ def failed_runs(instance: dg.DagsterInstance, key: dg.AssetKey, partitioned: boo
         runs = {"": planned.run_id} if planned and planned.storage_id > max(made, default=0) else {}
     if not runs:
         return {}
-    failed = {
-        *instance.get_run_ids(dg.RunsFilter([*{*runs.values()}], statuses=[dg.DagsterRunStatus.FAILURE]))
-    }
+    failures = dg.RunsFilter([*{*runs.values()}], statuses=[dg.DagsterRunStatus.FAILURE])
+    failed = set(instance.get_run_ids(failures))
     return {partition: run_id for partition, run_id in runs.items() if run_id in failed}
 
 
@@ -43,14 +41,14 @@ def latest_tags(
 ) -> dict[str, dict[str, str]]:
     """The tags of each partition's latest materialization, unless a run has failed to replace it."""
     tags: dict[str, dict[str, str]] = {}
-    missing = (
-        set(partitions) if "" in partitions else set(partitions) & instance.get_materialized_partitions(key)
-    )
-    missing -= failed_runs(instance, key, "" not in partitions).keys()
+    partitioned, missing = "" not in partitions, set(partitions)
+    if partitioned:
+        missing &= instance.get_materialized_partitions(key)
+    missing -= failed_runs(instance, key, partitioned).keys()
     cursor = None
     while missing:
         wanted = dg.AssetRecordsFilter(
-            key, asset_partitions=None if "" in missing else sorted(missing)[:10_000]
+            key, asset_partitions=sorted(missing)[:10_000] if partitioned else None
         )
         page = instance.fetch_materializations(wanted, limit=min(len(missing), 1000), cursor=cursor)
         for record in page.records:
@@ -70,12 +68,10 @@ def report(
     instance, alone = context.instance, all(node.recipe == graph.name for node in builder.results)
     for owner in [graph] if alone else graph.with_upstream():
         catalogue = Catalogue.of(owner)
-        order = list(catalogue.specs)
         nodes = [n for n in builder.results if n.recipe == owner.name and n is not skip and not n.hidden]
-        for asset, group in groupby(
-            sorted(nodes, key=lambda node: order.index(node.asset)), lambda node: node.asset
-        ):
-            same_asset, spec = list(group), catalogue.specs[asset]
+        for asset, spec in catalogue.specs.items():
+            if not (same_asset := [node for node in nodes if node.asset == asset]):
+                continue
             if asset == catalogue.partitioned[0]:
                 sync_partitions(instance, catalogue, [file.partition for file in owner.resolved.sources])
             known = latest_tags(instance, spec.key, {node.partition for node in same_asset})
@@ -85,18 +81,15 @@ def report(
                 for need in node.needs if node.partition else ():
                     tags[_input_version(catalogue.key(need.asset))] = need.fingerprint
                 gathers_files = not node.partition and any(need.partition for need in node.needs)
-                if (
-                    node in always
-                    or node in builder.built
-                    or _outdated(known.get(node.partition, {}), tags, gathers_files)
-                ):
+                outdated = _outdated(known.get(node.partition, {}), tags, gathers_files)
+                if outdated or node in always or node in builder.built:
                     metadata = describe(owner, result, node in builder.built)
                     yield dg.AssetMaterialization(spec.key, None, metadata, node.partition or None, tags)
                 report_checks(instance, context.run.run_id, owner, result)
 
 
 def refresh(context: Any, graph: Graph, asset: str) -> Iterator[dg.AssetMaterialization]:
-    """What follows an asset may show as stale, and yet have stayed the same. This reports that again."""
+    """Reports again each downstream asset that shows as stale although its result has not changed."""
     instance, catalogue, current = context.instance, Catalogue.of(graph), {asset}
     for name, inputs in graph.layout.items():
         spec = catalogue.specs[name]
@@ -104,13 +97,12 @@ def refresh(context: Any, graph: Graph, asset: str) -> Iterator[dg.AssetMaterial
             continue
         if not (known := latest_tags(instance, spec.key, {""}).get("")):
             continue
-        tags = _provenance(instance, spec, code_version(graph, name)) | {
-            DATA_VERSION: known.get(DATA_VERSION, "")
-        }
+        tags = _provenance(instance, spec, code_version(graph, name))
+        tags[DATA_VERSION] = known.get(DATA_VERSION, "")
         if not _outdated(known, tags, False):
             current.add(name)
             continue
-        with suppress(UserError):  # Its own run says what is wrong.
+        with suppress(UserError):  # The asset's run says what is wrong.
             if (result := graph.node(name).stored()) and result.fingerprint == tags[DATA_VERSION]:
                 current.add(name)
                 record_version(graph, name)

@@ -28,7 +28,7 @@ _UNANSWERED = "Materialize it yourself, since the sensor never asks a teacher or
 
 
 def files_sensor(catalogue: Catalogue) -> dg.SensorDefinition:
-    # The sweep's own sensor builds the data, and each variant's would only start a run to find it there.
+    # The sensor of the sweep builds the data, and each variant's would only start a run to find it there.
     idle = catalogue.sweep and not catalogue.retrain
 
     @dg.sensor(
@@ -76,11 +76,8 @@ class _Tick:
         due = [node for node in due if os.path.realpath(quiet[node.partition].path) not in writing]
         known = set(self.instance.get_dynamic_partitions(self.catalogue.partitions_name))
         ready = known | {node.partition for node in {*shards} - {*behind} | {*due}}
-        sync_partitions(
-            self.instance,
-            self.catalogue,
-            [f.partition for f in graph.resolved.sources if f.partition in ready],
-        )
+        partitions = [file.partition for file in graph.resolved.sources if file.partition in ready]
+        sync_partitions(self.instance, self.catalogue, partitions)
         if due:
             return self._backfill(due)
         states = {file.partition: _WRITTEN for file in graph.resolved.sources if file.partition not in quiet}
@@ -105,9 +102,9 @@ class _Tick:
     def _waiting(self, states: dict[str, str], failed: dict[str, str]) -> dg.SkipReason:
         names, lines = {file.partition: file.name for file in self.graph.resolved.sources}, []
         for state in (_FAILED, _UNANSWERED, _BUILT, _WRITTEN):
-            if own := [names[key] for key in states if states[key] == state]:
-                more = f" and {len(own) - _NAMED:,} more" if own[_NAMED:] else ""
-                lines.append(f"{state}: {', '.join(own[:_NAMED])}{more}.")
+            if files := [names[key] for key in states if states[key] == state]:
+                more = f" and {len(files) - _NAMED:,} more" if files[_NAMED:] else ""
+                lines.append(f"{state}: {', '.join(files[:_NAMED])}{more}.")
         errors = self._errors([failed[key] for key in states if states[key] == _FAILED])
         return dg.SkipReason(printable("\n".join([f"training_set waits. {' '.join(lines)}", *errors])))
 
@@ -124,9 +121,8 @@ class _Tick:
         """Those that the store lacks, or that Dagster knows at another version or as failed."""
         if not nodes:
             return []
-        known = latest_tags(
-            self.instance, self.catalogue.key(nodes[0].asset), {node.partition for node in nodes}
-        )
+        key = self.catalogue.key(nodes[0].asset)
+        known = latest_tags(self.instance, key, {node.partition for node in nodes})
         behind = []
         for node in nodes:
             current = known.get(node.partition, {}).get(DATA_VERSION) == _version(node)
@@ -145,11 +141,8 @@ class _Tick:
         self.requests += 1
         self.asked |= {node.label: _version(node) for node in nodes}
         run_key = f"{self.requests}-{hash_value([_version(node) for node in nodes])}"
-        return dg.RunRequest(
-            run_key,
-            tags=tags | {_RECIPE: self.graph.name},
-            asset_selection=[self.catalogue.key(asset) for asset in assets],
-        )
+        selection = list(map(self.catalogue.key, assets))
+        return dg.RunRequest(run_key, tags=tags | {_RECIPE: self.graph.name}, asset_selection=selection)
 
 
 def _version(node: Node) -> str:
@@ -164,7 +157,7 @@ def _sends_requests(node: Node) -> bool:
 
 
 def _is_quiet(file: SourceFile) -> bool:
-    if file.stored:  # An object appears whole.
+    if file.stored:  # An object in storage appears in one step.
         return True
     try:
         return abs(time.time() - file.path.stat().st_ctime) > QUIET_SECONDS

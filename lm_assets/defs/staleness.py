@@ -25,19 +25,19 @@ _SECONDS = 60
 
 def outdated_versions(project: Path, recipes: list[str]) -> dict[str, dict[str, str]]:
     """The code version of each recipe's outdated assets."""
-    found: dict[str, dict[str, str]] = {}
+    versions: dict[str, dict[str, str]] = {}
 
     def look() -> None:
         with suppress(UserError):  # A shared store is out of reach.
             store = open_project(project)
             for graph in (open_graph(store, name) for name in recipes if last_builds(store, name)):
-                found[graph.name] = {asset: _new_version(graph, asset) for asset in _outdated(graph)}
+                versions[graph.name] = {asset: _new_version(graph, asset) for asset in _outdated(graph)}
             store.save_file_hashes()
 
     thread = threading.Thread(target=look, daemon=True)
     thread.start()
     thread.join(_SECONDS)
-    return dict(found)
+    return dict(versions)
 
 
 def code_version(graph: Graph, asset: str) -> str:
@@ -46,7 +46,7 @@ def code_version(graph: Graph, asset: str) -> str:
 
 
 def record_version(graph: Graph, asset: str) -> str:
-    """The same, for a materialization that is about to be reported."""
+    """The code version for a materialization that is about to be reported. It then counts as recorded."""
     if (note := _local(graph).note(_key(graph, asset))) and not note["recorded"]:
         _local(graph).set_note(_key(graph, asset), {"version": note["version"], "recorded": True})
     return code_version(graph, asset)
@@ -54,19 +54,19 @@ def record_version(graph: Graph, asset: str) -> str:
 
 def _outdated(graph: Graph) -> set[str]:
     built = last_builds(graph.store, graph.name)
-    found: dict[Node, Decision] = {}
+    planned: dict[Node, Decision] = {}
     for asset in reversed(graph.layout):  # One plan covers all that is upstream.
         if asset in built and not graph.kinds[asset].partitioned:
             with suppress(UserError):  # Its run says what is wrong.
-                if graph.node(asset) not in found:
-                    found |= {decision.node: decision for decision in decisions(graph, asset)}
+                if graph.node(asset) not in planned:
+                    planned |= {decision.node: decision for decision in decisions(graph, asset)}
     # A result that the store has, but that is not yet the output, is outdated too.
-    changed = (node for node in found if node.recipe == graph.name and not found[node].unchanged)
+    changed = (node for node in planned if node.recipe == graph.name and not planned[node].unchanged)
     return {node.asset for node in changed if node.partition in built.get(node.asset, {})}
 
 
 def _new_version(graph: Graph, asset: str) -> str:
-    """One that no materialization has recorded. Until one does, every server is given the same."""
+    """A code version that no materialization has recorded. Until one does, every server gets the same."""
     store, key = _local(graph), _key(graph, asset)
     if not (note := store.note(key)) or note["recorded"]:
         store.set_note(key, note := {"version": f"outdated-{uuid.uuid4().hex[:8]}", "recorded": False})

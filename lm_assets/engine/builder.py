@@ -32,7 +32,7 @@ class Builder:
         self.noticed = set() if noticed is None else noticed
         self.store, self._log, self.backend = store, log, open_backend(store)
         self.results: dict[Node, Result] = {}
-        """All that is done, in order. It stands even where a later build fails."""
+        """The results so far, in order. They remain valid if a later build fails."""
         self.built: set[Node] = set()
 
     def log(self, line: str) -> None:
@@ -41,6 +41,10 @@ class Builder:
                 return
             self.noticed.add(line)
         self._log(str(line))
+
+    def result(self, node: Node) -> Result:
+        self.ensure([node])
+        return self.results[node]
 
     def ensure(self, targets: Iterable[Node]) -> None:
         nodes = with_upstream(targets)
@@ -74,15 +78,18 @@ class Builder:
             # Data comes first, so that a fault in it is found before any model is downloaded or trained.
             hold_what_is_known()
             self._build_files(nodes)
-            answered = [node for node in nodes if node.partition and not isinstance(node.build, FileStage)]
-            for node in with_upstream([*answered, *(node for node in nodes if node.kind.has_digest), *nodes]):
-                if node not in self.results:
-                    if isinstance(node, DeferredNode):
-                        self._ensure_all(with_upstream(node.resolve(ensure, self.log).needs), hold)
-                    hold_what_is_known()
-                    self._build_files(nodes) if isinstance(node.build, FileStage) else self._unpartitioned(
-                        node
-                    )
+            asks_teacher = [
+                node for node in nodes if node.partition and not isinstance(node.build, FileStage)
+            ]
+            for node in with_upstream(
+                [*asks_teacher, *(node for node in nodes if node.kind.has_digest), *nodes]
+            ):
+                if node in self.results:
+                    continue
+                if isinstance(node, DeferredNode):
+                    self._ensure_all(with_upstream(node.resolve(ensure, self.log).needs), hold)
+                hold_what_is_known()
+                self._build_files(nodes) if isinstance(node.build, FileStage) else self._ensure_one(node)
         finally:
             done = [node for node in nodes if node in self.results and not node.hidden]
             for recipe, of_recipe in groupby(sorted(done, key=attrgetter("recipe")), attrgetter("recipe")):
@@ -90,7 +97,7 @@ class Builder:
             self.store.save_file_hashes()
             self._give_notices()
 
-    def _unpartitioned(self, node: Node) -> None:
+    def _ensure_one(self, node: Node) -> None:
         node.kind.check(node, self.results.__getitem__)
         result = self._find_or_build(node, waiting_bytes=0, announce=True)
         if node.kind.has_digest:
@@ -102,7 +109,7 @@ class Builder:
         self._give_notices()
 
     def _build_files(self, nodes: list[Node]) -> None:
-        """Builds, side by side, each file's stages as far as they wait for no other kind of result."""
+        """Builds the source files in parallel, each up to its first stage that needs another result."""
         waiting: dict[tuple[str, str], list[Node]] = {}
         reached = set(self.results)
         for node in nodes:

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, cast
 
-from lm_assets.engine.node import Kind, Node, Nodes, Pending, ResultOf, Work
+from lm_assets.engine.node import Build, Node, Pending, ResultOf
 from lm_assets.progress import Log
 from lm_assets.store.result import Result
 
@@ -13,34 +14,26 @@ Resolve = Callable[[ResultOf, Log], Node]
 ones. In a build, asking for a result builds it. Elsewhere, one that is not stored raises `Pending`."""
 
 
+@dataclass(eq=False, kw_only=True)
 class DeferredNode(Node):
     """Until it is resolved, it has the settings and inputs that are known beforehand."""
 
-    def __init__(
-        self,
-        kind: Kind[Any],
-        graph: Nodes,
-        settings: dict[str, Any],
-        inputs: dict[str, Any],
-        resolve: Resolve,
-        **others: Any,
-    ) -> None:
-        others.setdefault("gpu", kind.gpu)
-        super().__init__(kind, graph, settings, inputs, self._build, **others)
-        self._resolve = resolve
-        self._target: Node | None = None
+    resolver: Resolve
+    build: Build = field(init=False)
+    _target: Node | None = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.build = lambda work: cast(Build, self.resolve().build)(work)
 
     def resolve(self, result_of: ResultOf | None = None, log: Log = lambda line: None) -> Node:
-        """By default from what is stored, and then it may raise `Pending`."""
-        self._target = self._target or self._resolve(result_of or _stored_result, log)
+        """Without `result_of` it uses only stored results, and may raise `Pending`."""
+        self._target = self._target or self.resolver(result_of or _stored_result, log)
         return self._target
 
     @property
     def identity(self) -> dict[str, Any]:  # type: ignore[override]
         return self.resolve().identity
-
-    def _build(self, work: Work) -> Any:
-        return self.resolve().build(work)  # type: ignore[operator]
 
 
 def resolved_if_known(node: Node) -> Node:

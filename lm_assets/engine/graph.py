@@ -26,7 +26,9 @@ class Graph:
         self.store, self.name, self.recipe = resolved.store, resolved.name, resolved.recipe
         inputs = {name: kind.inputs(resolved.lineage) for name, kind in self.kinds.items()}
         self.layout = {
-            name: own + self.kinds[name].borrows(resolved) for name, own in inputs.items() if own is not None
+            name: assets + self.kinds[name].borrows(resolved)
+            for name, assets in inputs.items()
+            if assets is not None
         }
         """Each asset, with those that it is built from."""
         self._nodes: dict[object, Node] = {}
@@ -35,32 +37,32 @@ class Graph:
         self._opened[self.name] = self
 
     def with_upstream(self) -> list["Graph"]:
-        """Each recipe's graph that it is built from, after those that that one is, and then itself."""
-        return list(dict.fromkeys(self._owners(self.layout)))
+        """The graphs of the recipes that it is built from, in dependency order, and then itself."""
+        return list(dict.fromkeys(self._graphs_behind(self.layout)))
 
-    def _owners(self, assets: Iterable[str]) -> Iterator["Graph"]:
-        """It follows assets, since what starts from a sweep's own model needs none of its variants."""
-        for name in self._borrowed(assets):
+    def _graphs_behind(self, assets: Iterable[str]) -> Iterator["Graph"]:
+        """It follows assets, not recipes, since a sweep's base model needs none of the sweep's variants."""
+        for name in self._foreign_inputs(assets):
             recipe, _, asset = name.partition("/")
-            yield from self.of(recipe)._owners([asset])
+            yield from self.of(recipe)._graphs_behind([asset])
         yield self
 
-    def _borrowed(self, assets: Iterable[str]) -> list[str]:
+    def _foreign_inputs(self, assets: Iterable[str]) -> list[str]:
         inputs = dict.fromkeys(name for asset in assets for name in self.layout.get(asset, ()))
-        further = self._borrowed(own) if (own := [name for name in inputs if "/" not in name]) else []
+        further = (
+            self._foreign_inputs(local) if (local := [name for name in inputs if "/" not in name]) else []
+        )
         return list(dict.fromkeys([*further, *(name for name in inputs if "/" in name)]))
 
     def node(self, asset: str) -> Node:
         if given := self._given(asset):
             return given
-        recipe, _, own = asset.rpartition("/")
-        if recipe and (
-            any(asset in inputs for inputs in self.layout.values())
-            or any(owner.name == recipe for owner in self._owners(self.layout))
-        ):
-            return self.of(recipe).node(own)
-        if asset not in (whole := [name for name in self.layout if not self.kinds[name].partitioned]):
-            raise UserError(f"The recipe `{self.name}` has no `{asset}` to build; it has {', '.join(whole)}.")
+        recipe, _, name = asset.rpartition("/")
+        is_input = any(asset in inputs for inputs in self.layout.values())
+        if recipe and (is_input or recipe in (graph.name for graph in self.with_upstream())):
+            return self.of(recipe).node(name)
+        if asset not in (known := [name for name in self.layout if not self.kinds[name].partitioned]):
+            raise UserError(f"The recipe `{self.name}` has no `{asset}` to build; it has {', '.join(known)}.")
         if asset not in self._nodes:
             self._nodes[asset] = self.kinds[asset].node(self)
         return self._nodes[asset]
@@ -70,9 +72,6 @@ class Graph:
             self._nodes[key] = self.kinds[asset].file_node(self, file, hidden)
         return self._nodes[key]
 
-    def owner(self, node: Node) -> "Graph":
-        return self.of(node.recipe)
-
     def of(self, recipe: str) -> "Graph":
         if recipe in self._opened:
             return self._opened[recipe]
@@ -81,7 +80,7 @@ class Graph:
         return type(self)(resolved, self.kinds.values(), self._opened)
 
     def has_gpu_upstream(self, asset: str) -> bool:
-        own = self.layout[asset]
+        inputs = self.layout[asset]
         if self.kinds[asset].partitioned:  # It does not wait for the base, though it uses its tokenizer.
-            own = [name for name in own if "/" in name or self.kinds[name].partitioned]
-        return any("/" in name or self.kinds[name].gpu or self.has_gpu_upstream(name) for name in own)
+            inputs = [name for name in inputs if "/" in name or self.kinds[name].partitioned]
+        return any("/" in name or self.kinds[name].gpu or self.has_gpu_upstream(name) for name in inputs)

@@ -72,16 +72,11 @@ class AssetKind(Kind[Metrics]):
         if inputs is None:
             inputs = {asset: graph.node(asset) for asset in self.inputs(resolved.lineage) or ()}
         settings = self.settings(resolved.recipe) | (settings or {})
-        others.setdefault("gpu", self.gpu)
         return Node(self, graph, settings, inputs, build, **others)
 
-    def unavailable(self, recipe: Recipe) -> str | None:
-        """What to install, if this machine cannot build it."""
-        return None
-
     def obstacle(self, graph: Nodes) -> str | None:
-        """Why it cannot be built here, or from its stored inputs. A run of every asset passes over it."""
-        return self.unavailable(graph.resolved.recipe)
+        """Why it cannot be built here, or from its stored inputs. A run of every asset skips it."""
+        return None
 
     def checks(self, recipe: Recipe) -> dict[str, str | None]:
         """Each check's name and description."""

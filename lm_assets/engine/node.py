@@ -25,7 +25,7 @@ class Pending(Exception):
 
 @dataclass(frozen=True)
 class Work:
-    """What a build is given."""
+    """The argument of a node's `build`."""
 
     folder: Path
     fingerprint: str
@@ -80,14 +80,13 @@ class Kind(Generic[Metrics]):
     def hidden_node(
         self, graph: Nodes, build: Build, inputs: dict[str, Any], settings: dict[str, Any], **others: Any
     ) -> "Node":
-        others.setdefault("gpu", self.gpu)
         return Node(self, graph, settings, inputs, build, hidden=True, **others)
 
     def counts(self, metrics: Metrics) -> list[str]:
         return [f"{metrics[key]:,} {key.replace('_', ' ')}" for key in self.counted if metrics.get(key)]
 
     def amendment(self, node: "Node", fingerprint: str) -> dict[str, Any]:
-        """Further inputs, where the result stored under `fingerprint` serves only as an amended copy."""
+        """Extra inputs that give it a new fingerprint, if the result under `fingerprint` is not enough."""
         return {}
 
     def notices(self, node: "Node") -> list[str]:
@@ -113,11 +112,12 @@ class Node:
     """Hashes, nodes and their `Content`, alone or in lists and dictionaries."""
     build: Build | FileStage
     partition: str = ""
-    gpu: bool = False
+    gpu: bool | None = None
+    """Whether building it runs a model. The default is its kind's."""
     hidden: bool = False
     """It is stored, but has no link in `outputs/` and no asset in Dagster."""
     subject: Any = None
-    """What tells it from the recipe's other nodes of its kind, such as an entry of `evaluation`."""
+    """Data for its kind's methods, such as the entry of `evaluation` that it is for."""
     waits_for: list["Node"] = field(default_factory=list)
     """What it needs besides its inputs. These are in no fingerprint, and are built first."""
     files: dict[str, str] = field(default_factory=dict)
@@ -126,6 +126,9 @@ class Node:
     """What the recipe calls some of its inputs. These too are only recorded."""
     requests: Callable[[], int | None] | None = None
     """Set where building it asks a teacher or a judge. Counts the requests, unless that cannot be told."""
+
+    def __post_init__(self) -> None:
+        self.gpu = self.kind.gpu if self.gpu is None else self.gpu
 
     @property
     def store(self) -> Store:
@@ -152,7 +155,7 @@ class Node:
 
     @cached_property
     def identity(self) -> dict[str, Any]:
-        """What its manifest starts with. Raises `Pending`."""
+        """The fields of its manifest that are known before it is built. Raises `Pending`."""
         contents: dict[str, str] = {}
 
         def key(node: Node, by_content: bool) -> str:

@@ -1,8 +1,9 @@
-"""A node whose identity is given, as by a manifest or a run's record, and not worked out from a recipe."""
+"""Nodes for results that are known by their fingerprint, and are not derived from a recipe."""
 
+from collections.abc import Iterable
 from typing import Any
 
-from lm_assets.engine.node import Build, Kind, Node, Nodes, Work
+from lm_assets.engine.node import Kind, Node, Nodes, Work
 from lm_assets.errors import UserError
 
 
@@ -13,20 +14,7 @@ def named_kind(name: str) -> Kind[Any]:
     return kind
 
 
-def pinned_node(
-    kind: Kind[Any],
-    graph: Nodes,
-    identity: dict[str, Any],
-    inputs: dict[str, Any],
-    build: Build,
-    **others: Any,
-) -> Node:
-    node = Node(kind, graph, identity.get("settings", {}), inputs, build, **others)
-    node.identity = identity
-    return node
-
-
-def stored_node(graph: Nodes, asset: str, fingerprint: str, inputs: dict[str, Any], **others: Any) -> Node:
+def stored_node(graph: Nodes, asset: str, fingerprint: str, waits_for: Iterable[Node] = ()) -> Node:
     """A hidden node for a result that must be found in the store, since nothing says how to build it."""
 
     def refuse(work: Work) -> dict[str, Any]:
@@ -35,5 +23,6 @@ def stored_node(graph: Nodes, asset: str, fingerprint: str, inputs: dict[str, An
             "it again. Put those back as they were, and run `lm-assets build`."
         )
 
-    identity = {"asset": asset, "fingerprint": fingerprint}
-    return pinned_node(named_kind(asset), graph, identity, inputs, refuse, hidden=True, **others)
+    node = Node(named_kind(asset), graph, {}, {}, refuse, hidden=True, waits_for=list(waits_for))
+    node.identity = {"asset": asset, "fingerprint": fingerprint}
+    return node

@@ -12,7 +12,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from lm_assets.assets.data.training_set import first_shard
-from lm_assets.assets.kinds import KINDS, trained_assets
+from lm_assets.assets.kinds import kind_of, trained_assets
 from lm_assets.assets.model.warm_start import checkpoints_of
 from lm_assets.data.tokenizing.tokenizer import TEMPLATE_NAMES, TokenizerSetup, template_source
 from lm_assets.engine.resolve.model_files import ModelFiles
@@ -25,8 +25,8 @@ from lm_assets.models.families.configs import is_wrapped
 from lm_assets.models.families.file_patterns import CODE, CONFIG, TOKENIZER
 from lm_assets.recipe.loader import all_recipes, merged, with_dependent_defaults, written_values
 from lm_assets.recipe.stored import restore_recipe
+from lm_assets.store.atomic import copy_file
 from lm_assets.store.hashing import hash_file, hash_value
-from lm_assets.store.spares import copy_file
 from lm_assets.store.store import Store
 
 Manifest = dict[str, Any]
@@ -77,7 +77,7 @@ class LostInputs:
             with suppress(UserError):
                 if tokenizer.inputs == wanted:
                     return RecipeTokenizer(
-                        tokenizer.files, replace(tokenizer.whole_setup, add_tokens=added, bos=bos)
+                        tokenizer.files, replace(tokenizer.full_setup, add_tokens=added, bos=bos)
                     )
         models = (model for asset in trained_assets() for model in self.store.manifests(asset))
         for model in chain([finished] if finished else [], models):
@@ -169,7 +169,7 @@ def first_release_identity(
         written = written_values(store.project, name)
         rate = 5e-5 if written.get("adapter", {}) is None else 5e-4
         recipe = with_dependent_defaults(restore_recipe(merged({"train": {"learning_rate": rate}}, written)))
-        kind = next(kind for kind in KINDS if kind.name == recipe.result_asset)
+        kind = kind_of(recipe.result_asset)
         assets, file = kind.inputs([recipe]) or [], {}
         with suppress(UserError):
             file = {"svd_file": hash_file(resolved.svd_file)} if resolved.svd_file else {}

@@ -13,21 +13,21 @@ _DOCUMENTS = re.compile(r".*\b(sources?|validation|exclude)\.documents")
 _GONE_CHOICES = ("alone", "with_text")
 
 
-def without_gone_keys(values: Any, remarks: list[str], at: str = "") -> Any:
-    """A recipe's values, nested or by dotted key, without those keys. Each adds a line to `remarks`."""
+def current_keys(values: Any, file: str, at: str = "") -> Any:
+    """A recipe's values, nested or by dotted key, without the keys that are gone. It warns of each."""
     if isinstance(values, list):
-        return [without_gone_keys(item, remarks, at) for item in values]
+        return [current_keys(item, file, at) for item in values]
     if not isinstance(values, dict):
         return values
     kept = {}
     for written, value in values.items():
         key = f"{at}{str(written).strip().lower().replace('-', '_')}".removeprefix("sweep.")
         if key in _GONE:
-            remarks.append(f"{key} is gone, and has no effect: {_GONE[key]}")
+            tell_once(file, f"{key} is gone, and has no effect: {_GONE[key]}")
         elif _DOCUMENTS.fullmatch(key) and str(value).strip().lower() in _GONE_CHOICES:
-            remarks.append(f"{key} is now `true` or `false`, so `{value}` has no effect")
+            tell_once(file, f"{key} is now `true` or `false`, so `{value}` has no effect")
         else:
-            kept[written] = without_gone_keys(value, remarks, f"{key}.")
+            kept[written] = current_keys(value, file, f"{key}.")
     return kept
 
 

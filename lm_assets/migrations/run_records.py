@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
+from lm_assets.assets.data.packed_shards import shard_origin
 from lm_assets.assets.kinds import trained_assets
 from lm_assets.engine.resolve.recorded import describe_model
 from lm_assets.errors import UserError
@@ -16,7 +17,7 @@ from lm_assets.recipe.fingerprinting import HARMLESS
 from lm_assets.recipe.loader import merged
 from lm_assets.recipe.overrides import as_sections
 from lm_assets.recipe.stored import dump_recipe, restore_recipe
-from lm_assets.store.records import all_builds
+from lm_assets.store.records import History
 from lm_assets.store.runs import run_record, saved_runs
 from lm_assets.store.store import Store
 
@@ -25,6 +26,11 @@ _IDENTITY = ("asset", "fingerprint", "version", "settings", "inputs", "contents"
 _WEIGHTS = ("base_weights", "merged_model", "trained_model", "lora_adapter")
 _INPUTS = {name: (name,) for name in ("base_weights", "training_set", "svd_checkpoint", "reference_scores")}
 _INPUTS |= {"teacher": _WEIGHTS, "starting_adapter": _WEIGHTS}  # type: ignore[dict-item]
+_KEY_OF_INPUT = {
+    "svd_file": "adapter.eva.file",
+    "starting_adapter": "adapter.start_from",
+    "teacher": "objective.teacher",
+}
 _OUTSIDE_FINGERPRINTS = ("tracking", "evaluation", "merged", "gguf", "hub")
 
 Identity = dict[str, Any]
@@ -34,9 +40,7 @@ def add_missing_records(store: Store) -> None:
     # Listing object storage is slow, so there a folder notes that it has done its part.
     if not store.writable or (store.url and Store.note(store, _DONE)):
         return
-    models = {
-        fingerprint: asset for kind in trained_assets() for asset, fingerprint in store.everywhere(kind)
-    }
+    models = {run: asset for asset in trained_assets() for _, run in store.everywhere(asset)}
     missing = [run for run in sorted({*models, *saved_runs(store)}) if not run_record(store, run)]
     old = _OldStore(store)
     for run in missing:
@@ -55,13 +59,11 @@ class _OldStore:
         self.store, self.lost = store, LostInputs(store)
 
     @cached_property
-    def history(self) -> dict[str, dict[str, Any]]:
-        """The latest record of each fingerprint that a recipe has built here."""
-        records = sorted(all_builds(self.store), key=lambda record: record["time"])
-        return {record["fingerprint"]: record for record in records}
+    def history(self) -> History:
+        return History(self.store)
 
     def record(self, run: str, finished: dict[str, Any] | None) -> dict[str, Any]:
-        name = (self.history.get(run) or self.store.note(f"runs/{run}/run") or {}).get("recipe")
+        name = (self.history.latest(run) or self.store.note(f"runs/{run}/run") or {}).get("recipe")
         if not (known := finished or self.store.note(f"runs/{run}/identity")):
             name, known = first_release_identity(self.store, run, self.lost.recipes)
         identity = {key: known[key] for key in _IDENTITY if key in known}
@@ -103,16 +105,14 @@ class _OldStore:
 
     def _sources(self, identity: Identity) -> list[tuple[dict[str, Any], str]]:
         """For each shard, its file as an entry of `data.sources`, and that file's hash."""
-        files = self.history.get(identity["inputs"]["training_set"], {}).get("files", {})
+        files = self.history.input(identity, "training_set").get("files", {})
         names, sources = {digest: name for name, digest in files.items()}, []
         for shard in self._shards(identity):
-            answers = (
-                self.store.manifest("teacher_answers", shard["inputs"].get("teacher_answers", "-")) or shard
-            )
-            corpus = self._manifest(answers["inputs"]["raw_corpus"], "raw_corpus")
+            corpus, teacher = shard_origin(self.store, shard)
             digest, form = corpus["inputs"]["file"], corpus["settings"].get("source.format")
-            source = {"path": names.get(digest, digest[:12]), "format": form}
-            sources.append((source | {"answered_by": answers["metrics"].get("teacher")}, digest))
+            sources.append(
+                ({"path": names.get(digest, digest[:12]), "format": form, "answered_by": teacher}, digest)
+            )
         return sources
 
     def _parent(self, identity: Identity) -> Identity | None:
@@ -124,44 +124,31 @@ class _OldStore:
 
     def _origin(self, identity: Identity) -> dict[str, Any]:
         """The manifest of the base that the first model of its chain started from."""
-        parent = self._parent(identity)
-        return (
-            self._origin(parent)
-            if parent
-            else self._manifest(identity["inputs"]["base_weights"], "base_weights")
-        )
+        while parent := self._parent(identity):
+            identity = parent
+        return self._manifest(identity["inputs"]["base_weights"], "base_weights")
 
     def _lineage(self, identity: Identity) -> list[dict[str, Any]]:
         """Each recipe as far as its manifests tell it. The keys left out have released defaults."""
         inputs, parent, shard = identity["inputs"], self._parent(identity), self._shards(identity)[0]
         base, index = (self._manifest(inputs[asset], asset) for asset in ("base_weights", "training_set"))
-        keys = {
-            key: value
-            for key, value in (shard["settings"] | index["settings"]).items()
-            if key.startswith("data.")
-        }
+        settings = shard["settings"] | index["settings"]
+        keys = {key: value for key, value in settings.items() if key.startswith("data.")}
         keys |= {key: value for key, value in identity["settings"].items() if "." in key}
         keys["data.sources"] = [source for source, _ in self._sources(identity)]
         keys["model.trust_remote_code"] = "tokenizer_code" in shard["inputs"] or any(
             name.endswith(".py") and name != "shared_llama.py" for name in base["files"]
         )
         if parent:
-            keys["model.recipe"] = self.history.get(parent["fingerprint"], {}).get("recipe", "another")
+            keys["model.recipe"] = self.history.latest(parent["fingerprint"]).get("recipe", "another")
         elif files := self.lost.pretrained(base):
             keys["model.name"] = files.name
         else:
             keys |= {"model.init": "random", "model.config": base["settings"]["model.config"]}
-        named = {
-            "svd_file": "adapter.eva.file",
-            "starting_adapter": "adapter.start_from",
-            "teacher": "objective.teacher",
-        }
-        keys |= {key: inputs[name][:12] for name, key in named.items() if name in inputs}
+        keys |= {key: inputs[name][:12] for name, key in _KEY_OF_INPUT.items() if name in inputs}
         adapter: dict[str, Any] | None = {} if identity["asset"] == "lora_adapter" else None
-        return [
-            {"adapter": adapter, "objective": {}} | as_sections(keys),
-            *(self._lineage(parent) if parent else ()),
-        ]
+        recipe = {"adapter": adapter, "objective": {}} | as_sections(keys)
+        return [recipe, *self._lineage(parent)] if parent else [recipe]
 
     def _outside_fingerprints(self, name: str | None) -> dict[str, Any]:
         """What only the recipe's file says, if that is still there."""
@@ -179,8 +166,10 @@ class _OldStore:
             self.lost.keep_svd_file(run, inputs["svd_file"])
         # a696519 keyed a run by its training set's fingerprint, and chose the layers by other rules.
         keyed_by = identity.get("contents", {}).get(inputs["training_set"], inputs["training_set"])
-        first_release = (
-            self.store.manifest("training_set", keyed_by) and "experts" not in identity["settings"]
-        )
-        if first_release and recipe["adapter"] is not None and "starting_adapter" not in inputs:
+        chose_layers = recipe["adapter"] is not None and "starting_adapter" not in inputs
+        if (
+            chose_layers
+            and self.store.manifest("training_set", keyed_by)
+            and "experts" not in identity["settings"]
+        ):
             recipe["adapter"] |= {"targets": adapted_layers(self.store, run), "ignore": []}

@@ -14,7 +14,7 @@ from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from lm_assets.errors import UserError, first_line
-from lm_assets.migrations import recipe_keys
+from lm_assets.migrations.recipe_keys import current_keys
 from lm_assets.recipe import sweeps
 from lm_assets.recipe.schema import Recipe, Section
 from lm_assets.recipe.spelling import KeyFault, each, tidy
@@ -26,15 +26,6 @@ MAX_VALUES = 500_000
 def read_file(path: Path, label: str, section: type[Section] = Recipe) -> dict[str, Any]:
     with _reading(path, label) as content:
         return deepcopy(_parse(content, label, section))  # type: ignore[arg-type]
-
-
-def current_keys(values: Any, label: str) -> Any:
-    """A recipe's values without the keys that no longer exist. The user is told of each."""
-    remarks: list[str] = []
-    values = recipe_keys.without_gone_keys(values, remarks)
-    for remark in remarks:
-        recipe_keys.tell_once(label, remark)
-    return values
 
 
 def read_foreign(path: Path, label: str) -> tuple[Any, list[str]]:

@@ -56,12 +56,12 @@ def stored_setting(settings: Mapping[str, Any], key: str) -> Any:
     if key in settings:
         return settings[key]
     *_, section, name = f".{key}".split(".")
-    by_prefix = {own.lower(): defaults for own, defaults in RELEASED_DEFAULTS.items()}
+    by_prefix = {title.lower(): defaults for title, defaults in RELEASED_DEFAULTS.items()}
     return by_prefix.get(section, {}).get(name)
 
 
-def own_keys(prefix: str, section: Section) -> list[str]:
-    """A section's keys that matter, without those of the sections inside it."""
+def direct_keys(prefix: str, section: Section) -> list[str]:
+    """A section's keys that go into a fingerprint, without those of the sections inside it."""
     keys = [key for key in section.keys() if not section.subsection(key)]  # noqa: SIM118
     return [key for key in keys if f"{prefix}.{key}" not in HARMLESS]
 

@@ -17,12 +17,12 @@ _NAMING = ("data", "adapter.start_from", "objective.teacher", "evaluation")
 
 
 def named_recipe(project: Path, name: str) -> Recipe:
-    """Until a sweep's winner is known, any of its variants can tell what kind of model that will be."""
+    """Loads a recipe. For a sweep's winner it loads the first variant, which is the same kind of model."""
     if not (sweep := sweep_won_by(project, name)):
         return load_recipe(project, name)
     swept, first = load_recipe(project, sweep).sweep, variant_names(project, sweep)[0]
     varied = varied_keys(swept, _HANDED_ON)
-    if len({own is None for own in swept.get("adapter", ())}) > 1:
+    if len({adapter is None for adapter in swept.get("adapter", ())}) > 1:
         varied.append("adapter")
     if varied:
         raise UserError(

@@ -43,11 +43,11 @@ class RecipeFaults(UserError):
 
 
 def recipe_files(project: Path) -> dict[str, list[Path]]:
-    found: dict[str, list[Path]] = {}
+    files: dict[str, list[Path]] = {}
     for path in sorted((project / "recipes").glob("[!.]*")):
         if path.suffix.lower() in (".yaml", ".yml"):
-            found.setdefault(path.stem, []).append(path)
-    return {"default": [BUILT_IN_DEFAULT]} | found
+            files.setdefault(path.stem, []).append(path)
+    return {"default": [BUILT_IN_DEFAULT]} | files
 
 
 def valid_name(name: str) -> bool:
@@ -94,13 +94,14 @@ def sweep_won_by(project: Path, name: str) -> str | None:
 
 
 def swept_values(project: Path, name: str) -> dict[str, dict[str, Any]]:
-    """Each variant of a file's sweep, with its own value of each swept key."""
+    """Each variant of a file's sweep, with its value of each swept key."""
     files = recipe_files(project)
     if name not in files:
         return {}
     variants, keys = _variants(name, files), _layers(name, files)[0][1].get("sweep", {})
     return {
-        own: dict(zip(keys, map(overrides.value_at, variants[own], keys), strict=True)) for own in variants
+        variant: dict(zip(keys, map(sweeps.value_at, variants[variant], keys), strict=True))
+        for variant in variants
     }
 
 
@@ -142,25 +143,33 @@ def _all_layers(project: Path, name: str) -> tuple[list[Layer], list[dict[str, A
         raise UserError(
             f"{layers[0][0]}: sweep: a variant has the name of recipes/{min(taken)}.yaml; rename one."
         )
-    label, own = layers[0]
+    label, written = layers[0]
     swept = variants.get(name) or [
-        sweeps.nested(key, values[0]) for key, values in own.get("sweep", {}).items() if not _sets(own, key)
+        sweeps.nested(key, values[0])
+        for key, values in written.get("sweep", {}).items()
+        if not _sets(written, key)
     ]
-    # A sweep's own file may set a key that only some of its variants use.
-    checked = swept if name in variants else [own]
+    # A sweep's file may set a key that only some of its variants use.
+    checked = swept if name in variants else [written]
     layers = [*((f"{label}: sweep", values) for values in reversed(swept)), *layers]
     if overridden:
         checked = [overrides.as_sections(current_keys(overridden.values, f"the variant `{name}`"))]
         layers.insert(0, (overrides.FLAG, checked[0]))
-    return layers, checked, own if name == file else {}
+    return layers, checked, written if name == file else {}
 
 
-def _validated(layers: list[Layer], own: dict[str, Any]) -> tuple[Recipe | None, dict[str, str]]:
-    """The recipe, unless a value has the wrong type, and each key's fault. A sweep comes from `own` alone."""
+def _validated(layers: list[Layer], file: dict[str, Any]) -> tuple[Recipe | None, dict[str, str]]:
+    """The recipe, unless a value has the wrong type, and each key's fault. A sweep is never inherited."""
     values = _flattened(layers)
     if isinstance(train := values.get("train"), dict) and train.get("schedule") == "wsd":
         values |= {"train": {"warmup": 10} | train}  # A share of the run would differ in a longer one.
-    values = {"model": {}, "data": {}, **values, "sweep": own.get("sweep", {}), "halving": own.get("halving")}
+    values = {
+        "model": {},
+        "data": {},
+        **values,
+        "sweep": file.get("sweep", {}),
+        "halving": file.get("halving"),
+    }
     try:
         recipe = validator(Recipe).validate_python(values)
     except ValidationError as error:
@@ -191,12 +200,12 @@ def _blamed(layers: list[Layer], key: str, problem: str) -> str:
 def load_settings(project: Path) -> settings.Settings:
     if not (path := project / settings.FILE).exists():
         return settings.Settings()
-    found = validated(settings.Settings, read_file(path, settings.FILE, settings.Settings), settings.FILE)
-    if found.store and "://" not in found.store:
+    loaded = validated(settings.Settings, read_file(path, settings.FILE, settings.Settings), settings.FILE)
+    if loaded.store and "://" not in loaded.store:
         raise UserError(f"{settings.FILE}: store: write it as s3://BUCKET/FOLDER, or remove the key.")
-    if found.ray and not found.store:
+    if loaded.ray and not loaded.store:
         raise UserError(f"{settings.FILE}: ray: the nodes share results through object storage; set `store`.")
-    return found
+    return loaded
 
 
 def json_schema() -> dict[str, Any]:
@@ -272,7 +281,7 @@ def _variants(name: str, files: dict[str, list[Path]]) -> dict[str, list[dict[st
 
 
 def _layers(name: str, files: dict[str, list[Path]]) -> list[Layer]:
-    """The recipe's own file first, then each one that it extends."""
+    """The recipe's file first, then each one that it extends."""
     presets = {path.stem: [path] for path in PRESETS.glob("*.yaml")}
     layers: list[Layer] = []
     paths = files[name]
@@ -298,11 +307,13 @@ def _layers(name: str, files: dict[str, list[Path]]) -> list[Layer]:
             )
 
 
-def merged(inherited: dict[str, Any], own: dict[str, Any], at: str = "") -> dict[str, Any]:
+def merged(inherited: dict[str, Any], overriding: dict[str, Any], at: str = "") -> dict[str, Any]:
     """Sections are merged key by key, and any other value is replaced."""
-    dropped = {old for key in own if own[key] is not None for old in _SUPERSEDES.get(at + key, ())}
+    dropped = {
+        old for key in overriding if overriding[key] is not None for old in _SUPERSEDES.get(at + key, ())
+    }
     values = {key: value for key, value in inherited.items() if key not in dropped}
-    for key, value in own.items():
+    for key, value in overriding.items():
         both_sections = isinstance(value, dict) and isinstance(values.get(key), dict)
         values[key] = merged(values[key], value, f"{at}{key}.") if both_sections else value
     return values

@@ -5,7 +5,6 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import reduce
-from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from lm_assets.recipe.files import current_keys
 from lm_assets.recipe.schema import Recipe, Section
 from lm_assets.recipe.schema.named_model import without_secrets
 from lm_assets.recipe.spelling import KeyFault, tidy
+from lm_assets.recipe.sweeps import value_at
 
 FLAG = "--set"
 FORMAT_VERSION = 1
@@ -32,7 +32,7 @@ class Overrides:
     @property
     def public(self) -> "Overrides":
         """Without the password or key that a server's `url` may hold."""
-        return Overrides(self.recipe, _public(self.values))
+        return Overrides(self.recipe, json.loads(json.dumps(self.values), object_hook=_without_secrets))
 
 
 unsaved: dict[tuple[Path, str], Overrides] = {}
@@ -44,14 +44,14 @@ def overrides_path(project: Path, name: str) -> Path:
 
 
 def saved_overrides(project: Path) -> dict[str, Overrides]:
-    found = {}
+    variants = {}
     for path in sorted(overrides_path(project, "*").parent.glob("[!.]*.json")):
         with suppress(FileNotFoundError, ValueError, KeyError, TypeError):  # Building it again mends it.
             saved = json.loads(path.read_bytes())
             if saved["format_version"] > FORMAT_VERSION:
                 raise UserError(f"{path} was written by a newer lm_assets; upgrade to read it.")
-            found[path.stem] = Overrides(saved["recipe"], saved["values"])
-    return found
+            variants[path.stem] = Overrides(saved["recipe"], saved["values"])
+    return variants
 
 
 def find_overrides(project: Path, name: str) -> Overrides | None:
@@ -59,7 +59,7 @@ def find_overrides(project: Path, name: str) -> Overrides | None:
 
 
 def parse(assignments: list[str]) -> dict[str, Any]:
-    """In canonical spelling and order, so that the same wish gives the same variant."""
+    """In canonical spelling and order, so that the same settings give the same variant."""
     typed: dict[str, Any] = {}
     for assignment in assignments:
         written, _, text = assignment.partition("=")
@@ -94,19 +94,12 @@ def as_sections(values: dict[str, Any]) -> dict[str, Any]:
     return sections
 
 
-def value_at(sections: dict[str, Any], key: str) -> Any:
-    return reduce(getitem, key.split("."), sections)
-
-
-def _public(value: Any, key: str = "") -> Any:
-    if isinstance(value, dict):
-        return {inner: _public(item, inner) for inner, item in value.items()}
-    if isinstance(value, list):
-        return [_public(item) for item in value]
-    with suppress(ValueError):  # The recipe's rules refuse what is no URL.
-        if isinstance(value, str) and key.rpartition(".")[2] == "url":
-            return without_secrets(value)
-    return value
+def _without_secrets(values: dict[str, Any]) -> dict[str, Any]:
+    for key, value in values.items():
+        with suppress(ValueError):  # The recipe's rules refuse what is no URL.
+            if isinstance(value, str) and key.rpartition(".")[2] == "url":
+                values[key] = without_secrets(value)
+    return values
 
 
 def _key(written: str) -> str:
@@ -124,14 +117,13 @@ def _key(written: str) -> str:
 
 
 def _value(key: str, text: str) -> Any:
-    """As in YAML, but text needs no quotes of its own, since the shell has taken them off."""
+    """Parses a value as YAML. Text needs no quotes, since the shell has taken them off."""
     structured = text.startswith(("[", "{", '"', "'"))
     if not structured and not re.fullmatch(r"~|[+-]?[\w.][\w.+-]*", text):
         return text
     try:
-        value = YAML(typ="safe", pure=True).load(text)
+        return YAML(typ="safe", pure=True).load(text)
     except (YAMLError, ValueError, RecursionError):
         if not structured:
             return text
         raise UserError(f"{FLAG}: {key}: `{text}` is not valid YAML; close each bracket and quote.") from None
-    return value

@@ -13,7 +13,7 @@ from lm_assets.recipe.schema.named_model import without_secrets
 def dump_recipe(recipe: Recipe) -> dict[str, Any]:
     """Every key's value. Of a server, only the name and the address without its secrets are kept."""
     values: dict[str, Any] = asdict(recipe) | {"extends": None, "sweep": {}, "halving": None}
-    return json.loads(json.dumps(_without_secrets(values), default=str))
+    return json.loads(json.dumps(values, default=str), object_hook=_without_secrets)
 
 
 def restore_recipe(values: dict[str, Any]) -> Recipe:
@@ -21,12 +21,9 @@ def restore_recipe(values: dict[str, Any]) -> Recipe:
     return validated(Recipe, _completed(Recipe, values), "the run's record")
 
 
-def _without_secrets(value: Any) -> Any:
-    if isinstance(value, dict) and isinstance(value.get("url"), str) and "name" in value:
-        return {"url": without_secrets(value["url"]), "name": value["name"]}
-    if isinstance(value, dict):
-        return {key: _without_secrets(item) for key, item in value.items()}
-    return list(map(_without_secrets, value)) if isinstance(value, tuple | list) else value
+def _without_secrets(values: dict[str, Any]) -> dict[str, Any]:
+    is_server = isinstance(values.get("url"), str) and "name" in values
+    return {"url": without_secrets(values["url"]), "name": values["name"]} if is_server else values
 
 
 def _completed(section: type[Section], values: Any) -> Any:

@@ -4,7 +4,9 @@ import math
 import re
 import zlib
 from collections.abc import Iterable, Iterator
+from functools import reduce
 from itertools import product
+from operator import getitem
 from typing import Any
 
 from lm_assets.recipe.schema import Recipe
@@ -36,7 +38,7 @@ def axes(sweep: Any, at: str = "") -> Iterator[tuple[str, list[Any]]]:
 
 
 def variants(name: str, sweep: dict[str, list[Any]]) -> dict[str, list[dict[str, Any]]]:
-    """A name comes from the variant's own values, so a longer list renames nothing."""
+    """A name comes from the variant's values, so a longer list renames nothing."""
     count = math.prod(map(len, sweep.values()))
     if count > MAX_VARIANTS:
         raise KeyFault("sweep", f"has {count:,} variants, and the limit is {MAX_VARIANTS}; list fewer values")
@@ -54,15 +56,13 @@ def variants(name: str, sweep: dict[str, list[Any]]) -> dict[str, list[dict[str,
 
 def varied_keys(sweep: dict[str, list[Any]], scope: Iterable[str]) -> list[str]:
     """The dotted keys in which variants differ, among those of `scope` and the keys inside them."""
-    within, found = tuple(f"{key}." for key in scope), []
+    within, varied = tuple(f"{key}." for key in scope), []
     for swept, values in sweep.items():
-        each = [dict(_leaves(swept, value)) for value in values]
-        for key in dict.fromkeys(key for own in each for key in own):
-            if f"{key}.".startswith(within) and any(
-                own.get(key, ...) != each[0].get(key, ...) for own in each
-            ):
-                found.append(key)
-    return found
+        first, *others = choices = [dict(_leaves(swept, value)) for value in values]
+        for key in dict.fromkeys(key for choice in choices for key in choice):
+            if f"{key}.".startswith(within) and any(c.get(key, ...) != first.get(key, ...) for c in others):
+                varied.append(key)
+    return varied
 
 
 def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -79,14 +79,15 @@ def nested(key: str, value: Any) -> dict[str, Any]:
     return value
 
 
+def value_at(sections: dict[str, Any], key: str) -> Any:
+    return reduce(getitem, key.split("."), sections)
+
+
 def _tidied(key: str, value: Any) -> Any:
     try:
-        found: Any = tidy(Recipe, nested(key, value))
+        return value_at(tidy(Recipe, nested(key, value)), key)
     except KeyFault as fault:
         raise KeyFault("sweep", str(fault)) from None
-    for part in key.split("."):
-        found = found[part]
-    return found
 
 
 def _label(key: str, value: Any) -> str:

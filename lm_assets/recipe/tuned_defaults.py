@@ -18,7 +18,7 @@ def is_tuned(recipe: Recipe) -> bool:
 
 
 def tuned_defaults(recipe: Recipe) -> dict[str, Any]:
-    """Those that apply, as a recipe's sections."""
+    """The tuned defaults that apply to this recipe, as its sections."""
     assert recipe.adapter
     train = dict(TUNED["Train"])
     # A large share of the run would keep a longer one from carrying on.

@@ -1,10 +1,11 @@
 """Finds a model's stored evaluation, also after its recipe has gone on to another model."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from lm_assets.assets.evaluation.stored_evaluation import StoredEvaluation
 from lm_assets.store.outputs import current_outputs
-from lm_assets.store.records import all_builds
+from lm_assets.store.records import History
 from lm_assets.store.result import Result
 from lm_assets.store.store import Store
 
@@ -12,26 +13,24 @@ from lm_assets.store.store import Store
 class Evaluations:
     def __init__(self, store: Store) -> None:
         self.store, self._outputs = store, current_outputs(store)
-        manifests = (store.manifest(*entry) for entry in store.everywhere("evaluation"))
-        self._manifests = [manifest for manifest in manifests if manifest]
-        history = sorted(all_builds(store), key=lambda record: record["time"])
-        self._last_used = {record["fingerprint"]: place for place, record in enumerate(history)}
+        self._manifests = store.manifests("evaluation")
+        self._last_used = {
+            record["fingerprint"]: place for place, record in enumerate(History(store).records)
+        }
 
     def of(self, ref: str, model: Result, labels: Iterable[str] = ()) -> StoredEvaluation | None:
-        """Of several with those entries, the recipe's current one, or else the one that was built last."""
+        """One that has these entries: the recipe's current one, or else the one that was built last."""
         current, asset = self._outputs.get((ref, "evaluation")), model.manifest["asset"]
-        ranked = [
-            (
-                own["fingerprint"] == current,
-                self._last_used.get(own["fingerprint"], -1),
-                own["created"],
-                own["fingerprint"],
-            )
-            for own in self._manifests
-            if own["inputs"].get(asset) == model.fingerprint
-            and own["metrics"]["results"].keys() >= set(labels)
-        ]
-        results = (
-            self.store.find("evaluation", fingerprint) for *_, fingerprint in sorted(ranked, reverse=True)
+
+        def recency(manifest: dict[str, Any]) -> tuple[bool, int, str]:
+            fingerprint = manifest["fingerprint"]
+            return fingerprint == current, self._last_used.get(fingerprint, -1), manifest["created"]
+
+        of_model = (
+            manifest for manifest in self._manifests if manifest["inputs"].get(asset) == model.fingerprint
         )
-        return next((StoredEvaluation(self.store, result) for result in results if result), None)
+        for manifest in reversed(sorted(of_model, key=recency)):
+            complete = manifest["metrics"]["results"].keys() >= set(labels)
+            if complete and (result := self.store.find("evaluation", manifest["fingerprint"])):
+                return StoredEvaluation(self.store, result)
+        return None

@@ -12,7 +12,8 @@ from lm_assets.models.hardware.devices import default_device
 from lm_assets.models.hardware.precision import resolve_precision, torch_dtype
 from lm_assets.models.loading import load_result, offline
 from lm_assets.recipe.schema import Model
-from lm_assets.registry.references import recipe_models, recipes_of
+from lm_assets.registry.references import recipe_models
+from lm_assets.store.records import History
 from lm_assets.store.result import Result
 from lm_assets.store.store import Store
 
@@ -37,10 +38,10 @@ def load_trained(store: Store, trained: Result, untrained: bool = False) -> tupl
 
 
 def _was_trusted(store: Store, trained: Result, base: Result, shard: dict[str, Any] | None) -> bool:
-    """A model's own code enters a build only with `trust_remote_code`. Another folder's trust is not ours."""
-    recipes = recipes_of(store, trained.fingerprint)
+    """Whether this project folder built it with `trust_remote_code`. Another's consent does not count."""
+    built_here = History(store).latest(trained.fingerprint)
     code = {name for name in base.manifest["files"] if name.endswith(".py")} - {"shared_llama.py"}
-    if recipes and (code or (shard and "tokenizer_code" in shard["inputs"])):
+    if built_here and (code or (shard and "tokenizer_code" in shard["inputs"])):
         return True
     for recipe, (_, fingerprint) in recipe_models(store).items():  # Its code may lie in another repository.
         with suppress(UserError):

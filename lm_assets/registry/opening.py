@@ -7,8 +7,8 @@ from lm_assets.store.shared import open_store
 from lm_assets.store.store import Store
 
 
-def open_project(project: Path) -> Store:
+def open_project(project: str | Path = ".") -> Store:
     """Whatever an earlier release left unwritten is added first, unless the store is read-only."""
-    store = open_store(project)
+    store = open_store(Path(project).resolve())
     add_missing_records(store)
     return store

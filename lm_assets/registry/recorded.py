@@ -1,23 +1,23 @@
 """Finishes a stopped run, or exports a stored model, from its record. They need no recipe and no data."""
 
 from collections.abc import Container
-from contextlib import suppress
 from typing import Any
 
 from lm_assets.assets.export.export import Export
-from lm_assets.assets.kinds import KINDS, trained_assets
+from lm_assets.assets.kinds import KINDS, kind_of, trained_assets
 from lm_assets.assets.model.run import build_model
 from lm_assets.engine.graph import Graph
 from lm_assets.engine.node import Node
-from lm_assets.engine.pinned import pinned_node, stored_node
+from lm_assets.engine.pinned import stored_node
 from lm_assets.engine.resolve.recorded import RecordedRecipe
 from lm_assets.errors import UserError
 from lm_assets.recipe import overrides
 from lm_assets.recipe.fingerprinting import HARMLESS
 from lm_assets.recipe.loader import merged
 from lm_assets.registry.evaluations import Evaluations
-from lm_assets.registry.references import FINGERPRINT, recipe_models, recipes_of
+from lm_assets.registry.references import is_prefix, recipe_models
 from lm_assets.store.activity import begun
+from lm_assets.store.records import History
 from lm_assets.store.result import Result
 from lm_assets.store.runs import run_record, unfinished_runs
 from lm_assets.store.store import Store
@@ -36,10 +36,10 @@ def resuming_node(store: Store, start: str, settings: list[str]) -> Node:
     current = recipe_models(store).get(name)
     if current and current[1] != fingerprint and _is_later(store, current, fingerprint):
         name = fingerprint[:_FOLDER_DIGITS]
-    graph, nodes, inputs = _graph(store, name, record)
-    kind = next(kind for kind in KINDS if kind.name == identity["asset"])
-    node = pinned_node(kind, graph, identity, inputs, lambda work: build_model(node, work), gpu=True)
-    nodes[kind.name] = node
+    graph, nodes = _graph(store, name, record)
+    kind = kind_of(identity["asset"])
+    node = Node(kind, graph, identity["settings"], dict(nodes), lambda work: build_model(node, work))
+    node.identity, nodes[kind.name] = identity, node
     return node
 
 
@@ -58,33 +58,28 @@ def export_node(store: Store, ref: str, model: Result, asset: str, settings: lis
         raise UserError(f"`{ref}` names no repository to upload to; add `--set hub.repo=OWNER/NAME`.")
     if not scores:
         record["lineage"][0]["evaluation"] = []
-    graph, nodes, inputs = _graph(store, name, record)
-    nodes[recipe.result_asset] = stored_node(graph, recipe.result_asset, model.fingerprint, inputs)
+    graph, nodes = _graph(store, name, record)
+    nodes[recipe.result_asset] = stored_node(graph, recipe.result_asset, model.fingerprint, nodes.values())
     if scores:
-        nodes["evaluation"] = stored_node(graph, "evaluation", scores.result.fingerprint, {})
+        nodes["evaluation"] = stored_node(graph, "evaluation", scores.result.fingerprint)
     return graph.node(asset)
 
 
-def _graph(store: Store, name: str, record: dict[str, Any]) -> tuple[Graph, dict[str, Node], dict[str, Node]]:
-    """A graph of the exports, the nodes that it is given, and those that are the model's inputs."""
+def _graph(store: Store, name: str, record: dict[str, Any]) -> tuple[Graph, dict[str, Node]]:
+    """A graph of the exports, and the nodes that it is given. At first those are the model's inputs."""
     nodes: dict[str, Node] = {}
     graph = Graph(RecordedRecipe(store, name, record), EXPORTS, given=nodes.get)
-    fingerprints = record["identity"]["inputs"]
-    inputs = {
-        key: stored_node(graph, asset, fingerprints[key], {}) for key, asset in record["input_assets"].items()
-    }
-    index = inputs["training_set"]
+    for key, asset in record["input_assets"].items():
+        nodes[key] = stored_node(graph, asset, record["identity"]["inputs"][key])
+    index = nodes["training_set"]
     listed = (store.manifest(index.asset, index.fingerprint) or {}).get("inputs", {}).get("packed_shards", ())
     index.subject = record["sources"]
-    index.inputs["packed_shards"] = [
-        [stored_node(graph, "packed_shards", shard, {}), *use] for shard, *use in listed
-    ]
-    nodes |= inputs
-    return graph, nodes, inputs
+    index.inputs["packed_shards"] = [[stored_node(graph, "packed_shards", key), *use] for key, *use in listed]
+    return graph, nodes
 
 
 def _record(store: Store, fingerprint: str, settings: list[str], allowed: Container[str]) -> dict[str, Any]:
-    """With the keys of `--set`, each of which must be `allowed` or lie in a section that is."""
+    """A run's record with `--set` applied. Each key, or its section, must be `allowed`."""
     if not (record := run_record(store, fingerprint)):
         raise UserError(
             f"{fingerprint[:12]} was begun before runs kept a record, and the store alone does not say how. "
@@ -94,9 +89,8 @@ def _record(store: Store, fingerprint: str, settings: list[str], allowed: Contai
     for key in values:
         if key not in allowed and key.partition(".")[0] not in allowed:
             raise UserError(f"--set: {key}: cannot be changed for a stored run; change it in a recipe.")
-    if not recipes_of(
-        store, record["identity"]["inputs"]["base_weights"]
-    ):  # Another folder's trust is not ours.
+    # Only a project folder that built the base has agreed to run its code.
+    if not History(store).latest(record["identity"]["inputs"]["base_weights"]):
         for holder in (record["tokenizer_setup"], *(recipe["model"] for recipe in record["lineage"])):
             holder["trust_remote_code"] = False
     record["lineage"][0] = merged(record["lineage"][0], overrides.as_sections(values))
@@ -107,9 +101,7 @@ def _find_run(store: Store, start: str) -> str:
     stopped = {run.fingerprint for run in unfinished_runs(store, trained_assets())}
     stopped |= {fingerprint for fingerprint in begun(store) if run_record(store, fingerprint)}
     finished = {fingerprint for asset in trained_assets() for _, fingerprint in store.everywhere(asset)}
-    matches = [
-        run for run in stopped | finished if FINGERPRINT.fullmatch(start) and run.startswith(start.lower())
-    ]
+    matches = [run for run in stopped | finished if is_prefix(start, run)]
     if len(matches) != 1:
         listed = ", ".join(sorted(run[:12] for run in stopped - finished)) or "none"
         raise UserError(
@@ -119,9 +111,6 @@ def _find_run(store: Store, start: str) -> str:
 
 
 def _is_later(store: Store, model: tuple[str, str], run: str) -> bool:
-    with suppress(FileNotFoundError):
-        return (
-            store.result_path(*model).stat().st_mtime
-            > (store.run_folder(run) / "checkpoints").stat().st_mtime
-        )
-    return True
+    """Whether a model was built after a run's last checkpoint. In doubt, it was."""
+    built, saved = store.result_path(*model), store.run_folder(run) / "checkpoints"
+    return not (built.exists() and saved.exists()) or built.stat().st_mtime > saved.stat().st_mtime

@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from operator import itemgetter
 
 from lm_assets.assets.kinds import open_graph, trained_assets
 from lm_assets.assets.sweep.pausing import model_of
@@ -19,13 +20,18 @@ from lm_assets.recipe.loader import (
 )
 from lm_assets.recipe.sweeps import WINNER
 from lm_assets.store.outputs import current_output, current_outputs, output_path
-from lm_assets.store.records import all_builds
+from lm_assets.store.records import History
 from lm_assets.store.result import Result
 from lm_assets.store.store import Store
 from lm_assets.store.tags import current_tags
 
 FINGERPRINT = re.compile("[0-9a-f]{6,32}", re.IGNORECASE)
 _LISTED = 20
+
+
+def is_prefix(text: str, fingerprint: str) -> bool:
+    """Whether the text is the fingerprint's first 6 or more digits."""
+    return bool(FINGERPRINT.fullmatch(text)) and fingerprint.startswith(text.lower())
 
 
 def find_model(store: Store, ref: str) -> Result:
@@ -38,12 +44,12 @@ def find_model(store: Store, ref: str) -> Result:
         meanings[f"the tag `{ref}`"] = (tags[ref].models[0]["asset"], tags[ref].models[0]["fingerprint"])
     if not meanings and FINGERPRINT.fullmatch(ref):
         stored = (entry for asset in trained_assets() for entry in store.everywhere(asset))
-        meanings = {f"the {kind} {own}": (kind, own) for kind, own in stored if own.startswith(ref.lower())}
+        meanings = {f"the {asset} {key}": (asset, key) for asset, key in stored if is_prefix(ref, key)}
     if not meanings:
         raise UserError(_unknown(store, ref, list(recipes), list(tags)))
     if len(set(meanings.values())) > 1:
         listed = " or ".join(
-            meaning if own in meaning else f"{meaning} ({own[:12]})" for meaning, (_, own) in meanings.items()
+            name if key in name else f"{name} ({key[:12]})" for name, (_, key) in meanings.items()
         )
         raise UserError(f"`{ref}` could be {listed}. Name one by its fingerprint.")
     meaning, (asset, fingerprint) = meanings.popitem()
@@ -55,33 +61,25 @@ def find_model(store: Store, ref: str) -> Result:
 def recipe_models(store: Store) -> dict[str, tuple[str, str]]:
     """The asset and fingerprint of each recipe's current model, also where its file has gone."""
     outputs, trained = current_outputs(store), trained_assets()
-    found = {}
+    models = {}
     for recipe in dict.fromkeys(recipe for recipe, asset in outputs if asset in trained):
-        own = [asset for asset in trained if (recipe, asset) in outputs]
-        asset = max(own, key=lambda asset: output_path(store, recipe, asset).lstat().st_mtime)
-        if len(own) > 1:  # It has gained or lost its adapter.
+        assets = [asset for asset in trained if (recipe, asset) in outputs]
+        asset = max(assets, key=lambda asset: output_path(store, recipe, asset).lstat().st_mtime)
+        if len(assets) > 1:  # It has gained or lost its adapter.
             with suppress(UserError):
                 asset = load_recipe(store.project, recipe).result_asset
-        found[recipe] = (asset, outputs[recipe, asset])
-    return found
-
-
-def recipes_of(store: Store, fingerprint: str) -> list[str]:
-    """Those that have given this result in this project folder, the latest first."""
-    own = [(r["time"], r["recipe"]) for r in all_builds(store) if r["fingerprint"] == fingerprint]
-    return list(dict.fromkeys(recipe for _, recipe in sorted(own, reverse=True)))
+        models[recipe] = (asset, outputs[recipe, asset])
+    return models
 
 
 def find_result(store: Store, ref: str, asset: str) -> Result:
-    """A recipe's current output. Of any other model: itself, an input, or the newest made from it."""
+    """A recipe's current output. For a tag or fingerprint: the model, its input, or its newest export."""
     if (ref, asset) in current_outputs(store) or ref in recipe_names(store.project):
         return current_output(store, ref, asset)
     model = find_model(store, ref)
     if asset == model.manifest["asset"]:
         return model
-    made = sorted(
-        store.derived({(model.manifest["asset"], model.fingerprint)}), key=lambda own: own["created"]
-    )
+    made = sorted(store.derived({(model.manifest["asset"], model.fingerprint)}), key=itemgetter("created"))
     named = [model.manifest["inputs"].get(asset), *(m["fingerprint"] for m in made if m["asset"] == asset)]
     if not (named[-1] and (result := store.find(asset, named[-1]))):
         raise UserError(f"`{ref}` is a {model.manifest['asset']}, and no {asset} of it is stored.")
@@ -104,7 +102,7 @@ def names_a_stored_model(store: Store, ref: str, over_built_in: bool) -> bool:
 
 def recipe_giving(store: Store, model: Result) -> str | None:
     """A recipe that trained the model, and that still gives it."""
-    for name in recipes_of(store, model.fingerprint):
+    for name in History(store).recipes_of(model.fingerprint):
         # Resolving the built-in recipe in the place of a deleted `default` would ask the Hub about its model.
         if is_built_in(store.project, name) and not ResolvedRecipe(store, name).model_files.pin:
             continue
@@ -119,10 +117,10 @@ def recipe_behind(store: Store, ref: str) -> str:
     names = all_recipes(store.project)
     if ref in names or not (FINGERPRINT.fullmatch(ref) or ref in current_tags(store)):
         return plain_name(store, ref)
-    recipes = [name for name in recipes_of(store, find_model(store, ref).fingerprint) if name in names]
-    if not recipes:
-        raise UserError(f"No recipe here trained `{ref}`; `lm-assets trace {ref}` shows where it came from.")
-    return recipes[0]
+    for name in History(store).recipes_of(find_model(store, ref).fingerprint):
+        if name in names:
+            return name
+    raise UserError(f"No recipe here trained `{ref}`; `lm-assets trace {ref}` shows where it came from.")
 
 
 def _unknown(store: Store, ref: str, recipes: list[str], tags: list[str]) -> str:

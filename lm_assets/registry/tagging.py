@@ -4,8 +4,7 @@ from collections.abc import Callable
 
 from lm_assets.assets.kinds import KINDS
 from lm_assets.errors import UserError
-from lm_assets.recipe.loader import recipe_names, valid_name
-from lm_assets.recipe.overrides import saved_overrides
+from lm_assets.recipe.loader import all_recipes, recipe_names, valid_name
 from lm_assets.recipe.sweeps import WINNER
 from lm_assets.registry.references import FINGERPRINT, recipe_models
 from lm_assets.store.outputs import remove_link, set_link
@@ -19,8 +18,8 @@ _NAME_LENGTH = 64
 def promote(store: Store, name: str, model: Result) -> Stack:
     if name not in current_tags(store):
         _check_name(store, name)
-    own = {"asset": model.manifest["asset"], "fingerprint": model.fingerprint}
-    return _move(store, name, "set", lambda before: before if before[:1] == [own] else [own, *before])
+    entry = {"asset": model.manifest["asset"], "fingerprint": model.fingerprint}
+    return _move(store, name, "set", lambda before: before if before[:1] == [entry] else [entry, *before])
 
 
 def roll_back(store: Store, name: str) -> Stack:
@@ -44,23 +43,23 @@ def no_such_tag(store: Store, name: str) -> UserError:
 
 
 def _move(store: Store, name: str, action: str, change: Callable[[Stack], Stack]) -> Stack:
-    """The model is held against `gc`, and is found whole on this machine, before the tag names it."""
-    found: dict[str, Result] = {}
+    """Before the tag names a model, that is held against `gc` and fetched to this machine."""
+    fetched: dict[str, Result] = {}
 
     def checked(before: Stack) -> Stack:
-        for own in (after := change(before))[:1]:
-            hold([own["fingerprint"]])
-            if not (result := store.find(own["asset"], own["fingerprint"])):
+        for model in (after := change(before))[:1]:
+            hold([fingerprint := model["fingerprint"]])
+            if not (result := store.find(model["asset"], fingerprint)):
                 raise UserError(
-                    f"The model {own['fingerprint'][:12]} is missing or damaged, so `{name}` stays as it is."
+                    f"The model {fingerprint[:12]} is missing or damaged, so `{name}` stays as it is."
                 )
-            found[result.fingerprint] = store.share(store.mend(result))
-            found[result.fingerprint].path.stat()
+            fetched[fingerprint] = store.share(store.mend(result))
+            fetched[fingerprint].path.stat()
         return after
 
     with store.lock(f"tag-{name}"), store.claim() as hold:
         if models := move_tag(store, name, action, checked):
-            set_link(store, tag_path(store, name), found[models[0]["fingerprint"]])
+            set_link(store, tag_path(store, name), fetched[models[0]["fingerprint"]])
         else:
             remove_link(tag_path(store, name))
     return models
@@ -74,11 +73,11 @@ def _existing(store: Store, name: str) -> str:
 
 def _check_name(store: Store, name: str) -> None:
     """Letter case does not tell names apart, since on some file systems it does not."""
-    recipes = [*recipe_names(store.project), *saved_overrides(store.project), *recipe_models(store)]
-    taken = {own.lower(): f"the recipe `{own}`" for own in recipes}
-    taken |= {own.lower(): f"the tag `{own}`" for own in current_tags(store)}
+    recipes = [*all_recipes(store.project), *recipe_models(store)]
+    taken = {other.lower(): f"the recipe `{other}`" for other in recipes}
+    taken |= {other.lower(): f"the tag `{other}`" for other in current_tags(store)}
     sweeps = filter(None, recipe_names(store.project).values())
-    taken |= {f"{own}{WINNER}".lower(): f"the winner of the sweep `{own}`" for own in sweeps}
+    taken |= {f"{other}{WINNER}".lower(): f"the winner of the sweep `{other}`" for other in sweeps}
     taken |= {kind.name: "an asset" for kind in KINDS}
     if not valid_name(name) or len(name) > _NAME_LENGTH:
         fault = f"use up to {_NAME_LENGTH} letters, digits and _, with single dots or hyphens between them"

@@ -28,31 +28,31 @@ def variants_of(store: Store, recipe: str, assignments: list[str]) -> list[str]:
         load_recipe(project, recipe)
         return variant_names(project, recipe) or [recipe]
     file = (names[recipe] or recipe) if recipe in names else saved[recipe].recipe
-    swept = {name: Overrides(file, own) for name, own in swept_values(project, file).items()}
-    known = {name: own for name, own in saved.items() if name not in names} | swept
+    swept = {name: Overrides(file, keys) for name, keys in swept_values(project, file).items()}
+    known = set_variants(store) | swept
     starts = [known[recipe]] if recipe in known else [*swept.values()] or [Overrides(file, {})]
     taken = {*names, *saved, *current_tags(store), *(name for name, _ in current_outputs(store))}
-    found = []
+    variants = []
     for wanted in (Overrides(file, start.values | values) for start in starts):
-        if not (name := next((name for name, own in known.items() if own.public == wanted.public), None)):
+        if not (name := next((name for name in known if known[name].public == wanted.public), None)):
             known[name := _name(wanted.public, taken | known.keys())] = wanted
         if name not in names:
             overrides.unsaved[project, name] = wanted
         lineage(project, name)
-        found.append(name)
-    return list(dict.fromkeys(found))
+        variants.append(name)
+    return list(dict.fromkeys(variants))
 
 
 def save_variant(store: Store, name: str) -> None:
-    """So that later commands know the name. Any other kind of recipe has its file."""
+    """Stores a variant of `--set`, so that later commands know its name."""
     if wanted := overrides.unsaved.get((store.project, name)):
         write_document(overrides.overrides_path(store.project, name), asdict(wanted.public))
 
 
 def set_variants(store: Store) -> dict[str, Overrides]:
-    """A recipe that has since taken a variant's name keeps it."""
-    names = recipe_names(store.project)
-    return {name: own for name, own in overrides.saved_overrides(store.project).items() if name not in names}
+    """The variants that `--set` has made, except those whose name a recipe has taken since."""
+    names, saved = recipe_names(store.project), overrides.saved_overrides(store.project)
+    return {name: variant for name, variant in saved.items() if name not in names}
 
 
 def forget_variant(store: Store, name: str) -> None:

@@ -16,8 +16,8 @@ def answers(store: Store, ref: str, against: str | None, limit: int) -> list[dic
     evaluations = Evaluations(store)
 
     def evaluation_of(name: str, model: Result) -> StoredEvaluation:
-        if found := evaluations.of(name, model):
-            return found
+        if evaluation := evaluations.of(name, model):
+            return evaluation
         raise UserError(
             f"`{name}` has no stored evaluation. Run `lm-assets build evaluation` with the recipe and "
             "data that give this model; it is not trained again."

@@ -1,14 +1,19 @@
 """What was stored about several models, side by side, and what changed from the first to each other."""
 
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
+
+import pyarrow.parquet as pq
 
 from lm_assets.assets.evaluation.stored_evaluation import StoredEvaluation
 from lm_assets.assets.sweep.side_by_side import Compared, side_by_side
+from lm_assets.data.corpus import RECORDS
 from lm_assets.errors import UserError
 from lm_assets.recipe.loader import variant_names
 from lm_assets.registry.evaluations import Evaluations
 from lm_assets.registry.references import find_model, recipe_models
-from lm_assets.reports.data_changes import DataHistory
+from lm_assets.store.records import History, Record
 from lm_assets.store.store import Store
 
 
@@ -25,19 +30,47 @@ def compare(store: Store, named: list[str]) -> list[tuple[Compared, Changes]]:
     """Takes recipes, tags and fingerprints. A sweep's name stands for its variants that are built."""
     built, refs = list(recipe_models(store)), []
     for name in named:
-        refs += [own for own in variant_names(store.project, name) if own in built] or [name]
+        refs += [variant for variant in variant_names(store.project, name) if variant in built] or [name]
     if not (models := {ref: find_model(store, ref) for ref in refs or built}):
         raise UserError("No model has been trained yet, so there is nothing to compare.")
-    evaluations, history = Evaluations(store), DataHistory(store)
-    scored = [evaluations.of(ref, model) for ref, model in models.items()]
-    data = [history.training_set(ref, model) for ref, model in models.items()]
-    manifests = (own.result.manifest if own else None for own in scored)
-    compared = side_by_side(store, zip(models, models.values(), manifests, strict=True))
-    changes = [Changes([], {})] + [
-        Changes([*history.changes(data[0], training_set)], _tallies(evaluation, scored[0]))
-        for training_set, evaluation in zip(data[1:], scored[1:], strict=True)
-    ]
+    stored, history = Evaluations(store), History(store)
+    evaluations = {ref: scores for ref, model in models.items() if (scores := stored.of(ref, model))}
+    data = {
+        ref: history.input(history.latest(models[ref].fingerprint, ref), "training_set") for ref in models
+    }
+    (first, *others), changes = models, [Changes([], {})]
+    for ref in others:
+        tallies = _tallies(evaluations.get(ref), evaluations.get(first))
+        changes.append(Changes([*_data_changes(store, data[first], data[ref])], tallies))
+    compared = side_by_side(store, models, {ref: scores.result for ref, scores in evaluations.items()})
     return list(zip(compared, changes, strict=True))
+
+
+def _data_changes(store: Store, old: Record, new: Record) -> Iterator[str]:
+    """Takes the records of two training sets, since no manifest holds the names of the source files."""
+    before, after = (old["files"], new["files"]) if old and new else ({}, {})
+    for name in sorted(before.keys() | after.keys()):
+        if name not in before or name not in after:
+            digest, others = (after[name], before) if name in after else (before[name], after)
+            if digest not in others.values():  # Or else it was only renamed.
+                yield f"{name} was {'added' if name in after else 'removed'}"
+        elif before[name] != after[name]:
+            was, now = _row_hashes(store, old, before[name]), _row_hashes(store, new, after[name])
+            counts = (
+                f": of its {now.total():,} rows, {(now - was).total():,} are new or changed; "
+                f"of the earlier {was.total():,}, {(was - now).total():,} are gone or changed"
+            )
+            yield f"{name} was edited{counts if was and now else ''}"
+
+
+def _row_hashes(store: Store, training_set: Record, digest: str) -> Counter[int]:
+    """The hashes of the records of the file with that content. Empty once they have been collected."""
+    for fingerprint, *_ in training_set["inputs"]["packed_shards"]:
+        shard = store.manifest("packed_shards", fingerprint)
+        corpus = shard and store.find("raw_corpus", shard["inputs"].get("raw_corpus", "-"))
+        if corpus and corpus.manifest["inputs"].get("file") == digest:
+            return Counter(pq.read_table(corpus.path / RECORDS, columns=["hash"])["hash"].to_pylist())
+    return Counter()
 
 
 def _tallies(new: StoredEvaluation | None, old: StoredEvaluation | None) -> dict[str, dict[str, int]]:

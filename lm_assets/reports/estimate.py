@@ -1,10 +1,11 @@
 """The tokens, steps, memory and time of a recipe's training, before it runs."""
 
-import time
+import timeit
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
+from importlib import import_module
 from math import inf
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from lm_assets.assets.sweep.pausing import model_of
 from lm_assets.assets.sweep.race import diverged_at
 from lm_assets.data.dataset.split import AUTO_ROWS
 from lm_assets.engine.graph import Graph
-from lm_assets.engine.node import Node, replace_nodes
+from lm_assets.engine.node import Node, Nodes, replace_nodes
 from lm_assets.engine.resolve.model_files import ModelFiles
 from lm_assets.engine.resolve.recipe import ResolvedRecipe
 from lm_assets.models.hardware.costs import Shape
@@ -45,7 +46,7 @@ class Estimate:
     counted: bool
     """Whether the training set is built. If not, every example counts as `data.max_length` tokens."""
     steps: int | None = None
-    """Those that no checkpoint holds. The tokens and the time are of these."""
+    """The steps that are left to train. The tokens and the time are for these."""
     tokens: int | None = None
     memory_gb: float | None = None
     """What the device must hold: on a GPU one process's least, and on the CPU all the processes'."""
@@ -66,57 +67,52 @@ def estimate(graph: Graph) -> Estimate:
 def estimate_sweep(store: Store, variants: list[Graph], halving: Halving | None = None) -> Estimate:
     """For those that are yet to be trained, one after another. The memory is that of the largest."""
     estimator = Estimator(store)
-    legs = _legs(variants, halving) if halving else [(graph, 0) for graph in variants]
-    legs = [(graph, done) for graph, done in legs if estimator.is_new(model_of(graph))]
-    each = [estimator.of(*leg) for leg in legs]
+    runs = _partial_runs(variants, halving) if halving else [(graph, 0) for graph in variants]
+    runs = [(graph, done) for graph, done in runs if estimator.is_new(model_of(graph))]
+    estimates = [estimator.of(*run) for run in runs]
 
     def joined(name: str, join: Callable[[list[Any]], Any] = sum) -> Any:
-        values = [getattr(own, name) for own in each]
+        values = [getattr(one, name) for one in estimates]
         return None if None in values or not values else join(values)
 
-    names = dict.fromkeys(name for own in each for name in own.parts)
+    names = dict.fromkeys(name for one in estimates for name in one.parts)
     return Estimate(
-        all(own.counted for own in each),
+        all(one.counted for one in estimates),
         joined("steps"),
         joined("tokens"),
         joined("memory_gb", max),
         joined("device_memory_gb", max),
         joined("fits", all),
         seconds := joined("seconds"),
-        {name: sum(own.parts.get(name, 0) for own in each) for name in names} if seconds else {},
-        len({graph.name for graph, _ in legs}),
-        any(own.sampled for own in each),
+        {name: sum(one.parts.get(name, 0) for one in estimates) for name in names} if seconds else {},
+        len({graph.name for graph, _ in runs}),
+        any(one.sampled for one in estimates),
     )
 
 
-def _legs(variants: list[Graph], halving: Halving) -> list[tuple[Graph, int]]:
+def _partial_runs(variants: list[Graph], halving: Halving) -> list[tuple[Graph, int]]:
     """Each run up to a rung or to its end, with the step that it starts from.
 
     Where a rung is not yet decided, those that lead so far go on, and then those that are listed first.
     """
-    legs: list[tuple[Graph, int]] = []
+    runs: list[tuple[Graph, int]] = []
     reached: dict[str, int] = {}
 
-    def foresee(leg: Graph) -> dict[str, float] | None:
-        if diverged_at(model := model_of(leg)):
+    def foresee(run: Graph) -> dict[str, float] | None:
+        if diverged_at(model := model_of(run)):
             return None
-        legs.append((leg, reached.get(leg.name, 0)))
-        reached[leg.name] = leg.recipe.train.stop_at_step or 0
+        runs.append((run, reached.get(run.name, 0)))
+        reached[run.name] = run.recipe.train.stop_at_step or 0
         return result.metrics if (result := model.stored()) else {"val_loss": inf, "base_val_loss": inf}
 
-    if any(own.recipe.train.epochs and not own.node("training_set").stored() for own in variants):
+    if any(variant.recipe.train.epochs and not variant.node("training_set").stored() for variant in variants):
         return [(graph, 0) for graph in variants]  # No step can be counted.
-    halve(variants, halving, foresee, lambda line: None, _sizes)
-    return legs
-
-
-def _sizes(graph: Graph) -> dict[str, Any]:
-    index = graph.node("training_set").stored()
-    return index.metrics if index else assumed_sizes(graph.resolved)
+    halve(variants, halving, foresee, lambda line: None, expected_sizes)
+    return runs
 
 
 class Estimator:
-    """Work that several of its runs share is counted for the first."""
+    """Estimates runs one after another. Work that several share is counted for the first."""
 
     def __init__(self, store: Store) -> None:
         self._runs = cache(partial(known_runs, store))
@@ -126,48 +122,45 @@ class Estimator:
 
     @cached_property
     def _torch(self) -> Any:
-        return _torch_with_gpu()
+        """The module, if there is a GPU. Without one, a plan does not import it."""
+        return torch if may_have_gpu() and (torch := import_module("torch")).cuda.is_available() else None
 
     def of(self, graph: Graph, done: int = 0) -> Estimate:
         """`done` steps will have been taken by then."""
         recipe, resolved, remote = graph.recipe, graph.resolved, graph.resolved.backend.remote_device
         index, node = graph.node("training_set").stored(), graph.node(recipe.result_asset)
-        sizes = _sizes(graph)
-        found, known = (
-            Estimate(bool(index), sampled=recipe.objective.samples),
-            index or not recipe.train.epochs,
-        )
-        budget = budget_of(resolved, sizes, None if known else _one_step(resolved))
+        sizes, countable = expected_sizes(graph), index or not recipe.train.epochs
+        result = Estimate(bool(index), sampled=recipe.objective.samples)
+        one_step = replace(recipe.train, steps=1, epochs=None, stop_at_step=None)
+        budget = budget_of(resolved, sizes, None if countable else one_step)
         if index and not node.pending and not node.stored():
             done = max(done, WarmStart(resolved, node.identity, sizes, self._runs(node.asset)).done)
         length = sizes["tokens"] / sizes["train_examples"]
-        answer = found.sampled and min(recipe.objective.max_new_tokens, max(resolved.max_length - length, 1))
+        answer = result.sampled and min(recipe.objective.max_new_tokens, max(resolved.max_length - length, 1))
         shape = Shape.of(resolved.config)
         gpu = remote == "gpu" if remote else bool(self._torch)
         computed, largest_tree = self._sharing(graph, gpu) if shape and not answer else (1.0, 0)
-        if known:
-            found.steps = budget.steps - done
-            found.tokens = round(budget.rows_after(done) * answers_each(recipe) * (length + answer))
+        if countable:
+            result.steps = budget.steps - done
+            result.tokens = round(budget.rows_after(done) * answers_each(recipe) * (length + answer))
         if not shape:
-            return found
+            return result
         work = Workload(recipe, budget, shape, _teacher(graph), sizes, computed, answer, gpu)
-        memory = peak_bytes(graph, work, largest_tree, found.steps)
-        found.memory_gb = memory * (1 if gpu or remote else recipe.train.processes) / 1e9
+        memory = peak_bytes(graph, work, largest_tree, result.steps)
+        result.memory_gb = memory * (1 if gpu or remote else recipe.train.processes) / 1e9
         if remote:  # This machine says nothing about the nodes.
-            return found
-        torch = self._torch
-        found.device_memory_gb = (
-            torch.cuda.get_device_properties(0).total_memory if torch else _memory()
-        ) / 1e9
-        found.fits = found.memory_gb <= found.device_memory_gb
-        if known:
-            found.parts = self._parts(graph, work, done)
-            found.seconds = sum(found.parts.values())
-        return found
+            return result
+        capacity = self._torch.cuda.get_device_properties(0).total_memory if gpu else _memory()
+        result.device_memory_gb = capacity / 1e9
+        result.fits = result.memory_gb <= result.device_memory_gb
+        if countable:
+            result.parts = self._parts(graph, work, done)
+            result.seconds = sum(result.parts.values())
+        return result
 
     def is_new(self, node: Node) -> bool:
         """Whether it has to be built, and has not been counted."""
-        return not node.stored() and self._first(_described(node))
+        return not node.stored() and self._first(_provisional_key(node))
 
     def _first(self, key: str) -> bool:
         first = key not in self._counted
@@ -193,9 +186,8 @@ class Estimator:
         ):
             if asset in graph.layout and self.is_new(graph.node(asset)):
                 operations[name], jobs = count(), jobs + 1
-        loading = (
-            _START_SECONDS * self._first("imports") + jobs * work.shape.parameters / _PARAMETERS_A_SECOND
-        )
+        loading = jobs * work.shape.parameters / _PARAMETERS_A_SECOND
+        loading += _START_SECONDS * self._first("imports")
         return {name: count / rate for name, count in operations.items() if count} | {"loading": loading}
 
     def _validates_base(self, graph: Graph) -> bool:
@@ -212,8 +204,11 @@ class Estimator:
         return self._shared[key]
 
 
-def assumed_sizes(resolved: ResolvedRecipe) -> dict[str, Any]:
-    """For a training set that is not built: rows of full length, enough for any run."""
+def expected_sizes(graph: Nodes) -> dict[str, Any]:
+    """The training set's metrics. Until it is built, they assume rows of full length, enough for any run."""
+    if index := graph.node("training_set").stored():
+        return index.metrics
+    resolved = graph.resolved
     wanted, rows = resolved.recipe.data.validation, 10**12
     held_out = AUTO_ROWS if wanted == "auto" else wanted if isinstance(wanted, int) else 0
     length = resolved.max_length // (2 if resolved.recipe.objective.samples else 1)
@@ -221,17 +216,12 @@ def assumed_sizes(resolved: ResolvedRecipe) -> dict[str, Any]:
     return sizes | {"validation_examples": held_out, "validation_tokens": held_out * length}
 
 
-def _one_step(resolved: ResolvedRecipe) -> Any:
-    return replace(resolved.recipe.train, steps=1, epochs=None, stop_at_step=None)
-
-
-def _described(node: Node) -> str:
-    """As its fingerprint, but known before its data is built."""
+def _provisional_key(node: Node) -> str:
+    """Identifies a node as its fingerprint does, but is known before its data is built."""
     if not node.pending:
         return node.fingerprint
-    return hash_value(
-        [node.asset, node.settings, replace_nodes(node.inputs, lambda need, _: _described(need))]
-    )
+    inputs = replace_nodes(node.inputs, lambda need, _: _provisional_key(need))
+    return hash_value([node.asset, node.settings, inputs])
 
 
 def _teacher(graph: Graph) -> Shape | None:
@@ -241,14 +231,6 @@ def _teacher(graph: Graph) -> Shape | None:
     if isinstance(objective.teacher, str):
         return Shape.of(ModelFiles(graph.store, "objective.teacher", objective.teacher).config)
     return None
-
-
-def _torch_with_gpu() -> Any:
-    if not may_have_gpu():
-        return None
-    import torch
-
-    return torch if torch.cuda.is_available() else None
 
 
 def _memory() -> int:
@@ -269,9 +251,4 @@ def _gpu_rate(torch: Any, precision: str) -> float:
 
 
 def _rate(multiply: Callable[[], Any], size: int) -> float:
-    seconds = []
-    for _ in range(5):
-        started = time.perf_counter()
-        multiply()
-        seconds.append(time.perf_counter() - started)
-    return 2 * size**3 / min(seconds)
+    return 2 * size**3 / min(timeit.repeat(multiply, number=1, repeat=5))

@@ -75,13 +75,13 @@ def _embedded(png: bytes, title: str) -> str:
     return f"![{title}](data:image/png;base64,{base64.b64encode(png).decode()})"
 
 
-def _axes(across: str, up: str) -> Any:
-    """What runs across is counted, so its ticks are whole numbers."""
+def _axes(x_label: str, y_label: str) -> Any:
+    """The x axis is a count, so its ticks are integers."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
     axes = Figure(figsize=(6.4, 3), layout="constrained").subplots()
-    axes.set(xlabel=across, ylabel=up)
+    axes.set(xlabel=x_label, ylabel=y_label)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.spines[["top", "right"]].set_visible(False)
     return axes

@@ -17,7 +17,7 @@ _SAMPLED_STEPS, _GPU_MICRO_BATCH = 3, 8192
 
 
 def peak_bytes(graph: Graph, work: Workload, largest_tree: int, steps: int | None) -> float:
-    """Of one process."""
+    """The most memory that one process holds."""
     recipe, resolved, gpu = graph.recipe, graph.resolved, work.gpu
     train = replace(recipe.train, precision=resolved.precision)  # type: ignore[arg-type]
     lengths = work.sizes.get("length_histogram", {"edges": [resolved.max_length]})["edges"]
@@ -34,10 +34,10 @@ def peak_bytes(graph: Graph, work: Workload, largest_tree: int, steps: int | Non
     published = quantization(resolved.config) if resolved.pretrained else None
     quantized = "4bit" in (recipe.model.quantize, published)
     teacher = work.teacher.parameters * (4 if train.precision == "fp32" else 2) if work.teacher else 0
-    own = memory_bytes(work.shape, train, recipe.adapter, quantized, at_once, length, gpu)
+    student = memory_bytes(work.shape, train, recipe.adapter, quantized, at_once, length, gpu)
     if (adapter := recipe.adapter) and adapter.eva.precondition:
-        own += 4 * components_to_store(adapter) * work.shape.layers * sum(work.shape.distinct_inputs)
-    return own + teacher + kernel_cache_bytes(train, steps, gpu)
+        student += 4 * components_to_store(adapter) * work.shape.layers * sum(work.shape.distinct_inputs)
+    return student + teacher + kernel_cache_bytes(train, steps, gpu)
 
 
 def prefix_sharing(graph: Graph, gpu: bool) -> tuple[float, int]:
@@ -50,13 +50,13 @@ def prefix_sharing(graph: Graph, gpu: bool) -> tuple[float, int]:
     length, paths = graph.resolved.max_length, [shard.path for shard in shards if shard]
     examples = Examples(index.path, paths, "train", length, recipe.data.attention)
     budget = budget_of(graph.resolved, index.metrics)
-    room = train.micro_batch_tokens or (_GPU_MICRO_BATCH if gpu else CPU_MICRO_BATCH)
+    limit = train.micro_batch_tokens or (_GPU_MICRO_BATCH if gpu else CPU_MICRO_BATCH)
     tokens = computed = largest = 0
     for step in range(1, min(budget.steps, _SAMPLED_STEPS) + 1):
         rows = [[segment] for at in budget.examples(step) for segment in examples[at]]
-        tokens += (whole := sum(len(row[0].ids) for row in rows))
-        division = grouping.in_trees(rows, room, train.processes, not (gpu or train.micro_batch_tokens))
-        computed += division.computed_tokens if division else whole
+        tokens += (unshared := sum(len(row[0].ids) for row in rows))
+        division = grouping.in_trees(rows, limit, train.processes, not (gpu or train.micro_batch_tokens))
+        computed += division.computed_tokens if division else unshared
         for group in chain.from_iterable(division.shares if division else []):
             largest = max(largest, grouping.group_tokens(rows, group, tree=True))
     return computed / tokens, largest

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lm_assets.assets.data.training_set import FileNodes, members
+from lm_assets.assets.data.training_set import FileNodes, document_fates
 from lm_assets.data.dataset.index import REMOVALS, Fate
 from lm_assets.data.rejections import REJECTED
 from lm_assets.data.tokenizing.shards import Shard
@@ -20,9 +20,8 @@ class Inspection:
 
     def __init__(self, graph: Graph, log: Log) -> None:
         builder = Builder(graph.store, log)
-        builder.ensure([graph.node("training_set")])
+        self.index = builder.result(graph.node("training_set"))
         self.graph, self.results = graph, builder.results
-        self.index = self.results[graph.node("training_set")]
 
     def examples(self) -> Iterator[dict[str, Any]]:
         """One for each sequence of a row."""
@@ -42,15 +41,13 @@ class Inspection:
     def removed(self) -> Iterator[dict[str, Any]]:
         for entry, shard, fates in self._files():
             rows = shard.column("row")
-            found = [(int(rows[i]), REMOVALS[Fate(fates[i])]) for i in np.flatnonzero(fates > Fate.UNUSED)]
+            lost = [(int(rows[i]), REMOVALS[Fate(fates[i])]) for i in np.flatnonzero(fates > Fate.UNUSED)]
             for node in (entry.corpus, entry.shard):
                 with (self.results[node].path / REJECTED).open() as lines:
-                    found += [(bad["row"], bad["reason"]) for bad in map(json.loads, lines)]
-            yield from ({"source": entry.file.name, "row": row, "reason": why} for row, why in sorted(found))
+                    lost += [(bad["row"], bad["reason"]) for bad in map(json.loads, lines)]
+            yield from ({"source": entry.file.name, "row": row, "reason": why} for row, why in sorted(lost))
 
     def _files(self) -> Iterator[tuple[FileNodes, Shard, np.ndarray]]:
-        fates, starts = (np.load(self.index.path / f"{name}.npy") for name in ("fates", "starts"))
-        places = {entry.file: place for place, entry in enumerate(members(self.graph, self.index))}
-        for file in self.graph.resolved.sources:
-            entry, place = FileNodes.of(self.graph, file), places[file]
-            yield entry, Shard(self.results[entry.shard].path), fates[starts[place] : starts[place + 1]]
+        by_file = {entry.file: (entry, fates) for entry, fates in document_fates(self.graph, self.index)}
+        for entry, fates in map(by_file.__getitem__, self.graph.resolved.sources):
+            yield entry, Shard(self.results[entry.shard].path), fates

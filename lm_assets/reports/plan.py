@@ -14,10 +14,11 @@ from lm_assets.engine.node import Node, Pending, replace_nodes, with_upstream
 from lm_assets.recipe.fingerprinting import stored_setting
 from lm_assets.recipe.loader import leaves_to_default
 from lm_assets.recipe.schema import Recipe
-from lm_assets.reports.estimate import assumed_sizes
+from lm_assets.reports.estimate import expected_sizes
 from lm_assets.store.activity import activity
 from lm_assets.store.records import Record, last_builds
 from lm_assets.store.runs import known_runs
+from lm_assets.store.store import Store
 
 _INPUTS = {
     "file": "the file's content changed",
@@ -49,16 +50,11 @@ class Decision:
 
 def decisions(graph: Graph, asset: str | None = None) -> list[Decision]:
     """For one asset, or for all that are not built on request alone, and all that they are built from."""
-    usual = [
-        name for name in graph.layout if not (graph.kinds[name].on_request or graph.kinds[name].partitioned)
-    ]
-    targets = [asset] if asset else [graph.recipe.result_asset, *usual]
-    planner = _Planner(graph)
-    return [
-        planner.decide(resolved_if_known(node))
-        for node in with_upstream(map(graph.node, targets))
-        if not node.hidden
-    ]
+    kinds = [graph.kinds[name] for name in graph.layout]
+    usual = [kind.name for kind in kinds if not (kind.on_request or kind.partitioned)]
+    nodes = with_upstream(map(graph.node, [asset] if asset else [graph.recipe.result_asset, *usual]))
+    planner = _Planner(graph.store)
+    return [planner.decide(resolved_if_known(node)) for node in nodes if not node.hidden]
 
 
 def plan(graph: Graph, asset: str | None = None) -> list[dict[str, Any]]:
@@ -77,9 +73,8 @@ def plan(graph: Graph, asset: str | None = None) -> list[dict[str, Any]]:
 
 
 class _Planner:
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
-        self._builds = cache(partial(last_builds, graph.store))
+    def __init__(self, store: Store) -> None:
+        self._builds = cache(partial(last_builds, store))
         self._only_upgraded = cache(self._is_only_upgraded)
 
     def _last(self, node: Node) -> Record | None:
@@ -92,12 +87,8 @@ class _Planner:
             reasons = ["unchanged" if same else "the same result is already in the store"]
             reasons += [f"{name} was edited, which calls for no build" for name in stored.altered]
             return Decision(node, "reuse", reasons, unchanged=same)
-        if (
-            last
-            and node.pending
-            and self._only_upgraded(node)
-            and node.store.find(node.asset, last["fingerprint"])
-        ):
+        upgraded = node.pending and self._only_upgraded(node)
+        if last and upgraded and node.store.find(node.asset, last["fingerprint"]):
             return Decision(node, "reuse", [f"unchanged, provided that {_IF_THE_SAME}"], unchanged=True)
         if not node.pending and "weights" in node.identity["inputs"]:
             reason = "the template or tokenizer changed but the tokens did not, so nothing is trained"
@@ -106,9 +97,9 @@ class _Planner:
         if run and (run.running or run.step):
             return Decision(node, "build", [run.progress])
         reasons = self._changes(node, last) if last else ["a new file" if node.partition else "never built"]
-        if last and node.pending and not self._own_changes(node, last):
+        if last and node.pending and not self._edited(node, last):
             reasons.append(f"it is reused if {_IF_THE_SAME}")
-        return Decision(node, "build", reasons + _training_remarks(self.graph.owner(node), node))
+        return Decision(node, "build", reasons + _training_remarks(node))
 
     def _changes(self, node: Node, last: Record) -> list[str]:
         if not node.pending and last["fingerprint"] == node.fingerprint:
@@ -116,14 +107,14 @@ class _Planner:
         changes = ["lm_assets builds it differently now"] if last["version"] != node.kind.version else []
         changes += self._changed_settings(node, last)
         if files := _differing(last["files"], node.files):
-            changes += [f"{name} was {_fate(name, last['files'], node.files)}" for name in files[:_NAMED]]
+            changes += [f"{name} was {_edit_of(name, last['files'], node.files)}" for name in files[:_NAMED]]
             return changes + ([f"so were {len(files) - _NAMED:,} more files"] if files[_NAMED:] else [])
         inputs = _differing(_keyed(last), replace_nodes(node.inputs, _key))
         inputs = ["raw_corpus"] if "raw_corpus" in inputs else inputs
         return changes + [_INPUTS.get(key, f"{key} changed") for key in inputs]
 
     def _changed_settings(self, node: Node, last: Record) -> list[str]:
-        changes, resolved = [], self.graph.owner(node).resolved
+        changes, resolved = [], node.graph.resolved
         for key in _changed_keys(node, last):
             was, now = (stored_setting(side, key) for side in (last["settings"], node.settings))
             old, new = (json.dumps(value)[:60] for value in (was, now))
@@ -136,13 +127,12 @@ class _Planner:
                 changes.append(f"{key} changed from {old} to its default, {new}")
             if key == "train.precision" and resolved.recipe.train.precision == "auto":
                 on_gpus = resolved.backend.remote_device == "gpu"
-                changes[-1] += (
-                    f", which is what `auto` is on {'the GPUs of a cluster' if on_gpus else 'this machine'}"
-                )
+                where = "the GPUs of a cluster" if on_gpus else "this machine"
+                changes[-1] += f", which is what `auto` is on {where}"
         return changes
 
-    def _own_changes(self, node: Node, last: Record) -> bool:
-        """Whether the user has changed anything of it, besides what is upstream."""
+    def _edited(self, node: Node, last: Record) -> bool:
+        """Whether its settings or direct inputs have changed, apart from upstream results and libraries."""
         now = replace_nodes(node.inputs, lambda *_: "0" * 32)
         built = {key for key in now if now[key] != node.inputs[key]}
         old, new = (
@@ -153,7 +143,7 @@ class _Planner:
 
     def _is_only_upgraded(self, node: Node) -> bool:
         """Whether it differs from its last build by nothing but a new release of lm_assets or a library."""
-        if not (last := self._last(node)) or self._own_changes(node, last):
+        if not (last := self._last(node)) or self._edited(node, last):
             return False
         used = set(re.findall("[0-9a-f]{32}", json.dumps([last["inputs"], last.get("contents")])))
 
@@ -170,37 +160,34 @@ class _Planner:
 
 def _changed_keys(node: Node, last: Record) -> list[str]:
     """A null within a setting says no more than its absence. A deferred node may yet get more settings."""
-    old, new = (
-        {key: _without_nulls(value) for key, value in side.items()}
-        for side in (last["settings"], node.settings)
-    )
+    old, new = _without_nulls(last["settings"]), _without_nulls(node.settings)
     return [key for key in _differing(old, new) if key in new or not isinstance(node, DeferredNode)]
 
 
 def _without_nulls(value: Any) -> Any:
-    return (
-        {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
-    )
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_nulls(item) for key, item in value.items() if item is not None}
 
 
-def _training_remarks(graph: Graph, node: Node) -> list[str]:
+def _training_remarks(node: Node) -> list[str]:
     """For a model: the length of its run, the checkpoint that it starts from, and any run that it leaves."""
-    train, resolved = graph.recipe.train, graph.resolved
-    if node.asset != graph.recipe.result_asset:
+    graph, resolved, train = node.graph, node.graph.resolved, node.graph.resolved.recipe.train
+    if node.asset != resolved.recipe.result_asset:
         return []
     index, remarks, warm_start = graph.node("training_set").stored(), [], None
     if index or not train.epochs:
-        budget = budget_of(resolved, index.metrics if index else assumed_sizes(resolved))
+        budget = budget_of(resolved, expected_sizes(graph))
         proviso = " if examples are full blocks" if train.tokens and not index else ""
         remarks.append(f"{budget.steps:,} steps with {budget.warmup:,} of warmup{proviso}")
     if index and not node.pending:
-        warm_start = WarmStart(resolved, node.identity, index.metrics, known_runs(graph.store, node.asset))
+        warm_start = WarmStart(resolved, node.identity, index.metrics, known_runs(node.store, node.asset))
         remarks += warm_start.remarks()
     return remarks + other_stopped_run(node, warm_start)
 
 
 def _key(node: Node, by_content: bool) -> str | None:
-    """None where it is not known yet."""
+    """How a node appears in the fingerprints after it. None where that is not known yet."""
     try:
         return node.content if by_content else node.fingerprint
     except Pending:
@@ -208,7 +195,7 @@ def _key(node: Node, by_content: bool) -> str | None:
 
 
 def _keyed(record: Record) -> dict[str, Any]:
-    """Its inputs, as they went into its fingerprint."""
+    """A build's inputs, as they went into its fingerprint."""
     text = json.dumps(record["inputs"])
     for fingerprint, content in record.get("contents", {}).items():
         text = text.replace(fingerprint, content)
@@ -221,7 +208,7 @@ def _without_hashes(value: Any) -> str:
     return re.sub("[0-9a-f]{32}", "", json.dumps(value))
 
 
-def _fate(name: str, old: dict[str, Any], new: dict[str, Any]) -> str:
+def _edit_of(name: str, old: dict[str, Any], new: dict[str, Any]) -> str:
     return "added" if name not in old else "edited" if name in new else "removed"
 
 

@@ -8,7 +8,7 @@ from lm_assets.assets.sweep.pausing import pauses
 from lm_assets.backends.slurm.standing import Standing, standings
 from lm_assets.engine.graph import Graph
 from lm_assets.errors import UserError
-from lm_assets.recipe.loader import BUILT_IN_DEFAULT, load_recipe, recipe_files, recipe_names
+from lm_assets.recipe.loader import is_built_in, load_recipe, recipe_names
 from lm_assets.registry.references import FINGERPRINT
 from lm_assets.registry.variants import set_variants
 from lm_assets.reports.plan import plan
@@ -26,56 +26,55 @@ class Status:
     """`built`, `stale`, `queued`, `running`, `finished`, `stopped`, `paused`, `unbuilt` or `unknown`."""
     reason: str = ""
     fingerprint: str | None = None
-    """Of the run, where one is running or stopped, and else of the current output."""
+    """That of a run that is running or stopped, or else that of the current output."""
     path: str | None = None
     step: int | None = None
     steps: int | None = None
 
 
 def status(store: Store) -> list[Status]:
-    outputs, names, files = current_outputs(store), recipe_names(store.project), recipe_files(store.project)
+    outputs, names = current_outputs(store), recipe_names(store.project)
     runs, jobs = _runs(store), standings(store)
     used = {recipe for recipe, _ in outputs} | {run.recipe for run in runs.values()}
-    # These are not expected to be built: a sweep's own recipe, and the built-in one beside the user's.
-    idle = {*names.values(), *(["default"] if files["default"] == [BUILT_IN_DEFAULT] else [])}
+    # These are not expected to be built: the recipe that holds a sweep, and the built-in one.
+    idle = {*names.values(), *(["default"] if is_built_in(store.project, "default") else [])}
     known = [name for name in [*names, *set_variants(store)] if name in used or name not in idle]
-    found = []
+    entries = []
     for name in sorted({*known, *(recipe for recipe, _ in outputs)}):
-        own = {asset: fingerprint for (recipe, asset), fingerprint in outputs.items() if recipe == name}
+        links = {asset: fingerprint for (recipe, asset), fingerprint in outputs.items() if recipe == name}
         started = {run.asset for run in runs.values() if run.recipe == name}
         try:
             if name not in known:
                 raise UserError("its recipe is gone")
             if name in used:
-                found += list(_of_recipe(open_graph(store, name), own, started))
+                entries += list(_of_recipe(open_graph(store, name), links, started))
             else:  # Resolving it would ask the Hub about its model.
-                found.append(Status(name, load_recipe(store.project, name).result_asset, "unbuilt"))
+                entries.append(Status(name, load_recipe(store.project, name).result_asset, "unbuilt"))
         except UserError as error:
             unknown = Status(name, None, "unknown", str(error))
-            models = [
-                _at_output(store, replace(unknown, asset=a), own[a]) for a in trained_assets() if a in own
-            ]
+            assets = [asset for asset in trained_assets() if asset in links]
+            models = [_at_output(store, replace(unknown, asset=asset), links[asset]) for asset in assets]
             # A stored model's exports are linked under its fingerprint, which never was a recipe.
-            found += models or ([] if name not in known and FINGERPRINT.fullmatch(name) else [unknown])
-    shown = {entry.fingerprint for entry in found}
+            entries += models or ([] if name not in known and FINGERPRINT.fullmatch(name) else [unknown])
+    shown = {entry.fingerprint for entry in entries}
     for fingerprint, run in runs.items():  # Source files, and what a recipe no longer asks for.
         if fingerprint not in shown and (run.running or run.step or fingerprint in jobs):
             entry = _of_run(run.recipe, run.asset, fingerprint, run)
             advice = f"; its recipe or data has changed since, so use `lm-assets resume {fingerprint[:12]}`"
             earlier = advice if run.step and not run.running else ""
-            found.append(replace(entry, reason=entry.reason + earlier))
-    found = [_of_job(entry, jobs.get(entry.fingerprint or "")) for entry in found]
-    return sorted(found, key=lambda entry: entry.recipe or "")
+            entries.append(replace(entry, reason=entry.reason + earlier))
+    entries = [_of_job(entry, jobs.get(entry.fingerprint or "")) for entry in entries]
+    return sorted(entries, key=lambda entry: entry.recipe or "")
 
 
 def _runs(store: Store) -> dict[str, Activity]:
     """Each build that was begun and has no result."""
     owners = {run.fingerprint: run.record or {} for run in unfinished_runs(store, trained_assets())}
-    found = {}
+    runs = {}
     for fingerprint in [*owners, *begun(store)]:
         if (run := activity(store, fingerprint)) and not (run.asset and store.find(run.asset, fingerprint)):
-            found[fingerprint] = replace(run, recipe=run.recipe or owners.get(fingerprint, {}).get("recipe"))
-    return found
+            runs[fingerprint] = replace(run, recipe=run.recipe or owners.get(fingerprint, {}).get("recipe"))
+    return runs
 
 
 def _of_recipe(graph: Graph, outputs: dict[str, str], started: set[str | None]) -> Iterator[Status]:
@@ -121,7 +120,7 @@ def _of_run(recipe: str | None, asset: str | None, fingerprint: str, run: Activi
 
 
 def _of_job(entry: Status, job: Standing | None) -> Status:
-    """A batch job goes on without its command, so the command's own record may be out of date."""
+    """A batch job goes on without its command, so the command's record may be out of date."""
     if not job or entry.path or (entry.state == "running" and job.state in ("finished", "stopped")):
         return entry
     saved = f"carries on from step {entry.step:,}" if entry.step and job.state != "finished" else ""

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from lm_assets.registry.references import recipes_of
 from lm_assets.store.outputs import fingerprint_at
+from lm_assets.store.records import History
 from lm_assets.store.store import Store
 from lm_assets.store.tags import Move, current_tags, tag_path
 from lm_assets.text_tables import aligned
@@ -11,16 +11,15 @@ from lm_assets.text_tables import aligned
 
 def tag_entries(store: Store) -> list[dict[str, Any]]:
     """`path` is None where another machine has moved the tag, so that the link here is behind."""
-    found = []
+    entries, history = [], History(store)
     for name, move in current_tags(store).items():
-        entry, link = move_entry(store, name, move), tag_path(store, name)
-        found.append(
-            entry | {"path": store.shown(link) if fingerprint_at(link) == entry["fingerprint"] else None}
-        )
-    return found
+        entry, link = move_entry(history, name, move), tag_path(store, name)
+        linked = fingerprint_at(link) == entry["fingerprint"]
+        entries.append(entry | {"path": store.shown(link) if linked else None})
+    return entries
 
 
-def move_entry(store: Store, name: str, move: Move) -> dict[str, Any]:
+def move_entry(history: History, name: str, move: Move) -> dict[str, Any]:
     asset, fingerprint = (move.models[0][key] if move.models else None for key in ("asset", "fingerprint"))
     return {
         "tag": name,
@@ -28,8 +27,8 @@ def move_entry(store: Store, name: str, move: Move) -> dict[str, Any]:
         "action": move.action,
         "asset": asset,
         "fingerprint": fingerprint,
-        "recipe": next(iter(recipes_of(store, fingerprint)), None) if fingerprint else None,
-        "earlier": [own["fingerprint"] for own in move.models[1:]],
+        "recipe": history.latest(fingerprint).get("recipe"),
+        "earlier": [model["fingerprint"] for model in move.models[1:]],
     }
 
 

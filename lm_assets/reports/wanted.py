@@ -7,7 +7,7 @@ from lm_assets.assets.kinds import open_graph
 from lm_assets.assets.sweep.pausing import pauses
 from lm_assets.engine.node import with_upstream
 from lm_assets.errors import UserError
-from lm_assets.recipe.loader import BUILT_IN_DEFAULT, recipe_files, recipe_names
+from lm_assets.recipe.loader import is_built_in, recipe_names
 from lm_assets.store.records import all_builds, last_builds
 from lm_assets.store.store import Store
 
@@ -19,9 +19,9 @@ def wanted_fingerprints(store: Store, variants: Iterable[str] = ()) -> Iterator[
     def manifests(asset: str) -> list[dict]:
         return list(filter(None, (store.manifest(*entry) for entry in store.stored(asset))))
 
-    out_of_reach, files = [], recipe_files(store.project)
+    out_of_reach = []
     for name in [*recipe_names(store.project), *variants]:
-        if files.get(name) == [BUILT_IN_DEFAULT] and not last_builds(store, name):
+        if is_built_in(store.project, name) and not last_builds(store, name):
             continue
         try:
             graph = open_graph(store, name)
@@ -30,9 +30,8 @@ def wanted_fingerprints(store: Store, variants: Iterable[str] = ()) -> Iterator[
                 if not node.pending:
                     yield node.fingerprint
                 else:  # Until its data is built, it may turn out to be any that has its settings.
-                    yield from (
-                        m["fingerprint"] for m in manifests(node.asset) if m["settings"] == node.settings
-                    )
+                    alike = (m for m in manifests(node.asset) if m["settings"] == node.settings)
+                    yield from (manifest["fingerprint"] for manifest in alike)
         except UserError:  # A typo, or data that is out of reach.
             out_of_reach.append(name)
     for record in all_builds(store) if out_of_reach else ():

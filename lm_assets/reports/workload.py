@@ -17,7 +17,7 @@ _HELD_OUT_ANSWER = 96
 
 
 def answers_each(recipe: Recipe) -> int:
-    """For a row."""
+    """The number of answers that are trained on for each row."""
     return recipe.objective.generations if recipe.objective.type == "grpo" else 1
 
 
@@ -41,17 +41,17 @@ class Workload:
 
     @property
     def length(self) -> float:
-        """Of a row, without what is sampled for it."""
+        """The tokens in a row, without what is sampled for it."""
         return self.sizes["tokens"] / self.sizes["train_examples"]
 
     def steps(self, done: int) -> float:
         recipe, (tokens, reach, targets) = self.recipe, self._row
-        own = operations_per_token(self.shape, bool(recipe.adapter), reach, targets)
+        per_token = operations_per_token(self.shape, bool(recipe.adapter), reach, targets)
         # Each of these runs the model forward once more.
         passes = recipe.train.gradient_checkpointing + bool(self.shape.experts and recipe.model.router_loss)
         objective = recipe.objective
         passes += objective.type == "kto" or (objective.type == "grpo" and bool(objective.beta))
-        return self.budget.rows_after(done) * (tokens * own + passes * self._scored(self.shape))
+        return self.budget.rows_after(done) * (tokens * per_token + passes * self._scored(self.shape))
 
     def teaching(self, done: int) -> float:
         return self.budget.rows_after(done) * self._scored(self.teacher)
@@ -95,7 +95,7 @@ class Workload:
         """The tokens that a row computes, how far they attend, and the head's runs for each of them."""
         if written := answers_each(self.recipe) * self.answer:
             return self.length + written, self.length + self.answer, written / (self.length + written)
-        # The head runs for every target, and a branch attends to the whole of its trunk.
+        # The head runs for every target, and a branch attends to all of its trunk.
         computed = self.computed
         return self.length * computed, self.length * (2 - computed), self.sizes["trained_share"] / computed
 

@@ -1,6 +1,5 @@
 """How far each build has come, for other processes to read. A build's record goes when it succeeds."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
@@ -8,7 +7,7 @@ from pathlib import Path
 
 from lm_assets.errors import first_line
 from lm_assets.progress import Log, TrainingStep, step_counts
-from lm_assets.store.atomic import aside
+from lm_assets.store.atomic import write_json
 from lm_assets.store.leases import described
 from lm_assets.store.runs import saved_step
 from lm_assets.store.shared import SharedStore
@@ -36,11 +35,8 @@ class Activity:
     def progress(self) -> str:
         at = f"step {self.step or 0:,}" + (f" of {self.steps:,}" if self.steps else "")
         if self.running:
-            return (
-                "running"
-                + (f" on {self.machine}" if self.machine else "")
-                + (f", at {at}" if self.step else "")
-            )
+            place = f" on {self.machine}" if self.machine else ""
+            return f"running{place}, at {at}" if self.step else f"running{place}"
         return f"{self.ending}, and carries on from {at}" if self.step else self.ending
 
 
@@ -55,9 +51,7 @@ def reported(store: Store, fingerprint: str, recipe: str, asset: str, log: Log) 
         state = replace(state, **changes)  # type: ignore[arg-type]
         with suppress(OSError):  # The build itself says so, where the disk is full.
             # Not synced, since each source file has one, and a power cut ends the build anyway.
-            path.parent.mkdir(exist_ok=True)
-            (draft := aside(path)).write_text(json.dumps(stamped(asdict(state))))
-            draft.replace(path)
+            write_json(path, stamped(asdict(state)), synced=False)
 
     def follow(line: str) -> None:
         record(line=str(line), training=isinstance(line, TrainingStep), **step_counts(line))
@@ -76,7 +70,7 @@ def reported(store: Store, fingerprint: str, recipe: str, asset: str, log: Log) 
 
 
 def activity(store: Store, fingerprint: str) -> Activity | None:
-    """Of a result that is not stored. None where no build of it has left a mark."""
+    """How far the build of a result that is not stored has come. None if none was begun."""
     record, saved = read_document(_path(store, fingerprint)), saved_step(store, fingerprint)
     if isinstance(store, SharedStore) and (holder := store.leases.elsewhere(fingerprint)):
         at = (max(holder.get("step", 0), saved) or None, holder.get("steps"))
@@ -85,10 +79,10 @@ def activity(store: Store, fingerprint: str) -> Activity | None:
         )
     if not record:
         return Activity(step=saved, ending="was stopped") if saved else None
-    found = Activity(**{key: value for key, value in record.items() if key != "format_version"})
+    state = Activity(**{key: value for key, value in record.items() if key != "format_version"})
     if _is_building(store, fingerprint):
-        return replace(found, step=max(found.step or 0, saved) or None, running=True)
-    return replace(found, step=saved or None)
+        return replace(state, step=max(state.step or 0, saved) or None, running=True)
+    return replace(state, step=saved or None)
 
 
 def _is_building(store: Store, fingerprint: str) -> bool:

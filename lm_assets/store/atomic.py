@@ -1,4 +1,4 @@
-"""Writes that are whole or absent, even after a power cut."""
+"""Writes that are complete or absent, even after a power cut."""
 
 import json
 import os
@@ -21,12 +21,19 @@ def aside(path: Path) -> Path:
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: Any, synced: bool = True) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = aside(path)
     draft.write_text(json.dumps(value, indent=2) + "\n")
-    sync(draft)
+    if synced:
+        sync(draft)
     draft.replace(path)
+
+
+def copy_file(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    sync(shutil.copyfile(source, draft := aside(target)))
+    draft.replace(target)
 
 
 def read_json(path: Path) -> Any:
@@ -46,6 +53,6 @@ def publish_folder(draft: Path, final: Path) -> None:
 
 
 def remove_folder(path: Path) -> None:
-    """It is hidden first, so that a kill leaves no half of it under its own name."""
+    """It is hidden first, so that a kill leaves no half of it under its name."""
     with suppress(FileNotFoundError):
         shutil.rmtree(path if path.name.startswith(".") else path.rename(aside(path)), ignore_errors=True)

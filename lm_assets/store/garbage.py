@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -44,33 +45,35 @@ def collect(
 
     It also keeps what `submitted` batch jobs need. No build starts meanwhile, and no tag moves.
     """
-    found = Collection()
+    collection = Collection()
     if not store.root.exists():
-        return found
+        return collection
     with store.lock(COLLECTING) if delete or store.writable else nullcontext():
         running = {*_running(store, delete), *submitted}
         runs = [run for run in unfinished_runs(store, models) if run.fingerprint not in running]
-        found.unfinished = [run for run in runs if not abandoned(run)]
-        outputs = [own for (recipe, _), own in current_outputs(store).items() if recipe not in let_go]
-        roots = {*wanted, *running, *outputs, *_tagged(store), *_resumable(store, found.unfinished)}
+        collection.unfinished = [run for run in runs if not abandoned(run)]
+        outputs = [result for (recipe, _), result in current_outputs(store).items() if recipe not in let_go]
+        roots = {*wanted, *running, *outputs, *_tagged(store), *_resumable(store, collection.unfinished)}
         kept = _with_inputs(store, roots)
         for asset, fingerprint in store.stored():
             folder = store.result_path(asset, fingerprint)
             if fingerprint not in kept and folder.is_dir() and (names := store.foreign_files(folder)):
-                found.edited[store.shown(folder)] = names
-        if found.edited:
-            kept = _with_inputs(store, roots | {Path(place).name for place in found.edited})
-        kept -= {run.fingerprint for run in runs if run not in found.unfinished}
+                collection.edited[store.shown(folder)] = names
+        if collection.edited:
+            kept = _with_inputs(store, roots | {Path(place).name for place in collection.edited})
+        kept -= {run.fingerprint for run in runs if run not in collection.unfinished}
         for path in [*_unneeded(store, kept)]:
-            found.garbage[store.shown(path)] = sum(f.stat().st_size for f in path.rglob("*") if f.is_file())
+            collection.garbage[store.shown(path)] = sum(
+                f.stat().st_size for f in path.rglob("*") if f.is_file()
+            )
             if delete:
                 remove_folder(path)
         if delete:
             _trim_caches(store, kept)
         if isinstance(store, SharedStore):
             with store.collecting(partial(print, file=sys.stderr)) if delete else nullcontext() as lease:
-                found.garbage |= _collect_shared(store, kept, lease)
-    return found
+                collection.garbage |= _collect_shared(store, kept, lease)
+    return collection
 
 
 def _running(store: Store, delete: bool) -> Iterator[str]:
@@ -87,9 +90,8 @@ def _running(store: Store, delete: bool) -> Iterator[str]:
 
 def _tagged(store: Store) -> Iterator[str]:
     """Each tag's model and those that it can roll back to, with their evaluations and exports."""
-    models = {
-        (own["asset"], own["fingerprint"]) for move in current_tags(store).values() for own in move.models
-    }
+    stacks = (move.models for move in current_tags(store).values())
+    models = {(model["asset"], model["fingerprint"]) for stack in stacks for model in stack}
     yield from (fingerprint for _, fingerprint in models)
     yield from (manifest["fingerprint"] for manifest in store.derived(models))
     yield from filter(None, map(fingerprint_at, output_path(store, TAGS, "").glob("*")))  # It may be behind.
@@ -109,23 +111,21 @@ def _fingerprints_in(value: object) -> list[str]:
 
 
 def _with_inputs(store: Store, roots: set[str]) -> set[str]:
-    """What each was built from, and what each recipe last found it to equal."""
+    """The roots and all that they were built from, by their manifests and each recipe's last record."""
     latest = {(record["recipe"], record["fingerprint"]): record["inputs"] for record in all_builds(store)}
-    inputs: dict[str, list[object]] = {}
-    for (_, fingerprint), own in latest.items():
-        inputs.setdefault(fingerprint, []).append(own)
-    for asset, fingerprint in store.stored():
-        if manifest := store.manifest(asset, fingerprint):
-            inputs.setdefault(fingerprint, []).append(manifest["inputs"])
+    inputs: dict[str, list[object]] = defaultdict(list)
+    for (_, fingerprint), recorded in latest.items():
+        inputs[fingerprint].append(recorded)
     # A model that another machine built and tagged has its inputs only in storage.
-    shared = {own: asset for asset, own in store.shared()} if isinstance(store, SharedStore) else {}
+    assets: dict[str, list[str]] = defaultdict(list)
+    for asset, fingerprint in store.everywhere():
+        assets[fingerprint].append(asset)
     kept, pending = set(), list(roots)
     while pending:
         if (fingerprint := pending.pop()) not in kept:
             kept.add(fingerprint)
-            if fingerprint in shared and fingerprint not in inputs:
-                inputs[fingerprint] = [(store.manifest(shared[fingerprint], fingerprint) or {}).get("inputs")]
-            pending += _fingerprints_in(inputs.get(fingerprint))
+            manifests = filter(None, (store.manifest(asset, fingerprint) for asset in assets[fingerprint]))
+            pending += _fingerprints_in([inputs[fingerprint], [manifest["inputs"] for manifest in manifests]])
     return kept
 
 
@@ -142,14 +142,12 @@ def _unneeded(store: Store, kept: set[str]) -> Iterator[Path]:
 def _trim_caches(store: Store, kept: set[str]) -> None:
     for fingerprint in set(activity.begun(store)) - kept:
         activity.forget(store, fingerprint)
-    hashes = store.file_hashes
-    hashes.known = {
-        name: known for name, known in hashes.known.items() if "://" in name or Path(name).exists()
-    }
-    hashes.changed = True
+    store.file_hashes.retain(lambda name: "://" in name or Path(name).exists())
     store.save_file_hashes()
     manifests = filter(None, (Store.manifest(store, *entry) for entry in store.stored()))
-    store.spares.remove_all_but({file["sha256"] for own in manifests for file in own["files"].values()})
+    store.spares.remove_all_but(
+        {file["sha256"] for manifest in manifests for file in manifest["files"].values()}
+    )
 
 
 def _collect_shared(store: SharedStore, kept: set[str], lease: Lease | None) -> dict[str, int]:
@@ -161,11 +159,11 @@ def _collect_shared(store: SharedStore, kept: set[str], lease: Lease | None) -> 
         for top in ("runs", "results", "leases")
         for key, entry in remote.listing(top).items()
     }
-    own, claimed = store.announce(sorted(kept)) if delete else None, {*kept, COLLECTING}
+    announced, claimed = store.announce(sorted(kept)) if delete else None, {*kept, COLLECTING}
     for claim in (f"claims/{key}" for key in remote.listing("claims")):
         if not claim.startswith(store.claims):
             claimed.update((remote.read_json(claim) or {}).get("fingerprints", ()))
-        elif delete and claim != own:
+        elif delete and claim != announced:
             remote.remove(claim)
     claimed.update(filter(store.leases.elsewhere, store.leases.taken()))
     folders: dict[str, list[str]] = {}

@@ -49,6 +49,7 @@ class FileHashes:
             self.known[url], self.changed = (version, read()), True
         return self.known[url][1]
 
-    def forget(self, folder: Path) -> None:
-        self.known = {name: known for name, known in self.known.items() if not name.startswith(f"{folder}/")}
+    def retain(self, wanted: Callable[[str], bool]) -> None:
+        """Forgets the hash of every other path."""
+        self.known = {name: known for name, known in self.known.items() if wanted(name)}
         self.changed = True

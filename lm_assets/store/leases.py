@@ -1,9 +1,9 @@
 """Leases in object storage: one holder at a time, until it lets go or falls silent.
 
-Each taking of a lease is an object of its own, `TERM-FOLDER-RANDOM.json`, and the highest term stands. A
+Each taking of a lease is a separate object, `TERM-FOLDER-RANDOM.json`, and the highest term stands. A
 contender writes its object and then lists: it has won unless it sees another of its term or above. Of two
 contenders, one at least sees the other, so storage needs no conditional writes. The holder keeps rewriting
-its object, and a waiter counts on its own clock for how long that has not changed.
+its object, and a waiter counts on its local clock for how long that has not changed.
 
 A lease spares work. It is not what keeps a former holder from doing harm: see `fenced_folder.py`.
 """
@@ -51,12 +51,12 @@ class Ticket(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "Ticket | None":
-        found = re.fullmatch(r"(\d+)-(\w+)-(\w+)", text)
-        return cls(int(found[1]), found[2], found[3]) if found else None
+        match = re.fullmatch(r"(\d+)-(\w+)-(\w+)", text)
+        return cls(int(match[1]), match[2], match[3]) if match else None
 
 
 class Tickets:
-    """Those of one lease."""
+    """The tickets of one lease."""
 
     def __init__(self, store_url: str, name: str, patient: bool = True) -> None:
         self.remote = Remote(f"{store_url}/leases/{name}", patient)
@@ -73,11 +73,11 @@ class Tickets:
             for ticket, key in keys.items()
         }
 
-    def after(self, own: Ticket) -> list[Ticket]:
-        return [other for other in self.listed() if other.term > own.term]
+    def after(self, ticket: Ticket) -> list[Ticket]:
+        return [other for other in self.listed() if other.term > ticket.term]
 
     def end(self, ticket: Ticket) -> None:
-        """With an object of its own, which no late renewal can undo."""
+        """Writes a separate object, which no late renewal can undo."""
         self.remote.write_json(f"{ticket}{_ENDED}", stamped({}))
 
 
@@ -172,16 +172,16 @@ class Leases:
         """The names, of one lease or of all, that nobody has let go of. A holder may be dead."""
         keys: dict[str, list[str]] = {}
         for key in Remote(f"{self._url}/leases/{name}").listing():
-            own, _, ticket = key.rpartition("/")
-            keys.setdefault(own or name, []).append(ticket)
-        return {own for own, tickets in keys.items() if _standing(_listed(tickets))}
+            lease, _, ticket = key.rpartition("/")
+            keys.setdefault(lease or name, []).append(ticket)
+        return {lease for lease, tickets in keys.items() if _standing(_listed(tickets))}
 
     def elsewhere(self, name: str) -> Holder | None:
-        """Another folder that holds it, and that storage, by its own clock, has lately heard from."""
+        """Another folder that holds it, and that storage, by the storage's clock, has lately heard from."""
         tickets = Tickets(self._url, name)
         for ticket, holder in tickets.standing(tickets.listed()).items():
             silent = tickets.remote.age(f"{ticket}{_HELD}") or 0
-            if not self._is_own(ticket, holder) and silent <= self._time_of(holder):
+            if not self._is_ours(ticket, holder) and silent <= self._time_of(holder):
                 return holder
         return None
 
@@ -193,7 +193,7 @@ class Leases:
             started, listed = time.monotonic(), tickets.listed()
             others = tickets.standing(listed)
             if not self._losses[name]:  # This process has the folder's lock, so its earlier holder is dead.
-                others = {ticket: own for ticket, own in others.items() if not self._is_own(ticket, own)}
+                others = {ticket: by for ticket, by in others.items() if not self._is_ours(ticket, by)}
             seconds = max(map(self._time_of, others.values()), default=0)
             # Where storage was slow to answer, the holder could not reach it either.
             prompt = time.monotonic() - started < max(seconds / 2, 1)
@@ -209,11 +209,11 @@ class Leases:
             before = others
             time.sleep(seconds / _LOOKS)
 
-    def _is_own(self, ticket: Ticket, holder: Holder) -> bool:
+    def _is_ours(self, ticket: Ticket, holder: Holder) -> bool:
         return (ticket.folder, holder.get("host")) == (self._folder, socket.gethostname())
 
     def _time_of(self, holder: Holder) -> float:
-        """The holder's own setting counts, since it renews by that."""
+        """The holder's setting counts, since it renews by that."""
         seconds = holder.get("seconds")
         return seconds if isinstance(seconds, int | float) and seconds > 0 else self._seconds
 

@@ -24,7 +24,7 @@ def output_path(store: Store, recipe: str, asset: str) -> Path:
 
 
 def fingerprint_at(path: Path) -> str | None:
-    """Of the result that a link names, or that a folder is a copy of."""
+    """The fingerprint of the result that a link names, or that a folder is a copy of."""
     return _result_at(path)[1]
 
 
@@ -32,18 +32,17 @@ def _result_at(path: Path) -> tuple[str | None, str | None]:
     if path.is_symlink():
         return path.readlink().parent.name, path.readlink().name
     manifest = read_json(path / MANIFEST)
-    return (
-        (manifest.get("asset"), manifest.get("fingerprint")) if isinstance(manifest, dict) else (None, None)
-    )
+    fields = manifest if isinstance(manifest, dict) else {}
+    return fields.get("asset"), fields.get("fingerprint")
 
 
 def current_outputs(store: Store) -> dict[tuple[str, str], str]:
     """The fingerprint of each recipe's assets."""
     paths = (path for path in sorted(store.project.glob("outputs/*/*")) if "." not in path.name)
     return {
-        (path.parent.name, path.name): found
+        (path.parent.name, path.name): result
         for path in paths
-        if (found := fingerprint_at(path)) and (path.parent.name != TAGS or _result_at(path)[0] == path.name)
+        if (result := fingerprint_at(path)) and (path.parent.name != TAGS or _result_at(path)[0] == path.name)
     }
 
 

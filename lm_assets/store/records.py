@@ -50,5 +50,27 @@ def all_builds(store: Store) -> Iterator[Record]:
                     yield json.loads(line) | {"recipe": path.name.removesuffix(".history.jsonl")}
 
 
+class History:
+    """The records of all builds in this project folder. They outlive the results that they describe."""
+
+    def __init__(self, store: Store) -> None:
+        self.records = sorted(all_builds(store), key=lambda record: record["time"])
+        self._latest = {(recipe, r["fingerprint"]): r for r in self.records for recipe in (r["recipe"], None)}
+
+    def latest(self, fingerprint: str | None, recipe: str | None = None) -> Record:
+        """A result's last record, that recipe's if it has one. Empty if there is none."""
+        return self._latest.get((recipe, fingerprint)) or self._latest.get((None, fingerprint), {})
+
+    def input(self, record: Record, name: str) -> Record:
+        """The record of one of a result's inputs."""
+        return self.latest(record.get("inputs", {}).get(name), record.get("recipe"))
+
+    def recipes_of(self, fingerprint: str) -> list[str]:
+        """The recipes that have given this result, the latest first."""
+        return list(
+            dict.fromkeys(r["recipe"] for r in reversed(self.records) if r["fingerprint"] == fingerprint)
+        )
+
+
 def _path(store: Store, recipe: str, suffix: str) -> Path:
     return store.root / "builds" / f"{recipe}{suffix}"

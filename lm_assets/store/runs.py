@@ -36,22 +36,20 @@ def save_record(store: Store, record: dict[str, Any]) -> None:
 
 def known_runs(store: Store, asset: str) -> list[dict[str, Any]]:
     """The identity of each run, finished or stopped, as its manifest starts."""
-    runs = {path.name for path in store.root.glob("runs/*")} | {run for _, run in store.stored(asset)}
-    if isinstance(store, SharedStore):
-        runs |= {key.partition("/")[0] for key in store.remote.listing("runs")}
-    found = (
-        (run_record(store, run) or {}).get("identity") or store.manifest(asset, run) for run in sorted(runs)
+    runs = sorted(store.runs() | {run for _, run in store.stored(asset)})
+    identities = (
+        (run_record(store, run) or {}).get("identity") or store.manifest(asset, run) for run in runs
     )
-    return [identity for identity in found if identity and identity["asset"] == asset]
+    return [identity for identity in identities if identity and identity["asset"] == asset]
 
 
 def saved_step(store: Store, fingerprint: str) -> int:
-    """Of a run's newest checkpoint, or 0."""
+    """The step of a run's newest checkpoint, or 0."""
     return max((step for _, step, _ in _saves(store, fingerprint)), default=0)
 
 
 def saved_runs(store: Store) -> set[str]:
-    """Those that have a checkpoint."""
+    """The runs that have a checkpoint."""
     return {run for run, _, _ in _saves(store)}
 
 
@@ -59,12 +57,7 @@ def unfinished_runs(store: Store, models: list[str]) -> list[UnfinishedRun]:
     """`models` are the assets that a run can end in."""
     newest = {fingerprint: (step, saved) for fingerprint, step, saved in sorted(_saves(store))}
     return [
-        UnfinishedRun(
-            fingerprint,
-            step,
-            (time.time() - saved) / 86400,
-            run_record(store, fingerprint),
-        )
+        UnfinishedRun(fingerprint, step, (time.time() - saved) / 86400, run_record(store, fingerprint))
         for fingerprint, (step, saved) in newest.items()
         if not any(store.find(asset, fingerprint) for asset in models)
     ]
@@ -76,10 +69,10 @@ def _saves(store: Store, run: str = "") -> Iterator[tuple[str, int, float]]:
         with suppress(FileNotFoundError):  # A running job has just dropped it.
             yield path.parts[-3], int(path.name.removeprefix("step-")), path.stat().st_mtime
     for key, entry in store.remote.listing(f"runs/{run}").items() if isinstance(store, SharedStore) else ():
-        if found := re.fullmatch(r"/?(\w+)/checkpoints/(?:lease-\d+/)?step-(\d+)/.+", f"{run}/{key}"):
+        if match := re.fullmatch(r"/?(\w+)/checkpoints/(?:lease-\d+/)?step-(\d+)/.+", f"{run}/{key}"):
             changed = entry.get("LastModified")
             yield (
-                found[1],
-                int(found[2]),
+                match[1],
+                int(match[2]),
                 changed.timestamp() if isinstance(changed, datetime) else time.time(),
             )

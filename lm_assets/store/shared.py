@@ -1,4 +1,4 @@
-"""A store in object storage, with the project's own store as its cache.
+"""A store in object storage, with the project's local store as its cache.
 
 Storage cannot rename. A result's files go up under their hashes, where no other build of it can overwrite
 them, and the result exists once its manifest does. Of two machines that publish at once, the first wins.
@@ -27,7 +27,7 @@ _UNCONDITIONAL = (
     "one result or move one tag at the same instant, the later may replace the earlier."
 )
 _LEASE: ContextVar[Lease | None] = ContextVar("lease", default=None)
-"""That of the build which this thread is in, through whichever `Store` it asks."""
+"""The lease of the build that this thread is in. Every `Store` object must see it."""
 
 
 def open_store(project: Path) -> Store:
@@ -61,6 +61,9 @@ class SharedStore(Store):
         lease = _lease_of(fingerprint)
         return f"{self.url}/runs/{fingerprint}" + (f"#{lease.ticket}" if lease else "")
 
+    def runs(self) -> set[str]:
+        return super().runs() | {key.partition("/")[0] for key in self.remote.listing("runs")}
+
     def build(self, identity: dict[str, Any], build: Callable[[Path], Mapping[str, Any]]) -> Result:
         if not (lease := _lease_of(identity["fingerprint"])):
             return super().build(identity, build)
@@ -75,17 +78,16 @@ class SharedStore(Store):
         return result
 
     def find(self, asset: str, fingerprint: str) -> Result | None:
-        manifest = self.shared_manifest(asset, fingerprint)
-        if manifest:
-            sizes = {key: entry["size"] for key, entry in self.remote.listing(_key(manifest)).items()}
-            if all(
-                sizes.get(_object(name, file)) == file["bytes"] for name, file in manifest["files"].items()
-            ):
+        if manifest := self.shared_manifest(asset, fingerprint):
+            prefix = _key(manifest)
+            sizes = {f"{prefix}/{key}": entry["size"] for key, entry in self.remote.listing(prefix).items()}
+            files = manifest["files"]
+            if all(sizes.get(object_key(manifest, name)) == files[name]["bytes"] for name in files):
                 return Result(self.result_path(asset, fingerprint), manifest, partial(self._fetch, manifest))
         return super().find(asset, fingerprint)
 
     def shared(self, asset: str = "") -> list[tuple[str, str]]:
-        """The asset and fingerprint of each result in storage, whole or not."""
+        """The asset and fingerprint of each result in storage, damaged or not."""
         keys = (f"{asset}/{key}".lstrip("/").split("/") for key in self.remote.listing(f"results/{asset}"))
         return [(key[0], key[1]) for key in keys if key[2:] == [MANIFEST]]
 
@@ -106,14 +108,14 @@ class SharedStore(Store):
     def share(self, result: Result) -> Result:
         if result.fetch:
             return result
-        manifest, key = _as_it_is(result), _key(result.manifest)
-        for name, file in manifest["files"].items():
-            self.remote.upload(result.path / name, f"{key}/{_object(name, file)}")
+        manifest, key = _with_edited_card(result), _key(result.manifest)
+        for name in manifest["files"]:
+            self.remote.upload(result.path / name, object_key(manifest, name))
         for _ in range(3):
             self.remote.write_json(f"{key}/{MANIFEST}", manifest, only_if_new=True)
             version = self.remote.version(f"{key}/{MANIFEST}")
-            if (found := self.find(manifest["asset"], result.fingerprint)) and found.fetch:
-                return found
+            if (shared := self.find(manifest["asset"], result.fingerprint)) and shared.fetch:
+                return shared
             if version:  # A damaged one is in the way.
                 self.remote.replace_json(f"{key}/{MANIFEST}", version, manifest)
         raise Damaged(f"{self.url}/{key} is not as it was just written; check the storage, and run again.")
@@ -121,7 +123,7 @@ class SharedStore(Store):
     def altered_objects(self, manifest: dict[str, Any]) -> Iterator[str]:
         for name, file in manifest["files"].items():
             with suppress(FileNotFoundError):
-                if self.remote.sha256(f"{_key(manifest)}/{_object(name, file)}") == file["sha256"]:
+                if self.remote.sha256(object_key(manifest, name)) == file["sha256"]:
                     continue
             yield name
 
@@ -133,7 +135,7 @@ class SharedStore(Store):
 
     @contextmanager
     def claim(self, log: Log = lambda line: None) -> Iterator[Hold]:
-        """In storage, a claim stands until this project's own `gc`: no other can tell if it has lapsed."""
+        """In storage, a claim stands until this project runs `gc`: no other can tell if it has lapsed."""
         if not self.remote.writes_conditionally:
             log(Notice(f"{self.url} {_UNCONDITIONAL}"))
         with super().claim() as hold_here:
@@ -163,9 +165,9 @@ class SharedStore(Store):
                 self.mend(cached)
                 return
             with self.draft(name) as folder:
-                for name, file in manifest["files"].items():
+                for name in manifest["files"]:
                     with suppress(FileNotFoundError):
-                        self.remote.download(f"{_key(manifest)}/{_object(name, file)}", folder / name)
+                        self.remote.download(object_key(manifest, name), folder / name)
                 for name in self.damaged_files(folder, manifest):
                     self.withdraw(asset, fingerprint, manifest)
                     raise Damaged(
@@ -185,7 +187,7 @@ def _lease_of(fingerprint: str) -> Lease | None:
     return lease if (lease := _LEASE.get()) and lease.name == fingerprint else None
 
 
-def _as_it_is(result: Result) -> dict[str, Any]:
+def _with_edited_card(result: Result) -> dict[str, Any]:
     """Its manifest, taking in a card that was edited or deleted."""
     files = {name: file for name, file in result.manifest["files"].items() if name not in result.altered}
     for name in result.altered:
@@ -200,12 +202,8 @@ def manifest_key(manifest: dict[str, Any]) -> str:
 
 def object_key(manifest: dict[str, Any], name: str) -> str:
     """Where one of a result's files lies in storage."""
-    return f"{_key(manifest)}/{_object(name, manifest['files'][name])}"
+    return f"{_key(manifest)}/{manifest['files'][name]['sha256'][:16]}/{name}"
 
 
 def _key(manifest: dict[str, Any]) -> str:
     return f"results/{manifest['asset']}/{manifest['fingerprint']}"
-
-
-def _object(name: str, file: dict[str, Any]) -> str:
-    return f"{file['sha256'][:16]}/{name}"

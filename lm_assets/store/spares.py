@@ -1,9 +1,8 @@
 """Copies of results' small files, by their hash, so that an edit to one never costs a build."""
 
-import shutil
 from pathlib import Path
 
-from lm_assets.store.atomic import aside, sync
+from lm_assets.store.atomic import copy_file
 from lm_assets.store.hashing import hash_file
 
 _SMALL = (".json", ".jinja", ".txt", ".md", ".py", ".model", ".tiktoken", "")
@@ -26,10 +25,3 @@ class Spares:
         for path in self.folder.glob("[!.]*"):
             if path.name not in wanted:
                 path.unlink(missing_ok=True)
-
-
-def copy_file(source: Path, target: Path) -> None:
-    """The target is whole or absent."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    sync(shutil.copyfile(source, draft := aside(target)))
-    draft.replace(target)

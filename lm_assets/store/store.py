@@ -16,10 +16,10 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from lm_assets.progress import Log
-from lm_assets.store.atomic import publish_folder, remove_folder, write_json
+from lm_assets.store.atomic import copy_file, publish_folder, remove_folder, write_json
 from lm_assets.store.hashing import FileHashes, hash_file, hash_value
 from lm_assets.store.result import CARD, MANIFEST, Result, signed, sound_manifest
-from lm_assets.store.spares import Spares, copy_file
+from lm_assets.store.spares import Spares
 from lm_assets.store.versioned_json import now, read_document, stamped, write_document
 
 COLLECTING = "collecting"
@@ -86,12 +86,14 @@ class Store:
     def foreign_files(self, folder: Path) -> list[str]:
         """What a result's folder holds that its build did not write. Without a manifest, that may be all."""
         manifest = Store.manifest(self, *folder.parts[-2:])
-        own = {MANIFEST, *manifest["files"]} - {*self.damaged_files(folder, manifest)} if manifest else set()
+        intact = (
+            {MANIFEST, *manifest["files"]} - {*self.damaged_files(folder, manifest)} if manifest else set()
+        )
         names = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
-        return sorted(name for name in names if name not in own)
+        return sorted(name for name in names if name not in intact)
 
     def stored(self, asset: str = "*") -> list[tuple[str, str]]:
-        """The asset and fingerprint of each result on this machine, whole or not."""
+        """The asset and fingerprint of each result on this machine, damaged or not."""
         return sorted((path.parent.name, path.name) for path in self.root.glob(f"results/{asset}/[!.]*"))
 
     def everywhere(self, asset: str = "") -> list[tuple[str, str]]:
@@ -99,12 +101,14 @@ class Store:
         return self.stored(asset or "*")
 
     def derived(self, results: set[tuple[str, str]]) -> Iterator[dict[str, Any]]:
-        """The manifests that name one of these results under its asset, those that name them, and so on."""
+        """The manifests of all that was built from these results, directly or not."""
         manifests = self.manifests() if results else []
         while results:
-            made = [own for own in manifests if any(own["inputs"].get(a) == f for a, f in results)]
+            made = [
+                manifest for manifest in manifests if any(manifest["inputs"].get(a) == f for a, f in results)
+            ]
             yield from made
-            results = {(own["asset"], own["fingerprint"]) for own in made}
+            results = {(manifest["asset"], manifest["fingerprint"]) for manifest in made}
 
     def manifest(self, asset: str, fingerprint: str) -> dict[str, Any] | None:
         manifest = read_document(self.result_path(asset, fingerprint) / MANIFEST)
@@ -209,10 +213,8 @@ class Store:
     def _set_aside(self, folder: Path, names: list[str]) -> None:
         if not names:
             return
-        (self.root / "kept").mkdir(exist_ok=True)
-        kept = Path(
-            tempfile.mkdtemp(prefix=f"{folder.parent.name}-{folder.name[:8]}-", dir=self.root / "kept")
-        )
+        (parent := self.root / "kept").mkdir(exist_ok=True)
+        kept = Path(tempfile.mkdtemp(prefix=f"{folder.parent.name}-{folder.name[:8]}-", dir=parent))
         for name in names:
             (kept / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).rename(kept / name)
@@ -222,7 +224,7 @@ class Store:
         )
 
     def shown(self, path: Path) -> str:
-        """As seen from the project folder."""
+        """The path relative to the project folder."""
         return str(path.relative_to(self.project))
 
     def result_path(self, asset: str, fingerprint: str) -> Path:
@@ -234,6 +236,10 @@ class Store:
     def run_folder(self, fingerprint: str) -> Path:
         """Holds a model's checkpoints, tracker files and cached predictions. It survives a failed build."""
         return self.root / "runs" / fingerprint
+
+    def runs(self) -> set[str]:
+        """The fingerprints that have a run folder."""
+        return {path.name for path in self.root.glob("runs/*")}
 
     def note(self, key: str) -> Any:
         """A small fact that is worked out once and then stands, such as a pin. `key` is its path."""
@@ -249,12 +255,12 @@ class Store:
         return sorted(path.stem for path in self.root.glob(f"{folder}/[!.]*.json"))
 
     def digest(self, asset: str, fingerprint: str) -> str | None:
-        """Of what a result holds, if it has ever been built."""
+        """The digest of a result's content, if it has ever been built."""
         known = self.note(f"digests/{asset}/{fingerprint}")
         return (known or (self.manifest(asset, fingerprint) or {}).get("metrics", {})).get("digest")
 
     def note_digest(self, result: Result) -> None:
-        """So that the fingerprints after it are known even while it is damaged, or once it is removed."""
+        """Keeps its digest, so that later fingerprints are known even if it is damaged or removed."""
         if not self.note(key := f"digests/{result.manifest['asset']}/{result.fingerprint}"):
             self.set_note(key, {"digest": result.metrics["digest"]})
 

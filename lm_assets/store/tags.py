@@ -56,12 +56,12 @@ def move_tag(store: Store, name: str, action: str, change: Callable[[Stack], Sta
 
 def _numbers(store: Store) -> dict[str, list[int]]:
     keys = {f"{path.parent.name}/{path.name}" for path in store.root.glob("tags/*/*.json")}
-    found: dict[str, list[int]] = {}
+    numbers: dict[str, list[int]] = {}
     for key in sorted(keys.union(store.remote.listing("tags")) if isinstance(store, SharedStore) else keys):
         name, _, number = key.removesuffix(".json").partition("/")
         if number.isdecimal():
-            found.setdefault(name, []).append(int(number))
-    return found
+            numbers.setdefault(name, []).append(int(number))
+    return numbers
 
 
 def _read(store: Store, name: str, number: int) -> Move:

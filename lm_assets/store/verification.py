@@ -9,10 +9,10 @@ from lm_assets.store.store import Store
 
 
 def damaged_results(store: Store, log: Log) -> Iterator[str]:
-    """Afterwards, no build takes one of these for whole, even where a file's stamp has not changed."""
+    """Yields each damaged file. No later build uses it, even if its stamp has not changed."""
     stored = store.stored()
     progress = Progress(log, "Verifying", len(stored))
-    store.file_hashes.forget(store.root / "results")
+    store.file_hashes.retain(lambda name: not name.startswith(f"{store.root}/results/"))
     for done, (asset, fingerprint) in enumerate(stored, 1):
         folder, manifest = store.result_path(asset, fingerprint), Store.manifest(store, asset, fingerprint)
         names = list(store.damaged_files(folder, manifest)) if manifest else [MANIFEST]

@@ -1,4 +1,4 @@
-"""The store's own JSON files, each with the version of its format."""
+"""The store's JSON files, each with the version of its format."""
 
 from datetime import UTC, datetime
 from pathlib import Path

@@ -76,10 +76,10 @@ def test_estimate_gives_the_steps_and_tokens_of_the_run(project, in_process):
     assert (before["counted"], before["steps"], before["fits"]) == (False, None, True)
     assert not (project.path / ".lm_assets/results").exists()
     project.build(asset="training_set")
+    assert json.loads(project.command("plan", "--estimate", "--json"))["fits"] is True
     text, metrics = project.command("plan"), project.build().metrics
     assert f"Training takes {metrics['steps']} steps, about {metrics['tokens']:,} tokens" in text
-    assert "Warning" not in text
-    assert "Training takes" not in project.command("plan")
+    assert {line.split()[0] for line in project.command("plan").splitlines()} == {"reuse"}
 
 
 def test_plan_warns_of_a_model_that_will_not_fit(project, monkeypatch):

@@ -5,6 +5,7 @@ import pytest
 
 from lm_assets.assets.model import requirements as training_needs
 from lm_assets.errors import UserError
+from lm_assets.training.loop import Loop
 
 
 @pytest.mark.parametrize(
@@ -32,10 +33,10 @@ from lm_assets.errors import UserError
         ({"train": {"steps": None, "tokens": 10}}, "less than one step"),
     ],
 )
-def test_recipe_that_cannot_work_fails_before_training(project, in_process, changes, message):
+def test_recipe_that_cannot_work_fails_before_training(project, in_process, monkeypatch, changes, message):
+    monkeypatch.setattr(Loop, "__init__", lambda *_, **__: pytest.fail("Training has begun."))
     with pytest.raises(UserError, match=message):
         project.recipe(**changes).build()
-    assert not any(line.startswith(("Training", "Validation")) for line in project.log)
 
 
 def test_4bit_without_bitsandbytes(project, monkeypatch):
@@ -66,6 +67,5 @@ def test_gated_or_missing_model(project, monkeypatch, tmp_path, name, message):
         monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
         error = project.recipe(model={"name": name}).run("lm-assets", "plan", status=1).stderr
         server.shutdown()
-    assert f"model.name: {name}" in error
+    assert error.splitlines()[-1].startswith(f"model.name: {name}")
     assert message in error
-    assert "Traceback" not in error

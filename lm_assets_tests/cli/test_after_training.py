@@ -42,7 +42,8 @@ def test_trace_tells_old_data_from_new_and_going_back_trains_nothing(project):
             trained, held = (rows(model["files"][0][f"{kind}_rows"]) for kind in ("trained", "validation"))
             assert sorted([*trained, *held]) == list(range(1, count + 1))
     assert "(edited since)" in project.command("trace", old.fingerprint[:8])
-    assert old.fingerprint not in project.command("trace", "outputs/default/lora_adapter")
+    (current,) = json.loads(project.command("trace", "outputs/default/lora_adapter", "--json"))
+    assert current["fingerprint"] == new.fingerprint
     assert "No model has seen" in project.command("trace", str(project.write("c.jsonl", ORDERS[:1])))
     assert "is no recipe" in project.command("trace", "nothing", status=1)
 

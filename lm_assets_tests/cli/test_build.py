@@ -14,6 +14,8 @@ from lm_assets.training.loop import Loop
 from lm_assets_tests.defs.ui import eventually
 from lm_assets_tests.project import BIN, ORDERS
 
+PLAIN = {"init": "default"}
+
 
 @pytest.fixture
 def build(project, in_process, monkeypatch, capfd):
@@ -38,22 +40,22 @@ def last_line(output):
 
 
 def test_a_tag_is_exported_whether_or_not_its_recipe_still_gives_it(project, build):
-    project.recipe(train={"steps": 2}, adapter={"init": "default"})
+    project.recipe(train={"steps": 2}, adapter=PLAIN)
     model = project.build().fingerprint
     project.command("tag", "default", "prod")
     merged = last_line(build("merged_model", "--recipe", "prod", "--json"))
     assert model in json.loads(Path(merged["path"], "manifest.json").read_text())["inputs"].values()
-    project.recipe(train={"steps": 3}, adapter={"init": "default"})
+    project.recipe(train={"steps": 3}, adapter=PLAIN)
     served = last_line(build("serving_adapter", "--recipe", model[:8], "--json"))
     assert json.loads(Path(served["path"], "manifest.json").read_text())["inputs"] == {"lora_adapter": model}
     assert project.manifest("lora_adapter")["fingerprint"] == model
 
 
 def test_a_variant_is_the_model_of_the_same_file_and_leaves_the_recipe_alone(project, build):
-    project.recipe(train={"steps": 2})
+    project.recipe(train={"steps": 2}, adapter=PLAIN)
     own = last_line(build("--json"))
     settings = ("--set", "Train.Learning-Rate = 1e-3", "--set", "train.epochs=1")
-    assert "learning_rate" not in project.command("plan", *settings)
+    assert json.loads(project.command("plan", *settings, "--estimate", "--json"))["steps"] == 3
     assert not (project.path / ".lm_assets/variants").exists()
     output = build(*settings, "--json")
     variant, name = last_line(output), "default-epochs1-lr0.001"
@@ -75,7 +77,7 @@ def test_a_variant_is_the_model_of_the_same_file_and_leaves_the_recipe_alone(pro
         "default": "built",
         name: "built",
     }
-    project.recipe(train={"steps": 3})
+    project.recipe(train={"steps": 3}, adapter=PLAIN)
     assert [states(project)[recipe]["state"] for recipe in ("default", name)] == ["stale", "built"]
     assert "train.steps changed from 2 to 3" in project.command("status")
 
@@ -90,7 +92,7 @@ def test_a_variant_is_the_model_of_the_same_file_and_leaves_the_recipe_alone(pro
 
 def test_a_sweep_builds_each_variant_and_a_set_key_takes_the_place_of_a_swept_one(project, build):
     sweep = {"train.learning_rate": [0.005, 1e-6], "train.seed": [0, 1]}
-    project.recipe("s", data={"validation": 4}, train={"steps": 1}, sweep=sweep)
+    project.recipe("s", data={"validation": 4}, train={"steps": 1}, adapter=PLAIN, sweep=sweep)
     output = build("s", "--set", "train.seed=1", "--json")
     names = ["s-lr1e-06-seed1", "s-lr0.005-seed1"]
     assert [json.loads(line)["recipe"] for line in output.splitlines()[-2:]] == names
@@ -206,7 +208,7 @@ def test_a_stopped_variant_resumes_and_its_run_outlives_it_where_a_recipe_needs_
 
 
 def test_ctrl_c_ends_either_command_with_one_line_and_a_kill_is_told_from_a_run(project):
-    project.recipe(train={"steps": 100_000, "checkpoint_every": 90_000}, adapter={"init": "default"})
+    project.recipe(train={"steps": 100_000, "checkpoint_every": 90_000}, adapter=PLAIN)
     log, saved = project.path / "log", 0
     ours, dagster = (
         [BIN / "lm-assets", "build"],

@@ -1,4 +1,6 @@
+import io
 import json
+from contextlib import redirect_stdout
 
 import pytest
 
@@ -68,8 +70,10 @@ def test_errors_go_to_standard_error(cli):
 def test_inspect_escapes_what_the_terminal_cannot_show(project, monkeypatch):
     project.write("data/a.jsonl", [{"prompt": "Drink?", "completion": "café"}])
     project.recipe(data={"validation": 0})
-    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
-    assert "caf\\xe9" in project.run("lm-assets", "inspect").stdout
+    monkeypatch.chdir(project.path)
+    with redirect_stdout(io.TextIOWrapper(written := io.BytesIO(), "ascii")):
+        assert main(["inspect"]) == 0
+        assert b"caf\\xe9" in written.getvalue()
 
 
 def test_a_file_without_records_is_pointed_out(cli, project):

@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 from lm_assets import api
 from lm_assets.assets.evaluation import predictions
 from lm_assets.assets.model import trained
+from lm_assets.backends.local import LocalBackend
 from lm_assets.engine.resolve import tokenizer as recipe_tokenizer
 from lm_assets.recipe.fingerprinting import settings_of
 from lm_assets.recipe.schema import Train
@@ -71,23 +72,21 @@ def test_a_file_saved_anew_trains_nothing_and_one_changed_target_does(project):
     assert {"svd_checkpoint", "lora_adapter"} <= {*project.built}
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_keys_that_change_no_token_train_nothing(project, version):
-    settings = SETTINGS | {"version": version, "adapter": {"init": "default"}}
+def test_keys_that_change_no_token_train_nothing(project):
+    settings = SETTINGS | {"adapter": {"init": "default"}}
     first = with_files(project, **settings).build()
     for data in ({"allow_bad_rows": 0.01}, {"max_length": 200}, {"max_tokens": 999}, {"limit": 20}):
         assert project.recipe(**settings | {"data": {"validation": 6} | data}).build() == first, data
         assert "training_set" in project.built
 
 
-def test_a_template_edit_that_changes_no_token_reaches_the_model_without_training(project):
+def test_a_template_edit_that_changes_no_token_reaches_the_model_without_training(project, monkeypatch):
     template = "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
     project.write("mine.jinja", template)
     first = project.recipe(data={"template": "mine.jinja"}, adapter={"init": "default"}).build()
     project.write("mine.jinja", edited := "{# Mine. #}" + template)
-    project.log.clear()
+    monkeypatch.setattr(LocalBackend, "run", lambda *_: pytest.fail("A job was started."))
     second = project.build()
-    assert not any(line.startswith("Training") for line in project.log)
     assert [AutoTokenizer.from_pretrained(own.path).chat_template for own in (first, second)] == [
         template,
         edited,

@@ -140,8 +140,6 @@ def bases(tmp_path_factory):
     for name, settings in BASES.items():
         project.recipe(name, **settings)
     with pytest.MonkeyPatch.context() as patch:
-        for kind in KINDS:
-            patch.setattr(kind, "unavailable", lambda recipe: None)
         patch.setattr(llama_cpp, "find", lambda program: __file__)  # It is only hashed.
         yield project
 

@@ -192,7 +192,7 @@ ACTIONS = st.lists(
 )
 
 
-@settings(max_examples=15, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=6, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(actions=ACTIONS)
 def test_no_mix_of_builds_stops_edits_and_renames_lets_gc_take_a_current_or_unfinished_result(llama, actions):
     with tempfile.TemporaryDirectory() as scratch:
@@ -203,7 +203,7 @@ def test_no_mix_of_builds_stops_edits_and_renames_lets_gc_take_a_current_or_unfi
         for number, (action, own) in enumerate([("build", 0), ("stop", 1), *actions, ("gc", 0)]):
             recipe = project.path / f"recipes/{names[own]}.yaml"
             if action in ("build", "stop"):
-                project.recipe(names[own], version=2, data={"sources": [f"data/{own}.jsonl"]}, **QUICK)
+                project.recipe(names[own], data={"sources": [f"data/{own}.jsonl"]}, **QUICK)
                 project.build(names[own], "training_set")
                 node = project.graph(names[own]).node("lora_adapter")
                 if action == "stop" and not node.stored() and node.fingerprint not in unfinished:

@@ -45,22 +45,21 @@ class AnsweringModel:
         named = f"{self.key}: {self.model}"
         if files.local and (files.local / "adapter_config.json").exists():
             raise UserError(f"{named} holds an adapter; use `{{recipe: NAME}}`, or a merged model.")
-        if files.config and not any(
-            name.startswith(("tokenizer", "vocab")) for name in files.description["files"]
-        ):
-            raise UserError(f"{named} has no tokenizer; add its own to its folder.")
+        has_tokenizer = any(name.startswith(("tokenizer", "vocab")) for name in files.description["files"])
+        if files.config and not has_tokenizer:
+            raise UserError(f"{named} has no tokenizer; add one to its folder.")
         # It is stored as that model would be as a base, and so only once.
         return replace(BaseWeights().pretrained(self.graph, files), settings={}, hidden=True)
 
     @property
     def input(self) -> Any:
-        """What stands for it among the inputs of a node that asks it."""
+        """Identifies it among the inputs of a node that asks it."""
         if server := server_of(self.model):
             return {"url": server.address, "name": server.name, "extra_body": hash_value(server.extra_body)}
         return self.weights
 
     def missing(self, requests: list[ChatRequest]) -> int:
-        """How many would be sent. It sends none."""
+        """How many of the requests have no kept reply. Nothing is sent."""
         if self.weights and self.weights.pending:
             return len({request.key for request in requests})
         return len(self._kept().missing(requests))

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
@@ -60,7 +61,7 @@ class BaseWeights(AssetKind[BaseMetrics]):
             for name, path in files.small_files().items():
                 place(path, work.folder / name, link=False)
             for name, path in files.weights(afresh=damaged).items():
-                # A user may overwrite their own files in place, so those are copied.
+                # A user may overwrite their files in place, so those are copied.
                 place(path, work.folder / name, link=not files.local)
             if any(file_stamp(path) != stamp for path, stamp in stamps.items()):
                 raise UserError(f"{files.key}: {files.name} changed while it was being read; run again.")
@@ -98,10 +99,8 @@ def copy_result(result: Result, folder: Path, without: set[str]) -> None:
 def place(source: Path, target: Path, link: bool) -> None:
     target.parent.mkdir(exist_ok=True)
     if link:
-        try:
+        with suppress(OSError):  # Another file system.
             return os.link(source.resolve(), target)
-        except OSError:  # Another file system.
-            pass
     shutil.copyfile(source, target)
 
 

@@ -39,15 +39,17 @@ def example_table(
 
     def build(folder: Path) -> dict[str, Any]:
         paths, length = [shard.path for shard in shards], index.metrics["max_length"]
-        return {own: write_table(index.path, paths, own, length, attention, folder, log) for own in _SPLITS}
+        return {
+            split: write_table(index.path, paths, split, length, attention, folder, log) for split in _SPLITS
+        }
 
     with store.lock(index.fingerprint):
-        if found := store.find(name, index.fingerprint):
-            if found.manifest["version"] > version:
+        if stored := store.find(name, index.fingerprint):
+            if stored.manifest["version"] > version:
                 raise UserError(f"{store.url}: {name} was written by a newer lm_assets; upgrade to read it.")
-            if identity.items() <= found.manifest.items():
-                return store.share(found)
-            store.remote.remove(manifest_key(found.manifest))
+            if identity.items() <= stored.manifest.items():
+                return store.share(stored)
+            store.remote.remove(manifest_key(stored.manifest))
         return store.build(identity, build)
 
 

@@ -13,6 +13,7 @@ from lm_assets.progress import Progress
 from lm_assets.recipe.fingerprinting import settings_of
 from lm_assets.recipe.schema import Recipe
 from lm_assets.store.result import Result
+from lm_assets.store.store import Store
 
 
 class PackedShards(AssetKind[ShardMetrics]):
@@ -49,6 +50,13 @@ class PackedShards(AssetKind[ShardMetrics]):
 def records_node(graph: Nodes, file: SourceFile, hidden: bool) -> Node:
     """What is tokenized. An evaluation's files, which are hidden, have no teacher."""
     return graph.file_node("raw_corpus" if hidden else _records_asset(graph.resolved.recipe), file, hidden)
+
+
+def shard_origin(store: Store, shard: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
+    """The manifest of a shard's `raw_corpus`, which is empty once collected, and any teacher's name."""
+    records = store.manifest("teacher_answers", shard["inputs"].get("teacher_answers", "-")) or shard
+    corpus = store.manifest("raw_corpus", records["inputs"].get("raw_corpus", "-"))
+    return corpus or {}, records["metrics"].get("teacher")
 
 
 def _records_asset(recipe: Recipe) -> str:

@@ -5,7 +5,7 @@ import shutil
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NotRequired
@@ -64,19 +64,16 @@ class TeacherAnswers(AssetKind[AnswerMetrics]):
         corpus, resolved = graph.file_node("raw_corpus", file), graph.resolved
         if not file.source.answered_by:
             stage = FileStage(lambda: _pass_through, 0, portable=True)
-            node = self.new_node(graph, stage, {"raw_corpus": corpus}, partition=file.partition)
-            return replace(node, gpu=False)
+            return self.new_node(graph, stage, {"raw_corpus": corpus}, partition=file.partition, gpu=False)
         teacher = AnsweringModel(graph, f"{file.name}: answered_by", file.source.answered_by)
-        asking = _Asking(resolved, file, corpus, teacher)
+        job = _TeacherJob(resolved, file, corpus, teacher)
         inputs = {"raw_corpus": corpus, "teacher": teacher.input}
-        if asking.reward and asking.reward.code:
-            inputs["reward"] = hash_value(asking.reward.code)
-        system = {"data.system": asking.system} if asking.system else {}
-        node = self.new_node(
-            graph, asking.build, inputs, _settings(file.source.answers) | system, partition=file.partition
-        )
+        if job.reward and job.reward.code:
+            inputs["reward"] = hash_value(job.reward.code)
+        settings = _settings(file.source.answers) | ({"data.system": job.system} if job.system else {})
+        node = self.new_node(graph, job.build, inputs, settings, partition=file.partition)
         names = {"teacher": model_label(teacher.model)}
-        return replace(node, gpu=bool(teacher.weights), requests=asking.count, names=names)
+        return replace(node, gpu=bool(teacher.weights), requests=job.count, names=names)
 
 
 def _settings(answers: Answers) -> dict[str, Any]:
@@ -93,7 +90,7 @@ def _pass_through(work: FileWork) -> CorpusMetrics:
 
 
 @dataclass
-class _Asking:
+class _TeacherJob:
     resolved: ResolvedRecipe
     file: SourceFile
     corpus: Node
@@ -109,7 +106,7 @@ class _Asking:
         return self.resolved.tokenizer.setup.system
 
     def count(self) -> int | None:
-        """The requests that a build would send. A file that is not read yet is read aside."""
+        """The requests that a build would send. A file that is not read yet is read into a scratch folder."""
         with TemporaryDirectory() as scratch, suppress(UserError):  # A build says what is wrong with it.
             if not (stored := self.corpus.stored()):
                 assert isinstance(self.corpus.build, FileStage)
@@ -127,15 +124,14 @@ class _Asking:
         replies = self.teacher.answer([request for row in rows for request in self._requests(*row)], work)
         kept, refused, left_out, causes = [], [], [], Counter[str]()
         for at, (prompt, record) in enumerate(rows):
-            own = replies[at * options.samples : (at + 1) * options.samples]
-            for number, (reply, loss) in enumerate(
-                zip(own, sift(prompt, own, options, self.reward), strict=True), 1
-            ):
-                which = f"the teacher's answer{f' {number} of {len(own)}' if own[1:] else ''}"
+            samples = replies[at * options.samples : (at + 1) * options.samples]
+            exclusions = sift(prompt, samples, options, self.reward)
+            for number, (reply, exclusion) in enumerate(zip(samples, exclusions, strict=True), 1):
+                which = f"the teacher's answer{f' {number} of {len(samples)}' if samples[1:] else ''}"
                 try:
-                    if loss and reply.fault != "refused":
-                        causes[loss.cause] += 1
-                        left_out.append(rejection(prompt.row, 0, f"{which} {loss.reason}", reply.text))
+                    if exclusion and reply.fault != "refused":
+                        causes[exclusion.cause] += 1
+                        left_out.append(rejection(prompt.row, 0, f"{which} {exclusion.reason}", reply.text))
                     else:
                         kept.append({"row": prompt.row, **_answered(record, reply).stored()})
                 except BadRow as fault:
@@ -174,11 +170,9 @@ class _Asking:
         options, messages = self.file.source.answers, prompt.messages
         if self.system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self.system}, *messages]
-        heat = float(options.samples > 1) if options.temperature is None else options.temperature
-        return [
-            ChatRequest(messages, record.tools, options.max_new_tokens, heat, n)
-            for n in range(options.samples)
-        ]
+        temperature = float(options.samples > 1) if options.temperature is None else options.temperature
+        request = partial(ChatRequest, messages, record.tools, options.max_new_tokens, temperature)
+        return list(map(request, range(options.samples)))
 
 
 def _answered(record: Record, reply: ChatReply) -> Record:

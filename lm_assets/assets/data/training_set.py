@@ -4,7 +4,10 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple, NotRequired
+
+import numpy as np
 
 from lm_assets.assets.data.example_table import example_table, remote_shards
 from lm_assets.assets.data.packed_shards import records_node
@@ -100,7 +103,7 @@ class TrainingSet(AssetKind[TrainingSetMetrics]):
         )
 
     def notices(self, node: Node) -> list[str]:
-        return source_notices(node.graph.resolved.found)
+        return source_notices(node.graph.resolved.source_entries)
 
     def used(self, node: Node, result_of: ResultOf, log: Log) -> None:
         _table(node.graph, result_of, log)
@@ -138,13 +141,11 @@ class TrainingSet(AssetKind[TrainingSetMetrics]):
 
 
 def _listed(graph: Nodes) -> list[FileNodes]:
-    """In an order that follows content, so that a rename changes nothing."""
+    """The source files, in an order that follows their content, so that a rename changes nothing."""
     entries = [FileNodes.of(graph, file) for file in graph.resolved.sources]
     # A shard's fingerprint is pending while its teacher is a recipe whose data is not built.
-    taught = graph.resolved.recipe.data.taught
-    return sorted(
-        entries, key=lambda entry: [(entry.read if taught else entry.shard).fingerprint, *entry.use]
-    )
+    stage = attrgetter("read" if graph.resolved.recipe.data.taught else "shard")
+    return sorted(entries, key=lambda entry: [stage(entry).fingerprint, *entry.use])
 
 
 def _build(resolved: ResolvedRecipe, entries: list[FileNodes], work: Work) -> TrainingSetMetrics:
@@ -164,13 +165,13 @@ def _build(resolved: ResolvedRecipe, entries: list[FileNodes], work: Work) -> Tr
         fallbacks["fast tokenizer"] = f"`tokenizers` took {slow:,} documents, which is slower"
         work.log(f"No fast tokenizer: {fallbacks['fast tokenizer']}.")
     used = [shard.metrics for entry, (_, shard) in zip(entries, results, strict=True) if entry.file.split]
-    spelling = sum(own["rows_spelling_special_tokens"] for own in used)
+    spelling = sum(counts["rows_spelling_special_tokens"] for counts in used)
     if spelling and data.special_tokens == "tokens":
         work.log(
             f"{spelling:,} rows spell a special token, which becomes that token; "
             "`data.special_tokens: text` keeps it as text."
         )
-    dropping = sum((Counter(own["rows_dropping"]) for own in used), Counter[str]())
+    dropping = sum((Counter(counts["rows_dropping"]) for counts in used), Counter[str]())
     for kind, count in dropping.items():
         work.log(f"{count:,} rows lose their {KINDS[kind]}, as `data.allow_dropping` allows.")
     return {
@@ -188,12 +189,19 @@ def _build(resolved: ResolvedRecipe, entries: list[FileNodes], work: Work) -> Tr
 
 
 def in_index_order(listed: list[Any], index: Result) -> list[Any]:
-    """`listed` has an entry for each of its inputs."""
+    """Reorders a list that has an entry for each of the training set's inputs."""
     return [listed[place] for place in index.metrics.get("order", range(len(listed)))]
 
 
 def members(graph: Nodes, index: Result) -> list[FileNodes]:
     return in_index_order(_listed(graph), index)
+
+
+def document_fates(graph: Nodes, index: Result) -> Iterator[tuple[FileNodes, np.ndarray]]:
+    """Each file of the training set, with the `Fate` of each of its documents: its split, or its removal."""
+    fates, starts = (np.load(index.path / f"{name}.npy", "r") for name in ("fates", "starts"))
+    for place, entry in enumerate(members(graph, index)):
+        yield entry, fates[starts[place] : starts[place + 1]]
 
 
 class StoredShard(NamedTuple):
@@ -207,9 +215,7 @@ def stored_shards(graph: Nodes, result_of: ResultOf) -> list[StoredShard]:
     """The training set's shards in its index's order. Unlike `members`, it needs no source file."""
     node = graph.node("training_set")
     listed = zip(node.subject, node.inputs["packed_shards"], strict=True)
-    shards = [
-        StoredShard(name, digest, split, result_of(shard)) for (name, digest), (shard, split, *_) in listed
-    ]
+    shards = [StoredShard(name, digest, use[0], result_of(shard)) for (name, digest), (shard, *use) in listed]
     return in_index_order(shards, result_of(node))
 
 
@@ -234,7 +240,7 @@ def for_worker(graph: Nodes, work: Work) -> job.TrainingSet:
 
 
 def _table(graph: Nodes, result_of: ResultOf, log: Log) -> Result | None:
-    """It is built with the training set, by a machine that has every shard, so that no other needs them."""
+    """The example table. The machine that builds the training set builds it, since it has every shard."""
     if not isinstance(store := graph.resolved.store, SharedStore):
         return None
     index = result_of(graph.node("training_set"))

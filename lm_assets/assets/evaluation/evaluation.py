@@ -5,7 +5,6 @@ import shutil
 from collections.abc import Iterator
 from functools import partial
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any, TypedDict
 
 from lm_assets.assets.base.answering_model import borrowed_assets
@@ -57,36 +56,33 @@ class Evaluation(AssetKind[EvaluationMetrics]):
         functions = {entry: questions.scoring_function(graph.resolved, entry) for entry in parts}
 
         def build(work: Work) -> EvaluationMetrics:
-            results = {}
-            for entry, own in parts.items():
-                found = {name: work.result(part) for name, part in own.items()}
-                results[entry.label] = _score(entry, found, functions[entry], work.folder)
+            results = {entry.label: _score(entry, parts[entry], functions[entry], work) for entry in parts}
             write_card(graph, work, results)
             return {"results": results}
 
         scored = {
-            entry.label: [Content(part) if part.kind.has_digest else part for part in own.values()]
-            for entry, own in parts.items()
+            entry.label: [Content(part) if part.kind.has_digest else part for part in nodes.values()]
+            for entry, nodes in parts.items()
         }
         inputs: dict[str, Any] = {recipe.result_asset: graph.node(recipe.result_asset), "predictions": scored}
         if any(entry.metric == "math" for entry in parts):
             inputs["libraries"] = {"math-verify": version("math-verify")}
-        scoring = {entry.label: _scoring(entry, functions[entry], own) for entry, own in parts.items()}
-        if scoring := {label: own for label, own in scoring.items() if own}:
+        scoring = {entry.label: _scoring(entry, functions[entry], parts[entry]) for entry in parts}
+        if scoring := {label: method for label, method in scoring.items() if method}:
             inputs["scoring"] = scoring
-        judged = [own["verdicts"] for own in parts.values() if "verdicts" in own]
+        judged = [nodes["verdicts"] for nodes in parts.values() if "verdicts" in nodes]
         return self.new_node(graph, build, inputs, requests=partial(_requests, judged) if judged else None)
 
     def checks(self, recipe: Recipe) -> dict[str, str | None]:
         return {name: None for entry in recipe.evaluation for name in scores.check_names(entry).values()}
 
     def verdicts(self, recipe: Recipe, metrics: EvaluationMetrics) -> Iterator[CheckResult]:
-        return (CheckResult(*verdict) for verdict in scores.verdicts(recipe.evaluation, metrics["results"]))
+        return (CheckResult(*check) for check in scores.verdicts(recipe.evaluation, metrics["results"]))
 
     def metadata(self, graph: Nodes, result: Result) -> dict[str, Any]:
         shown: dict[str, Any] = {"scores": Shown("md", markdown(scores.table(result.metrics["results"])))}
-        for label, found in result.metrics["results"].items():
-            name, score = next(iter(found["scores"].items()))
+        for label, figures in result.metrics["results"].items():
+            name, score = next(iter(figures["scores"].items()))
             shown |= {f"{label} {name} ({side})": float(score[side]["value"]) for side in scores.SIDES}
         return shown | _answers_shown(graph, result)
 
@@ -95,7 +91,7 @@ class Evaluation(AssetKind[EvaluationMetrics]):
 
 
 def _scoring(entry: schema.Evaluation, function: Reward | None, parts: dict[str, Node]) -> list[Any]:
-    """What decides an entry's scores, where its questions do not say."""
+    """Identifies how an entry is scored, where its questions' settings do not."""
     if function:
         return [entry.function, hash_value(function.code)]
     if entry.metric == "judge":
@@ -108,9 +104,8 @@ def _requests(judged: list[Node]) -> int | None:
     return None if None in counts else sum(filter(None, counts))
 
 
-def _score(
-    entry: schema.Evaluation, parts: dict[str, Result], function: Reward | None, folder: Path
-) -> dict[str, Any]:
+def _score(entry: schema.Evaluation, nodes: dict[str, Node], function: Reward | None, work: Work) -> Any:
+    parts, folder = {name: work.result(node) for name, node in nodes.items()}, work.folder
     if entry.task:
         for side, result in parts.items():
             shutil.copyfile(result.path / PREDICTIONS, folder / f"{entry.label}.{side}.jsonl")
@@ -147,15 +142,15 @@ def _answers_shown(graph: Nodes, result: Result) -> dict[str, Shown]:
         if (record["recipe"], record["asset"]) == (resolved.name, "evaluation")
         and record["inputs"].get(asset) != model
     ]
-    found = store.find("evaluation", others[-1]) if others else None
-    previous = found and StoredEvaluation(store, found)
+    earlier = store.find("evaluation", others[-1]) if others else None
+    previous = earlier and StoredEvaluation(store, earlier)
     for label in ours.labels:
         review = ours.review(label, None, _SHOWN)
         shown[f"{label}: worst"] = review_text.markdown(review["worst"], review["score"], "base")
         reviews = {"base": review}
         if previous and label in previous.labels:
             reviews["previous model"] = ours.review(label, previous, _SHOWN)
-        for other, own in reviews.items():
-            worse = review_text.markdown(own["worse"], own["score"], other)
-            shown[f"{label}: worse than the {other}"] = f"{review_text.tally(own['counts'])}\n\n{worse}"
+        for other, compared in reviews.items():
+            worse = review_text.markdown(compared["worse"], compared["score"], other)
+            shown[f"{label}: worse than the {other}"] = f"{review_text.tally(compared['counts'])}\n\n{worse}"
     return {title: Shown("md", text) for title, text in shown.items()}

@@ -32,11 +32,11 @@ def node(graph: Nodes, entry: Evaluation, side: str, questions: Node | None) -> 
     form = tokenizer.settings | tokenizer.inputs | {"train.precision": resolved.precision}
     form |= settings_of("model", resolved.model, ("quantize",))
     inputs: dict[str, Any] = models | ({"questions": Content(questions)} if questions else {})
-    own_task = (entry.task or "").lower().endswith((".yaml", ".yml"))
+    task_file = (entry.task or "").lower().endswith((".yaml", ".yml"))
     if entry.task:
         options = {"task": entry.task, "shots": entry.shots, "limit": entry.limit}
         options |= settings_of("evaluation", entry, ("chat_template",))
-        files = _task_files(resolved.store, entry.task) if own_task else None
+        files = _task_files(resolved.store, entry.task) if task_file else None
         inputs["task"] = [options, _harness_version(), files]
 
     def build(work: Work) -> PredictMetrics | HarnessMetrics:
@@ -45,14 +45,13 @@ def node(graph: Nodes, entry: Evaluation, side: str, questions: Node | None) -> 
         trained = work.result(models["trained"]).path if side == "trained" else None
         if questions:
             run = resolved.run_folder(models[side].fingerprint)
-            cached_as = hash_value(
-                form | ({"version": Predictions.version} if Predictions.version > 1 else {})
-            )
+            version = {"version": Predictions.version} if Predictions.version > 1 else {}
+            cached_as = hash_value(form | version)
             asking = PredictTask(trained, work.result(questions).path, run, cached_as)
             return resolved.backend.run(resolved.job(asking, work.folder, base), work.log)
-        project = resolved.store.project if own_task else None
+        project = resolved.store.project if task_file else None
         task = HarnessTask(trained, entry.task or "", entry.shots, entry.limit, project, entry.chat_template)
-        here = own_task and not resolved.backend.shares_files
+        here = task_file and not resolved.backend.shares_files
         backend = LocalBackend(resolved.store) if here else resolved.backend
         return backend.run(resolved.job(task, work.folder, base), work.log)
 
@@ -69,7 +68,7 @@ def _harness_version() -> str:
 
 
 def _task_files(store: Store, task: str) -> list[str]:
-    """The hashes of a task's own file, and of the local data that it names."""
+    """The hashes of a task's file, and of the local data that it names."""
     path = store.project / task
     try:
         pending = [(YAML(pure=True).load(path).get("dataset_kwargs") or {}).get("data_files") or []]

@@ -1,4 +1,4 @@
-"""What one entry of `evaluation` asks, as tokens. It is stored, and is no asset of its own."""
+"""What one entry of `evaluation` asks, as tokens. It is stored, but is not an asset."""
 
 import hashlib
 import json
@@ -11,9 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypedDict
 
-import numpy as np
-
-from lm_assets.assets.data.training_set import FileNodes, members
+from lm_assets.assets.data.training_set import FileNodes, document_fates
 from lm_assets.data.dataset.index import Fate
 from lm_assets.data.limits import BadFile, BadRow
 from lm_assets.data.readers.file_types import file_kind
@@ -87,31 +85,33 @@ def node(graph: Nodes, entry: Evaluation) -> Node:
         settings |= settings_of("source", entry.source, ("columns", "format", "encoding", "sheet"))
     else:
         entries = [FileNodes.of(graph, file, hidden=True) for file in files]
-        inputs["data"] = [own.shard for own in entries] or [graph.node("training_set")]
+        inputs["data"] = [source.shard for source in entries] or [graph.node("training_set")]
+
+    def held_out(work: Work) -> Iterator[tuple[FileNodes, Any]]:
+        for source, fates in document_fates(graph, work.result(graph.node("training_set"))):
+            yield source, fates == Fate.VALIDATION
 
     def each_file(work: Work) -> Asked:
         loaded = tokenizer.load() if snapshots else None
         for snapshot in snapshots:
             with snapshot.opened(work.folder) as file:
-                yield (
-                    file.name,
-                    iter([*questions.for_choices(file, snapshot.format_code, entry, loaded, context)]),
-                )
-        for own, chosen in [(own, None) for own in entries] if files else _held_out(graph, work):
-            shard, name = work.result(own.shard).path, own.file.name
+                rows = [*questions.for_choices(file, snapshot.format_code, entry, loaded, context)]
+                yield file.name, iter(rows)
+        for source, chosen in [(source, None) for source in entries] if files else held_out(work):
+            shard, name = work.result(source.shard).path, source.file.name
             if entry.metric in _FROM_SHARDS:
                 yield name, _FROM_SHARDS[entry.metric](shard, chosen, resolved.max_length)
                 continue
             hashes = None if chosen is None else set(read_columns(shard, ["hash"])[0][chosen].tolist())
-            records = work.result(own.corpus).path
+            records = work.result(source.corpus).path
             encoder = pickle.loads(tokenizer.pickled(resolved.recipe.data))
             asked = questions.for_generation(name, records, hashes, entry, encoder, context)
             if entry.function:
-                asked = _with_fields([*islice(asked, entry.limit)], own.file, resolved.store, work.folder)
+                asked = _with_fields([*islice(asked, entry.limit)], source.file, resolved.store, work.folder)
             yield name, asked
 
     def build(work: Work) -> QuestionMetrics:
-        asked, count = ({"source": name} | question for name, own in each_file(work) for question in own), 0
+        asked, count = ({"source": name} | question for name, rows in each_file(work) for question in rows), 0
         with (work.folder / QUESTIONS).open("w") as out:
             for question in islice(asked, entry.limit):
                 out.write(json.dumps(question) + "\n")
@@ -155,23 +155,14 @@ def _with_format(store: Store, file: SourceFile, name: str | None) -> SourceFile
 def _first_row_fits(snapshot: Snapshot, name: str) -> bool:
     with TemporaryDirectory() as scratch, snapshot.opened(Path(scratch)) as file, suppress(BadRow, BadFile):
         for _, written in islice(read_rows(file.path, file.source, lambda _: None), 1):
-            formatted(
-                name, snapshot.format_code, written.parse() if isinstance(written, JsonLine) else written
-            )
+            row = written.parse() if isinstance(written, JsonLine) else written
+            formatted(name, snapshot.format_code, row)
         return True
     return False
 
 
-def _held_out(graph: Nodes, work: Work) -> Iterator[tuple[FileNodes, Any]]:
-    """Each file of the training set, with a mask of its documents that are in the validation split."""
-    index = work.result(graph.node("training_set"))
-    fates, starts = (np.load(index.path / f"{name}.npy", "r") for name in ("fates", "starts"))
-    for place, own in enumerate(members(graph, index)):
-        yield own, fates[starts[place] : starts[place + 1]] == Fate.VALIDATION
-
-
 def _digest(folder: Path, metric: str) -> str:
-    """Of all but the names of the files."""
+    """The hash of the questions, without the names of their files."""
     digest = hashlib.sha256(metric.encode())
     with (folder / QUESTIONS).open() as lines:
         for line in lines:

@@ -24,7 +24,7 @@ class StoredEvaluation:
 
     @property
     def labels(self) -> list[str]:
-        """Of the entries whose rows it has. A harness task's files are in the harness's own form."""
+        """The entries whose rows it has. That leaves out harness tasks, whose files have another form."""
         files = self.result.manifest["files"]
         return [label for label in self.result.metrics["results"] if f"{label}.jsonl" in files]
 
@@ -36,15 +36,13 @@ class StoredEvaluation:
         """Against the entry of that name in `other`, or else against the base."""
         name, value = self.first_score(label)
         theirs = other._scored(label) if other else None
-        about: dict[str, Any] = {
-            "name": label,
-            "score": "margin" if self._scoring(label) == ["preference"] else name,
-        }
-        about["overall"] = {"examples": self.result.metrics["results"][label]["examples"], name: value}
+        score = "margin" if self._scoring(label) == ["preference"] else name
+        overall = {"examples": self.result.metrics["results"][label]["examples"], name: value}
+        about = {"name": label, "score": score, "overall": overall}
         return about | review(self._scored(label), theirs, limit, self._decode)
 
-    def terms(self, label: str) -> str:
-        """The same for two entries whose scores can be compared, in whatever order their rows lie."""
+    def comparison_key(self, label: str) -> str:
+        """A hash that is equal for two entries if their scores can be compared, whatever the rows' order."""
         if label not in self.labels:
             base = self.store.manifest("predictions", self._parts(label)[0])
             return hash_value(base and base["inputs"]["task"])

@@ -1,12 +1,11 @@
-"""A judge's verdicts on one entry of `evaluation`. They are stored, and are no asset of their own."""
+"""A judge's verdicts on one entry of `evaluation`. They are stored, but are not an asset."""
 
 import json
-from collections.abc import Callable
 from typing import Any, TypedDict
 
 from lm_assets.assets.base.answering_model import AnsweringModel
 from lm_assets.assets.evaluation.stored_evaluation import json_lines
-from lm_assets.engine.node import Content, Kind, Node, Nodes, Work
+from lm_assets.engine.node import Content, Kind, Node, Nodes, ResultOf, Work
 from lm_assets.errors import UserError
 from lm_assets.evaluation.judging import Ballot, ballots, outcome
 from lm_assets.evaluation.scores import SIDES
@@ -14,7 +13,6 @@ from lm_assets.inference.asking.exchange import ChatReply, ChatRequest
 from lm_assets.recipe.fingerprinting import settings_of
 from lm_assets.recipe.schema import Evaluation
 from lm_assets.recipe.schema.named_model import model_label
-from lm_assets.store.result import Result
 from lm_assets.worker.job import PREDICTIONS, QUESTIONS
 
 VERDICTS = "verdicts.jsonl"
@@ -33,7 +31,7 @@ def node(graph: Nodes, entry: Evaluation, parts: dict[str, Node]) -> Node:
     assert entry.judge
     judge = AnsweringModel(graph, "evaluation.judge", entry.judge)
 
-    def ask(result: Callable[[Node], Result]) -> tuple[list[list[Ballot]], list[ChatRequest]]:
+    def ask(result: ResultOf) -> tuple[list[list[Ballot]], list[ChatRequest]]:
         asked = json_lines(result(parts["questions"]).path / QUESTIONS)
         answers = {side: json_lines(result(parts[side]).path / PREDICTIONS) for side in SIDES}
         rows = [
@@ -47,7 +45,7 @@ def node(graph: Nodes, entry: Evaluation, parts: dict[str, Node]) -> Node:
         ]
 
     def count() -> int | None:
-        stored = {part: found for part in parts.values() if (found := part.stored())}
+        stored = {part: result for part in parts.values() if (result := part.stored())}
         return judge.missing(ask(stored.__getitem__)[1]) if len(stored) == len(parts) else None
 
     def build(work: Work) -> VerdictMetrics:
@@ -55,7 +53,7 @@ def node(graph: Nodes, entry: Evaluation, parts: dict[str, Node]) -> Node:
         replies = iter(judge.answer(requests, work))
         verdicts = [[_read(ballot, next(replies)) for ballot in row] for row in rows]
         if requests and not any(outcome(row) for row in verdicts if row):
-            reply = next(own["reply"] for row in verdicts for own in row if not own["verdict"])
+            reply = next(given["reply"] for row in verdicts for given in row if not given["verdict"])
             raise UserError(
                 f"evaluation: `{entry.label}` has no win rate, since {model_label(judge.model)} gave no "
                 f"readable pair of verdicts on {len(requests) // 2:,} rows. One reply was {reply[-200:]!r}. "

@@ -33,17 +33,17 @@ class Export(AssetKind[Metrics]):
         settings: dict[str, Any] | None = None,
     ) -> Node:
         """`inputs` are those besides its source. Thresholds are in no fingerprint."""
-        recipe, source = graph.resolved.recipe, self.source_node(graph)
-        scored = [graph.node("evaluation")] if recipe.has_thresholds else []
-        return self.new_node(
-            graph, build, {source.asset: source} | (inputs or {}), settings, waits_for=scored
-        )
+        source = self.source_node(graph)
+        scored = [graph.node("evaluation")] if graph.resolved.recipe.has_thresholds else []
+        inputs = {source.asset: source} | (inputs or {})
+        return self.new_node(graph, build, inputs, settings, waits_for=scored)
 
     def check(self, node: Node, result_of: ResultOf) -> None:
         if not (recipe := node.graph.resolved.recipe).has_thresholds:
             return
         results = result_of(node.graph.node("evaluation")).metrics["results"]
-        if reasons := [own.reason for own in scores.verdicts(recipe.evaluations, results) if not own.passed]:
+        checks = scores.verdicts(recipe.evaluations, results)
+        if reasons := [check.reason for check in checks if not check.passed]:
             raise UserError(
                 f"{node.label} is held back by its thresholds ({'; '.join(reasons)}). "
                 "Train a better model, or change them under `evaluation`."

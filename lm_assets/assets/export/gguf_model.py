@@ -1,4 +1,4 @@
-"""gguf_model: the model for llama.cpp and Ollama, made by llama.cpp's own converter and quantiser."""
+"""gguf_model: the model for llama.cpp and Ollama, made by llama.cpp's converter and quantiser."""
 
 import json
 import tempfile
@@ -55,8 +55,9 @@ class GgufModel(Export[GgufMetrics]):
     def settings(self, recipe: Recipe) -> dict[str, Any]:
         return settings_of("gguf", recipe.gguf, ("quantize",))
 
-    def unavailable(self, recipe: Recipe) -> str | None:
-        programs = [CONVERTER] if recipe.gguf.quantize in llama_cpp.UNQUANTISED else [CONVERTER, QUANTISER]
+    def obstacle(self, graph: Nodes) -> str | None:
+        quantised = graph.resolved.recipe.gguf.quantize not in llama_cpp.UNQUANTISED
+        programs = [CONVERTER, QUANTISER] if quantised else [CONVERTER]
         missing = [name for name in programs if not llama_cpp.find(name)]
         missing += [name for name in ("gguf", "sentencepiece") if not find_spec(name)]
         return (
@@ -72,7 +73,7 @@ class GgufModel(Export[GgufMetrics]):
         node = self.export_node(graph, partial(_convert, graph, self.source_node(graph)))
         if node.stored():
             return node
-        if advice := self.unavailable(resolved.recipe):
+        if advice := self.obstacle(graph):
             raise UserError(advice)  # Now, and not after the training.
         if graph.node(resolved.recipe.result_asset).stored():
             return node
@@ -103,7 +104,7 @@ def _check(graph: Nodes) -> Node:
 
 
 def _expected_config(config: dict[str, Any], tokens: int) -> dict[str, Any] | None:
-    """What the trained model's will be, as far as the converter cares. None where that cannot be told."""
+    """The trained model's config, as far as the converter reads it. None where that cannot be told."""
     if not config.get("architectures"):
         from transformers import AutoConfig
         from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CLASSES
@@ -111,11 +112,8 @@ def _expected_config(config: dict[str, Any], tokens: int) -> dict[str, Any] | No
         kind = "llama" if config.get("model_type") == "shared_llama" else config.get("model_type")
         if kind not in CLASSES:
             return None
-        config = (
-            AutoConfig.for_model(kind).to_dict()
-            | config
-            | {"model_type": kind, "architectures": [CLASSES[kind]]}
-        )
+        defaults = AutoConfig.for_model(kind).to_dict()
+        config = defaults | config | {"model_type": kind, "architectures": [CLASSES[kind]]}
     config = json.loads(json.dumps(config))
     config.pop("quantization_config", None)
     text = config.get("text_config") or config
@@ -134,9 +132,8 @@ def _convert(graph: Nodes, source: Node, work: Work) -> GgufMetrics:
         llama_cpp.convert(Path(scratch), final, name, quantize, staged.flags)
     text, differences = modelfile(_WEIGHTS, staged.template, staged.bos, staged.stops)
     (work.folder / "Modelfile").write_text(text, encoding="utf-8")
-    differences = [f"Modelfile: {line}" for line in differences] + _token_differences(
-        final, tokenizer, staged
-    )
+    differences = [f"Modelfile: {line}" for line in differences]
+    differences += _token_differences(final, tokenizer, staged)
     for line in differences:
         work.log(line)
     write_card(graph, work)
@@ -145,14 +142,13 @@ def _convert(graph: Nodes, source: Node, work: Work) -> GgufMetrics:
 
 def _token_differences(model: Path, tokenizer: Any, staged: _Staged) -> list[str]:
     # A chat template writes the BOS into the text, where a document has it put before its tokens.
-    inside, before = (
-        (staged.bos, []) if staged.template else ("", [tokenizer.bos_token_id] * bool(staged.bos))
-    )
-    expected = before + tokenizer.encode(inside + staged.prompt, add_special_tokens=False)
-    found = llama_cpp.tokenize(model, staged.prompt)
-    if found in (None, expected):
+    text = staged.bos + staged.prompt if staged.template else staged.prompt
+    before = [tokenizer.bos_token_id] if staged.bos and not staged.template else []
+    expected = before + tokenizer.encode(text, add_special_tokens=False)
+    actual = llama_cpp.tokenize(model, staged.prompt)
+    if actual in (None, expected):
         return []
-    theirs, ours = (tokenizer.convert_ids_to_tokens(ids) for ids in (found, expected))
+    theirs, ours = (tokenizer.convert_ids_to_tokens(ids) for ids in (actual, expected))
     at = next((at for at, (a, b) in enumerate(zip(theirs, ours, strict=False)) if a != b), 0)
     return [f"llama.cpp splits a sample into {theirs[at : at + 4]}, where training had {ours[at : at + 4]}."]
 

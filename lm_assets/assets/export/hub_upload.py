@@ -19,7 +19,7 @@ from lm_assets.recipe.schema import Hub, Recipe
 from lm_assets.store.hashing import hash_value
 from lm_assets.store.result import CARD, SAMPLES, Result
 
-# What loaders read as part of a model, and what else an upload writes. Any other file is the user's own.
+# What loaders read as part of a model, and what else an upload writes. Any other file is the user's.
 _OF_A_MODEL = re.compile(
     r"(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin|gguf)(\.index\.json)?"
     r"|((adapter|generation|tokenizer|processor|(video_)?preprocessor)_)?config\.json"
@@ -117,20 +117,16 @@ def _files(source: Result) -> dict[str, Path | bytes]:
 
 def _checkpoints(graph: Nodes, work: Work, opened: ExitStack) -> dict[str, Path | bytes]:
     trained = work.result(graph.node(graph.resolved.recipe.result_asset))
-    kept = checkpoints_of(
-        graph.resolved.store, trained.manifest["inputs"].get("weights", trained.fingerprint)
-    )
-    found = {name: opened.enter_context(kept.opened(name)) for name in kept.names()}
-    if not found or not all(found.values()):
-        raise UserError(
-            "hub.checkpoints: this model was trained without keeping a checkpoint, or one is "
-            "damaged; remove the key, or train again with another `train.seed`."
-        )
-    files: dict[str, Path | bytes] = {}
-    for name, whole in found.items():
-        assert whole
-        files |= {f"checkpoints/{name}/{path.name}": path for path in whole[1].values()}
+    run = trained.manifest["inputs"].get("weights", trained.fingerprint)
+    kept, files = checkpoints_of(graph.resolved.store, run), dict[str, Path | bytes]()
+    advice = "remove the key, or train again with another `train.seed`"
+    for name in kept.names():
+        if not (checkpoint := opened.enter_context(kept.opened(name))):
+            raise UserError(f"hub.checkpoints: {name} is damaged; {advice}.")
+        files |= {f"checkpoints/{name}/{path.name}": path for path in checkpoint[1].values()}
         files[f"checkpoints/{name}/state.json"] = kept.state_file(name)
+    if not files:
+        raise UserError(f"hub.checkpoints: this model was trained without keeping a checkpoint; {advice}.")
     return files
 
 

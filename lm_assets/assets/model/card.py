@@ -1,7 +1,6 @@
 """The model card: a README.md that says how a result was made."""
 
 import io
-import json
 import re
 from importlib.metadata import version
 from typing import Any
@@ -84,15 +83,15 @@ def _recipe(resolved: ResolvedRecipe) -> dict[str, Any]:
     values["train"]["precision"], values["data"]["max_length"] = resolved.precision, resolved.max_length
     values["model"]["recipe"] = None
     if (adapter := resolved.recipe.adapter) and adapter.start_from:  # adapter_config.json has the rest.
-        values["adapter"] = {
-            key: own for key, own in values["adapter"].items() if key not in adapter.form_keys()
+        trained_with = {
+            key: value for key, value in values["adapter"].items() if key not in adapter.form_keys()
         }
-        values["adapter"]["start_from"] = "another adapter"
+        values["adapter"] = trained_with | {"start_from": "another adapter"}
     return _public(values)
 
 
 def _public(value: Any) -> Any:
-    """An absolute path, which is of one machine, is cut down to its last part."""
+    """Shortens each absolute path to its last part, since the rest describes the user's machine."""
     if isinstance(value, dict):
         return {key: _public(item) for key, item in value.items()}
     if isinstance(value, tuple | list):
@@ -118,8 +117,8 @@ def _files(graph: Nodes, work: Work) -> list[list[str]]:
 
 def _teachers(recipe: Recipe) -> list[str]:
     taught = [
-        (f"The answers in {literal(_public(own.path))} are", own.answered_by)
-        for own in recipe.data.taught.values()
+        (f"The answers in {literal(_public(source.path))} are", source.answered_by)
+        for source in recipe.data.taught.values()
     ]
     taught.append(("The probabilities that it learned are", recipe.objective.teacher))
     return [f"{what} those of {literal(_public(model_label(model)))}." for what, model in taught if model]
@@ -133,5 +132,5 @@ def _figure(value: float) -> str:
 
 def _yaml(values: dict[str, Any]) -> str:
     writer, text = YAML(pure=True), io.StringIO()
-    writer.dump(json.loads(json.dumps(values)), text)
+    writer.dump(values, text)
     return text.getvalue().strip()

@@ -46,12 +46,11 @@ class ReferenceScores(AssetKind[ReferenceMetrics]):
             form["weights"] = resolved.precision if recipe.adapter else "fp32"
 
         def build(work: Work) -> ReferenceMetrics:
+            adapters = [adapter.fingerprint for adapter in start.values()]
             task = ReferenceTask(
                 for_worker(graph, work),
                 resolved.run_folder(base.fingerprint),
-                hash_value(
-                    [self.version, form, recipe.model.quantize, *(own.fingerprint for own in start.values())]
-                ),
+                hash_value([self.version, form, recipe.model.quantize, *adapters]),
                 rows_reached(work.result(data)),
                 recipe.objective.type == "kto",
                 starting_folder(graph, work, start),
@@ -70,4 +69,4 @@ class ReferenceScores(AssetKind[ReferenceMetrics]):
             return self.new_node(graph, build, inputs, form | reach)
 
         inputs = {"base_weights": base, "training_set": Content(data)} | start
-        return DeferredNode(self, graph, self.settings(recipe) | form, inputs, resolve)
+        return DeferredNode(self, graph, self.settings(recipe) | form, inputs, resolver=resolve)

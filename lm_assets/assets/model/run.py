@@ -10,14 +10,14 @@ from lm_assets.assets.data.training_set import for_worker
 from lm_assets.assets.model.card import write_card
 from lm_assets.assets.model.starting_adapter import base_name, starting_folder
 from lm_assets.assets.model.warm_start import WarmStart
-from lm_assets.engine.node import Node, Pending, Work, replace_nodes
+from lm_assets.engine.node import Content, Node, Pending, Work
 from lm_assets.engine.resolve.recorded import RecordedRecipe, describe_recipe, kept_svd_file
 from lm_assets.errors import UserError
 from lm_assets.models.export.tokenizer_files import save_tokenizer
+from lm_assets.store.atomic import copy_file
 from lm_assets.store.hashing import hash_file, hash_value
 from lm_assets.store.result import CARD
 from lm_assets.store.runs import known_runs, save_record, unfinished_runs
-from lm_assets.store.spares import copy_file
 from lm_assets.worker.job import Baseline, TrainTask
 from lm_assets.worker.metrics import TrainingMetrics
 
@@ -49,14 +49,14 @@ def build_model(node: Node, work: Work) -> TrainedMetrics:
 
 
 def record_run(node: Node) -> None:
-    """A finished model's record follows its recipe, whose thresholds and exports may change."""
+    """Writes the run's record. Each later build updates it, since thresholds and exports may change."""
     if isinstance(resolved := node.graph.resolved, RecordedRecipe) or not node.store.writable:
         return
-    assets = replace_nodes(node.inputs, lambda need, _: {"asset": need.asset})
+    nodes = {key: value.node if isinstance(value, Content) else value for key, value in node.inputs.items()}
     record = {
         "recipe": node.recipe,
         "identity": node.identity,
-        "input_assets": {key: value["asset"] for key, value in assets.items() if isinstance(value, dict)},
+        "input_assets": {key: need.asset for key, need in nodes.items() if isinstance(need, Node)},
         "sources": node.graph.node("training_set").subject,
     }
     save_record(node.store, record | describe_recipe(resolved))
@@ -77,7 +77,7 @@ def other_stopped_run(node: Node, warm_start: WarmStart | None) -> list[str]:
 
 
 def baseline_key(node: Node) -> str | None:
-    """The note of the starting model's validation loss, where other runs would find the same one."""
+    """The key of the note that holds the starting model's validation loss, if other runs can share it."""
     graph, resolved, recipe = node.graph, node.graph.resolved, node.graph.resolved.recipe
     if recipe.objective.type != "sft":
         return None

@@ -32,7 +32,7 @@ class _AdapterFiles(ModelFiles):
 
 
 def lent_adapter(resolved: ResolvedRecipe) -> list[str]:
-    """For a kind's `borrows`."""
+    """For a kind's `borrows`: the adapter to start from, where another recipe trains it."""
     adapter = resolved.recipe.adapter
     if not (name := adapter and recipe_of(adapter.start_from)):
         return []
@@ -42,27 +42,27 @@ def lent_adapter(resolved: ResolvedRecipe) -> list[str]:
 
 
 def starting_inputs(graph: Nodes) -> dict[str, Node]:
-    """A folder's or a Hub's is checked here, before its base is fetched."""
+    """The starting adapter's node. One in a folder is checked here, before its base is fetched."""
     resolved = graph.resolved
     name = resolved.recipe.adapter and resolved.recipe.adapter.start_from
     if not isinstance(name, str):
         return {_INPUT: graph.node(lent[0])} if (lent := lent_adapter(resolved)) else {}
     files = _AdapterFiles(resolved.store, _KEY, name)
     hashes = files.description["files"]
-    weights = next((own for own in _WEIGHTS if own in hashes), None)
+    weights = next((file for file in _WEIGHTS if file in hashes), None)
     if not (weights and _CONFIG in hashes):
         raise UserError(
             f"{_KEY}: {name} has no {_WEIGHTS[0] if _CONFIG in hashes else _CONFIG}; name a peft adapter. "
             "A whole model goes in `model.name`."
         )
-    hashes = {own: hashes[own] for own in (_CONFIG, weights)}
+    hashes = {file: hashes[file] for file in (_CONFIG, weights)}
     if files.local:
         _check(graph, files.local)
 
     def build(work: Work) -> dict[str, Any]:
-        for own, digest in hashes.items():
-            place((files.local or files.folder()) / own, work.folder / own, link=False)
-            if hash_file(work.folder / own) != digest:
+        for file, digest in hashes.items():
+            place((files.local or files.folder()) / file, work.folder / file, link=False)
+            if hash_file(work.folder / file) != digest:
                 raise UserError(f"{_KEY}: {name} changed while it was being read; run again.")
         config = _check(graph, work.folder)
         (work.folder / _CONFIG).write_text(json.dumps(config, indent=2))  # peft reads no byte order mark.
@@ -92,7 +92,7 @@ def base_name(graph: Nodes) -> tuple[str, str | None]:
 
 
 def _check(graph: Nodes, folder: Path) -> dict[str, Any]:
-    """Gives its config."""
+    """Refuses an adapter that cannot be trained further here. Returns its config."""
     try:
         config = json.loads((folder / _CONFIG).read_bytes())
         kind, init = config["peft_type"], config.get("init_lora_weights", True)
@@ -114,7 +114,7 @@ def _check(graph: Nodes, folder: Path) -> dict[str, Any]:
 
 
 def _other_base(graph: Nodes, named: str) -> bool:
-    """Where that can be told. Another machine's path says nothing, and a folder may be a copy of a Hub's."""
+    """Whether `named` is certainly another model. A missing path says nothing, and a folder may be a copy."""
     resolved, base, files = graph.resolved, graph.node("base_weights"), graph.resolved.pretrained
     if files and files.commit:
         on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", named) and not (resolved.store.project / named).exists()
@@ -124,5 +124,5 @@ def _other_base(graph: Nodes, named: str) -> bool:
     if not (files and named and (resolved.store.project / named / "config.json").is_file()):
         return False
     theirs, hashes = ModelFiles(resolved.store, _KEY, named), resolved.store.file_hashes
-    first, second = ([*map(hashes.of, own.weights().values())] for own in (files, theirs))
+    first, second = ([*map(hashes.of, model.weights().values())] for model in (files, theirs))
     return first != second

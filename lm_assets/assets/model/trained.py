@@ -1,12 +1,14 @@
 """lora_adapter and trained_model: the result of one training run."""
 
+import heapq
 import json
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any
 
+from lm_assets.assets.base.answering_model import AnsweringModel, borrowed_assets
 from lm_assets.assets.base.plain_model import processor_input
 from lm_assets.assets.data.training_set import first_shard
-from lm_assets.assets.model import feedback
 from lm_assets.assets.model.requirements import check_quantization, require_extras
 from lm_assets.assets.model.run import TrainedMetrics, build_model, record_run
 from lm_assets.assets.model.starting_adapter import lent_adapter, starting_inputs
@@ -18,11 +20,16 @@ from lm_assets.engine.node import Content, Node, Nodes, ResultOf
 from lm_assets.engine.resolve.recipe import ResolvedRecipe
 from lm_assets.models.families.configs import expert_count
 from lm_assets.progress import Log
-from lm_assets.recipe.fingerprinting import own_keys, settings_of
+from lm_assets.recipe.fingerprinting import direct_keys, settings_of
 from lm_assets.recipe.schema import Recipe
+from lm_assets.recipe.schema.named_model import model_label
+from lm_assets.store.hashing import hash_value
 from lm_assets.store.outputs import PAUSED, output_path, remove_link, set_link
-from lm_assets.store.result import Result
+from lm_assets.store.result import SAMPLES, Result
 from lm_assets.training.optim.schedule import branching_step
+from lm_assets.training.rollouts.sample_log import read_samples
+
+_SAMPLES_SHOWN = 5
 
 
 class _Trained(AssetKind[TrainedMetrics]):
@@ -43,17 +50,16 @@ class _Trained(AssetKind[TrainedMetrics]):
         ]
 
     def borrows(self, resolved: ResolvedRecipe) -> list[str]:
-        return [*feedback.teaching_assets(resolved), *lent_adapter(resolved)]
+        return [*borrowed_assets(resolved, resolved.recipe.objective.teacher), *lent_adapter(resolved)]
 
     def settings(self, recipe: Recipe) -> dict[str, Any]:
         train, adapter = recipe.train, recipe.adapter
         if not (train.keep_best or train.patience):
             train = replace(train, validate_every=None)
-        sections: dict[str, Any] = {
-            "train": train,
-            "train.galore": train.galore,
-            "objective": feedback.without_files(recipe.objective),
-        }
+        # A teacher and the rewards' files are among the inputs, by their content.
+        rewards = tuple(name.rpartition(":")[2] for name in recipe.objective.rewards)
+        objective = replace(recipe.objective, teacher=None, rewards=rewards)
+        sections: dict[str, Any] = {"train": train, "train.galore": train.galore, "objective": objective}
         if adapter:
             sections |= {
                 "adapter": replace(adapter, start_from=None),
@@ -62,7 +68,7 @@ class _Trained(AssetKind[TrainedMetrics]):
             }
         settings = settings_of("model", recipe.model, ("quantize", "add_tokens", "router_loss"))
         for prefix, section in sections.items():
-            settings |= settings_of(prefix, section, own_keys(prefix, section))
+            settings |= settings_of(prefix, section, direct_keys(prefix, section))
         return settings
 
     def node(self, graph: Nodes) -> Node:
@@ -72,10 +78,14 @@ class _Trained(AssetKind[TrainedMetrics]):
         inputs["training_set"] = Content(inputs["training_set"])
         if resolved.svd_file:
             inputs["svd_file"] = resolved.store.file_hashes.of(resolved.svd_file)
-        inputs |= feedback.feedback_inputs(graph) | starting_inputs(graph)
+        if resolved.rewards:
+            inputs["rewards"] = [reward.code and hash_value(reward.code) for reward in resolved.rewards]
+        if teacher := recipe.objective.teacher:
+            inputs["teacher"] = AnsweringModel(graph, "objective.teacher", teacher).weights
+        inputs |= starting_inputs(graph)
         check_quantization(resolved)
         node = self.new_node(graph, lambda work: build_model(node, work), inputs)
-        node.names = feedback.teacher_name(recipe.objective)
+        node.names = {"teacher": model_label(teacher)} if teacher else {}
         node.settings["train.precision"] = resolved.precision
         if not expert_count(resolved.config):
             node.settings.pop("model.router_loss", None)
@@ -120,7 +130,12 @@ class _Trained(AssetKind[TrainedMetrics]):
             shown["rank_per_layer"] = Shown("ranks", metrics["ranks"])
         if "held_out" in metrics:
             shown["held_out"] = Shown("json", metrics["held_out"])
-        return shown | feedback.sample_metadata(result)
+        if SAMPLES in result.manifest["files"]:
+            for end, pick in (("best", heapq.nlargest), ("worst", heapq.nsmallest)):
+                samples = pick(_SAMPLES_SHOWN, read_samples(result.path), key=itemgetter("reward"))
+                texts = [{key: sample[key] for key in sample if key != "answer_ids"} for sample in samples]
+                shown[f"{end}_samples"] = Shown("json", texts)
+        return shown
 
     def summary(self, graph: Nodes, result: Result, built: bool) -> str:
         resolved = graph.resolved

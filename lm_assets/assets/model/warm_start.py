@@ -48,15 +48,17 @@ def budget_of(resolved: ResolvedRecipe, sizes: Any, train: Train | None = None) 
 class WarmStart:
     """Where a run that has no result can start. `runs` are all those of its asset."""
 
-    def __init__(self, resolved: ResolvedRecipe, own: Identity, sizes: Any, runs: Iterable[Identity]) -> None:
+    def __init__(
+        self, resolved: ResolvedRecipe, identity: Identity, sizes: Any, runs: Iterable[Identity]
+    ) -> None:
         self.resolved, self.store, self.sizes = resolved, resolved.store, sizes
-        self.fingerprint, self.budget = own["fingerprint"], budget_of(resolved, sizes)
+        self.fingerprint, self.budget = identity["fingerprint"], budget_of(resolved, sizes)
         self.reached = max(checkpoints_of(self.store, self.fingerprint).steps(), default=0)
-        """The step of its own last checkpoint."""
+        """The step of this run's last checkpoint."""
         self.starts: list[Start] = []
         """The furthest first."""
         self._obstacles: list[tuple[int, str]] = []
-        fixed = _invariants(own)
+        fixed = _invariants(identity)
         for run in runs:
             if run["fingerprint"] != self.fingerprint and _invariants(run) == fixed:
                 self.starts += self._starts_in(run)
@@ -68,13 +70,13 @@ class WarmStart:
         return self.starts[0].step if self.starts else self.reached
 
     def remarks(self) -> list[str]:
-        """What another run spares this one, and what keeps it from sparing more."""
-        found = [self._described(start) for start in self.starts[:1]]
+        """Which checkpoint it starts from, and why it cannot start from a later one."""
+        remarks = [self._described(start) for start in self.starts[:1]]
         step, obstacle = max(self._obstacles, default=(0, ""))
-        return found + [obstacle] * (step > self.done)
+        return remarks + [obstacle] * (step > self.done)
 
     def take_over(self, log: Log) -> None:
-        """Makes the best checkpoint this run's own, so that it resumes as after any stop."""
+        """Copies the best checkpoint into this run's folder, so that it resumes as after any stop."""
         while self.starts and not self._copied(self.starts[0]):
             start = self.starts.pop(0)
             log(f"Passing over the damaged checkpoint {checkpoint_name(start.step)} of {start.run[:8]}.")
@@ -82,9 +84,9 @@ class WarmStart:
     def _copied(self, start: Start) -> bool:
         store, runs = self.store, (self.fingerprint, start.run)
         if self.resolved.recipe.objective.type == "grpo":
-            own, theirs = (SampleLog(store.run_folder(run), store.run_url(run)) for run in runs)
+            ours, theirs = (SampleLog(store.run_folder(run), store.run_url(run)) for run in runs)
             for step in range(1, start.step + 1):
-                own.add(step, theirs.read(step))
+                ours.add(step, theirs.read(step))
         into, source = (checkpoints_of(store, run) for run in runs)
         return into.copy(source, start.step, vars(start.state))
 
@@ -109,9 +111,8 @@ class WarmStart:
         if self.budget.train.stop_at_step and alike == self.budget.steps and alike not in kept:
             note(alike, "it kept no checkpoint there: see `train.checkpoint_every` and `keep_checkpoints`")
         elif not kept and theirs.steps < self.budget.steps and self.store.manifest(run["asset"], name):
-            note(
-                shared, difference or "it kept no checkpoint: set `train.keep_checkpoints: 1` from the start"
-            )
+            unkept = "it kept no checkpoint: set `train.keep_checkpoints: 1` from the start"
+            note(shared, difference or unkept)
         for step in kept:
             if self.reached < step <= shared and (saved := checkpoints.state(step)):
                 state = RunState(**saved)
@@ -122,28 +123,27 @@ class WarmStart:
 
     def _last_common_step(self, theirs: Budget, most: int) -> tuple[int, str]:
         """The last step that the two runs take alike, and why the next one differs."""
-        own, adapter, differences = self.budget, self.resolved.recipe.adapter, [(most, "")]
-        differing = (at for at in range(1, most + 1) if _rate(own, at) != _rate(theirs, at))
+        ours, adapter, differences = self.budget, self.resolved.recipe.adapter, [(most, "")]
+        differing = (at for at in range(1, most + 1) if _rate(ours, at) != _rate(theirs, at))
         if step := next(differing, None):
-            differences.append((step - 1, f"the rate differs from step {step:,}: {_remedy(own, theirs)}"))
-        shorter = min(own, theirs, key=lambda budget: budget.total)
-        if own.total != theirs.total and shorter.full_steps < most:
+            differences.append((step - 1, f"the rate differs from step {step:,}: {_remedy(ours, theirs)}"))
+        shorter = min(ours, theirs, key=lambda budget: budget.total)
+        if ours.total != theirs.total and shorter.full_steps < most:
             why = f"step {shorter.steps:,} is short in one of them: `train.drop_last: true` avoids that"
             differences.append((shorter.full_steps, why))
-        if adapter and adapter.type == "adalora" and own.planned != theirs.planned:
-            unpruned = min(adapter.adalora.phases(budget.planned)[0] for budget in (own, theirs))
-            differences.append(
-                (unpruned, "AdaLoRA prunes by the length of the run: use `adapter.start_from`")
-            )
+        if adapter and adapter.type == "adalora" and ours.planned != theirs.planned:
+            unpruned = min(adapter.adalora.phases(budget.planned)[0] for budget in (ours, theirs))
+            why = "AdaLoRA prunes by the length of the run: use `adapter.start_from`"
+            differences.append((unpruned, why))
         return min(differences)
 
     def _validated(self, step: int) -> list[int]:
         """The steps up to this one that an unbroken run validates."""
         due = sorted({*validated_steps(self.budget), self.budget.steps})
-        return [own for own in due if own <= step] if self.sizes["validation_examples"] else []
+        return [at for at in due if at <= step] if self.sizes["validation_examples"] else []
 
     def _other_validations(self, theirs: Train, state: RunState) -> str | None:
-        """The checkpoint's own step can still be validated. An earlier one cannot."""
+        """Why the checkpoint's validations do not serve this run. Only its last step can still be added."""
         train, due = self.budget.train, self._validated(state.step)
         had = [step for step, _ in state.validations]
         if train.keep_best and had and not theirs.keep_best:
@@ -161,9 +161,8 @@ def _invariants(run: Identity) -> list[Any]:
     """What two runs must share. A budget decides which rows have reference scores, but not what those are."""
     free, contents = {f"train.{key}" for key in _SCHEDULE_KEYS}, run.get("contents", {})
     settings = {key: value for key, value in run["settings"].items() if key not in free}
-    inputs = {
-        key: contents.get(str(own), own) for key, own in run["inputs"].items() if key != "reference_scores"
-    }
+    inputs = {key: contents.get(str(value), value) for key, value in run["inputs"].items()}
+    inputs.pop("reference_scores", None)
     return [run["version"], settings, inputs]
 
 
@@ -173,11 +172,11 @@ def _rate(budget: Budget, step: int) -> float:
     return learning_rate(budget, step, length_factor(budget) if peak == "auto" else peak or 0.0)
 
 
-def _remedy(own: Budget, theirs: Budget) -> str:
+def _remedy(ours: Budget, theirs: Budget) -> str:
     if theirs.train.rate_goes_by_length:
         return f"a {theirs.train.schedule} rate goes by the run's length; use `train.schedule: wsd` instead"
-    if own.train.rate_goes_by_length:
+    if ours.train.rate_goes_by_length:
         return f"set `train.schedule: {theirs.train.schedule}`"
-    if max(own.warmup, 1) != max(theirs.warmup, 1):
+    if max(ours.warmup, 1) != max(theirs.warmup, 1):
         return f"set `train.warmup: {theirs.warmup}`, as that run had"
     return "one of them has begun its decay there"

@@ -17,13 +17,13 @@ def comparison_figure(models: list[Compared]) -> Figure:
         groups.setdefault(others if seeded else model.recipe, []).append(model)
     figure = Figure(figsize=(11, max(4, 0.25 * len(groups))), layout="constrained")
     curves, ends = figure.subplots(1, 2, width_ratios=[3, 2])
-    for place, own in enumerate(groups.values()):
-        steps, colour = min(len(model.losses["train"]) for model in own), f"C{place}"
-        mean = np.mean([model.losses["train"][:steps] for model in own], 0)
+    for place, group in enumerate(groups.values()):
+        steps, colour = min(len(model.losses["train"]) for model in group), f"C{place}"
+        mean = np.mean([model.losses["train"][:steps] for model in group], 0)
         curves.plot(range(1, steps + 1), mean, color=colour)
-        finals = [model.metrics["val_loss"] for model in own if "val_loss" in model.metrics]
+        finals = [model.metrics["val_loss"] for model in group if "val_loss" in model.metrics]
         ends.plot(finals, [place] * len(finals), "o", color=colour)
-    ends.set_yticks(range(len(groups)), [_shared_name(own) for own in groups.values()])
+    ends.set_yticks(range(len(groups)), [_shared_name(group) for group in groups.values()])
     for place, label in enumerate(ends.get_yticklabels()):
         label.set_color(f"C{place}")
     ends.invert_yaxis()
@@ -36,5 +36,5 @@ def comparison_figure(models: list[Compared]) -> Figure:
 
 def _shared_name(models: list[Compared]) -> str:
     parts = [model.recipe.split("-") for model in models]
-    shared = [part for part in parts[0] if all(part in own for own in parts)]
+    shared = [part for part in parts[0] if all(part in name for name in parts)]
     return "-".join(shared) or ", ".join(model.recipe for model in models)

@@ -19,13 +19,13 @@ class Standing:
 
 
 def survivors(ranked: list[Standing], keep: int) -> list[Standing]:
-    """The best, and always one with a higher rate than the leader's, since that looks worst early on.
+    """The best variants, including one with a higher rate than the leader's, which looks worse early on.
 
-    It takes the last place, provided that it has improved on the starting model.
+    That one takes the last place, provided that it has improved on the starting model.
     """
     kept = ranked[:keep]
-    bolder = next((own for own in ranked if own.rate > ranked[0].rate and own.loss < own.base_loss), None)
-    return [*kept[:-1], bolder] if bolder and keep > 1 and bolder not in kept else kept
+    higher = next((run for run in ranked if run.rate > ranked[0].rate and run.loss < run.base_loss), None)
+    return [*kept[:-1], higher] if higher and keep > 1 and higher not in kept else kept
 
 
 def halve(
@@ -52,10 +52,10 @@ def halve(
                 ranked.append(Standing(graph.name, rate, metrics["val_loss"], metrics["base_val_loss"]))
         if not (at and ranked):
             return
-        ranked.sort(key=lambda own: own.loss)
-        kept = {own.name: own.loss for own in survivors(ranked, keep)}
+        ranked.sort(key=lambda run: run.loss)
+        kept = {run.name: run.loss for run in survivors(ranked, keep)}
         entered = [name for name in graphs if name in kept]
-        dropped[:0] = [own.name for own in ranked if own.name not in kept]
+        dropped[:0] = [run.name for run in ranked if run.name not in kept]
         listed = ", ".join(f"{name} ({loss:.4f})" for name, loss in kept.items())
         log(f"At {rung_name(at)}, {len(kept):,} of {len(ranked):,} variants go on: {listed}.")
 

@@ -51,7 +51,7 @@ def pauses(graph: Graph) -> list[Node]:
     """A variant's model at each of its sweep's rungs. There are none until its data is built."""
     project, names = graph.store.project, recipe_names(graph.store.project)
     if (sweep := names.get(graph.name)) and drops_losers(project, sweep):
-        with suppress(Pending, UserError):  # The sweep's own build says what is wrong.
+        with suppress(Pending, UserError):  # The sweep's build says what is wrong.
             halving, count = load_recipe(project, sweep).halving, [*names.values()].count(sweep)
             assert halving
             return [model_of(paused_at(graph, at)) for at, _ in halving.rungs(count)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 from typing import Any, Literal, TypedDict
 
 from lm_assets.assets.sweep.halving import halve
@@ -15,16 +16,16 @@ from lm_assets.recipe.rules.halving import INCOMPARABLE
 from lm_assets.recipe.schema import Halving
 
 
-class Fate(TypedDict):
+class VariantOutcome(TypedDict):
     outcome: Literal["finished", "dropped", "diverged"]
     step: int
     asset: str
     fingerprint: str | None
-    """Of its model as far as it came. One that diverges before the first rung has none."""
+    """Its model at the last rung that it reached. None if it diverged before the first."""
 
 
 class RaceMetrics(TypedDict):
-    fates: dict[str, Fate]
+    fates: dict[str, VariantOutcome]
 
 
 class Race(Kind[RaceMetrics]):
@@ -34,28 +35,26 @@ class Race(Kind[RaceMetrics]):
     def node(self, graph: Nodes, variants: list[Graph], halving: Halving) -> Node:
         rungs = halving.rungs(len(variants))
         settings = {"order": [variant.name for variant in variants], "rungs": list(map(list, rungs))}
-        _require_same(
-            variants, lambda variant: variant.resolved.tokenizer.inputs, "tokenizer or chat template"
-        )
+        _require_same(variants, attrgetter("resolved.tokenizer.inputs"), "tokenizer or chat template")
 
         def resolve(result_of: ResultOf, log: Log) -> Node:
             """Its inputs name every model that it may need, so `gc` keeps those that it did."""
             _require_same(variants, lambda variant: variant.node("training_set").content, "tokens")
             if not stored_sizes(variants[0])["validation_examples"]:
                 raise UserError("halving: no row is held out to compare by; raise `data.validation`.")
-            legs = {v.name: [*(paused_at(v, at) for at, _ in rungs), v] for v in variants}
-            models = {name: [model_of(leg).fingerprint for leg in legs[name]] for name in legs}
-            fates: dict[str, Fate] = {}
-            node = self.hidden_node(graph, lambda work: {"fates": fates}, {"models": models}, settings)
+            runs = {v.name: [*(paused_at(v, at) for at, _ in rungs), v] for v in variants}
+            models = {name: [model_of(run).fingerprint for run in runs[name]] for name in runs}
+            outcomes: dict[str, VariantOutcome] = {}
+            node = self.hidden_node(graph, lambda work: {"fates": outcomes}, {"models": models}, settings)
             if not node.stored():
-                halve(variants, halving, partial(_train, fates, result_of, log), log)
-                if not any(fate["outcome"] == "finished" for fate in fates.values()):
+                halve(variants, halving, partial(_train, outcomes, result_of, log), log)
+                if not any(entry["outcome"] == "finished" for entry in outcomes.values()):
                     advice = "Lower `train.learning_rate`, or set `train.precision: fp32`."
                     raise UserError(f"Every variant diverged. {advice}")
             return node
 
         needs = [need for variant in variants for need in model_of(variant).needs]
-        return DeferredNode(self, graph, settings, {}, resolve, hidden=True, waits_for=needs)
+        return DeferredNode(self, graph, settings, {}, resolver=resolve, hidden=True, waits_for=needs)
 
 
 def diverged_at(model: Node) -> int | None:
@@ -69,26 +68,25 @@ def _require_same(variants: list[Graph], identify: Callable[[Graph], Any], what:
         raise UserError(f"halving: `{first.name}` and `{other.name}` differ in {what}, {INCOMPARABLE}.")
 
 
-def _train(fates: dict[str, Fate], result_of: ResultOf, log: Log, leg: Graph) -> dict[str, Any] | None:
-    """Takes a variant to a rung or to its end, and notes its fate. Returns its metrics unless it diverges."""
-    model = model_of(leg)
-    paused = model.hidden
+def _train(outcomes: dict[str, VariantOutcome], result_of: ResultOf, log: Log, run: Graph) -> Any:
+    """Takes a variant to a rung or to its end, and adds it to `outcomes`. Returns its metrics, or None."""
+    model, name = model_of(run), run.name
     if not (step := diverged_at(model)):
-        if paused and not model.stored():
-            log(f"{leg.name} will pause at step {leg.recipe.train.stop_at_step:,}.")
+        if model.hidden and not model.stored():
+            log(f"{name} will pause at step {run.recipe.train.stop_at_step:,}.")
         try:
-            result = result_of(model)
+            metrics = result_of(model).metrics
         except Diverged as error:
-            leg.store.set_note(_note(model), {"step": (step := error.step)})
+            run.store.set_note(_note(model), {"step": (step := error.step)})
+    entry = partial(VariantOutcome, asset=model.asset)
     if step:
-        log(f"{leg.name} diverged at step {step:,}, and is dropped.")
-        earlier = fates[leg.name]["fingerprint"] if leg.name in fates else None
-        fates[leg.name] = Fate(outcome="diverged", step=step, asset=model.asset, fingerprint=earlier)
+        log(f"{name} diverged at step {step:,}, and is dropped.")
+        earlier = outcomes[name]["fingerprint"] if name in outcomes else None
+        outcomes[name] = entry(outcome="diverged", step=step, fingerprint=earlier)
         return None
-    outcome: Any = "dropped" if paused else "finished"
-    steps = result.metrics["steps"]
-    fates[leg.name] = Fate(outcome=outcome, step=steps, asset=model.asset, fingerprint=result.fingerprint)
-    return result.metrics
+    outcome: Any = "dropped" if model.hidden else "finished"
+    outcomes[name] = entry(outcome=outcome, step=metrics["steps"], fingerprint=model.fingerprint)
+    return metrics
 
 
 def _note(model: Node) -> str:

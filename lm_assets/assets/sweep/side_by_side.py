@@ -1,26 +1,18 @@
 """Several trained models side by side: the settings in which they differ, and their figures."""
 
 import json
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from lm_assets.assets.data.training_set import first_shard
 from lm_assets.assets.evaluation.stored_evaluation import StoredEvaluation
 from lm_assets.recipe.fingerprinting import stored_setting
-from lm_assets.store.records import last_builds
+from lm_assets.store.records import History
 from lm_assets.store.result import Result
 from lm_assets.store.store import Store
 
-_METRICS = (
-    "steps",
-    "tokens",
-    "train_loss",
-    "base_val_loss",
-    "val_loss",
-    "tokens_per_second",
-    "peak_memory_gb",
-)
+_METRICS = ("steps", "tokens", "train_loss", "base_val_loss", "val_loss")
+_COSTS = ("tokens_per_second", "peak_memory_gb")
 
 
 @dataclass(frozen=True)
@@ -37,27 +29,27 @@ class Compared:
     """For each score of its evaluation, identifies the rows, their references and any function or judge."""
 
 
-def side_by_side(store: Store, models: Iterable[tuple[str, Result, dict[str, Any] | None]]) -> list[Compared]:
-    """Each model comes with its name, and the manifest of its evaluation if it has one."""
-    found = []
-    for recipe, result, scored in models:
-        metrics = {key: result.metrics[key] for key in _METRICS if key in result.metrics}
-        terms = {}
-        if stored := scored and store.find("evaluation", scored["fingerprint"]):
-            evaluation = StoredEvaluation(store, stored)
-            for label in stored.metrics["results"]:
-                name, value = evaluation.first_score(label)
-                metrics[f"{label} {name}"], terms[f"{label} {name}"] = value, evaluation.terms(label)
-        losses = json.loads((result.path / "losses.json").read_bytes())
-        rows = _validation_rows(store, recipe, result) if "val_loss" in metrics else None
-        settings = _settings(store, result.manifest)
-        found.append(Compared(recipe, result.fingerprint, settings, metrics, losses, rows, terms))
-    keys = sorted({key for model in found for key in model.settings})
-    values = {key: [_setting(model.settings, key) for model in found] for key in keys}
-    for place, model in enumerate(found):
-        model.settings.clear()
-        model.settings.update({k: own[place] for k, own in values.items() if own.count(own[0]) < len(own)})
-    return found
+def side_by_side(store: Store, models: dict[str, Result], evaluations: dict[str, Result]) -> list[Compared]:
+    """Both dictionaries go by the models' names. A model need not have an evaluation."""
+    settings = [_settings(store, model.manifest) for model in models.values()]
+    values = {key: [_setting(stored, key) for stored in settings] for key in sorted(set().union(*settings))}
+    varied = {key: column for key, column in values.items() if column.count(column[0]) < len(column)}
+    history, compared = History(store), []
+    for place, (name, model) in enumerate(models.items()):
+        metrics = {key: model.metrics[key] for key in _METRICS + _COSTS if key in model.metrics}
+        scored_on = {}
+        for label in evaluations[name].metrics["results"] if name in evaluations else ():
+            evaluation = StoredEvaluation(store, evaluations[name])
+            score, value = evaluation.first_score(label)
+            metrics[key := f"{label} {score}"], scored_on[key] = value, evaluation.comparison_key(label)
+        losses = json.loads((model.path / "losses.json").read_bytes())
+        # The training set that last gave the model may be newer than the one that it was trained from.
+        index = (history.latest(model.fingerprint, name) or model.manifest)["inputs"]["training_set"]
+        sizes = (store.manifest("training_set", index) or {}).get("metrics", {})
+        rows = sizes.get("validation_digest", index) if "val_loss" in metrics else None
+        differing = {key: column[place] for key, column in varied.items()}
+        compared.append(Compared(name, model.fingerprint, differing, metrics, losses, rows, scored_on))
+    return compared
 
 
 def table(models: list[Compared]) -> list[list[str]]:
@@ -96,14 +88,6 @@ def _cell(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if value >= 100 else f"{value:.5g}"
     return "-" if value is None else value if isinstance(value, str) else json.dumps(value)
-
-
-def _validation_rows(store: Store, recipe: str, model: Result) -> str:
-    """By the latest training set that was found to give the model."""
-    last = last_builds(store, recipe).get(model.manifest["asset"], {}).get("", {})
-    inputs = last["inputs"] if last.get("fingerprint") == model.fingerprint else model.manifest["inputs"]
-    index = store.manifest("training_set", inputs["training_set"]) or {}
-    return index.get("metrics", {}).get("validation_digest", inputs["training_set"])
 
 
 def _settings(store: Store, manifest: dict[str, Any]) -> dict[str, Any]:

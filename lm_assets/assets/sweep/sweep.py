@@ -1,13 +1,14 @@
 """sweep: a sweep's variants side by side, and which of them won."""
 
 import math
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from typing import Any, NotRequired, TypedDict, cast
 
 from lm_assets.assets.sweep.pausing import model_of
-from lm_assets.assets.sweep.race import Fate, Race
+from lm_assets.assets.sweep.race import Race, VariantOutcome
 from lm_assets.assets.sweep.side_by_side import Compared, incomparable, side_by_side, table
 from lm_assets.engine.deferred import DeferredNode
 from lm_assets.engine.graph import Graph
@@ -26,6 +27,8 @@ from lm_assets.text_tables import aligned
 
 _VARIANTS, _CURVES = "variants.json", "curves.png"
 
+Outcomes = dict[str, VariantOutcome]
+
 
 class Winner(TypedDict):
     recipe: str
@@ -42,7 +45,7 @@ class SweepMetrics(TypedDict):
     table: list[list[str]]
     """The header, and then the variants from the best to the worst. The second column decides."""
     warning: str | None
-    fates: NotRequired[dict[str, Fate]]
+    fates: NotRequired[Outcomes]
     """With `halving`, how far each variant came."""
 
 
@@ -64,12 +67,12 @@ class Sweep(AssetKind[SweepMetrics]):
     def node(self, graph: Nodes) -> Node:
         store, halving = graph.resolved.store, graph.resolved.recipe.halving
         variants = [cast(Graph, graph).of(name) for name in variant_names(store.project, graph.resolved.name)]
-        first = next((own.recipe.evaluation[0].label for own in variants if own.recipe.evaluation), None)
-        settings = {"order": [own.name for own in variants], "evaluation": first}
+        first = next((one.recipe.evaluation[0].label for one in variants if one.recipe.evaluation), None)
+        settings = {"order": [one.name for one in variants], "evaluation": first}
 
-        def comparing(finished: list[Graph], fates: dict[str, Fate], **inputs: Node) -> Node:
-            nodes = {own.name: _compared_nodes(own) for own in finished}
-            build = partial(_build, store, nodes, fates, first)
+        def comparing(finished: list[Graph], outcomes: Outcomes, **inputs: Node) -> Node:
+            nodes = {one.name: _compared_nodes(one) for one in finished}
+            build = partial(_build, finished, outcomes, first)
             return self.new_node(graph, build, {"variants": nodes, **inputs}, settings)
 
         if not halving:
@@ -77,11 +80,11 @@ class Sweep(AssetKind[SweepMetrics]):
         race = Race().node(graph, variants, halving)
 
         def resolve(result_of: ResultOf, log: Log) -> Node:
-            fates = result_of(race).metrics["fates"]
-            finished = [variant for variant in variants if fates[variant.name]["outcome"] == "finished"]
-            return comparing(finished, fates, halving=race)
+            outcomes = result_of(race).metrics["fates"]
+            finished = [variant for variant in variants if outcomes[variant.name]["outcome"] == "finished"]
+            return comparing(finished, outcomes, halving=race)
 
-        return DeferredNode(self, graph, settings, {"halving": race}, resolve)
+        return DeferredNode(self, graph, settings, {"halving": race}, resolver=resolve)
 
     def metadata(self, graph: Nodes, result: Result) -> dict[str, Any]:
         metrics: SweepMetrics = result.metrics
@@ -95,12 +98,11 @@ class Sweep(AssetKind[SweepMetrics]):
 
     def summary(self, graph: Nodes, result: Result, built: bool) -> str:
         metrics: SweepMetrics = result.metrics
-        winner = metrics["winner"]
-        verdict = winner and (
-            f"The best by {metrics['chosen_by']} is {winner['recipe']}. "
-            f"Recipes and commands can call it `{graph.resolved.name}{WINNER}`."
-        )
-        return "\n".join(filter(None, [aligned(metrics["table"]), metrics["warning"], verdict]))
+        lines = [aligned(metrics["table"]), metrics["warning"]]
+        if winner := metrics["winner"]:
+            best = f"The best by {metrics['chosen_by']} is {winner['recipe']}."
+            lines.append(f"{best} Recipes and commands can call it `{graph.resolved.name}{WINNER}`.")
+        return "\n".join(filter(None, lines))
 
 
 def compared_by(recipe: Recipe) -> str:
@@ -119,28 +121,25 @@ def _variants(resolved: ResolvedRecipe) -> dict[str, Recipe]:
     variants = dict.fromkeys(variant_names(project, resolved.name), recipe)
     sections = {key if recipe.adapter else key.partition(".")[0] for key in recipe.sweep}
     for name in variants if sections & {"adapter", "evaluation"} else ():
-        with suppress(UserError):  # Its own assets say what is wrong.
+        with suppress(UserError):  # Its assets say what is wrong.
             variants[name] = load_recipe(project, name)
     return variants
 
 
-def _build(
-    store: Store, variants: dict[str, dict[str, Node]], fates: dict[str, Fate], label: str | None, work: Work
-) -> SweepMetrics:
-    """`variants` are those that are finished."""
+def _build(finished: list[Graph], outcomes: Outcomes, label: str | None, work: Work) -> SweepMetrics:
+    """`label` names the entry of the evaluation that chooses the winner."""
     from lm_assets.assets.sweep.comparison_figure import comparison_figure
 
-    trained = {name: work.result(own["model"]) for name, own in variants.items()}
-    scored = {name: work.result(own["scores"]).manifest for name, own in variants.items() if "scores" in own}
-    paused = _paused(store, fates)
-    every = side_by_side(store, [(name, own, scored.get(name)) for name, own in (trained | paused).items()])
-    models, losers = every[: len(trained)], every[len(trained) :]
-    column, sign = _criterion(
-        models, [own["metrics"]["results"].get(label) for own in scored.values()], label
-    )
+    store, trained = finished[0].store, {graph.name: work.result(model_of(graph)) for graph in finished}
+    scored = {
+        graph.name: work.result(graph.node("evaluation")) for graph in finished if graph.recipe.evaluation
+    }
+    compared = side_by_side(store, trained | _paused(store, outcomes), scored)
+    models, losers = compared[: len(trained)], compared[len(trained) :]
+    column, sign = _criterion(models, scored.values(), label)
     winner, warning = None, incomparable(models)
     if column:
-        models.sort(key=lambda model: _place(sign * model.metrics[column]))
+        models.sort(key=lambda model: (math.isnan(model.metrics[column]), sign * model.metrics[column]))
         best, asset = models[0], trained[models[0].recipe].manifest["asset"]
         winner = Winner(
             recipe=best.recipe, asset=asset, fingerprint=best.fingerprint, score=best.metrics[column]
@@ -153,51 +152,38 @@ def _build(
     cells = table(models)
     order = sorted(range(len(cells[0])), key=lambda at: cells[0][at] not in ("recipe", column))
     rows = [[row[at] for at in order] for row in cells]
-    found = SweepMetrics(variants=len(models), chosen_by=column, winner=winner, table=rows, warning=warning)
-    return (
-        {**found, "variants": len(fates), "table": _with_fates(rows, fates), "fates": fates}
-        if fates
-        else found
-    )
+    metrics = SweepMetrics(variants=len(models), chosen_by=column, winner=winner, table=rows, warning=warning)
+    if outcomes:
+        metrics |= {"variants": len(outcomes), "table": _with_outcomes(rows, outcomes), "fates": outcomes}
+    return metrics
 
 
-def _paused(store: Store, fates: dict[str, Fate]) -> dict[str, Result]:
-    """Each loser's model as far as it came, from the best to the worst."""
-    found = {
-        name: model
-        for name, fate in fates.items()
-        if fate["outcome"] != "finished" and (model := store.find(fate["asset"], fate["fingerprint"] or "-"))
-    }
-
-    def place(name: str) -> tuple[bool, int, float]:
-        return fates[name]["outcome"] == "diverged", -fates[name]["step"], found[name].metrics["val_loss"]
-
-    return {name: found[name] for name in sorted(found, key=place)}
+def _paused(store: Store, outcomes: Outcomes) -> dict[str, Result]:
+    """Each loser's model at the last rung that it reached, from the best to the worst."""
+    losers = {name: entry for name, entry in outcomes.items() if entry["outcome"] != "finished"}
+    ranks, models = {}, {}
+    for name, entry in losers.items():
+        if model := store.find(entry["asset"], entry["fingerprint"] or "-"):
+            ranks[name] = (entry["outcome"] == "diverged", -entry["step"], model.metrics["val_loss"])
+            models[name] = model
+    return {name: models[name] for name in sorted(ranks, key=ranks.__getitem__)}
 
 
-def _with_fates(table: list[list[str]], fates: dict[str, Fate]) -> list[list[str]]:
-    """A column says where each variant ended, in place of the setting that paused it there."""
+def _with_outcomes(table: list[list[str]], outcomes: Outcomes) -> list[list[str]]:
+    """Adds a column that says where each variant ended, in place of the setting that paused it there."""
     header, *rows = table
     shown = {row[0] for row in rows}
-    rows += [[name, *["-"] * len(header[1:])] for name in fates if name not in shown]
-    outcomes = ["{outcome} at step {step:,}".format_map(fates[row[0]]) for row in rows]
+    rows += [[name, *["-"] * len(header[1:])] for name in outcomes if name not in shown]
+    endings = ["{outcome} at step {step:,}".format_map(outcomes[row[0]]) for row in rows]
     others = [at for at, name in enumerate(header) if at > 1 and name != "train.stop_at_step"]
-    return [
-        [*row[:2], outcome, *(row[at] for at in others)]
-        for row, outcome in zip([header, *rows], ["outcome", *outcomes], strict=True)
-    ]
+    pairs = zip([header, *rows], ["outcome", *endings], strict=True)
+    return [[*row[:2], ending, *(row[at] for at in others)] for row, ending in pairs]
 
 
-def _criterion(models: list[Compared], results: list[Any], label: str | None) -> tuple[str | None, int]:
+def _criterion(models: list[Compared], scored: Iterable[Result], label: str | None) -> tuple[str | None, int]:
     """That evaluation's score, or else the validation loss, with the sign that puts the best first."""
-    columns = [
-        (f"{label} {next(iter(own['scores']))}", -1 if own["higher_is_better"] else 1)
-        for own in results
-        if own
-    ]
-    shared = (own for own in [*columns, ("val_loss", 1)] if all(own[0] in model.metrics for model in models))
-    return next(shared, (None, 1))
-
-
-def _place(score: float) -> float:
-    return math.inf if math.isnan(score) else score
+    for result in filter(None, (evaluation.metrics["results"].get(label) for evaluation in scored)):
+        column = f"{label} {next(iter(result['scores']))}"
+        if all(column in model.metrics for model in models):
+            return column, -1 if result["higher_is_better"] else 1
+    return "val_loss" if all("val_loss" in model.metrics for model in models) else None, 1

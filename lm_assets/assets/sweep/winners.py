@@ -20,7 +20,7 @@ from lm_assets.store.store import Store
 
 
 def current_winner(store: Store, ref: str) -> Winner | None:
-    """By the sweep's output, also where its file has gone. None if the name stands for no winner."""
+    """The winner in the sweep's current output, even if its file has gone. None for any other name."""
     if (sweep := ref.removesuffix(WINNER)) == ref:
         return None
     gone = sweep not in recipe_names(store.project) and fingerprint_at(output_path(store, sweep, Sweep.name))
@@ -64,11 +64,10 @@ class GraphWithWinners(Graph):
     def _of_winner(self, sweep: Node, asset: str) -> Node:
         def resolve(result_of: ResultOf, log: Log) -> Node:
             won = self.of(_winner(sweep.recipe, result_of(sweep))["recipe"]).node(asset)
-            return stored_node(self, asset, won.fingerprint, {}, waits_for=[won])
+            return stored_node(self, asset, won.fingerprint, [won])
 
-        return DeferredNode(
-            named_kind(asset), self, {}, {}, resolve, gpu=True, hidden=True, waits_for=[sweep]
-        )
+        kind = named_kind(asset)
+        return DeferredNode(kind, self, {}, {}, resolver=resolve, gpu=True, hidden=True, waits_for=[sweep])
 
 
 def _winner(sweep: str, result: Result) -> Winner:

@@ -12,8 +12,8 @@ from typing import Any
 
 from lm_assets.errors import UserError, first_line
 from lm_assets.models.families.file_patterns import CODE, CONFIG, PROCESSOR, TOKENIZER, WEIGHTS, matching
+from lm_assets.store.atomic import copy_file
 from lm_assets.store.hashing import hash_file, hash_value
-from lm_assets.store.spares import copy_file
 from lm_assets.store.store import Store
 
 _WITH_MODEL_FILES = ("base_weights", "lora_adapter", "trained_model", "merged_model")
@@ -84,16 +84,16 @@ class ModelFiles:
     @cached_property
     def tokenizer_hash(self) -> str:
         files = self.description["files"]
-        own = {name: digest for name, digest in files.items() if any(fnmatch(name, p) for p in TOKENIZER)}
-        if not own:
+        hashes = {name: digest for name, digest in files.items() if any(fnmatch(name, p) for p in TOKENIZER)}
+        if not hashes:
             raise UserError(f"{self.key}: {self.name} has no tokenizer; name one in `model.tokenizer`.")
-        return hash_value([own, (self.description["config"] or {}).get("model_type")])
+        return hash_value([hashes, (self.description["config"] or {}).get("model_type")])
 
     @property
     def code_hash(self) -> str | None:
-        """Of its own Python files, where the recipe lets them run."""
-        own = {name: digest for name, digest in self.description["files"].items() if name.endswith(".py")}
-        return hash_value(own) if own else None
+        """The hash of the model's Python files, if the recipe lets them run."""
+        hashes = {name: digest for name, digest in self.description["files"].items() if name.endswith(".py")}
+        return hash_value(hashes) if hashes else None
 
     def model_hash(self) -> str:
         weights = self.weights().items() if self.local else ()
@@ -132,15 +132,15 @@ class ModelFiles:
     def _holds(self, folder: Path, files: dict[str, str]) -> bool:
         hashes = self.store.file_hashes
         return all(
-            (folder / name).is_file() and hashes.of(folder / name) == own for name, own in files.items()
+            (folder / name).is_file() and hashes.of(folder / name) == digest for name, digest in files.items()
         )
 
     def _cached(self, names: tuple[str, ...]) -> Path | None:
         from huggingface_hub import try_to_load_from_cache
 
         cached = [try_to_load_from_cache(self.name, name, revision=self.commit) for name in names]
-        whole = cached and all(isinstance(path, str) for path in cached)
-        return Path(str(cached[0]).removesuffix(names[0])) if whole else None
+        complete = cached and all(isinstance(path, str) for path in cached)
+        return Path(str(cached[0]).removesuffix(names[0])) if complete else None
 
     def small_files(self) -> dict[str, Path]:
         return matching(self.folder(), self._small)
@@ -151,8 +151,8 @@ class ModelFiles:
 
     def weights(self, afresh: bool = False) -> dict[str, Path]:
         for patterns in WEIGHTS:
-            if found := matching(self.local or self._download(self.commit, patterns, afresh), patterns):
-                return found
+            if files := matching(self.local or self._download(self.commit, patterns, afresh), patterns):
+                return files
         raise UserError(f"{self.key}: {self.name} has no weights; name another, or set `model.init: random`.")
 
     @property

@@ -40,7 +40,7 @@ class ResolvedRecipe:
         return ResolvedRecipe(self.store, self.recipe.model.recipe) if self.recipe.model.recipe else None
 
     @cached_property
-    def found(self) -> Entries:
+    def source_entries(self) -> Entries:
         return find_sources(self.store.project, self.recipe.data)
 
     @cached_property
@@ -48,12 +48,12 @@ class ResolvedRecipe:
         rows = self.recipe.objective.rows
         return [
             replace(file, rows="prompts" if file.source.answered_by else rows) if file.split else file
-            for file in source_files(self.found)
+            for file in source_files(self.source_entries)
         ]
 
     @cached_property
     def model(self) -> Model:
-        """With the tokens that its record formats need."""
+        """The `model` section, with the added tokens that the record formats need and inherited trust."""
         data, model = self.recipe.data, self.recipe.model
         model = replace(model, trust_remote_code=any(r.model.trust_remote_code for r in self.lineage))
         formats = [
@@ -97,17 +97,17 @@ class ResolvedRecipe:
         """Derived from the parent recipe, if any, so that data builds before the parent trains."""
         data, project, trusted = self.recipe.data, self.store.project, self.model.trust_remote_code
         name = data.template
-        lender = (
+        template_model = (
             ModelFiles(self.store, "data.template", name) if name and names_a_model(project, name) else None
         )
-        template = template_source(project, name) if name and not lender else None
+        template = template_source(project, name) if name and not template_model else None
         built_in = name.lower() if name and name.lower() in TEMPLATE_NAMES else None
         setup = TokenizerSetup(list(self.model.add_tokens), template, built_in, data.bos, trusted)
         if self.parent:
             files, inherited = self.parent.tokenizer.files, self.parent.tokenizer.setup
             added = inherited.add_tokens + setup.add_tokens
             setup = replace(setup if name else inherited, add_tokens=added, bos=setup.bos)
-            lender = lender if name else self.parent.tokenizer.lender
+            template_model = template_model if name else self.parent.tokenizer.template_model
         elif named := self.model.tokenizer:
             files = ModelFiles(self.store, "model.tokenizer", named, None, trusted)
         else:
@@ -119,7 +119,7 @@ class ResolvedRecipe:
             system=data.system or setup.system,
             date=data.template_date or setup.date,
         )
-        return RecipeTokenizer(files, setup, lender)
+        return RecipeTokenizer(files, setup, template_model)
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -145,5 +145,5 @@ class ResolvedRecipe:
 
     def job(self, task: AnyTask, output: Path, base: Path) -> Job[AnyTask]:
         train = replace(self.recipe.train, precision=self.precision)  # type: ignore[arg-type]
-        folder, setup = self.tokenizer.files.folder(), self.tokenizer.whole_setup
+        folder, setup = self.tokenizer.files.folder(), self.tokenizer.full_setup
         return Job(task, output, base, folder, setup, self.model, train, self.recipe.adapter)

@@ -29,7 +29,7 @@ def describe_model(
 ) -> dict[str, Any]:
     files = zip(_FILES, (tokenizer.files, pretrained, processor), strict=True)
     described = {key: source and _describe_files(source) for key, source in files}
-    return described | {"tokenizer_setup": asdict(tokenizer.whole_setup)}
+    return described | {"tokenizer_setup": asdict(tokenizer.full_setup)}
 
 
 def _describe_files(files: ModelFiles) -> dict[str, Any]:
@@ -48,14 +48,10 @@ class RecordedRecipe(ResolvedRecipe):
         files = {key: record[key] and ModelFiles(store, **record[key]) for key in _FILES}
         self.parent, self.pretrained, self.processor = None, files["pretrained"], files["processor"]
         self.tokenizer = RecipeTokenizer(files["tokenizer"], TokenizerSetup(**record["tokenizer_setup"]))
-        self.max_length, self.precision = (
-            record["max_length"],
-            record["identity"]["settings"]["train.precision"],
-        )
+        identity = record["identity"]
+        self.max_length, self.precision = record["max_length"], identity["settings"]["train.precision"]
         self.rewards = list(map(Reward, self.recipe.objective.rewards, record["rewards"]))
-        self.svd_file = (
-            kept if (kept := kept_svd_file(store, record["identity"]["fingerprint"])).exists() else None
-        )
+        self.svd_file = kept if (kept := kept_svd_file(store, identity["fingerprint"])).exists() else None
 
 
 def kept_svd_file(store: Store, fingerprint: str) -> Path:

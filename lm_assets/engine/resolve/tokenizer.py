@@ -31,8 +31,8 @@ _TEMPLATE_IDS = {
 class RecipeTokenizer:
     files: ModelFiles
     setup: TokenizerSetup
-    """It lacks a lender's template, which `whole_setup` reads."""
-    lender: ModelFiles | None = None
+    """It lacks the template of `template_model`, which `full_setup` adds."""
+    template_model: ModelFiles | None = None
     """The model that `data.template` names."""
     _pickled: bytes | UserError = field(default=b"", init=False)
 
@@ -42,11 +42,11 @@ class RecipeTokenizer:
 
     @property
     def inputs(self) -> dict[str, str]:
-        """As the user chose it. A built-in template counts by name, so mending one retrains nothing."""
+        """Identifies the tokenizer and template. A built-in one counts by name, so a fix retrains nothing."""
         name = self.setup.built_in
         template = _TEMPLATE_IDS.get(name, name) if name else hash_value([self.setup.template, False])
-        if self.lender:
-            template = self.lender.tokenizer_hash
+        if self.template_model:
+            template = self.template_model.tokenizer_hash
         if any(defaults := [self.setup.variables, self.setup.system, self.setup.date]):
             template = hash_value([template, *defaults])
         return {"tokenizer": self.files.tokenizer_hash, "template": template}
@@ -56,17 +56,17 @@ class RecipeTokenizer:
         """All else that decides the tokens, for the stages that make them."""
         ours = self.setup.template if self.setup.built_in else template_source(TEMPLATES, "default")
         libraries = {"libraries": hash_value([_library_versions(), ours])}
-        return libraries | ({"tokenizer_code": own} if (own := self.files.code_hash) else {})
+        return libraries | ({"tokenizer_code": code_hash} if (code_hash := self.files.code_hash) else {})
 
     @cached_property
-    def whole_setup(self) -> TokenizerSetup:
-        if not self.lender:
+    def full_setup(self) -> TokenizerSetup:
+        if not self.template_model:
             return self.setup
-        template, markers = borrowed_template(self.lender.folder(), self.lender.name)
+        template, markers = borrowed_template(self.template_model.folder(), self.template_model.name)
         return replace(self.setup, template=template, markers=markers)
 
     def load(self) -> Any:
-        return load_tokenizer(self.files.folder(), self.whole_setup)
+        return load_tokenizer(self.files.folder(), self.full_setup)
 
     def pickled(self, data: Data) -> bytes:
         with _LOADING:
@@ -82,7 +82,7 @@ class RecipeTokenizer:
     def _pickle(self, data: Data) -> bytes:
         from lm_assets.data.tokenizing.shard_writer import pickled_tokenizer
 
-        request = (self.files.folder(), self.whole_setup, data)
+        request = (self.files.folder(), self.full_setup, data)
         # A model's own code may need torch, and once torch is loaded there is nothing to save.
         if self.setup.trust_remote_code or "torch" in sys.modules:
             return pickled_tokenizer(*request)

@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator
 from datetime import date
 
+from lm_assets.recipe.rules import Fault, Need
 from lm_assets.recipe.rules import source as source_rules
-from lm_assets.recipe.rules.faults import Fault, Need
 from lm_assets.recipe.schema import Data, Recipe
 
 _GIVEN = ("messages", "tools", "documents", "add_generation_prompt", "bos_token", "eos_token")

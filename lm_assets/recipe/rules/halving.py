@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from itertools import pairwise
 
-from lm_assets.recipe.rules.faults import Fault
+from lm_assets.recipe.rules import Fault
 from lm_assets.recipe.schema import Halving, Recipe
 from lm_assets.recipe.sweeps import varied_keys
 
@@ -37,7 +37,7 @@ def _changes_the_loss(recipe: Recipe) -> str | None:
 
 def _rungs(halving: Halving, variants: int) -> Iterator[Fault]:
     at, keep = halving.at, halving.keep
-    alike = all(0 < own < 1 for own in at) or all(own >= 1 and own % 1 == 0 for own in at)
+    alike = all(0 < rung < 1 for rung in at) or all(rung >= 1 and rung % 1 == 0 for rung in at)
     if not (0 < len(at) <= _MAX_RUNGS and alike and all(a < b for a, b in pairwise(at))):
         yield "halving.at", f"must be 1 to {_MAX_RUNGS} rising steps, such as [10, 25], or shares below 1"
     elif keep and len(keep) != len(at):

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from lm_assets.recipe.rules import named_model
-from lm_assets.recipe.rules.faults import Fault, Need
+from lm_assets.recipe.rules import Fault, Need, named_model
 from lm_assets.recipe.schema import Adapter, Recipe
 
 _PASS_KEYS = ("label_mask", "tokens", "batch_size", "convergence", "min_batches", "seed", "memory_gb")
@@ -27,31 +26,31 @@ def impossible(recipe: Recipe) -> Iterator[Fault]:
 
 
 def needs(recipe: Recipe) -> list[Need]:
-    found = [("model.config", recipe.model.init == "random", "`model.init: random`")]
+    rules = [("model.config", recipe.model.init == "random", "`model.init: random`")]
     if (adapter := recipe.adapter) and adapter.start_from:
         fresh = "a new adapter, since that of `adapter.start_from` has its own config"
-        found += [(f"adapter.{key}", False, fresh) for key in adapter.form_keys()]
+        rules += [(f"adapter.{key}", False, fresh) for key in adapter.form_keys()]
     elif adapter:
         eva, copies = adapter.eva, adapter.initialisation == "eva"
-        found += [
+        rules += [
             ("adapter.niter", adapter.initialisation == "pissa", "`adapter.init: pissa`"),
             ("adapter.adalora", adapter.type == "adalora", "`adapter.type: adalora`"),
             ("adapter.eva", adapter.uses_svd, "`adapter.init: eva` or `adapter.eva.redistribute: true`"),
             ("adapter.eva.min_batches", eva.convergence is not None, "`adapter.eva.convergence`"),
         ]
-        found += [
+        rules += [
             (f"adapter.eva.{key}", copies, "`adapter.init: eva`")
             for key in (*_SHAPING_KEYS, "init_components", "precondition")
         ]
-        found += [
+        rules += [
             (f"adapter.eva.{key}", adapter.redistributes, "redistribution")
             for key in ("rho", "metric", "alpha_scaling")
         ]
-        found += [
+        rules += [
             (f"adapter.eva.{key}", eva.file is None, "a pass of its own, not `adapter.eva.file`")
             for key in (*_PASS_KEYS, *_SHAPING_KEYS, "rho", "metric")
         ]
-    return found
+    return rules
 
 
 def _adapter(adapter: Adapter, quantized: bool) -> Iterator[Fault]:
@@ -72,10 +71,8 @@ def _adapter(adapter: Adapter, quantized: bool) -> Iterator[Fault]:
     if eva.whiten and eva.scale_by_singular_values:
         yield "adapter.eva.whiten", "cannot be combined with `scale_by_singular_values`; keep one"
     if eva.precondition and init == "eva" and not adapter.can_precondition:
-        yield (
-            "adapter.eva.precondition",
-            "cannot be combined with `file`, `whiten` or `scale_by_singular_values`",
-        )
+        others = "`file`, `whiten` or `scale_by_singular_values`"
+        yield "adapter.eva.precondition", f"cannot be combined with {others}"
     if eva.file and not adapter.redistributes:
         yield "adapter.eva.file", "sets the ranks, so it needs `adapter.eva.redistribute: true`"
     if adapter.uses_svd and not eva.file and eva.tokens < adapter.max_rank:

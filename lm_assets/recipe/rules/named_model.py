@@ -8,7 +8,7 @@ from dataclasses import fields
 from typing import Any
 from urllib.parse import urlsplit
 
-from lm_assets.recipe.rules.faults import Fault
+from lm_assets.recipe.rules import Fault
 from lm_assets.recipe.schema.named_model import NamedModel, Server, recipe_of
 from lm_assets.recipe.spelling import nearest
 

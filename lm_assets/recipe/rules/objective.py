@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from lm_assets.recipe.rules import named_model
-from lm_assets.recipe.rules.faults import Fault, Need
+from lm_assets.recipe.rules import Fault, Need, named_model
 from lm_assets.recipe.schema import Recipe
 
 # Pairs and thumbs are conversations whose answers are the targets, and prompts have none.

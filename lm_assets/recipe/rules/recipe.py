@@ -1,9 +1,8 @@
-"""Every rule, on a whole recipe."""
+"""Applies every rule to a recipe."""
 
 from collections.abc import Callable, Iterator
 
-from lm_assets.recipe.rules import data, halving, model, objective, results, training
-from lm_assets.recipe.rules.faults import Fault
+from lm_assets.recipe.rules import Fault, data, halving, model, objective, results, training
 from lm_assets.recipe.schema import Recipe
 
 
@@ -14,7 +13,7 @@ def impossible(recipe: Recipe) -> Iterator[Fault]:
 
 
 def unused(recipe: Recipe, written: Callable[[str], bool]) -> Iterator[Fault]:
-    """Each key that the recipe's own file sets to no effect. Inherited keys may lie idle."""
+    """Each key that the recipe's file itself sets to no effect. Inherited keys may lie idle."""
     needs = [need for section in (model, data, objective, training) for need in section.needs(recipe)]
     for key, met, requirement in needs:
         if written(key) and not met:

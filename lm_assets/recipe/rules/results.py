@@ -3,8 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from lm_assets.recipe.rules import named_model, source
-from lm_assets.recipe.rules.faults import Fault
+from lm_assets.recipe.rules import Fault, named_model, source
 from lm_assets.recipe.schema import Evaluation, Recipe
 
 

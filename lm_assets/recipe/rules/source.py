@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterator
 
-from lm_assets.recipe.rules import columns, named_model
-from lm_assets.recipe.rules.faults import Fault
-from lm_assets.recipe.schema import Source
+from lm_assets.recipe.rules import Fault, named_model
+from lm_assets.recipe.schema import Columns, Source
 from lm_assets.recipe.schema.answers import Answers
 
+_AROUND_A_PROMPT = {"prompt", "input", "history"}
 _HELD_OUT = "set an evaluation's `limit`, or give `data.validation` a share or a row count"
 
 
@@ -24,9 +24,9 @@ def impossible(
     if source.dataset and isinstance(source.documents, bool):
         yield "documents", "applies only to a `path`; remove it"
     if source.split and "[" in source.split:
-        whole = re.sub(r"\[[^]]*]?", "", source.split)
+        unsliced = re.sub(r"\[[^]]*]?", "", source.split)
         advice = "set `data.limit` for the first rows, or `weight` for a share" if trained else _HELD_OUT
-        yield "split", f"cannot be a slice; write `{whole}`, and {advice}"
+        yield "split", f"cannot be a slice; write `{unsliced}`, and {advice}"
     if source.weight != 1 and not trained:
         yield "weight", "applies only to `data.sources`; remove it"
     if source.encoding:
@@ -37,7 +37,7 @@ def impossible(
     if source.columns and source.format:
         yield "format", "cannot be combined with `columns`; keep one"
     if source.columns:
-        yield from columns.impossible(source.columns, prompts)
+        yield from _columns(source.columns, prompts)
     if source.answered_by is None:
         if source.answers != Answers():
             yield "answers", "needs a teacher; name one in `answered_by`, or remove the key"
@@ -47,3 +47,20 @@ def impossible(
         yield from named_model.impossible("answered_by", source.answered_by)
     if source.answers.samples > 1 and source.answers.temperature == 0:
         yield "answers.samples", "would all be the same at a temperature of 0; raise `answers.temperature`"
+
+
+def _columns(columns: Columns, prompts: bool) -> Iterator[Fault]:
+    named, pair = columns.roles.keys() - {"label"}, {"prompt", "completion"}
+    optional, sides = {"system", "tools", "reasoning"}, {"chosen", "rejected"}
+    if prompts and named - optional in ({"messages", "completion"}, {"prompt"}, {"prompt", "input"}):
+        return
+    if named & sides:
+        asked = named - sides - optional
+        if not (sides <= named and (asked <= {"messages"} or {"prompt"} <= asked <= _AROUND_A_PROMPT)):
+            yield "columns", "must name both `chosen` and `rejected`, alone or with `prompt` or `messages`"
+    elif not (
+        named == {"text"}
+        or named <= {"messages", *optional}
+        or pair <= named <= {*pair, *optional, "input", "history"}
+    ):
+        yield "columns", "must name `text` alone, `prompt` and `completion`, or `messages`"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from lm_assets.recipe.rules.faults import Fault, Need
+from lm_assets.recipe.rules import Fault, Need
 from lm_assets.recipe.schema import Recipe
 
 
@@ -56,7 +56,7 @@ def _sharding(recipe: Recipe) -> Iterator[Fault]:
     if recipe.train.processes < 2:
         yield "train.sharding", "needs two or more `train.processes`; raise that, or remove the key"
     adapter = recipe.adapter
-    for key, needs_whole in (
+    for key, unshardable in (
         ("model.quantize", recipe.model.quantize != "none"),
         ("train.optimizer", recipe.train.optimizer != "adamw"),
         ("model.add_tokens", adapter and recipe.model.add_tokens),
@@ -65,7 +65,7 @@ def _sharding(recipe: Recipe) -> Iterator[Fault]:
         ("adapter.start_from", adapter and adapter.start_from),
         ("adapter.also_train", adapter and adapter.also_train),
     ):
-        if needs_whole:
+        if unshardable:
             yield (
                 key,
                 "this choice needs whole weights in each process; change it, or remove `train.sharding`",

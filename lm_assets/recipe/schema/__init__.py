@@ -4,6 +4,8 @@ These are plain dataclasses so that a worker can use them without pydantic. The 
 them; `limits` and `__pydantic_config__` are inert until it does.
 """
 
+# ruff: noqa: F401
+
 from lm_assets.recipe.schema.adapter import AdaLora, Adapter, Eva
 from lm_assets.recipe.schema.columns import Columns
 from lm_assets.recipe.schema.data import Data
@@ -16,26 +18,3 @@ from lm_assets.recipe.schema.recipe import Recipe
 from lm_assets.recipe.schema.section import Section, limits
 from lm_assets.recipe.schema.source import Source
 from lm_assets.recipe.schema.train import Galore, Tracking, Train
-
-__all__ = [
-    "AdaLora",
-    "Adapter",
-    "Columns",
-    "Data",
-    "Eva",
-    "Evaluation",
-    "Galore",
-    "Gguf",
-    "Halving",
-    "Hub",
-    "Merged",
-    "Model",
-    "Objective",
-    "Recipe",
-    "RowForm",
-    "Section",
-    "Source",
-    "Tracking",
-    "Train",
-    "limits",
-]

@@ -67,7 +67,7 @@ class Data(Section):
         """Every source, by its key."""
         held_out = self.validation if isinstance(self.validation, tuple) else ()
         lists = {"sources": self.sources, "validation": held_out, "exclude": self.exclude}
-        return {f"data.{key}.{at}": source for key, own in lists.items() for at, source in enumerate(own)}
+        return {f"data.{key}.{at}": source for key, group in lists.items() for at, source in enumerate(group)}
 
     @property
     def taught(self) -> dict[str, Source]:

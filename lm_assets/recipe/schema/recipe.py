@@ -1,4 +1,4 @@
-"""A whole recipe."""
+"""A recipe, with all of its sections."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -52,7 +52,7 @@ class Recipe(Section):
         usual = [Evaluation(metric="preference" if objective.compares else "loss")]
         if objective.samples:  # A prompt has no loss, so only a reward can score it.
             rules_first = sorted(objective.rewards, key=lambda name: ":" in name)
-            usual = [Evaluation(metric=own, max_new_tokens=objective.max_new_tokens) for own in rules_first]
+            usual = [Evaluation(metric=rule, max_new_tokens=objective.max_new_tokens) for rule in rules_first]
         return self.evaluation or (tuple(usual[:1]) if self.data.validation else ())
 
     @property
