@@ -1,11 +1,12 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 export PATH := $(BIN):$(PATH)
 export DAGSTER_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo ui test lint bench faults gpu
+.PHONY: demo ui test test-slow lint bench faults gpu
 
 demo: .venv/installed
 	$(BIN)/dagster asset materialize --select lora_adapter
@@ -15,7 +16,10 @@ ui: .venv/installed
 	$(BIN)/dagster dev
 
 test: .venv/installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(PYTEST) -m 'not slow'
+
+test-slow: .venv/installed-dev
+	$(PYTEST) -m slow
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -61,13 +61,13 @@ def our_run(
 ) -> tuple[Any, list[float]]:
     """The run's state, and each step's gradient norm."""
     from lm_assets.data.dataset.order import Budget
-    from lm_assets.models.adapters.adapted import Adapted
+    from lm_assets.models.adapters.adapted import NewAdapter
     from lm_assets.models.adapters.target_layers import target_layers
     from lm_assets.recipe.schema import Adapter, Tracking, Train
     from lm_assets.training.checkpoint.checkpoints import Checkpoints
     from lm_assets.training.checkpoint.run_state import RunState
     from lm_assets.training.loop import Loop
-    from lm_assets.training.step import fitting_budget
+    from lm_assets.training.step import tokens_that_fit
     from lm_assets.training.trackers import Trackers
 
     size, count, model, norms = work["batch"], len(work["rows"]), network.model, []
@@ -75,9 +75,9 @@ def our_run(
     if work["lora"]:
         torch.manual_seed(0)
         adapter = Adapter(init="default")
-        Adapted(model, adapter, target_layers(model, adapter), None, [], 0)
+        NewAdapter(model, adapter, target_layers(model, adapter), None, [], 0)
     if DEVICE.type == "cuda" and not work.get("tokens"):
-        network.micro_batch_tokens = fitting_budget(network)
+        network.micro_batch_tokens = tokens_that_fit(network)
     budget, state, none = Budget(train, count, 1, 1), RunState(network.micro_batch_tokens), []
     budget.examples = lambda step: list(range(count))[(step - 1) * size : step * size]
     trackers = Trackers(Tracking(every=1), scratch, "", {}, print)

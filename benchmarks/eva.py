@@ -34,7 +34,7 @@ def load() -> Any:
 def ours(rows: Rows, saved: Path) -> float:
     """The pass, and the adapter that is made from it."""
     from lm_assets.data.dataset.index import Segment
-    from lm_assets.models.adapters.adapted import Adapted
+    from lm_assets.models.adapters.adapted import NewAdapter
     from lm_assets.models.adapters.target_layers import target_layers
     from lm_assets.models.eva import components
     from lm_assets.models.eva.allocation import components_to_store
@@ -46,7 +46,7 @@ def ours(rows: Rows, saved: Path) -> float:
     model, adapter, started = load(), Adapter(rank=RANK), time.perf_counter()
     layers, network = target_layers(model, adapter), Network(model, PRECISION, 512, None)
     run_pass(network, layers, examples, adapter.eva, components_to_store(adapter), saved.parent, print)
-    Adapted(model, adapter, layers, components.from_pass(saved.parent, adapter), [], 0)
+    NewAdapter(model, adapter, layers, components.from_pass(saved.parent, adapter), [], 0)
     return _ended(model, started, saved)
 
 

@@ -19,7 +19,7 @@ from hypothesis import settings
 
 from lm_assets.backends.local import LocalBackend
 from lm_assets.models.loading import offline
-from lm_assets.worker.environment import OF_ONE_JOB
+from lm_assets.worker.environment import SET_AFTER_FORK
 from lm_assets_tests import tiny
 from lm_assets_tests.project import Project, run_here
 
@@ -29,7 +29,7 @@ with offline():
 # rouge-score and TensorBoard bring absl, which would close pytest's stream when Dagster sets up its logging.
 absl.logging.get_absl_handler().python_handler.stream = sys.__stderr__
 
-OF_ONE_JOB.add("PYTEST_CURRENT_TEST")  # So that one template serves every test.
+SET_AFTER_FORK.add("PYTEST_CURRENT_TEST")  # So that one template serves every test.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -48,6 +48,7 @@ def project(tmp_path, llama):
 @pytest.fixture
 def in_process(monkeypatch):
     monkeypatch.setattr(LocalBackend, "run", run_here)
+    monkeypatch.setattr(LocalBackend, "warm_up", lambda backend, processes: None)
 
 
 def pytest_collection_modifyitems(items):

@@ -30,13 +30,6 @@ BIN = Path(sys.executable).parent
 ORDERS = [json.loads(line) for line in (SAMPLES / "orders.jsonl").read_text().splitlines()]
 
 
-def public_data(name):
-    path = ROOT.parent / "shared" / "data" / name
-    if not path.exists():
-        pytest.skip(f"the public data is not at {path}")
-    return path
-
-
 def program(*names):
     if found := next(filter(None, map(shutil.which, names)), None):
         return found

@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 
 from lm_assets.backends.worker_process import Process, new_process, python_module
-from lm_assets.worker.environment import OF_ONE_JOB
+from lm_assets.worker.environment import SET_AFTER_FORK
 from lm_assets.worker.template import IDLE
 
 # Apple's system libraries are not safe in a fork.
@@ -92,7 +92,7 @@ def _template_slot(environment: frozenset[tuple[str, str]]) -> list[_Template]:
 
 
 def _template(environment: dict[str, str]) -> _Template:
-    shared = {name: value for name, value in environment.items() if name not in OF_ONE_JOB}
+    shared = {name: value for name, value in environment.items() if name not in SET_AFTER_FORK}
     slot = _template_slot(frozenset(shared.items()))
     if not slot or slot[0].replaceable:
         slot[:] = [_Template(shared)]
@@ -108,7 +108,7 @@ def start_template(environment: dict[str, str]) -> None:
 def fork_process(environment: dict[str, str]) -> Process:
     """Forks a worker from the template, or starts a new process if that is not possible."""
     if _CAN_FORK:
-        per_job = {name: value for name, value in environment.items() if name in OF_ONE_JOB}
+        per_job = {name: value for name, value in environment.items() if name in SET_AFTER_FORK}
         with suppress(psutil.NoSuchProcess):
             return _Fork(_template(environment), per_job)
     return new_process(environment)

@@ -74,7 +74,7 @@ def _answer(generator: Generator, tokenizer: Any, messages: list[dict[str, str]]
     try:
         text = ChatTemplate.of(tokenizer).render(messages, prompt=True)
     except BadRow as fault:
-        raise UserError(f"The conversation cannot go on: {str(fault).partition(';')[0]}.") from None
+        raise UserError(f"The conversation cannot go on: {fault.cause}.") from None
     ids = tokenizer.encode(text.encode(errors="replace").decode(), add_special_tokens=False)
     max_new_tokens = min(max(max_tokens, 1), generator.network.max_length - len(ids))
     if max_new_tokens < 1:

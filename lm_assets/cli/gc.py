@@ -1,7 +1,7 @@
 """`lm-assets gc`."""
 
 from lm_assets.assets.kinds import trained_assets
-from lm_assets.backends.slurm.standing import standings
+from lm_assets.backends.slurm.standing import job_states
 from lm_assets.cli.terminal import say
 from lm_assets.errors import UserError
 from lm_assets.registry.opening import open_project
@@ -18,7 +18,7 @@ def run(delete: bool, abandon: list[str], abandon_after: int | None) -> None:
     variants = set_variants(store)
     let_go = [name for name in abandon if name in variants]
     starts = tuple(start.lower() for start in abandon if start not in variants)
-    jobs = {key: job for key, job in standings(store).items() if job.state != "stopped"}
+    jobs = {key: job for key, job in job_states(store).items() if job.state != "stopped"}
     unfinished = {*jobs, *(run.fingerprint for run in unfinished_runs(store, models))} if starts else ()
     for start in starts:
         if sum(is_prefix(start, fingerprint) for fingerprint in unfinished) != 1:

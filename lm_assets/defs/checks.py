@@ -51,7 +51,7 @@ def _outcomes(graph: Graph, result: Result) -> dict[str, dict[str, Any]]:
             "description": outcome.reason,
             "metadata": {name: rounded(value) for name, value in outcome.figures.items()},
         }
-        for outcome in kind.verdicts(graph.recipe, result.metrics)
+        for outcome in kind.check_results(graph.recipe, result.metrics)
     }
 
 

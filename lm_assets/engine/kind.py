@@ -82,7 +82,7 @@ class AssetKind(Kind[Metrics]):
         """Each check's name and description."""
         return {}
 
-    def verdicts(self, recipe: Recipe, metrics: Metrics) -> Iterator[CheckResult]:
+    def check_results(self, recipe: Recipe, metrics: Metrics) -> Iterator[CheckResult]:
         return iter(())
 
     def metadata(self, graph: Nodes, result: Result) -> dict[str, Any]:

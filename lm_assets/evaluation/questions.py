@@ -15,7 +15,7 @@ from lm_assets.data.readers.json_rows import row_value
 from lm_assets.data.readers.rows import read_rows
 from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.data.records.formats import formatted
-from lm_assets.data.records.prompts import parted, plain_messages, row_as_json
+from lm_assets.data.records.prompts import plain_messages, prompt_and_reference, row_as_json
 from lm_assets.data.records.record import Message, Record
 from lm_assets.data.tokenizing.shards import Shard
 from lm_assets.data.tokenizing.sides import Side
@@ -103,7 +103,7 @@ def _question_and_reference(record: Record) -> tuple[list[Message], str | None]:
     if not record.messages:
         raise BadRow("is a text, with no answer to score", "use `metric: loss`, or name its `columns`")
     if record.fields:
-        return parted(record)
+        return prompt_and_reference(record)
     last = max(at for at, message in enumerate(record.messages) if message["role"] == "assistant")
     if not last:
         raise BadRow("has nothing before its answer", "add a question")

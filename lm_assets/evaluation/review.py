@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lm_assets.evaluation.answer_rules import RULES
-from lm_assets.evaluation.scores import Row, judged
+from lm_assets.evaluation.scores import Row, score_prediction
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def _matched(ours: Scored, theirs: Scored) -> list[Pair]:
     for row in ours.rows:
         other = alike.get(terms(row))
         if not other and ours.rule and (answer := written.get(question(row))):
-            other = judged(ours.rule, row, answer)  # By today's metric and reference.
+            other = score_prediction(ours.rule, row, answer)  # By today's metric and reference.
         pairs.append(Pair(row, other))
     return pairs
 

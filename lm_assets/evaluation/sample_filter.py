@@ -14,7 +14,7 @@ class Rejection(NamedTuple):
     """Words that complete "the teacher's answer ..."."""
 
 
-def sift(
+def filter_replies(
     prompt: Prompt, replies: list[ChatReply], options: Answers, reward: Reward | None
 ) -> list[Rejection | None]:
     """For each reply, why it is left out, or None if it is kept."""

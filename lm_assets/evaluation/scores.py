@@ -18,7 +18,7 @@ Row = dict[str, Any]
 """A question, with each side's prediction."""
 
 
-def judged(metric: str, question: Row, prediction: Row, function: Reward | None = None) -> Row:
+def score_prediction(metric: str, question: Row, prediction: Row, function: Reward | None = None) -> Row:
     if metric == "loss":
         return {"summed_loss": sum(prediction["losses"])}
     if metric == "preference":
@@ -116,7 +116,7 @@ def check_names(entry: Evaluation) -> dict[str, str]:
     return {key: f"{entry.label}_{key}" for key, is_set in wanted.items() if is_set}
 
 
-def verdicts(entries: tuple[Evaluation, ...], results: dict[str, Any]) -> Iterator[ThresholdCheck]:
+def threshold_checks(entries: tuple[Evaluation, ...], results: dict[str, Any]) -> Iterator[ThresholdCheck]:
     for entry in entries:
         result = results[entry.label]
         name, score = next(iter(result["scores"].items()))

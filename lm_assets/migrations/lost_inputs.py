@@ -21,7 +21,7 @@ from lm_assets.engine.resolve.recorded import kept_svd_file
 from lm_assets.engine.resolve.tokenizer import RecipeTokenizer
 from lm_assets.errors import UserError
 from lm_assets.evaluation.rewards import Reward
-from lm_assets.models.families.configs import is_wrapped
+from lm_assets.models.families.configs import is_multimodal
 from lm_assets.models.families.file_patterns import CODE, CONFIG, TOKENIZER
 from lm_assets.recipe.loader import all_recipes, merged, with_dependent_defaults, written_values
 from lm_assets.recipe.stored import restore_recipe
@@ -63,8 +63,8 @@ class LostInputs:
         """A stored base lacks these files, so a multimodal model needs the folder that it was copied from."""
         files = self.pretrained(base)
         if files in self._candidates:
-            return files.processor() if is_wrapped(files.config) else None
-        if files and is_wrapped(self.store.read_json(base, "config.json")):
+            return files.processor() if is_multimodal(files.config) else None
+        if files and is_multimodal(self.store.read_json(base, "config.json")):
             raise LookupError
         return None
 

@@ -29,7 +29,12 @@ from transformers.models.auto.modeling_auto import (
 
 from lm_assets.errors import UserError, first_line
 from lm_assets.models import shared_llama  # noqa: F401
-from lm_assets.models.families.configs import UNDONE, UnusableModel, check_supported, quantization
+from lm_assets.models.families.configs import (
+    DEQUANTIZED_ON_LOAD,
+    UnusableModel,
+    check_supported,
+    quantization,
+)
 from lm_assets.recipe.schema import Model
 from lm_assets.recipe.spelling import nearest
 
@@ -48,7 +53,7 @@ def load_model(
     """
     config, options = read_config(folder), {}
     check_supported(config, trusted)
-    if (published := quantization(config)) in UNDONE:
+    if (published := quantization(config)) in DEQUANTIZED_ON_LOAD:
         quantizer = Mxfp4Config if published == "mxfp4" else FineGrainedFP8Config
         options["quantization_config"] = quantizer(dequantize=True)
     elif quantize == "4bit" and not published:
@@ -80,7 +85,7 @@ def load_model(
             f"its weights lack {', '.join(sorted(report['missing_keys'])[:3])}; name a complete "
             "causal language model, or set `model.init: random`."
         )
-    if published in UNDONE:
+    if published in DEQUANTIZED_ON_LOAD:
         _forget_quantization(model)
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):

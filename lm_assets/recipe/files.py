@@ -51,7 +51,7 @@ def _reading(path: Path, label: str) -> Iterator[bytes]:
             raise UserError(f"{label}: is over {MAX_RECIPE_BYTES:,} bytes, too large for a recipe.")
         yield path.read_bytes()
     except KeyFault as fault:
-        raise UserError("\n".join(f"{label}: {line}" for line in str(fault).split("\n"))) from None
+        raise UserError("\n".join(": ".join(filter(None, [label, *each])) for each in fault.faults)) from None
     except MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(

@@ -29,7 +29,7 @@ class Inspection:
             rows, chats = shard.column("row"), shard.column("chat")
             for index in np.flatnonzero(fates <= Fate.VALIDATION).tolist():
                 end = self.graph.resolved.max_length if chats[index] else None
-                for ids, mask, side in shard.sided(index, end=end):
+                for ids, mask, side in shard.sequences_with_sides(index, end=end):
                     yield {
                         "source": entry.file.name,
                         "row": int(rows[index]),

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from lm_assets.assets.kinds import open_graph, trained_assets
 from lm_assets.assets.sweep.pausing import pauses
-from lm_assets.backends.slurm.standing import Standing, standings
+from lm_assets.backends.slurm.standing import JobState, job_states
 from lm_assets.engine.graph import Graph
 from lm_assets.errors import UserError
 from lm_assets.recipe.loader import is_built_in, load_recipe, recipe_names
@@ -34,7 +34,7 @@ class Status:
 
 def status(store: Store) -> list[Status]:
     outputs, names = current_outputs(store), recipe_names(store.project)
-    runs, jobs = _runs(store), standings(store)
+    runs, jobs = _runs(store), job_states(store)
     used = {recipe for recipe, _ in outputs} | {run.recipe for run in runs.values()}
     # These are not expected to be built: the recipe that holds a sweep, and the built-in one.
     idle = {*names.values(), *(["default"] if is_built_in(store.project, "default") else [])}
@@ -119,7 +119,7 @@ def _of_run(recipe: str | None, asset: str | None, fingerprint: str, run: Activi
     return Status(recipe, asset, state, reason, fingerprint, None, run.step, run.steps)
 
 
-def _of_job(entry: Status, job: Standing | None) -> Status:
+def _of_job(entry: Status, job: JobState | None) -> Status:
     """A batch job goes on without its command, so the command's record may be out of date."""
     if not job or entry.path or (entry.state == "running" and job.state in ("finished", "stopped")):
         return entry

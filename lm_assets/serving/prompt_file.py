@@ -77,7 +77,7 @@ class PromptFile:
         # What keeps a row out of training does not keep it from being answered.
         columns = replace(columns, ignore=(*columns.ignore, *flags.THUMBS, *flags.ROW_WEIGHTS))
         record = _record(value, columns)
-        messages = prompts.parted(record)[0]
+        messages = prompts.prompt_and_reference(record)[0]
         if self.system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self.system}, *messages]
         return messages, record.tools

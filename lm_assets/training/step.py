@@ -129,7 +129,7 @@ def _routing(network: Network, router_loss: RouterLoss, step: Step, seed: tuple[
     return sums
 
 
-def fitting_budget(network: Network) -> int:
+def tokens_that_fit(network: Network) -> int:
     """How many tokens fit on the GPU at once, estimated from the memory that a small batch takes."""
     length = min(_PROBE_TOKENS, network.max_length)
     probe = [Segment(np.zeros(length, np.int64), np.ones(length, bool))] * (_PROBE_TOKENS // length)

@@ -20,4 +20,11 @@ WORKER = ALLOCATOR | {
     "WANDB_ERROR_REPORTING": "false",
 }
 # A worker takes these after its imports, so jobs that differ only in them can share a template.
-OF_ONE_JOB = {"WORLD_SIZE", "RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "LM_ASSETS_RENDEZVOUS", *FULL_TRAINING}
+SET_AFTER_FORK = {
+    "WORLD_SIZE",
+    "RANK",
+    "LOCAL_RANK",
+    "LOCAL_WORLD_SIZE",
+    "LM_ASSETS_RENDEZVOUS",
+    *FULL_TRAINING,
+}

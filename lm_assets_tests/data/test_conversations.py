@@ -220,7 +220,7 @@ def test_spelled_special_tokens_are_counted_or_kept_as_text(project):
     for choice, passed, ends in (("tokens", False, [4, 2, 0]), ("text", True, [2, 2, 0])):
         tokenizer = use(project, "chatml", rows, special_tokens=choice)
         found, metrics = project.examples(), project.manifest("training_set")["metrics"]
-        verdicts = {v.check: v.passed for v in TrainingSet().verdicts(project.graph().recipe, metrics)}
+        verdicts = {v.check: v.passed for v in TrainingSet().check_results(project.graph().recipe, metrics)}
         assert (metrics["rows_spelling_special_tokens"], verdicts["special_tokens"]) == (2, passed)
         assert [e["input_ids"].count(3) for e in found] == ends
         assert tokenizer.decode(found[0]["input_ids"]) == tokenizer.apply_chat_template(

@@ -33,7 +33,7 @@ class AdapterSize(AssetKind[SizeMetrics]):
     def checks(self, recipe):
         return {"small": "It is under a megabyte."}
 
-    def verdicts(self, recipe, metrics):
+    def check_results(self, recipe, metrics):
         yield CheckResult("small", metrics["bytes"] < 1e6)
 
 

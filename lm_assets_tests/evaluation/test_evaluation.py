@@ -164,7 +164,7 @@ def test_math_is_scored_again_by_a_new_math_verify_without_new_answers(project, 
     entry = {"source": "sums.jsonl", "metric": "math", "max_new_tokens": 3}
     result = project.recipe(adapter=PLAIN, train={"steps": 1}, evaluation=entry).build(asset="evaluation")
     (row,) = json_lines(result.path / "sums.jsonl")
-    assert scores.judged("math", row, {"text": r"So $\boxed{2^{-1}}$"})["right"]
+    assert scores.score_prediction("math", row, {"text": r"So $\boxed{2^{-1}}$"})["right"]
     monkeypatch.setattr("lm_assets.assets.evaluation.evaluation.version", lambda _: "99")
     project.build(asset="evaluation")
     assert project.built == ["evaluation"]

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as distributed
 
 from lm_assets.data.dataset.order import Budget
-from lm_assets.models.adapters.adapted import Adapted
+from lm_assets.models.adapters.adapted import NewAdapter
 from lm_assets.models.adapters.target_layers import target_layers
 from lm_assets.models.distributed.process_group import ProcessGroup
 from lm_assets.models.distributed.sharding import shard
@@ -52,7 +52,7 @@ def loop_of(model, group, folder, examples=(), sharded=False, lora=False, tokens
         torch.manual_seed(0)
         adapter = Adapter(init="default")
         with network.vocabulary.gathered():
-            Adapted(model, adapter, target_layers(model, adapter), None, list(tokens), 0)
+            NewAdapter(model, adapter, target_layers(model, adapter), None, list(tokens), 0)
     budget, state = Budget(train, len(examples) or 4, 1, 1), RunState(network.micro_batch_tokens)
     trackers = Trackers(Tracking(), folder, "", {}, print)
     return Loop(

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lm_assets.data.dataset.order import Budget
-from lm_assets.models.adapters.adapted import Adapted
+from lm_assets.models.adapters.adapted import NewAdapter
 from lm_assets.models.adapters.target_layers import target_layers
 from lm_assets.models.distributed.sharding import shard
 from lm_assets.models.eva.allocation import read_spectra
@@ -16,7 +16,7 @@ from lm_assets.recipe.schema import Adapter, Eva, Tracking, Train
 from lm_assets.training.checkpoint.checkpoints import Checkpoints
 from lm_assets.training.checkpoint.run_state import RunState
 from lm_assets.training.loop import Loop
-from lm_assets.training.step import fitting_budget
+from lm_assets.training.step import tokens_that_fit
 from lm_assets.training.trackers import Trackers
 from lm_assets_tests import tiny
 from lm_assets_tests.models.test_packed_forward import segments
@@ -42,7 +42,7 @@ def new_loop(
     if lora:
         torch.manual_seed(0)
         adapter = Adapter(init="default")
-        Adapted(model, adapter, target_layers(model, adapter), None, [], 0)
+        NewAdapter(model, adapter, target_layers(model, adapter), None, [], 0)
     budget, state = Budget(train, len(examples), 1, 1), RunState(network.micro_batch_tokens)
     trackers = Trackers(Tracking(), folder, "", {}, log)
     return Loop(
@@ -122,7 +122,7 @@ def test_cuda_blocks_sharded_over_one_rank_train_as_whole_ones_do(tmp_path, monk
     torch.distributed.init_process_group("nccl", f"file://{tmp_path}/rendezvous", rank=0, world_size=1)
     try:
         split = new_loop(tmp_path / "split", lora=lora, sharded=True)
-        split.network.micro_batch_tokens = fitting_budget(split.network)
+        split.network.micro_batch_tokens = tokens_that_fit(split.network)
         split.run()
     finally:
         torch.distributed.destroy_process_group()
@@ -136,7 +136,7 @@ def test_cuda_step_is_repeated_in_smaller_pieces_when_memory_runs_out(tmp_path, 
     settings, lines = {"config": WIDE, "steps": 2, "batch_size": 64}, []
     roomy = new_loop(tmp_path / "roomy", **settings)
     roomy.run()
-    assert fitting_budget(roomy.network) == 16384
+    assert tokens_that_fit(roomy.network) == 16384
     cramped = new_loop(tmp_path / "cramped", log=lines.append, **settings)
     request.getfixturevalue("little_memory")
     cramped.run()

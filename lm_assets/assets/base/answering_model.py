@@ -12,7 +12,7 @@ from lm_assets.engine.resolve.model_files import ModelFiles
 from lm_assets.engine.resolve.recipe import ResolvedRecipe
 from lm_assets.errors import UserError
 from lm_assets.inference.asking.exchange import ChatReply, ChatRequest
-from lm_assets.inference.asking.kept_replies import KeptReplies
+from lm_assets.inference.asking.reply_cache import ReplyCache
 from lm_assets.recipe.lineage import lineage
 from lm_assets.recipe.schema import Model, Train
 from lm_assets.recipe.schema.named_model import NamedModel, model_label, recipe_of, server_of
@@ -89,8 +89,8 @@ class AnsweringModel:
         name = self.weights.fingerprint if self.weights else hash_value(self.input)
         return RunFolder(store.root / _FOLDER / name, store.url and f"{store.url}/{_FOLDER}/{name}")
 
-    def _kept(self) -> KeptReplies:
-        return KeptReplies(self._folder.path, self._folder.url)
+    def _kept(self) -> ReplyCache:
+        return ReplyCache(self._folder.path, self._folder.url)
 
     def _generate(self, requests: dict[str, ChatRequest], work: Work) -> None:
         assert self.weights

@@ -25,7 +25,7 @@ from lm_assets.engine.node import FileStage, Node, Nodes, Work
 from lm_assets.engine.resolve.recipe import ResolvedRecipe
 from lm_assets.errors import UserError
 from lm_assets.evaluation.rewards import Reward
-from lm_assets.evaluation.sample_filter import sift
+from lm_assets.evaluation.sample_filter import filter_replies
 from lm_assets.inference.asking.exchange import ChatReply, ChatRequest
 from lm_assets.progress import printable
 from lm_assets.recipe.fingerprinting import settings_of
@@ -125,7 +125,7 @@ class _TeacherJob:
         kept, refused, left_out, causes = [], [], [], Counter[str]()
         for at, (prompt, record) in enumerate(rows):
             samples = replies[at * options.samples : (at + 1) * options.samples]
-            exclusions = sift(prompt, samples, options, self.reward)
+            exclusions = filter_replies(prompt, samples, options, self.reward)
             for number, (reply, exclusion) in enumerate(zip(samples, exclusions, strict=True), 1):
                 which = f"the teacher's answer{f' {number} of {len(samples)}' if samples[1:] else ''}"
                 try:
@@ -178,4 +178,4 @@ class _TeacherJob:
 def _answered(record: Record, reply: ChatReply) -> Record:
     if not reply.message:
         raise BadRow(f"the teacher refuses it ({reply.detail}); mend or remove the row")
-    return Record(messages=[*prompts.parted(record)[0], reply.message], tools=record.tools)
+    return Record(messages=[*prompts.prompt_and_reference(record)[0], reply.message], tools=record.tools)

@@ -111,7 +111,7 @@ class TrainingSet(AssetKind[TrainingSetMetrics]):
     def checks(self, recipe: Recipe) -> dict[str, str | None]:
         return _CHECKS
 
-    def verdicts(self, recipe: Recipe, metrics: TrainingSetMetrics) -> Iterator[CheckResult]:
+    def check_results(self, recipe: Recipe, metrics: TrainingSetMetrics) -> Iterator[CheckResult]:
         removed, spelled = metrics["rows_removed"], metrics.get("rows_spelling_special_tokens", 0)
         counts = {
             "rejected_share": metrics["rows_rejected"],

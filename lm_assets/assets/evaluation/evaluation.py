@@ -76,8 +76,10 @@ class Evaluation(AssetKind[EvaluationMetrics]):
     def checks(self, recipe: Recipe) -> dict[str, str | None]:
         return {name: None for entry in recipe.evaluation for name in scores.check_names(entry).values()}
 
-    def verdicts(self, recipe: Recipe, metrics: EvaluationMetrics) -> Iterator[CheckResult]:
-        return (CheckResult(*check) for check in scores.verdicts(recipe.evaluation, metrics["results"]))
+    def check_results(self, recipe: Recipe, metrics: EvaluationMetrics) -> Iterator[CheckResult]:
+        return (
+            CheckResult(*check) for check in scores.threshold_checks(recipe.evaluation, metrics["results"])
+        )
 
     def metadata(self, graph: Nodes, result: Result) -> dict[str, Any]:
         shown: dict[str, Any] = {"scores": Shown("md", markdown(scores.table(result.metrics["results"])))}
@@ -119,7 +121,7 @@ def _score(entry: schema.Evaluation, nodes: dict[str, Node], function: Reward | 
             row["targets"] = [sum(mask[1:]) for _, mask in asks["segments"]]
     for side in scores.SIDES:
         for row, prediction in zip(rows, json_lines(parts[side].path / PREDICTIONS), strict=True):
-            row[side] = scores.judged(entry.metric, row, prediction, function)
+            row[side] = scores.score_prediction(entry.metric, row, prediction, function)
     if entry.metric == "preference":
         for row in rows:
             scores.rank_by_reward(row)

@@ -42,7 +42,7 @@ class Export(AssetKind[Metrics]):
         if not (recipe := node.graph.resolved.recipe).has_thresholds:
             return
         results = result_of(node.graph.node("evaluation")).metrics["results"]
-        checks = scores.verdicts(recipe.evaluations, results)
+        checks = scores.threshold_checks(recipe.evaluations, results)
         if reasons := [check.reason for check in checks if not check.passed]:
             raise UserError(
                 f"{node.label} is held back by its thresholds ({'; '.join(reasons)}). "

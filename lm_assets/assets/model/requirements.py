@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 from lm_assets.engine.resolve.recipe import ResolvedRecipe
 from lm_assets.errors import UserError
-from lm_assets.models.families.configs import UNDONE, quantization
+from lm_assets.models.families.configs import DEQUANTIZED_ON_LOAD, quantization
 from lm_assets.recipe.schema import Recipe
 
 
@@ -23,7 +23,7 @@ def check_quantization(resolved: ResolvedRecipe) -> None:
     """Refuses what a published quantization rules out, before the weights are fetched."""
     recipe, adapter = resolved.recipe, resolved.recipe.adapter
     published = quantization(resolved.config) if resolved.pretrained else None
-    if published in UNDONE and recipe.model.quantize != "none":
+    if published in DEQUANTIZED_ON_LOAD and recipe.model.quantize != "none":
         raise UserError(f"model.quantize: the model is published in {published} already; remove the key.")
     if published != "4bit":
         return

@@ -11,7 +11,7 @@ _FRESH_SECONDS = 10
 
 
 @dataclass(frozen=True)
-class Standing:
+class JobState:
     state: str
     """`queued`, `running`, `finished`, `stopped` or `unknown`."""
     reason: str
@@ -21,7 +21,7 @@ class Standing:
     """The job's last progress line."""
 
 
-def standings(store: Store) -> dict[str, Standing]:
+def job_states(store: Store) -> dict[str, JobState]:
     queues: dict[str, Queue] = {}
     by_fingerprint = {}
     for submission in submissions(store):
@@ -35,7 +35,7 @@ def standings(store: Store) -> dict[str, Standing]:
     return by_fingerprint
 
 
-def _standing(submission: Submission) -> Standing | None:
+def _standing(submission: Submission) -> JobState | None:
     """A submission's state, or None if sbatch never created its job."""
     entry: Entry | None = None
     state, reason = "stopped", f"{submission.label} left the queue without a result"
@@ -55,4 +55,4 @@ def _standing(submission: Submission) -> Standing | None:
             reason = str(entry)
         case _ if state == "stopped" and "id" not in submission.record:
             return None
-    return Standing(state, reason, [submission.fingerprint, *submission.record["needs"]], "".join(lines[-1:]))
+    return JobState(state, reason, [submission.fingerprint, *submission.record["needs"]], "".join(lines[-1:]))

@@ -132,7 +132,7 @@ class Examples:
 
     def _segments(self, document: int, start: int, end: int) -> list[Segment]:
         member, at = self._place(document)
-        return [Segment(*sequence) for sequence in self._shard(member).sided(at, start, end)]
+        return [Segment(*sequence) for sequence in self._shard(member).sequences_with_sides(at, start, end)]
 
     def _place(self, document: int) -> tuple[int, int]:
         """A document's shard, and its index in that shard."""

@@ -60,7 +60,7 @@ def plain_messages(messages: list[Message]) -> list[Message]:
     return [{key: item for key, item in turn.items() if key not in _INTERNAL_KEYS} for turn in messages]
 
 
-def parted(record: Record) -> tuple[list[Message], str | None]:
+def prompt_and_reference(record: Record) -> tuple[list[Message], str | None]:
     """A prompt's messages, and the answer that its row gives."""
     assert record.messages
     *prompt, last = record.messages
@@ -69,7 +69,7 @@ def parted(record: Record) -> tuple[list[Message], str | None]:
 
 def context(record: Record) -> str:
     """The messages, reference and fields for rewards, as JSON. It is hashed, so its form is fixed."""
-    prompt, reference = parted(record)
+    prompt, reference = prompt_and_reference(record)
     return json.dumps([plain_messages(prompt), reference, json.loads(record.fields or "{}")])
 
 

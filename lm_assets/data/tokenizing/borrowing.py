@@ -7,7 +7,7 @@ from typing import Any
 from lm_assets.errors import UserError
 
 
-def borrowed_template(folder: Path, name: str) -> tuple[str | dict[str, str], list[str]]:
+def template_of_model(folder: Path, name: str) -> tuple[str | dict[str, str], list[str]]:
     """The chat template in a model's folder, and the added tokens that it writes."""
     try:
         config = _json(folder / "tokenizer_config.json")

@@ -93,7 +93,7 @@ class RecordEncoder:
         return RenderedRecord(sequences, True, spells_special, dropped, sides)
 
     def _prompt_only(self, record: Record) -> RenderedRecord:
-        messages, tools = prompts.parted(record)[0], record.tools
+        messages, tools = prompts.prompt_and_reference(record)[0], record.tools
         spells_special = self.special.in_conversation(messages, tools)
         hide = spells_special and self.as_text
         text = self.conversations.prompt(*self._hidden(messages, tools) if hide else (messages, tools))

@@ -129,9 +129,9 @@ class Shard:
 
     def sequences(self, index: int, start: int = 0, end: int | None = None) -> list[tuple[NDArray, NDArray]]:
         """The ids and mask of each of a document's sequences, cut to this range."""
-        return [(ids, mask) for ids, mask, _ in self.sided(index, start, end)]
+        return [(ids, mask) for ids, mask, _ in self.sequences_with_sides(index, start, end)]
 
-    def sided(
+    def sequences_with_sides(
         self, index: int, start: int = 0, end: int | None = None
     ) -> list[tuple[NDArray, NDArray, Side]]:
         """As `sequences`, with their sides. Among several, one that the cut leaves no target is omitted."""

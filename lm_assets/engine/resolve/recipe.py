@@ -15,7 +15,7 @@ from lm_assets.engine.resolve.model_files import ModelFiles
 from lm_assets.engine.resolve.tokenizer import RecipeTokenizer
 from lm_assets.errors import UserError
 from lm_assets.evaluation.rewards import Reward
-from lm_assets.models.families.configs import is_wrapped
+from lm_assets.models.families.configs import is_multimodal
 from lm_assets.models.families.context import checked_length
 from lm_assets.recipe.lineage import lineage
 from lm_assets.recipe.schema import Model, Recipe
@@ -77,7 +77,7 @@ class ResolvedRecipe:
         """The files that prepare a multimodal model's images and sound. A Hub model's are fetched on use."""
         if self.parent:
             return self.parent.processor
-        return self.pretrained.processor() if self.pretrained and is_wrapped(self.config) else None
+        return self.pretrained.processor() if self.pretrained and is_multimodal(self.config) else None
 
     @cached_property
     def rewards(self) -> list[Reward]:

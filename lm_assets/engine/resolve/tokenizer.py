@@ -8,7 +8,7 @@ from importlib.metadata import version
 from typing import Any
 
 from lm_assets.data.parallel import without_torch
-from lm_assets.data.tokenizing.borrowing import borrowed_template
+from lm_assets.data.tokenizing.borrowing import template_of_model
 from lm_assets.data.tokenizing.tokenizer import TEMPLATES, TokenizerSetup, load_tokenizer, template_source
 from lm_assets.engine.resolve.model_files import ModelFiles
 from lm_assets.errors import UserError
@@ -62,7 +62,7 @@ class RecipeTokenizer:
     def full_setup(self) -> TokenizerSetup:
         if not self.template_model:
             return self.setup
-        template, markers = borrowed_template(self.template_model.folder(), self.template_model.name)
+        template, markers = template_of_model(self.template_model.folder(), self.template_model.name)
         return replace(self.setup, template=template, markers=markers)
 
     def load(self) -> Any:

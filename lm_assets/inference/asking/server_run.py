@@ -10,7 +10,7 @@ from tenacity import Retrying, retry_if_exception, wait_exponential, wait_random
 from lm_assets.errors import UserError
 from lm_assets.inference.asking.chat_client import ChatClient, Failure
 from lm_assets.inference.asking.exchange import ChatReply, ChatRequest
-from lm_assets.inference.asking.kept_replies import KeptReplies
+from lm_assets.inference.asking.reply_cache import ReplyCache
 from lm_assets.progress import Log, Progress, duration
 from lm_assets.recipe.schema.named_model import Server
 
@@ -23,7 +23,7 @@ _FAILURES_IN_A_ROW, _FIRST_REFUSALS = 3, 50
 
 
 class ServerRun:
-    def __init__(self, server: Server, recipe_key: str, kept: KeptReplies, log: Log) -> None:
+    def __init__(self, server: Server, recipe_key: str, kept: ReplyCache, log: Log) -> None:
         self.server, self.recipe_key, self.kept, self.log = server, recipe_key, kept, log
         self._stop, self._lock = threading.Event(), threading.Lock()
         self._unusable: list[tuple[ChatRequest, ChatReply]] = []

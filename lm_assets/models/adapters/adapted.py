@@ -23,7 +23,7 @@ Rows = dict[str, torch.Tensor]
 _SUBTRACTS_FROM_BASE = ("pissa", "olora")
 
 
-class Adapted:
+class NewAdapter:
     """Changes `model` in place, so whatever already runs it now runs the adapter too."""
 
     def __init__(

@@ -10,7 +10,7 @@ from peft.utils import load_peft_weights
 
 from lm_assets.errors import UserError
 from lm_assets.models.adapters.adapted import adapter_weights, save_adapter, train_in_fp32
-from lm_assets.models.families.layer_names import lies_in
+from lm_assets.models.families.layer_names import is_within
 from lm_assets.models.kernels.fused_blocks import fuse
 
 _KEY = "adapter.start_from"
@@ -72,7 +72,7 @@ class ContinuedAdapter:
 
     def _is_of_base(self, key: str) -> bool:
         of_adapter = ".lora_" in key or "trainable_tokens" in key
-        return not (of_adapter or lies_in(key, self.config.modules_to_save or ()))
+        return not (of_adapter or is_within(key, self.config.modules_to_save or ()))
 
 
 def _require_known(config: Any) -> None:

@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 
-from lm_assets.models.adapters.adapted import Adapted
+from lm_assets.models.adapters.adapted import NewAdapter
 
 _SCORES = ("ipt", "exp_avg_ipt", "exp_avg_unc")
 
 
 class Pruner:
-    def __init__(self, adapted: Adapted) -> None:
+    def __init__(self, adapted: NewAdapter) -> None:
         self.layers, self.weight = adapted.layers, adapted.adapter.adalora.orthogonality
         self.tuner, self.config = adapted.peft.base_model, adapted.peft.peft_config["default"]
 

@@ -9,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from lm_assets.errors import UserError
 from lm_assets.models.families.family import family
-from lm_assets.models.families.layer_names import lies_in
+from lm_assets.models.families.layer_names import is_within
 from lm_assets.models.families.structure import BareWeight, expert_weights, language_modules
 from lm_assets.recipe.schema import Adapter
 from lm_assets.recipe.spelling import nearest
@@ -35,14 +35,14 @@ def target_layers(model: Any, adapter: Adapter) -> dict[str, Any]:
     if model.config.model_type == "shared_llama":
         raise UserError("model: an adapter cannot go on shared weights; name the recipe's merged_model.")
     modules, barred = language_modules(model), family(model.config.get_text_config().model_type).unadaptable
-    layers = {name: layer for name, layer in linear_layers(model).items() if not lies_in(name, barred)}
+    layers = {name: layer for name, layer in linear_layers(model).items() if not is_within(name, barred)}
     layers |= expert_weights(modules)
     matching("also_train", adapter.also_train, modules)
     matching("ignore", adapter.ignore, dict(model.named_modules()) | layers)
     chosen = _named(adapter.targets, layers) if adapter.targets else set(layers)
     left_out = (*adapter.ignore, *adapter.also_train)
     targets = {
-        name: layer for name, layer in layers.items() if name in chosen and not lies_in(name, left_out)
+        name: layer for name, layer in layers.items() if name in chosen and not is_within(name, left_out)
     }
     if not targets:
         raise UserError("adapter.targets: no layer is left after `ignore` and `also_train`; remove some.")
@@ -62,7 +62,7 @@ def _named(suffixes: Iterable[str], layers: dict[str, Any]) -> set[str]:
     chosen = set()
     for suffix in suffixes:
         matches = {name for name in layers if any(f".{x}".endswith(f".{suffix}") for x in aliases[name])}
-        matches = matches or {name for name in layers if lies_in(name, [suffix])}
+        matches = matches or {name for name in layers if is_within(name, [suffix])}
         chosen |= matches or matching("targets", [suffix], set().union(*aliases.values()))
     return chosen
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from lm_assets.models.distributed.sharding import put, vocabulary_weights
-from lm_assets.models.families.configs import is_wrapped
+from lm_assets.models.families.configs import is_multimodal
 
 Gathered = dict[Any, torch.nn.Parameter]
 """Each sharded weight, with its gathered copy."""
@@ -24,7 +24,7 @@ class VocabularyShards:
         self._places = vocabulary_weights(model) if sharded else {}
         weights = list(self._places)
         # A model with towers embeds its input before it calls the decoder, so its head needs both.
-        self._of_head = weights if sharded and is_wrapped(model.config.to_dict()) else weights[-1:]
+        self._of_head = weights if sharded and is_multimodal(model.config.to_dict()) else weights[-1:]
         self._trained: Gathered = {}
 
     def gathered(self, head: bool = True) -> AbstractContextManager[None]:

@@ -10,7 +10,7 @@ from lm_assets.models.families.family import family
 Config = dict[str, Any]
 
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
-UNDONE = ("mxfp4", "fp8")
+DEQUANTIZED_ON_LOAD = ("mxfp4", "fp8")
 """The quantizations that are dequantized as the model loads, since they have no backward pass."""
 KNOWN_MODEL_TYPES = Path(__file__).with_name("known_model_types.txt")
 """The types that transformers is known to load as causal models. scripts/check_architectures.py writes it."""
@@ -27,7 +27,7 @@ def text_config(config: Config) -> Config:
     return config | (config.get("text_config") or {})
 
 
-def is_wrapped(config: Config) -> bool:
+def is_multimodal(config: Config) -> bool:
     """Whether the model is multimodal, with its language model beside vision or audio towers."""
     return any(config.get(key) for key in ("text_config", "vision_config", "audio_config"))
 
@@ -61,7 +61,7 @@ def check_supported(config: Config, trusted: bool) -> None:
         raise UnusableModel(f"the `{kind}` architecture cannot be trained, since {reason}; name another.")
     if (package := family(kind).needs) and not find_spec(package):
         raise UnusableModel(f"`{kind}` needs {package} for its towers; run `pip install {package}`.")
-    if method not in (None, "4bit", *UNDONE):
+    if method not in (None, "4bit", *DEQUANTIZED_ON_LOAD):
         raise UnusableModel(
             f"its weights are quantized as {method}, which cannot be trained; name the original "
             "model, with `model.quantize: 4bit` to save memory."

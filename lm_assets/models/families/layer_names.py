@@ -3,6 +3,6 @@
 from collections.abc import Iterable
 
 
-def lies_in(name: str, suffixes: Iterable[str]) -> bool:
+def is_within(name: str, suffixes: Iterable[str]) -> bool:
     """Whether a dotted suffix names this layer, or a module that holds it."""
     return any(f".{suffix}." in f".{name}." for suffix in suffixes)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from lm_assets.models.families.configs import is_wrapped
+from lm_assets.models.families.configs import is_multimodal
 
 
 def without_peft(model: Any) -> Any:
@@ -24,7 +24,7 @@ def decoder_of(model: Any) -> Any:
 def language_modules(model: Any) -> dict[str, Any]:
     """Every module but those of the towers, and of what joins them to the language model."""
     modules = dict(model.named_modules())
-    if not is_wrapped(model.config.to_dict()):
+    if not is_multimodal(model.config.to_dict()):
         return modules
     language = {*decoder_of(model).modules(), *model.get_output_embeddings().modules()}
     return {name: module for name, module in modules.items() if module in language}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from lm_assets.models.families.configs import expert_count, text_config
-from lm_assets.models.families.layer_names import lies_in
+from lm_assets.models.families.layer_names import is_within
 from lm_assets.recipe.schema import Adapter, Train
 
 CPU_MICRO_BATCH = 1024
@@ -127,8 +127,8 @@ def adapts_experts(adapter: Adapter | None) -> bool:
     if not adapter or adapter.type in ("dora", "adalora"):
         return False
     names = [f"mlp.experts.{part}_proj" for part in ("gate", "up", "gate_up", "down")]
-    named = not adapter.targets or any(lies_in(name, adapter.targets) for name in names)
-    return named and not lies_in("mlp.experts", adapter.ignore)
+    named = not adapter.targets or any(is_within(name, adapter.targets) for name in names)
+    return named and not is_within("mlp.experts", adapter.ignore)
 
 
 def operations_per_token(shape: Shape, lora: bool, length: float, trained_share: float) -> float:

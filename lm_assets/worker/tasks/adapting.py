@@ -7,7 +7,7 @@ import torch
 from lm_assets.errors import UserError
 from lm_assets.inference.generating import end_of_turn
 from lm_assets.models import fallbacks
-from lm_assets.models.adapters.adapted import Adapted, Rows
+from lm_assets.models.adapters.adapted import NewAdapter, Rows
 from lm_assets.models.adapters.continued import ContinuedAdapter
 from lm_assets.models.adapters.target_layers import target_layers
 from lm_assets.models.adapters.trainable_targets import trainable_targets
@@ -60,8 +60,8 @@ class Adaptation:
             )
             log(f"The base never learned {names}, so {'its row is trained too' if setting else remedy}.")
 
-    def apply(self, steps: int) -> Adapted:
-        adapted = Adapted(self.model, self.adapter, self.targets, self.rows, self.tokens, steps)
+    def apply(self, steps: int) -> NewAdapter:
+        adapted = NewAdapter(self.model, self.adapter, self.targets, self.rows, self.tokens, steps)
         if self.adapter.initialisation == "loftq":
             trusted = self.job.model.trust_remote_code
             exact = load_model(self.job.base, self.model.dtype, torch.device("cpu"), trusted=trusted)

@@ -6,7 +6,7 @@ from lm_assets.data.limits import BadRow
 from lm_assets.data.tokenizing.chat_template import ChatTemplate, probe_call
 from lm_assets.data.tokenizing.conversation_layout import Conversations
 from lm_assets.inference.asking.exchange import ChatReply, ChatRequest
-from lm_assets.inference.asking.kept_replies import KeptReplies
+from lm_assets.inference.asking.reply_cache import ReplyCache
 from lm_assets.inference.reply_form import ReplyForm
 from lm_assets.inference.sampling import Answer, Request
 from lm_assets.models import fallbacks
@@ -19,7 +19,7 @@ from lm_assets.worker.tasks.setup import answer_all, model_to_score
 
 
 def run(job: Job[AnswerTask], group: ProcessGroup, log: Log) -> PredictMetrics:
-    kept, tokenizer = KeptReplies(job.task.run.path, job.task.run.url), job.load_tokenizer()
+    kept, tokenizer = ReplyCache(job.task.run.path, job.task.run.url), job.load_tokenizer()
     waiting = kept.missing(job.task.requests.values())
     model = model_to_score(job, None, tokenizer, group)
     chat = _Chat(tokenizer, context_length(model.config.to_dict()) or 1 << 20)

@@ -20,7 +20,7 @@ from lm_assets.training.held_out_prompt import HeldOutPrompt
 from lm_assets.training.loop import Loop, described
 from lm_assets.training.optim.adapter_steps import AdapterSteps
 from lm_assets.training.optim.schedule import branching_step
-from lm_assets.training.step import fitting_budget, seed_all
+from lm_assets.training.step import seed_all, tokens_that_fit
 from lm_assets.training.trackers import Trackers
 from lm_assets.worker.job import Job, TrainTask
 from lm_assets.worker.metrics import TrainingMetrics
@@ -90,7 +90,7 @@ class _Training:
         if train.gradient_checkpointing:
             network.model.gradient_checkpointing_enable({"use_reentrant": False})
         if network.device.type == "cuda" and not (self.resumed_from or train.micro_batch_tokens):
-            self._use_micro_batches(min(self.group.all_gather(fitting_budget(network))))
+            self._use_micro_batches(min(self.group.all_gather(tokens_that_fit(network))))
             self.log(f"Micro-batches hold up to {network.micro_batch_tokens:,} tokens.")
 
     def settle_learning_rate(self) -> None:

@@ -13,7 +13,7 @@ from lm_assets.store.versioned_json import readable, stamped
 _FILES_LEFT_LOOSE = 64
 
 
-class KeptReplies:
+class ReplyCache:
     """Each batch is a file named by the hash of its content, so a damaged one is passed over."""
 
     def __init__(self, folder: Path, url: str | None) -> None:
