@@ -40,7 +40,7 @@ def for_loss(folder: Path, chosen: NDArray | None, max_length: int) -> Iterator[
     for index in range(len(rows)) if chosen is None else np.flatnonzero(chosen).tolist():
         segments = [
             [ids[window].tolist(), mask[window].astype(int).tolist()]
-            for ids, mask, side in shard.sided(index, end=max_length if chats[index] else None)
+            for ids, mask, side in shard.sequences_with_sides(index, end=max_length if chats[index] else None)
             for window in (slice(at, at + max_length) for at in range(0, len(ids), max_length))
             if side != Side.REJECTED and mask[window][1:].any()
         ]
@@ -53,7 +53,7 @@ def for_preference(folder: Path, chosen: NDArray | None, max_length: int) -> Ite
     shard = Shard(folder)
     rows, kept = shard.column("row"), shard.column("least_length") <= max_length
     for index in np.flatnonzero(kept if chosen is None else kept & chosen).tolist():
-        sequences = shard.sided(index, end=max_length)
+        sequences = shard.sequences_with_sides(index, end=max_length)
         yield {
             "row": int(rows[index]),
             "sides": [side.name.lower() for *_, side in sequences],
