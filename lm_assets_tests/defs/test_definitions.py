@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lm_assets import bare_command
-from lm_assets.data.readers.source_file import SourceFile
+from lm_assets.data.readers.source_file import SourceFile, partition_name
 from lm_assets.defs.project import project_definitions
 from lm_assets.reports.figures import marked_markdown
 
@@ -41,6 +41,11 @@ def test_distinct_names_give_distinct_keys_that_selections_can_hold(names):
     keys = {SourceFile(None, name, None, "train").partition for name in names}
     assert len(keys) == len(names)
     assert not any(reserved in key for key in keys for reserved in ("...", ",", "[", "]", "|", "\n"))
+
+
+@given(name=NAME | st.sampled_from(["質問.csv", "not utf-8 \udcff.csv", "a%2Cb.csv", "a...b"]))
+def test_a_key_gives_its_name_back(name):
+    assert partition_name(SourceFile(None, name, None, "train").partition) == name
 
 
 def test_sample_cannot_break_out_of_its_code_block():

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
+from urllib.parse import unquote_to_bytes
 
 from lm_assets.data.readers import hub
 from lm_assets.data.readers.objects import StoredObject
@@ -47,3 +48,8 @@ class SourceFile:
             if self.stored or self.commit
             else (os.path.realpath(self.path), self.source.sheet)
         )
+
+
+def partition_name(key: str) -> str:
+    """The name of the file whose `SourceFile.partition` is `key`. Labels that users read show this."""
+    return os.fsdecode(unquote_to_bytes(os.fsencode(key)))
