@@ -8,17 +8,16 @@ from typing import Any
 import torch
 from tokenizers.decoders import DecodeStream
 
+from lm_assets.assets.data.packed_shards import spelling_policy
 from lm_assets.assets.data.training_set import first_shard
 from lm_assets.data.limits import BadRow
 from lm_assets.data.records.record import Message
 from lm_assets.data.tokenizing.record_encoder import RecordEncoder
 from lm_assets.data.tokenizing.thoughts import without_thought
-from lm_assets.data.tokenizing.tokenizer import TokenizerSetup
 from lm_assets.inference.generating import stop_tokens
 from lm_assets.inference.generator import Generator
 from lm_assets.inference.reply_form import Parts, ReplyForm, before_any, held_back
 from lm_assets.models.families.context import context_length
-from lm_assets.recipe.schema import Data
 from lm_assets.registry.loading import load_trained
 from lm_assets.store.result import Result
 from lm_assets.store.store import Store
@@ -49,13 +48,12 @@ class ChatModel:
         if batch_size > 1 and model.device.type == "cpu":
             _to_fp32(model)
         settings = (first_shard(store, result.manifest) or result.manifest)["settings"]
-        added = settings.get("model.add_tokens", [])
-        data = Data(
-            (),
-            special_tokens=settings.get("data.special_tokens", "tokens"),
-            allow_dropping=tuple(settings.get("data.allow_dropping", ())),
+        self._encoder = RecordEncoder.for_prompts(
+            tokenizer,
+            settings.get("model.add_tokens", ()),
+            spelling_policy(settings),
+            settings.get("data.allow_dropping", ()),
         )
-        self._encoder = RecordEncoder.of(tokenizer, TokenizerSetup(added, None, None, "auto"), data)
         self.tokenizer = self._encoder.encoder.reference
         self.form = ReplyForm(self._encoder.conversations.template)
         stray, meant = self.form.stray_tokens(tokenizer), self._encoder.special.meant
@@ -68,7 +66,7 @@ class ChatModel:
 
     def prompt(self, messages: list[Message], tools: list[Any] | None, cue: str = "") -> Prompt:
         self._refuse_far_too_long(messages, tools)
-        text, ids = self._encoder.prompt(messages, tools, self.form.unprompted + cue)
+        text, ids = self._encoder.prompt(messages, tools, self.form.unprompted, prefill=cue)
         if len(ids) >= self.context:
             raise TooLong(f"{len(ids):,}", self.context)
         return Prompt(ids, tools, self.form.thoughts.opened_by(text.removesuffix(cue)), cue)

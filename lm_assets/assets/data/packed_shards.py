@@ -15,11 +15,18 @@ from lm_assets.recipe.schema import Recipe
 from lm_assets.store.result import Result
 from lm_assets.store.store import Store
 
+_SPELLINGS: dict[str, dict[str, str]] = {
+    "text": {"data.special_tokens": "text"},
+    "tokens": {"turn_markers": "tokens"},
+    "auto": {},
+}
+"""The settings for each value of `data.special_tokens`. A shard with neither gets safe prompts in serving."""
+
 
 class PackedShards(AssetKind[ShardMetrics]):
     name = "packed_shards"
     description = "One source file as tokens and a loss mask. It uses only the base's tokenizer."
-    version = 3
+    version = 4
     partitioned = True
     counted = ("rows_rejected", "tokens")
 
@@ -27,7 +34,11 @@ class PackedShards(AssetKind[ShardMetrics]):
         return [_records_asset(lineage[0]), "base_weights"]
 
     def settings(self, recipe: Recipe) -> dict[str, Any]:
-        return settings_of("data", recipe.data, ("train_on", "separator", "allow_dropping", "special_tokens"))
+        data = recipe.data
+        return (
+            settings_of("data", data, ("train_on", "separator", "allow_dropping"))
+            | _SPELLINGS[data.special_tokens]
+        )
 
     def file_node(self, graph: Nodes, file: SourceFile, hidden: bool) -> Node:
         data, tokenizer = graph.resolved.recipe.data, graph.resolved.tokenizer
@@ -57,6 +68,11 @@ def shard_origin(store: Store, shard: dict[str, Any]) -> tuple[dict[str, Any], s
     records = store.manifest("teacher_answers", shard["inputs"].get("teacher_answers", "-")) or shard
     corpus = store.manifest("raw_corpus", records["inputs"].get("raw_corpus", "-"))
     return corpus or {}, records["metrics"].get("teacher")
+
+
+def spelling_policy(settings: dict[str, Any]) -> str:
+    """The value of `data.special_tokens` that a shard's settings stand for."""
+    return next(policy for policy, marks in _SPELLINGS.items() if marks.items() <= settings.items())
 
 
 def _records_asset(recipe: Recipe) -> str:

@@ -51,6 +51,7 @@ class TrainingSetMetrics(IndexMetrics):
     rows_left_out: int
     unused_fields: list[str]
     rows_spelling_special_tokens: int
+    rows_kept_as_text: int
     rows_dropping: dict[str, int]
     sample: list[tuple[str, bool]]
     fallbacks: NotRequired[dict[str, str]]
@@ -119,7 +120,7 @@ class TrainingSet(AssetKind[TrainingSetMetrics]):
             "duplicates": metrics["duplicates_kept"],
             "validation_overlap": metrics["validation_overlap"],
             "no_target": removed["no_target"],
-            "special_tokens": spelled if recipe.data.special_tokens == "tokens" else 0,
+            "special_tokens": spelled - metrics.get("rows_kept_as_text", 0),
         }
         for name, count in counts.items():
             share = count / metrics["rows_read"]
@@ -166,9 +167,14 @@ def _build(resolved: ResolvedRecipe, entries: list[FileNodes], work: Work) -> Tr
         work.log(f"No fast tokenizer: {fallbacks['fast tokenizer']}.")
     used = [shard.metrics for entry, (_, shard) in zip(entries, results, strict=True) if entry.file.split]
     spelling = sum(counts["rows_spelling_special_tokens"] for counts in used)
-    if spelling and data.special_tokens == "tokens":
+    if (as_text := sum(counts["rows_kept_as_text"] for counts in used)) and data.special_tokens == "auto":
         work.log(
-            f"{spelling:,} rows spell a special token, which becomes that token; "
+            f"{as_text:,} rows spell a token that opens or ends a turn, which stays text. If their messages "
+            "were rendered beforehand, set `data.special_tokens: tokens`."
+        )
+    if spelling > as_text:
+        work.log(
+            f"{spelling - as_text:,} rows spell a special token, which becomes that token; "
             "`data.special_tokens: text` keeps it as text."
         )
     dropping = sum((Counter(counts["rows_dropping"]) for counts in used), Counter[str]())
@@ -177,6 +183,7 @@ def _build(resolved: ResolvedRecipe, entries: list[FileNodes], work: Work) -> Tr
     return {
         **metrics,
         "rows_spelling_special_tokens": spelling,
+        "rows_kept_as_text": as_text,
         "rows_dropping": dict(dropping),
         "files": len(entries),
         "rows_read": sum(c.metrics["rows_kept"] + c.metrics["rows_rejected"] for c, _ in results) + left_out,

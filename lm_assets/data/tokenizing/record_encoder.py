@@ -1,6 +1,7 @@
 """Turns records into tokens as a recipe asks. Shards and an evaluation's prompts share this."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,13 +12,13 @@ from numpy.typing import NDArray
 from lm_assets.data.limits import BadRow
 from lm_assets.data.records import prompts
 from lm_assets.data.records.record import Message, Record
-from lm_assets.data.tokenizing.chat_template import ANSWER, QUESTION, ChatTemplate
+from lm_assets.data.tokenizing.chat_template import ChatTemplate
 from lm_assets.data.tokenizing.conversation_layout import Conversations, Target, Targets
 from lm_assets.data.tokenizing.encoder import Encoder, Ids, span_mask
 from lm_assets.data.tokenizing.sides import Side
 from lm_assets.data.tokenizing.special_tokens import SpecialTokens, undoubled
-from lm_assets.data.tokenizing.thoughts import CLOSE, OPEN
 from lm_assets.data.tokenizing.tokenizer import TokenizerSetup, starts_with_bos
+from lm_assets.data.tokenizing.turn_markers import starts_with_message, turn_markers
 from lm_assets.errors import UserError
 from lm_assets.recipe.schema import Data
 
@@ -31,6 +32,8 @@ class RenderedRecord(NamedTuple):
     sequences: list[Target]
     chat: bool
     spells_special: bool
+    as_text: bool
+    """Whether it has hidden spellings, which are tokenized as ordinary characters."""
     dropped: frozenset[str] = frozenset()
     sides: tuple[Side, ...] = ()
     """One for each sequence of a pair or a thumb."""
@@ -44,7 +47,6 @@ class RecordEncoder:
 
     conversations: Conversations
     special: SpecialTokens
-    as_text: bool
     opening: dict[str, int]
     closing: dict[str, int]
     """The tokens around a document, by their spelling."""
@@ -62,15 +64,25 @@ class RecordEncoder:
         template = ChatTemplate.of(tokenizer)
         in_template = f"{template.source}{template.variables}"
         meant = [token for token in setup.add_tokens if token not in in_template]
-        chat = template.probe(ANSWER, QUESTION, ANSWER)
-        markers = [token for token in template.added_tokens if token in chat and token not in (OPEN, CLOSE)]
+        description = tokenizer.backend_tokenizer.to_str()
         return cls(
             Conversations(template, data.train_on, data.allow_dropping, setup.system),
-            SpecialTokens(tokenizer.backend_tokenizer.to_str(), meant, markers),
-            data.special_tokens == "text",
+            SpecialTokens(description, meant, turn_markers(template), data.special_tokens),
             {tokenizer.bos_token: tokenizer.bos_token_id} if starts_with_bos(tokenizer, data.bos) else {},
             {separator: vocabulary[separator]},
         )
+
+    @classmethod
+    def for_prompts(
+        cls,
+        tokenizer: Any,
+        added_tokens: Iterable[str] = (),
+        special_tokens: Any = "auto",
+        allow_dropping: Iterable[Any] = (),
+    ) -> "RecordEncoder":
+        """An encoder for a loaded tokenizer, whose `prompt` is the one safe way to encode a conversation."""
+        data = Data((), special_tokens=special_tokens, allow_dropping=tuple(allow_dropping))
+        return cls.of(tokenizer, TokenizerSetup(list(added_tokens), None, None, "auto"), data)
 
     @cached_property
     def encoder(self) -> Encoder:
@@ -78,42 +90,34 @@ class RecordEncoder:
 
     def rendered(self, record: Record) -> RenderedRecord:
         if not record.messages:
-            spells_special = self.special.in_text(text := record.text or "")
-            return RenderedRecord([(self._document(text, spells_special), [])], False, spells_special)
+            spells_special = self.special.watched.in_text(text := record.text or "")
+            as_text = spells_special and self.special.policy == "text"
+            return RenderedRecord([(self._document(text, as_text), [])], False, spells_special, as_text)
         if record.fields:
-            return self._prompt_only(record)
+            messages, tools = prompts.prompt_and_reference(record)[0], record.tools
+            spells_special = self.special.watched.in_conversation(messages, tools)
+            text, as_text = self._prompt_text(messages, tools)
+            return RenderedRecord(
+                [(text, [])], True, spells_special, as_text, context=prompts.context(record)
+            )
         answers = {Side.CHOSEN: record.chosen, Side.REJECTED: record.rejected}
         by_side = {side: turns for side, turns in answers.items() if turns} or {Side.NONE: record.messages}
-        spells_special = any(self.special.in_conversation(turns, record.tools) for turns in by_side.values())
-        sequences, dropped, sides = list[Target](), frozenset[str](), tuple[Side, ...]()
+        watched, tools = self.special.watched, record.tools
+        spells_special = any(watched.in_conversation(turns, tools) for turns in by_side.values())
+        sequences, dropped, sides, as_text = list[Target](), frozenset[str](), tuple[Side, ...](), False
         for side, messages in by_side.items():
-            added, lost = self._conversation(messages, record.tools, spells_special)
+            if spells_special:
+                (added, lost), hidden = self._spelling_conversation(messages, tools)
+                as_text |= hidden
+            else:
+                added, lost = self.conversations.with_targets(messages, tools)
             sequences, dropped = sequences + added, dropped | lost
             sides += () if side == Side.NONE else (side,) * len(added)
-        return RenderedRecord(sequences, True, spells_special, dropped, sides)
-
-    def _prompt_only(self, record: Record) -> RenderedRecord:
-        messages, tools = prompts.prompt_and_reference(record)[0], record.tools
-        spells_special = self.special.in_conversation(messages, tools)
-        hide = spells_special and self.as_text
-        text = self.conversations.prompt(*self._hidden(messages, tools) if hide else (messages, tools))
-        sequences: list[Target] = [(text[self._doubled_bos(text) :], [])]
-        sequences = self._unescaped(sequences) if hide else sequences
-        return RenderedRecord(sequences, True, spells_special, context=prompts.context(record))
-
-    def _conversation(self, messages: list[Message], tools: Any, spells_special: bool) -> Targets:
-        if spells_special and self.as_text:
-            sequences, dropped = self.conversations.with_targets(*self._hidden(messages, tools))
-            return self._unescaped(sequences), dropped
-        sequences, dropped = self.conversations.with_targets(messages, tools)
-        return self._undoubled(messages, tools, sequences) if spells_special else sequences, dropped
-
-    def _hidden(self, messages: list[Message], tools: Any) -> tuple[list[Message], Any]:
-        return [*map(self.special.hidden_in_message, messages)], self.special.hidden(tools)
+        return RenderedRecord(sequences, True, spells_special, as_text, dropped, sides)
 
     def encoded(self, records: list[RenderedRecord]) -> tuple[list[list[Tokens]], int]:
         """Each record's tokenized sequences, and how many sequences needed the slow backend."""
-        usual = [record for record in records if not (record.spells_special and self.as_text)]
+        usual = [record for record in records if not record.as_text]
         texts = [record.sequences[0][0] for record in usual if not record.chat]
         chats = [sequence for record in usual if record.chat for sequence in record.sequences]
         plain, fast = self.encoder.ids(texts)
@@ -121,28 +125,69 @@ class RecordEncoder:
         documents, conversations = iter(plain), iter(masked)
 
         def tokens(record: RenderedRecord) -> list[Tokens]:
-            if record.spells_special and self.as_text:
+            if record.as_text:
                 return [self._as_text(sequence, record.chat) for sequence in record.sequences]
             return [next(conversations) if record.chat else (next(documents), None) for _ in record.sequences]
 
         return list(map(tokens, records)), len(texts) + len(chats) - fast - fast_chats
 
-    def prompt(self, messages: list[Message], tools: Any, cue: str) -> tuple[str, list[int]]:
-        """The generation prompt after these messages and then `cue`, as text and as ids."""
-        if self.as_text and self.special.in_conversation(messages, tools):
-            text = self.conversations.prompt(*self._hidden(messages, tools)) + cue
+    def prompt(
+        self, messages: list[Message], tools: Any = None, cue: str = "", prefill: str = ""
+    ) -> tuple[str, list[int]]:
+        """The generation prompt after these messages, as text and as ids. No message can forge a turn.
+
+        `cue` follows it as the template's own text would, and then `prefill`, as a message's would.
+        """
+        text, as_text = self._prompt_text(messages, tools)
+        text += cue + self.special.hidden(prefill)
+        if as_text or self.special.kept_as_text.in_text(prefill):
             return self.special.shown(text), self.special.encode(text)[0].tolist()
-        text = self.conversations.prompt(messages, tools) + cue
-        text = text[self._doubled_bos(text) :]
         return text, self.encoder.reference.encode(text, add_special_tokens=False).ids
+
+    def _prompt_text(self, messages: list[Message], tools: Any) -> tuple[str, bool]:
+        messages, tools, hidden = self._guarded(messages, tools)
+        text = self.conversations.prompt(messages, tools)
+        self._check_unescaped([text] if hidden else [])
+        return text[self._doubled_bos(text) :], hidden
+
+    def _spelling_conversation(self, messages: list[Message], tools: Any) -> tuple[Targets, bool]:
+        messages, tools, hidden = self._guarded(messages, tools)
+        sequences, dropped = self.conversations.with_targets(messages, tools)
+        self._check_unescaped([text for text, _ in sequences if hidden])
+        return (self._undoubled(messages, tools, sequences), dropped), hidden
+
+    def _guarded(self, messages: list[Message], tools: Any) -> tuple[list[Message], Any, bool]:
+        """Hides the spellings that must stay text, and says whether there were any."""
+        spellings, bos = self.special.kept_as_text, ""
+        if not spellings.in_conversation(messages, tools):
+            return messages, tools, False
+        if self.special.policy == "auto":
+            first, *rest = map(self._without_its_ending, messages)
+            bos = self._leading_bos if first["content"].startswith(self._leading_bos) else ""
+            messages = [first | {"content": first["content"].removeprefix(bos)}, *rest]
+        hidden = spellings.in_conversation(messages, tools)
+        first, *rest = map(self.special.hidden_in_message, messages)
+        return [first | {"content": bos + first["content"]}, *rest], self.special.hidden(tools), hidden
+
+    def _without_its_ending(self, message: Message) -> Message:
+        """A reply that was saved with its end token, and spells no other marker, means that token."""
+        plain = undoubled(message, self.conversations.template.stops)
+        only = plain["content"].strip() and not self.special.kept_as_text.in_text(plain["content"])
+        return plain if only and message["role"] == "assistant" else message
+
+    @cached_property
+    def _leading_bos(self) -> str:
+        """BOS, if the first message starts the sequence, so that a BOS in front of it opens no turn."""
+        template = self.conversations.template
+        return template.variables.get("bos_token", "") if starts_with_message(template) else ""
 
     def _as_text(self, sequence: Target, chat: bool) -> Tokens:
         ids, offsets = self.special.encode(sequence[0])
         return ids, span_mask(offsets[:, 0], offsets[:, 1], sequence[1]) if chat else None
 
-    def _document(self, text: str, spells_special: bool) -> str:
+    def _document(self, text: str, as_text: bool) -> str:
         """A document's text, without any BOS or separator that is added to it anyway."""
-        text = self.special.hidden(text) if spells_special and self.as_text else text
+        text = self.special.hidden(text) if as_text else text
         for token in self.opening:
             text = text.removeprefix(token)
         (separator,) = self.closing
@@ -166,10 +211,9 @@ class RecordEncoder:
         bos = self.conversations.template.variables.get("bos_token") or ""
         return len(bos) if text.startswith(bos * 2) else 0
 
-    def _unescaped(self, sequences: list[Target]) -> list[Target]:
-        if any(self.special.escaped_in(text) for text, _ in sequences):
+    def _check_unescaped(self, texts: list[str]) -> None:
+        if any(map(self.special.escaped_in, texts)):
             raise BadRow(
                 "spells a special token where the chat template escapes text, so it cannot be kept as text",
                 "remove it, or set `data.special_tokens: tokens`",
             )
-        return sequences

@@ -58,6 +58,7 @@ def write_shard(
         trained_tokens=counts["targets"],
         rows_rejected=rejections.count,
         rows_spelling_special_tokens=counts["spelling"],
+        rows_kept_as_text=counts["as_text"],
         rows_dropping=dict(sorted(dropping.items())),
     )
     if counts["tokens"]:
@@ -97,6 +98,7 @@ def _tokenize(records: Path, pickled: bytes, number: int) -> _Group:
     )
     group.counts.update(documents=len(rows), tokens=len(ids), targets=int(np.count_nonzero(mask)))
     group.counts.update(fast=max(len(rows) - slow, 0), spelling=sum(r.spells_special for r in rendered))
+    group.counts.update(as_text=sum(record.as_text for record in rendered))
     group.dropping.update(kind for record in rendered for kind in record.dropped)
     return group
 

@@ -41,6 +41,8 @@ class ShardMetrics(TypedDict):
     trained_tokens: int
     rows_rejected: int
     rows_spelling_special_tokens: int
+    rows_kept_as_text: int
+    """Those of them in which a spelling did not become its token."""
     rows_dropping: dict[str, int]
     """How many rows lost each kind of content, as `data.allow_dropping` allows."""
     trained_share: NotRequired[float]

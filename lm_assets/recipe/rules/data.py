@@ -1,12 +1,13 @@
 """Rules for `data`."""
 
 import json
+import posixpath
 from collections.abc import Iterator
 from datetime import date
 
 from lm_assets.recipe.rules import Fault, Need
 from lm_assets.recipe.rules import source as source_rules
-from lm_assets.recipe.schema import Data, Recipe
+from lm_assets.recipe.schema import Data, Evaluation, Recipe, Source
 
 _GIVEN = ("messages", "tools", "documents", "add_generation_prompt", "bos_token", "eos_token")
 
@@ -32,6 +33,23 @@ def impossible(recipe: Recipe) -> Iterator[Fault]:
         if several and data.split_by == "row" and _draws_validation(data):
             advice = "set `data.split_by: prompt`"
             yield f"{key}.answers.samples", f"would put one prompt on both sides of the split; {advice}"
+
+
+def scores_training_rows(recipe: Recipe, entry: Evaluation) -> bool:
+    """Whether an evaluation names just what `data.sources` lists, and so scores trained rows on purpose."""
+    if not entry.source:
+        return False
+    scored = _place(entry.source, None)
+    listed = {key: _place(source, "train") for key, source in recipe.data.listed.items()}
+    keys = [key for key, place in listed.items() if place == scored]
+    return bool(keys) and all(key.startswith("data.sources.") for key in keys)
+
+
+def _place(source: Source, usual_split: str | None) -> tuple[str | None, ...]:
+    """What a source names, however its path is written. A dataset is named together with its split."""
+    path = posixpath.normpath(source.path.strip().replace("\\", "/"))
+    split = (source.split or usual_split) if source.dataset else "train"
+    return path, source.sheet, source.config, split
 
 
 def _draws_validation(data: Data) -> bool:

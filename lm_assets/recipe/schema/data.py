@@ -35,8 +35,9 @@ class Data(Section):
         Literal["reasoning", "system", "tools", "call_text", "tool_calls", "tool_results"], ...
     ] = ()
     """The parts of a row to drop if the chat template cannot express them. Otherwise the row is rejected."""
-    special_tokens: Literal["tokens", "text"] = "tokens"
-    """Whether text that spells a special token becomes that token, or stays ordinary text."""
+    special_tokens: Literal["auto", "tokens", "text"] = "auto"
+    """Whether text that spells a special token becomes that token. With `auto` it does, unless it is in a
+    message and would open or end a turn."""
     train_on: Literal["assistant", "last_turn", "all"] = "assistant"
     """Which tokens of a conversation are targets."""
     overlong: Literal["truncate", "drop", "error"] = "truncate"
