@@ -167,7 +167,9 @@ def _build(resolved: ResolvedRecipe, entries: list[FileNodes], work: Work) -> Tr
         work.log(f"No fast tokenizer: {fallbacks['fast tokenizer']}.")
     used = [shard.metrics for entry, (_, shard) in zip(entries, results, strict=True) if entry.file.split]
     spelling = sum(counts["rows_spelling_special_tokens"] for counts in used)
-    if (as_text := sum(counts["rows_kept_as_text"] for counts in used)) and data.special_tokens == "auto":
+    if (
+        as_text := sum(counts.get("rows_kept_as_text", 0) for counts in used)
+    ) and data.special_tokens == "auto":
         work.log(
             f"{as_text:,} rows spell a token that opens or ends a turn, which stays text. If their messages "
             "were rendered beforehand, set `data.special_tokens: tokens`."
