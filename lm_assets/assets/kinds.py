@@ -7,8 +7,9 @@ from lm_assets.assets.data import packed_shards, raw_corpus, teacher_answers, tr
 from lm_assets.assets.evaluation import evaluation
 from lm_assets.assets.export import gguf_model, hub_upload, merged_model, serving_adapter
 from lm_assets.assets.model import reference_scores, svd_checkpoint, trained
+from lm_assets.assets.project_graph import ProjectGraph
 from lm_assets.assets.sweep import sweep
-from lm_assets.assets.sweep.winners import GraphWithWinners, plain_name
+from lm_assets.assets.sweep.winners import plain_name
 from lm_assets.engine.graph import Graph
 from lm_assets.engine.kind import AssetKind
 from lm_assets.engine.resolve.recipe import ResolvedRecipe
@@ -34,7 +35,7 @@ KINDS: list[AssetKind[Any]] = [
 
 
 def open_graph(store: Store, recipe: str) -> Graph:
-    return GraphWithWinners(ResolvedRecipe(store, plain_name(store, recipe)), KINDS)
+    return ProjectGraph(ResolvedRecipe(store, plain_name(store, recipe)), KINDS)
 
 
 def kind_of(asset: str) -> AssetKind[Any]:

@@ -45,7 +45,19 @@ def _tag(command: ArgumentParser) -> None:
     actions.add_argument("--rollback", metavar="NAME", help="move this tag back to its previous model")
     actions.add_argument("--history", metavar="NAME", help="list this tag's moves")
     actions.add_argument("--remove", metavar="NAME", help="remove this tag")
+    command.add_argument(
+        "--force", action="store_true", help="tag a model that has not passed its thresholds"
+    )
     _json(command)
+
+
+def _lock(command: ArgumentParser) -> None:
+    command.add_argument(
+        "--update",
+        nargs="*",
+        metavar="OWNER/NAME",
+        help="move these, or else all, to the Hub's latest commits",
+    )
 
 
 def _plan(command: ArgumentParser) -> None:
@@ -184,6 +196,7 @@ COMMANDS: dict[str, tuple[Callable[[ArgumentParser], None] | None, str]] = {
     "tag": (_tag, "Give a model a name and a stable path. With no arguments, list the tags."),
     "serve": (_serve, "Answer OpenAI's chat completions. The model changes when its tag moves."),
     "predict": (_predict, "Write each row of a file with the model's answer. A stopped run resumes."),
+    "lock": (_lock, "Write the commit of each Hub model and dataset to lm_assets.lock."),
     "verify": (None, "Read the whole store back, and name what is damaged. The next build replaces it."),
     "gc": (_gc, "List what no output, tag or unfinished run needs. With --delete, remove it."),
 }

@@ -2,7 +2,7 @@
 
 from lm_assets.cli.terminal import quieten_libraries, say
 from lm_assets.registry.opening import open_project
-from lm_assets.registry.references import find_model
+from lm_assets.registry.thresholds import model_to_serve
 from lm_assets.serving.access import api_key, listen
 
 
@@ -10,7 +10,7 @@ def run(ref: str, host: str, port: int, parallel: int, queue: int) -> None:
     key, store = api_key(), open_project()
     # It listens before the model loads, so that a taken port is told at once and an early client waits.
     with listen(host, port, key) as listener:
-        find_model(store, ref)
+        model_to_serve(store, ref, say)
         quieten_libraries()
         from lm_assets.serving.following import Following
         from lm_assets.serving.server import Server

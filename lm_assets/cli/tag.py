@@ -5,6 +5,7 @@ from lm_assets.errors import UserError
 from lm_assets.registry import tagging
 from lm_assets.registry.opening import open_project
 from lm_assets.registry.references import find_model
+from lm_assets.registry.thresholds import held_back
 from lm_assets.reports.tags import move_entry, tag_entries, tag_table
 from lm_assets.store.records import History
 from lm_assets.store.store import Store
@@ -18,6 +19,7 @@ def run(
     rollback: str | None,
     remove: str | None,
     history: str | None,
+    force: bool,
     json: bool,
 ) -> None:
     store = open_project()
@@ -26,7 +28,10 @@ def run(
     if ref is not None:
         if name is None:
             raise UserError(f"Give a model and a name for it, as in `lm-assets tag {ref} prod`.")
-        tagging.promote(store, name, find_model(store, ref))
+        model = find_model(store, ref)
+        if not force and ref != name and (reason := held_back(store, ref, model, warn)):
+            raise UserError(f"`{ref}` is not tagged, since {reason}. To tag it anyway, add `--force`.")
+        tagging.promote(store, name, model)
     elif rollback is not None:
         tagging.roll_back(store, name := rollback)
     elif remove is not None:

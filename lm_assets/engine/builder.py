@@ -75,6 +75,7 @@ class Builder:
         try:
             self.store.notices += [notice for node in nodes for notice in node.kind.notices(node)]
             self._give_notices()
+            self.store.lock_commits()
             # Data comes first, so that a fault in it is found before any model is downloaded or trained.
             hold_what_is_known()
             self._build_files(nodes)
@@ -186,8 +187,9 @@ class Builder:
                 result = self.backend.build_file(task, log)
             else:
                 log(f"Building {node.label}.")
+                private = {"private": node.kind.private} if node.kind.private else {}
                 given = (node.fingerprint, self.results.__getitem__, log)
-                result = self.store.build(node.identity, lambda folder: build(Work(folder, *given)))
+                result = self.store.build(node.identity | private, lambda folder: build(Work(folder, *given)))
         except OSError as error:
             raise UserError(
                 f"{node.label} could not be stored ({error}). Nothing built before is lost."

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
 from lm_assets.backends.backend import FileBuild
-from lm_assets.data.readers.source_file import SourceFile
+from lm_assets.data.readers.source_file import SourceFile, partition_name
 from lm_assets.engine.resolve.recipe import ResolvedRecipe
 from lm_assets.progress import Log
 from lm_assets.store.hashing import hash_value
@@ -76,6 +76,8 @@ class Kind(Generic[Metrics]):
     """Its metrics have a `digest` of what it holds, so that other nodes can depend on its `Content`."""
     counted: tuple[str, ...] = ()
     """The metrics that the log gives once it is built."""
+    private: tuple[str, ...] = ()
+    """The metrics that quote the user's rows, and so stay out of its folder."""
 
     def hidden_node(
         self, graph: Nodes, build: Build, inputs: dict[str, Any], settings: dict[str, Any], **others: Any
@@ -145,7 +147,7 @@ class Node:
     @property
     def label(self) -> str:
         name = asset_label(self.recipe, self.asset)
-        return f"{name}[{self.partition}]" if self.partition else name
+        return f"{name}[{partition_name(self.partition)}]" if self.partition else name
 
     @cached_property
     def needs(self) -> list["Node"]:

@@ -107,6 +107,7 @@ def swept_values(project: Path, name: str) -> dict[str, dict[str, Any]]:
 
 def load_recipe(project: Path, name: str) -> Recipe:
     layers, checked, sweep = _all_layers(project, name)
+    layers = [(label, _with_tags(project, values)) for label, values in layers]
     recipe, faults = _validated(layers, sweep)
     if recipe:
         unused = rules.unused(recipe, lambda key: any(_sets(values, key) for values in checked))
@@ -114,6 +115,24 @@ def load_recipe(project: Path, name: str) -> Recipe:
     if faults or not recipe:
         raise RecipeFaults("\n".join(_blamed(layers, *fault) for fault in faults.items()), faults)
     return recipe
+
+
+def _with_tags(project: Path, value: Any, key: str = "") -> Any:
+    """Where `recipe` names a tag that this folder knows and no recipe, the tag is named as any model is."""
+    if isinstance(value, list):
+        return [_with_tags(project, item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    name = value.get("recipe")
+    if (
+        isinstance(name, str)
+        and (project / "outputs/tags" / name).exists()
+        and name not in all_recipes(project)
+    ):
+        return value | {"recipe": None, "name": name} if key == "model" else name
+    return {
+        inner: item if inner == "sweep" else _with_tags(project, item, inner) for inner, item in value.items()
+    }
 
 
 def written_values(project: Path, name: str) -> dict[str, Any]:

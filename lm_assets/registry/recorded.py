@@ -6,9 +6,8 @@ from typing import Any
 from lm_assets.assets.export.export import Export
 from lm_assets.assets.kinds import KINDS, kind_of, trained_assets
 from lm_assets.assets.model.run import build_model
-from lm_assets.engine.graph import Graph
 from lm_assets.engine.node import Node
-from lm_assets.engine.pinned import stored_node
+from lm_assets.engine.pinned import recorded_graph, stored_node
 from lm_assets.engine.resolve.recorded import RecordedRecipe
 from lm_assets.errors import UserError
 from lm_assets.recipe import overrides
@@ -17,9 +16,8 @@ from lm_assets.recipe.loader import merged
 from lm_assets.registry.evaluations import Evaluations
 from lm_assets.registry.references import is_prefix, recipe_models
 from lm_assets.store.activity import begun
-from lm_assets.store.records import History
 from lm_assets.store.result import Result
-from lm_assets.store.runs import run_record, unfinished_runs
+from lm_assets.store.runs import required_record, run_record, unfinished_runs
 from lm_assets.store.store import Store
 
 EXPORTS = [kind for kind in KINDS if isinstance(kind, Export)]
@@ -36,7 +34,7 @@ def resuming_node(store: Store, start: str, settings: list[str]) -> Node:
     current = recipe_models(store).get(name)
     if current and current[1] != fingerprint and _is_later(store, current, fingerprint):
         name = fingerprint[:_FOLDER_DIGITS]
-    graph, nodes = _graph(store, name, record)
+    graph, nodes = recorded_graph(store, name, record, EXPORTS)
     kind = kind_of(identity["asset"])
     node = Node(kind, graph, identity["settings"], dict(nodes), lambda work: build_model(node, work))
     node.identity, nodes[kind.name] = identity, node
@@ -58,41 +56,20 @@ def export_node(store: Store, ref: str, model: Result, asset: str, settings: lis
         raise UserError(f"`{ref}` names no repository to upload to; add `--set hub.repo=OWNER/NAME`.")
     if not scores:
         record["lineage"][0]["evaluation"] = []
-    graph, nodes = _graph(store, name, record)
+    graph, nodes = recorded_graph(store, name, record, EXPORTS)
     nodes[recipe.result_asset] = stored_node(graph, recipe.result_asset, model.fingerprint, nodes.values())
     if scores:
         nodes["evaluation"] = stored_node(graph, "evaluation", scores.result.fingerprint)
     return graph.node(asset)
 
 
-def _graph(store: Store, name: str, record: dict[str, Any]) -> tuple[Graph, dict[str, Node]]:
-    """A graph of the exports, and the nodes that it is given. At first those are the model's inputs."""
-    nodes: dict[str, Node] = {}
-    graph = Graph(RecordedRecipe(store, name, record), EXPORTS, given=nodes.get)
-    for key, asset in record["input_assets"].items():
-        nodes[key] = stored_node(graph, asset, record["identity"]["inputs"][key])
-    index = nodes["training_set"]
-    listed = (store.manifest(index.asset, index.fingerprint) or {}).get("inputs", {}).get("packed_shards", ())
-    index.subject = record["sources"]
-    index.inputs["packed_shards"] = [[stored_node(graph, "packed_shards", key), *use] for key, *use in listed]
-    return graph, nodes
-
-
 def _record(store: Store, fingerprint: str, settings: list[str], allowed: Container[str]) -> dict[str, Any]:
     """A run's record with `--set` applied. Each key, or its section, must be `allowed`."""
-    if not (record := run_record(store, fingerprint)):
-        raise UserError(
-            f"{fingerprint[:12]} was begun before runs kept a record, and the store alone does not say how. "
-            "Put its recipe back, with the files that it names besides its data, and run this again."
-        )
+    record = required_record(store, fingerprint)
     values = overrides.parse(settings)
     for key in values:
         if key not in allowed and key.partition(".")[0] not in allowed:
             raise UserError(f"--set: {key}: cannot be changed for a stored run; change it in a recipe.")
-    # Only a project folder that built the base has agreed to run its code.
-    if not History(store).latest(record["identity"]["inputs"]["base_weights"]):
-        for holder in (record["tokenizer_setup"], *(recipe["model"] for recipe in record["lineage"])):
-            holder["trust_remote_code"] = False
     record["lineage"][0] = merged(record["lineage"][0], overrides.as_sections(values))
     return record
 

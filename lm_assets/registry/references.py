@@ -100,9 +100,9 @@ def names_a_stored_model(store: Store, ref: str, over_built_in: bool) -> bool:
     return bool(named or FINGERPRINT.fullmatch(ref))
 
 
-def recipe_giving(store: Store, model: Result) -> str | None:
+def recipe_giving(store: Store, model: Result, preferred: str | None = None) -> str | None:
     """A recipe that trained the model, and that still gives it."""
-    for name in History(store).recipes_of(model.fingerprint):
+    for name in sorted(History(store).recipes_of(model.fingerprint), key=lambda name: name != preferred):
         # Resolving the built-in recipe in the place of a deleted `default` would ask the Hub about its model.
         if is_built_in(store.project, name) and not ResolvedRecipe(store, name).model_files.pin:
             continue

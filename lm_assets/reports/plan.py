@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, Literal
 
+from lm_assets.assets.kinds import trained_assets
 from lm_assets.assets.model.run import other_stopped_run
 from lm_assets.assets.model.warm_start import WarmStart, budget_of
+from lm_assets.data.readers.source_file import partition_name
 from lm_assets.engine.deferred import DeferredNode, resolved_if_known
 from lm_assets.engine.graph import Graph
 from lm_assets.engine.node import Node, Pending, replace_nodes, with_upstream
@@ -67,7 +69,11 @@ def plan(graph: Graph, asset: str | None = None) -> list[dict[str, Any]]:
             sends = "some requests" if count is None else f"{count:,} request{'s' * (count != 1)}"
             reasons = [*reasons, f"it sends {sends}"]
         name = node.asset if node.recipe == graph.name else f"{node.recipe}/{node.asset}"
-        entry = {"asset": name, "partition": node.partition or None, "action": decision.action}
+        entry = {
+            "asset": name,
+            "partition": partition_name(node.partition) or None,
+            "action": decision.action,
+        }
         entries.append(entry | {"reason": "; ".join(reasons)} | sent)
     return entries
 
@@ -88,7 +94,12 @@ class _Planner:
             reasons += [f"{name} was edited, which calls for no build" for name in stored.altered]
             return Decision(node, "reuse", reasons, unchanged=same)
         upgraded = node.pending and self._only_upgraded(node)
-        if last and upgraded and node.store.find(node.asset, last["fingerprint"]):
+        if (
+            last
+            and upgraded
+            and last["version"] == node.kind.version
+            and node.store.find(node.asset, last["fingerprint"])
+        ):
             return Decision(node, "reuse", [f"unchanged, provided that {_IF_THE_SAME}"], unchanged=True)
         if not node.pending and "weights" in node.identity["inputs"]:
             reason = "the template or tokenizer changed but the tokens did not, so nothing is trained"
@@ -150,6 +161,9 @@ class _Planner:
         def as_before(need: Node, by_content: bool) -> bool:
             if _key(need, by_content) in used:
                 return True
+            if need.hidden:  # It has no record, so it is as before if the trained models behind it are.
+                models = [model for model in with_upstream([need]) if model.asset in trained_assets()]
+                return bool(models) and all(self._only_upgraded(model) for model in models)
             before = self._last(need)
             return bool(before and before["fingerprint"] in used and self._only_upgraded(need))
 

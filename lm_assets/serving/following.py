@@ -5,13 +5,15 @@ import time
 from threading import Lock
 from typing import NamedTuple
 
-from lm_assets.errors import first_line
+from lm_assets.errors import UserError, first_line
 from lm_assets.inference.scheduler import Scheduler
 from lm_assets.progress import Log
 from lm_assets.registry.references import find_model
+from lm_assets.registry.thresholds import held_back, model_to_serve
 from lm_assets.serving.chat_model import ChatModel
 from lm_assets.store.result import Result
 from lm_assets.store.store import Store
+from lm_assets.store.tags import current_tags
 
 _RETRY_SECONDS = 60
 
@@ -26,7 +28,10 @@ class Following:
 
     def __init__(self, store: Store, ref: str, batch_size: int, log: Log) -> None:
         self.store, self.ref, self.batch_size, self.log = store, ref, batch_size, log
-        self.loaded = self._load(find_model(store, ref))
+        model, remark = model_to_serve(store, ref, log)
+        if remark:
+            log(remark)
+        self.loaded = self._load(model)
         self._lock, self._last_warning = Lock(), ""
         self._failed: dict[str, float] = {}
 
@@ -37,6 +42,7 @@ class Following:
             try:
                 new = (result := find_model(self.store, self.ref)).fingerprint
                 if new != old and self._failed.get(new, 0) <= time.monotonic():
+                    self._refuse_unless_passed(result)
                     self._failed[new] = time.monotonic() + _RETRY_SECONDS
                     gc.collect()  # Frees the model before the old one.
                     self.loaded, self._last_warning = self._load(result), ""
@@ -47,6 +53,11 @@ class Following:
                     self._last_warning = line
                     self.log(line)
             return self.loaded
+
+    def _refuse_unless_passed(self, model: Result) -> None:
+        """A tag was guarded when it moved."""
+        if self.ref not in current_tags(self.store) and (reason := held_back(self.store, self.ref, model)):
+            raise UserError(f"the model {model.fingerprint[:12]} is held back, since {reason}.")
 
     def _load(self, result: Result) -> Loaded:
         model = ChatModel(self.store, result, self.batch_size)

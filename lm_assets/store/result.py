@@ -27,6 +27,7 @@ class Result:
     """Where its files are, or will be once they are fetched."""
     manifest: dict[str, Any]
     fetch: Callable[[], None] | None = field(default=None, compare=False, repr=False)
+    read_private: Callable[[], Any] | None = field(default=None, compare=False, repr=False)
     altered: tuple[str, ...] = field(default=(), compare=False)
     """Files that have changed since it was built, none of which calls for a build."""
 
@@ -36,10 +37,11 @@ class Result:
             self.fetch()
         return self.location
 
-    @property
+    @cached_property
     def metrics(self) -> Any:
         """A dictionary, of the type that its kind of asset declares."""
-        return self.manifest["metrics"]
+        private = self.read_private() if self.read_private else None
+        return self.manifest["metrics"] | (private or {}).get("metrics", {})
 
     @property
     def fingerprint(self) -> str:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+from lm_assets.errors import UserError
 from lm_assets.store.shared import SharedStore
 from lm_assets.store.store import Store
 from lm_assets.store.versioned_json import stamped
@@ -26,6 +27,15 @@ class UnfinishedRun:
 def run_record(store: Store, fingerprint: str) -> dict[str, Any] | None:
     """All that is needed to finish a run or to export its model. It goes when `gc` removes the run."""
     return store.note(f"runs/{fingerprint}/record")
+
+
+def required_record(store: Store, fingerprint: str) -> dict[str, Any]:
+    if not (record := run_record(store, fingerprint)):
+        raise UserError(
+            f"{fingerprint[:12]} was begun before runs kept a record, and the store alone does not say how. "
+            "Put its recipe back, with the files that it names besides its data, and run this again."
+        )
+    return record
 
 
 def save_record(store: Store, record: dict[str, Any]) -> None:

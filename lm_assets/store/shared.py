@@ -83,7 +83,12 @@ class SharedStore(Store):
             sizes = {f"{prefix}/{key}": entry["size"] for key, entry in self.remote.listing(prefix).items()}
             files = manifest["files"]
             if all(sizes.get(object_key(manifest, name)) == files[name]["bytes"] for name in files):
-                return Result(self.result_path(asset, fingerprint), manifest, partial(self._fetch, manifest))
+                return Result(
+                    self.result_path(asset, fingerprint),
+                    manifest,
+                    partial(self._fetch, manifest),
+                    self._private_reader(manifest),
+                )
         return super().find(asset, fingerprint)
 
     def shared(self, asset: str = "") -> list[tuple[str, str]]:

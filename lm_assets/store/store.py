@@ -9,15 +9,17 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from lm_assets.progress import Log
+from lm_assets.store import hub_lock
 from lm_assets.store.atomic import copy_file, publish_folder, remove_folder, write_json
 from lm_assets.store.hashing import FileHashes, hash_file, hash_value
+from lm_assets.store.hub_lock import Reference, read_lock, write_lock
 from lm_assets.store.result import CARD, MANIFEST, Result, signed, sound_manifest
 from lm_assets.store.spares import Spares
 from lm_assets.store.versioned_json import now, read_document, stamped, write_document
@@ -38,6 +40,8 @@ class Store:
         self.project = project
         self.root = project / ".lm_assets"
         self.spares = Spares(self.root / "spares")
+        self.commits_used: dict[Reference, str] = {}
+        """What `lock_commits` is to write."""
         self.notices: list[str] = []
         """What was done with a user's files, for the log."""
 
@@ -52,7 +56,7 @@ class Store:
             return None
         altered = tuple(self.damaged_files(path, manifest))
         usable = all(name == CARD or self.spares.find(manifest["files"][name]["sha256"]) for name in altered)
-        return Result(path, manifest, altered=altered) if usable else None
+        return Result(path, manifest, None, self._private_reader(manifest), altered) if usable else None
 
     def mend(self, result: Result) -> Result:
         """Puts back each changed small file, and keeps the user's version. A card stays as edited."""
@@ -193,11 +197,17 @@ class Store:
             shutil.rmtree(path, ignore_errors=True)
 
     def publish(self, draft: Path, manifest: dict[str, Any]) -> Result:
+        """The metrics that the manifest lists as `private` are kept outside the folder, which users copy."""
         files = {
             path.relative_to(draft).as_posix(): {"bytes": path.stat().st_size, "sha256": hash_file(path)}
             for path in sorted(draft.rglob("*"))
             if path.is_file()
         }
+        if keys := manifest.get("private"):
+            metrics = dict(manifest["metrics"])
+            aside = {key: metrics.pop(key) for key in keys if key in metrics}
+            self.set_note(_private_key(manifest["fingerprint"]), {"metrics": aside}, replace=True)
+            manifest = manifest | {"metrics": metrics}
         manifest = stamped({**manifest, "created": now(), "files": files})
         return self._place(draft, signed(json.loads(json.dumps(manifest))))  # As it will be read back.
 
@@ -208,7 +218,10 @@ class Store:
             self._set_aside(final, self.foreign_files(final))
             remove_folder(final)
         publish_folder(draft, final)
-        return Result(final, manifest)
+        return Result(final, manifest, read_private=self._private_reader(manifest))
+
+    def _private_reader(self, manifest: dict[str, Any]) -> Callable[[], Any] | None:
+        return partial(self.note, _private_key(manifest["fingerprint"])) if manifest.get("private") else None
 
     def _set_aside(self, folder: Path, names: list[str]) -> None:
         if not names:
@@ -271,6 +284,12 @@ class Store:
         if self.pin(name) is None:
             self.set_note(f"pins/{hash_value(name)}", {"name": name, **pin})
 
+    def lock_commits(self) -> None:
+        """Adds the Hub's commits that were used to `lm_assets.lock`. No entry that it has is changed."""
+        if self.commits_used.keys() - read_lock(self.project).keys() and self.writable:
+            with self.lock(hub_lock.FILE):
+                write_lock(self.project, self.commits_used | read_lock(self.project))
+
     @cached_property
     def file_hashes(self) -> FileHashes:
         return FileHashes((read_document(self.root / "file_hashes.json") or {}).get("files", {}))
@@ -279,3 +298,7 @@ class Store:
         if self.file_hashes.changed and self.writable:
             write_document(self.root / "file_hashes.json", {"files": self.file_hashes.known})
             self.file_hashes.changed = False
+
+
+def _private_key(fingerprint: str) -> str:
+    return f"runs/{fingerprint}/private_metrics"

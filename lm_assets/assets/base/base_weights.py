@@ -18,6 +18,9 @@ from lm_assets.store.hashing import file_stamp, hash_value
 from lm_assets.store.result import CARD, SAMPLES, Result
 from lm_assets.worker.job import InitialiseTask
 
+TAG = "tag:"
+"""Before a tag, it names that model's plain weights to a graph."""
+
 
 class BaseMetrics(TypedDict):
     size_gb: float
@@ -51,6 +54,8 @@ class BaseWeights(AssetKind[BaseMetrics]):
         return self.pretrained(graph, graph.resolved.model_files)
 
     def pretrained(self, graph: Nodes, files: ModelFiles) -> Node:
+        if files.tagged:
+            return self._from_recipe(graph, graph.node(TAG + files.name))
         if config := files.description["config"]:
             check_supported(config, files.with_code)
         stamps = {path: file_stamp(path) for path in files.weights().values()} if files.local else {}

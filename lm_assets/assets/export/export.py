@@ -39,7 +39,7 @@ class Export(AssetKind[Metrics]):
         return self.new_node(graph, build, inputs, settings, waits_for=scored)
 
     def check(self, node: Node, result_of: ResultOf) -> None:
-        if not (recipe := node.graph.resolved.recipe).has_thresholds:
+        if node.hidden or not (recipe := node.graph.resolved.recipe).has_thresholds:
             return
         results = result_of(node.graph.node("evaluation")).metrics["results"]
         checks = scores.threshold_checks(recipe.evaluations, results)

@@ -28,7 +28,7 @@ class MergedModel(Export[MergeMetrics]):
     def node(self, graph: Nodes) -> Node:
         def build(work: Work) -> MergeMetrics:
             base, trained = work.result(graph.node("base_weights")), work.result(self.source_node(graph))
-            probe = "".join(text for text, _ in trained.metrics["sample"]) or "A probe."
+            probe = "".join(text for text, _ in trained.metrics.get("sample", ())) or "A probe."
             task = MergeTask(trained.path, probe, graph.resolved.recipe.merged.dtype)
             copy_processor(graph.resolved, work.folder)
             write_card(graph, work)

@@ -7,6 +7,7 @@ from typing import Any
 
 from lm_assets.assets.base.base_weights import BaseWeights, place
 from lm_assets.engine.node import Node, Nodes, Work
+from lm_assets.engine.pinned import stored_node
 from lm_assets.engine.resolve.model_files import ModelFiles
 from lm_assets.engine.resolve.recipe import ResolvedRecipe
 from lm_assets.errors import UserError
@@ -26,9 +27,8 @@ class _AdapterFiles(ModelFiles):
     def _small(self) -> tuple[str, ...]:
         return (_CONFIG, *_WEIGHTS)
 
-    @property
-    def _pin_name(self) -> str:
-        return f"{self.name}'s adapter"
+    def _pin_name(self, revision: str | None) -> str:
+        return f"{self.name}{f'@{revision}' if revision else ''}'s adapter"
 
 
 def lent_adapter(resolved: ResolvedRecipe) -> list[str]:
@@ -48,6 +48,10 @@ def starting_inputs(graph: Nodes) -> dict[str, Node]:
     if not isinstance(name, str):
         return {_INPUT: graph.node(lent[0])} if (lent := lent_adapter(resolved)) else {}
     files = _AdapterFiles(resolved.store, _KEY, name)
+    if tagged := files.tagged:
+        if tagged.manifest["asset"] != "lora_adapter":
+            raise UserError(f"{_KEY}: the tag `{name}` is no adapter; use `model.name: {name}`.")
+        return {_INPUT: stored_node(graph, "lora_adapter", tagged.fingerprint)}
     hashes = files.description["files"]
     weights = next((file for file in _WEIGHTS if file in hashes), None)
     if not (weights and _CONFIG in hashes):

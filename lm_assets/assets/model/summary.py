@@ -10,17 +10,18 @@ _SHOWN, _STEPS_NAMED = 300, 8
 
 def training_summary(metrics: TrainingMetrics, trained: bool) -> list[str]:
     lines = [] if trained else ["Nothing has changed, so nothing was trained."]
+    figures = cast(dict[str, float], metrics)
+    name = "reward" if "train_reward" in figures else "loss"
     lines.append(
         f"{metrics['steps']:,} steps at {metrics['tokens_per_second']:,.0f} tokens/s, in "
-        f"{metrics['peak_memory_gb']:.1f} GB. Training loss {metrics['train_loss']:.4f}."
+        f"{metrics['peak_memory_gb']:.1f} GB. Training {name} {figures[f'train_{name}']:.4f}."
     )
     if "learning_rate" in metrics:
         lines.append(f"Learning rate: {metrics['learning_rate']:g}, chosen by `auto`")
-    if "val_loss" in metrics:
+    if "val_loss" in metrics and name == "loss":
         lines.append(
             f"Validation loss: {metrics['base_val_loss']:.4f} before, {metrics['val_loss']:.4f} after"
         )
-    figures = cast(dict[str, float], metrics)
     if "val_reward" in figures:
         lines.append(
             f"Held-out reward: {figures['base_val_reward']:.4g} before, {figures['val_reward']:.4g} after"

@@ -37,7 +37,12 @@ class _Trained(AssetKind[TrainedMetrics]):
 
     gpu = trained = True
     counted = ("tokens",)
-    headline = ("val_loss", "base_val_loss", "val_reward", "val_accuracy", "train_loss", "loss_curve")
+    private = ("sample", "held_out")
+    headline = (
+        *("val_reward", "base_val_reward", "train_reward", "reward_curve"),
+        *("val_accuracy", "val_margin", "accuracy_curve", "margin_curve"),
+        *("val_loss", "base_val_loss", "train_loss", "loss_curve"),
+    )
 
     def inputs(self, lineage: list[Recipe]) -> list[str] | None:
         if lineage[0].result_asset != self.name:
@@ -119,8 +124,9 @@ class _Trained(AssetKind[TrainedMetrics]):
     def metadata(self, graph: Nodes, result: Result) -> dict[str, Any]:
         metrics: TrainedMetrics = result.metrics
         curves = json.loads((result.path / "losses.json").read_bytes())
-        shown = {"sample": Shown("tokens", metrics["sample"])} if metrics["sample"] else {}
-        shown["loss_curve"] = Shown("curves", ("loss", curves["train"], curves["validation"]))
+        shown = {"sample": Shown("tokens", metrics["sample"])} if metrics.get("sample") else {}
+        if "reward" not in curves:  # GRPO's loss is zero by construction, up to rounding.
+            shown["loss_curve"] = Shown("curves", ("loss", curves["train"], curves["validation"]))
         for name in curves.keys() & {"margin", "accuracy", "reward"}:
             shown[f"{name}_curve"] = Shown("curves", (name, curves[name], []))
         for name, link in metrics["trackers"].items():

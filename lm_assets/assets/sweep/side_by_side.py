@@ -7,11 +7,17 @@ from typing import Any
 from lm_assets.assets.data.training_set import first_shard
 from lm_assets.assets.evaluation.stored_evaluation import StoredEvaluation
 from lm_assets.recipe.fingerprinting import stored_setting
+from lm_assets.store.hashing import hash_value
 from lm_assets.store.records import History
 from lm_assets.store.result import Result
 from lm_assets.store.store import Store
 
-_METRICS = ("steps", "tokens", "train_loss", "base_val_loss", "val_loss")
+_METRICS = (
+    *("val_reward", "base_val_reward", "train_reward", "val_accuracy", "val_margin"),
+    *("val_loss", "base_val_loss", "train_loss", "steps", "tokens"),
+)
+# Where rewards are trained on, the losses are the rewards negated, and noise around zero.
+_LOSSES = ("val_loss", "base_val_loss", "train_loss")
 _COSTS = ("tokens_per_second", "peak_memory_gb")
 
 
@@ -26,7 +32,7 @@ class Compared:
     validation_rows: str | None
     """Identifies the rows that its validation loss is on."""
     scored_on: dict[str, str]
-    """For each score of its evaluation, identifies the rows, their references and any function or judge."""
+    """For each score and each figure from validation, identifies all that it depends on but the model."""
 
 
 def side_by_side(store: Store, models: dict[str, Result], evaluations: dict[str, Result]) -> list[Compared]:
@@ -36,8 +42,7 @@ def side_by_side(store: Store, models: dict[str, Result], evaluations: dict[str,
     varied = {key: column for key, column in values.items() if column.count(column[0]) < len(column)}
     history, compared = History(store), []
     for place, (name, model) in enumerate(models.items()):
-        metrics = {key: model.metrics[key] for key in _METRICS + _COSTS if key in model.metrics}
-        scored_on = {}
+        metrics, scored_on = {}, {}
         for label in evaluations[name].metrics["results"] if name in evaluations else ():
             evaluation = StoredEvaluation(store, evaluations[name])
             score, value = evaluation.first_score(label)
@@ -46,10 +51,36 @@ def side_by_side(store: Store, models: dict[str, Result], evaluations: dict[str,
         # The training set that last gave the model may be newer than the one that it was trained from.
         index = (history.latest(model.fingerprint, name) or model.manifest)["inputs"]["training_set"]
         sizes = (store.manifest("training_set", index) or {}).get("metrics", {})
-        rows = sizes.get("validation_digest", index) if "val_loss" in metrics else None
+        rows = sizes.get("validation_digest", index) if "val_loss" in model.metrics else None
+        shown = [
+            key for key in _METRICS + _COSTS if key not in _LOSSES or "train_reward" not in model.metrics
+        ]
+        metrics |= {key: model.metrics[key] for key in shown if key in model.metrics}
+        terms = _validation_terms(store, model.manifest, settings[place])
+        scored_on |= {key: hash_value([rows, terms[key]]) for key in terms if key in metrics}
         differing = {key: column[place] for key, column in varied.items()}
         compared.append(Compared(name, model.fingerprint, differing, metrics, losses, rows, scored_on))
     return compared
+
+
+def _validation_terms(store: Store, manifest: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """What each figure from validation depends on, besides the model and the held-out rows."""
+    inputs, shard = manifest["inputs"], first_shard(store, manifest) or {"inputs": {}}
+    objective = {key: value for key, value in settings.items() if key.startswith("objective.")}
+    targets = [shard["inputs"].get("tokenizer"), stored_setting(settings, "data.train_on")]
+    reference = (
+        [inputs["base_weights"], inputs.get("starting_adapter")] if "reference_scores" in inputs else None
+    )
+    rewards = [
+        inputs.get("rewards"),
+        objective.get("objective.rewards"),
+        objective.get("objective.reward_weights"),
+    ]
+    return {
+        "val_loss": [targets, objective, inputs.get("teacher"), reference],
+        "val_reward": rewards,
+        "val_accuracy": None,
+    }
 
 
 def table(models: list[Compared]) -> list[list[str]]:
@@ -66,7 +97,13 @@ def incomparable(models: list[Compared]) -> str | None:
             f"These were validated on different rows, so their losses cannot be compared: {unlike}. "
             "Give them one file as `data.validation`."
         )
+    elif unlike := _unlike({model.recipe: model.scored_on.get("val_loss") for model in models}):
+        reasons.append(
+            f"These differ in objective, tokenizer or targets, so their losses cannot be compared: {unlike}."
+        )
     for score in dict.fromkeys(score for model in models for score in model.scored_on):
+        if score in _METRICS and (reasons or score == "val_loss"):
+            continue
         if unlike := _unlike({model.recipe: model.scored_on.get(score) for model in models}):
             reasons.append(
                 "These were scored on different rows or references, or by another function or judge, so "

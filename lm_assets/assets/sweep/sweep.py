@@ -1,7 +1,6 @@
 """sweep: a sweep's variants side by side, and which of them won."""
 
 import math
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
@@ -9,13 +8,15 @@ from typing import Any, NotRequired, TypedDict, cast
 
 from lm_assets.assets.sweep.pausing import model_of
 from lm_assets.assets.sweep.race import Race, VariantOutcome
-from lm_assets.assets.sweep.side_by_side import Compared, incomparable, side_by_side, table
+from lm_assets.assets.sweep.ranking import criterion
+from lm_assets.assets.sweep.side_by_side import incomparable, side_by_side, table
 from lm_assets.engine.deferred import DeferredNode
 from lm_assets.engine.graph import Graph
 from lm_assets.engine.kind import AssetKind, Shown
 from lm_assets.engine.node import Node, Nodes, ResultOf, Work
 from lm_assets.engine.resolve.recipe import ResolvedRecipe
 from lm_assets.errors import UserError
+from lm_assets.evaluation.scores import threshold_checks
 from lm_assets.progress import Log
 from lm_assets.recipe.loader import load_recipe, variant_names
 from lm_assets.recipe.schema import Recipe
@@ -40,7 +41,7 @@ class Winner(TypedDict):
 class SweepMetrics(TypedDict):
     variants: int
     chosen_by: str | None
-    """The column of its table that decides. There is none if the variants share no score."""
+    """The column of its table that decides. There is none if no figure can be compared."""
     winner: Winner | None
     table: list[list[str]]
     """The header, and then the variants from the best to the worst. The second column decides."""
@@ -52,6 +53,7 @@ class SweepMetrics(TypedDict):
 class Sweep(AssetKind[SweepMetrics]):
     name = "sweep"
     description = "The variants' settings, scores and curves, and which is the best."
+    version = 2
     on_request = True
     headline = ("winner", "chosen_by", "score", "warning", "table", "curves")
 
@@ -68,7 +70,9 @@ class Sweep(AssetKind[SweepMetrics]):
         store, halving = graph.resolved.store, graph.resolved.recipe.halving
         variants = [cast(Graph, graph).of(name) for name in variant_names(store.project, graph.resolved.name)]
         first = next((one.recipe.evaluation[0].label for one in variants if one.recipe.evaluation), None)
-        settings = {"order": [one.name for one in variants], "evaluation": first}
+        settings: dict[str, Any] = {"order": [one.name for one in variants], "evaluation": first}
+        if thresholds := {one.name: _thresholds(one.recipe) for one in variants if one.recipe.has_thresholds}:
+            settings["thresholds"] = thresholds
 
         def comparing(finished: list[Graph], outcomes: Outcomes, **inputs: Node) -> Node:
             nodes = {one.name: _compared_nodes(one) for one in finished}
@@ -110,6 +114,10 @@ def compared_by(recipe: Recipe) -> str:
     return "evaluation" if recipe.evaluation else recipe.result_asset
 
 
+def _thresholds(recipe: Recipe) -> list[list[Any]]:
+    return [[entry.at_least, entry.at_most, entry.no_worse_than_base] for entry in recipe.evaluation]
+
+
 def _compared_nodes(variant: Graph) -> dict[str, Node]:
     scores = {"scores": variant.node("evaluation")} if variant.recipe.evaluation else {}
     return {"model": model_of(variant), **scores}
@@ -136,26 +144,43 @@ def _build(finished: list[Graph], outcomes: Outcomes, label: str | None, work: W
     }
     compared = side_by_side(store, trained | _paused(store, outcomes), scored)
     models, losers = compared[: len(trained)], compared[len(trained) :]
-    column, sign = _criterion(models, scored.values(), label)
-    winner, warning = None, incomparable(models)
-    if column:
+    failed = [graph.name for graph in finished if graph.name in scored and _fails(graph, scored[graph.name])]
+    chosen, winner, warnings = criterion(models, scored.values(), label), None, [incomparable(models)]
+    if chosen:
+        column, sign = chosen.column, -1 if chosen.higher_is_better else 1
         models.sort(key=lambda model: (math.isnan(model.metrics[column]), sign * model.metrics[column]))
+        models.sort(key=lambda model: model.recipe in failed)
         best, asset = models[0], trained[models[0].recipe].manifest["asset"]
-        winner = Winner(
-            recipe=best.recipe, asset=asset, fingerprint=best.fingerprint, score=best.metrics[column]
-        )
+        if best.recipe in failed:
+            warnings.append("Every variant fails its thresholds, so none wins.")
+        else:
+            winner = Winner(
+                recipe=best.recipe, asset=asset, fingerprint=best.fingerprint, score=best.metrics[column]
+            )
     else:
-        warning = "No score can choose a winner. Give the sweep an `evaluation` or `data.validation`."
+        warnings.append("No figure can choose a winner. Give the sweep an `evaluation` with a `source`.")
     models += losers
     write_document(work.folder / _VARIANTS, {"variants": list(map(asdict, models))})
     comparison_figure(models).savefig(work.folder / _CURVES, dpi=100)
-    cells = table(models)
-    order = sorted(range(len(cells[0])), key=lambda at: cells[0][at] not in ("recipe", column))
+    cells, chosen_by = table(models), chosen.column if chosen else None
+    order = sorted(range(len(cells[0])), key=lambda at: cells[0][at] not in ("recipe", chosen_by))
     rows = [[row[at] for at in order] for row in cells]
-    metrics = SweepMetrics(variants=len(models), chosen_by=column, winner=winner, table=rows, warning=warning)
+    if any(graph.recipe.has_thresholds for graph in finished):
+        marks = {"recipe": "thresholds"} | dict.fromkeys(scored, "passed") | dict.fromkeys(failed, "FAILED")
+        rows = [[*row[:2], marks.get(row[0], "-"), *row[2:]] for row in rows]
+    warning = "\n".join(filter(None, warnings)) or None
+    metrics = SweepMetrics(
+        variants=len(models), chosen_by=chosen_by, winner=winner, table=rows, warning=warning
+    )
     if outcomes:
         metrics |= {"variants": len(outcomes), "table": _with_outcomes(rows, outcomes), "fates": outcomes}
     return metrics
+
+
+def _fails(variant: Graph, scores: Result) -> bool:
+    return not all(
+        check.passed for check in threshold_checks(variant.recipe.evaluation, scores.metrics["results"])
+    )
 
 
 def _paused(store: Store, outcomes: Outcomes) -> dict[str, Result]:
@@ -178,12 +203,3 @@ def _with_outcomes(table: list[list[str]], outcomes: Outcomes) -> list[list[str]
     others = [at for at, name in enumerate(header) if at > 1 and name != "train.stop_at_step"]
     pairs = zip([header, *rows], ["outcome", *endings], strict=True)
     return [[*row[:2], ending, *(row[at] for at in others)] for row, ending in pairs]
-
-
-def _criterion(models: list[Compared], scored: Iterable[Result], label: str | None) -> tuple[str | None, int]:
-    """That evaluation's score, or else the validation loss, with the sign that puts the best first."""
-    for result in filter(None, (evaluation.metrics["results"].get(label) for evaluation in scored)):
-        column = f"{label} {next(iter(result['scores']))}"
-        if all(column in model.metrics for model in models):
-            return column, -1 if result["higher_is_better"] else 1
-    return "val_loss" if all("val_loss" in model.metrics for model in models) else None, 1

@@ -1,4 +1,4 @@
-"""Finds a model's files in a folder or on the Hub, and identifies them by content."""
+"""Finds a model's files in a folder, under a tag or on the Hub, and identifies them by content."""
 
 import json
 import os
@@ -10,10 +10,13 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from lm_assets.engine.resolve.tagged import config_and_tokenizer, tagged_model
 from lm_assets.errors import UserError, first_line
 from lm_assets.models.families.file_patterns import CODE, CONFIG, PROCESSOR, TOKENIZER, WEIGHTS, matching
 from lm_assets.store.atomic import copy_file
 from lm_assets.store.hashing import hash_file, hash_value
+from lm_assets.store.hub_lock import Reference, is_commit, read_lock
+from lm_assets.store.result import Result
 from lm_assets.store.store import Store
 
 _WITH_MODEL_FILES = ("base_weights", "lora_adapter", "trained_model", "merged_model")
@@ -32,14 +35,20 @@ class ModelFiles:
     """Its `description` as a run's record has it, whatever the folder or the Hub has now."""
 
     @cached_property
+    def tagged(self) -> Result | None:
+        return None if self.recorded else tagged_model(self.store, self.name)
+
+    @cached_property
     def local(self) -> Path | None:
         folder = self.store.project / os.path.expanduser(self.name)
         if self.recorded:
             return None if self.recorded["commit"] else folder
+        if self.tagged:
+            return config_and_tokenizer(self.store, self.tagged)
         if not folder.is_dir():
             if self.name.startswith((".", "/", "~")) or self.name.count("/") > 1 or folder.exists():
                 raise UserError(
-                    f"{self.key}: there is no folder {folder}; give a model's folder or a Hub id."
+                    f"{self.key}: there is no folder {folder}; give a model's folder, a tag or a Hub id."
                 )
             return None
         if self.revision:
@@ -52,12 +61,16 @@ class ModelFiles:
 
     @cached_property
     def description(self) -> dict[str, Any]:
-        """A Hub model's is pinned in the store, so later builds need no network and cannot drift."""
+        """A Hub model's is of the commit in `lm_assets.lock`, and is stored so that builds work offline."""
         if self.recorded:
             return self.recorded
-        if not self.local and (pin := self.pin):
-            return pin
-        folder = self.local or self._download(self.revision, self._small)
+        description = (None if self.local else self.pin) or self._describe()
+        if description["commit"] and not is_commit(self.revision):
+            self.store.commits_used[self._reference] = description["commit"]
+        return description
+
+    def _describe(self) -> dict[str, Any]:
+        folder = self.local or self._download(self._locked or self.revision, self._small)
         digest = self.store.file_hashes.of if self.local else hash_file
         files = {name: digest(path) for name, path in matching(folder, self._small).items()}
         try:
@@ -69,7 +82,18 @@ class ModelFiles:
     @property
     def pin(self) -> dict[str, Any] | None:
         """A Hub model's `description`, once a build has used it."""
-        return self.store.pin(self._pin_name)
+        first = self.store.pin(self._pin_name(self.revision))
+        if not self._locked or (first and first["commit"] == self._locked):
+            return first
+        return self.store.pin(self._pin_name(self._locked))
+
+    @property
+    def _reference(self) -> Reference:
+        return "models", f"{self.name}@{self.revision or 'main'}"
+
+    @cached_property
+    def _locked(self) -> str | None:
+        return read_lock(self.store.project).get(self._reference)
 
     @property
     def commit(self) -> str | None:
@@ -107,7 +131,7 @@ class ModelFiles:
         """
         files = self.description["files"]
         if self.commit and not self.recorded:
-            self.store.set_pin(self._pin_name, self.description)
+            self.store.set_pin(self._pin_name(self._locked or self.revision), self.description)
         if self._holds(kept := self.store.root / "model_files" / hash_value(files), files):
             return kept
         results = (
@@ -161,10 +185,9 @@ class ModelFiles:
             return (CONFIG[0], *PROCESSOR)
         return TOKENIZER + CONFIG + (CODE if self.with_code else ())
 
-    @property
-    def _pin_name(self) -> str:
+    def _pin_name(self, revision: str | None) -> str:
         part = " with its code" if self.with_code else "'s processor" if self.of_processor else ""
-        return f"{self.name}@{self.revision or 'main'}{part}"
+        return f"{self.name}@{revision or 'main'}{part}"
 
     def _download(self, revision: str | None, patterns: tuple[str, ...], afresh: bool = False) -> Path:
         from huggingface_hub import hf_hub_download, snapshot_download
@@ -193,3 +216,21 @@ class ModelFiles:
                 "the network, and for a private or gated model run `hf auth login`"
             )
         raise UserError(f"{self.key}: {self.name} {advice}.")
+
+
+def latest_commit(kind: str, reference: str) -> str:
+    """Asks the Hub where a branch or a tag of one of its `models` or `datasets` stands now."""
+    from huggingface_hub import dataset_info, get_hf_file_metadata, hf_hub_url, model_info
+    from huggingface_hub.errors import EntryNotFoundError
+
+    name, _, revision = reference.rpartition("@")
+    try:
+        if kind == "datasets":
+            return str(dataset_info(name, revision=revision).sha)
+        with suppress(EntryNotFoundError):  # As in `_download`.
+            return str(get_hf_file_metadata(hf_hub_url(name, "config.json", revision=revision)).commit_hash)
+        return str(model_info(name, revision=revision).sha)
+    except Exception as error:
+        raise UserError(
+            f"{reference} cannot be looked up ({first_line(error)}); nothing was updated."
+        ) from None
