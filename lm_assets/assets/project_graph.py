@@ -61,11 +61,7 @@ class ProjectGraph(Graph):
 
     def _of(self, recipe: str, asset: str) -> Node:
         node = (graph := self.of(recipe)).node(asset)
-        return (
-            replace(node, hidden=True, waits_for=[])
-            if asset == _MERGED and graph.recipe.has_thresholds
-            else node
-        )
+        return replace(node, hidden=True) if asset == _MERGED and graph.recipe.has_thresholds else node
 
     def _of_winner(self, sweep: Node, asset: str) -> Node:
         def resolve(result_of: ResultOf, log: Log) -> Node:

@@ -12,17 +12,14 @@ from lm_assets.serving.following import Following
 pytestmark = [pytest.mark.usefixtures("in_process"), pytest.mark.filterwarnings("ignore")]
 
 PLAIN = {"init": "default"}
+GOOD, BAD = 0.005, 1e-9
 
 
-def guarded(project, rate, name="default", **others):
-    """At the rate BAD the loss rises, and the threshold fails."""
-    train = {"steps": 4, "learning_rate": rate, "warmup": 0}
-    return project.recipe(
-        name, adapter=PLAIN, train=train, evaluation=[{"no_worse_than_base": True}], **others
-    )
-
-
-GOOD, BAD = 0.005, 30.0
+def guarded(project, rate, name="default"):
+    """The loss must fall a little below the base's, which it does not at the rate BAD."""
+    base = project.recipe("probe", adapter=PLAIN, train={"steps": 1}).build("probe").metrics["base_val_loss"]
+    train = {"steps": 4, "learning_rate": rate}
+    return project.recipe(name, adapter=PLAIN, train=train, evaluation=[{"at_most": base - 0.01}])
 
 
 def test_tag_evaluates_first_and_refuses_a_model_that_fails_unless_forced(project):

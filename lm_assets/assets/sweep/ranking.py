@@ -16,7 +16,7 @@ class Criterion(NamedTuple):
 
 
 def criterion(models: list[Compared], evaluations: Iterable[Result], label: str | None) -> Criterion | None:
-    """The score of that entry of `evaluation`, or else a figure from validation. It means the same for all."""
+    """The score of that entry of `evaluation`, or else a figure from validation. It must suit all."""
     results = filter(None, (evaluation.metrics["results"].get(label) for evaluation in evaluations))
     scores = (
         Criterion(f"{label} {next(iter(result['scores']))}", result["higher_is_better"]) for result in results
