@@ -158,7 +158,9 @@ def _build(finished: list[Graph], outcomes: Outcomes, label: str | None, work: W
                 recipe=best.recipe, asset=asset, fingerprint=best.fingerprint, score=best.metrics[column]
             )
     else:
-        warnings.append("No figure can choose a winner. Give the sweep an `evaluation` with a `source`.")
+        warnings.append(
+            "No figure can choose a winner. Give the sweep one file as `data.validation`, or score it."
+        )
     models += losers
     write_document(work.folder / _VARIANTS, {"variants": list(map(asdict, models))})
     comparison_figure(models).savefig(work.folder / _CURVES, dpi=100)
