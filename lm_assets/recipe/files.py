@@ -1,7 +1,6 @@
 """Reads one YAML file of a project, in canonical spelling."""
 
 import json
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from copy import deepcopy
@@ -9,18 +8,18 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML
 from ruamel.yaml.constructor import SafeConstructor
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.error import MarkedYAMLError
 
 from lm_assets.errors import UserError, first_line
 from lm_assets.migrations.recipe_keys import current_keys
 from lm_assets.recipe import sweeps
 from lm_assets.recipe.schema import Recipe, Section
 from lm_assets.recipe.spelling import KeyFault, each, tidy
+from lm_assets.recipe.urls import scrubbed
+from lm_assets.recipe.yaml_text import NOT_YAML, load_yaml
 
 MAX_RECIPE_BYTES = 1_000_000
-MAX_VALUES = 500_000
 
 
 def read_file(path: Path, label: str, section: type[Section] = Recipe) -> dict[str, Any]:
@@ -41,7 +40,7 @@ def read_foreign(path: Path, label: str) -> tuple[Any, list[str]]:
     with _reading(path, label) as content:
         with suppress(ValueError):  # JSON may hold tabs and surrogate pairs, which YAML may not.
             return json.loads(content), []
-        return _load(content, LastHolds), repeated
+        return load_yaml(content, LastHolds), repeated
 
 
 @contextmanager
@@ -55,28 +54,19 @@ def _reading(path: Path, label: str) -> Iterator[bytes]:
     except MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(
-            f"{label}{line}: not valid YAML ({error.problem}). Indent with spaces, give each key once, "
-            "and quote a value that starts with * or holds a colon."
+            f"{label}{line}: not valid YAML ({scrubbed(str(error.problem))}). Indent with spaces, give each "
+            "key once, and quote a value that starts with * or holds a colon."
         ) from None
-    except (YAMLError, ValueError, RecursionError) as error:
-        raise UserError(f"{label}: not valid YAML ({first_line(error)}). Save it as UTF-8 text.") from None
+    except NOT_YAML as error:
+        cause = scrubbed(first_line(error))
+        raise UserError(f"{label}: not valid YAML ({cause}). Save it as UTF-8 text.") from None
     except OSError as error:
         raise UserError(f"{label}: cannot be read ({error.strerror}).") from None
 
 
-def _load(content: bytes, constructor: type[SafeConstructor] = SafeConstructor) -> Any:
-    if b"&" in content and _size(YAML(typ="safe", pure=True).compose(content), {}) > MAX_VALUES:
-        raise KeyFault(
-            "", f"its aliases expand to more than the limit of {MAX_VALUES:,} values; write fewer."
-        )
-    yaml = YAML(typ="safe", pure=True)
-    yaml.Constructor = constructor
-    return yaml.load(content)
-
-
 @lru_cache(maxsize=1024)
 def _parse(content: bytes, label: str, section: type[Section]) -> dict[str, Any]:
-    written = current_keys(_load(content) or {}, label)
+    written = current_keys(load_yaml(content) or {}, label)
     sweep = written.get("sweep") if isinstance(written, dict) and section is Recipe else None
     if isinstance(sweep, dict):  # Its unknown keys are named along with the others.
         axes = [sweeps.axes({key: values}) for key, values in sweep.items()]
@@ -85,14 +75,3 @@ def _parse(content: bytes, label: str, section: type[Section]) -> dict[str, Any]
     if sweep := values.pop("sweep", None):
         values["sweep"] = dict(sweeps.axes(sweep))
     return values
-
-
-def _size(node: Any, known: dict[int, float]) -> float:
-    """The values in a node once its aliases are written out, with a long text counting as several."""
-    if node is None or isinstance(node.value, str):
-        return 1 + (len(node.value) // 100 if node else 0)
-    if id(node) not in known:
-        known[id(node)] = math.inf  # It stays so for one that holds itself.
-        inner = [part for item in node.value for part in (item if isinstance(item, tuple) else [item])]
-        known[id(node)] = 1 + sum(_size(part, known) for part in inner)
-    return known[id(node)]

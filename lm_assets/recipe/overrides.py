@@ -8,15 +8,13 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML
-from ruamel.yaml.error import YAMLError
-
 from lm_assets.errors import UserError
 from lm_assets.recipe.files import current_keys
 from lm_assets.recipe.schema import Recipe, Section
-from lm_assets.recipe.schema.named_model import without_secrets
 from lm_assets.recipe.spelling import KeyFault, tidy
 from lm_assets.recipe.sweeps import value_at
+from lm_assets.recipe.urls import scrubbed, without_secrets
+from lm_assets.recipe.yaml_text import MAX_DEPTH, NOT_YAML, load_yaml
 
 FLAG = "--set"
 FORMAT_VERSION = 1
@@ -63,9 +61,10 @@ def parse(assignments: list[str]) -> dict[str, Any]:
     typed: dict[str, Any] = {}
     for assignment in assignments:
         written, _, text = assignment.partition("=")
-        if not (written.strip() and text.strip()):
+        if not (written.strip() and text.strip()) or "://" in written:
             raise UserError(
-                f"{FLAG}: `{assignment}` is not KEY=VALUE, as in `train.steps=20` or `adapter=null`."
+                f"{FLAG}: `{scrubbed(assignment)}` is not KEY=VALUE, "
+                "as in `train.steps=20` or `adapter=null`."
             )
         if (key := _key(written)) in typed:
             raise UserError(f"{FLAG}: {key}: is given twice; keep one.")
@@ -81,7 +80,10 @@ def parse(assignments: list[str]) -> dict[str, Any]:
             values[key] = value_at(tidied, key)
         except TypeError:
             raise UserError(f"{FLAG}: {key}: {_WHOLE_LISTS}") from None
-    return json.loads(json.dumps(values, default=str))
+    try:
+        return json.loads(json.dumps(values, default=str))
+    except TypeError:
+        raise UserError(f"{FLAG}: a key within a value is not text; put it in quotes.") from None
 
 
 def as_sections(values: dict[str, Any]) -> dict[str, Any]:
@@ -96,9 +98,8 @@ def as_sections(values: dict[str, Any]) -> dict[str, Any]:
 
 def _without_secrets(values: dict[str, Any]) -> dict[str, Any]:
     for key, value in values.items():
-        with suppress(ValueError):  # The recipe's rules refuse what is no URL.
-            if isinstance(value, str) and key.rpartition(".")[2] == "url":
-                values[key] = without_secrets(value)
+        if isinstance(value, str) and key.rpartition(".")[2] == "url":
+            values[key] = without_secrets(value)
     return values
 
 
@@ -111,6 +112,8 @@ def _key(written: str) -> str:
             raise UserError(f"{FLAG}: {written}: {_WHOLE_LISTS}")
         parts.append(part := part.lower().replace("-", "_") if section else part)
         section = section.subsection(part) if section and part in section.keys() else None  # noqa: SIM118
+    if len(parts) > MAX_DEPTH:
+        raise UserError(f"{FLAG}: {parts[0]}: is nested more than {MAX_DEPTH} levels deep; write fewer.")
     if parts[0] in ("sweep", "halving", "extends"):
         raise UserError(f"{FLAG}: {parts[0]}: can only be written in a recipe's file.")
     return ".".join(parts)
@@ -122,8 +125,12 @@ def _value(key: str, text: str) -> Any:
     if not structured and not re.fullmatch(r"~|[+-]?[\w.][\w.+-]*", text):
         return text
     try:
-        return YAML(typ="safe", pure=True).load(text)
-    except (YAMLError, ValueError, RecursionError):
+        return load_yaml(text.encode(errors="surrogateescape"))
+    except KeyFault as fault:
+        raise UserError(f"{FLAG}: {key}: {fault}") from None
+    except NOT_YAML:
         if not structured:
             return text
-        raise UserError(f"{FLAG}: {key}: `{text}` is not valid YAML; close each bracket and quote.") from None
+        raise UserError(
+            f"{FLAG}: {key}: `{scrubbed(text)}` is not valid YAML; close each bracket and quote."
+        ) from None

@@ -2,6 +2,7 @@
 
 import datetime
 import difflib
+import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from types import UnionType
@@ -9,13 +10,16 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from lm_assets.recipe import peer_keys
 from lm_assets.recipe.schema import Halving, Recipe, Section, Source
+from lm_assets.recipe.urls import scrubbed
+
+_LARGEST_INTEGER = 2**63 - 1
 
 
 class KeyFault(Exception):
     """One or more keys that cannot be read. The message has a line for each."""
 
     def __init__(self, key: str, problem: str, *more: tuple[str, str]) -> None:
-        self.faults = [(key, problem), *more]
+        self.faults = [(scrubbed(key), scrubbed(problem)) for key, problem in [(key, problem), *more]]
         super().__init__("\n".join(f"{key}: {problem}" if key else problem for key, problem in self.faults))
 
 
@@ -34,6 +38,40 @@ def each(readers: Iterable[Callable[[], Any]]) -> list[Any]:
 
 def nearest(word: str, choices: Iterable[str]) -> str:
     return difflib.get_close_matches(word, list(choices), n=1, cutoff=0)[0]
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """The end of a message, as in "; did you mean `steps`?", or nothing if no choice is close to the word."""
+    close = _closest(word, choices)
+    return f"; did you mean `{close}`?" if close else ""
+
+
+def _closest(word: str, choices: Iterable[str], most_slips: int = 3) -> str | None:
+    """The choice that is a few slips of the keyboard away, or else the one that the word is a part of."""
+    word, slips, longer = word.lower(), {}, []
+    for choice in choices:
+        length = max(len(word), len(choice))
+        allowed = min(most_slips, sum(length >= least for least in (3, 5, 12)))
+        if abs(len(word) - len(choice)) <= allowed and (count := _slips(word, choice.lower())) <= allowed:
+            slips[choice] = count
+        elif len(word) >= 4 and f"_{word}" in f"_{choice.lower()}":
+            longer.append(choice)
+    if slips:
+        return min(slips, key=slips.__getitem__)
+    return longer[0] if len(longer) == 1 and most_slips > 1 else None
+
+
+def _slips(typed: str, meant: str) -> int:
+    """The Damerau-Levenshtein distance: the letters to add, drop, replace or swap with their neighbour."""
+    rows = [list(range(len(meant) + 1))]
+    for i, letter in enumerate(typed, 1):
+        row = [i]
+        for j, other in enumerate(meant, 1):
+            row.append(min(row[-1] + 1, rows[-1][j] + 1, rows[-1][j - 1] + (letter != other)))
+            if i > 1 and j > 1 and (typed[i - 2], letter) == (other, meant[j - 2]):
+                row[-1] = min(row[-1], rows[-2][j - 2] + 1)
+        rows.append(row)
+    return rows[-1][-1]
 
 
 def tidy(section: type[Section], values: Any, at: str = "") -> dict[str, Any]:
@@ -63,9 +101,8 @@ def _advice(section: type[Section], key: str, at: str) -> str:
         return f"here that is {ours}."
     reason = peer_keys.without_equivalent(key)
     elsewhere = [path for path in _paths(Recipe) if path.rpartition(".")[2] == key]
-    near = difflib.get_close_matches(key, section.keys(), cutoff=0.9 if reason or elsewhere else 0.6)
-    if near:
-        return f"did you mean `{f'{at}.{near[0]}'.lstrip('.')}`?"
+    if near := _closest(key, section.keys(), most_slips=1 if reason or elsewhere else 3):
+        return f"did you mean `{f'{at}.{near}'.lstrip('.')}`?"
     if reason:
         return f"remove it. {reason[0].value}: {reason[1]}."
     if elsewhere:
@@ -97,7 +134,9 @@ def _value(hint: Any, value: Any, path: str) -> Any:
     if isinstance(value, bool) and bool not in options:
         raise KeyFault(path, f"expected {'a number' if numeric else 'a name'}, not {str(value).lower()}")
     if numeric and isinstance(value, str) and (number := _number(value, int in options)) is not None:
-        return number
+        value = number
+    if numeric and isinstance(value, int) and abs(value) > _LARGEST_INTEGER:
+        raise KeyFault(path, "is too large a number")
     if sequence and isinstance(value, str) and value.strip().lower() in choices:
         return value.strip().lower()
     if sequence and not (numeric and isinstance(value, int | float)):
@@ -111,7 +150,7 @@ def _value(hint: Any, value: Any, path: str) -> Any:
             others = ", or `file.py:function`" if str in options else ", or a number" if numeric else ""
             raise KeyFault(
                 path,
-                f"`{value}` is not a choice; did you mean `{nearest(choice, names)}`? "
+                f"`{value}` is not a choice{did_you_mean(choice, names) or '.'} "
                 f"The choices are {', '.join(names)}{others}",
             )
         return choices[names.index(choice)]
@@ -128,4 +167,4 @@ def _number(text: str, counts: bool) -> float | None:
         return None
     if counts and text.endswith("%") and number >= 1:
         return None  # It would be taken for a count.
-    return int(text) if text.isdecimal() else number
+    return int(text) if text.isdecimal() and math.isfinite(number) else number

@@ -7,7 +7,7 @@ from typing import Any
 from lm_assets.recipe.fingerprinting import RELEASED_DEFAULTS
 from lm_assets.recipe.loader import validated
 from lm_assets.recipe.schema import Recipe, Section
-from lm_assets.recipe.schema.named_model import without_secrets
+from lm_assets.recipe.urls import without_secrets
 
 
 def dump_recipe(recipe: Recipe) -> dict[str, Any]:

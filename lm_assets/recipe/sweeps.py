@@ -3,6 +3,7 @@
 import math
 import re
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import reduce
 from itertools import product
@@ -11,6 +12,7 @@ from typing import Any
 
 from lm_assets.recipe.schema import Recipe
 from lm_assets.recipe.spelling import KeyFault, tidy
+from lm_assets.recipe.urls import is_secret_name, secrets_of, without_secrets
 
 MAX_VARIANTS = 256
 WINNER = "-winner"
@@ -44,9 +46,13 @@ def variants(name: str, sweep: dict[str, list[Any]]) -> dict[str, list[dict[str,
         raise KeyFault("sweep", f"has {count:,} variants, and the limit is {MAX_VARIANTS}; list fewer values")
     choices = []
     for key, values in sweep.items():
-        labelled = {_label(key, value): nested(key, value) for value in values}
-        if len(labelled) < len(values):
+        if len({_label(key, value) for value in values}) < len(values):
             raise KeyFault(f"sweep.{key}", "lists a value twice; keep one")
+        labelled, seen = {}, Counter[str]()
+        for value in values:
+            seen[label := _label(key, _public(key, value))] += 1
+            # Values that differ only in a secret are numbered.
+            labelled[label if seen[label] == 1 else f"{label}_{seen[label]}"] = nested(key, value)
         choices.append(labelled.items())
     return {
         "-".join([name, *(label for label, _ in chosen)]): [values for _, values in chosen]
@@ -88,6 +94,22 @@ def _tidied(key: str, value: Any) -> Any:
         return value_at(tidy(Recipe, nested(key, value)), key)
     except KeyFault as fault:
         raise KeyFault("sweep", str(fault)) from None
+    except TypeError:
+        raise KeyFault(f"sweep.{key}", "lies within a list; sweep over whole lists instead") from None
+
+
+def _public(key: str, value: Any, of_server: bool = False) -> Any:
+    """A value without the secrets that a URL or a server's other keys may hold, since it becomes a name."""
+    if isinstance(value, list):
+        return [_public(key, item, of_server) for item in value]
+    if isinstance(value, dict):
+        of_server |= "url" in value
+        return {inner: _public(str(inner), item, of_server) for inner, item in value.items()}
+    if not isinstance(value, str):
+        return value
+    if key.rpartition(".")[2] == "url" or re.fullmatch(r"\w+://\S+", value):
+        return without_secrets(value) if secrets_of(value) else value
+    return "" if of_server and is_secret_name(key) else value
 
 
 def _label(key: str, value: Any) -> str:

@@ -1,5 +1,6 @@
 import ast
 import json
+import re
 import runpy
 from dataclasses import replace
 
@@ -181,3 +182,62 @@ def test_a_recipe_with_a_deleted_key_loads_and_is_told(project, capsys, written,
 def test_a_weight_past_its_limit_is_the_only_cause_named(project):
     with pytest.raises(UserError, match=r"^recipes/mine\.yaml: data\.sources\.0\.weight: [^\n]*1000[^\n]*$"):
         load(project, "model: {name: m}\ndata: {sources: [{path: a, weight: 1e9}]}")
+
+
+ALIASES = ", ".join(f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]" for n in range(9))
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("model.config", f"{{a0: &a0 [x], {ALIASES}}}", "aliases expand to more than the limit"),
+        ("model.config", "{x: &a [*a]}", "aliases expand to more than the limit"),
+        ("model.config", "{[a]: b}", "a key must be a name"),
+        ("model.config", "{{a: b}: c}", "a key must be a name"),
+        ("model.config", "{a: " + "[" * 100 + "]" * 100 + "}", "nested more than 50 levels"),
+        ("model.config", "[" * 3000, "not valid YAML"),
+        ("model.config", "{a: !!bool maybe}", "does not suit its `!!` tag"),
+        ("model.config", "{2020-01-01: a}", "key within a value is not text|should be a valid string"),
+        ("train.steps", "9" * 400, "train.steps: is too large a number"),
+        ("train.warmup", "-" + "9" * 400, "train.warmup: is too large a number"),
+        ("train.steps", f"'{'9' * 5000}'", "train.steps: should be a finite number"),
+        ("train.betas", f"[0.9, {'9' * 400}]", "train.betas.1: is too large a number"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_set_refuses_what_a_file_refuses(project, key, value, message):
+    load(project, LEAST)
+    said = project.command("plan", "mine", "--set", f"{key}={value}", status=1)
+    assert said.startswith("--set: ")
+    assert re.search(message, said)
+    section, name = key.split(".")
+    with pytest.raises(UserError, match=message):
+        load(project, f"extends: default\n{section}: {{{name}: {value}}}")
+
+
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        ("train:\n  steps:_5", 4),
+        ("train:\n  steps:_5\n  seed: 1", 4),
+        ("train:\n  seed: 1\n  steps:_5\n  warmup: 1", 5),
+        ("train:_\n  steps: 5", 3),
+        ("train:_{steps: 5}", 3),
+        ("train: {seed: 1, steps:_5}", 3),
+        ("train:\n__steps: 5", 4),
+        ("adapter:\n  targets:\n    -_q_proj", 5),
+        ("adapter:\n  start_from: _mine", 4),
+        ("evaluation:\n  - metric:_f1", 4),
+    ],
+)
+@pytest.mark.parametrize("space", ["\u00a0", "\u202f"])
+def test_a_no_break_space_is_named_with_its_line(project, text, line, space):
+    with pytest.raises(UserError, match=rf"^recipes/mine\.yaml: line {line}: has a .*no-break space"):
+        load(project, LEAST + re.sub(r"(?<![a-z])_", space, text))
+
+
+@pytest.mark.parametrize("form", ["{}", '"{}"', "|-\n    {}", "{}  # Voir, note:\u00a0x"])
+def test_a_no_break_space_within_a_text_is_kept(project, form):
+    text = "Note:\u00a0soyez bref, merci:\u00a0oui\u00a0!"
+    recipe = load(project, f"model: {{name: m}}\ndata:\n  sources: [a]\n  system: {form.format(text)}")
+    assert recipe.data.system == text

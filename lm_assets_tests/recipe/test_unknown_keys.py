@@ -70,3 +70,30 @@ def test_every_equivalent_is_a_key_of_ours():
         for parent in parents:
             section = section.subsection(parent)
         assert key in section.keys(), path  # noqa: SIM118
+
+
+@pytest.mark.parametrize(
+    ("text", "hint"),
+    [
+        ("evaluation: {metric: bleu}", None),
+        ("train: {schedule: json}", None),
+        ("train: {optimizer: sgd}", None),
+        ("train: {max_turns: 4}", None),
+        ("evaluation: {max_turns: 4}", None),
+        ("data: {sources: [{path: a, answered_by: {url: 'http://h/v1', name: m, top_p: 1}}]}", None),
+        ("evaluation: {metric: exact}", "exact_match"),
+        ("evaluation: {metric: rougeL}", "rouge_l"),
+        ("train: {schedule: cosin}", "cosine"),
+        ("train: {stesp: 1}", "train.steps"),
+        ("train: {batchsize: 1}", "train.batch_size"),
+        ("trian: {}", "train"),
+    ],
+)
+def test_a_hint_is_given_only_where_it_is_close(project, text, hint):
+    least = "model: {name: m}\n" + ("" if text.startswith("data") else "data: {sources: [a]}\n")
+    (said,) = faults(project, least + text).values()
+    if hint:
+        assert f"did you mean `{hint}`?" in said
+    else:
+        assert "did you mean" not in said
+        assert "The choices are" in said or "the keys here are" in said

@@ -1,7 +1,6 @@
 """Rules for a teacher or a judge. No message quotes a server's values, since one may be a key."""
 
 import json
-import math
 import re
 from collections.abc import Iterator
 from dataclasses import fields
@@ -10,9 +9,10 @@ from urllib.parse import urlsplit
 
 from lm_assets.recipe.rules import Fault
 from lm_assets.recipe.schema.named_model import NamedModel, Server, recipe_of
-from lm_assets.recipe.spelling import nearest
+from lm_assets.recipe.spelling import did_you_mean
 
 _COUNTS = {"concurrency": (1, 256), "retries": (0, 100)}
+_MOST_SECONDS = 10**9
 _OURS = ("model", "messages", "tools", "stream", "n", "max_tokens", "max_completion_tokens")
 
 
@@ -32,7 +32,7 @@ def _server_faults(values: dict[str, Any]) -> Iterator[Fault]:
         if key not in known and re.search("key|token$", key.lower()):
             yield key, "is no key here; put the API key in an environment variable, named by `key_variable`"
         elif key not in known:
-            yield key, f"unknown key; did you mean `{nearest(key, known)}`?"
+            yield key, f"unknown key{did_you_mean(key, known) or '; the keys here are ' + ', '.join(known)}"
     if not _is_url(values["url"]):
         yield "url", "must be the API's address without `/chat/completions`, as in http://localhost:8080/v1"
     if not (isinstance(name := values.get("name"), str) and name.strip()):
@@ -42,8 +42,8 @@ def _server_faults(values: dict[str, Any]) -> Iterator[Fault]:
     for key, (least, most) in _COUNTS.items():
         if key in values and not (type(values[key]) is int and least <= values[key] <= most):
             yield key, f"must be a whole number from {least} to {most}"
-    if not (type(timeout := values.get("timeout", 1)) in (int, float) and 0 < timeout < math.inf):
-        yield "timeout", "must be a number of seconds above 0"
+    if not (type(timeout := values.get("timeout", 1)) in (int, float) and 0 < timeout <= _MOST_SECONDS):
+        yield "timeout", f"must be a number of seconds above 0, and at most {_MOST_SECONDS:,}"
     if not _is_json_object(body := values.get("extra_body", {})):
         yield "extra_body", "must be keys with text, numbers or lists of such"
     else:

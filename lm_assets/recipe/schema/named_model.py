@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import urlsplit
+
+from lm_assets.recipe.urls import without_secrets
 
 NamedModel = str | dict[str, Any]
 """A Hub id, a folder, `{recipe: NAME}`, or the keys of a `Server`."""
@@ -24,7 +25,10 @@ class Server:
 
     @property
     def address(self) -> str:
-        return without_secrets(self.url).rstrip("/")
+        """Its URL without secrets, and in one spelling. It identifies the server, and may be shown."""
+        place, _, query = without_secrets(self.url).partition("?")
+        parameters = sorted(query.split("&"), key=lambda parameter: parameter.partition("=")[0])
+        return f"{place.rstrip('/')}?{'&'.join(parameters)}".removesuffix("?")
 
 
 def recipe_of(model: NamedModel | None) -> str | None:
@@ -40,9 +44,3 @@ def model_label(model: NamedModel) -> str:
     if server := server_of(model):
         return f"{server.name} at {server.address}"
     return f"the recipe {recipe}" if (recipe := recipe_of(model)) else str(model)
-
-
-def without_secrets(url: str) -> str:
-    """Without its user, password and query."""
-    parts = urlsplit(url)
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
