@@ -25,10 +25,14 @@ def failure(status, message="It went wrong.", **headers):
 
 
 class ChatServer:
-    """`reply` is given the last message's text, and gives a `Response`, a text, or None to hang up."""
+    """`reply` is given the last message's text, and gives a `Response`, a text, or None to hang up.
+
+    `check` is given the whole request first, and any `Response` that it gives is sent instead.
+    """
 
     def __init__(self, reply):
         self.reply, self.port, self.requests = reply, 0, []
+        self.check = lambda request: None
         self.busy = self.most_at_once = 0
         self._lock = threading.Lock()
 
@@ -83,7 +87,7 @@ class ChatServer:
             self.busy += 1
             self.most_at_once = max(self.most_at_once, self.busy)
         try:
-            response = self.reply(request["messages"][-1]["content"])
+            response = self.check(request) or self.reply(request["messages"][-1]["content"])
         finally:
             with self._lock:
                 self.busy -= 1

@@ -66,7 +66,7 @@ class AnsweringModel:
 
     def answer(self, requests: list[ChatRequest], work: Work) -> list[ChatReply]:
         """One reply for each. Only what was never answered is asked, and each reply is kept as it arrives."""
-        label, refused = model_label(self.model), {}
+        label, unkept = model_label(self.model), {}
         waits = f"Waiting for another build that asks {label}."
         with self.graph.resolved.store.lock(f"{_FOLDER}-{self._folder.path.name}", lambda: work.log(waits)):
             kept = self._kept()
@@ -76,12 +76,12 @@ class AnsweringModel:
                 if server := server_of(self.model):
                     from lm_assets.inference.asking.server_run import ServerRun
 
-                    refused = ServerRun(server, self.key, kept, work.log).ask([*missing.values()], known > 0)
+                    unkept = ServerRun(server, self.key, kept, work.log).ask([*missing.values()], known > 0)
                 else:
                     self._generate(missing, work)
                     kept = self._kept()
                 kept.compact()
-        return [kept.get(request) or refused[request.key] for request in requests]
+        return [kept.get(request) or unkept[request.key] for request in requests]
 
     @property
     def _folder(self) -> RunFolder:

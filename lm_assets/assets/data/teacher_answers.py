@@ -131,7 +131,8 @@ class _TeacherJob:
                 try:
                     if exclusion and reply.fault != "refused":
                         causes[exclusion.cause] += 1
-                        left_out.append(rejection(prompt.row, 0, f"{which} {exclusion.reason}", reply.text))
+                        reason = f"{which} {exclusion.reason}" + (reply.detail and f", with {reply.detail}")
+                        left_out.append(rejection(prompt.row, 0, reason, reply.text))
                     else:
                         kept.append({"row": prompt.row, **_answered(record, reply).stored()})
                 except BadRow as fault:

@@ -2,22 +2,25 @@
 
 import base64
 import json
+import logging
 import os
 import re
+import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from typing import Any, Literal
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import unquote, urlsplit
 
 import openai
 
-from lm_assets.data.records.record import Message
 from lm_assets.errors import UserError
+from lm_assets.inference.asking.bad_requests import BadRequest
+from lm_assets.inference.asking.completions import on_the_wire, read_completion
 from lm_assets.inference.asking.exchange import ChatReply, ChatRequest
-from lm_assets.progress import printable
+from lm_assets.progress import Log, printable
+from lm_assets.recipe import urls
 from lm_assets.recipe.schema.named_model import Server
 
 _OPENAI, _USUAL_VARIABLE = "api.openai.com", "OPENAI_API_KEY"
@@ -25,7 +28,9 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _CONNECT_SECONDS = 10
 # Local servers are given stand-ins for a key, such as `EMPTY` or `anything`, which an answer may well hold.
 _WORD = re.compile(r"[A-Za-z]{,15}|.{,7}")
-_SENT = ("role", "content", "name", "tool_call_id", "tool_calls")
+_LIMIT_KEYS = ("max_tokens", "max_completion_tokens")
+# It logs each request's whole URL.
+_HTTP_LOGGER = logging.getLogger("httpx2")
 
 
 @dataclass
@@ -35,47 +40,96 @@ class Failure(Exception):
     retry_after: float = 0
 
 
+@dataclass
+class Refusal(Exception):
+    """The server does not take this request."""
+
+    summary: str
+    error: BadRequest
+    of_prompt: bool
+    """Whether the prompt is surely the cause."""
+
+
 class ChatClient:
-    def __init__(self, server: Server, recipe_key: str) -> None:
-        self.server, parts = server, urlsplit(server.url)
-        key, query = _api_key(server, recipe_key), dict(parse_qsl(parts.query))
+    """It finds out which parameters the server takes. Several threads may use it at once."""
+
+    def __init__(self, server: Server, recipe_key: str, log: Log) -> None:
+        if urls.lacks_a_value(server.url):
+            raise UserError(
+                f"{recipe_key}: a value in its `url` may be a key, and so was not saved; repeat the `--set`."
+            )
+        self.server, self.log, parts = server, log, urlsplit(server.url)
+        key = _api_key(server, recipe_key)
         login = [unquote(part or "") for part in (parts.username, parts.password)]
         basic = base64.b64encode(":".join(login).encode()).decode() if any(login) else ""
-        secrets = {key, basic, login[1] or login[0], parts.password or "", parts.query}
-        secrets |= {value for name, value in query.items() if "version" not in name.lower()}
+        secrets = {key, basic, *urls.secrets_of(server.url)}
         self._secrets = sorted(filter(None, secrets), key=len, reverse=True)
         authorization = f"Basic {basic}" if basic else f"Bearer {key}" if key else openai.omit
         self._headers: dict[str, Any] = {"Authorization": authorization}
         self._limit_key = "max_completion_tokens"
-        if parts.hostname != _OPENAI:  # The others all know the older name, and have no use for an account.
+        if parts.hostname != _OPENAI:  # Some pass over the newer name, and none has a use for an account.
             self._headers |= dict.fromkeys(("OpenAI-Organization", "OpenAI-Project"), openai.omit)
             self._limit_key = "max_tokens"
+        self._refused_temperatures: set[float] = set()
+        self._lock, self._path = threading.Lock(), f"/chat/completions?{parts.query}".removesuffix("?")
         self._client = openai.OpenAI(
-            base_url=server.address,
+            base_url=urls.without_query(server.url).rstrip("/"),
             api_key=key or "none",
-            default_query=query,
             timeout=openai.Timeout(server.timeout, connect=min(server.timeout, _CONNECT_SECONDS)),
             max_retries=0,  # They would neither pause the other requests, nor cover a broken body.
         )
+        _HTTP_LOGGER.addFilter(_scrub_record)
 
     def close(self) -> None:
         self._client.close()
 
     def ask(self, request: ChatRequest) -> ChatReply:
-        """Sends the request once. Raises `Failure` where the server gives no reply."""
+        """Gets one reply, or raises `Refusal` or `Failure`.
+
+        Where the server blames a parameter, the request is sent again without it. Later requests follow only
+        once that has worked, so that one row's error changes nothing for the others.
+        """
+        limit_key, temperature, renamed = self._limit_key, request.temperature, False
+        if temperature in self._refused_temperatures:
+            temperature = None
+        while True:
+            try:
+                reply = self._send(request, limit_key, temperature)
+                break
+            except Refusal as refusal:
+                ours = temperature is not None and "temperature" not in self.server.extra_body
+                if not renamed and refusal.error.blames_limit(limit_key):
+                    limit_key, renamed = _LIMIT_KEYS[limit_key == _LIMIT_KEYS[0]], True
+                elif ours and refusal.error.blames_temperature:
+                    temperature = None
+                else:
+                    raise
+        if renamed:
+            self._limit_key = limit_key
+        if request.temperature is not None and temperature is None:
+            self._note_refused(request.temperature)
+        return reply
+
+    def _note_refused(self, temperature: float) -> None:
+        if temperature not in (0, 1):  # Those are our defaults, and any other was the user's choice.
+            advice = "remove `answers.temperature`"
+            raise Failure("fatal", f"it refuses a temperature of {temperature:g}; {advice}")
+        with self._lock:
+            if temperature not in self._refused_temperatures:
+                self._refused_temperatures.add(temperature)
+                self.log(f"{self.server.name} refuses a temperature of {temperature:g}, so it uses its own.")
+
+    def _send(self, request: ChatRequest, limit_key: str, temperature: float | None) -> ChatReply:
         given = {
-            self._limit_key: request.max_new_tokens,
-            "temperature": request.temperature,
+            "model": self.server.name,
+            "messages": [*map(on_the_wire, request.messages)],
+            limit_key: request.max_new_tokens,
+            "temperature": temperature,
             "tools": request.tools,
         }
-        options = {key: value for key, value in given.items() if value is not None}
+        body = {key: value for key, value in given.items() if value is not None} | self.server.extra_body
         try:
-            response = self._client.chat.completions.with_raw_response.create(
-                model=self.server.name,
-                messages=[*map(_on_the_wire, request.messages)],
-                extra_headers=self._headers,
-                extra_body=options | self.server.extra_body,
-            )
+            text = self._client.post(self._path, cast_to=str, body=body, options={"headers": self._headers})
         except openai.APITimeoutError as error:
             if "Connect" in type(error.__cause__).__name__:
                 raise Failure("unreachable", "it cannot be reached") from None
@@ -86,30 +140,30 @@ class ChatClient:
                 raise Failure("unreachable", f"it cannot be reached ({cause})") from None
             raise Failure("error", f"the connection broke ({cause})") from None
         except openai.APIStatusError as error:
-            return self._refusal(error)
+            raise self._explained(error, request) from None
         try:
-            return _reply(json.loads(response.text), self._without_secrets)
+            return read_completion(json.loads(text), request.max_new_tokens, self._without_secrets)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            raise Failure(
-                "error", f"its reply is no chat completion ({self._quoted(response.text)})"
-            ) from None
+            raise Failure("error", f"its reply is no chat completion ({self._quoted(text)})") from None
 
-    def _refusal(self, error: openai.APIStatusError) -> ChatReply:
+    def _explained(self, error: openai.APIStatusError, request: ChatRequest) -> Refusal | Failure:
         status, body = error.status_code, error.body
         message = body.get("message", body) if isinstance(body, dict) else body or ""
-        summary = f"{status}: {self._quoted(message)}"
+        summary, told = f"{status}: {self._quoted(message)}", BadRequest.of(body)
+        if status == 402 or (status in (400, 422) and told.blames_account(request)):
+            return Failure("fatal", f"it replies {summary}; check the account")
         if status in (400, 413, 422):
-            return ChatReply(fault="refused", detail=summary)
+            return Refusal(summary, told, of_prompt=status == 413 or told.blames_prompt)
         if status in (408, 409, 429) or status >= 500:
             kind: Any = (
                 "fatal" if error.code == "insufficient_quota" else "busy" if status == 429 else "error"
             )
-            raise Failure(kind, f"it replies {summary}", _retry_after(error.response.headers))
+            return Failure(kind, f"it replies {summary}", _retry_after(error.response.headers))
         advice = "check `url`, which usually ends in /v1, and `name`"
         if status in (401, 403):
             variable = _key_variable(self.server)
             advice = f"check {variable}" if variable else "name the variable with its key in `key_variable`"
-        raise Failure("fatal", f"it replies {summary}; {advice}")
+        return Failure("fatal", f"it replies {summary}; {advice}")
 
     def _without_secrets(self, text: str, even_words: bool = False) -> str:
         for secret in self._secrets:
@@ -139,47 +193,9 @@ def _api_key(server: Server, recipe_key: str) -> str:
     return key
 
 
-def _on_the_wire(message: Message) -> Any:
-    """The API wants each call's arguments as JSON text, and no key that it does not know."""
-    sent = {key: message[key] for key in _SENT if key in message}
-    if calls := sent.get("tool_calls"):
-        sent["tool_calls"] = [call | {"function": _with_text(call["function"])} for call in calls]
-    return sent
-
-
-def _with_text(function: dict[str, Any]) -> dict[str, Any]:
-    given = function.get("arguments") or {}
-    return function | {
-        "arguments": given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
-    }
-
-
-def _reply(body: Any, cleaned: Callable[[str], str]) -> ChatReply:
-    choice, tokens = body["choices"][0], int((body.get("usage") or {}).get("completion_tokens") or 0)
-    returned, finish = choice["message"], choice.get("finish_reason")
-    if isinstance(content := returned.get("content") or "", list):
-        content = "".join(part["text"] for part in content if part["type"] == "text")
-    thought = returned.get("reasoning_content") or returned.get("reasoning") or ""
-    message: Message = {
-        "role": "assistant",
-        "content": cleaned(content),
-        "reasoning_content": cleaned(thought),
-    }
-    try:
-        message["tool_calls"] = [_call(call, cleaned) for call in returned.get("tool_calls") or ()]
-        json.dumps(message, ensure_ascii=False).encode()
-    except ValueError:  # Half of a call's arguments, or of a surrogate pair.
-        return ChatReply(fault="cut off", tokens=tokens)
-    return ChatReply.of(message, finish not in ("length", "content_filter", "abort", "error"), tokens)
-
-
-def _call(call: dict[str, Any], cleaned: Callable[[str], str]) -> dict[str, Any]:
-    arguments = json.loads(cleaned(_with_text(call["function"])["arguments"]), strict=False)
-    function = {"name": cleaned(call["function"]["name"]), "arguments": arguments}
-    return ({"id": cleaned(call["id"])} if call.get("id") else {}) | {
-        "type": "function",
-        "function": function,
-    }
+def _scrub_record(record: logging.LogRecord) -> bool:
+    record.msg, record.args = urls.scrubbed(record.getMessage()), ()
+    return True
 
 
 def _retry_after(headers: Any) -> float:

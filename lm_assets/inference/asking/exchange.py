@@ -8,7 +8,8 @@ from lm_assets.data.records.record import Message
 from lm_assets.data.tokenizing.thoughts import CLOSE, OPEN, thought_and_answer
 from lm_assets.store.hashing import hash_value
 
-Fault = Literal["cut off", "empty", "refused"]
+Fault = Literal["cut off", "empty", "a refusal", "refused"]
+"""`a refusal` is the model's or a filter's reply. A request that is `refused` never reached the model."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class ChatReply:
     """Its `role` and `content`, with any `reasoning_content` and `tool_calls`. None where it has a fault."""
     fault: Fault | None = None
     detail: str = ""
-    """Why the request was refused."""
+    """Why the request was refused, or why the server broke off the reply. Such a reply is not kept."""
     tokens: int = 0
     """How many tokens were written, or 0 where the server does not say."""
 

@@ -30,7 +30,7 @@ class ReplyCache:
         if not (entry := self._known.get(request.key)):
             return None
         reply, limit = ChatReply(**entry["reply"]), request.max_new_tokens
-        if limit > entry["limit"] and reply.fault:
+        if limit > entry["limit"] and reply.fault not in (None, "a refusal"):
             return None
         if limit < min(reply.tokens, entry["limit"]):
             return ChatReply(fault="cut off", tokens=limit)

@@ -8,7 +8,7 @@ from typing import Any
 from tenacity import Retrying, retry_if_exception, wait_exponential, wait_random
 
 from lm_assets.errors import UserError
-from lm_assets.inference.asking.chat_client import ChatClient, Failure
+from lm_assets.inference.asking.chat_client import ChatClient, Failure, Refusal
 from lm_assets.inference.asking.exchange import ChatReply, ChatRequest
 from lm_assets.inference.asking.reply_cache import ReplyCache
 from lm_assets.progress import Log, Progress, duration
@@ -20,6 +20,11 @@ _LONGEST_PAUSE, _LONGEST_RETRY_AFTER = 30, 300
 _MOST_UNUSABLE_REPLIES, _MOST_TIMEOUTS = 3, 2
 # With no reply in between, so many requests that fail for good, or are refused, end the run.
 _FAILURES_IN_A_ROW, _FIRST_REFUSALS = 3, 50
+# So many replies in a row that the server breaks off end it too.
+_BROKEN_OFF_IN_A_ROW = 10
+# After so many refusals that give no known cause, the server is asked a question that no model would refuse.
+_MOST_DOUBTFUL_REFUSALS = 10
+_HARMLESS = [{"role": "user", "content": "Say OK."}]
 
 
 class ServerRun:
@@ -28,13 +33,15 @@ class ServerRun:
         self._stop, self._lock = threading.Event(), threading.Lock()
         self._unusable: list[tuple[ChatRequest, ChatReply]] = []
         self._error: BaseException | None = None
-        self._answered = self._failed_in_a_row = 0
+        self._answered = self._failed_in_a_row = self._broken_off_in_a_row = 0
+        self._doubtful: list[tuple[float, ChatRequest]] = []
+        """Refusals that may be about the server and not the prompt, each with the time at which it came."""
         self._resume_at = 0.0
         self._logged_kinds: set[str] = set()
 
     def ask(self, requests: list[ChatRequest], known: bool) -> dict[str, ChatReply]:
-        """Returns the refusals, which are not kept. `known` says that this server has answered before."""
-        self._client, self._waiting = ChatClient(self.server, self.recipe_key), deque(requests)
+        """Returns the replies that are not kept. `known` says that this server has answered before."""
+        self._client, self._waiting = ChatClient(self.server, self.recipe_key, self.log), deque(requests)
         self._progress, self._known = Progress(self.log, f"Asking {self.server.name}", len(requests)), known
         # Daemons, so that Ctrl-C does not wait for a server that hangs.
         threads = [
@@ -45,6 +52,10 @@ class ServerRun:
                 thread.start()
             for thread in threads:
                 thread.join()
+            if not self._error:
+                self._check_doubtful(1)
+        except Failure as failure:
+            self._error = failure
         finally:
             self._stop.set()
         self._client.close()
@@ -57,13 +68,14 @@ class ServerRun:
         if self._error:
             raise self._error
         # Only now, since a server that is about to die may give empty replies to anything.
-        self.kept.add(pair for pair in self._unusable if pair[1].fault != "refused")
-        return {request.key: reply for request, reply in self._unusable if reply.fault == "refused"}
+        self.kept.add(pair for pair in self._unusable if not pair[1].detail)
+        return {request.key: reply for request, reply in self._unusable if reply.detail}
 
     def _work(self) -> None:
         while request := self._next():
             try:
                 self._record(request, self._reply(request))
+                self._check_doubtful(_MOST_DOUBTFUL_REFUSALS)
             except BaseException as error:
                 with self._lock:
                     if not self._stop.is_set() or not isinstance(error, Failure):
@@ -78,7 +90,34 @@ class ServerRun:
             return self._waiting.popleft() if self._waiting and not self._stop.is_set() else None
 
     def _reply(self, request: ChatRequest) -> ChatReply:
-        """Sends a request again after a failure that may pass, and after a reply that is of no use."""
+        """Sends a request again after a reply that is of no use."""
+        try:
+            for _ in range(_MOST_UNUSABLE_REPLIES):
+                if _is_final(request, reply := self._send_patiently(request)):
+                    break
+        except Refusal as refusal:
+            if not refusal.of_prompt:
+                with self._lock:
+                    self._doubtful.append((time.monotonic(), request))
+            return ChatReply(fault="refused", detail=refusal.summary)
+        return reply
+
+    def _check_doubtful(self, least: int) -> None:
+        """Raises `Failure` if the server refuses whatever it is asked, as it does for an empty account.
+
+        A refusal is put down to its prompt only once the server has answered a request that was sent later.
+        """
+        with self._lock:
+            if len(self._doubtful) < least:
+                return
+            _, request = self._doubtful[-1]
+        try:
+            self._send_patiently(ChatRequest(_HARMLESS, None, request.max_new_tokens, request.temperature))
+        except Refusal as refusal:
+            raise Failure("fatal", f"it refuses every request ({refusal.summary})") from None
+
+    def _send_patiently(self, request: ChatRequest) -> ChatReply:
+        """Sends a request again after a failure that may pass."""
         failures, timeouts, answered = 0, 0, self._answered
 
         def is_transient(error: BaseException) -> bool:
@@ -96,15 +135,15 @@ class ServerRun:
             before_sleep=self._pause_others,
             sleep=self._stop.wait,  # type: ignore[arg-type]
         )
-        for _ in range(_MOST_UNUSABLE_REPLIES):
-            if _is_final(request, reply := retrying(self._send, request)):
-                break
-        return reply
+        return retrying(self._send, request)
 
     def _send(self, request: ChatRequest) -> ChatReply:
         while not self._stop.wait(self._resume_at - time.monotonic()):
-            if self._resume_at <= time.monotonic():  # Another request may have lengthened the pause.
-                return self._client.ask(request)
+            if self._resume_at <= (sent := time.monotonic()):  # Another request may lengthen the pause.
+                reply = self._client.ask(request)
+                with self._lock:
+                    self._doubtful = [entry for entry in self._doubtful if entry[0] > sent]
+                return reply
         raise Failure("fatal", "it was stopped")
 
     def _pause_others(self, attempt: Any) -> None:
@@ -120,7 +159,7 @@ class ServerRun:
                 self.log(f"Asking {self.server.name} again after a pause: {failure.reason}.")
 
     def _record(self, request: ChatRequest, reply: ChatReply) -> None:
-        if keep := _is_final(request, reply) and reply.fault != "refused":
+        if keep := _is_final(request, reply) and not reply.detail:
             self.kept.add([(request, reply)])
         with self._lock:
             self._answered, self._failed_in_a_row = self._answered + 1, 0
@@ -130,8 +169,14 @@ class ServerRun:
             self._progress.update(self._answered, f"{self._answered:,} of {self._progress.total:,.0f}")
             if not self._known and self._answered >= min(_FIRST_REFUSALS, self._progress.total):
                 raise Failure("fatal", f"it refuses every request ({reply.detail})")
+            broken_off = reply.fault == "cut off" and reply.detail
+            self._broken_off_in_a_row = self._broken_off_in_a_row + 1 if broken_off else 0
+            if self._broken_off_in_a_row >= _BROKEN_OFF_IN_A_ROW:
+                raise Failure(
+                    "fatal", f"its replies end with {reply.detail}, which is not that of a whole one"
+                )
 
 
 def _is_final(request: ChatRequest, reply: ChatReply) -> bool:
     """Whether asking again is pointless. A reply that used all of its tokens would likely do so again."""
-    return reply.fault in (None, "refused") or reply.tokens >= request.max_new_tokens
+    return reply.fault in (None, "a refusal", "refused") or reply.tokens >= request.max_new_tokens
