@@ -46,6 +46,7 @@ def bucket(folder):
 def proxy(server, meddle=lambda request: None, fetched=lambda path, content: content):
     """Gives its variables. `meddle` may delay a request, change its headers, or give a status and a code.
 
+    A third value names an element around the error.
     `fetched` sees each GET's answer, and gives what is passed on, or None to drop the connection.
     """
     port = server.ports["s3.port"]
@@ -57,8 +58,9 @@ def proxy(server, meddle=lambda request: None, fetched=lambda path, content: con
         def relay(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             if refusal := meddle(self):
-                text = f"<Error><Code>{refusal[1]}</Code><Message>Not here.</Message></Error>".encode()
-                return self.answer(refusal[0], {"Content-Length": len(text)}, text)
+                text = f"<Error><Code>{refusal[1]}</Code><Message>Not here.</Message></Error>"
+                text = f"<{refusal[2]}>{text}</{refusal[2]}>" if refusal[2:] else text
+                return self.answer(refusal[0], {"Content-Length": len(text)}, text.encode())
             dropped = ("host", "authorization", "expect")
             headers = {name: value for name, value in self.headers.items() if name.lower() not in dropped}
             request = AWSRequest(self.command, f"http://127.0.0.1:{port}{self.path}", headers, body)

@@ -174,8 +174,8 @@ def _collect_shared(store: SharedStore, kept: set[str], lease: Lease | None) -> 
     for folder, keys in folders.items():
         if lease:
             lease.check()
-            remote.remove_all([key for key in keys if key == f"{folder}/{MANIFEST}"])
-            remote.remove_all(keys)
+            remote.delete([key for key in keys if key == f"{folder}/{MANIFEST}"])
+            remote.delete(keys)
     return {
         f"{store.url}/{folder}": sum(objects[key] for key in keys)
         for folder, keys in folders.items()

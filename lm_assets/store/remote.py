@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from functools import cached_property, partial
@@ -18,12 +19,21 @@ PATIENCE_SECONDS = 180.0
 # Asking again would give the same answer.
 _FINAL = (FileNotFoundError, FileExistsError, IsADirectoryError)
 _PROBE = "conditional_writes.json"
+_DELETIONS_AT_ONCE = 32
 
 Answer = TypeVar("Answer")
 
 
 class _Rejected(UserError):
     """Storage does not take a request of this form, however often it is asked."""
+
+
+class _Denied(UserError):
+    """The credentials are missing or wrong, or lack the right to this request."""
+
+    def __init__(self, message: str, reason: str = "") -> None:
+        super().__init__(message)
+        self.reason = reason
 
 
 class _Unreachable(UserError):
@@ -35,6 +45,9 @@ class Remote:
         import fsspec
 
         os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
+        # Google's storage, among others, rejects the checksums that botocore adds. Our files have hashes.
+        os.environ.setdefault("AWS_REQUEST_CHECKSUM_CALCULATION", "when_required")
+        os.environ.setdefault("AWS_RESPONSE_CHECKSUM_VALIDATION", "when_required")
         self.url, self.patient = url.rstrip("/"), patient
         try:
             self.files, self.root = fsspec.url_to_fs(self.url, use_listings_cache=False)
@@ -128,13 +141,30 @@ class Remote:
 
     def remove(self, key: str) -> None:
         """Removes the object, or all that is under it."""
-        self.remove_all([f"{key}/{name}" for name in self.listing(key)])
+        self.delete([f"{key}/{name}" for name in self.listing(key)])
 
     def remove_all(self, keys: list[str]) -> None:
-        """Removes exactly these objects, and so none that has come since they were listed."""
-        if names := list(map(self._at, keys)):
+        """Tidies away objects that do no harm if they stay, as they do for one who may not delete."""
+        with suppress(_Denied):
+            self.delete(keys)
+
+    def delete(self, keys: list[str]) -> None:
+        """Deletes exactly these objects, and so none that has come since they were listed, or raises.
+
+        Each takes a request. Not all storage can delete many in one, and s3fs drops the errors of such a one.
+        """
+        with ThreadPoolExecutor(_DELETIONS_AT_ONCE) as pool:
+            list(pool.map(self._delete_one, keys))
+
+    def _delete_one(self, key: str) -> None:
+        try:
             with suppress(FileNotFoundError):
-                self._patiently(lambda: self.files.rm(names))
+                self._patiently(lambda: self.files.rm_file(self._at(key)))
+        except _Denied as denied:
+            raise _Denied(
+                f"{self.url}/{key.rstrip('/')} cannot be deleted ({denied.reason}); use credentials that "
+                "have the right to, which is s3:DeleteObject on Amazon S3."
+            ) from None
 
     @property
     def _is_s3(self) -> bool:
@@ -182,9 +212,10 @@ class Remote:
             if "(PreconditionFailed)" in str(error.__cause__):  # s3fs knows only Amazon's wording of it.
                 raise FileExistsError(self.url) from None
             if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
-                raise UserError(
+                raise _Denied(
                     f"{self.url}: access is refused ({first_line(error)}); check AWS_ACCESS_KEY_ID and "
-                    "AWS_SECRET_ACCESS_KEY, or for an EC2 role set AWS_EC2_METADATA_DISABLED=false."
+                    "AWS_SECRET_ACCESS_KEY, or for an EC2 role set AWS_EC2_METADATA_DISABLED=false.",
+                    first_line(error),
                 ) from None
             if (status := _status(error)) == 501 or (conditional and status in (400, 405)):
                 raise _Rejected(f"{self.url}: storage rejects a request ({first_line(error)}).") from None
