@@ -31,6 +31,7 @@ SchedulerParameters=sched_interval=1,batch_sched_delay=0,sched_min_interval=0,bf
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 KillWait=120
+MaxArraySize=4
 MessageTimeout=60
 StateSaveLocation={folder}/state
 SlurmdSpoolDir={folder}/%n

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 from contextlib import contextmanager
@@ -278,3 +279,39 @@ def test_array_is_found_again_and_cancelled(project):
         command.process.send_signal(signal.SIGINT)
         command.ends(130)
     assert len(set(jobs(project, "%F"))) == 1 and set(jobs(project, "%T")) == {"CANCELLED"}
+
+
+def test_files_beyond_the_longest_array_are_sent_in_parts(project):
+    """The cluster's `MaxArraySize` is 4."""
+    with_files(project)
+    for number in range(3, 6):
+        project.write(f"data/{number}.jsonl", ORDERS[100 + number : 101 + number])
+    project.build(asset="training_set")
+    assert len(jobs(project, "%F %K")) == 12
+    assert len(set(jobs(project, "%F"))) > 2
+
+
+# `MaxSubmitJobs` needs Slurm's accounting, which this cluster lacks.
+AT_MOST_TWO_JOBS = """#!/bin/sh
+last=$(echo "$@" | sed -n 's/.*--array=0-\\([0-9]*\\).*/\\1/p')
+if [ $(($(squeue --noheader --array | wc -l) + ${last:-0})) -ge 2 ]; then
+    echo "sbatch: error: AssocMaxSubmitJobLimit" >&2
+    echo "sbatch: error: Batch job submission failed: Job violates accounting/QOS policy" >&2
+    exit 1
+fi
+exec SBATCH "$@"
+"""
+
+
+@pytest.mark.parametrize("asset", ["training_set", "svd_checkpoint"])
+def test_a_limit_on_submitted_jobs_is_waited_for_and_kept_to(project, monkeypatch, asset):
+    with_files(project) if asset == "training_set" else on_slurm(project).recipe(adapter={"init": "eva"})
+    others = [slurm("sbatch", "--parsable", "--partition=closed", "--wrap=true") for _ in range(2)]
+    limited = project.write("bin/sbatch", AT_MOST_TWO_JOBS.replace("SBATCH", shutil.which("sbatch")))
+    limited.chmod(0o755)
+    monkeypatch.setenv("PATH", str(limited.parent), prepend=os.pathsep)
+    with building(project, asset) as command:
+        command.says("takes no more of your jobs")
+        slurm("scancel", *others)
+        command.ends(0)
+    assert (project.path / "outputs/default" / asset).exists()

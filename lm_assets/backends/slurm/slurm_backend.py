@@ -11,7 +11,7 @@ from lm_assets.backends.local import LocalBackend
 from lm_assets.backends.slurm.arrays import LONGEST_ARRAY, Arrays
 from lm_assets.backends.slurm.following import cancel_job, follow_job
 from lm_assets.backends.slurm.options import check, job_options
-from lm_assets.backends.slurm.sbatch import new_name, submitter
+from lm_assets.backends.slurm.sbatch import new_name, submitter, when_there_is_room
 from lm_assets.backends.slurm.submission import ModelWork, Submission
 from lm_assets.backends.supervision import WorkerLost
 from lm_assets.errors import UserError
@@ -86,7 +86,7 @@ class SlurmBackend(LocalBackend):
         job.moved(job.output, need, need)
         work = ModelWork(replace(job, output=submission.output), processes, self.cluster.save_seconds)
         submission.prepare(name, 0, work, needs)
-        submission.note(id=submit(name, options, [submission.fingerprint]))
+        submission.note(id=when_there_is_room(lambda: submit(name, options, [submission.fingerprint]), log))
         log(f"Submitted {submission.label}. What it prints goes to {self.store.shown(submission.log_file)}.")
 
     def files_at_once(self, spread: bool) -> int:
