@@ -1,8 +1,12 @@
 """Turns rows into what a model is asked. A question's `asks` field holds the model's input."""
 
+import heapq
 import json
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import islice
+from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,14 +19,20 @@ from lm_assets.data.readers.json_rows import row_value
 from lm_assets.data.readers.rows import read_rows
 from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.data.records.formats import formatted
+from lm_assets.data.records.multiple_choice import FORMATS
 from lm_assets.data.records.prompts import plain_messages, prompt_and_reference, row_as_json
 from lm_assets.data.records.record import Message, Record
+from lm_assets.data.rejections import Rejections, rejection
 from lm_assets.data.tokenizing.shards import Shard
 from lm_assets.data.tokenizing.sides import Side
 from lm_assets.errors import UserError
+from lm_assets.evaluation import choices
 from lm_assets.evaluation.answer_rules import RULES
-from lm_assets.evaluation.choices import multiple_choice
-from lm_assets.recipe.schema import Evaluation
+from lm_assets.evaluation.references import callable_tools, reference_of
+from lm_assets.evaluation.review import reply_text
+from lm_assets.inference.reply_form import Parts, ReplyForm
+from lm_assets.recipe.schema import Columns, Evaluation
+from lm_assets.store.hashing import hash_value
 
 if TYPE_CHECKING:
     from lm_assets.data.tokenizing.record_encoder import RecordEncoder
@@ -31,12 +41,33 @@ Question = dict[str, Any]
 
 _NEW_TOKENS = {"exact_match": 64, "gsm8k": 512, "math": 2048}
 _FREE_TEXT_TOKENS = 256
+_THINKING_TOKENS = 4096
+_CALL_TOKENS = 32
+"""For the markers around each of a reference's tool calls."""
+
+
+def sampled(questions: Iterable[Question], limit: int | None) -> Iterator[Question]:
+    """Those whose `identity` hashes lowest, in their order, and without that field.
+
+    A larger limit contains a smaller one, and moving rows or mending their answers changes no sample.
+    """
+    repeats = Counter[Any]()
+
+    def rank(entry: tuple[int, Question]) -> str:
+        repeats[identity := entry[1]["identity"]] += 1
+        return hash_value([identity, repeats[identity]])
+
+    numbered = enumerate(questions)
+    chosen = sorted(heapq.nsmallest(limit, numbered, key=rank), key=itemgetter(0)) if limit else numbered
+    for _, question in chosen:
+        del question["identity"]
+        yield question
 
 
 def for_loss(folder: Path, chosen: NDArray | None, max_length: int) -> Iterator[Question]:
     """Segments to score, as in validation: a conversation is truncated, and a text is cut into windows."""
     shard = Shard(folder)
-    rows, chats = shard.column("row"), shard.column("chat")
+    rows, chats, prompts = map(shard.column, ("row", "chat", "prompt_hash"))
     for index in range(len(rows)) if chosen is None else np.flatnonzero(chosen).tolist():
         segments = [
             [ids[window].tolist(), mask[window].astype(int).tolist()]
@@ -45,69 +76,95 @@ def for_loss(folder: Path, chosen: NDArray | None, max_length: int) -> Iterator[
             if side != Side.REJECTED and mask[window][1:].any()
         ]
         if segments:
-            yield {"row": int(rows[index]), "asks": {"segments": segments}}
+            yield {"row": int(rows[index]), "identity": int(prompts[index]), "asks": {"segments": segments}}
 
 
 def for_preference(folder: Path, chosen: NDArray | None, max_length: int) -> Iterator[Question]:
     """The pairs and thumbs that training would keep."""
     shard = Shard(folder)
     rows, kept = shard.column("row"), shard.column("least_length") <= max_length
+    prompts = shard.column("prompt_hash")
     for index in np.flatnonzero(kept if chosen is None else kept & chosen).tolist():
         sequences = shard.sequences_with_sides(index, end=max_length)
         yield {
             "row": int(rows[index]),
+            "identity": int(prompts[index]),
             "sides": [side.name.lower() for *_, side in sequences],
             "asks": {"segments": [[ids.tolist(), mask.astype(int).tolist()] for ids, mask, _ in sequences]},
         }
 
 
-def for_generation(
-    name: str,
-    records: Path,
-    hashes: set[int] | None,
-    entry: Evaluation,
-    encoder: "RecordEncoder",
-    context: int,
-) -> Iterator[Question]:
-    """Prompts to answer. A row needs a reference answer only if the metric is a built-in rule."""
-    rule = RULES.get(entry.metric)
-    for row, digest, record in corpus.read_records(records):
-        if (hashes is not None and digest not in hashes) or (record.rejected and not record.chosen):
-            continue
-        try:
-            messages, reference = _question_and_reference(record)
-            if rule and reference is None:
-                raise BadRow("is a prompt with no answer to score against", "add one")
-            if rule and (reference := rule.reference(reference or "")) is None:
-                raise BadRow(f"its answer lacks {rule.needs}", "add one, or use `metric: exact_match`")
-            if entry.prompt:
-                asked = entry.prompt.replace("{question}", messages[-1]["content"])
-                messages[-1] = {"role": messages[-1]["role"], "content": asked}
-            prompt, ids = encoder.prompt(messages, record.tools, entry.cue)
-            if len(ids) >= context:
-                raise BadRow(f"has {len(ids):,} tokens, which fill the model's context", "shorten it")
-        except BadRow as fault:
-            raise UserError(f"{name}, row {row}: {fault}.") from None
-        max_new_tokens = min(
-            entry.max_new_tokens or _NEW_TOKENS.get(entry.metric, _FREE_TEXT_TOKENS), context - len(ids)
+class Prompter:
+    """Makes prompts to answer. A row needs a reference answer only if the metric is a built-in rule."""
+
+    def __init__(self, entry: Evaluation, encoder: "RecordEncoder", context: int) -> None:
+        self.entry, self.encoder, self.context = entry, encoder, context
+        self.form, self.rule = ReplyForm(encoder.conversations.template), RULES.get(entry.metric)
+
+    def questions(self, records: Path, hashes: set[int] | None, rejections: Rejections) -> Iterator[Question]:
+        """For a corpus's records, or for those with these hashes."""
+        bad, count = [], 0
+        for row, digest, record in corpus.read_records(records):
+            count += 1
+            if (hashes is None or digest in hashes) and (record.chosen or not record.rejected):
+                try:
+                    yield {"row": row} | self._question(record)
+                except BadRow as fault:
+                    bad.append(rejection(row, 0, fault, ""))
+        rejections.add(bad)
+        rejections.check(count)
+
+    def _question(self, record: Record) -> Question:
+        entry, fields = self.entry, json.loads(record.fields or "{}")
+        messages, reference = _question_and_reference(record, fields)
+        question: Question = {"identity": hash_value(plain_messages(messages))}
+        if entry.prompt:
+            asked = entry.prompt.replace("{question}", messages[-1]["content"])
+            messages[-1] = {"role": messages[-1]["role"], "content": asked}
+        question["prompt"], ids = self.encoder.prompt(
+            messages, record.tools, self.form.unprompted + entry.cue
         )
-        question: Question = {"row": row, "prompt": prompt, "reference": reference}
-        if not rule or rule.graded:
+        if len(ids) >= self.context:
+            raise BadRow(f"has {len(ids):,} tokens, which fill the model's context", "shorten it")
+        if not self.rule:
+            question["reference"] = reply_text(reference) or None
+        else:
+            try:
+                question["reference"], wants_calls = self.rule.expected(reference)
+            except BadRow as fault:
+                raise BadRow(f"{fault.cause} for `{entry.metric}` to compare with", fault.fix) from None
+            question |= {"wants_calls": True} if wants_calls else {}
+        if not self.rule or self.rule.graded:
             question["messages"] = plain_messages(messages)
         if entry.function and record.fields:
-            question["fields"] = json.loads(record.fields)
-        yield question | {"asks": {"ids": ids, "room": max_new_tokens}}
+            question["fields"] = fields
+        room = min(entry.max_new_tokens or self._room(reference), self.context - len(ids))
+        extras = {
+            "thinking": 0 if entry.max_new_tokens else min(_THINKING_TOKENS, self.context - len(ids) - room),
+            "opened": self.form.leaves_thought_open(question["prompt"].removesuffix(entry.cue), entry.cue),
+            "tools": callable_tools(record.tools, reference),
+        }
+        asks = {"ids": ids, "room": room} | {key: value for key, value in extras.items() if value}
+        return question | {"asks": asks}
+
+    def _room(self, reference: Parts) -> int:
+        """The metric's usual length, or twice that of the reference if that is more."""
+        text = reference.reasoning + reply_text(reference)
+        length = len(self.encoder.encoder.reference.encode(text, add_special_tokens=False))
+        usual = _NEW_TOKENS.get(self.entry.metric, _FREE_TEXT_TOKENS)
+        return max(usual, 2 * (length + _CALL_TOKENS * len(reference.calls)))
 
 
-def _question_and_reference(record: Record) -> tuple[list[Message], str | None]:
+def _question_and_reference(record: Record, fields: dict[str, Any]) -> tuple[list[Message], Parts]:
     if not record.messages:
         raise BadRow("is a text, with no answer to score", "use `metric: loss`, or name its `columns`")
     if record.fields:
-        return prompt_and_reference(record)
+        messages, text = prompt_and_reference(record)
+        return messages, reference_of(text, fields)
     last = max(at for at, message in enumerate(record.messages) if message["role"] == "assistant")
     if not last:
         raise BadRow("has nothing before its answer", "add a question")
-    return record.messages[:last], record.messages[last]["content"]
+    return record.messages[:last], Parts.of(record.messages[last])
 
 
 def fields_by_row(file: SourceFile, code: str | None, rows: set[int]) -> dict[int, dict[str, Any]]:
@@ -123,16 +180,25 @@ def _value(raw: Any, format_name: str | None, code: str | None) -> Any:
     return formatted(format_name, code, row_value(raw)) if format_name else row_value(raw)
 
 
+def _with_choices(row: Any, columns: Columns | None, entry: Evaluation) -> choices.Question:
+    """The `columns` of a training source serve only where the usual names do not."""
+    if entry.source and not entry.source.columns:
+        with suppress(BadRow):
+            return choices.multiple_choice(row, None, entry.choices)
+    return choices.multiple_choice(row, columns, entry.choices)
+
+
 def for_choices(
     file: SourceFile, code: str | None, entry: Evaluation, tokenizer: Any, context: int
 ) -> Iterator[Question]:
     """Tokens are split between question and choice as lm-evaluation-harness splits them."""
-    row, source = 0, file.source
+    row, source, read = 0, file.source, {}
     try:
         for row, (_, raw) in enumerate(read_rows(file.path, source, lambda _: None), 1):
-            if not (value := _value(raw, source.format, code)):
-                continue
-            question = multiple_choice(value, entry)
+            if value := _value(raw, source.format, code):
+                read[row] = _with_choices(value, source.columns, entry)
+        right = choices.right_choices(read, numbers_are_places=(source.format or "").lower() in FORMATS)
+        for row, question in read.items():
             prompt = (entry.prompt or "Question: {question}\nAnswer:").replace("{question}", question.text)
             start, segments = tokenizer.encode(prompt.rstrip()), []
             for choice in question.choices:
@@ -141,8 +207,10 @@ def for_choices(
                     raise BadRow("has a choice that is longer than the model's context, or has no token")
                 ids, mask = start + ending, [0] * len(start) + [1] * len(ending)
                 segments.append([ids[-context:], mask[-context:]])
-            shown = {"row": row, "prompt": prompt, "choices": question.choices, "reference": question.answer}
-            yield shown | {"asks": {"segments": segments}}
+            shown = {"row": row, "prompt": prompt, "choices": question.choices, "reference": right[row]}
+            yield shown | {"identity": hash_value(question[:2]), "asks": {"segments": segments}}
+    except choices.UnclearAnswer as fault:
+        raise UserError(f"{file.name}, row {fault.row}: {fault}.") from None
     except BadRow as fault:
         raise UserError(f"{file.name}, row {row}: {fault}.") from None
     except BadFile as fault:

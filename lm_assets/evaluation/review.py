@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lm_assets.evaluation.answer_rules import RULES
-from lm_assets.evaluation.scores import Row, score_prediction
+from lm_assets.evaluation.answer_rules import RULES, calls_text
+from lm_assets.evaluation.scores import Row, reply_of, score_prediction
+from lm_assets.inference.reply_form import Parts
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,12 @@ def _described(pair: Pair, decode: Callable[[list[int]], str | None]) -> dict[st
 def _answer(row: Row, prediction: Row) -> str | None:
     if "choices" in row:
         return row["choices"][np.argmax(prediction["log_likelihoods"])]
-    return prediction.get("text")
+    return reply_text(reply_of(prediction)) if "text" in prediction else None
+
+
+def reply_text(reply: Parts) -> str:
+    """What a reply says and calls, without its reasoning."""
+    return "\n".join(filter(None, [reply.content, calls_text(reply.calls)]))
 
 
 def _texts(row: Row, decode: Callable[[list[int]], str | None]) -> dict[str, str | None]:

@@ -1,5 +1,6 @@
 """Scores an answer, by a built-in rule or by the user's functions."""
 
+import inspect
 import math
 from collections.abc import Callable
 from copy import deepcopy
@@ -8,9 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from lm_assets.data.dataset.index import Prompt
-from lm_assets.data.records.user_code import load_function, read_code
+from lm_assets.data.limits import BadRow
+from lm_assets.data.records.user_code import load_function, read_code, user_traceback
 from lm_assets.errors import UserError, first_line
-from lm_assets.evaluation.answer_rules import RULES
+from lm_assets.evaluation.answer_rules import RULES, Expected
+from lm_assets.evaluation.references import reference_of
+from lm_assets.inference.reply_form import Parts
 from lm_assets.recipe.spelling import nearest
 
 _KEY = "objective.rewards"
@@ -20,7 +24,7 @@ _KEY = "objective.rewards"
 class Reward:
     name: str
     code: str | None = None
-    """The source of the user's file. It travels with a job, and is in the model's fingerprint."""
+    """The user's file and its modules. It travels with a job, and is in the model's fingerprint."""
     key: str = _KEY
     """The recipe's key that names it."""
 
@@ -35,9 +39,20 @@ class Reward:
             )
         return cls(name, key=key)
 
+    @property
+    def _role(self) -> str:
+        return "metric" if self.key.endswith("metric") else "reward"
+
     def load(self) -> Callable[..., Any]:
+        """The user's function. Raises if it cannot be loaded, or cannot take the arguments that it gets."""
         assert self.code is not None
-        return load_function(self.key, self.name, self.code)
+        function = load_function(self.key, self.name, self.code)
+        if _takes_reply(function) is None:
+            raise UserError(
+                f"{self.key}: `{self.name}` cannot be called as a {self._role}; define it with the "
+                "parameters `(messages, answer, row)`, or `(messages, answer, row, reply)`."
+            )
+        return function
 
     def check(self, prompt: Prompt) -> None:
         """Raises now, before any answer is generated, if this row could not be scored."""
@@ -46,18 +61,20 @@ class Reward:
         else:
             self.load()
 
-    def __call__(self, prompt: Prompt, answer: str) -> float:
+    def __call__(self, prompt: Prompt, reply: Parts | str) -> float:
+        """A plain text stands for a finished reply with that content."""
+        reply = Parts(content=reply) if isinstance(reply, str) else reply
         if self.code is None:
-            rule = RULES[self.name]
-            return rule.score(rule.prediction(answer), self._expected(prompt))
-        role = "metric" if self.key.endswith("metric") else "reward"
-        function, where = self.load(), f"{prompt.where}: the {role} `{self.name}`"
+            return RULES[self.name].grade(reply, self._expected(prompt))[1]
+        function, answer = self.load(), reply.content
+        where = f"{prompt.where}: the {self._role} `{self.name}`"
+        more = {"reply": deepcopy(reply)} if _takes_reply(function) else {}
         try:
-            value = function(deepcopy(prompt.messages), answer, deepcopy(prompt.fields))
+            value = function(deepcopy(prompt.messages), answer, deepcopy(prompt.fields), **more)
         except (Exception, SystemExit) as error:
             raise UserError(
                 f"{where} fails on the answer {answer[:200]!r} ({type(error).__name__}: "
-                f"{first_line(error)}); mend it, as `def {role}(messages, answer, row) -> float`."
+                f"{first_line(error)}).\n{user_traceback(error)}"
             ) from None
         if not math.isfinite(number := _number(value)):
             raise UserError(
@@ -65,18 +82,29 @@ class Reward:
             )
         return number
 
-    def _expected(self, prompt: Prompt) -> str:
-        if prompt.reference is None:
+    def _expected(self, prompt: Prompt) -> Expected:
+        try:
+            return RULES[self.name].expected(reference_of(prompt.reference, prompt.fields))
+        except BadRow as fault:
             raise UserError(
-                f"{prompt.where}: has no answer for the reward `{self.name}` to compare with; add one, "
-                "or name its field, as in `columns: {prompt: question, completion: answer}`."
-            )
-        if (expected := RULES[self.name].reference(prompt.reference)) is None:
-            raise UserError(
-                f"{prompt.where}: its answer lacks {RULES[self.name].needs}, which the reward "
-                f"`{self.name}` compares with; add one, or use `exact_match`."
-            )
-        return expected
+                f"{prompt.where}: {fault.cause} for the reward `{self.name}` to compare with; {fault.fix}."
+            ) from None
+
+
+def _takes_reply(function: Callable[..., Any]) -> bool | None:
+    """Whether it has a further parameter named `reply`. None if it fits neither form of call."""
+    asks = _asks_for_reply(inspect.signature(function))
+    try:  # A decorator may supply some of the arguments of the function that it wraps.
+        inspect.signature(function, follow_wrapped=False).bind(0, 0, 0, **({"reply": 0} if asks else {}))
+    except TypeError:
+        return None
+    return asks
+
+
+def _asks_for_reply(signature: inspect.Signature) -> bool:
+    """One of the first three parameters may also be called `reply`, and still gets its usual value."""
+    reply = signature.parameters.get("reply")
+    return bool(reply and (reply.kind == reply.KEYWORD_ONLY or "reply" in list(signature.parameters)[3:]))
 
 
 def _number(value: Any) -> float:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from lm_assets.data.dataset.index import Prompt
 from lm_assets.evaluation.rewards import Reward
 from lm_assets.inference.asking.exchange import ChatReply
+from lm_assets.inference.reply_form import Parts
 from lm_assets.recipe.schema.answers import Answers
 
 
@@ -25,7 +26,7 @@ def filter_replies(
             rejections.append(Rejection(reply.fault, f"is {reply.fault}"))
         elif any(reply.message == replies[earlier].message for earlier in passed):
             rejections.append(Rejection("repeated", "repeats another"))
-        elif (score := reward(prompt, reply.text) if reward else options.min_reward) < options.min_reward:
+        elif (score := _score(prompt, reply, reward, options)) < options.min_reward:
             reason = f"has a reward of {score:g}, below `answers.min_reward`"
             rejections.append(Rejection("low reward", reason))
         else:
@@ -35,3 +36,7 @@ def filter_replies(
         for at in sorted(passed, key=lambda at: -passed[at])[1:]:
             rejections[at] = Rejection("not the best", "is not the best")
     return rejections
+
+
+def _score(prompt: Prompt, reply: ChatReply, reward: Reward | None, options: Answers) -> float:
+    return reward(prompt, Parts.of(reply.message)) if reward and reply.message else options.min_reward

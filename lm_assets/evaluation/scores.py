@@ -1,5 +1,6 @@
 """Scores the trained model's predictions beside the base's, and checks the scores against thresholds."""
 
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -7,9 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lm_assets.data.dataset.index import Prompt
-from lm_assets.evaluation.answer_rules import RULES
+from lm_assets.errors import UserError
+from lm_assets.evaluation.answer_rules import RULES, Expected
 from lm_assets.evaluation.intervals import Score, around, mean, perplexity, proportion, ratio
 from lm_assets.evaluation.rewards import Reward
+from lm_assets.inference.call_syntax import Call
+from lm_assets.inference.reply_form import Parts
 from lm_assets.recipe.schema import Evaluation
 
 SIDES = ("base", "trained")
@@ -19,6 +23,11 @@ Row = dict[str, Any]
 
 
 def score_prediction(metric: str, question: Row, prediction: Row, function: Reward | None = None) -> Row:
+    if not np.isfinite(prediction.get("losses", ())).all():
+        raise UserError(
+            f"{question['source']}, row {question['row']}: a model's loss is not finite, so it has no score. "
+            "If `train.precision` is fp16, use bf16 or fp32."
+        )
     if metric == "loss":
         return {"summed_loss": sum(prediction["losses"])}
     if metric == "preference":
@@ -38,15 +47,24 @@ def score_prediction(metric: str, question: Row, prediction: Row, function: Rewa
             "right": int(likelihoods.argmax()) == question["reference"],
             "right_per_character": int(per_character.argmax()) == question["reference"],
         }
-    text = prediction["text"]
+    written = {key: value for key, value in prediction.items() if key not in ("score", "answer", "right")}
     if metric == "judge":  # It scores both sides at once.
-        return {"text": text}
+        return written
+    reply = reply_of(prediction)
     if function:
         asked = (question[key] for key in ("messages", "reference", "fields", "source", "row"))
-        return {"text": text, "score": function(Prompt([], *asked), text)}
+        return written | {"score": function(Prompt([], *asked), reply)}
     rule = RULES[metric]
-    score = rule.score(answer := rule.prediction(text), question["reference"])
-    return {"text": text} | ({"score": score} if rule.graded else {"answer": answer, "right": bool(score)})
+    answer, score = rule.grade(reply, Expected(question["reference"], question.get("wants_calls", False)))
+    return written | ({"score": score} if rule.graded else {"answer": answer, "right": bool(score)})
+
+
+def reply_of(prediction: Row) -> Parts:
+    """The parsed reply in a stored prediction. An older one has only its text."""
+    if "content" not in prediction:
+        return Parts.of({"role": "assistant", "content": prediction["text"]})
+    calls = [Call(**call) for call in prediction.get("calls", ())]
+    return Parts(prediction.get("reasoning", ""), prediction["content"], calls, prediction["cut_off"])
 
 
 def _by_answer(question: Row, values: list[float]) -> dict[str, float]:
@@ -83,7 +101,10 @@ def summary(metric: str, rows: list[Row]) -> dict[str, Any]:
         kinds |= {"accuracy_by_likelihood": "likelier", "accuracy_per_token": "likelier_per_token"}
         available = {name: key for name, key in kinds.items() if all(key in row["base"] for row in rows)}
         scores = {name: _paired(rows, key, proportion) for name, key in available.items()}
-    return {"examples": len(rows), "higher_is_better": metric != "loss", "scores": scores}
+    result = {"examples": len(rows), "higher_is_better": metric != "loss", "scores": scores}
+    if "cut_off" in rows[0]["base"]:
+        result["cut_off"] = {side: sum(row[side]["cut_off"] for row in rows) for side in SIDES}
+    return result
 
 
 def _paired(
@@ -113,7 +134,21 @@ def check_names(entry: Evaluation) -> dict[str, str]:
     """The asset check's name for each threshold that the entry sets, by the threshold's key."""
     wanted = {"at_least": entry.at_least is not None, "at_most": entry.at_most is not None}
     wanted["no_worse_than_base"] = entry.no_worse_than_base
-    return {key: f"{entry.label}_{key}" for key, is_set in wanted.items() if is_set}
+    # Dagster allows only ASCII in a check's name.
+    label = re.sub(r"[^\0-\x7f]", lambda character: f"u{ord(character[0]):04x}", entry.label)
+    return {key: f"{label}_{key}" for key, is_set in wanted.items() if is_set}
+
+
+def check_descriptions(entry: Evaluation) -> dict[str, str]:
+    """What each of the entry's checks asks for, by the check's name."""
+    wanted = {"no_worse_than_base": "no worse than the base model's"}
+    wanted |= {
+        key: f"{key.replace('_', ' ')} {getattr(entry, key) or 0:g}" for key in ("at_least", "at_most")
+    }
+    return {
+        name: f"The score of `{entry.label}` must be {wanted[key]}, or the model cannot be exported."
+        for key, name in check_names(entry).items()
+    }
 
 
 def threshold_checks(entries: tuple[Evaluation, ...], results: dict[str, Any]) -> Iterator[ThresholdCheck]:
@@ -121,8 +156,12 @@ def threshold_checks(entries: tuple[Evaluation, ...], results: dict[str, Any]) -
         result = results[entry.label]
         name, score = next(iter(result["scores"].items()))
         value, base = score["trained"]["value"], score["base"]["value"]
-        unreadable = result.get("counts", {}).get("unreadable")
-        unread = f" ({unreadable:,} of {result['examples']:,} rows have no verdict)" if unreadable else ""
+        counts = {
+            "rows have no verdict": result.get("counts", {}).get("unreadable"),
+            "answers were cut off": result.get("cut_off", {}).get("trained"),
+        }
+        remarks = [f"{count:,} of {result['examples']:,} {what}" for what, count in counts.items() if count]
+        unread = f" ({'; '.join(remarks)})" if remarks else ""
         for key, check in check_names(entry).items():
             bound = base if key == "no_worse_than_base" else getattr(entry, key)
             floor = result["higher_is_better"] if key == "no_worse_than_base" else key == "at_least"
@@ -143,8 +182,10 @@ def table(results: dict[str, Any]) -> list[list[str]]:
 
     rows = [["Evaluation", "Examples", "Score", "Base", "Trained", "Change"]]
     for label, result in results.items():
-        start = [label, f"{result['examples']:,}"]
+        start = [label + " (training rows)" * result.get("training_rows", False), f"{result['examples']:,}"]
         for name, score in result["scores"].items():
             rows.append([*start, name, *(shown(score.get(key)) for key in (*SIDES, "change"))])
         rows += [[*start, name, "", f"{count:,}", ""] for name, count in result.get("counts", {}).items()]
+        if any((cut_off := result.get("cut_off", {})).values()):
+            rows.append([*start, "cut_off", *(f"{cut_off[side]:,}" for side in SIDES), ""])
     return rows

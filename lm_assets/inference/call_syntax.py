@@ -10,6 +10,7 @@ from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from lm_assets.data.tokenizing.chat_template import probe_call
+from lm_assets.inference.argument_types import typed_argument
 
 FIRST, _SECOND, _KEY, _KEY_2, _TEXT, _TEXT_2 = (f"Zq7{letter}7qZ" for letter in "fgkltu")
 _NUMBER, _NUMBER_2 = 70707, 80808
@@ -61,7 +62,7 @@ class _Object:
     opening: str
     closing: str
 
-    def read(self, text: str, at: int, types: dict[str, Any]) -> tuple[dict[str, Any], re.Match[str]]:
+    def read(self, text: str, at: int, schema: Any) -> tuple[dict[str, Any], re.Match[str]]:
         if opened := re.compile(rf"{self.opening}\s*(?=\{{)").match(text, at):
             arguments, end = _JSON.raw_decode(text, opened.end())
             if closed := re.compile(rf"\s*{self.closing}").match(text, end):
@@ -84,7 +85,7 @@ class _Pairs:
     separator: str
     closing: str
 
-    def read(self, text: str, at: int, types: dict[str, Any]) -> tuple[dict[str, Any], re.Match[str]]:
+    def read(self, text: str, at: int, schema: Any) -> tuple[dict[str, Any], re.Match[str]]:
         key = rf"(?P<key>[\w.$@-]+)(?:(?P<text>{self.before_text})|{self.before_value})"
         if not (match := re.compile(self.opening + key).match(text, at)):
             if closed := re.compile(self.empty).match(text, at):
@@ -96,21 +97,16 @@ class _Pairs:
             ending = rf"{re.escape(self.quote) if quoted else ''}(?:{self.separator}{key}|{self.closing})"
             for match in re.compile(ending).finditer(text, start):
                 with suppress(ValueError, SyntaxError):  # What looked like its end lies within the value.
-                    arguments[name] = self._value(text[start : match.start()], quoted, types.get(name))
+                    arguments[name] = self._value(text[start : match.start()], quoted, name, schema)
                     break
             else:
                 raise ValueError
         return arguments, match
 
-    def _value(self, written: str, quoted: bool, kind: Any) -> Any:
+    def _value(self, written: str, quoted: bool, name: str, schema: Any) -> Any:
         if self.before_text == self.before_value:
             with suppress(ValueError, SyntaxError):
-                value = self._literal(written)
-                kinds = kind if isinstance(kind, list) else [kind]
-                if not isinstance(value, str) and (
-                    "string" not in kinds or (value is None and "null" in kinds)
-                ):
-                    return value
+                return typed_argument(schema, name, written, self._literal(written))
             return written
         if quoted and not self.escapes:
             return written
@@ -193,7 +189,7 @@ class CallSyntax:
     def _run(self, text: str, at: int, tools: list[Any]) -> tuple[list[Call], int]:
         calls = []
         while name := re.compile(_NAME).match(text, at):
-            arguments, closed = self.arguments.read(text, name.end(), _types(tools, name[0]))
+            arguments, closed = self.arguments.read(text, name.end(), _parameters(tools, name[0]))
             calls.append(Call(name[0], arguments))
             at = closed.end()
             if closed["another"] is None:
@@ -201,12 +197,7 @@ class CallSyntax:
         raise ValueError
 
 
-def _types(tools: list[Any], name: str) -> dict[str, Any]:
-    """The JSON types that each of a function's parameters may have."""
-    for function in (tool["function"] for tool in tools if tool["function"].get("name") == name):
-        with suppress(KeyError, TypeError, AttributeError):
-            return {
-                key: schema.get("type") or [other.get("type") for other in schema.get("anyOf", ())]
-                for key, schema in function["parameters"]["properties"].items()
-            }
-    return {}
+def _parameters(tools: list[Any], name: str) -> Any:
+    """The JSON Schema of a function's parameters, if it is among the tools."""
+    functions = (tool["function"] for tool in tools)
+    return next((function.get("parameters") for function in functions if function.get("name") == name), None)

@@ -1,6 +1,8 @@
 """Splits a reply's text into reasoning, answer and tool calls, in the form that training gave them."""
 
+import json
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,15 +18,44 @@ from lm_assets.data.tokenizing.chat_template import (
     probe_tool,
 )
 from lm_assets.data.tokenizing.conversation_layout import Conversations
-from lm_assets.data.tokenizing.thoughts import CLOSE, OPEN, Thoughts
+from lm_assets.data.tokenizing.thoughts import CLOSE, OPEN, Thoughts, thought_and_answer
+from lm_assets.data.tokenizing.turn_markers import turn_markers
 from lm_assets.inference.call_syntax import FIRST, Call, CallSyntax, first_tag
+
+# Many base models have these tokens, though they are trained with another template or none.
+_CHATML_MARKERS = ("<|im_start|>", "<|im_end|>")
 
 
 @dataclass(frozen=True)
 class Parts:
+    """A parsed reply. Scores, rewards, teachers, judges, `predict`, `chat` and `serve` all read this."""
+
     reasoning: str = ""
     content: str = ""
     calls: list[Call] = field(default_factory=list)
+    cut_off: bool = False
+    """It reached its limit of tokens before the model ended it."""
+
+    @classmethod
+    def of(cls, message: Message) -> "Parts":
+        """The parts of a row's or a server's reply, whose thought may be written in its text."""
+        calls = []
+        for function in (call["function"] for call in message.get("tool_calls") or ()):
+            arguments = function.get("arguments") or {}
+            with suppress(TypeError, ValueError, RecursionError):
+                arguments = json.loads(arguments, strict=False)  # type: ignore[arg-type]
+            calls.append(Call(function["name"], arguments))
+        return cls(*thought_and_answer(message), calls)
+
+    def since(self, before: "Parts") -> tuple[str, str]:
+        """The reasoning and the content that are new. Content starts again if it proves to be a thought."""
+        sent = "" if self.reasoning and not before.reasoning else before.content
+        return self.reasoning[len(before.reasoning) :], self.content[len(sent) :]
+
+    def besides_content(self) -> dict[str, Any]:
+        """Its reasoning and calls as JSON values, where it has any."""
+        parts = {"reasoning": self.reasoning, "calls": [call._asdict() for call in self.calls]}
+        return {name: part for name, part in parts.items() if part}
 
 
 class ReplyForm:
@@ -57,16 +88,29 @@ class ReplyForm:
                 self._markers |= {self._without_heading(marker).lstrip()} - {""}
 
     def stray_tokens(self, tokenizer: Any) -> dict[int, str]:
-        """The special tokens that have no part in a reply's form, and so are left out of its text."""
-        special = {at: token.content for at, token in tokenizer.added_tokens_decoder.items() if token.special}
-        return {at: text for at, text in special.items() if text not in self._spelling}
+        """The tokens that only frame a turn or pad, and are left out of a reply's text. All others stay."""
+        template = self._conversations.template
+        first_turn, _, later = template.probe(ANSWER, QUESTION, ANSWER).partition(STAND_IN)
+        # A token that only the first turn has is one that a default system message speaks of.
+        framing = {token for token in turn_markers(template) if token in later or token not in first_turn}
+        framing |= {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, *_CHATML_MARKERS}
+        added = {at: token.content for at, token in tokenizer.added_tokens_decoder.items()}
+        return {at: text for at, text in added.items() if text in framing and text not in self._spelling}
+
+    def leaves_thought_open(self, prompt: str, cue: str) -> bool:
+        """Whether a reply starts within a thought, after a prompt and then the reply's first words."""
+        opened = self.thoughts.opened_by(prompt) or cue.lstrip().startswith(self._opening)
+        return opened and self._closing not in cue
 
     def parts(self, text: str, opened: bool, tools: list[Any] | None, complete: bool) -> Parts:
         """Until the text is `complete`, what may yet prove to be a marker is held back, so parts only grow.
 
+        The exception is a thought without an opening tag, which passes for content until it is closed.
         `opened` says that the prompt has opened a thought.
         """
         reasoning, rest = self._thought(text, opened, complete)
+        if not reasoning:  # Training also takes `</think>` to end a thought that nothing has opened.
+            reasoning, rest = thought_and_answer(ANSWER | {"content": rest})
         markers = self._markers if tools else set()
         if not complete and any(heading.lstrip().startswith(rest.lstrip()) for heading in self._headings):
             return Parts(reasoning)
@@ -74,7 +118,7 @@ class ReplyForm:
         rest = rest.lstrip() if reasoning else rest
         if not complete:
             tags = [*map(first_tag, markers)]
-            rest = held_back(before_any(rest, tags), [*tags, self._trailer])
+            rest = held_back(before_any(rest, tags), [*tags, self._trailer, CLOSE])
             return Parts(reasoning, rest.rstrip() if tags else rest)
         if self.calls and tools and markers:
             rest, calls = self.calls.read(rest, markers, tools)

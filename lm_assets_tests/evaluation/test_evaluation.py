@@ -77,16 +77,23 @@ def test_batched_answers_equal_single_ones_and_are_cached_by_example(project):
         AutoModelForCausalLM.from_pretrained(project.model),
         api.load_model(project=project.path)[1],
     )
-    for row, kept in zip(asked, json_lines(result.path / "test.jsonl"), strict=True):
-        turn = [{"role": "user", "content": row["prompt"]}]
-        inputs = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt")
-        alone = base.generate(**inputs, max_new_tokens=6, do_sample=False)[0, inputs["input_ids"].shape[1] :]
-        assert kept["base"]["text"] == tokenizer.decode(alone).removesuffix("</s>")
 
+    def assert_as_alone(result, limit):
+        for row, kept in zip(asked, json_lines(result.path / "test.jsonl"), strict=False):
+            turn = [{"role": "user", "content": row["prompt"]}]
+            inputs = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt")
+            alone = base.generate(**inputs, max_new_tokens=limit, do_sample=False)
+            written = tokenizer.decode(alone[0, inputs["input_ids"].shape[1] :])
+            assert kept["base"]["text"] == written.removesuffix("</s>")
+            assert kept["base"]["cut_off"] != written.endswith("</s>")
+
+    assert_as_alone(result, 6)
     project.write("test.jsonl", [*asked, rows[39]])
     project.build(asset="evaluation")
     manifests = project.path.glob(".lm_assets/results/predictions/*/manifest.json")
     assert sorted(json.loads(path.read_text())["metrics"]["computed"] for path in manifests) == [1, 1, 19, 19]
+    project.recipe(adapter=None, train={"steps": 20}, evaluation=[entry | {"max_new_tokens": 9}])
+    assert_as_alone(project.build(asset="evaluation"), 9)
 
 
 def test_multiple_choice_matches_lm_evaluation_harness(project, tmp_path, monkeypatch):
@@ -114,6 +121,14 @@ def test_multiple_choice_matches_lm_evaluation_harness(project, tmp_path, monkey
         for ours, theirs in pairs:
             expected = [likelihood for likelihood, _ in theirs["filtered_resps"]]
             assert ours[side]["log_likelihoods"] == pytest.approx(expected, abs=1e-3)
+    sampled = []
+    for limit in (5, 9):
+        with chdir(project.path):
+            project.recipe(adapter=PLAIN, evaluation={"task": "tickets.yaml", "limit": limit})
+            result = project.build(asset="evaluation")
+        sampled.append({row["doc"]["question"] for row in json_lines(result.path / "tickets.base.jsonl")})
+        assert result.metrics["results"]["tickets"]["examples"] == len(sampled[-1]) == limit
+    assert sampled[0] < sampled[1] != {row["question"] for row in rows[:9]}
     before = project.graph().node("evaluation").inputs["predictions"]["tickets"]
     project.write("choices.jsonl", rows[1:])
     assert project.graph().node("evaluation").inputs["predictions"]["tickets"] != before

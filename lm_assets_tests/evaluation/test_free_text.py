@@ -98,7 +98,7 @@ def test_another_metric_or_function_scores_the_same_answers(project):
     assert computed(project) == 2 * 4
 
     scored("Scores.py:own", at_least=5, no_worse_than_base=True)
-    with pytest.raises(UserError, match=r"held back.*\(validation: own is -[\d.]+, and must be at least 5\)"):
+    with pytest.raises(UserError, match=r"held back.*\(validation: own is -[\d.]+, and must be at least 5 "):
         project.build(asset="merged_model")
 
 

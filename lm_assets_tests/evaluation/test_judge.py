@@ -6,7 +6,7 @@ import pytest
 
 from lm_assets.errors import UserError
 from lm_assets.evaluation.judging import ballots
-from lm_assets.evaluation.scores import verdicts
+from lm_assets.evaluation.scores import threshold_checks
 from lm_assets_tests.chat_server import ChatServer, completion
 from lm_assets_tests.project import ORDERS, json_lines
 
@@ -85,7 +85,7 @@ def test_both_orders_give_a_win_rate_and_no_verdict_is_asked_for_twice(project):
         assert "asked.jsonl, row 4: win_rate 0 (base: 1)" in shown
 
         assert build(at_least="70%", no_worse_than_base=True) == result
-        missed, met = verdicts(project.graph().recipe.evaluation, result.metrics["results"])
+        missed, met = threshold_checks(project.graph().recipe.evaluation, result.metrics["results"])
         assert (missed.passed, met.passed) == (False, True)
         assert "at least 0.7 (2 of 8 rows have no verdict)" in missed.reason
         project.write("asked.jsonl", [{"prompt": "Vote lose"}, *asked])

@@ -5,9 +5,10 @@ from math_verify import parse, verify
 
 from lm_assets.data.limits import BadRow
 from lm_assets.evaluation.answer_rules import RULES
-from lm_assets.evaluation.choices import multiple_choice
+from lm_assets.evaluation.choices import multiple_choice, right_choices
 from lm_assets.evaluation.intervals import proportion, ratio
-from lm_assets.recipe.schema import Evaluation
+from lm_assets.inference.call_syntax import Call
+from lm_assets.inference.reply_form import Parts
 
 
 def right(metric, text, reference):
@@ -46,7 +47,21 @@ def test_gsm8k_references_are_right_and_are_wrong_when_off_by_one(marker):
         ("The answer is: -$3", "-3", True),
         ("The answer is: 3", "-3", False),
         ("The answer is: 1/0", "1", False),
-        ("It is 3", "3", False),
+        ("It is 3", "3", True),
+        ("It costs $5 at first, and $18 a day later.", "18", True),
+        ("She makes **$18** every 2 days.", "2", False),
+        ("The answer is 18, not 17.", "17", False),
+        ("The answer is 5 or 6.", "5", False),
+        (r"\boxed{5} or \boxed{6}", "6", False),
+        ("#### 1.5 million", "1500000", True),
+        ("#### 1,5", "15", False),
+        ("#### 3/4", "0.75", True),
+        ("#### 25%", "25", True),
+        ("#### Step 2", "2", False),
+        ("#### 1. Add\n4 + 5 = 9\n#### 2. Double\nShe has 18 eggs.", "18", True),
+        ("Answer: 3 + 4 = 7. Twice that is 14.", "14", True),
+        (r"\boxed{2^3}", "8", True),
+        ("所以她有42个。", "42", True),
     ],
 )
 def test_gsm8k_rule(text, reference, expected):
@@ -73,6 +88,13 @@ def test_gsm8k_rule(text, reference, expected):
         ("12 apples", "12", True),
         ("[1,2)", "(1,2)", False),
         ("2.5", "2", False),
+        ("0.0000002", "0.0000001", False),
+        ("0.333333", r"\frac13", True),
+        ("50%", "0.5", True),
+        ("1 1/2", "1", False),
+        ("2x", "2", False),
+        (r"2\pi", "2", False),
+        ("even", r"\text{even}", True),
         (r"\frac{1}{3}", r"\frac{1}{2}", False),
         (r"\text{ odd}", r"\text{ even}", False),
     ],
@@ -89,6 +111,30 @@ def test_math_rule(answer, boxed, expected):
 def test_math_without_a_marker_is_judged_as_math_verify_judges_it(text):
     reference = r"Hence $\boxed{\frac34}$."
     assert right("math", text, reference) == verify(parse(reference), parse(text))
+
+
+@pytest.mark.parametrize("metric", ["gsm8k", "math"])
+def test_working_that_was_cut_off_has_no_answer_unless_one_is_marked(metric):
+    rule = RULES[metric]
+    expected = rule.expected(Parts(content="#### 12"))
+    texts = ("First she has 12 and", "#### 12\nNext I", "12")
+    assert [rule.grade(Parts(content=text, cut_off=True), expected)[1] for text in texts] == [0, 1, 1]
+
+
+@pytest.mark.parametrize("metric", ["exact_match", "f1"])
+def test_calls_are_compared_with_calls(metric):
+    rule, brew, pour = RULES[metric], Call("brew", {"cups": 1, "tea": "7"}), Call("pour", {})
+    expected = rule.expected(Parts("", "At once.", [brew, pour]))
+    replies = [
+        Parts("Hm.", "", [pour, Call("brew", {"tea": "7", "cups": 1.0})]),
+        Parts(calls=[Call("brew", {"cups": True, "tea": "7"}), pour]),
+        Parts(calls=[Call("brew", {"cups": 1, "tea": 7}), pour]),
+        Parts(calls=[brew]),
+        Parts(content="At once."),
+        Parts(content=expected.answer),
+    ]
+    assert [rule.grade(reply, expected)[1] for reply in replies] == [1, 0, 0, 0, 0, 0]
+    assert rule.grade(Parts("", "Tea.", [pour]), rule.expected(Parts(content="Tea.")))[1] == 0
 
 
 def test_intervals_equal_hand_arithmetic():
@@ -113,13 +159,41 @@ def test_intervals_equal_hand_arithmetic():
     ],
 )
 def test_multiple_choice_rows_as_people_save_them(row):
-    assert multiple_choice(row, Evaluation()) == ("Q", ["x", "y"], 1)
+    question = multiple_choice(row, None, None)
+    assert (question.text, question.choices, right_choices({7: question})) == ("Q", ["x", "y"], {7: 1})
+
+
+def read_file(rows):
+    rows = [{"question": "Q", "choices": choices, "answer": answer} for choices, answer in rows]
+    places = right_choices({at: multiple_choice(row, None, None) for at, row in enumerate(rows)})
+    return [places[at] for at in range(len(rows))]
 
 
 @pytest.mark.parametrize(
-    ("choices", "answer", "message"),
-    [(["x", "y"], 2, "counted from 0"), (["1", "2"], "1", "use a letter"), (["x"], 0, "fewer than two")],
+    ("rows", "places"),
+    [
+        ([([5, 20, 45], 20), ([1, 4, 8], 1)], [1, 0]),
+        ([(["5", "20", "45"], "2"), (["1", "4", "8"], "1")], [2, 1]),
+        ([([0.5, 1.0], "1"), ([2.0, 0.25], 2)], [1, 0]),
+        ([(["B", "A", "O"], "A"), (["B", "A", "O"], "O")], [1, 2]),
+        ([(["B", "A", "O"], "A"), (["x", "y", "z"], "c")], [0, 2]),
+        ([(["CO", "Co"], "Co"), (["x", "y"], "B")], [1, 1]),
+    ],
 )
-def test_doubtful_multiple_choice_rows_are_refused(choices, answer, message):
+def test_a_files_answers_are_all_read_in_one_way(rows, places):
+    assert read_file(rows) == places
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([(["x", "y"], 1), (["x", "y"], 2)], "counted from 0"),
+        ([(["1", "2"], "1")], "use a letter"),
+        ([([2, 3, 9], 2)], "use a letter"),
+        ([([5, 20], 20), ([6, 30], 30), ([7, 40], 1)], "is not a choice's text, as those of other rows are"),
+        ([(["x"], 0)], "fewer than two"),
+    ],
+)
+def test_doubtful_multiple_choice_rows_are_refused(rows, message):
     with pytest.raises(BadRow, match=re.escape(message)):
-        multiple_choice({"question": "Q", "choices": choices, "answer": answer}, Evaluation())
+        read_file(rows)

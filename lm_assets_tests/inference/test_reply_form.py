@@ -80,6 +80,50 @@ def test_a_trained_reply_is_read_back_and_its_parts_only_grow(name):
             assert expected.calls or so_far[-1] == expected
 
 
+TEXT, WHOLE = {"type": "string"}, {"type": "integer"}
+
+
+@pytest.mark.parametrize(
+    ("parameters", "written", "value"),
+    [
+        (
+            {"properties": {"a": {"$ref": "#/$defs/A"}}, "$defs": {"A": {"$ref": "#/$defs/B"}, "B": TEXT}},
+            "1.50",
+            "1.50",
+        ),
+        ({"$ref": "#/definitions/P", "definitions": {"P": {"properties": {"a": TEXT}}}}, "true", "true"),
+        ({"allOf": [{"properties": {"b": WHOLE}}, {"properties": {"a": {"allOf": [TEXT]}}}]}, "7", "7"),
+        ({"properties": {"a": {"enum": ["1.5", "1.50"]}}}, "1.50", "1.50"),
+        ({"properties": {"a": {"const": "7"}}}, "8", "8"),
+        ({"properties": {"a": {"oneOf": [TEXT | {"enum": ["auto"]}, WHOLE]}}}, "7", 7),
+        ({"properties": {"a": {"anyOf": [{"type": ["string", "null"]}]}}}, "7", "7"),
+        ({"properties": {"a": {"anyOf": [TEXT, {"type": "null"}]}}}, "null", None),
+        ({"properties": {"a": TEXT | {"nullable": True}}}, "null", None),
+        (
+            {"properties": {"a": {"$ref": "#/$defs/A"}}, "$defs": {"A": {"type": "object"}}},
+            '{"b": 2}',
+            {"b": 2},
+        ),
+        ({"additionalProperties": TEXT}, "[1]", "[1]"),
+        ({"properties": {"a": {"anyOf": [{"$ref": "#/properties/a"}] * 50}}}, "7", 7),
+        ({"properties": {"a": {"$ref": "#/nowhere"}, "b": True}}, "7", 7),
+    ],
+)
+def test_an_unquoted_argument_has_the_type_that_the_whole_schema_gives(parameters, written, value):
+    tools = [{"type": "function", "function": {"name": "set", "parameters": parameters}}]
+    text = f"<tool_call>\n<function=set>\n<parameter=a>\n{written}\n</parameter>\n</function>\n</tool_call>"
+    ((_, arguments),) = ReplyForm(template_of("qwen3_coder")).parts(text, False, tools, True).calls
+    assert repr(arguments) == repr({"a": value})
+
+
+def test_a_thought_that_nothing_opened_is_sent_again_as_reasoning_once_it_is_closed():
+    form, text = ReplyForm(template_of("default")), "Hm.</think>\nYes."
+    states = [Parts(), *(form.parts(text[:end], False, None, False) for end in range(len(text) + 1))]
+    sent = zip(*(now.since(before) for before, now in pairwise(states)), strict=True)
+    assert list(map("".join, sent)) == ["Hm.", "Hm.Yes."]
+    assert form.parts(text, False, None, True) == Parts("Hm.", "Yes.")
+
+
 def test_the_usual_families_have_calls():
     names = ("qwen3", "qwen3_coder", "llama3_1", "gptoss", "gemma4", "glm4moe", "lfm2_2_5", "mistral_large_4")
     assert all(trained_on(template_of(name), REPLIES[2]) for name in (*names, "default"))

@@ -17,6 +17,7 @@ from lm_assets.engine.resolve.recipe import ResolvedRecipe
 from lm_assets.evaluation import judging, review_text, scores
 from lm_assets.evaluation.rewards import Reward
 from lm_assets.recipe import schema
+from lm_assets.recipe.rules.data import scores_training_rows
 from lm_assets.recipe.schema import Recipe
 from lm_assets.store.hashing import hash_value
 from lm_assets.store.records import all_builds
@@ -29,12 +30,16 @@ _SHOWN = 5
 
 class EvaluationMetrics(TypedDict):
     results: dict[str, Any]
-    """By each entry's label: its `examples`, `scores` and whether `higher_is_better`; a judge's `counts`."""
+    """By each entry's label: its `examples`, `scores` and whether `higher_is_better`.
+
+    Some have each side's count of answers that were `cut_off`, a judge's `counts`, or `training_rows`.
+    """
 
 
 class Evaluation(AssetKind[EvaluationMetrics]):
     name = "evaluation"
     description = "The result's scores beside the base's, with every prediction."
+    version = 2
     on_request = checks_block = True
 
     def inputs(self, lineage: list[Recipe]) -> list[str] | None:
@@ -54,9 +59,12 @@ class Evaluation(AssetKind[EvaluationMetrics]):
             if entry.metric == "judge":
                 parts[entry] = parts[entry] | {"verdicts": verdicts.node(graph, entry, parts[entry])}
         functions = {entry: questions.scoring_function(graph.resolved, entry) for entry in parts}
+        trained_on = [entry.label for entry in parts if scores_training_rows(recipe, entry)]
 
         def build(work: Work) -> EvaluationMetrics:
             results = {entry.label: _score(entry, parts[entry], functions[entry], work) for entry in parts}
+            for label in trained_on:
+                results[label]["training_rows"] = True
             write_card(graph, work, results)
             return {"results": results}
 
@@ -65,7 +73,8 @@ class Evaluation(AssetKind[EvaluationMetrics]):
             for entry, nodes in parts.items()
         }
         inputs: dict[str, Any] = {recipe.result_asset: graph.node(recipe.result_asset), "predictions": scored}
-        if any(entry.metric == "math" for entry in parts):
+        inputs |= {"training_rows": trained_on} if trained_on else {}
+        if any(entry.metric in ("math", "gsm8k") for entry in parts):
             inputs["libraries"] = {"math-verify": version("math-verify")}
         scoring = {entry.label: _scoring(entry, functions[entry], parts[entry]) for entry in parts}
         if scoring := {label: method for label, method in scoring.items() if method}:
@@ -74,7 +83,9 @@ class Evaluation(AssetKind[EvaluationMetrics]):
         return self.new_node(graph, build, inputs, requests=partial(_requests, judged) if judged else None)
 
     def checks(self, recipe: Recipe) -> dict[str, str | None]:
-        return {name: None for entry in recipe.evaluation for name in scores.check_names(entry).values()}
+        return dict(
+            check for entry in recipe.evaluation for check in scores.check_descriptions(entry).items()
+        )
 
     def check_results(self, recipe: Recipe, metrics: EvaluationMetrics) -> Iterator[CheckResult]:
         return (

@@ -17,6 +17,9 @@ from lm_assets.store.store import Store
 from lm_assets.worker.job import HarnessTask, PredictTask
 from lm_assets.worker.metrics import HarnessMetrics, PredictMetrics
 
+_REPLY_READING = 1
+"""Raised when the same tokens would be parsed otherwise. The kept answers are then read again."""
+
 
 class Predictions(Kind[PredictMetrics]):
     name = "predictions"
@@ -32,10 +35,12 @@ def node(graph: Nodes, entry: Evaluation, side: str, questions: Node | None) -> 
     form = tokenizer.settings | tokenizer.inputs | {"train.precision": resolved.precision}
     form |= settings_of("model", resolved.model, ("quantize",))
     inputs: dict[str, Any] = models | ({"questions": Content(questions)} if questions else {})
+    inputs |= {"reply_reading": _REPLY_READING} if entry.generates else {}
     task_file = (entry.task or "").lower().endswith((".yaml", ".yml"))
     if entry.task:
         options = {"task": entry.task, "shots": entry.shots, "limit": entry.limit}
         options |= settings_of("evaluation", entry, ("chat_template",))
+        options |= {"rows": "sampled"} if entry.limit else {}
         files = _task_files(resolved.store, entry.task) if task_file else None
         inputs["task"] = [options, _harness_version(), files]
 

@@ -4,23 +4,18 @@ import hashlib
 import json
 import pickle
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, TypedDict
 
 from lm_assets.assets.data.training_set import FileNodes, document_fates
+from lm_assets.assets.evaluation.source_fields import with_columns, with_format
 from lm_assets.data.dataset.index import Fate
-from lm_assets.data.limits import BadFile, BadRow
 from lm_assets.data.readers.file_types import file_kind
-from lm_assets.data.readers.json_rows import JsonLine
-from lm_assets.data.readers.rows import read_rows
 from lm_assets.data.readers.snapshot import Snapshot
 from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.data.readers.sources import files_of, notices_of
-from lm_assets.data.records.formats import formatted
+from lm_assets.data.rejections import Rejections
 from lm_assets.data.tokenizing.shards import read_columns
 from lm_assets.engine.node import Kind, Node, Nodes, ResultOf, Work
 from lm_assets.engine.resolve.recipe import ResolvedRecipe
@@ -48,7 +43,7 @@ class QuestionMetrics(TypedDict):
 
 class Questions(Kind[QuestionMetrics]):
     name = "questions"
-    version = 3
+    version = 4
     has_digest = True
 
     def notices(self, node: Node) -> list[str]:
@@ -65,8 +60,10 @@ def node(graph: Nodes, entry: Evaluation) -> Node:
     resolved, tokenizer = graph.resolved, graph.resolved.tokenizer
     context = context_length(resolved.config) or 1 << 20
     files = files_of(resolved.store.project, entry.source, "evaluation") if entry.source else []
+    data = resolved.recipe.data
     if entry.metric != "multiple_choice":
-        files = [_with_format(resolved.store, file, resolved.recipe.data.format) for file in files]
+        files = [with_format(resolved.store, file, data.format) for file in files]
+    files = [with_columns(resolved.store, file, entry, data) for file in files]
     if entry.metric == "preference":
         files = [replace(file, rows="thumbs") for file in files]
     if entry.reads_prompts:
@@ -76,13 +73,12 @@ def node(graph: Nodes, entry: Evaluation) -> Node:
     settings = settings_of("evaluation", replace(entry, metric=asked_as), _KEYS) | tokenizer.settings
     settings["length"] = resolved.max_length if entry.metric in _FROM_SHARDS else context
     inputs: dict[str, Any] = tokenizer.inputs | tokenizer.code
-    if entry.metric == "math":
-        settings["references"] = "as written"
     snapshots, entries = [], []
     if entry.source and entry.metric == "multiple_choice":
         snapshots = [Snapshot.take(resolved.store, file) for file in files]
         inputs["files"] = [[s.digest, file_kind(s.file.path), hash_value(s.format_code)] for s in snapshots]
         settings |= settings_of("source", entry.source, ("columns", "format", "encoding", "sheet"))
+        settings["columns"] = [file.source.columns and file.source.columns.roles for file in files]
     else:
         entries = [FileNodes.of(graph, file, hidden=True) for file in files]
         inputs["data"] = [source.shard for source in entries] or [graph.node("training_set")]
@@ -104,16 +100,19 @@ def node(graph: Nodes, entry: Evaluation) -> Node:
                 continue
             hashes = None if chosen is None else set(read_columns(shard, ["hash"])[0][chosen].tolist())
             records = work.result(source.corpus).path
-            encoder = pickle.loads(tokenizer.pickled(resolved.recipe.data))
-            asked = questions.for_generation(name, records, hashes, entry, encoder, context)
-            if entry.function:
-                asked = _with_fields([*islice(asked, entry.limit)], source.file, resolved.store, work.folder)
-            yield name, asked
+            prompter = questions.Prompter(entry, pickle.loads(tokenizer.pickled(data)), context)
+            rejections = Rejections(work.folder, name, data.allow_bad_rows)
+            yield name, prompter.questions(records, hashes, rejections)
+            if rejections.count:
+                work.log(f"{name}: {rejections.count:,} bad rows are not scored; {_first(rejections)}.")
 
     def build(work: Work) -> QuestionMetrics:
-        asked, count = ({"source": name} | question for name, rows in each_file(work) for question in rows), 0
+        every = ({"source": name} | question for name, rows in each_file(work) for question in rows)
+        asked, count = questions.sampled(every, entry.limit), 0
+        if entry.function:
+            asked = _with_fields(list(asked), files or resolved.sources, resolved.store, work.folder)
         with (work.folder / QUESTIONS).open("w") as out:
-            for question in islice(asked, entry.limit):
+            for question in asked:
                 out.write(json.dumps(question) + "\n")
                 count += 1
         if not count:
@@ -129,36 +128,21 @@ def scoring_function(resolved: ResolvedRecipe, entry: Evaluation) -> Reward | No
     return Reward.named(resolved.store.project, entry.metric, "evaluation.metric") if entry.function else None
 
 
+def _first(rejections: Rejections) -> str:
+    return f"the first is row {rejections.first[0]['row']}: {rejections.first[0]['reason']}"
+
+
 def _with_fields(
-    asked: list[questions.Question], source: SourceFile, store: Store, scratch: Path
+    asked: list[questions.Question], files: list[SourceFile], store: Store, scratch: Path
 ) -> Iterator[questions.Question]:
     """A record that was read for training has lost the row's other fields, so its file is read again."""
-    if not (rows := {question["row"] for question in asked if "fields" not in question}):
-        return iter(asked)
-    with (snapshot := Snapshot.take(store, source)).opened(scratch) as file:
-        fields = questions.fields_by_row(file, snapshot.format_code, rows)
-    return (question | {"fields": fields[question["row"]]} for question in asked)
-
-
-def _with_format(store: Store, file: SourceFile, name: str | None) -> SourceFile:
-    """`data.format` applies as it does in training, unless the file lacks the fields that it reads."""
-    if not name or file.source.format or file.source.columns:
-        return file
-    snapshot = Snapshot.take(store, replace(file, source=replace(file.source, format=name)))
-    # The answer is noted, since the file may have to be downloaded for it.
-    key = f"formats/{hash_value([snapshot.digest, name, snapshot.format_code, file.source.sheet])}"
-    if not (note := store.note(key)):
-        store.set_note(key, note := {"fits": _first_row_fits(snapshot, name)})
-    return snapshot.file if note["fits"] else file
-
-
-def _first_row_fits(snapshot: Snapshot, name: str) -> bool:
-    with TemporaryDirectory() as scratch, snapshot.opened(Path(scratch)) as file, suppress(BadRow, BadFile):
-        for _, written in islice(read_rows(file.path, file.source, lambda _: None), 1):
-            row = written.parse() if isinstance(written, JsonLine) else written
-            formatted(name, snapshot.format_code, row)
-        return True
-    return False
+    for source in files:
+        if lacking := [one for one in asked if one["source"] == source.name and "fields" not in one]:
+            with (snapshot := Snapshot.take(store, source)).opened(scratch) as file:
+                fields = questions.fields_by_row(file, snapshot.format_code, {one["row"] for one in lacking})
+            for question in lacking:
+                question["fields"] = fields[question["row"]]
+    return iter(asked)
 
 
 def _digest(folder: Path, metric: str) -> str:

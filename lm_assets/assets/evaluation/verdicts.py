@@ -8,7 +8,8 @@ from lm_assets.assets.evaluation.stored_evaluation import json_lines
 from lm_assets.engine.node import Content, Kind, Node, Nodes, ResultOf, Work
 from lm_assets.errors import UserError
 from lm_assets.evaluation.judging import Ballot, ballots, outcome
-from lm_assets.evaluation.scores import SIDES
+from lm_assets.evaluation.review import reply_text
+from lm_assets.evaluation.scores import SIDES, reply_of
 from lm_assets.inference.asking.exchange import ChatReply, ChatRequest
 from lm_assets.recipe.fingerprinting import settings_of
 from lm_assets.recipe.schema import Evaluation
@@ -35,7 +36,9 @@ def node(graph: Nodes, entry: Evaluation, parts: dict[str, Node]) -> Node:
         asked = json_lines(result(parts["questions"]).path / QUESTIONS)
         answers = {side: json_lines(result(parts[side]).path / PREDICTIONS) for side in SIDES}
         rows = [
-            ballots(question, {side: answers[side][at]["text"] for side in SIDES}, entry.criteria)
+            ballots(
+                question, {side: reply_text(reply_of(answers[side][at])) for side in SIDES}, entry.criteria
+            )
             for at, question in enumerate(asked)
         ]
         return rows, [

@@ -18,7 +18,7 @@ def impossible(recipe: Recipe) -> Iterator[Fault]:
 
 def _evaluation(entry: Evaluation, recipe: Recipe) -> Iterator[Fault]:
     choosing, judging = entry.metric == "multiple_choice", entry.metric == "judge"
-    generating = not entry.task and not choosing and entry.metric not in ("loss", "preference")
+    generating = entry.generates
     if ":" in entry.metric and not all(entry.metric.rpartition(":")):
         yield "metric", "must name both a file and a function, as in `scores.py:close`"
     if judging and entry.judge is None:

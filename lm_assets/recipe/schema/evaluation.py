@@ -1,6 +1,6 @@
 """How the result is scored."""
 
-import re
+import unicodedata
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -37,13 +37,13 @@ class Evaluation(Section):
     chat_template: bool = False
     """Asks the task's questions through the chat template, with each solved example as a turn."""
     limit: int | None = limits(None, ge=1)
-    """Scores only the first rows."""
+    """Scores a sample of this many rows. It is the same each time, and a larger limit contains it."""
     prompt: str | None = None
     """A template for the prompt, in which `{question}` is replaced by each question."""
     cue: str = ""
     """The start of the reply, which the model continues."""
     max_new_tokens: int | None = limits(None, ge=1)
-    """The longest answer. Defaults to 64 for `exact_match`, 512 for `gsm8k`, 2048 for `math`, else 256."""
+    """The longest reply, with its reasoning. The default has room for the reference, and for thinking."""
     choices: str | None = None
     """The field that lists a question's choices, where it is not recognised."""
     at_least: float | None = None
@@ -59,6 +59,11 @@ class Evaluation(Section):
         return self.metric.rpartition(":")[2] if ":" in self.metric else None
 
     @property
+    def generates(self) -> bool:
+        """Whether the models write answers, and are not scored by likelihood or by the harness."""
+        return not self.task and self.metric not in ("loss", "preference", "multiple_choice")
+
+    @property
     def reads_prompts(self) -> bool:
         """Whether a row may lack an answer."""
         return bool(self.function) or self.metric == "judge"
@@ -68,4 +73,7 @@ class Evaluation(Section):
         named = self.task or (self.source.path if self.source else "validation")
         stem = named.rstrip("/").rpartition("/")[2].partition(".")[0]
         usual = "function" if self.function else self.metric
-        return "_".join(re.findall("[A-Za-z0-9]+", self.name or stem))[:100] or usual
+        given = unicodedata.normalize("NFC", self.name or stem)
+        words = "".join(char if unicodedata.category(char)[0] in "LMN" else " " for char in given).split()
+        # It names a file, whose length is counted in bytes.
+        return "_".join(words).encode()[:100].decode(errors="ignore") or usual

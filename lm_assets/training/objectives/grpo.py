@@ -11,7 +11,10 @@ import torch
 
 from lm_assets.data.dataset.index import Examples, Prompt, Segment
 from lm_assets.data.dataset.order import Budget
+from lm_assets.evaluation.references import callable_tools, reference_of, tools_of
 from lm_assets.evaluation.rewards import Reward
+from lm_assets.inference.reply_form import Parts
+from lm_assets.inference.reply_reader import ReplyReader
 from lm_assets.models.batching.batches import MicroBatch, count_targets
 from lm_assets.models.losses.cross_entropy import weighted_loss
 from lm_assets.models.network import Network
@@ -36,7 +39,7 @@ class Grpo(Objective):
         self, sampler: Sampler, rewards: Sequence[Reward], tokenizer: Any, samples: SampleLog
     ) -> None:
         self.sampler, self.settings, self.rewards = sampler, sampler.settings, rewards
-        self.tokenizer, self.sample_log = tokenizer, samples
+        self.reader, self.sample_log = ReplyReader(tokenizer), samples
         self.weights = np.array(self.settings.reward_weights or [1.0] * len(rewards))
         self.start: StartingWeights | None = None
 
@@ -89,11 +92,15 @@ class Grpo(Objective):
         self.sample_log.save(output, steps)
 
     def _sample(self, step: int, examples: Examples, indices: Sequence[int]) -> list[Rollout]:
-        def score(prompt: Prompt, tokens: list[int]) -> list[float]:
-            answer = self.tokenizer.decode(tokens, skip_special_tokens=True)
-            return [reward(prompt, answer) for reward in self.rewards]
+        def score(prompt: Prompt, tokens: list[int], stopped: bool) -> list[float]:
+            reply = self._reply(prompt, tokens, stopped)
+            return [reward(prompt, reply) for reward in self.rewards]
 
         return self.sampler.sample(step, examples, indices, self.settings.generations, score)
+
+    def _reply(self, prompt: Prompt, tokens: list[int], stopped: bool) -> Parts:
+        tools = callable_tools(tools_of(prompt.fields), reference_of(prompt.reference, prompt.fields))
+        return self.reader.read(tokens, self.reader.opens_thought(prompt.ids), tools, not stopped)
 
     def _totals(self, rollouts: list[Rollout]) -> np.ndarray:
         """Each answer's weighted sum of rewards, with a row for each group."""
@@ -112,12 +119,13 @@ class Grpo(Objective):
 
     def _log_entry(self, step: int, rollout: Rollout, reward: float, advantage: float) -> Sample:
         prompt, written = rollout.prompt, rollout.tokens[:-1] if rollout.stopped else rollout.tokens
+        reply = self._reply(prompt, written, rollout.stopped)
         return {
             "step": step,
             "source": prompt.source,
             "row": prompt.row,
-            "prompt": prompt.messages[-1]["content"],
-            "answer": self.tokenizer.decode(written, skip_special_tokens=True),
+            "answer": reply.content,
+            **reply.besides_content(),
             "answer_ids": rollout.tokens,
             "cut_off": not rollout.stopped,
             "reward": float(reward),

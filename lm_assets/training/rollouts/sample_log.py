@@ -22,9 +22,11 @@ class SampleLog:
         return self._folder.read_json(f"{step}.json") or []
 
     def save(self, output: Path, steps: int) -> None:
+        """The model's folder is copied and uploaded, so it names each row and holds none of its text."""
         with (output / SAMPLES).open("w") as out:
-            for step in range(1, steps + 1):
-                out.writelines(json.dumps(sample) + "\n" for sample in self.read(step))
+            for sample in (sample for step in range(1, steps + 1) for sample in self.read(step)):
+                sample.pop("prompt", None)  # The stored steps of an older run have it.
+                out.write(json.dumps(sample) + "\n")
 
 
 def read_samples(result: Path) -> Iterator[Sample]:

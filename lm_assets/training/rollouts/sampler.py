@@ -43,7 +43,7 @@ class Sampler:
         examples: Examples,
         indices: Sequence[int],
         count: int,
-        score: Callable[[Prompt, list[int]], list[float]] = lambda prompt, tokens: [],
+        score: Callable[[Prompt, list[int], bool], list[float]] = lambda prompt, tokens, stopped: [],
     ) -> list[Rollout]:
         """`count` answers to each prompt in turn. `score` runs in the process that sampled the answer."""
         group, prompts = self.generator.network.group, [examples.prompt(index) for index in indices]
@@ -58,7 +58,7 @@ class Sampler:
         share = requests[first:last]
         answers = self.generator.answer([request for _, request in share])
         local = [
-            (answer.tokens, answer.stop, score(prompt, answer.tokens))
+            (answer.tokens, answer.stop, score(prompt, answer.tokens, answer.stop is not None))
             for (prompt, _), answer in zip(share, answers, strict=True)
         ]
         gathered = (entry for part in group.all_gather(local) for entry in part)

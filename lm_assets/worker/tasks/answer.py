@@ -1,13 +1,16 @@
 """Has a local teacher or judge answer conversations."""
 
+from itertools import count
 from typing import Any
 
 from lm_assets.data.limits import BadRow
 from lm_assets.data.tokenizing.chat_template import ChatTemplate, probe_call
 from lm_assets.data.tokenizing.conversation_layout import Conversations
+from lm_assets.data.tokenizing.special_tokens import SpecialTokens
+from lm_assets.data.tokenizing.turn_markers import turn_markers
 from lm_assets.inference.asking.exchange import ChatReply, ChatRequest
 from lm_assets.inference.asking.reply_cache import ReplyCache
-from lm_assets.inference.reply_form import ReplyForm
+from lm_assets.inference.reply_reader import ReplyReader
 from lm_assets.inference.sampling import Answer, Request
 from lm_assets.models import fallbacks
 from lm_assets.models.distributed.process_group import ProcessGroup
@@ -23,17 +26,17 @@ def run(job: Job[AnswerTask], group: ProcessGroup, log: Log) -> PredictMetrics:
     waiting = kept.missing(job.task.requests.values())
     model = model_to_score(job, None, tokenizer, group)
     chat = _Chat(tokenizer, context_length(model.config.to_dict()) or 1 << 20)
-    texts, requests = {}, {}
+    requests = {}
     for key, asked in waiting.items():
         try:
-            texts[key], requests[key] = chat.prompt(asked)
+            requests[key] = chat.prompt(asked)
         except BadRow as fault:
             kept.add([(asked, ChatReply(fault="refused", detail=str(fault)))])
-    progress = Progress(log, "Answering", len(requests))
+    progress, answered = Progress(log, "Answering", len(requests)), count(1)
 
     def keep(key: str, answer: Answer) -> None:
-        kept.add([(waiting[key], chat.reply(answer, texts.pop(key), waiting[key].tools))])
-        progress.update(len(requests) - len(texts))
+        kept.add([(waiting[key], chat.reply(answer, waiting[key].tools))])
+        progress.update(next(answered))
 
     if requests:
         ordered = sorted(requests.items(), key=lambda entry: (-len(entry[1].prompt), entry[1].prompt))
@@ -43,23 +46,32 @@ def run(job: Job[AnswerTask], group: ProcessGroup, log: Log) -> PredictMetrics:
 
 class _Chat:
     def __init__(self, tokenizer: Any, context: int) -> None:
-        template = ChatTemplate.of(tokenizer)
+        template, description = ChatTemplate.of(tokenizer), tokenizer.backend_tokenizer.to_str()
         self.tokenizer, self.context = tokenizer, context
-        self.conversations, self.form = Conversations(template), ReplyForm(template)
-        self.stray = self.form.stray_tokens(tokenizer)
+        self.conversations, self.reader = Conversations(template), ReplyReader(tokenizer)
+        # `RecordEncoder` does the same, but imports a library that a worker need not have.
+        self.special = SpecialTokens(description, [], turn_markers(template), "auto")
 
-    def prompt(self, asked: ChatRequest) -> tuple[str, Request]:
-        text = self.conversations.prompt(asked.messages, asked.tools) + self.form.unprompted
-        ids = self.tokenizer.encode(text, add_special_tokens=False)
+    def prompt(self, asked: ChatRequest) -> Request:
+        ids = self._encode(asked)
         if len(ids) >= self.context:
             raise BadRow(f"its {len(ids):,} tokens fill the context of {self.context:,}")
         limit = min(asked.max_new_tokens, self.context - len(ids))
-        return text, Request(ids, limit, asked.temperature or 0.0, (int(asked.key[:15], 16),))
+        return Request(ids, limit, asked.temperature or 0.0, (int(asked.key[:15], 16),))
 
-    def reply(self, answer: Answer, prompt: str, tools: list[Any] | None) -> ChatReply:
-        text = self.tokenizer.decode([token for token in answer.tokens if token not in self.stray])
-        parts = self.form.parts(text, self.form.thoughts.opened_by(prompt), tools, complete=True)
+    def _encode(self, asked: ChatRequest) -> list[int]:
+        """A turn marker that a message spells stays text, so that no message can forge a turn."""
+        special, messages = self.special, list(map(self.special.hidden_in_message, asked.messages))
+        text = self.conversations.prompt(messages, special.hidden(asked.tools)) + self.reader.form.unprompted
+        if not special.kept_as_text.in_conversation(asked.messages, asked.tools):
+            return self.tokenizer.encode(text, add_special_tokens=False)
+        if special.escaped_in(text):
+            raise BadRow("it spells a turn marker where the chat template cannot keep that as text")
+        return special.encode(text)[0].tolist()
+
+    def reply(self, answer: Answer, tools: list[Any] | None) -> ChatReply:
+        opened, finished = self.reader.opens_thought(answer.request.prompt), answer.stop is not None
+        parts = self.reader.read(answer.tokens, opened, tools, not finished)
         calls = [probe_call(call.name, call.arguments, at) for at, call in enumerate(parts.calls)]
         message = {"content": parts.content, "reasoning_content": parts.reasoning, "tool_calls": calls}
-        finished = answer.stop is not None
         return ChatReply.of({"role": "assistant", **message}, finished, len(answer.tokens) + finished)

@@ -8,6 +8,7 @@ from lm_assets.errors import UserError, first_line
 from lm_assets.models.distributed.process_group import ProcessGroup
 from lm_assets.models.loading import offline
 from lm_assets.progress import Log
+from lm_assets.store.hashing import hash_value
 from lm_assets.worker.job import PREDICTIONS, HarnessTask, Job
 from lm_assets.worker.metrics import HarnessMetrics
 from lm_assets.worker.tasks.setup import model_to_score
@@ -26,14 +27,15 @@ def run(job: Job[HarnessTask], group: ProcessGroup, log: Log) -> HarnessMetrics:
     if job.task.project:
         os.chdir(job.task.project)  # Its data files are named from there.
     try:
+        manager = TaskManager(include_defaults=not job.task.project)
         report: Any = simple_evaluate(
             scored,
             tasks=[task],
             num_fewshot=job.task.shots,
-            limit=job.task.limit,
+            samples=_sampled(manager, task, job.task.limit) if job.task.limit else None,
             apply_chat_template=job.task.chat_template,
             fewshot_as_multiturn=job.task.chat_template,
-            task_manager=TaskManager(include_defaults=not job.task.project),
+            task_manager=manager,
             bootstrap_iters=1000,
         )
     except Exception as error:
@@ -57,5 +59,13 @@ def run(job: Job[HarnessTask], group: ProcessGroup, log: Log) -> HarnessMetrics:
                 directions.append(report["higher_is_better"].get(name, {}).get(metric) is not False)
     if not scores:
         raise UserError(f"evaluation: the task `{task}` gives no score; name another.")
-    examples = sum(counts["effective"] for counts in report["n-samples"].values())
+    examples = sum(len({sample["doc_id"] for sample in samples}) for samples in report["samples"].values())
     return {"examples": examples, "higher_is_better": directions[0], "scores": scores}
+
+
+def _sampled(manager: Any, task: str, limit: int) -> dict[str, list[int]]:
+    """A sample of each subtask's questions, which a larger limit contains. The harness takes the first."""
+    return {
+        name: sorted(sorted(range(len(subtask.eval_docs)), key=hash_value)[:limit])
+        for name, subtask in manager.load([task])["tasks"].items()
+    }

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -9,7 +10,11 @@ import numpy as np
 import torch
 
 from lm_assets.data.dataset.index import Segment
+from lm_assets.inference.generating import stop_tokens
+from lm_assets.inference.generator import Generator
 from lm_assets.inference.prediction_cache import PredictionCache
+from lm_assets.inference.reply_form import Parts
+from lm_assets.inference.reply_reader import ReplyReader
 from lm_assets.inference.sampling import Answer, Request
 from lm_assets.models import fallbacks
 from lm_assets.models.distributed.process_group import ProcessGroup
@@ -20,10 +25,13 @@ from lm_assets.store.hashing import hash_value
 from lm_assets.training.objectives.reference import log_probabilities
 from lm_assets.worker.job import PREDICTIONS, QUESTIONS, Job, PredictTask
 from lm_assets.worker.metrics import PredictMetrics
-from lm_assets.worker.tasks.setup import answer_all, model_to_score
+from lm_assets.worker.tasks.setup import model_to_score
 
 _BATCH = {"cpu": 16, "cuda": 64}
 """Questions whose losses are computed, or whose answers are saved, at once."""
+
+Asks = dict[str, Any]
+"""A question's input to the model."""
 
 
 @torch.no_grad()
@@ -31,61 +39,116 @@ def run(job: Job[PredictTask], group: ProcessGroup, log: Log) -> PredictMetrics:
     task = job.task
     with (task.questions / QUESTIONS).open() as lines:
         asked = [json.loads(line)["asks"] for line in lines]
-    tokenizer, cache = job.load_tokenizer(), PredictionCache(task.run.path, task.run.url)
-    keys = [hash_value([task.form, asks]) for asks in asked]
-    waiting = {key: asks for key, asks in zip(keys, asked, strict=True) if key not in cache.known}
-    for key, asks in list(waiting.items()) if "ids" in asked[0] else ():
-        # A greedy answer that was written with another limit serves, unless that limit cut it too short.
-        written = cache.known.get(hash_value([task.form, asks["ids"]]))
-        if written and (written["ended"] or len(written["tokens"]) >= asks["room"]):
-            cache.known[key] = {"text": tokenizer.decode(written["tokens"][: asks["room"]])}
-            del waiting[key]
-    if waiting:
-        model = model_to_score(job, task.trained, tokenizer, group)
-        size, progress = _BATCH.get(group.device.type, 16), Progress(log, "Evaluating", len(waiting))
-        done: set[str] = set()
-
-        def keep(batch: dict[str, Any]) -> None:
-            cache.add(batch)
-            done.update(key for key in batch if key in waiting)
-            progress.update(len(done))
-
-        if "ids" in asked[0]:
-            _answer(model, tokenizer, task.form, waiting, size, keep)
-        else:
-            _score(model, job.train.precision, waiting, size, keep)
-    (job.output / PREDICTIONS).write_text("".join(json.dumps(cache.known[key]) + "\n" for key in keys))
-    return {"examples": len(keys), "computed": len(waiting), "fallbacks": fallbacks.reasons()}
+    tokenizer, cache = job.load_tokenizer(), PredictionCache(task.run.path, task.run.url, prefer=_progress)
+    model = partial(model_to_score, job, task.trained, tokenizer, group)
+    size = _BATCH.get(group.device.type, 16)
+    if "ids" in asked[0]:
+        answers = _Answers(tokenizer, cache, task.form)
+        computed = answers.complete(asked, model, size, log)
+        predictions = list(map(answers.prediction, asked))
+    else:
+        keys = [hash_value([task.form, asks]) for asks in asked]
+        waiting = {key: asks for key, asks in zip(keys, asked, strict=True) if key not in cache.known}
+        if computed := len(waiting):
+            _score(model(), job.train.precision, waiting, size, cache, log)
+        predictions = [cache.known[key] for key in keys]
+    (job.output / PREDICTIONS).write_text("".join(json.dumps(entry) + "\n" for entry in predictions))
+    return {"examples": len(asked), "computed": computed, "fallbacks": fallbacks.reasons()}
 
 
-def _answer(
-    model: Any, tokenizer: Any, form: str, waiting: dict[str, Any], size: int, keep: Callable[[Any], None]
-) -> None:
-    order = sorted(waiting, key=lambda key: -len(waiting[key]["ids"]))
-    requests = {key: Request(waiting[key]["ids"], waiting[key]["room"]) for key in order}
-    unsaved: dict[str, Any] = {}
-    left = set(requests)
+class _Answers:
+    """Greedy answers, kept as tokens by their prompts. A higher limit carries on from what is kept."""
 
-    def note(key: str, answer: Answer) -> None:
-        left.remove(key)
-        unsaved[key] = {"text": tokenizer.decode(answer.tokens)}
-        written = {"tokens": answer.tokens, "ended": answer.stop is not None}
-        unsaved[hash_value([form, answer.request.prompt])] = written
-        if len(left) % size == 0:
-            keep(unsaved)
-            unsaved.clear()
+    def __init__(self, tokenizer: Any, cache: PredictionCache, form: str) -> None:
+        self.tokenizer, self.cache, self.form = tokenizer, cache, form
+        self.reader = ReplyReader(tokenizer)
+        self._kept: dict[str, list[int]] = {}
+        """The tokens that each request carries on from."""
 
-    answer_all(model, tokenizer, requests, note)
+    def complete(self, asked: list[Asks], load_model: Callable[[], Any], size: int, log: Log) -> int:
+        """Writes what is missing, and returns how many answers that took. A thought earns a second round."""
+        if not (requests := self._missing(asked)):
+            return 0
+        longest = max(len(asks["ids"]) + asks["room"] + asks.get("thinking", 0) for asks in asked)
+        stops = stop_tokens(model := load_model(), self.tokenizer, conversations=True)
+        generator, written = Generator.of(model, stops, longest), set[str]()
+        while requests:
+            self._write(generator, requests, size, Progress(log, "Evaluating", len(requests)))
+            written.update(requests)
+            requests = self._missing(asked)
+        return len(written)
+
+    def prediction(self, asks: Asks) -> dict[str, Any]:
+        tokens, ended = self._within(asks, self._limit(asks))
+        reply = self._read(asks, tokens, ended)
+        parsed = {"content": reply.content, **reply.besides_content(), "cut_off": reply.cut_off}
+        return {"text": self.tokenizer.decode(tokens)} | parsed
+
+    def _missing(self, asked: list[Asks]) -> dict[str, Request]:
+        """A request for the rest of each answer that has neither ended nor reached its limit."""
+        requests: dict[str, Request] = {}
+        for asks in sorted(asked, key=lambda asks: (-len(asks["ids"]), asks["room"])):
+            tokens, ended = self._within(asks, limit := self._limit(asks))
+            if not ended and len(tokens) < limit:
+                requests[self._key(asks)] = Request(asks["ids"] + tokens, limit - len(tokens))
+                self._kept[self._key(asks)] = tokens
+        return requests
+
+    def _write(
+        self, generator: Generator, requests: dict[str, Request], size: int, progress: Progress
+    ) -> None:
+        unsaved: dict[str, Any] = {}
+        left = set(requests)
+
+        def note(key: str, answer: Answer) -> None:
+            left.remove(key)
+            unsaved[key] = {"tokens": self._kept[key] + answer.tokens, "ended": answer.stop is not None}
+            if len(left) % size == 0:
+                self.cache.add(unsaved)
+                unsaved.clear()
+                progress.update(len(requests) - len(left))
+
+        generator.answer_each(requests, note)
+
+    def _limit(self, asks: Asks) -> int:
+        """An answer that runs out of room after it has begun to think gets the room for thinking too."""
+        tokens, ended = self._within(asks, room := asks["room"])
+        ran_out = not ended and len(tokens) >= room
+        thinks = ran_out and "thinking" in asks and self._read(asks, tokens, ended).reasoning
+        return room + asks["thinking"] if thinks else room
+
+    def _within(self, asks: Asks, limit: int) -> tuple[list[int], bool]:
+        """The kept tokens up to a limit, and whether the token that stopped them fits within it too."""
+        if kept := self.cache.known.get(self._key(asks)):
+            return kept["tokens"][:limit], kept["ended"] and len(kept["tokens"]) < limit
+        # The first stored format has only an answer's text, under its prompt and limit.
+        if kept := self.cache.known.get(hash_value([self.form, {"ids": asks["ids"], "room": asks["room"]}])):
+            tokens = self.tokenizer.encode(kept["text"], add_special_tokens=False)
+            return tokens, len(tokens) < asks["room"]
+        return [], False
+
+    def _read(self, asks: Asks, tokens: list[int], ended: bool) -> Parts:
+        return self.reader.read(tokens, asks.get("opened", False), asks.get("tools"), not ended)
+
+    def _key(self, asks: Asks) -> str:
+        return hash_value([self.form, asks["ids"]])
+
+
+def _progress(entry: dict[str, Any]) -> tuple[bool, int]:
+    """How far a kept answer got. One that was carried on is kept twice."""
+    return entry.get("ended", False), len(entry.get("tokens", ()))
 
 
 def _score(
-    model: Any, precision: str, waiting: dict[str, Any], size: int, keep: Callable[[Any], None]
+    model: Any, precision: str, waiting: dict[str, Any], size: int, cache: PredictionCache, log: Log
 ) -> None:
     """Computes the summed loss of each question's segments."""
     longest = max(len(ids) for asks in waiting.values() for ids, _ in asks["segments"])
     network, keys = Network(without_peft(model), precision, longest, None), list(waiting)
+    progress = Progress(log, "Evaluating", len(keys))
     for start in range(0, len(keys), size):
         batch = {key: waiting[key]["segments"] for key in keys[start : start + size]}
         segments = [Segment(np.array(ids), np.array(mask, bool)) for ids, mask in chain(*batch.values())]
         losses = (-score for score in log_probabilities(network, segments, streams=False))
-        keep({key: {"losses": list(islice(losses, len(parts)))} for key, parts in batch.items()})
+        cache.add({key: {"losses": list(islice(losses, len(parts)))} for key, parts in batch.items()})
+        progress.update(start + len(batch))
