@@ -74,9 +74,8 @@ def docx_text(path: Path, log: Log) -> str:
             if stored.read(4) == b"\xd0\xcf\x11\xe0":
                 raise BadFile("is encrypted, or in Word's old format; save it as .docx without a password")
             with zipfile.ZipFile(stored) as archive:
-                limits.check_expansion(
-                    path.stat().st_size, sum(part.file_size for part in archive.infolist())
-                )
+                if limits.check_archive(path.stat().st_size, archive) > limits.DOCX_TAGS:
+                    raise BadFile(f"has more than the limit of {limits.DOCX_TAGS:,} tags; split it")
             converted = mammoth.convert_to_html(stored, convert_image=lambda image: [])
     except BadFile:
         raise
@@ -111,6 +110,11 @@ def _markdown(html: str) -> str:
         element.extract()
     for element in page.select(_BLOCKS):
         element.name = "div"
+    # markdownify counts the items before each one.
+    if any(len(items("li", recursive=False)) > limits.NUMBERED_ITEMS for items in page("ol")):
+        raise BadFile(
+            f"has a numbered list longer than the limit of {limits.NUMBERED_ITEMS:,} items; split it"
+        )
     converter = MarkdownConverter(
         strip=_STYLING,
         heading_style="atx",

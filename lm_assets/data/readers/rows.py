@@ -67,6 +67,7 @@ def _extracted(path: Path, source: Source, log: Log) -> str:
         content = stream.read(limits.RECORD_CHARACTERS + 1)
     if len(content) > limits.RECORD_CHARACTERS:
         raise BadFile(limits.TOO_LONG)
+    limits.check_tags(path.stat().st_size, content.count(b"<"))
     return documents.html_text(content, source.encoding)
 
 

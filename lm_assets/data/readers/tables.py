@@ -6,6 +6,8 @@ import io
 import re
 import warnings
 import zipfile
+import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -76,14 +78,22 @@ def sheet_rows(path: Path, source: Source) -> Iterator[Row]:
 
     try:
         with zipfile.ZipFile(path) as archive:
-            limits.check_expansion(path.stat().st_size, sum(entry.file_size for entry in archive.infolist()))
+            limits.check_archive(path.stat().st_size, archive)
             # Some writers save 0 for each formula, and ask that it be worked out on opening.
             contents = [archive.read(name) for name in archive.namelist() if name == "xl/workbook.xml"]
             stale = re.search(b'fullCalcOnLoad="(1|true)"', b"".join(contents)) is not None
         with warnings.catch_warnings(action="ignore"):
             book = openpyxl.load_workbook(path, read_only=True, data_only=True)
             formulas = openpyxl.load_workbook(path, read_only=True)
-    except (zipfile.BadZipFile, KeyError, SyntaxError, ValueError) as error:
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        EOFError,
+        RuntimeError,
+        KeyError,
+        SyntaxError,
+        ValueError,
+    ) as error:
         raise BadFile(f"is not a workbook ({first_line(error)}); save it again as .xlsx") from None
     try:
         tables = {}
@@ -113,8 +123,16 @@ def _sheet_cells(sheet: Any, formulas: Any, stale: bool) -> Iterator[Row]:
     sheet.reset_dimensions()
     formulas.reset_dimensions()
     formula_rows, reached = formulas.iter_rows(), 0
+    empty = filled = 0
     for number, row in enumerate(sheet.iter_rows(), 1):
+        if number > limits.SHEET_ROWS:
+            raise BadFile(f"has a row past the limit of {limits.SHEET_ROWS:,}, which is Excel's; remove it")
+        if not row:
+            yield number, []
+            continue
         cells = [_displayed(cell) for cell in row]
+        empty, filled = empty + (blank := cells.count("")), filled + len(cells) - blank
+        limits.check_empty_cells(empty, filled)
         doubtful = [
             at
             for at, cell in enumerate(row)
@@ -169,12 +187,16 @@ def _header(rows: list[list[Any]], source: Source) -> tuple[tuple[int, int], int
 
 def _records(rows: Iterator[Row]) -> Iterator[Row]:
     header = [str(cell).strip() for cell in next(rows, (0, []))[1]]
-    names = [field_name(name) for name in header]
-    if repeated := next((name for name in names if name and names.count(name) > 1), None):
+    names = Counter(map(field_name, header))
+    if repeated := next((name for name, count in names.items() if name and count > 1), None):
         raise BadFile(f"has two columns called `{repeated}`; rename one")
+    missing = written = 0
     for line, cells in rows:
         if not any(str(cell).strip(" \t\x1a") for cell in cells) or (len(header) > 1 and cells == header):
             continue
+        written += len(cells)
+        if len(cells) < len(header):
+            limits.check_empty_cells(missing := missing + len(header) - len(cells), written)
         if any(str(cell).strip() for cell in cells[len(header) :]):
             problem = f"has {len(cells)} cells under {len(header)} headings; put text that holds the "
             yield line, BadRow(problem + "separator in quotes, or add the heading")
