@@ -328,3 +328,10 @@ def test_a_converted_llama_factory_config_trains(project, in_process):
     saved = json.loads((result.path / "adapter_config.json").read_text())
     assert (saved["r"], saved["lora_alpha"], result.metrics["steps"]) == (2, 4, 8 // 4 * 3)
     assert result.metrics["train_loss"] < math.log(2)
+
+
+def test_llama_factorys_way_of_cutting_and_its_orpo_loss_are_listed_as_differences(project):
+    said = init(project, FACTORY | {"dataset": "pairs", "stage": "dpo", "pref_loss": "orpo"})
+    differences = said.partition("No equivalent:")[2].partition("To check:")[0]
+    assert "pref_loss: ORPO's NLL covers the prompt too" in differences
+    assert "cutoff_len: a longer row loses its end here" in differences

@@ -119,5 +119,7 @@ def _preferences(out: Conversion, origin: Key) -> None:
     loss = out.config["pref_loss"]
     if kind := _LOSSES.get(loss.word("sigmoid")):
         training.objective(out, kind, origin, loss)
+        if kind == "orpo":
+            out.differs(loss, "ORPO's NLL covers the prompt too here, and only the answer in LLaMA-Factory")
     else:
         out.cannot(loss, f"the losses for pairs are {', '.join(_LOSSES)}")

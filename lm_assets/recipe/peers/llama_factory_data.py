@@ -36,6 +36,11 @@ def convert(out: Conversion, stage: str) -> None:
         out.put("data.attention", "block" if joined else None)
         out.needless("plain text has no chat template", template)
         return
+    out.differs(
+        config["cutoff_len"],
+        "a longer row loses its end here, and so its answer first, where LLaMA-Factory shortens the prompt "
+        "too and keeps the answer. Remove `data.max_length` to train every row whole",
+    )
     if template.word() == "empty":
         out.put("data.template", "plain", template)
     elif template.given:
