@@ -13,6 +13,7 @@ from lm_assets.assets.data.training_set import first_shard
 from lm_assets.data.limits import BadRow
 from lm_assets.data.records.record import Message
 from lm_assets.data.tokenizing.record_encoder import RecordEncoder
+from lm_assets.data.tokenizing.template_defaults import with_real_date
 from lm_assets.data.tokenizing.thoughts import without_thought
 from lm_assets.inference.generating import stop_tokens
 from lm_assets.inference.generator import Generator
@@ -45,6 +46,7 @@ class ChatModel:
         """`batch_size` is the most answers that are written at once."""
         self.fingerprint = result.fingerprint
         model, tokenizer = load_trained(store, result)
+        tokenizer.chat_template = with_real_date(tokenizer.chat_template)
         if batch_size > 1 and model.device.type == "cpu":
             _to_fp32(model)
         settings = (first_shard(store, result.manifest) or result.manifest)["settings"]

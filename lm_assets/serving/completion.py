@@ -135,8 +135,11 @@ def _as_context(message: Message) -> Message:
 
 
 def _delta(before: Parts, now: Parts) -> dict[str, Any]:
-    reasoning, content = now.since(before)
-    delta = {"reasoning_content": reasoning, "content": content, "tool_calls": [*map(_tool_call, now.calls)]}
+    delta = {
+        "reasoning_content": now.reasoning[len(before.reasoning) :],
+        "content": now.content[len(before.content) :],
+        "tool_calls": [*map(_tool_call, now.calls)],
+    }
     return {key: value for key, value in delta.items() if value}
 
 

@@ -7,8 +7,11 @@ import pytest
 from transformers import AutoTokenizer
 
 from lm_assets.assets.data.training_set import TrainingSet
+from lm_assets.data.tokenizing.chat_template import ChatTemplate
 from lm_assets.data.tokenizing.tokenizer import TEMPLATE_NAMES
 from lm_assets.errors import UserError
+from lm_assets.models.export.modelfile import modelfile
+from lm_assets.serving.chat_model import ChatModel
 from lm_assets_tests import tiny
 from lm_assets_tests.data.serving import TRL, markers
 from lm_assets_tests.project import trained_text
@@ -245,7 +248,8 @@ def test_the_saved_model_prompts_and_stops_as_in_training(project, in_process, t
     found, path = project.examples(), project.build().path
     saved = AutoTokenizer.from_pretrained(path)
     prompt = saved.apply_chat_template([user("Hi")], add_generation_prompt=True)["input_ids"]
-    assert found[1]["input_ids"][: found[1]["loss_mask"].index(1)] == prompt
+    in_training = saved.decode(found[1]["input_ids"][: found[1]["loss_mask"].index(1)])
+    assert in_training.replace("2025-01-01", date.today().isoformat()) == saved.decode(prompt) != in_training
     original = saved.apply_chat_template(
         [{"role": "system", "content": system}, user("Hi")],
         chat_template=TRL["gptoss"].read_text(),
@@ -253,7 +257,7 @@ def test_the_saved_model_prompts_and_stops_as_in_training(project, in_process, t
         tokenize=False,
         reasoning_effort="low",
     )
-    assert saved.decode(prompt) == original.replace(date.today().isoformat(), "2025-01-01")
+    assert saved.decode(prompt) == original
     assert "Reasoning: high" in saved.apply_chat_template(
         [user("Hi")], tokenize=False, reasoning_effort="high"
     )
@@ -270,6 +274,19 @@ def test_system_is_only_for_rows_that_have_none_and_the_date_can_be_chosen(proje
         "04 Mar 2031\n\nOwn.",
         "04 Mar 2031\n\nTerse.",
     ]
+
+
+@pytest.mark.parametrize("day", [None, "2025-01-01", "2031-03-04"])
+def test_a_model_is_served_the_real_date_unless_the_recipe_chose_one(project, in_process, day):
+    tokenizer = use(project, "llama3_2", [[user("a"), reply("b")]] * 2, SMALL, template_date=day)
+    trained_on, served = (date.fromisoformat(day or usual) for usual in ("2025-01-01", str(date.today())))
+    assert f"{trained_on:%d %b %Y}" in tokenizer.decode(project.examples()[0]["input_ids"])
+    model = ChatModel(project.graph().store, project.build(), 1)
+    assert f"{served:%d %b %Y}" in tokenizer.decode(model.prompt([user("a")], None).ids)
+    merged = AutoTokenizer.from_pretrained(project.build(asset="merged_model").path)
+    assert f"{served:%d %b %Y}" in merged.apply_chat_template([user("a")], tokenize=False)
+    text = modelfile("model.gguf", ChatTemplate.of(tokenizer), "", []).text
+    assert ("{{ currentDate }}" in text, f"{trained_on:%d %b %Y}" in text) == (not day, bool(day))
 
 
 def test_a_variable_changes_the_prompt_and_a_closed_thought_takes_no_reasoning(project):

@@ -8,6 +8,7 @@ from typing import Any
 from lm_assets.errors import UserError
 
 DATE = "2025-01-01"
+"""Today's date in training and evaluation, so that their tokens do not depend on when they run."""
 
 
 def with_defaults(
@@ -24,16 +25,28 @@ def with_defaults(
     def prefixed(source: str) -> str:
         lines = [_default(name, value) for name, value in variables.items()]
         lines += [_system(system)] if system else []
-        pinned = _CLOCK.search(source)  # A model that was trained here has a date already.
+        pinned = _CLOCK.search(source)  # A model that was trained here may have a date already.
         if "strftime_now" in source and (day or not pinned):
             source = _CLOCK.sub("", source)
-            lines.append(_clock(source, date.fromisoformat(day or DATE)))
+            clock = _clock(source, date.fromisoformat(day or DATE))
+            is_chosen_default = day and clock == _clock(source, date.fromisoformat(DATE))
+            lines.append(clock.replace("{{-", "{#- data.template_date #}{{-") if is_chosen_default else clock)
         # Jinja drops the newline that follows each of these.
         return "".join(f"{line}\n" for line in lines) + source
 
     if isinstance(template, dict):
         return {key: prefixed(source) for key, source in template.items()}
     return prefixed(template)
+
+
+def with_real_date(template: Any) -> Any:
+    """A template as it is saved and served: it writes the day's date again, unless the recipe chose one."""
+    if isinstance(template, dict):
+        return {key: with_real_date(source) for key, source in template.items()}
+    if not (template and (pinned := _CLOCK.search(template))):
+        return template
+    is_default = pinned[0] == _clock(pinned[0], date.fromisoformat(DATE)) + "\n"
+    return template.replace(pinned[0], "") if is_default else template
 
 
 def _default(name: str, value: Any) -> str:

@@ -4,10 +4,12 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from datetime import date
 from typing import NamedTuple
 
 from lm_assets.data.limits import BadRow
 from lm_assets.data.tokenizing.chat_template import ChatTemplate, probe_tool
+from lm_assets.data.tokenizing.template_defaults import DATE, with_real_date
 
 _SYSTEM, _TURN = "Zq7system7qZ", re.compile(r"Zq7turn(\d+)n7qZ")
 _TOOL = probe_tool("Zq7tool7qZ")
@@ -56,7 +58,20 @@ def _go_template(template: ChatTemplate, bos: str) -> tuple[str, list[str]]:
     if not history:
         differences.append("The chat template does not show earlier turns as written, so those are left out.")
     body = _turns(kinds[False], kinds.get(True, kinds[False]), history)
+    for written in _pinned_dates(template):
+        if written in body and written != DATE:
+            differences.append("Ollama writes today's date as YYYY-MM-DD, and the chat template otherwise.")
+        body = body.replace(written, '" }}{{ currentDate }}{{ "')
     return body, [*dict.fromkeys(differences), *_unrendered(template)]
+
+
+def _pinned_dates(template: ChatTemplate) -> list[str]:
+    """Each way in which a template writes the day that stands for today in training."""
+    if with_real_date(template.source) == template.source:
+        return []
+    formats = re.findall(r"""strftime_now\(\\?["']([^"'\\]*%(?:-?d|e|F)[^"'\\]*)""", str(template.source))
+    days = {date.fromisoformat(DATE).strftime(form) for form in formats}
+    return sorted((day for day in days if DATE[:4] in day), key=lambda day: (-len(day), day))
 
 
 def _turns(plain: Frames, with_system: Frames, history: bool) -> str:
