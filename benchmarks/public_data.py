@@ -3,11 +3,15 @@
 import argparse
 import json
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
-from lm_assets.data.corpus import read_records, write_corpus
+from lm_assets.data.corpus import RowRules, read_records, write_corpus
+from lm_assets.data.readers.file_types import file_kind
 from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.data.records.record import Record
+from lm_assets.data.redaction.redactor import Redactor
+from lm_assets.errors import UserError
 from lm_assets.evaluation.answer_rules import RULES
 from lm_assets.recipe.schema import RowForm, Source
 
@@ -35,6 +39,28 @@ def records(path: Path, form: RowForm = "answers", source: Source | None = None)
         return [record for *_, record in read_records(Path(folder))]
 
 
+def false_alarms(data: Path) -> dict[str, bool]:
+    """No file holds a credential, and only Banking77 has labels that plain text would leave out."""
+    files = [path for path in sorted(data.rglob("*")) if path.is_file()]
+    texts = [path.read_text(errors="replace") for path in files]
+    tables = [path for path in files if file_kind(path)[0]]
+    lenient = {path: redacted_rows(path, RowRules(refuse_unused_labels=False)) for path in tables}
+    refused = [path.parent.name for path in tables if redacted_rows(path, RowRules()) != lenient[path]]
+    unchanged = not any(lenient.values()) and list(map(Redactor().text, texts)) == texts
+    return {
+        f"no credential in {len(files)} files": unchanged,
+        f"unused labels in Banking77 alone, of {len(tables)} files": refused == ["banking77"] * 2,
+    }
+
+
+def redacted_rows(path: Path, rules: RowRules) -> int | None:
+    """None if the file is refused."""
+    file = SourceFile(path, path.name, Source(str(path)), "train")
+    with tempfile.TemporaryDirectory() as folder, suppress(UserError):
+        return write_corpus(file, None, 0, Path(folder), print, False, None, rules)["rows_redacted"]
+    return None
+
+
 def gsm8k_right(path: Path, offset: int) -> float:
     """How many of GSM8K's solutions are scored as right once their final number is moved by `offset`."""
     rule, right = RULES["gsm8k"], 0.0
@@ -59,7 +85,7 @@ def main() -> None:
         checks[f"{name}, line by line"] = [record.text for record in read] == lines
     scores = [gsm8k_right(data / "gsm8k/test.jsonl", offset) for offset in (0, 1, -1)]
     checks["GSM8K's solutions are right, and wrong when off by one"] = scores == [1319, 0, 0]
-    for name, passed in checks.items():
+    for name, passed in (checks := checks | false_alarms(data)).items():
         print(f"{'ok' if passed else 'FAILED':6}  {name}")
     raise SystemExit(not all(checks.values()))
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -18,10 +18,12 @@ from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.data.records.fields import UnknownShape
 from lm_assets.data.records.flags import LeftOut
 from lm_assets.data.records.formats import formatted, load_format
+from lm_assets.data.records.labels import BesideText
 from lm_assets.data.records.preferences import to_preferences
 from lm_assets.data.records.prompts import to_prompts
 from lm_assets.data.records.record import Record
 from lm_assets.data.records.shapes import Seen, to_records
+from lm_assets.data.redaction.redactor import Redactor, list_redactions
 from lm_assets.data.rejections import Rejections, rejection
 from lm_assets.errors import UserError
 from lm_assets.progress import Log, Progress
@@ -35,6 +37,8 @@ SCHEMA = pa.schema(
 _CHUNK_CHARACTERS = 1_000_000
 _CHUNK_ROWS = 4_000
 _FIELDS_LISTED = 100
+_ROWS_TO_JUDGE = 1_000
+"""Unused labels are looked for from this row on, or else at the end of the file."""
 
 _READERS: dict[RowForm, Callable[[Any, Columns | None, Seen], list[Record]]] = {
     "answers": to_records,
@@ -53,6 +57,19 @@ class CorpusMetrics(TypedDict):
     rows_left_out: int
     """Rows that a label or a weight excludes from training, and preferences with an empty answer."""
     unused_fields: list[str]
+    rows_redacted: NotRequired[int]
+    stopped_at_limit: NotRequired[bool]
+    """Whether the file has rows after those that `data.limit` let be read."""
+
+
+@dataclass(frozen=True)
+class RowRules:
+    """What the rest of a recipe asks of a file's rows."""
+
+    redactor: Redactor = Redactor()
+    check: Callable[[Record], None] | None = None
+    """Raises `BadRow` for a prompt that a reward cannot score."""
+    refuse_unused_labels: bool = True
 
 
 @dataclass
@@ -64,6 +81,8 @@ class _Cleaned:
     unused: set[str]
     flag_fields: set[str]
     """The fields whose values excluded a row."""
+    redacted: list[dict[str, Any]]
+    beside_text: BesideText
 
 
 def write_corpus(
@@ -74,6 +93,7 @@ def write_corpus(
     log: Log,
     spread: bool,
     limit: int | None = None,
+    rules: RowRules = RowRules(),
 ) -> CorpusMetrics:
     if file.source.format:
         load_format(file.source.format, format_code)
@@ -81,12 +101,13 @@ def write_corpus(
     rejections = Rejections(folder, file.name, allow_bad_rows)
     rows = read_rows(file.path, file.source, progress.update, lambda line: log(f"{file.name}: {line}."))
     chunks = _chunks(islice(rows, limit))
-    kept = empty = left_out = 0
+    kept = empty = left_out = redacted = 0
+    beside_text, clean = BesideText(), partial(_clean, file.source, file.rows, format_code, rules)
     unused: set[str] = set()
     flag_fields: set[str] = set()
     try:
         with _writer(folder) as out:
-            for cleaned in ordered_map(partial(_clean, file.source, file.rows, format_code), chunks, spread):
+            for cleaned in ordered_map(clean, chunks, spread):
                 rejections.add(cleaned.rejected)
                 rejections.keep(cleaned.left_out)
                 kept, empty = kept + len(cleaned.batch), empty + cleaned.empty
@@ -95,6 +116,13 @@ def write_corpus(
                 flag_fields |= cleaned.flag_fields
                 if len(cleaned.batch):
                     out.write_batch(cleaned.batch)
+                list_redactions(folder, cleaned.redacted)
+                redacted += len(cleaned.redacted)
+                if rules.refuse_unused_labels:
+                    beside_text.update(cleaned.beside_text)
+                if beside_text.rows >= _ROWS_TO_JUDGE:
+                    beside_text.check()
+        beside_text.check()
     except BadFile as fault:
         raise UserError(f"{file.name}: {fault}.") from None
     rejections.check(kept + left_out + rejections.count)
@@ -111,14 +139,26 @@ def write_corpus(
         "rows_empty": empty,
         "rows_left_out": left_out,
         "unused_fields": sorted(name[:100] for name in unused)[:_FIELDS_LISTED],
+        "rows_redacted": redacted,
+        "stopped_at_limit": _has_more(rows),
     }
 
 
-def write_records(folder: Path, stored: list[dict[str, Any]]) -> None:
+def _has_more(rows: Iterator[Row]) -> bool:
+    try:
+        return next(rows, None) is not None
+    except BadFile:
+        return True
+
+
+def write_records(folder: Path, stored: list[dict[str, Any]], credentials: str = "redact") -> None:
     """Writes a corpus from dicts that each hold a `row` number and the result of `Record.stored`."""
     with _writer(folder) as out:
         for start in range(0, len(stored), _CHUNK_ROWS):
-            out.write_batch(pa.RecordBatch.from_pylist(stored[start : start + _CHUNK_ROWS], SCHEMA))
+            written = pa.RecordBatch.from_pylist(stored[start : start + _CHUNK_ROWS], SCHEMA)
+            batch, redacted = Redactor.of(credentials).batch(written)
+            out.write_batch(batch)
+            list_redactions(folder, redacted)
 
 
 def _writer(folder: Path) -> pq.ParquetWriter:
@@ -139,7 +179,7 @@ def _chunks(rows: Iterator[Row]) -> Iterator[Chunk]:
         yield chunk
 
 
-def _clean(source: Source, form: RowForm, code: str | None, chunk: Chunk) -> _Cleaned:
+def _clean(source: Source, form: RowForm, code: str | None, rules: RowRules, chunk: Chunk) -> _Cleaned:
     kept, faults, left_out, empty, seen, flag_fields = [], [], [], 0, Seen(), set()
     read = _READERS[form]
     for row, (line, raw) in chunk:
@@ -148,6 +188,8 @@ def _clean(source: Source, form: RowForm, code: str | None, chunk: Chunk) -> _Cl
                 records = read(formatted(source.format, code, row_value(raw)), None, Seen())
             else:
                 records = read(row_value(raw), source.columns, seen)
+            if rules.check and records:
+                rules.check(records[0])
             kept += [{"row": row, **record.stored()} for record in records]
             empty += not records
         except LeftOut as reason:
@@ -157,8 +199,8 @@ def _clean(source: Source, form: RowForm, code: str | None, chunk: Chunk) -> _Cl
             content = raw.text.strip() if isinstance(raw, JsonLine) else raw
             faults.append((row, line, fault, "" if content is fault else content))
     rejected = [rejection(row, line, _reason(fault, seen), content) for row, line, fault, content in faults]
-    batch = pa.RecordBatch.from_pylist(kept, SCHEMA)
-    return _Cleaned(batch, rejected, left_out, empty, seen.unused, flag_fields)
+    batch, redacted = rules.redactor.batch(pa.RecordBatch.from_pylist(kept, SCHEMA))
+    return _Cleaned(batch, rejected, left_out, empty, seen.unused, flag_fields, redacted, seen.beside_text)
 
 
 def _reason(fault: BadRow, seen: Seen) -> object:

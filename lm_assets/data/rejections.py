@@ -5,10 +5,12 @@ import math
 from pathlib import Path
 from typing import Any
 
+from lm_assets.data.redaction.redactor import Redactor
 from lm_assets.errors import UserError
 
 REJECTED = "rejected.jsonl"
 _SHOWN = 5
+_LONGEST_CREDENTIAL = 20_000
 # After a bad row that is not allowed, this many more chunks are counted, to find a share that would do.
 _CHUNKS_COUNTED = 12
 
@@ -23,7 +25,13 @@ def rejection(row: int, line: int, reason: object, content: object) -> dict[str,
 
 
 def _printable(value: object, length: int) -> str:
-    return str(value)[:length].encode(errors="backslashreplace").decode()
+    """Credentials are replaced before the text is cut, since half of one would not be recognised."""
+    return (
+        Redactor()
+        .text(str(value)[: length + _LONGEST_CREDENTIAL])[:length]
+        .encode(errors="backslashreplace")
+        .decode()
+    )
 
 
 class Rejections:
@@ -39,9 +47,11 @@ class Rejections:
         self.first += rejected[: _SHOWN - len(self.first)]
         self._chunks += bool(self.count and not self.allowed)
         if self._chunks > _CHUNKS_COUNTED:
-            self._stop(
+            _stop(
+                self.name,
+                self.first,
                 f"The file was not read to its end, and has at least {self.count:,} bad rows. "
-                "`data.allow_bad_rows` sets the share that may be left out."
+                "`data.allow_bad_rows` sets the share that may be left out.",
             )
         self.keep(rejected)
 
@@ -53,20 +63,25 @@ class Rejections:
 
     def check(self, rows: int, earlier: int = 0) -> None:
         """Raises if too many of `rows` are bad. `earlier` counts those that an earlier stage rejected."""
-        bad = self.count + earlier
-        if self.count and bad == rows:
-            self._stop("No row of it can be used.")
-        if self.count and bad > self.allowed * rows + 1e-9:
-            unit = 10 ** math.floor(math.log10(bad / rows))
-            enough = f"{math.ceil(bad / rows / unit - 1e-9) * unit:.10f}".rstrip("0").rstrip(".")
-            self._stop(
-                f"{bad:,} of {rows:,} rows are bad. To leave them out, set `data.allow_bad_rows: {enough}`."
-            )
+        if self.count:
+            check_share(self.name, self.first, self.count + earlier, rows, self.allowed)
 
-    def _stop(self, advice: str) -> None:
-        by_reason: dict[str, list[str]] = {}
-        for entry in self.first:
-            line = f" (line {entry['line']})" if entry["line"] not in (0, entry["row"]) else ""
-            by_reason.setdefault(entry["reason"], []).append(f"row {entry['row']}{line}")
-        lines = [f"{self.name}, {', '.join(rows)}: {reason}." for reason, rows in by_reason.items()]
-        raise UserError("\n".join([*lines, advice]))
+
+def check_share(name: str, first: list[dict[str, Any]], bad: int, rows: int, allowed: float) -> None:
+    """Raises if a file has more than the allowed share of bad rows. The error shows those in `first`."""
+    if bad == rows:
+        _stop(name, first, "No row of it can be used.")
+    if bad > allowed * rows + 1e-9:
+        unit = 10 ** math.floor(math.log10(bad / rows))
+        enough = f"{math.ceil(bad / rows / unit - 1e-9) * unit:.10f}".rstrip("0").rstrip(".")
+        advice = f"{bad:,} of {rows:,} rows are bad. To leave them out, set `data.allow_bad_rows: {enough}`."
+        _stop(name, first, advice)
+
+
+def _stop(name: str, first: list[dict[str, Any]], advice: str) -> None:
+    by_reason: dict[str, list[str]] = {}
+    for entry in first:
+        line = f" (line {entry['line']})" if entry["line"] not in (0, entry["row"]) else ""
+        by_reason.setdefault(entry["reason"], []).append(f"row {entry['row']}{line}")
+    lines = [f"{name}, {', '.join(rows)}: {reason}." for reason, rows in by_reason.items()]
+    raise UserError("\n".join([*lines, advice]))

@@ -44,7 +44,7 @@ class Estimate:
     """What cannot be told is None."""
 
     counted: bool
-    """Whether the training set is built. If not, every example counts as `data.max_length` tokens."""
+    """Whether the training set is built. If not, every example counts as long as a block of text."""
     steps: int | None = None
     """The steps that are left to train. The tokens and the time are for these."""
     tokens: int | None = None
@@ -136,7 +136,7 @@ class Estimator:
         if index and not node.pending and not node.stored():
             done = max(done, WarmStart(resolved, node.identity, sizes, self._runs(node.asset)).done)
         length = sizes["tokens"] / sizes["train_examples"]
-        answer = result.sampled and min(recipe.objective.max_new_tokens, max(resolved.max_length - length, 1))
+        answer = result.sampled and min(recipe.objective.max_new_tokens, max(sizes["max_length"] - length, 1))
         shape = Shape.of(resolved.config)
         gpu = remote == "gpu" if remote else bool(self._torch)
         computed, largest_tree = self._sharing(graph, gpu) if shape and not answer else (1.0, 0)
@@ -213,6 +213,7 @@ def expected_sizes(graph: Nodes) -> dict[str, Any]:
     held_out = AUTO_ROWS if wanted == "auto" else wanted if isinstance(wanted, int) else 0
     length = resolved.max_length // (2 if resolved.recipe.objective.samples else 1)
     sizes = {"train_examples": rows, "tokens": rows * length, "trained_share": 1}
+    sizes["max_length"] = resolved.lengths.needed(length)
     return sizes | {"validation_examples": held_out, "validation_tokens": held_out * length}
 
 

@@ -21,7 +21,7 @@ def peak_bytes(graph: Graph, work: Workload, largest_tree: int, steps: int | Non
     recipe, resolved, gpu = graph.recipe, graph.resolved, work.gpu
     train = replace(recipe.train, precision=resolved.precision)  # type: ignore[arg-type]
     lengths = work.sizes.get("length_histogram", {"edges": [resolved.max_length]})["edges"]
-    longest, length = min(resolved.max_length, lengths[-1] + work.answer), work.length + work.answer
+    longest, length = min(work.sizes["max_length"], lengths[-1] + work.answer), work.length + work.answer
     # A GPU's micro-batch is sized to what is left, so there it takes only the longest example.
     wanted = train.micro_batch_tokens or (0 if gpu else CPU_MICRO_BATCH)
     in_step = length * answers_each(recipe) * train.batch_size / train.processes
@@ -47,7 +47,7 @@ def prefix_sharing(graph: Graph, gpu: bool) -> tuple[float, int]:
     shards = [entry.shard.stored() for entry in members(graph, index)]
     if not all(shard and shard.location.exists() for shard in shards):  # A plan downloads none.
         return 1.0, 0
-    length, paths = graph.resolved.max_length, [shard.path for shard in shards if shard]
+    length, paths = index.metrics["max_length"], [shard.path for shard in shards if shard]
     examples = Examples(index.path, paths, "train", length, recipe.data.attention)
     budget = budget_of(graph.resolved, index.metrics)
     limit = train.micro_batch_tokens or (_GPU_MICRO_BATCH if gpu else CPU_MICRO_BATCH)

@@ -27,16 +27,28 @@ class Inspection:
         """One for each sequence of a row."""
         for entry, shard, fates in self._files():
             rows, chats = shard.column("row"), shard.column("chat")
+            redacted = {
+                row["row"]: {"redacted": row["kinds"]} for row in entry.redactions(self.results.__getitem__)
+            }
             for index in np.flatnonzero(fates <= Fate.VALIDATION).tolist():
-                end = self.graph.resolved.max_length if chats[index] else None
+                end = self.index.metrics["max_length"] if chats[index] else None
                 for ids, mask, side in shard.sequences_with_sides(index, end=end):
-                    yield {
-                        "source": entry.file.name,
-                        "row": int(rows[index]),
-                        "split": Fate(fates[index]).name.lower(),
-                        "input_ids": ids.tolist(),
-                        "loss_mask": mask.astype(int).tolist(),
-                    } | ({"side": side.name.lower()} if side else {})
+                    yield (
+                        {
+                            "source": entry.file.name,
+                            "row": int(rows[index]),
+                            "split": Fate(fates[index]).name.lower(),
+                            "input_ids": ids.tolist(),
+                            "loss_mask": mask.astype(int).tolist(),
+                        }
+                        | ({"side": side.name.lower()} if side else {})
+                        | redacted.get(rows[index], {})
+                    )
+
+    def redacted(self) -> Iterator[dict[str, Any]]:
+        """The rows in which a credential was replaced."""
+        for entry, *_ in self._files():
+            yield from entry.redactions(self.results.__getitem__) if entry.file.split else ()
 
     def removed(self) -> Iterator[dict[str, Any]]:
         for entry, shard, fates in self._files():

@@ -158,3 +158,36 @@ def test_a_system_turn_in_share_gpt_form_opens_both_sides(project):
     tokenizer, system = project.graph().resolved.tokenizer.load(), {"role": "system", "content": "Be brief."}
     expected = [tokenizer.apply_chat_template([system, *side], return_dict=False) for side in (GOOD, BAD)]
     assert [example["input_ids"] for example in examples] == expected
+
+
+@pytest.mark.parametrize("kind", ["dpo", "sft"])
+def test_a_side_that_repeats_the_prompt_keeps_what_only_the_prompt_has(project, kind):
+    system = [{"role": "system", "content": "Be brief."}]
+    prompts = [system + ASKED, system + ASKED, system, ASKED]
+    sides = [ASKED, ASKED[2:], ASKED, system + ASKED]
+    rows = [
+        {"prompt": prompt, "chosen": side + reply("Tea"), "rejected": side + reply("Mud")}
+        for prompt, side in zip(prompts, sides, strict=True)
+    ]
+    chosen = [example for example in read(project, rows, kind) if example.get("side") != "rejected"]
+    whole = project.graph().resolved.tokenizer.load().apply_chat_template(system + GOOD, return_dict=False)
+    assert [example["input_ids"] for example in chosen] == [whole] * 4
+    other = [{"role": "system", "content": "Ramble."}]
+    with pytest.raises(UserError, match="different system messages"):
+        read(project, [rows[3] | {"prompt": other + ASKED}], kind)
+
+
+@pytest.mark.parametrize("names", [("chosen_rating", "rejected_rating"), ("score_chosen", "score_rejected")])
+def test_ratings_are_obeyed_or_refused(project, names):
+    pair = {"prompt": "A drink?", "chosen": "Tea", "rejected": "Mud"}
+    rows = [
+        pair | dict(zip(names, ratings, strict=True)) for ratings in ((10, "9"), (3, 3.0), (None, 1), (1, 2))
+    ]
+    with pytest.raises(UserError, match=rf"row 4: its `{names[0]}` is below its `{names[1]}`; swap"):
+        read(project, rows)
+    assert {example["row"] for example in read(project, rows[:3])} == {1, 3}
+    assert [(entry["row"], "same rating" in entry["reason"]) for entry in project.removed()] == [(2, True)]
+    assert project.manifest("training_set")["metrics"]["unused_fields"] == []
+    project.write("data/all.jsonl", rows)
+    source = {"path": "data/all.jsonl", "columns": {"ignore": list(names)}}
+    assert len(project.recipe(objective={"type": "dpo"}, data={"sources": [source]}).examples()) == 8

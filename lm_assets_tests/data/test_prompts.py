@@ -15,13 +15,16 @@ TEMPLATE = (
 )
 ASKED = [{"role": "user", "content": "2 + 2?"}]
 EARLIER = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
-GRPO = {"type": "grpo", "rewards": ["gsm8k"]}
 
 
-def read(project, rows, source=None, **data):
+def read(project, rows, source=None, reward="own.py:one", **data):
     project.model = tiny.save(project.path / "base", template=TEMPLATE)
     project.write("data/rows.jsonl", rows)
-    project.recipe(objective=GRPO, data={"sources": [{"path": "data/rows.jsonl", **(source or {})}], **data})
+    project.write("own.py", "def one(messages, answer, row):\n    return 1\n")
+    objective = {"type": "grpo", "rewards": [reward]}
+    project.recipe(
+        objective=objective, data={"sources": [{"path": "data/rows.jsonl", **(source or {})}], **data}
+    )
     graph = project.graph()
     project.build_node(graph.node("training_set"))
     examples = for_worker(graph, Work(project.path, "", lambda node: node.stored(), print)).examples("train")
@@ -74,3 +77,18 @@ def test_a_prompt_that_leaves_no_room_is_removed(project):
     assert [prompt.row for prompt in read(project, rows, max_length=length + 1)] == [1, 2]
     assert [prompt.row for prompt in read(project, rows, max_length=length)] == [1]
     assert [removed["row"] for removed in project.removed()] == [2]
+
+
+@pytest.mark.parametrize(("reward", "answer"), [("math", ""), ("gsm8k", "It is even.")])
+def test_a_row_that_a_reward_cannot_score_is_a_bad_row(project, reward, answer):
+    rows = [{"question": f"Row {n}?", "answer": answer if n == 2 else "8"} for n in range(1, 5)]
+    with pytest.raises(UserError, match=rf"row 2: .*the reward `{reward}`(.|\n)*allow_bad_rows: 0.3"):
+        read(project, rows, reward=reward)
+    assert [prompt.row for prompt in read(project, rows, reward=reward, allow_bad_rows=0.3)] == [1, 3, 4]
+    assert [removed["row"] for removed in project.removed()] == [2]
+
+
+def test_verls_ground_truth_is_the_reference(project):
+    truths = [{"style": "rule", "ground_truth": "4"}, '{"ground_truth": 4}']
+    rows = [{"data_source": "sums", "prompt": ASKED, "reward_model": truth} for truth in truths]
+    assert [prompt.reference for prompt in read(project, rows, reward="math")] == ["4", "4"]

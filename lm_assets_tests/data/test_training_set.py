@@ -12,6 +12,7 @@ from lm_assets.assets.data.training_set import tokens_per_source
 from lm_assets.data import corpus, parallel
 from lm_assets.data.dataset.index import Examples
 from lm_assets.data.dataset.indexing import write_index
+from lm_assets.data.dataset.lengths import Lengths
 from lm_assets.data.dataset.selection import Member
 from lm_assets.data.tokenizing import shards
 from lm_assets.errors import UserError
@@ -34,7 +35,7 @@ def packed(files, length, **options):
                 out.write_batch(shards.shard_batch(rows, rows, [False] * len(rows), lengths, ids, ids >= 0))
             members.append(Member(str(number), folder, folder, "train", 1, False))
         data = Data((), validation=0, **options)
-        order = write_index(members, data, length, Path(scratch), print)["order"]
+        order = write_index(members, data, Lengths(length), Path(scratch), print)["order"]
         examples = Examples(
             Path(scratch), [members[at].shard for at in order], "train", length, data.attention
         )
@@ -115,14 +116,15 @@ def test_adding_a_file_moves_no_example_across_the_split(project):
     assert sum(e["split"] == "validation" for e in project.recipe(data={"validation": 7}).examples()) == 7
 
 
-def test_validation_file_is_not_trained_on_and_its_copies_are_noticed(project):
+def test_validation_file_is_not_trained_on_and_neither_are_its_copies(project):
     project.write("data/a.jsonl", ORDERS[:5] + ORDERS[:1])
     project.write("data/held.jsonl", ORDERS[4:7])
     data = {"validation": ["data/held.jsonl"]}
     metrics = project.recipe(data=data).build(asset="training_set").metrics
     assert [
         metrics[key] for key in ("train_rows", "validation_rows", "validation_overlap", "duplicates_kept")
-    ] == [6, 3, 1, 1]
+    ] == [5, 3, 0, 1]
+    assert [entry["reason"] for entry in project.removed()] == ["its prompt is in a validation file"]
     removed = project.recipe(data=data | {"deduplicate": "exact"}).removed()
     assert [(entry["source"], entry["row"]) for entry in removed] == [
         ("data/a.jsonl", 5),
@@ -214,3 +216,12 @@ def test_processes_give_the_same_shards_as_one(project, tmp_path, monkeypatch, w
     other.write("data/small.jsonl", '{"text": "sound"}\n{"text": "cut\n')
     with pytest.raises(UserError, match=r"data/small\.jsonl.*not valid JSON"):
         other.examples()
+
+
+def test_each_build_says_that_a_limit_read_only_the_first_rows(project):
+    project.write("data/a.jsonl", ORDERS[:5])
+    project.write("data/b.jsonl", ORDERS[5:8])
+    for limit, said in ((3, 1), (3, 1), (5, 0)):
+        project.log.clear()
+        project.recipe(data={"limit": limit}).build(asset="training_set")
+        assert sum("only the first 3 rows of 1 file were read" in line for line in project.log) == said

@@ -60,7 +60,7 @@ READ_BY_THE_LOADER = {
 }
 CIRCLES = {("model.recipe", "full"), ("adapter.start_from", "experts")}
 SCORED = [
-    {"source": "data/a.jsonl", "metric": "exact_match"},
+    {"source": "scored.jsonl", "metric": "exact_match"},
     {"task": "hellaswag"},
     {"metric": "judge", "judge": "model"},
 ]
@@ -134,6 +134,7 @@ def bases(tmp_path_factory):
     tiny.save(project.path / "experts", "mixtral")
     project.write("model/own.py", "")
     project.write("other.jsonl", ORDERS[5:9])
+    project.write("scored.jsonl", ORDERS[12:15])
     project.write("dataset/train.jsonl", ORDERS[9:12])
     for name in ("a.jsonl", "b.txt", "c.xlsx", "d.py"):
         project.write(f"data/{name}", ORDERS[:5])

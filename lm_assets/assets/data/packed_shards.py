@@ -26,7 +26,7 @@ _SPELLINGS: dict[str, dict[str, str]] = {
 class PackedShards(AssetKind[ShardMetrics]):
     name = "packed_shards"
     description = "One source file as tokens and a loss mask. It uses only the base's tokenizer."
-    version = 3
+    version = 4
     partitioned = True
     counted = ("rows_rejected", "tokens")
 

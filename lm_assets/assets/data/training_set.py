@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, NotRequired
 
 import numpy as np
 
+from lm_assets.assets.data.evaluation_rows import Overlap, find_overlap
 from lm_assets.assets.data.example_table import example_table, remote_shards
 from lm_assets.assets.data.packed_shards import records_node
 from lm_assets.data.dataset.indexing import IndexMetrics, write_index
@@ -16,14 +17,18 @@ from lm_assets.data.dataset.remote_examples import RemoteShards
 from lm_assets.data.dataset.selection import Member
 from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.data.readers.sources import source_notices
+from lm_assets.data.readers.splits import listed as some_of
+from lm_assets.data.redaction.redactor import PLACEHOLDER, read_redactions
 from lm_assets.data.tokenizing.completeness import KINDS
+from lm_assets.engine.deferred import DeferredNode, resolved_if_known
 from lm_assets.engine.kind import AssetKind, CheckResult, Shown
 from lm_assets.engine.node import Node, Nodes, ResultOf, Work
 from lm_assets.engine.resolve.recipe import ResolvedRecipe
-from lm_assets.progress import Log
+from lm_assets.progress import Log, Notice
 from lm_assets.recipe.fingerprinting import settings_of
 from lm_assets.recipe.loader import load_settings
 from lm_assets.recipe.schema import Recipe
+from lm_assets.store.hashing import hash_value
 from lm_assets.store.result import Result
 from lm_assets.store.shared import SharedStore
 from lm_assets.store.store import Store
@@ -34,6 +39,11 @@ _KEYS = (
     *("deduplicate", "min_tokens", "max_tokens", "split_by"),
 )
 _TRUNCATED_SHARE = 0.05
+_ROWS_NAMED = 5
+_NOT_COMPARED = (
+    "An evaluation's rows may be among those trained on, until it can be read and compared with them."
+)
+_NO_SAMPLE = "which are no sample of the rest. A source's `weight` takes a share of all its rows."
 _CHECKS: dict[str, str | None] = {
     "rejected_share": "No row was rejected. `lm-assets inspect RECIPE --removed` lists any that were.",
     "truncated_share": f"At most {_TRUNCATED_SHARE:.0%} of rows were cut or dropped at `data.max_length`.",
@@ -49,6 +59,9 @@ class TrainingSetMetrics(IndexMetrics):
     rows_read: int
     rows_rejected: int
     rows_left_out: int
+    rows_redacted: int
+    files_stopped_at_limit: int
+    """The files of which `data.limit` let only the first rows be read."""
     unused_fields: list[str]
     rows_spelling_special_tokens: int
     rows_kept_as_text: int
@@ -70,6 +83,15 @@ class FileNodes:
         read, shard = (graph.file_node(asset, file, hidden) for asset in ("raw_corpus", "packed_shards"))
         return cls(file, read, records_node(graph, file, hidden), shard)
 
+    def redactions(self, result_of: ResultOf) -> list[dict[str, Any]]:
+        """The rows in which a credential was replaced, in the file or in a teacher's answer."""
+        kinds: dict[int, set[str]] = {}
+        for node in dict.fromkeys((self.read, self.corpus)):
+            if node is self.corpus or result_of(node).metrics["rows_redacted"]:
+                for entry in read_redactions(result_of(node).path):
+                    kinds.setdefault(entry["row"], set()).update(entry["kinds"])
+        return [{"source": self.file.name, "row": row, "kinds": sorted(kinds[row])} for row in sorted(kinds)]
+
     @property
     def use(self) -> list[Any]:
         return [self.file.split or "unused", self.file.source.weight, self.file.excludes]
@@ -78,9 +100,17 @@ class FileNodes:
 class TrainingSet(AssetKind[TrainingSetMetrics]):
     name = "training_set"
     description = "Which records are trained on and which are held out, as an index over the shards."
-    version = 3
+    version = 4
     has_digest = True
-    counted = ("train_rows", "validation_rows", "rows_rejected", "rows_left_out", "rows_truncated", "tokens")
+    counted = (
+        "train_rows",
+        "validation_rows",
+        "rows_rejected",
+        "rows_left_out",
+        "rows_redacted",
+        "rows_truncated",
+        "tokens",
+    )
 
     def inputs(self, lineage: list[Recipe]) -> list[str]:
         return ["packed_shards"]
@@ -93,21 +123,35 @@ class TrainingSet(AssetKind[TrainingSetMetrics]):
     def node(self, graph: Nodes) -> Node:
         resolved, entries = graph.resolved, _listed(graph)
         in_source_order = [FileNodes.of(graph, file) for file in resolved.sources]
-        return self.new_node(
-            graph,
-            partial(_build, resolved, entries),
-            {"packed_shards": [[entry.shard, *entry.use] for entry in entries]},
-            {"data.max_length": resolved.max_length},
-            waits_for=[entry.shard for entry in in_source_order],
-            files={entry.file.name: entry.read.inputs["file"] for entry in in_source_order},
-            subject=[[entry.file.name, entry.read.inputs["file"]] for entry in entries],
-        )
+        inputs = {"packed_shards": [[entry.shard, *entry.use] for entry in entries]}
+        settings = self.settings(resolved.recipe) | _length_settings(resolved)
+        recorded: dict[str, Any] = {
+            "waits_for": [entry.shard for entry in in_source_order],
+            "files": {entry.file.name: entry.read.inputs["file"] for entry in in_source_order},
+            "subject": [[entry.file.name, entry.read.inputs["file"]] for entry in entries],
+        }
+
+        def resolve(result_of: ResultOf, log: Log) -> Node:
+            overlap = _overlap(graph, result_of)
+            shared = {"evaluation_overlap": hash_value(overlap.rows)} if overlap.rows else {}
+            build = partial(_build, resolved, entries, overlap)
+            return Node(self, graph, settings, inputs | shared, build, **recorded)
+
+        return resolved_if_known(DeferredNode(self, graph, settings, inputs, resolver=resolve, **recorded))
 
     def notices(self, node: Node) -> list[str]:
         return source_notices(node.graph.resolved.source_entries)
 
+    def check(self, node: Node, result_of: ResultOf) -> None:
+        """Names the evaluations' files that it could not be compared with. Training goes on without them."""
+        faults = [*node.graph.resolved.evaluation_files.faults, *_overlap(node.graph, result_of).faults]
+        node.store.notices += [f"{_NOT_COMPARED} {fault}" for fault in faults]
+
     def used(self, node: Node, result_of: ResultOf, log: Log) -> None:
         _table(node.graph, result_of, log)
+        if files := result_of(node).metrics.get("files_stopped_at_limit"):
+            limit, counted = node.graph.resolved.recipe.data.limit, f"{files:,} file{'s' * (files > 1)}"
+            log(Notice(f"data.limit: only the first {limit:,} rows of {counted} were read, {_NO_SAMPLE}"))
 
     def checks(self, recipe: Recipe) -> dict[str, str | None]:
         return _CHECKS
@@ -129,7 +173,12 @@ class TrainingSet(AssetKind[TrainingSetMetrics]):
 
     def counts(self, metrics: TrainingSetMetrics) -> list[str]:
         removed = [f"{count:,} removed ({why})" for why, count in metrics["rows_removed"].items() if count]
-        return super().counts(metrics) + removed
+        lost = (
+            [f"{share:.1%} of targets lost to `data.max_length`"]
+            if (share := metrics["targets_lost_share"])
+            else []
+        )
+        return super().counts(metrics) + lost + removed
 
     def metadata(self, graph: Nodes, result: Result) -> dict[str, Any]:
         metrics: TrainingSetMetrics = result.metrics
@@ -141,6 +190,20 @@ class TrainingSet(AssetKind[TrainingSetMetrics]):
         }
 
 
+def _length_settings(resolved: ResolvedRecipe) -> dict[str, Any]:
+    lengths = resolved.lengths
+    uncut = {} if lengths.cuts else {"context": lengths.conversation}
+    room = {"answer_room": lengths.answer_room} if lengths.answer_room else {}
+    return {"data.max_length": lengths.block} | uncut | room
+
+
+def _overlap(graph: Nodes, result_of: ResultOf) -> Overlap:
+    if not (resolved := graph.resolved).evaluation_files.files:
+        return Overlap()
+    shards = [graph.file_node("packed_shards", file) for file in resolved.sources if file.split == "train"]
+    return find_overlap(resolved, shards, result_of)
+
+
 def _listed(graph: Nodes) -> list[FileNodes]:
     """The source files, in an order that follows their content, so that a rename changes nothing."""
     entries = [FileNodes.of(graph, file) for file in graph.resolved.sources]
@@ -149,27 +212,42 @@ def _listed(graph: Nodes) -> list[FileNodes]:
     return sorted(entries, key=lambda entry: [stage(entry).fingerprint, *entry.use])
 
 
-def _build(resolved: ResolvedRecipe, entries: list[FileNodes], work: Work) -> TrainingSetMetrics:
+def _build(
+    resolved: ResolvedRecipe, entries: list[FileNodes], overlap: Overlap, work: Work
+) -> TrainingSetMetrics:
     data, results = resolved.recipe.data, [(work.result(e.corpus), work.result(e.shard)) for e in entries]
     parts = [
-        Member(e.file.name, corpus.path, shard.path, e.file.split, e.file.source.weight, e.file.excludes)
+        Member(
+            e.file.name,
+            corpus.path,
+            shard.path,
+            e.file.split,
+            e.file.source.weight,
+            e.file.excludes,
+            corpus.metrics["rows_rejected"] + shard.metrics["rows_rejected"],
+            corpus.metrics["rows_left_out"],
+        )
         for e, (corpus, shard) in zip(entries, results, strict=True)
     ]
     left_out = sum(corpus.metrics["rows_left_out"] for corpus, _ in results)
-    metrics = write_index(parts, data, resolved.max_length, work.folder, work.log, left_out)
+    metrics = write_index(parts, data, resolved.lengths, work.folder, work.log, overlap.rows)
+    if redacted := [row for entry in entries if entry.file.split for row in entry.redactions(work.result)]:
+        rows = some_of((f"{row['source']} row {row['row']}" for row in redacted), _ROWS_NAMED)
+        work.log(
+            f"{len(redacted):,} rows hold a credential, which is replaced by {PLACEHOLDER}: {rows}. "
+            "`data.credentials: keep` would train on them."
+        )
     if unused := sorted({name for corpus, _ in results for name in corpus.metrics["unused_fields"]}):
         work.log(f"Fields that are not used: {', '.join(unused)}.")
     if data.validation and not metrics["validation_examples"]:
         work.log("No row fell into the validation split; set `data.validation` to a row count to get one.")
-    fallbacks = {}
+    fallbacks, beyond_context = {}, metrics["rows_removed"].pop("beyond_context")
     if slow := sum(shard.metrics["documents"] - shard.metrics["fast_documents"] for _, shard in results):
         fallbacks["fast tokenizer"] = f"`tokenizers` took {slow:,} documents, which is slower"
         work.log(f"No fast tokenizer: {fallbacks['fast tokenizer']}.")
     used = [shard.metrics for entry, (_, shard) in zip(entries, results, strict=True) if entry.file.split]
     spelling = sum(counts["rows_spelling_special_tokens"] for counts in used)
-    if (
-        as_text := sum(counts.get("rows_kept_as_text", 0) for counts in used)
-    ) and data.special_tokens == "auto":
+    if (as_text := sum(counts["rows_kept_as_text"] for counts in used)) and data.special_tokens == "auto":
         work.log(
             f"{as_text:,} rows spell a token that opens or ends a turn, which stays text. If their messages "
             "were rendered beforehand, set `data.special_tokens: tokens`."
@@ -190,8 +268,10 @@ def _build(resolved: ResolvedRecipe, entries: list[FileNodes], work: Work) -> Tr
         "files": len(entries),
         "rows_read": sum(c.metrics["rows_kept"] + c.metrics["rows_rejected"] for c, _ in results) + left_out,
         "rows_left_out": left_out,
+        "rows_redacted": len(redacted),
+        "files_stopped_at_limit": sum(work.result(e.read).metrics["stopped_at_limit"] for e in entries),
         "unused_fields": unused,
-        "rows_rejected": sum(result.metrics["rows_rejected"] for pair in results for result in pair),
+        "rows_rejected": sum(part.rows_rejected for part in parts) + beyond_context,
         "sample": next((shard.metrics["sample"] for _, shard in results if "sample" in shard.metrics), []),
         "fallbacks": fallbacks,
     }
@@ -245,7 +325,7 @@ def for_worker(graph: Nodes, work: Work) -> job.TrainingSet:
     else:
         files = job.LocalShards(index.path, [shard.path for shard in shards])
     sizes = index.metrics["tokens"], index.metrics["has_conversations"]
-    return job.TrainingSet(files, resolved.max_length, resolved.recipe.data.attention, *sizes, names)
+    return job.TrainingSet(files, index.metrics["max_length"], resolved.recipe.data.attention, *sizes, names)
 
 
 def _table(graph: Nodes, result_of: ResultOf, log: Log) -> Result | None:

@@ -41,7 +41,7 @@ def checkpoints_of(store: Store, fingerprint: str) -> Checkpoints:
 def budget_of(resolved: ResolvedRecipe, sizes: Any, train: Train | None = None) -> Budget:
     """`sizes` are the metrics of the training set."""
     return Budget(
-        train or resolved.recipe.train, sizes["train_examples"], sizes["tokens"], resolved.max_length
+        train or resolved.recipe.train, sizes["train_examples"], sizes["tokens"], sizes["max_length"]
     )
 
 

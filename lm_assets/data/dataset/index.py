@@ -35,20 +35,31 @@ class Fate(IntEnum):
     NEAR_DUPLICATE = 9
     NOT_SAMPLED = 10
     TIE = 11
+    BEYOND_CONTEXT = 12
+    ASKED_IN_EVALUATION = 13
+    ASKED_IN_VALIDATION = 14
 
 
 REMOVALS = {
     Fate.TOO_SHORT: "fewer tokens than `data.min_tokens` or `data.min_window`",
     Fate.TOO_LONG: "more tokens than `data.max_tokens`",
-    Fate.OVERLONG: "longer than `data.max_length`",
+    Fate.OVERLONG: "longer than `data.max_length`, or else than the model's context",
     Fate.NO_TARGET: "no token to train on within `data.max_length`",
     Fate.OVERLAPS_EVALUATION: "overlaps a record in `data.exclude`",
     Fate.DUPLICATE: "repeats another record",
     Fate.NEAR_DUPLICATE: "nearly repeats another record",
     Fate.NOT_SAMPLED: "outside the share that its source's `weight` keeps",
     Fate.TIE: "its two answers do not differ within `data.max_length`",
+    Fate.BEYOND_CONTEXT: "longer than the model's context",
+    Fate.ASKED_IN_EVALUATION: "its prompt is in an evaluation's file",
+    Fate.ASKED_IN_VALIDATION: "its prompt is in a validation file",
 }
-LEFT_OUT = "labelled as not to be learned, a preference with an empty answer, or a teacher's unusable answer"
+LEFT_OUT = (
+    "labelled as not to be learned, a preference with an empty answer or equal ratings, or a teacher's "
+    "unusable answer"
+)
+BLOCK_LENGTH = "block_length.npy"
+"""An index has this file where a conversation may be longer than a block of text."""
 
 
 @dataclass(frozen=True)
@@ -86,8 +97,9 @@ class Examples:
         attention: str,
         names: Sequence[str] = (),
     ) -> None:
-        """`names` has the name of each shard's source file."""
+        """No sequence is longer than `max_length`. `names` has the name of each shard's source file."""
         self.shards, self.max_length, self.attention, self.names = shards, max_length, attention, names
+        self.block = int(np.load(stored)) if (stored := folder / BLOCK_LENGTH).exists() else max_length
         self.starts = np.load(folder / "starts.npy")
         self.pieces, self.stream, self.edges = (
             np.load(folder / f"{split}_{name}.npy", mmap_mode="r") for name in ("pieces", "stream", "edges")
@@ -95,15 +107,15 @@ class Examples:
         self._shard = lru_cache(maxsize=2048)(self._open)
 
     def __len__(self) -> int:
-        return len(self.pieces) - (-int(self.edges[-1]) // self.max_length)
+        return len(self.pieces) - (-int(self.edges[-1]) // self.block)
 
     def __getitem__(self, index: int) -> list[Segment]:
         if not 0 <= index < len(self):
             raise IndexError(index)
         if index < len(self.pieces):
             return self._segments(*self.pieces[index].tolist())
-        start = (index - len(self.pieces)) * self.max_length
-        end = min(start + self.max_length, int(self.edges[-1]))
+        start = (index - len(self.pieces)) * self.block
+        end = min(start + self.block, int(self.edges[-1]))
         segments = []
         for at in range(self.edges.searchsorted(start, "right") - 1, self.edges.searchsorted(end)):
             edge = int(self.edges[at])
@@ -123,10 +135,10 @@ class Examples:
 
     def documents(self, indices: NDArray) -> NDArray:
         """The numbers of the documents that these examples hold a part of."""
-        blocks = (indices[indices >= len(self.pieces)] - len(self.pieces)) * self.max_length
+        blocks = (indices[indices >= len(self.pieces)] - len(self.pieces)) * self.block
         opened = np.zeros(len(self.edges) + 1, np.int64)
         np.add.at(opened, self.edges.searchsorted(blocks, "right") - 1, 1)
-        np.add.at(opened, self.edges.searchsorted(blocks + self.max_length), -1)
+        np.add.at(opened, self.edges.searchsorted(blocks + self.block), -1)
         in_blocks = self.stream[np.cumsum(opened)[: len(self.stream)] > 0]
         return np.concatenate([self.pieces[indices[indices < len(self.pieces)], 0], in_blocks])
 

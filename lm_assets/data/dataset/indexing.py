@@ -1,19 +1,28 @@
 """Writes a training set's index, and counts what went into it."""
 
 import hashlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lm_assets.data.dataset.asked import Asked
 from lm_assets.data.dataset.digest import training_digest
-from lm_assets.data.dataset.index import LEFT_OUT, REMOVALS, Fate
+from lm_assets.data.dataset.index import BLOCK_LENGTH, LEFT_OUT, REMOVALS, Fate
+from lm_assets.data.dataset.lengths import Lengths
 from lm_assets.data.dataset.selection import Documents, Member, decide
 from lm_assets.data.tokenizing.shards import read_columns
 from lm_assets.errors import UserError
 from lm_assets.progress import Log
 from lm_assets.recipe.schema import Data
+from lm_assets.store.hashing import hash_value
+
+_SHARED_PROMPTS = (
+    " To score the training rows on purpose, give the evaluation a path that `data.sources` lists. If all "
+    "rows have one prompt, set `data.split_by: row`."
+)
 
 
 class IndexMetrics(TypedDict):
@@ -23,6 +32,7 @@ class IndexMetrics(TypedDict):
     order: list[int]
     """Each member's index in the list that was given. Everything else in the index is in this order."""
     max_length: int
+    """No sequence is longer, even with an answer that is sampled for it."""
     train_rows: int
     validation_rows: int
     train_examples: int
@@ -32,6 +42,9 @@ class IndexMetrics(TypedDict):
     trained_tokens: int
     trained_share: float
     rows_truncated: int
+    targets_lost: int
+    """The targets that `data.max_length` cuts off, or that are in rows which it removes."""
+    targets_lost_share: float
     rows_removed: dict[str, int]
     duplicates_kept: int
     validation_overlap: int
@@ -47,33 +60,51 @@ class _SplitSize(NamedTuple):
 
 
 def write_index(
-    members: list[Member], data: Data, max_length: int, folder: Path, log: Log, left_out: int = 0
+    members: list[Member],
+    data: Data,
+    lengths: Lengths,
+    folder: Path,
+    log: Log,
+    evaluated: Iterable[Asked] = (),
 ) -> IndexMetrics:
-    """`left_out` counts the rows that a label kept from the shards."""
+    """`evaluated` has what the evaluations' rows ask, which no training row may."""
     order = sorted(range(len(members)), key=lambda place: _by_tokens(members[place]))
-    documents = Documents([members[place] for place in order], max_length)
-    fates = decide(documents, data, max_length, log)
+    documents = Documents([members[place] for place in order], lengths.conversation)
+    fates = decide(documents, data, lengths, evaluated, log)
     copies = _copies(documents, fates)
     fates[(fates == Fate.TRAIN) & (copies == 0)] = Fate.NOT_SAMPLED
     counts = {fate: int((fates == fate).sum()) for fate in Fate}
     if not counts[Fate.TRAIN]:
         reasons = REMOVALS | {Fate.VALIDATION: "held out by `data.validation`"}
         causes = [f"{counts[fate]:,}: {reason}" for fate, reason in reasons.items() if counts[fate]]
+        left_out = sum(member.rows_left_out for member in members)
         causes += [f"{left_out:,}: {LEFT_OUT}"] if left_out else []
-        raise UserError(f"No rows are left to train on ({'; '.join(causes) or 'the sources hold none'}).")
+        advice = (
+            _SHARED_PROMPTS if counts[Fate.ASKED_IN_EVALUATION] + counts[Fate.ASKED_IN_VALIDATION] else ""
+        )
+        raise UserError(
+            f"No rows are left to train on ({'; '.join(causes) or 'the sources hold none'}).{advice}"
+        )
     np.save(folder / "starts.npy", documents.starts)
     np.save(folder / "fates.npy", fates)
 
     held_out, kept = fates == Fate.VALIDATION, fates <= Fate.VALIDATION
     windows = data.min_window if data.packing == "windows" else None
-    train = _write_split(documents, copies, folder, "train", max_length, windows)
+    train = _write_split(documents, copies, folder, "train", lengths, windows)
     # Validation text is scored a document at a time, so its loss does not depend on its neighbours.
-    validation = _write_split(documents, held_out.astype(np.uint16), folder, "validation", max_length, 2)
+    validation = _write_split(documents, held_out.astype(np.uint16), folder, "validation", lengths, 2)
     training_hashes = np.sort(documents.token_hashes[fates == Fate.TRAIN])
     at = training_hashes.searchsorted(documents.token_hashes[held_out]) % len(training_hashes)
     histogram, edges = np.histogram(documents.lengths[kept], bins=40)
+    digest = training_digest(folder, documents.token_hashes, documents.chat, lengths.block, data.attention)
+    max_length = lengths.needed(int(documents.lengths[kept & documents.chat].max(initial=0)))
+    if max_length > lengths.block:
+        np.save(folder / BLOCK_LENGTH, lengths.block)
+        # The tokens of a prompt do not say how much room its answers have.
+        digest = hash_value([digest, max_length]) if lengths.answer_room else digest
+    lost, meant = _targets_lost(documents, fates) if lengths.cuts else (0, 0)
     return {
-        "digest": training_digest(folder, documents.token_hashes, documents.chat, max_length, data.attention),
+        "digest": digest,
         "validation_digest": hashlib.sha256(np.sort(documents.contents[held_out]).tobytes()).hexdigest()[:32],
         "order": order,
         "max_length": max_length,
@@ -86,6 +117,8 @@ def write_index(
         "trained_tokens": train.targets,
         "trained_share": train.targets / sum(train.tokens_per_member),
         "rows_truncated": int((documents.overlong & kept).sum()),
+        "targets_lost": lost,
+        "targets_lost_share": lost / meant if lost else 0.0,
         "rows_removed": {fate.name.lower(): counts[fate] for fate in REMOVALS},
         "duplicates_kept": int((training_hashes[1:] == training_hashes[:-1]).sum()),
         "validation_overlap": int((training_hashes[at] == documents.token_hashes[held_out]).sum()),
@@ -93,6 +126,14 @@ def write_index(
         "has_conversations": bool(documents.chat[kept].any()),
         "length_histogram": {"counts": histogram.tolist(), "edges": edges.tolist()},
     }
+
+
+def _targets_lost(documents: Documents, fates: NDArray[np.uint8]) -> tuple[int, int]:
+    """The targets that are lost to `data.max_length`, and all that there would be without it."""
+    kept = fates <= Fate.VALIDATION
+    removed = documents.overlong & np.isin(fates, (Fate.OVERLONG, Fate.NO_TARGET, Fate.TIE))
+    lost = int(documents.targets_cut[kept | removed].sum() + documents.targets[removed].sum())
+    return lost, lost + int(documents.targets[kept].sum())
 
 
 def _by_tokens(member: Member) -> tuple[bytes, str, float]:
@@ -111,7 +152,7 @@ def _copies(documents: Documents, fates: NDArray[np.uint8]) -> NDArray[np.uint16
 
 
 def _write_split(
-    documents: Documents, copies: NDArray, folder: Path, split: str, length: int, min_window: int | None
+    documents: Documents, copies: NDArray, folder: Path, split: str, lengths: Lengths, min_window: int | None
 ) -> _SplitSize:
     all_pieces, streams, tokens, trained = [], [], [], 0
     for _, part in documents.parts():
@@ -119,7 +160,7 @@ def _write_split(
         chosen = np.concatenate([np.flatnonzero(copies[part] > done) for done in passes]) + part.start
         chat = documents.chat[chosen]
         unpacked, stream = (chosen, chosen[:0]) if min_window else (chosen[chat], chosen[~chat])
-        pieces = _pieces(documents, unpacked, length, min_window or 2)
+        pieces = _pieces(documents, unpacked, lengths, min_window or 2)
         all_pieces.append(pieces)
         streams.append(stream)
         sizes = np.where(
@@ -133,14 +174,14 @@ def _write_split(
     np.cumsum(documents.lengths[stream], out=edges[1:])
     for name, array in (("pieces", np.concatenate(all_pieces)), ("stream", stream), ("edges", edges)):
         np.save(folder / f"{split}_{name}.npy", array)
-    return _SplitSize(sum(map(len, all_pieces)) - (-int(edges[-1]) // length), tokens, trained)
+    return _SplitSize(sum(map(len, all_pieces)) - (-int(edges[-1]) // lengths.block), tokens, trained)
 
 
-def _pieces(documents: Documents, chosen: NDArray, length: int, min_window: int) -> NDArray[np.int64]:
+def _pieces(documents: Documents, chosen: NDArray, lengths: Lengths, min_window: int) -> NDArray[np.int64]:
     """Rows of (document, start, end). A conversation gives only its first, so no answer lacks its prompt."""
     sizes = documents.lengths[chosen].astype(np.int64)
-    counts = np.where(documents.chat[chosen], 1, sizes // length + (sizes % length >= min_window))
+    chat, length = documents.chat[chosen], lengths.block
+    counts = np.where(chat, 1, sizes // length + (sizes % length >= min_window))
     starts = (np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)) * length
-    return np.stack(
-        [np.repeat(chosen, counts), starts, np.minimum(starts + length, np.repeat(sizes, counts))], 1
-    )
+    ends = starts + np.repeat(np.where(chat, lengths.conversation, length), counts)
+    return np.stack([np.repeat(chosen, counts), starts, np.minimum(ends, np.repeat(sizes, counts))], 1)

@@ -1,6 +1,6 @@
 """Decides each document's fate: trained on, held out, or removed for a reason."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,12 +9,17 @@ from numpy.typing import NDArray
 
 from lm_assets.data import corpus
 from lm_assets.data.dataset import similarity, split
+from lm_assets.data.dataset.asked import Asked, AskedSet
 from lm_assets.data.dataset.index import Fate
+from lm_assets.data.dataset.lengths import Lengths
 from lm_assets.data.records.record import Record
+from lm_assets.data.rejections import check_share, rejection
 from lm_assets.data.tokenizing.shards import Shard, read_columns
 from lm_assets.errors import UserError
 from lm_assets.progress import Log, Progress
 from lm_assets.recipe.schema import Data
+
+_LOOKING = "Looking for held-out prompts"
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,9 @@ class Member:
     split: str | None
     weight: float
     excludes: bool
+    rows_rejected: int = 0
+    rows_left_out: int = 0
+    """These two count the file's rows that did not reach its shard."""
 
 
 class Documents:
@@ -35,13 +43,15 @@ class Documents:
     def __init__(self, members: list[Member], max_length: int) -> None:
         self.members = members
         names = ["hash", "token_hash", "chat", "length", "longest", "targets", "prompt_hash", "content_hash"]
-        columns = [read_columns(member.shard, [*names, "least_length", "is_prompt"]) for member in members]
+        names += ["least_length", "is_prompt", "question_hash"]
+        columns = [read_columns(member.shard, names) for member in members]
         self.starts = np.cumsum([0, *(len(column[0]) for column in columns)])
         joined = map(np.concatenate, zip(*columns, strict=True))
         self.hashes, self.token_hashes, self.chat, self.sizes, self.lengths, self.targets, *rest = joined
-        self.prompts, self.contents, self.least_lengths, self.is_prompt = rest
+        self.prompts, self.contents, self.least_lengths, self.is_prompt, self.questions = rest
         """A conversation's length is its longest sequence's. Its size counts all tokens after truncation."""
         self.overlong = self.chat & (self.lengths > max_length)
+        self.targets_cut = np.zeros_like(self.targets)
         for member, part in self.parts():
             # A first token has nothing before it to be predicted from.
             doubtful = np.flatnonzero(self.overlong[part] | (self.chat[part] & (self.targets[part] == 1)))
@@ -50,8 +60,9 @@ class Documents:
             shard = Shard(member.shard)
             for index in doubtful.tolist():
                 masks = [mask for _, mask in shard.sequences(index, end=max_length)]
-                self.targets[part.start + index] = sum(mask.sum() for mask in masks if mask[1:].any())
-                self.sizes[part.start + index] = sum(map(len, masks))
+                at, left = part.start + index, sum(mask.sum() for mask in masks if mask[1:].any())
+                self.targets_cut[at] = (self.targets[at] - left) * self.overlong[at]
+                self.targets[at], self.sizes[at] = left, sum(map(len, masks))
 
     def parts(self) -> Iterator[tuple[Member, slice]]:
         for index, member in enumerate(self.members):
@@ -60,8 +71,10 @@ class Documents:
     def records(self, chosen: NDArray[np.bool_], label: str, log: Log) -> Iterator[tuple[int, Record]]:
         progress = Progress(log, label, len(chosen))
         for member, part in self.parts():
+            if not chosen[part].any():
+                continue
             (rows,), at = read_columns(member.shard, ["row"]), part.start
-            for row, digest, record in corpus.read_records(member.records) if chosen[part].any() else ():
+            for row, digest, record in corpus.read_records(member.records):
                 # The corpus also holds any rows that the chat template rejected.
                 if at < part.stop and row == rows[at - part.start] and digest == self.hashes[at]:
                     if chosen[at]:
@@ -70,22 +83,29 @@ class Documents:
                     progress.update(at)
 
 
-def decide(documents: Documents, data: Data, max_length: int, log: Log) -> NDArray[np.uint8]:
-    fates = np.zeros(len(documents.hashes), np.uint8)
+def decide(
+    documents: Documents, data: Data, lengths: Lengths, evaluated: Iterable[Asked], log: Log
+) -> NDArray[np.uint8]:
+    """`evaluated` has what the evaluations' rows ask."""
+    fates, max_length = np.zeros(len(documents.hashes), np.uint8), lengths.conversation
     for member, part in documents.parts():
         fates[part] = {"train": Fate.TRAIN, "validation": Fate.VALIDATION, None: Fate.UNUSED}[member.split]
-    offered = fates == Fate.TRAIN
+    offered, validating = fates == Fate.TRAIN, fates == Fate.VALIDATION
 
     def remove(which: NDArray, fate: Fate) -> None:
         fates[which & (fates <= Fate.VALIDATION)] = fate
 
     remove(documents.lengths < (data.min_tokens or 0), Fate.TOO_SHORT)
     remove(documents.lengths > (data.max_tokens or np.inf), Fate.TOO_LONG)
-    if data.overlong == "error":
-        _refuse_overlong(documents, documents.overlong & (fates <= Fate.VALIDATION), max_length)
+    has_room = documents.is_prompt & (documents.lengths < max_length)
     if data.overlong == "drop":
         remove(documents.overlong, Fate.OVERLONG)
-    has_room = documents.is_prompt & (documents.lengths < max_length)
+    elif not lengths.cuts:
+        remove(documents.overlong | (documents.is_prompt & ~has_room), Fate.BEYOND_CONTEXT)
+        allowed = 0 if data.overlong == "error" else data.allow_bad_rows
+        _check_beyond_context(documents, fates == Fate.BEYOND_CONTEXT, max_length, allowed)
+    elif data.overlong == "error":
+        _refuse_overlong(documents, documents.overlong & (fates <= Fate.VALIDATION), max_length)
     remove((documents.targets == 0) & ~has_room, Fate.NO_TARGET)
     remove(documents.least_lengths > max_length, Fate.TIE)
     if data.packing == "windows":
@@ -109,14 +129,46 @@ def decide(documents: Documents, data: Data, max_length: int, log: Log) -> NDArr
         repeats = similarity.near_duplicates(signatures[np.sort(order).searchsorted(order)])
         fates[order[repeats]] = Fate.NEAR_DUPLICATE
 
+    by_row = data.split_by == "row"
+    if validating.any():
+        shared = validating & np.isin(documents.questions, documents.questions[fates == Fate.TRAIN])
+        validated = AskedSet(
+            Asked.of(record, by_row) for _, record in documents.records(shared, _LOOKING, log)
+        )
+        fates[_asking(documents, fates, validated, by_row, log)] = Fate.ASKED_IN_VALIDATION
+    fates[_asking(documents, fates, AskedSet(evaluated), by_row, log)] = Fate.ASKED_IN_EVALUATION
+
     training = fates == Fate.TRAIN
-    if data.split_by == "row":
+    if by_row:
         held_out = split.by_row(documents.token_hashes, training, data.validation)
     else:
         contents = documents.contents if data.deduplicate != "none" else None
         held_out = split.by_prompt(documents.prompts, offered, contents, data.validation)
     fates[training & held_out] = Fate.VALIDATION
     return fates
+
+
+def _asking(documents: Documents, fates: NDArray, asked: AskedSet, by_row: bool, log: Log) -> list[int]:
+    """The training documents that are in `asked`. Only those that open alike are read."""
+    if not asked.openings:
+        return []
+    alike = (fates == Fate.TRAIN) & np.isin(documents.questions, np.array([*asked.openings], np.uint64))
+    return [at for at, record in documents.records(alike, _LOOKING, log) if Asked.of(record, by_row) in asked]
+
+
+def _check_beyond_context(documents: Documents, beyond: NDArray, context: int, allowed: float) -> None:
+    for member, part in documents.parts():
+        if not len(indices := np.flatnonzero(beyond[part])):
+            continue
+        (rows,), lengths = read_columns(member.shard, ["row"]), documents.lengths[part]
+        fault = (
+            f"too many for the model's context of {context:,}; split it, or set `data.max_length` to cut it"
+        )
+        first = [
+            rejection(int(rows[at]), 0, f"has {lengths[at]:,} tokens, {fault}", "") for at in indices[:3]
+        ]
+        total = len(rows) + member.rows_rejected + member.rows_left_out
+        check_share(member.name, first, len(indices) + member.rows_rejected, total, allowed)
 
 
 def _by_precedence(fates: NDArray[np.uint8]) -> NDArray[np.intp]:

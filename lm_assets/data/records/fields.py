@@ -1,5 +1,6 @@
 """Works out which of a row's fields hold what, or takes that from the recipe's `columns`."""
 
+import re
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -24,6 +25,8 @@ _INPUTS = ("input", "context")
 _SYSTEMS = ("system", "system_prompt", "systeminstruction", "system_instruction")
 _TOOLS = ("tools", "functions", "toolconfig")
 _TEXTS = ("text", "content")
+_RATED = "(?:avg_|average_|overall_)?(?:rating|score|reward)"
+_RATING = re.compile(f"(chosen|rejected)_{_RATED}|{_RATED}_(chosen|rejected)")
 REQUIRED = ("text", "messages", "prompt", "completion")
 ABSENT = object()
 
@@ -43,6 +46,8 @@ class Fields:
     thumbs: tuple[str, ...]
     media: tuple[str, ...]
     unused: frozenset[str]
+    ratings: tuple[str, str] | None
+    """The fields that rate a pair's chosen and rejected answers."""
 
 
 @lru_cache(maxsize=4096)
@@ -67,9 +72,18 @@ def fields_of(keys: tuple[str, ...], columns: Columns | None) -> Fields:
     free = {name: key for name, key in present.items() if name not in used}
     candidates = {} if "text" in names else free
     thumbs = [candidates[name] for name in (*flags.THUMBS, *flags.ROW_WEIGHTS) if name in candidates]
-    media = [candidates[name] for name in flags.MEDIA if name in candidates]
-    unused = frozenset(str(key) for key in free.values() if key not in (*thumbs, *media))
-    return Fields(names, tuple(thumbs), tuple(media), unused)
+    media = [key for name, key in candidates.items() if flags.may_name_media(name)]
+    ratings = {side: key for name, key in candidates.items() if (side := _rated_side(name))}
+    ratings = ratings if len(ratings) == 2 else {}
+    steering = {*thumbs, *ratings.values(), *(key for key in media if field_name(key) in flags.MEDIA)}
+    unused = frozenset(str(key) for key in free.values() if key not in steering)
+    rated = (ratings["chosen"], ratings["rejected"]) if ratings else None
+    return Fields(names, tuple(thumbs), tuple(media), unused, rated)
+
+
+def _rated_side(name: str) -> str | None:
+    match = _RATING.fullmatch(name)
+    return match and (match[1] or match[2])
 
 
 def _first(present: dict[str, str], **roles: tuple[str, ...]) -> dict[str, str]:

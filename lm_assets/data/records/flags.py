@@ -1,5 +1,6 @@
 """The fields that say what is to be learned, in their usual spellings."""
 
+import re
 from typing import Any
 
 from lm_assets.data.limits import BadRow
@@ -21,6 +22,10 @@ MEDIA = tuple(
     for kind in ("image", "video", "audio")
     for ending in ("", "s", "_url", "_urls", "_path")
 )
+_MEDIA_FILES = re.compile(r"(\w+_)?file_names?|img|picture|photo")
+_MEDIA_ENDING = re.compile(
+    r"\.(jpe?g|png|gif|webp|bmp|tiff?|wav|mp3|flac|ogg|opus|m4a|mp4|webm|mov|avi|mkv)\b", re.I
+)
 REASONING = (
     *("reasoning_content", "reasoning", "thinking", "thought", "thoughts", "reasoning_trace"),
     *("chain_of_thought", "cot", "complex_cot"),
@@ -37,6 +42,17 @@ class LeftOut(Exception):
     def __init__(self, reason: str, field: str | None = None) -> None:
         super().__init__(reason)
         self.field = field
+
+
+def may_name_media(name: str) -> bool:
+    return name in MEDIA or bool(_MEDIA_FILES.fullmatch(name))
+
+
+def names_media(name: str, value: Any) -> bool:
+    """For a field that `may_name_media`. `datasets` pairs a folder's pictures with rows by `file_name`."""
+    if name in MEDIA or isinstance(value, dict | bytes):
+        return value not in (None, "", "[]", [], {})
+    return bool(_MEDIA_ENDING.search(str(value)))
 
 
 def yes_or_no(value: Any) -> bool | None:

@@ -42,6 +42,8 @@ def to_preferences(thumbs: bool, value: Any, columns: Columns | None, seen: Seen
     try:
         if rejected or _lists_two(values.get("completion")):
             shapes.apply_row_flags(row, fields, values, seen)
+            if shapes.check_ratings(row, fields):
+                raise flags.LeftOut("its two answers have the same rating, so neither is preferred")
             return [_pair(row, values, fields.names, rejected, seen)]
         if thumbs and (label := _label(fields)):
             return [_thumb(row, values, fields, label, seen)]

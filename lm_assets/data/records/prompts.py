@@ -6,12 +6,21 @@ from typing import Any
 
 from lm_assets.data.limits import BadRow
 from lm_assets.data.records import flags, shapes
-from lm_assets.data.records.fields import Fields, UnknownShape, field_name, fields_of, listed
+from lm_assets.data.records.fields import (
+    ABSENT,
+    Fields,
+    UnknownShape,
+    field_name,
+    field_of,
+    fields_of,
+    listed,
+)
 from lm_assets.data.records.record import Message, Record, as_structure, as_text
 from lm_assets.data.records.shapes import Seen
 from lm_assets.recipe.schema import Columns
 
 _REFERENCES = ("solution", "ground_truth", "reference", "target", "expected")
+_VERL_REFERENCE = "reward_model.ground_truth"
 _INTERNAL_KEYS = ("weight", "untrained", "untrained_reasoning", "instruction", "input")
 
 
@@ -87,8 +96,17 @@ def _fields(row: dict[str, Any], columns: Columns | None) -> Fields:
         names.pop("completion", None)
         if reference := next((present[name] for name in _REFERENCES if name in present), None):
             names["completion"] = reference
+        elif "reward_model" in present and _has(row, _VERL_REFERENCE):
+            names["completion"] = _VERL_REFERENCE
     weights = tuple(key for key in fields.thumbs if field_name(key) in flags.WEIGHTS)
     return replace(fields, names=names, thumbs=weights)
+
+
+def _has(row: dict[str, Any], name: str) -> bool:
+    try:
+        return field_of(row, name) is not ABSENT
+    except BadRow:  # The field holds text that is not JSON.
+        return False
 
 
 def _no_prompt(row: dict[str, Any]) -> BadRow:

@@ -1,5 +1,6 @@
 """Turns a row into its records, applying or refusing each field that affects training."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +16,7 @@ from lm_assets.data.records.fields import (
     fields_of,
     listed,
 )
+from lm_assets.data.records.labels import BesideText
 from lm_assets.data.records.parts import plain_text
 from lm_assets.data.records.record import Message, Record, as_structure, as_text
 from lm_assets.recipe.schema import Columns
@@ -27,6 +29,7 @@ class Seen:
     unused: set[str] = field(default_factory=set)
     required: set[str] = field(default_factory=set)
     """The fields that held a prompt, an answer, messages or a text."""
+    beside_text: BesideText = field(default_factory=BesideText)
 
 
 def to_records(value: Any, columns: Columns | None = None, seen: Seen | None = None) -> list[Record]:
@@ -55,7 +58,12 @@ def to_records(value: Any, columns: Columns | None = None, seen: Seen | None = N
     seen.required.update(names[role] for role in REQUIRED if role in names)
     apply_row_flags(value, fields, values, seen)
     if "text" in values:
-        return to_records(as_text(values["text"], names["text"]))
+        text = as_text(values["text"], names["text"])
+        if not shaped:
+            seen.beside_text.add(value, names["text"], text, fields.unused)
+        return [Record(text=text)] if text.strip() else []
+    if "chosen" in values:
+        check_ratings(value, fields)
     return [to_conversation(values, names, seen)]
 
 
@@ -92,7 +100,7 @@ def to_conversation(values: dict[str, Any], names: dict[str, str], seen: Seen) -
 
 def apply_row_flags(row: dict[str, Any], fields: Fields, values: dict[str, Any], seen: Seen) -> None:
     for key in fields.media:
-        if row[key] not in (None, "", "[]", [], {}):
+        if flags.names_media(field_name(key), row[key]):
             raise BadRow(
                 f"has `{key}`, and only text is trained on",
                 f"remove the row, or add `columns: {{ignore: [{key}]}}` to the source",
@@ -112,6 +120,23 @@ def apply_row_flags(row: dict[str, Any], fields: Fields, values: dict[str, Any],
             )
         if trained is None and value not in (None, ""):
             seen.unused.add(key)
+
+
+def check_ratings(row: dict[str, Any], fields: Fields) -> bool:
+    """Refuses a pair whose ratings favour its rejected answer. Returns whether they are equal."""
+    if not fields.ratings or any(row[key] in (None, "") for key in fields.ratings):
+        return False
+    chosen, rejected = fields.ratings
+    ignoring = f"add `columns: {{ignore: [{chosen}, {rejected}]}}` to the source"
+    try:
+        margin = float(row[chosen]) - float(row[rejected])
+    except (TypeError, ValueError, OverflowError):
+        margin = math.nan
+    if math.isnan(margin):
+        raise BadRow(f"its `{chosen}` and `{rejected}` are not both numbers", f"mend them, or {ignoring}")
+    if margin < 0:
+        raise BadRow(f"its `{chosen}` is below its `{rejected}`", f"swap the two answers, or {ignoring}")
+    return margin == 0
 
 
 def _turns(values: dict[str, Any], names: dict[str, str], seen: Seen) -> Any:
@@ -156,15 +181,31 @@ def _followed_by(prompt: list[Any], answer: Any, name: str) -> list[Any]:
         answer = [answer]
     elif not is_messages(answer):
         answer = [{"role": "assistant", "content": as_text(answer, name)}]
-    if is_prompt_turn(answer[0]):  # It is the whole conversation.
-        return answer
-    if prompt and not awaits_a_reply(prompt) and _content(prompt[-1]) == _content(answer[0]):
+    if is_prompt_turn(answer[0]):  # It repeats the prompt, or the end of it.
+        prompt = _not_repeated(prompt, answer, name)
+    elif prompt and not awaits_a_reply(prompt) and _content(prompt[-1]) == _content(answer[0]):
         return prompt
     replies = [
         turn | {"weight": 0} if isinstance(turn, dict) and not is_prompt_turn(turn) else turn
         for turn in prompt
     ]
     return replies + answer
+
+
+def _not_repeated(prompt: list[Any], turns: list[Any], name: str) -> list[Any]:
+    """The start of a prompt that a conversation lacks: its system message, and any earlier turns."""
+    system = prompt[:1] if prompt and _speaker(prompt[0]) in _PROMPT_ROLES[:2] else []
+    if _speaker(turns[0]) in _PROMPT_ROLES[:2]:
+        if system and _said(system[0]) != _said(turns[0]):
+            raise BadRow(f"its prompt and `{name}` have different system messages", "keep one")
+        return []
+    asked, said = [*map(_said, prompt)], [*map(_said, turns[: len(prompt)])]
+    repeats = (at for at in range(len(system), len(prompt)) if asked[at:] == said[: len(prompt) - at])
+    return prompt[: next(repeats, len(system))]
+
+
+def _said(turn: Any) -> Any:
+    return content.strip() if isinstance(content := _content(turn), str) else content
 
 
 _PROMPT_ROLES = ("system", "developer", "user", "human", "tool", "observation", "function")

@@ -15,16 +15,28 @@ from lm_assets.data.records.record import Message, Record
 _SPACE = b" \t\r\n"
 
 
-def identity(record: Record) -> tuple[int, int]:
-    """The hashes of its prompt and of all its content. A document is its own prompt."""
+def identity(record: Record) -> tuple[int, int, int]:
+    """The hashes of its prompt, of all its content, and of its question. A document is its own prompt."""
     if not record.messages:
         text = _encoded(record.text or "")
-        return xxh3_64_intdigest(text.translate(None, _SPACE)), _content_hash(text)
+        return (prompt := xxh3_64_intdigest(text.translate(None, _SPACE))), _content_hash(text), prompt
     content = "\0".join([*map(_as_text, record.messages), _canonical(record.tools) if record.tools else ""])
     if record.rejected:
         content += "\0".join(["\0rejected", *map(_as_text, record.rejected)])
-    prompt = _encoded(_prompt(record.messages) or content).translate(None, _SPACE)
-    return xxh3_64_intdigest(prompt), _content_hash(_encoded(content))
+    prompt = text_hash(_prompt(record.messages) or content)
+    return prompt, _content_hash(_encoded(content)), question_hash(record)
+
+
+def question_hash(record: Record) -> int:
+    """The hash of a document, or of the first message that is neither a system message nor a reply."""
+    messages = record.messages or ()
+    asking = (message["content"] for message in messages if message["role"] in ("user", "tool"))
+    return text_hash(next(asking, None) or record.text or "\0".join(map(_as_text, messages)))
+
+
+def text_hash(text: str) -> int:
+    """A hash that ignores spaces and line ends, and how accents are composed."""
+    return xxh3_64_intdigest(_encoded(text).translate(None, _SPACE))
 
 
 def _prompt(messages: list[Message]) -> str:

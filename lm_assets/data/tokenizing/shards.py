@@ -29,6 +29,7 @@ SCHEMA = pa.schema(
         ("least_length", pa.int32()),  # Cut any shorter, such a row teaches nothing.
         ("is_prompt", pa.bool_()),  # It has no targets, and is there for the model to answer.
         ("context", pa.large_string()),  # A prompt's messages, reference and fields, for rewards.
+        ("question_hash", pa.uint64()),
     ],
     metadata={"format_version": "3"},  # Format 1 has no `token_hash`, and 2 ends with `loss_mask`.
 )
@@ -57,14 +58,14 @@ def shard_batch(
     ids: NDArray,
     mask: NDArray,
     breaks: dict[int, list[int]] | None = None,
-    identities: list[tuple[int, int]] | None = None,
+    identities: list[tuple[int, int, int]] | None = None,
     sided: dict[int, tuple[tuple[Side, ...], int]] | None = None,
     contexts: dict[int, str] | None = None,
 ) -> pa.RecordBatch:
     """Builds a batch of a shard from its documents' lengths, and their ids and masks end to end.
 
     `breaks`, `sided` (the sides and least length) and `contexts` are keyed by a document's index.
-    `identities` has each document's prompt hash and content hash.
+    `identities` has each document's prompt hash, content hash and question hash.
     """
     from xxhash import xxh3_64_intdigest
 
@@ -82,9 +83,9 @@ def shard_batch(
     context_column = [(contexts or {}).get(at) for at in range(len(rows))]
     for at, context in (contexts or {}).items():
         token_hashes[at] = xxh3_64_intdigest(context.encode(), seed=int(token_hashes[at]))
-    prompts, contents = zip(*identities, strict=True) if identities else (hashes, hashes)
+    prompts, contents, questions = zip(*identities, strict=True) if identities else (hashes,) * 3
     added = [[breaks.get(at, ()) for at in range(len(rows))], longest, prompts, contents, sides, least]
-    added += [[*map(bool, context_column)], context_column]
+    added += [[*map(bool, context_column)], context_column, questions]
     return pa.record_batch(
         [rows, hashes, chats, lengths, targets, token_hashes, *lists, *added], schema=SCHEMA
     )

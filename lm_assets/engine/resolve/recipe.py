@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 
 from lm_assets.backends.backend import Backend
 from lm_assets.backends.choice import open_backend
+from lm_assets.data.dataset.lengths import Lengths
 from lm_assets.data.readers.source_file import SourceFile
-from lm_assets.data.readers.sources import Entries, find_sources, source_files
+from lm_assets.data.readers.sources import Entries, EvaluationFiles, find_sources, source_files
 from lm_assets.data.records import molecules
 from lm_assets.data.tokenizing.tokenizer import TEMPLATE_NAMES, TokenizerSetup, names_a_model, template_source
 from lm_assets.engine.resolve.model_files import ModelFiles
@@ -16,7 +17,7 @@ from lm_assets.engine.resolve.tokenizer import RecipeTokenizer
 from lm_assets.errors import UserError
 from lm_assets.evaluation.rewards import Reward
 from lm_assets.models.families.configs import is_multimodal
-from lm_assets.models.families.context import checked_length
+from lm_assets.models.families.context import checked_length, context_length
 from lm_assets.recipe.lineage import lineage
 from lm_assets.recipe.schema import Model, Recipe
 from lm_assets.store.store import Store
@@ -40,8 +41,12 @@ class ResolvedRecipe:
         return ResolvedRecipe(self.store, self.recipe.model.recipe) if self.recipe.model.recipe else None
 
     @cached_property
+    def evaluation_files(self) -> EvaluationFiles:
+        return EvaluationFiles.of(self.store.project, self.recipe)
+
+    @cached_property
     def source_entries(self) -> Entries:
-        return find_sources(self.store.project, self.recipe.data)
+        return find_sources(self.store.project, self.recipe.data, self.evaluation_files.files)
 
     @cached_property
     def sources(self) -> list[SourceFile]:
@@ -130,7 +135,16 @@ class ResolvedRecipe:
 
     @cached_property
     def max_length(self) -> int:
+        """The length of a block of text. `lengths` says how long a conversation may be."""
         return checked_length(self.recipe.data.max_length, self.config)
+
+    @cached_property
+    def lengths(self) -> Lengths:
+        if self.recipe.data.max_length:
+            return Lengths(self.max_length)
+        objective = self.recipe.objective
+        room = objective.max_new_tokens if objective.samples else 0
+        return Lengths(self.max_length, False, context_length(self.config), room)
 
     @cached_property
     def backend(self) -> Backend:

@@ -77,7 +77,8 @@ def _template_faults(data: Data) -> Iterator[Fault]:
 
 def needs(recipe: Recipe) -> Iterator[Need]:
     data = recipe.data
-    yield "data.split_by", _draws_validation(data), "a share or a row count in `data.validation`"
+    holds_out = bool(data.validation) or any(entry.source for entry in recipe.evaluation)
+    yield "data.split_by", holds_out, "`data.validation`, or an evaluation with a `source`"
     yield "data.min_window", data.packing == "windows", "`data.packing: windows`"
     yield "data.attention", data.packing == "blocks", "`data.packing: blocks`"
     for key, source in data.taught.items():

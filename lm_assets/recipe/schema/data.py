@@ -16,11 +16,12 @@ class Data(Section):
     validation: int | float | Literal["auto"] | tuple[Source, ...] = "auto"
     """A share, a row count or a list of sources; 0 for none. `auto` is 5%, but at most 200 rows."""
     split_by: Literal["row", "prompt"] = "prompt"
-    """What is hashed to choose the validation rows. With `prompt`, rows that share a prompt stay together."""
+    """What keeps held-out rows apart from training rows. With `prompt`, no prompt is on both sides."""
     limit: int | None = limits(None, ge=1)
     """Reads only this many rows of each training file, for a quick try."""
     max_length: int | None = limits(None, ge=2)
-    """Tokens in an example or block. Defaults to 1024, or the model's context if that is shorter."""
+    """Cuts conversations to this many tokens, and is the length of a block of text. Without it, a
+    conversation may fill the model's context, and a block has 1024 tokens or the context if that is less."""
     format: str | None = None
     """The record format of sources that name none."""
     template: str | None = None
@@ -28,7 +29,8 @@ class Data(Section):
     template_variables: dict[str, Any] | None = None
     """Values for the chat template, such as `enable_thinking: false`. They are saved as its defaults."""
     template_date: str | None = None
-    """The date that a chat template writes as today's, in training and serving. Defaults to 2025-01-01."""
+    """The date that a chat template always writes as today's. Without it, training and evaluation have
+    2025-01-01, and the saved template writes the real date."""
     system: str | None = None
     """The system message of conversations that have none. It is saved as the chat template's default."""
     allow_dropping: tuple[
@@ -41,7 +43,8 @@ class Data(Section):
     train_on: Literal["assistant", "last_turn", "all"] = "assistant"
     """Which tokens of a conversation are targets."""
     overlong: Literal["truncate", "drop", "error"] = "truncate"
-    """What happens to a conversation longer than `max_length`."""
+    """What happens to a conversation longer than `max_length`. Without that key none is truncated, and one
+    beyond the model's context is a bad row."""
     packing: Literal["blocks", "windows"] = "blocks"
     """Text is joined and cut into full blocks, or each document is cut into windows of its own."""
     min_window: int = limits(2, ge=2)
@@ -54,6 +57,8 @@ class Data(Section):
     """The token that ends a document: `eos`, `bos` or the token itself."""
     allow_bad_rows: float = limits(0.0, ge=0, le=1)
     """The share of a file's rows that may be rejected without stopping the build."""
+    credentials: Literal["redact", "keep"] = "redact"
+    """Whether API keys, private keys and passwords in URLs are replaced by a placeholder."""
     deduplicate: Literal["none", "exact", "near"] = "none"
     """Removes repeated records, across files."""
     min_tokens: int | None = limits(None, ge=1)
