@@ -175,7 +175,11 @@ class _Planner:
 def _changed_keys(node: Node, last: Record) -> list[str]:
     """A null within a setting says no more than its absence. A deferred node may yet get more settings."""
     old, new = _without_nulls(last["settings"]), _without_nulls(node.settings)
-    return [key for key in _differing(old, new) if key in new or not isinstance(node, DeferredNode)]
+    keys = [key for key in _differing(old, new) if key in new or not isinstance(node, DeferredNode)]
+    if last["version"] == node.kind.version:
+        return keys
+    # A newer version may record more of what it derives from the recipe, under names with no dot.
+    return [key for key in keys if key in old or "." in key]
 
 
 def _without_nulls(value: Any) -> Any:
@@ -219,7 +223,9 @@ def _keyed(record: Record) -> dict[str, Any]:
 
 
 def _without_hashes(value: Any) -> str:
-    return re.sub("[0-9a-f]{32}", "", json.dumps(value))
+    """A list may be in the order of its hashes, so its order is dropped with them."""
+    items = value if isinstance(value, list) else [value]
+    return "\n".join(sorted(re.sub("[0-9a-f]{32}", "", json.dumps(item)) for item in items))
 
 
 def _edit_of(name: str, old: dict[str, Any], new: dict[str, Any]) -> str:
