@@ -80,7 +80,7 @@ def _origin(graph: Nodes) -> tuple[str, dict[str, Any]]:
 
 def _recipe(resolved: ResolvedRecipe) -> dict[str, Any]:
     values = dump_recipe(resolved.recipe)
-    values["train"]["precision"], values["data"]["max_length"] = resolved.precision, resolved.max_length
+    values["train"]["precision"] = resolved.precision
     values["model"]["recipe"] = None
     if (adapter := resolved.recipe.adapter) and adapter.start_from:  # adapter_config.json has the rest.
         trained_with = {
