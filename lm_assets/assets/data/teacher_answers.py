@@ -143,7 +143,7 @@ class _TeacherJob:
         rejections.keep(left_out)
         earlier = before["rows_rejected"]
         rejections.check(len(replies) + earlier + before["rows_left_out"], earlier)
-        write_records(work.folder, kept)
+        write_records(work.folder, kept, self.resolved.recipe.data.credentials)
         if replaced := sum(prompt.reference is not None for prompt, _ in rows):
             use = "serves only as the reward's reference" if self.reward else "is replaced by the teacher's"
             work.log(printable(f"{name}: {replaced:,} rows hold an answer, which {use}."))
