@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm_assets.data import corpus
+from lm_assets.data.dataset.lengths import Lengths
 from lm_assets.data.limits import BadFile, BadRow
 from lm_assets.data.readers.json_rows import row_value
 from lm_assets.data.readers.rows import read_rows
@@ -64,11 +65,12 @@ def sampled(questions: Iterable[Question], limit: int | None) -> Iterator[Questi
         yield question
 
 
-def for_loss(folder: Path, chosen: NDArray | None, max_length: int) -> Iterator[Question]:
-    """Segments to score, as in validation: a conversation is truncated, and a text is cut into windows."""
-    shard = Shard(folder)
+def for_loss(name: str, folder: Path, chosen: NDArray | None, lengths: Lengths) -> Iterator[Question]:
+    """Segments to score, as in validation: a conversation's sequences, or the windows of a text."""
+    shard = _within_context(name, Shard(folder), chosen, lengths)
     rows, chats, prompts = map(shard.column, ("row", "chat", "prompt_hash"))
     for index in range(len(rows)) if chosen is None else np.flatnonzero(chosen).tolist():
+        max_length = lengths.conversation if chats[index] else lengths.block
         segments = [
             [ids[window].tolist(), mask[window].astype(int).tolist()]
             for ids, mask, side in shard.sequences_with_sides(index, end=max_length if chats[index] else None)
@@ -79,9 +81,20 @@ def for_loss(folder: Path, chosen: NDArray | None, max_length: int) -> Iterator[
             yield {"row": int(rows[index]), "identity": int(prompts[index]), "asks": {"segments": segments}}
 
 
-def for_preference(folder: Path, chosen: NDArray | None, max_length: int) -> Iterator[Question]:
+def _within_context(name: str, shard: Shard, chosen: NDArray | None, lengths: Lengths) -> Shard:
+    beyond = shard.column("chat") & (shard.column("longest") > lengths.conversation)
+    too_long = np.flatnonzero(beyond if chosen is None else beyond & chosen)
+    if len(too_long) and not lengths.cuts:
+        raise UserError(
+            f"{name}, row {shard.row(int(too_long[0]))}: is longer than the model's context of "
+            f"{lengths.conversation:,} tokens; split it, or set `data.max_length` to cut it."
+        )
+    return shard
+
+
+def for_preference(name: str, folder: Path, chosen: NDArray | None, lengths: Lengths) -> Iterator[Question]:
     """The pairs and thumbs that training would keep."""
-    shard = Shard(folder)
+    shard, max_length = _within_context(name, Shard(folder), chosen, lengths), lengths.conversation
     rows, kept = shard.column("row"), shard.column("least_length") <= max_length
     prompts = shard.column("prompt_hash")
     for index in np.flatnonzero(kept if chosen is None else kept & chosen).tolist():

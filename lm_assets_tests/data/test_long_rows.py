@@ -45,6 +45,8 @@ def test_a_long_conversation_is_trained_whole_beside_blocks_of_text(roomy, in_pr
     labels = ids.masked_fill(torch.tensor([held["loss_mask"]]) == 0, -100)
     plain = AutoModelForCausalLM.from_pretrained(roomy.model)(ids, labels=labels).loss.item()
     assert metrics["base_val_loss"] == pytest.approx(plain, abs=1e-4)
+    (scored,) = roomy.build(asset="evaluation").metrics["results"].values()
+    assert scored["scores"]["loss"]["base"]["value"] == pytest.approx(plain, abs=1e-4)
 
 
 def test_rows_that_fit_a_block_have_the_digest_that_they_have_at_its_length(roomy):

@@ -72,6 +72,8 @@ def node(graph: Nodes, entry: Evaluation) -> Node:
     asked_as = "function" if entry.function else "f1" if entry.metric == "rouge_l" else entry.metric
     settings = settings_of("evaluation", replace(entry, metric=asked_as), _KEYS) | tokenizer.settings
     settings["length"] = resolved.max_length if entry.metric in _FROM_SHARDS else context
+    if entry.metric in _FROM_SHARDS and not resolved.lengths.cuts:
+        settings["context"] = context
     inputs: dict[str, Any] = tokenizer.inputs | tokenizer.code
     snapshots, entries = [], []
     if entry.source and entry.metric == "multiple_choice":
@@ -96,7 +98,7 @@ def node(graph: Nodes, entry: Evaluation) -> Node:
         for source, chosen in [(source, None) for source in entries] if files else held_out(work):
             shard, name = work.result(source.shard).path, source.file.name
             if entry.metric in _FROM_SHARDS:
-                yield name, _FROM_SHARDS[entry.metric](shard, chosen, resolved.max_length)
+                yield name, _FROM_SHARDS[entry.metric](name, shard, chosen, resolved.lengths)
                 continue
             hashes = None if chosen is None else set(read_columns(shard, ["hash"])[0][chosen].tolist())
             records = work.result(source.corpus).path
