@@ -129,13 +129,13 @@ def _is_fraction(answer: str) -> bool:
 
 def _verified(answer: str, expected: str) -> bool:
     gold, given = (_parsed(f"\\boxed{{{latex}}}") for latex in (expected, answer))
-    return _math_verify().verify(gold, given, timeout_seconds=_seconds())
+    return import_math_verify().verify(gold, given, timeout_seconds=_seconds())
 
 
 @lru_cache(maxsize=256)
 def _parsed(text: str) -> list[Any]:
     """Only as LaTeX, so that no number is picked out of a formula that cannot be parsed."""
-    library = _math_verify()
+    library = import_math_verify()
     return library.parse(text, [library.LatexExtractionConfig()], parsing_timeout=_seconds())
 
 
@@ -144,7 +144,7 @@ def _seconds() -> int | None:
     return _MATH_SECONDS if threading.current_thread() is threading.main_thread() else None
 
 
-def _math_verify() -> Any:
+def import_math_verify() -> Any:
     try:
         import math_verify
     except ImportError:
@@ -153,6 +153,7 @@ def _math_verify() -> Any:
     return math_verify
 
 
+MATH_VERIFY_RULES = ("gsm8k", "math")
 RULES = {
     "exact_match": Rule(str.strip, str.strip),
     "gsm8k": Rule(

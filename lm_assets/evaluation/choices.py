@@ -129,4 +129,8 @@ def _place(question: Question, reading: str) -> int | None:
 
 def _number(text: str) -> Decimal | None:
     """pandas writes 1 as 1.0 in a column that has a gap."""
-    return Decimal(text) if re.fullmatch(r"-?[0-9]{1,30}(?:\.[0-9]{1,30})?", text) else None
+    return (
+        Decimal(text)
+        if re.fullmatch(r"-?[0-9]{1,30}(?:\.[0-9]{1,30})?(?:[eE][-+]?[0-9]{1,3})?", text)
+        else None
+    )

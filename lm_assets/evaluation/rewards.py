@@ -12,7 +12,7 @@ from lm_assets.data.dataset.index import Prompt
 from lm_assets.data.limits import BadRow
 from lm_assets.data.records.user_code import load_function, read_code, user_traceback
 from lm_assets.errors import UserError, first_line
-from lm_assets.evaluation.answer_rules import RULES, Expected
+from lm_assets.evaluation.answer_rules import MATH_VERIFY_RULES, RULES, Expected, import_math_verify
 from lm_assets.evaluation.references import reference_of
 from lm_assets.inference.reply_form import Parts
 from lm_assets.recipe.spelling import nearest
@@ -56,6 +56,8 @@ class Reward:
 
     def check(self, prompt: Prompt) -> None:
         """Raises now, before any answer is generated, if this row could not be scored."""
+        if self.name in MATH_VERIFY_RULES:
+            import_math_verify()
         if self.code is None:
             self._expected(prompt)
         else:

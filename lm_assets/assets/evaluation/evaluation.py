@@ -15,6 +15,7 @@ from lm_assets.engine.kind import AssetKind, CheckResult, Shown
 from lm_assets.engine.node import Content, Node, Nodes, Work
 from lm_assets.engine.resolve.recipe import ResolvedRecipe
 from lm_assets.evaluation import judging, review_text, scores
+from lm_assets.evaluation.answer_rules import MATH_VERIFY_RULES
 from lm_assets.evaluation.rewards import Reward
 from lm_assets.recipe import schema
 from lm_assets.recipe.rules.data import scores_training_rows
@@ -74,7 +75,7 @@ class Evaluation(AssetKind[EvaluationMetrics]):
         }
         inputs: dict[str, Any] = {recipe.result_asset: graph.node(recipe.result_asset), "predictions": scored}
         inputs |= {"training_rows": trained_on} if trained_on else {}
-        if any(entry.metric in ("math", "gsm8k") for entry in parts):
+        if any(entry.metric in MATH_VERIFY_RULES for entry in parts):
             inputs["libraries"] = {"math-verify": version("math-verify")}
         scoring = {entry.label: _scoring(entry, functions[entry], parts[entry]) for entry in parts}
         if scoring := {label: method for label, method in scoring.items() if method}:
