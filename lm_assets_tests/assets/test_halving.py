@@ -105,8 +105,10 @@ def test_survivors_equal_their_unbroken_runs_and_losers_can_be_finished(
         GOOD: ("paused", 4),
         BEST: ("built", 6),
     }
-    sample = project.manifest("paused", GOOD)["metrics"]["held_out"]
-    assert sample["before"] == whole.manifest("lora_adapter", GOOD)["metrics"]["held_out"]["before"]
+    sample = api.load("lora_adapter", project.manifest("paused", GOOD)["fingerprint"], project.path).metrics[
+        "held_out"
+    ]
+    assert sample["before"] == api.load("lora_adapter", GOOD, whole.path).metrics["held_out"]["before"]
 
     assert "nothing to remove" in project.command("gc", "--delete")
     assert planned_steps(project, GOOD) == 2
