@@ -11,7 +11,10 @@ from lm_assets.errors import UserError
 from lm_assets.recipe.schema import Columns, Source
 from lm_assets.registry.opening import open_project
 from lm_assets.registry.references import find_model
+from lm_assets.serving.prediction_output import Output
 from lm_assets.serving.prompt_file import PromptFile, columns_of_training
+from lm_assets.store.result import Result
+from lm_assets.store.store import Store
 
 _NOTES = {
     "bad": "Bad rows, which have a `prediction_error`",
@@ -33,7 +36,7 @@ def run(
     **reading: Any,
 ) -> None:
     store = open_project()
-    result, source = find_model(store, ref), _source(file, columns, reading)
+    result, source = _model(store, ref), _source(file, columns, reading)
     if file_kind(output) not in (("jsonl", None), (None, None)):
         raise UserError(f"--output: predictions are written as JSON lines; end {output.name} in .jsonl.")
     code = format_code(store.project, source.format) if source.format else None
@@ -41,19 +44,31 @@ def run(
         load_format(source.format, code)
     system = system and system.encode(errors="replace").decode()
     rows = PromptFile(file, source, code, system, columns_of_training(store, result))
+    origin = {"model": result.fingerprint, "set of options": [system, max_tokens, columns, reading]}
+    target = Output(output.resolve(), origin, overwrite)
+    target.check(rows)
     quieten_libraries()
     from lm_assets.serving.chat_model import ChatModel
-    from lm_assets.serving.prediction_file import Output, write_predictions
+    from lm_assets.serving.prediction_file import write_predictions
 
-    origin = {"model": result.fingerprint, "input file": str(file.resolve())}
-    target = Output(output.resolve(), origin | {"set of options": [system, max_tokens, columns, reading]})
-    target.check(file, overwrite)
     model = ChatModel(store, result, parallel)
     counts = write_predictions(model, rows, target, max_tokens, allow_bad_rows, warn)
     say(f"Wrote {output}. Rows: {counts['rows']:,}. Answers computed now: {counts['computed']:,}.")
     for key, note in _NOTES.items():
         if counts[key]:
             warn(f"{note}: {counts[key]:,}.")
+
+
+def _model(store: Store, ref: str) -> Result:
+    try:
+        return find_model(store, ref)
+    except UserError as error:
+        if store.url or any(store.stored()) or not any(store.project.glob("outputs/*/*")):
+            raise
+        raise UserError(
+            f"{error}\nThis project has outputs/, but no results in the hidden folder {store.root.name}/, "
+            "where the models lie. If it is a copy, copy that folder too."
+        ) from None
 
 
 def _source(file: Path, pairs: list[str], reading: dict[str, Any]) -> Source:

@@ -5,12 +5,9 @@ import re
 import time
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
-
-from filelock import FileLock, Timeout
 
 from lm_assets.data.limits import BadRow
 from lm_assets.errors import UserError
@@ -18,51 +15,16 @@ from lm_assets.inference.prediction_cache import PredictionCache
 from lm_assets.inference.sampling import Answer, Request
 from lm_assets.progress import Log, Progress
 from lm_assets.serving.chat_model import ChatModel, Prompt, Reply
+from lm_assets.serving.prediction_output import Output, input_fields
 from lm_assets.serving.prompt_file import PromptFile, PromptRow
-from lm_assets.store.atomic import sync
 from lm_assets.store.hashing import hash_value
-from lm_assets.store.versioned_json import FORMAT_VERSION, read_document, write_document
+from lm_assets.store.versioned_json import FORMAT_VERSION
 
 _ROWS_AT_ONCE = 512
 _SAVE_SECONDS = 1
 _SHOWN = 5
-_ORIGIN = "origin.json"
-_OURS = ("prediction", "prediction_reasoning", "prediction_tool_calls", "prediction_error")
 # JSON allows these in a string, but some programs end a line at them.
 _LINE_ENDS = re.compile("[\x85\u2028\u2029]")
-
-
-@dataclass(frozen=True)
-class Output:
-    """The output file, which appears only when it is complete. A hidden folder has the answers so far."""
-
-    path: Path
-    origin: dict[str, Any]
-    """The model, the file and the options."""
-
-    @property
-    def folder(self) -> Path:
-        return self.path.with_name(f".{self.path.name}.resume")
-
-    def check(self, file: Path, overwrite: bool) -> None:
-        path = self.path
-        if not path.exists():
-            return
-        if path.samefile(file) or not path.is_file():
-            raise UserError(
-                f"--output: {path} is {'the input' if path.is_file() else 'no file'}; name another."
-            )
-        if overwrite or not path.stat().st_size:
-            return
-        with path.open("rb") as old:
-            origin = b'"prediction":' in old.readline() and read_document(self.folder / _ORIGIN)
-        if not origin:
-            raise UserError(f"{path} exists; name another --output, or add --overwrite.")
-        if others := [key for key, value in self.origin.items() if origin.get(key) != value]:
-            raise UserError(
-                f"{path} holds predictions with another {' and '.join(others)}; "
-                "name another --output, or add --overwrite."
-            )
 
 
 def write_predictions(
@@ -70,25 +32,16 @@ def write_predictions(
 ) -> Counter[str]:
     """Returns the counts of rows: all, bad, computed now, cut off, and those that had a prediction."""
     progress, counts = Progress(log, "Predicting", _checked(model, file, allow_bad_rows, log)), Counter[str]()
-    output.folder.mkdir(parents=True, exist_ok=True)
-    draft, rows = output.folder / "draft", _prompted(model, file)
-    try:
-        with FileLock(output.folder / "lock", blocking=False), draft.open("w", encoding="utf-8") as out:
-            answers = _Answers(model, max_tokens, output.folder, progress)
-            while chunk := list(islice(rows, _ROWS_AT_ONCE)):
-                answers.complete([prompt for _, prompt in chunk if prompt], counts["rows"])
-                for row, prompt in chunk:
-                    predicted, cut = answers.of(prompt) if prompt else (_failed(row), False)
-                    counts.update(rows=1, bad=not prompt, cut_off=cut, replaced="prediction" in row.fields)
-                    kept = {key: value for key, value in row.fields.items() if key not in _OURS}
-                    line = json.dumps(kept | predicted, ensure_ascii=False)
-                    out.write(_LINE_ENDS.sub(lambda match: json.dumps(match[0])[1:-1], line) + "\n")
-            out.flush()
-            sync(draft)
-            write_document(output.folder / _ORIGIN, output.origin)
-            draft.replace(output.path)
-    except Timeout:
-        raise UserError(f"Another `lm-assets predict` is writing {output.path}; wait for it.") from None
+    rows = _prompted(model, file)
+    with output.writing() as out:
+        answers = _Answers(model, max_tokens, output.folder, progress)
+        while chunk := list(islice(rows, _ROWS_AT_ONCE)):
+            answers.complete([prompt for _, prompt in chunk if prompt], counts["rows"])
+            for row, prompt in chunk:
+                predicted, cut = answers.of(prompt) if prompt else (_failed(row), False)
+                counts.update(rows=1, bad=not prompt, cut_off=cut, replaced="prediction" in row.fields)
+                line = json.dumps(input_fields(row.fields) | predicted, ensure_ascii=False)
+                out.write(_LINE_ENDS.sub(lambda match: json.dumps(match[0])[1:-1], line) + "\n")
     counts["computed"] = answers.computed
     return counts
 

@@ -1,14 +1,17 @@
 """`lm-assets predict`, against plain transformers and peft."""
 
 import datetime
+import errno
 import json
+import shutil
+from copy import copy
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from lm_assets.inference.prediction_cache import PredictionCache
-from lm_assets.serving import prediction_file
+from lm_assets.serving import prediction_file, prediction_output
 from lm_assets_tests.project import json_lines
 from lm_assets_tests.serving.lessons import CALL, GREETING, LESSONS, plainly, user
 
@@ -134,3 +137,87 @@ def test_bad_rows_are_named_before_any_is_answered(predict, tmp_path):
     found = predict("in.jsonl", None, "--allow-bad-rows")
     assert [row["prediction"] is None for row in found] == [False, True, True, True]
     assert found[2]["ask"] == "Hi" and found[2]["prediction_error"].startswith("row 3")
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda text: text.replace('"prediction": "', '"prediction": "Corrected ', 1),
+        lambda text: text.partition("\n")[0] + "\n",
+        lambda text: text + "# Checked.\n",
+    ],
+)
+def test_an_output_that_was_edited_is_kept(predict, tmp_path, edit):
+    first, output = predict("in.jsonl", ROWS[:2]), tmp_path / "out.jsonl"
+    output.write_text(edited := edit(output.read_text()))
+    assert "has been changed since `predict` wrote it" in predict("in.jsonl", status=1)
+    assert output.read_text() == edited
+    assert predict("in.jsonl", None, "--overwrite") == first
+
+
+def test_an_edit_made_while_it_runs_is_kept(predict, tmp_path, monkeypatch):
+    def edit_then_add(cache, batch, add=PredictionCache.add):
+        (tmp_path / "out.jsonl").write_text("mine\n")
+        add(cache, batch)
+
+    predict("in.jsonl", ROWS[:1])
+    monkeypatch.setattr(PredictionCache, "add", edit_then_add)
+    assert "may have been corrected" in predict("in.jsonl", ROWS[:2], status=1)
+    assert (tmp_path / "out.jsonl").read_text() == "mine\n"
+
+
+def test_predictions_for_rows_that_the_input_has_lost_are_kept(predict, tmp_path):
+    first = predict("in.jsonl", ROWS[:3])
+    assert "lacks 2 of its rows" in predict("in.jsonl", ROWS[2:6], status=1)
+    assert json_lines(tmp_path / "out.jsonl") == first
+
+
+def test_an_output_with_no_recorded_hash_is_only_added_to(predict, tmp_path):
+    def forget_hash():
+        origin = tmp_path / ".out.jsonl.resume/origin.json"
+        origin.write_text(origin.read_text().replace("sha256", "input file"))
+
+    predict("in.jsonl", ROWS[:1])
+    forget_hash()
+    rows = predict("in.jsonl", ROWS[:2])
+    forget_hash()
+    (tmp_path / "out.jsonl").write_text(json.dumps(rows[0] | {"prediction": "Corrected"}) + "\n")
+    assert "may have been corrected" in predict("in.jsonl", status=1)
+
+
+def test_a_private_output_stays_private(predict, tmp_path):
+    predict("in.jsonl", ROWS[:1])
+    (tmp_path / "out.jsonl").chmod(0o600)
+    for options in ([], ["--overwrite"]):
+        predict("in.jsonl", ROWS[:2], *options)
+        assert (tmp_path / "out.jsonl").stat().st_mode & 0o777 == 0o600
+    assert (tmp_path / ".out.jsonl.resume").stat().st_mode & 0o777 == 0o700
+
+
+def test_a_copied_project_carries_on_or_is_told_what_it_lacks(trained, tmp_path):
+    command, folder = (
+        ["predict", "rough", "in.jsonl", "--output", "out.jsonl", "--max-tokens", "2"],
+        copy(trained),
+    )
+    folder.path = shutil.copytree(trained.path, tmp_path / "first", symlinks=True)
+    folder.write("in.jsonl", ROWS[:2])
+    folder.command(*command)
+    folder.path = shutil.copytree(folder.path, tmp_path / "second", symlinks=True)
+    folder.write("in.jsonl", ROWS[:3])
+    assert "computed now: 1." in folder.command(*command)
+    shutil.rmtree(folder.path / ".lm_assets")
+    assert "If it is a copy, copy that folder too" in folder.command(*command, status=1)
+
+
+def test_a_full_disk_is_named_and_costs_no_saved_answer(predict, tmp_path, monkeypatch):
+    def full(path):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    first = predict("in.jsonl", ROWS[:1])
+    with monkeypatch.context() as patch:
+        patch.setattr(prediction_output, "sync", full)
+        assert "out.jsonl cannot be written, since its disk is full" in predict("in.jsonl", ROWS, status=1)
+    assert json_lines(tmp_path / "out.jsonl") == first
+    assert not (tmp_path / ".out.jsonl.resume/draft").exists()
+    predict("in.jsonl")
+    assert "computed now: 0." in predict.said
