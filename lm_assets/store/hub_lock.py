@@ -13,6 +13,10 @@ Reference = tuple[str, str]
 """`models` or `datasets`, and a repository with its branch or tag, as in `OWNER/NAME@main`."""
 
 
+def reference_to(kind: str, repository: str, revision: str | None) -> Reference:
+    return kind, f"{repository}@{revision or 'main'}"
+
+
 def is_commit(revision: str | None) -> bool:
     return len(revision or "") == 40 and set(revision or "") <= set("0123456789abcdef")
 

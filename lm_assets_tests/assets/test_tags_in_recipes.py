@@ -35,6 +35,15 @@ def test_a_tag_gives_the_weights_that_its_recipe_gives_even_once_that_has_gone(p
         assert next(weights) == next(weights)
 
 
+def test_a_tag_lends_its_template_and_its_tokenizer(project):
+    project.recipe("first", train=SHORT, data={"template": "alpaca"}).build("first")
+    project.command("tag", "first", "prod")
+    expected = project.build("first", "training_set").metrics["digest"]
+    assert project.recipe().build(asset="training_set").metrics["digest"] != expected
+    for keys in ({"data": {"template": "prod"}}, {"model": {"tokenizer": "prod"}}):
+        assert project.recipe(**keys).build(asset="training_set").metrics["digest"] == expected
+
+
 def test_moving_the_tag_trains_again_and_a_whole_model_is_no_starting_adapter(project):
     project.recipe("first", train=SHORT).recipe("whole", train=SHORT, adapter=None).build("first")
     project.command("tag", "first", "prod")

@@ -213,6 +213,20 @@ def test_first_use_pins_the_commit_and_fetches_one_split_and_later_ones_need_no_
     assert project.run("lm-assets", "inspect", "--json").stdout == online
 
 
+def test_a_clone_reads_the_locked_commit_and_an_update_follows_the_hub(project, hub):
+    def shown_rows():
+        return project.run("lm-assets", "inspect").stdout
+
+    project.recipe(data={"sources": [{"dataset": "us/set"}], "validation": 0})
+    project.run("lm-assets", "build", "training_set")
+    assert json.loads((project.path / "lm_assets.lock").read_text())["datasets"] == {"us/set@main": OLD}
+    hub.refs["main"] = NEW
+    shutil.rmtree(project.path / ".lm_assets")
+    assert "old en/train" in shown_rows()
+    assert f"{NEW}  (was {OLD[:12]})" in project.run("lm-assets", "lock", "--update").stdout
+    assert "new en/train" in shown_rows()
+
+
 def test_address_that_was_downloaded_whole_or_by_a_glob_needs_no_network(project, hub, monkeypatch):
     address = f"hf://datasets/us/set@{OLD}"
     ((tests, _), (everything, _)), imported = read(

@@ -13,6 +13,7 @@ import huggingface_hub as hf
 from lm_assets.data.readers import splits
 from lm_assets.errors import UserError, first_line
 from lm_assets.store.hashing import hash_file, hash_value
+from lm_assets.store.hub_lock import read_lock, reference_to
 from lm_assets.store.store import Store
 
 _ADDRESS = re.compile(r"hf://datasets/(?P<repo>[^/@]+/[^/@]+)@(?P<commit>[0-9a-f]{40})(/(?P<glob>.*))?")
@@ -54,11 +55,14 @@ class HubDataset:
 
     @classmethod
     def at(cls, store: Store, repo: str, revision: str | None) -> "HubDataset":
+        """At the commit in `lm_assets.lock`, or else at the one that the revision had when first used."""
+
         def fetch() -> str | None:
             with _explained(repo, revision):
                 return hf.dataset_info(repo, revision=revision).sha
 
-        return cls(store, repo, _pinned(store, f"dataset {repo}@{revision or 'main'}", fetch))
+        locked = read_lock(store.project).get(reference := reference_to("datasets", repo, revision))
+        return cls(store, repo, locked or _pinned(store, f"dataset {reference[1]}", fetch))
 
     @cached_property
     def tree(self) -> dict[str, list[Any]]:

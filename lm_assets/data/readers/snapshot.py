@@ -9,6 +9,7 @@ from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.data.records.formats import format_code
 from lm_assets.errors import UserError
 from lm_assets.store.hashing import file_stamp, hash_file
+from lm_assets.store.hub_lock import is_commit, reference_to
 from lm_assets.store.store import Store
 
 
@@ -22,6 +23,8 @@ class Snapshot:
     @classmethod
     def take(cls, store: Store, file: SourceFile) -> "Snapshot":
         code = format_code(store.project, file.source.format) if file.source.format else None
+        if file.source.dataset and file.commit and not is_commit(revision := file.source.revision):
+            store.commits_used[reference_to("datasets", file.source.path.strip(), revision)] = file.commit
         try:
             if stored := file.stored:
                 digest = store.file_hashes.of_object(stored.url, stored.version, stored.sha256)

@@ -15,7 +15,7 @@ from lm_assets.errors import UserError, first_line
 from lm_assets.models.families.file_patterns import CODE, CONFIG, PROCESSOR, TOKENIZER, WEIGHTS, matching
 from lm_assets.store.atomic import copy_file
 from lm_assets.store.hashing import hash_file, hash_value
-from lm_assets.store.hub_lock import Reference, is_commit, read_lock
+from lm_assets.store.hub_lock import Reference, is_commit, read_lock, reference_to
 from lm_assets.store.result import Result
 from lm_assets.store.store import Store
 
@@ -89,7 +89,7 @@ class ModelFiles:
 
     @property
     def _reference(self) -> Reference:
-        return "models", f"{self.name}@{self.revision or 'main'}"
+        return reference_to("models", self.name, self.revision)
 
     @cached_property
     def _locked(self) -> str | None:

@@ -102,9 +102,7 @@ class ResolvedRecipe:
         """Derived from the parent recipe, if any, so that data builds before the parent trains."""
         data, project, trusted = self.recipe.data, self.store.project, self.model.trust_remote_code
         name = data.template
-        template_model = (
-            ModelFiles(self.store, "data.template", name) if name and names_a_model(project, name) else None
-        )
+        template_model = self._template_model(name) if name else None
         template = template_source(project, name) if name and not template_model else None
         built_in = name.lower() if name and name.lower() in TEMPLATE_NAMES else None
         setup = TokenizerSetup(list(self.model.add_tokens), template, built_in, data.bos, trusted)
@@ -125,6 +123,12 @@ class ResolvedRecipe:
             date=data.template_date or setup.date,
         )
         return RecipeTokenizer(files, setup, template_model)
+
+    def _template_model(self, name: str) -> ModelFiles | None:
+        """The model that `data.template` names. A built-in template or a file comes before a tag."""
+        files, project = ModelFiles(self.store, "data.template", name), self.store.project
+        may_be_tag = name.lower() not in TEMPLATE_NAMES and not (project / name).exists()
+        return files if names_a_model(project, name) or (may_be_tag and files.tagged) else None
 
     @cached_property
     def config(self) -> dict[str, Any]:
