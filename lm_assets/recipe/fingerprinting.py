@@ -17,6 +17,7 @@ _RUNGS = "says which of a sweep's variants are finished, and changes none of the
 HARMLESS = {
     "train.processes": _ROUNDING,
     "train.sharding": _ROUNDING,
+    "train.memory_gb": _ROUNDING,
     "train.micro_batch_tokens": _ROUNDING,
     "train.gradient_checkpointing": _ROUNDING,
     "adapter.eva.memory_gb": _ROUNDING,

@@ -15,8 +15,8 @@ PLAIN_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 _LEAST_IN_STREAM = 100_000
 # The same, in all its layers. A second stream of this size takes 1 to 2 GB.
 _MOST_IN_STREAM = 36_000_000
-# Python with torch and transformers loaded, or a GPU's context.
-_RUNTIME_BYTES = 0.6e9
+RUNTIME_BYTES = 0.6e9
+"""Python with torch and transformers loaded, or a GPU's context."""
 # An allocator holds this much for each byte of activations that is in use.
 _SLACK = 1.3
 # In bf16, a CPU keeps a kernel for each shape of product that it meets, up to a limit.
@@ -206,4 +206,4 @@ def memory_bytes(
     if train.gradient_checkpointing:
         per_token = 2 * kept + shape.layers * 4 * shape.width
     logits = shape.vocabulary * (2048 * 8 if gpu else (256 if adapter else 1024) * 3 * size)
-    return _RUNTIME_BYTES + weights + gathered + _SLACK * per_token * tokens + logits
+    return RUNTIME_BYTES + weights + gathered + _SLACK * per_token * tokens + logits

@@ -1,8 +1,66 @@
-"""Tells running out of memory from other errors, on any device."""
+"""How much memory this process may take on its device, and whether an error means that it ran out."""
 
+import ctypes
+import math
+import os
+import platform
+
+import psutil
 import torch
+
+from lm_assets.models.hardware import host_memory
+from lm_assets.models.hardware.costs import RUNTIME_BYTES
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_allowed = math.inf
 
 
 def out_of_memory(error: BaseException) -> bool:
     by_message = any(words in str(error) for words in ("can't allocate memory", "MPS backend out of memory"))
     return by_message or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+def allow(device: torch.device, memory_gb: float | None) -> None:
+    """Applies a job's `train.memory_gb`. Each GPU may use that much, and a CPU's processes share it."""
+    global _allowed
+    _allowed = memory_gb * 1e9 / _sharers(device) if memory_gb else math.inf
+    if memory_gb and device.type == "cuda":
+        share = (_allowed - RUNTIME_BYTES) / torch.cuda.mem_get_info(device)[1]
+        torch.cuda.set_per_process_memory_fraction(min(max(share, 0.0), 1.0), device)
+
+
+def limit_bytes(device: torch.device) -> float:
+    """The most that this process can hold: what it has and what is free, within `train.memory_gb`."""
+    if device.type == "cuda":
+        reachable = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) + RUNTIME_BYTES
+    else:
+        reachable = _used_bytes(device) + host_memory.free_bytes() / _sharers(device)
+    return min(reachable, _allowed)
+
+
+def available_bytes(device: torch.device) -> int:
+    """What this process can still allocate."""
+    return max(int(limit_bytes(device) - _used_bytes(device)), 0)
+
+
+def return_freed_memory() -> None:
+    """Makes glibc give large tensors back as they are freed. It is slower, but leaves no gaps in the heap."""
+    if platform.libc_ver()[0] == "glibc":
+        glibc = ctypes.CDLL(None)
+        for option, value in {
+            _M_MMAP_THRESHOLD: 2 << 20,
+            _M_TRIM_THRESHOLD: 32 << 20,
+            _M_MMAP_MAX: 65536,
+        }.items():
+            glibc.mallopt(option, value)
+        glibc.malloc_trim(0)
+
+
+def _used_bytes(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.memory_allocated(device) + RUNTIME_BYTES
+    return psutil.Process().memory_info().rss
+
+
+def _sharers(device: torch.device) -> int:
+    return 1 if device.type == "cuda" else int(os.environ.get("LOCAL_WORLD_SIZE", 1))

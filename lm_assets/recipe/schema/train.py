@@ -62,11 +62,12 @@ class Train(Section):
     """Processes that share each step's examples. On GPUs, each takes one."""
     sharding: Literal["none", "fsdp"] = "none"
     """`fsdp` also spreads the blocks' weights, gradients and optimizer state over the processes."""
+    memory_gb: float | None = limits(None, gt=0)
+    """The most memory that the run may use, on each GPU or on the CPU. By default, what is free."""
     micro_batch_tokens: int | None = limits(None, ge=1)
-    """Tokens computed at once. Set it to save memory. By default a GPU takes what fits, and a CPU takes 1024,
-    or twice that for a small model."""
+    """Tokens computed at once. By default it is what fits, up to 16,384 on a GPU and 1,024 on a CPU."""
     gradient_checkpointing: bool = False
-    """Recomputes activations, to save memory."""
+    """Always recomputes every block's activations. By default, only as many are recomputed as memory needs."""
     checkpoint_every: float = limits(50, gt=0)
     """Steps between checkpoints. A value below 1 is a share of the run."""
     keep_checkpoints: int | Literal["all"] = 0

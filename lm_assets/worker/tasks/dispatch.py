@@ -5,6 +5,7 @@ from typing import Any
 
 from lm_assets.models import fallbacks
 from lm_assets.models.distributed.process_group import ProcessGroup
+from lm_assets.models.hardware import memory
 from lm_assets.progress import Log
 from lm_assets.worker import job as jobs
 from lm_assets.worker.tasks import answer, decompose, harness, initialise, merge, predict, reference, train
@@ -23,4 +24,5 @@ _TASKS: dict[type, Callable[[jobs.Job[Any], ProcessGroup, Log], Any]] = {
 
 def run_task(job: jobs.Job[Any], group: ProcessGroup, log: Log) -> Any:
     fallbacks.report_to(log)
+    memory.allow(group.device, job.train.memory_gb)
     return _TASKS[type(job.task)](job, group, log)
