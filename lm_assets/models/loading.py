@@ -35,6 +35,7 @@ from lm_assets.models.families.configs import (
     check_supported,
     quantization,
 )
+from lm_assets.models.quantized_experts import dequantize_experts, with_experts
 from lm_assets.recipe.schema import Model
 from lm_assets.recipe.spelling import nearest
 
@@ -46,6 +47,7 @@ def load_model(
     quantize: str = "none",
     trusted: bool = False,
     with_towers: bool = False,
+    quantize_experts: bool = False,
 ) -> Any:
     """Loads the causal class if there is one, and otherwise, or `with_towers`, the multimodal one.
 
@@ -57,9 +59,8 @@ def load_model(
         quantizer = Mxfp4Config if published == "mxfp4" else FineGrainedFP8Config
         options["quantization_config"] = quantizer(dequantize=True)
     elif quantize == "4bit" and not published:
-        options["quantization_config"] = BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
-        )
+        nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+        options["quantization_config"] = with_experts(nf4) if quantize_experts else nf4
     causal = config.get("model_type") in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "auto_map" in config
     loader = (None if causal and not with_towers else multimodal_class(folder)) or AutoModelForCausalLM
     try:
@@ -96,14 +97,20 @@ def load_model(
 
 
 def load_plain(
-    folder: Path, dtype: torch.dtype, trusted: bool, quantize: str = "none", with_towers: bool = False
+    folder: Path,
+    dtype: torch.dtype,
+    trusted: bool,
+    quantize: str = "none",
+    with_towers: bool = False,
+    quantize_experts: bool = False,
 ) -> Any:
     """Loads a model on the CPU, with any 4-bit layers dequantized into ordinary ones."""
-    model = load_model(folder, dtype, torch.device("cpu"), quantize, trusted, with_towers)
+    model = load_model(folder, dtype, torch.device("cpu"), quantize, trusted, with_towers, quantize_experts)
     if not getattr(model, "is_loaded_in_4bit", False):
         return model
     from bitsandbytes.functional import dequantize_4bit
 
+    dequantize_experts(model)
     with torch.device("meta"):
         plain = type(model)(_unquantized(deepcopy(model.config)))
     for name, layer in list(model.named_modules()):
@@ -165,7 +172,8 @@ def load_result(
     """The base alone, the base with a trained adapter, or a fully trained model."""
     adapter = trained and (trained / "adapter_config.json").exists()
     folder = base if adapter else trained or base
-    model = load_model(folder, dtype, device, source.quantize, source.trust_remote_code)
+    trusted, experts = source.trust_remote_code, source.quantize_experts
+    model = load_model(folder, dtype, device, source.quantize, trusted, quantize_experts=experts)
     fit_vocabulary(model, tokenizer, added)
     if trained:
         model.generation_config = GenerationConfig.from_pretrained(trained)

@@ -8,9 +8,10 @@ from lm_assets.recipe.schema import Model, Recipe
 from lm_assets.recipe.schema.named_model import recipe_of
 from lm_assets.recipe.sweeps import varied_keys
 
+_NOT_HANDED_ON = ("quantize", "quantize_experts", "router_loss")
 # What a recipe takes from the one that it starts from, before that one is trained.
 _HANDED_ON = (
-    *(f"model.{key}" for key in Model.keys() if key not in ("quantize", "router_loss")),  # noqa: SIM118
+    *(f"model.{key}" for key in Model.keys() if key not in _NOT_HANDED_ON),  # noqa: SIM118
     *(f"data.{key}" for key in ("template", "template_variables", "template_date", "system", "format")),
 )
 _NAMING = ("data", "adapter.start_from", "objective.teacher", "evaluation")

@@ -69,6 +69,7 @@ _EXPRESSED_DIFFERENTLY = {
     "`train.processes` with `train.sharding: fsdp`": "deepspeed fsdp fsdp_config fsdp_version dist_config",
     "`train.processes`": "ray_num_workers dp_shard_size dp_replicate_size dp_size world_size",
     "`model.quantize: 4bit`": "load_in_4bit quantization_bit quant_config",
+    "`model.quantize_experts`": "quantize_moe_experts",
     "`model.init: random`": "reinit_weights train_from_scratch",
     "`model.add_tokens`": "add_special_tokens additional_special_tokens",
     "`adapter`, which is `null` to train every weight": "finetuning_type use_peft peft_config",
@@ -125,7 +126,7 @@ _REASONS = {
         "packing neat_packing use_packed_sequences",
         "frozen weights are not held in 8 bits; `model.quantize: 4bit` saves more memory": "load_in_8bit fp8",
         "4-bit weights are always NF4": "bnb_config_kwargs bnb_4bit_* double_quantization quantization_* "
-        "quantize_moe_experts model_quantization_config*",
+        "model_quantization_config*",
         "AdamW is used, so the learning rate may need to change": "use_apollo use_badam "
         "use_adam_mini optim_config",
         "the optimizer has no such setting": "adam_eps* adam_beta3 optim_* galore_* apollo_* badam_* dion_* "

@@ -11,6 +11,7 @@ from lm_assets.errors import UserError
 from lm_assets.models.hardware.devices import default_device
 from lm_assets.models.hardware.precision import resolve_precision, torch_dtype
 from lm_assets.models.loading import load_result, offline
+from lm_assets.recipe.fingerprinting import stored_setting
 from lm_assets.recipe.schema import Model
 from lm_assets.registry.references import recipe_models
 from lm_assets.store.records import History
@@ -26,7 +27,8 @@ def load_trained(store: Store, trained: Result, untrained: bool = False) -> tupl
         )
     settings, shard = trained.manifest["settings"], first_shard(store, trained.manifest)
     trusted = _was_trusted(store, trained, base, shard)
-    source = Model(quantize=settings.get("model.quantize", "none"), trust_remote_code=trusted)
+    quantized = {key: stored_setting(settings, f"model.{key}") for key in ("quantize", "quantize_experts")}
+    source = Model(**quantized, trust_remote_code=trusted)
     tokenizer = AutoTokenizer.from_pretrained(trained.path, trust_remote_code=trusted)
     precision = settings["train.precision"]
     dtype = torch_dtype(precision if precision == resolve_precision("auto") else "fp32")

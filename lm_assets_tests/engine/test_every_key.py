@@ -72,7 +72,7 @@ BASES = {
         "train": {"validate_every": 2, "keep_best": True},
     },
     "experts": {
-        "model": {"name": "experts"},
+        "model": {"name": "experts", "quantize": "4bit"},
         "data": {"sources": [{"path": "data", "answered_by": "model"}]},
     },
     "full": {"adapter": None, "model": {"init": "random"}},

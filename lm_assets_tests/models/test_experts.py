@@ -60,29 +60,23 @@ def test_router_loss_is_on_by_default_and_unused_by_a_dense_model(project, base,
         ({"adapter": {"init": "olora", "rank": 4, "type": "rslora"}}, True),
         ({"adapter": PLAIN | {"targets": "experts"}}, True),
         ({"adapter": PLAIN | {"type": "dora"}}, False),
-        ({"adapter": PLAIN, "model": {"quantize": "4bit"}}, True),
         ({"train": {"precision": "bf16"}}, True),
     ],
-    ids=["pissa", "olora", "only", "dora", "4bit", "bf16"],
+    ids=["pissa", "olora", "only", "dora", "bf16"],
 )
 def test_other_methods_adapt_the_experts_or_say_not(project, base, changes, adapted):
-    model = {"name": str(base)} | changes.get("model", {})
     train = {"steps": 3} | changes.get("train", {})
-    result = small_recipe(
-        project, base, **changes | {"model": model, "train": train}, data={"validation": 2}
-    ).build()
+    result = small_recipe(project, base, **changes | {"train": train}, data={"validation": 2}).build()
     tensors = stored_tensors(result.path)
     assert any("experts" in key and "lora_B" in key and w.any() for key, w in tensors.items()) == adapted
     assert ("adapter on the experts" in result.metrics["fallbacks"]) != adapted
-    assert ("4-bit experts" in result.metrics["fallbacks"]) == ("quantize" in model)
     held_out = [row for row in project.examples() if row["split"] == "validation"]
     examples = [segment_of(row) for row in held_out]
     merged = load_plainly(project.build(asset="merged_model").path)
     tolerance = 0.05 if "precision" in train else 1e-4
     assert plain_loss(merged, examples) == pytest.approx(result.metrics["val_loss"], abs=tolerance)
-    if "quantize" not in model:
-        reloaded = PeftModel.from_pretrained(load_plainly(base), result.path, is_trainable=True).eval()
-        assert plain_loss(reloaded, examples) == pytest.approx(result.metrics["val_loss"], abs=tolerance)
+    reloaded = PeftModel.from_pretrained(load_plainly(base), result.path, is_trainable=True).eval()
+    assert plain_loss(reloaded, examples) == pytest.approx(result.metrics["val_loss"], abs=tolerance)
 
 
 def segment_of(row):

@@ -33,7 +33,7 @@ def node(graph: Nodes, entry: Evaluation, side: str, questions: Node | None) -> 
     if side == "trained":
         models["trained"] = graph.node(resolved.recipe.result_asset)
     form = tokenizer.settings | tokenizer.inputs | {"train.precision": resolved.precision}
-    form |= settings_of("model", resolved.model, ("quantize",))
+    form |= settings_of("model", resolved.model, ("quantize",)) | resolved.expert_settings
     inputs: dict[str, Any] = models | ({"questions": Content(questions)} if questions else {})
     inputs |= {"reply_reading": _REPLY_READING} if entry.generates else {}
     task_file = (entry.task or "").lower().endswith((".yaml", ".yml"))

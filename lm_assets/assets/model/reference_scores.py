@@ -39,7 +39,7 @@ class ReferenceScores(AssetKind[ReferenceMetrics]):
         resolved, recipe = graph.resolved, graph.resolved.recipe
         base, data = graph.node("base_weights"), graph.node("training_set")
         start = starting_inputs(graph)
-        form: dict[str, Any] = {"train.precision": resolved.precision}
+        form: dict[str, Any] = {"train.precision": resolved.precision} | resolved.expert_settings
         if added := resolved.tokenizer.setup.add_tokens:
             form["model.add_tokens"] = list(added)
         if resolved.precision != "fp32":  # An adapter's frozen base is rounded, and a trained one is not.

@@ -88,6 +88,7 @@ def baseline_key(node: Node) -> str | None:
         return None
     # In bf16, an adapter's frozen base is rounded and a fully trained one is not.
     form = [resolved.precision, node.asset, node.kind.version, recipe.model.quantize]
+    form += ["4-bit experts"] if resolved.quantizes_experts else []
     return f"baselines/{hash_value([*keys, [*form, resolved.tokenizer.settings], resolved.tokenizer.inputs])}"
 
 

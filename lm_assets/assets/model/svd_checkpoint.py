@@ -48,8 +48,8 @@ class SvdCheckpoint(AssetKind[SvdMetrics]):
             return resolved.backend.run(job, work.log, resolved.recipe.train.processes)
 
         inputs = {"base_weights": base, "training_set": Content(graph.node("training_set"))}
-
-        return self.new_node(graph, build, inputs, {"train.precision": resolved.precision})
+        settings = {"train.precision": resolved.precision} | resolved.expert_settings
+        return self.new_node(graph, build, inputs, settings)
 
     def metadata(self, graph: Nodes, result: Result) -> dict[str, Any]:
         with suppress(UserError):  # Training reports a rank that the data cannot give.

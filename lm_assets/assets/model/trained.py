@@ -91,7 +91,7 @@ class _Trained(AssetKind[TrainedMetrics]):
         check_quantization(resolved)
         node = self.new_node(graph, lambda work: build_model(node, work), inputs)
         node.names = {"teacher": model_label(teacher)} if teacher else {}
-        node.settings["train.precision"] = resolved.precision
+        node.settings |= {"train.precision": resolved.precision} | resolved.expert_settings
         if not expert_count(resolved.config):
             node.settings.pop("model.router_loss", None)
         elif recipe.adapter and not recipe.adapter.start_from:

@@ -16,7 +16,7 @@ from lm_assets.engine.resolve.model_files import ModelFiles
 from lm_assets.engine.resolve.tokenizer import RecipeTokenizer
 from lm_assets.errors import UserError
 from lm_assets.evaluation.rewards import Reward
-from lm_assets.models.families.configs import is_multimodal
+from lm_assets.models.families.configs import expert_count, is_multimodal, quantization
 from lm_assets.models.families.context import checked_length, context_length
 from lm_assets.recipe.lineage import lineage
 from lm_assets.recipe.schema import Model, Recipe
@@ -138,6 +138,18 @@ class ResolvedRecipe:
         return overrides if "model_type" in overrides else self.model_files.config | overrides
 
     @cached_property
+    def quantizes_experts(self) -> bool:
+        """Whether `model.quantize_experts` takes effect. A quantized checkpoint stays as it is."""
+        if self.model.quantize == "none" or not self.model.quantize_experts:
+            return False
+        return bool(expert_count(self.config)) and not (self.pretrained and quantization(self.config))
+
+    @property
+    def expert_settings(self) -> dict[str, Any]:
+        """What 4-bit experts add to the fingerprint of a result that runs the model."""
+        return {"model.quantize_experts": True} if self.quantizes_experts else {}
+
+    @cached_property
     def max_length(self) -> int:
         """The length of a block of text. `lengths` says how long a conversation may be."""
         return checked_length(self.recipe.data.max_length, self.config)
@@ -164,4 +176,5 @@ class ResolvedRecipe:
     def job(self, task: AnyTask, output: Path, base: Path) -> Job[AnyTask]:
         train = replace(self.recipe.train, precision=self.precision)  # type: ignore[arg-type]
         folder, setup = self.tokenizer.files.folder(), self.tokenizer.full_setup
-        return Job(task, output, base, folder, setup, self.model, train, self.recipe.adapter)
+        model = replace(self.model, quantize_experts=self.quantizes_experts)
+        return Job(task, output, base, folder, setup, model, train, self.recipe.adapter)

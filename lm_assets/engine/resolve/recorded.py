@@ -9,6 +9,7 @@ from lm_assets.engine.resolve.model_files import ModelFiles
 from lm_assets.engine.resolve.recipe import ResolvedRecipe
 from lm_assets.engine.resolve.tokenizer import RecipeTokenizer
 from lm_assets.evaluation.rewards import Reward
+from lm_assets.recipe.fingerprinting import stored_setting
 from lm_assets.recipe.stored import dump_recipe, restore_recipe
 from lm_assets.store.store import Store
 
@@ -50,6 +51,7 @@ class RecordedRecipe(ResolvedRecipe):
         self.tokenizer = RecipeTokenizer(files["tokenizer"], TokenizerSetup(**record["tokenizer_setup"]))
         identity = record["identity"]
         self.max_length, self.precision = record["max_length"], identity["settings"]["train.precision"]
+        self.quantizes_experts = stored_setting(identity["settings"], "model.quantize_experts")
         self.rewards = list(map(Reward, self.recipe.objective.rewards, record["rewards"]))
         self.svd_file = kept if (kept := kept_svd_file(store, identity["fingerprint"])).exists() else None
 

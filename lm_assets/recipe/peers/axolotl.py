@@ -57,6 +57,8 @@ def _model(out: Conversion) -> None:
         out.differs(unfrozen, "nothing is frozen by name, and text reaches only the language model")
     if config["load_in_4bit"].flag():
         out.put("model.quantize", "4bit", config["load_in_4bit"])
+    if (experts := config["quantize_moe_experts"]).given:
+        out.put("model.quantize_experts", experts.flag(), experts)
 
 
 def _adapter(out: Conversion) -> None:

@@ -27,6 +27,7 @@ def impossible(recipe: Recipe) -> Iterator[Fault]:
 
 def needs(recipe: Recipe) -> list[Need]:
     rules = [("model.config", recipe.model.init == "random", "`model.init: random`")]
+    rules += [("model.quantize_experts", recipe.model.quantize != "none", "`model.quantize: 4bit`")]
     if (adapter := recipe.adapter) and adapter.start_from:
         fresh = "a new adapter, since that of `adapter.start_from` has its own config"
         rules += [(f"adapter.{key}", False, fresh) for key in adapter.form_keys()]

@@ -26,6 +26,8 @@ class Model(Section):
     """Special tokens to add to the vocabulary. Their embeddings are trained."""
     quantize: Literal["none", "4bit"] = "none"
     """`4bit` holds the frozen weights as NF4 (QLoRA). Needs bitsandbytes."""
+    quantize_experts: bool = True
+    """With `4bit`, whether the experts of a mixture are held as NF4 too, or only the linear layers."""
     router_loss: float | Literal["auto"] = "auto"
     """For a mixture of experts: the weight of the load-balancing loss. `auto` takes the model's own."""
     trust_remote_code: bool = False

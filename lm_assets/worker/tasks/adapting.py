@@ -17,6 +17,7 @@ from lm_assets.models.families.configs import expert_count
 from lm_assets.models.families.end_of_turn import unlearned
 from lm_assets.models.loading import load_model
 from lm_assets.models.network import Network
+from lm_assets.models.quantized_experts import has_quantized_experts
 from lm_assets.models.router_loss import RouterLoss
 from lm_assets.progress import Log
 from lm_assets.worker.job import Job, TrainTask
@@ -29,8 +30,9 @@ class Adaptation:
         assert job.adapter
         self.job, self.adapter, self.model = job, job.adapter, network.model
         self.targets = trainable_targets(network, target_layers(self.model, self.adapter), self.adapter)
-        if getattr(self.model, "is_loaded_in_4bit", False) and expert_count(self.model.config.to_dict()):
-            fallbacks.note("4-bit experts", "bitsandbytes rounds only linear layers, and not the experts")
+        in_4_bits = getattr(self.model, "is_loaded_in_4bit", False)
+        if in_4_bits and expert_count(self.model.config.to_dict()) and not has_quantized_experts(self.model):
+            fallbacks.note("4-bit experts", "only this model's linear layers are held in 4 bits")
         self.rows: Rows | None = None
         self.preconditioners: dict[str, Preconditioner] = {}
         if job.task.svd_file:

@@ -28,7 +28,10 @@ def run(job: Job[MergeTask], group: ProcessGroup, log: Log) -> MergeMetrics:
         model = model.merge_and_unload()
     else:
         # The adapter was trained against the rounded weights, so it is added to those.
-        model = load_plain(job.base, torch.float32, trusted, quantize=job.model.quantize)
+        # A base with more digits than the run's precision would round to other 4-bit values in fp32.
+        experts = job.model.quantize_experts
+        read_as = torch_dtype(job.train.precision) if experts else torch.float32
+        model = load_plain(job.base, read_as, trusted, job.model.quantize, quantize_experts=experts).float()
         fit_vocabulary(model, tokenizer, added)
         model = PeftModel.from_pretrained(model, trained).merge_and_unload()
     like_base = job.task.dtype == "base"

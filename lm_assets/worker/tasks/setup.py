@@ -30,7 +30,8 @@ def training_network(
     sharded = job.train.sharding == "fsdp"
     stored: torch.dtype | str = "auto" if sharded else dtype
     device = torch.device("cpu") if sharded else group.device
-    model = load_model(job.base, stored, device, job.model.quantize, job.model.trust_remote_code)
+    trusted, experts = job.model.trust_remote_code, job.model.quantize_experts
+    model = load_model(job.base, stored, device, job.model.quantize, trusted, quantize_experts=experts)
     checked_length(data.max_length, model.config.to_dict())
     fit_vocabulary(model, tokenizer, job.tokenizer.add_tokens)
     freeze_towers(model.requires_grad_(not job.adapter) if sharded else model)
