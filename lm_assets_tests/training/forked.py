@@ -13,6 +13,7 @@ from lm_assets.models.adapters.adapted import NewAdapter
 from lm_assets.models.adapters.target_layers import target_layers
 from lm_assets.models.distributed.process_group import ProcessGroup
 from lm_assets.models.distributed.sharding import shard
+from lm_assets.models.hardware.precision import torch_dtype
 from lm_assets.models.network import Network
 from lm_assets.recipe.schema import Adapter, Tracking, Train
 from lm_assets.training.checkpoint.checkpoints import Checkpoints
@@ -45,9 +46,10 @@ def together(size, work):
 
 def loop_of(model, group, folder, examples=(), sharded=False, lora=False, tokens=(), url=None, **settings):
     train = Train(**{"steps": 4, "batch_size": 4, "learning_rate": 1e-3, "checkpoint_every": 2} | settings)
+    precision = settings.get("precision", "fp32")
     if sharded:
-        shard(model.requires_grad_(not lora), torch.float32, CPU)
-    network = Network(model, "fp32", 256, train.micro_batch_tokens, group)
+        shard(model.requires_grad_(not lora), torch.float32, CPU, torch_dtype(precision))
+    network = Network(model, precision, 256, train.micro_batch_tokens, group)
     if lora:
         torch.manual_seed(0)
         adapter = Adapter(init="default")

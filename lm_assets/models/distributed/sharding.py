@@ -1,6 +1,7 @@
 """Spreads a model's blocks, embedding and head over the processes. Adapters are not sharded."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,13 @@ _FILE_BYTES = 1 << 30
 Place = tuple[torch.nn.Module, str]
 
 
-def shard(model: Any, dtype: torch.dtype, device: torch.device) -> None:
-    """Shards a model that is mapped from its files, with only one unsharded block in memory at a time."""
+def shard(model: Any, dtype: torch.dtype, device: torch.device, compute: torch.dtype | None = None) -> None:
+    """Shards a model that is mapped from its files, with only one unsharded block in memory at a time.
+
+    The shards are kept in `dtype`, and so are their gradients. A block is gathered and run in `compute`.
+    """
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, share_comm_ctx
     from torch.distributed.tensor import DTensor, Shard
 
     block_types = model._no_split_modules or ()
@@ -25,20 +29,32 @@ def shard(model: Any, dtype: torch.dtype, device: torch.device) -> None:
     if not blocks or model.config.model_type == "shared_llama":
         raise UserError(f"train.sharding: a `{model.config.model_type}` cannot be sharded; remove the key.")
     mesh = init_device_mesh(device.type, (torch.distributed.get_world_size(),))
+    # FSDP2 would cast a block's inputs by copying them all, including the notes that attention writes there.
+    policy = MixedPrecisionPolicy(compute or dtype, dtype, cast_forward_inputs=False)
     for block in blocks:
         _convert(block, dtype, device)
-        sharded = fully_shard(block, mesh=mesh, reshard_after_forward=True)
+        if compute not in (None, dtype):
+            block.register_forward_pre_hook(partial(_cast_hidden_states, compute), with_kwargs=True)
+        sharded = fully_shard(block, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
         # The loss is already divided by the whole step's count of targets.
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
         if hasattr(sharded, "set_reduce_scatter_unused_params"):  # A GPU node may have an older torch.
             sharded.set_reduce_scatter_unused_params(True)  # An expert may get tokens in one process only.
+    # Each block would otherwise hold its whole gradient, in a buffer of its own, until the backward pass ends.
+    share_comm_ctx(blocks)
     for weight, places in vocabulary_weights(model).items():
         rows = rows_of(weight.detach(), mesh.get_rank(), mesh.size()).to(device, dtype, copy=True)
         spread = DTensor.from_local(rows, mesh, [Shard(0)], shape=weight.shape, stride=weight.stride())
         put(torch.nn.Parameter(spread, weight.requires_grad), places)
     _convert(model, dtype, device)
     model.config.dtype = dtype
+
+
+def _cast_hidden_states(dtype: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    if args:
+        return (args[0].to(dtype), *args[1:]), kwargs
+    return args, {key: value.to(dtype) if key == "hidden_states" else value for key, value in kwargs.items()}
 
 
 def vocabulary_weights(model: Any) -> dict[Any, list[Place]]:

@@ -36,7 +36,7 @@ def training_network(
     fit_vocabulary(model, tokenizer, job.tokenizer.add_tokens)
     freeze_towers(model.requires_grad_(not job.adapter) if sharded else model)
     if sharded:
-        shard(model, dtype, group.device)
+        shard(model, dtype, group.device, torch_dtype(job.train.precision))
     log(f"Running on {group.description} in {job.train.precision}.")
     return Network(model, job.train.precision, data.max_length, job.train.micro_batch_tokens, group)
 
