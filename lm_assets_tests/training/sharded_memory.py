@@ -47,7 +47,7 @@ class Memory(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.live, self.total, self.peak, self.at_peak = {}, 0, 0, Counter()
+        self.live, self.total, self.peak, self.at_peak = {}, 0, 0, []
 
     def add(self, tensor, label):
         storage = tensor.untyped_storage()
@@ -88,15 +88,17 @@ class Memory(TorchDispatchMode):
         return result
 
 
-def _flash(query, key, value, *_, **__):
+def _flash(_module, query, key, value, *_, **__):
     """Keeps what a GPU's flash attention keeps, where the CPU's path would not."""
     attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
     return attend(query.to(value.dtype), key.to(value.dtype), value, is_causal=True)[0].transpose(1, 2), None
 
 
+@torch.no_grad()
 def _packed(network, _):
-    """In place of the probes, which need real numbers."""
+    """In place of the probes, which need real numbers. FSDP2 gathers ahead only after a first pass."""
     network._pack(True)
+    network.run_decoder(network._batch(network.probes[:1]))
 
 
 def step_memory(config, processes, tokens):

@@ -41,7 +41,7 @@ def shard(model: Any, dtype: torch.dtype, device: torch.device, compute: torch.d
         sharded.set_force_sum_reduction_for_comms(True)
         if hasattr(sharded, "set_reduce_scatter_unused_params"):  # A GPU node may have an older torch.
             sharded.set_reduce_scatter_unused_params(True)  # An expert may get tokens in one process only.
-    # Each block would otherwise hold its whole gradient, in a buffer of its own, until the backward pass ends.
+    # Each block would otherwise hold its whole gradient in a buffer until the backward pass ends.
     share_comm_ctx(blocks)
     for weight, places in vocabulary_weights(model).items():
         rows = rows_of(weight.detach(), mesh.get_rank(), mesh.size()).to(device, dtype, copy=True)
