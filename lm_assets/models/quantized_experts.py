@@ -45,18 +45,22 @@ class QuantizedStack(nn.Module):
         self.register_buffer("codes", torch.cat([codes for codes, _ in parts]), persistent=False)
         self.register_buffer("scales", torch.cat([state.absmax for _, state in parts]), persistent=False)
 
-    def dequantize(self) -> torch.Tensor:
+    def dequantize(self, chosen: torch.Tensor | None = None) -> torch.Tensor:
+        """Every expert's matrix, or those of the `chosen` ones. No block may then span two experts."""
         from bitsandbytes.functional import QuantState, dequantize_4bit
 
+        codes, scales, shape = self.codes, self.scales, self.shape
+        if chosen is not None:
+            codes, scales = (part.view(shape[0], -1)[chosen].flatten() for part in (codes, scales))
+            shape = torch.Size([len(chosen), *shape[1:]])
         state = partial(QuantState, blocksize=_BLOCK, quant_type="nf4", dtype=self.dtype)
-        codes = self.codes.split(_DEQUANTIZED_AT_ONCE // 2)
-        scales = self.scales.split(_DEQUANTIZED_AT_ONCE // _BLOCK)
+        pieces = codes.split(_DEQUANTIZED_AT_ONCE // 2), scales.split(_DEQUANTIZED_AT_ONCE // _BLOCK)
         parts = [  # Each row is one block, since the AVX-512 kernel misreads a block that spans two rows.
-            dequantize_4bit(part, state(absmax, torch.Size([len(absmax), _BLOCK])))
-            for part, absmax in zip(codes, scales, strict=True)
+            dequantize_4bit(piece.view(-1, 1), state(absmax, torch.Size([len(absmax), _BLOCK])))
+            for piece, absmax in zip(*pieces, strict=True)
         ]
         blocks = torch.cat(parts) if len(parts) > 1 else parts[0]
-        return blocks.flatten()[: self.shape.numel()].view(self.shape)
+        return blocks.flatten()[: shape.numel()].view(shape)
 
     def placeholder(self) -> nn.Parameter:
         """A parameter of the stack's shape that takes no memory. It is NaN, so that a use of it shows."""
@@ -78,14 +82,49 @@ class QuantizedExperts(nn.Module):
         # peft adds its adapter by a parametrization, which it has removed by the time of the backward pass.
         adapters = {name: list(added) for name, added in getattr(self, "parametrizations", {}).items()}
         run = partial(self._run_dequantized, adapters, **kwargs)
-        return checkpoint(run, *args, use_reentrant=False) if torch.is_grad_enabled() else run(*args)
+        if torch.is_grad_enabled():
+            return checkpoint(run, *args, use_reentrant=False)
+        if adapters or kwargs or len(args) != 3 or not self._has_common_form():
+            return run(*args)
+        hidden_states, top_k_index, top_k_weights = args
+        plain, top_k_index, _ = self.dequantized_for(top_k_index)
+        return plain.forward(hidden_states, top_k_index, top_k_weights)
+
+    def dequantized_for(self, top_k_index: torch.Tensor) -> tuple[Any, torch.Tensor, torch.Tensor | slice]:
+        """Ordinary experts for these tokens, the tokens' indices into them, and which of ours they are.
+
+        For a few tokens, as in generating, only the experts that they are sent to are dequantized.
+        """
+        stacks = self.quantized.values()
+        separable = all(stack.shape[1:].numel() % _BLOCK == 0 for stack in stacks)
+        if not separable or any(top_k_index.numel() >= stack.shape[0] for stack in stacks):
+            every = {name: stack.dequantize() for name, stack in self.quantized.items()}
+            return self._plain_with(every), top_k_index, slice(None)
+        chosen = (
+            top_k_index.flatten()
+        )  # With repeats, since counting distinct ones would wait for the device.
+        weights = {name: stack.dequantize(chosen) for name, stack in self.quantized.items()}
+        biases = {f"{name}_bias": getattr(self, f"{name}_bias")[chosen] for name in weights if self.has_bias}
+        places = torch.arange(len(chosen), device=chosen.device).view_as(top_k_index)
+        return self._plain_with(weights | biases | {"num_experts": len(chosen)}), places, chosen
+
+    def _has_common_form(self) -> bool:
+        """Whether it has transformers' interface for experts, and nothing for each but weights and biases."""
+        return hasattr(self, "has_gate") and not getattr(self, "has_post_expert_norm", False)
 
     def _run_dequantized(self, adapters: dict[str, list[nn.Module]], *args: Any, **kwargs: Any) -> Any:
+        weights = {
+            name: nn.Sequential(*adapters.get(name, ()))(stack.dequantize())
+            for name, stack in self.quantized.items()
+        }
+        return self._plain_with(weights).forward(*args, **kwargs)
+
+    def _plain_with(self, attributes: dict[str, Any]) -> Any:
+        """A shallow copy of the class that it had before, in which these attributes hide its own."""
         plain = object.__new__(self.plain_class)
-        vars(plain).update(vars(self))
-        for name, stack in self.quantized.items():
-            vars(plain)[name] = nn.Sequential(*adapters.get(name, ()))(stack.dequantize())
-        return self.plain_class.forward(plain, *args, **kwargs)
+        vars(plain).update(vars(self) | attributes)
+        vars(plain).pop("forward", None)  # A wrapper that was set on this module would call it again.
+        return plain
 
 
 def quantize_experts(model: Any) -> None:

@@ -13,6 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 from lm_assets import api
+from lm_assets.inference.generator import Generator
+from lm_assets.inference.sampling import Request
 from lm_assets.models import quantized_experts
 from lm_assets.models.loading import load_model
 from lm_assets.models.quantized_experts import QuantizedStack, quantize_experts
@@ -77,6 +79,19 @@ def test_loss_and_gradients_are_those_of_rounded_weights(tmp_path, kind):
             assert gradients.keys() == expected.keys()
             for name, gradient in gradients.items():
                 assert_close(gradient, expected[name], name)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
+def test_generated_answer_is_that_of_rounded_weights(tmp_path, kind):
+    """One answer is sent to two of the four experts, and three answers to all of them."""
+    folder, prompts = tiny.save(tmp_path, kind, **WIDE), [[5, 9, 2], [7, 3, 8, 4], [11, 6]]
+    for stacks in (None, STACKS):
+        plain, model = (adapted(load(folder), stacks).eval() for load in (rounded_by_hand, in_4_bits))
+        generator = Generator.of(model, [], 16)
+        for batch in (prompts[:1], prompts):
+            for answer in generator.answer([Request(prompt, 4) for prompt in batch]):
+                ids = torch.tensor([answer.request.prompt + answer.tokens])
+                assert plain(ids).logits[0, -5:-1].argmax(1).tolist() == answer.tokens
 
 
 def test_stack_that_is_quantized_in_parts_has_the_values_of_the_whole(monkeypatch):
