@@ -9,6 +9,7 @@ import torch
 
 from lm_assets.data.dataset.index import Segment
 from lm_assets.models.batching.prefix_trees import branches
+from lm_assets.models.batching.uploading import upload
 from lm_assets.models.kernels.attention import SHAPE_STEP, Boundaries, Paths
 from lm_assets.models.kernels.gathering import gather
 
@@ -75,9 +76,7 @@ def lay_out_rows(
         ids[path], positions[path], filled[path] = segments[index].ids, np.arange(len(path)), 1
 
     def tensor(array: np.ndarray) -> torch.Tensor:
-        # From pinned memory, the copy does not block the host.
-        host = torch.from_numpy(array)
-        return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host.to(device)
+        return upload(array, device)
 
     def edges(lengths: list[int]) -> torch.Tensor:
         return tensor(np.cumsum([0, *lengths], dtype=np.int32))

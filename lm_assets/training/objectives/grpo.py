@@ -16,6 +16,7 @@ from lm_assets.evaluation.rewards import Reward
 from lm_assets.inference.reply_form import Parts
 from lm_assets.inference.reply_reader import ReplyReader
 from lm_assets.models.batching.batches import MicroBatch, count_targets
+from lm_assets.models.batching.uploading import upload
 from lm_assets.models.losses.cross_entropy import weighted_loss
 from lm_assets.models.network import Network
 from lm_assets.progress import Log
@@ -174,7 +175,8 @@ class PolicyLoss(StepLoss):
     def _sums(self, batch: MicroBatch, scores: torch.Tensor) -> torch.Tensor:
         if not batch.rows:
             return scores.new_zeros(self.size)
-        advantages = scores.new_tensor(np.repeat(self.advantages[batch.rows], batch.target_counts))
+        by_target = np.repeat(self.advantages[batch.rows], batch.target_counts)
+        advantages = upload(by_target, scores.device, scores.dtype)
         # The weights are those that sampled, so the ratio is 1, is never clipped, and has only its gradient.
         ratio, kl = (scores - scores.detach()).exp(), torch.zeros_like(scores)
         if self.beta:

@@ -11,6 +11,7 @@ from lm_assets.data.dataset.index import Examples, Segment
 from lm_assets.data.dataset.remote_examples import in_batches, read_ahead
 from lm_assets.data.tokenizing.sides import Side
 from lm_assets.models.batching.batches import MicroBatch, count_targets
+from lm_assets.models.batching.uploading import upload
 from lm_assets.models.losses.cross_entropy import weighted_loss
 from lm_assets.models.network import Network
 from lm_assets.progress import Log
@@ -120,9 +121,12 @@ class Comparison(StepLoss):
             segment = self.rows[row][place]
             if self.supervised and segment.side == Side.CHOSEN:
                 supervised = supervised - scores.sum() / self.totals.chosen_tokens
-                scores = scores * scores.new_tensor(segment.mask[1:])
+                scores = scores * upload(segment.mask[1:].copy(), scores.device, scores.dtype)
             policy[row, segment.side] = policy[row, segment.side] + scores.sum()
-        reference, lengths = map(targets.new_tensor, (self.reference[batch.rows], self.lengths[batch.rows]))
+        reference, lengths = (
+            upload(table[batch.rows], targets.device, targets.dtype)
+            for table in (self.reference, self.lengths)
+        )
         sums = torch.stack([*policy.values()]).view(-1, 2)
         answers = Answers(sums, reference, lengths, self.totals.reference_point)
         losses, rewards = LOSSES[self.settings.type](self.settings, self.settings.beta or 0, answers)

@@ -1,0 +1,10 @@
+"""Sends an array to the device, without waiting for the work that is queued there."""
+
+import numpy as np
+import torch
+
+
+def upload(array: np.ndarray, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
+    host = torch.as_tensor(array, dtype=dtype)
+    # From pinned memory, the copy does not block the host.
+    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host.to(device)
