@@ -16,6 +16,7 @@ _LEAST, _MOST = 1e-3, 1.0
 # A model is broken at this KL divergence from its own predictions. One whose predictions are too flat to
 # move so far is broken at this share of the way that the most noise moves them.
 _BROKEN, _SHARE = 2.0, 1 / 3
+_OVERFLOWED = 1e3
 
 
 @torch.no_grad()
@@ -40,12 +41,15 @@ def noise_tolerance(network: Network, steps: AdapterSteps, segments: list[Segmen
         for factor, start in starts.items():
             factor.copy_(start + size * noises[factor])
         terms = (clean.exp() * (clean - predictions())).where(clean.isfinite(), 0)
-        return float((terms.sum() / len(terms)).nan_to_num(1e3).clamp(1e-12, 1e3))
+        return float((terms.sum() / len(terms)).nan_to_num(_OVERFLOWED).clamp(1e-12, _OVERFLOWED))
 
     network.model.eval()
     clean = predictions()
     low, high, at_low, at_high = _LEAST, _MOST, 0.0, divergence(_MOST)
-    broken = min(_BROKEN, _SHARE * at_high)
+    size, furthest = high, at_high
+    while furthest == _OVERFLOWED and size > low:  # An overflow in fp16 does not say how far they can move.
+        furthest = divergence(size := size / 2)
+    broken = min(_BROKEN, _SHARE * furthest)
     for _ in range(PROBE_BISECTIONS):
         middle = math.sqrt(low * high)
         if (at_middle := divergence(middle)) < broken:
