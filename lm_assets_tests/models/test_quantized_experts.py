@@ -10,7 +10,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from torch._subclasses import FakeTensorMode
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lm_assets import api
 from lm_assets.inference.generator import Generator
@@ -23,6 +23,7 @@ from lm_assets_tests.family_check import assert_close, load_plainly, plain_loss,
 from lm_assets_tests.models.test_experts import PLAIN, segment_of
 from lm_assets_tests.models.test_packed_forward import segments
 from lm_assets_tests.project import code_blocks
+from lm_assets_tests.serving.test_server import serving
 
 pytestmark = [pytest.mark.usefixtures("in_process"), pytest.mark.filterwarnings("ignore")]
 
@@ -172,8 +173,6 @@ def test_result_is_validated_loaded_and_merged_as_it_was_trained(project, base, 
 
     ids = torch.tensor(examples[0].ids[None]).long()
     loaded = api.load_model(project=project.path)[0]
-    answers = [m.generate(input_ids=ids, max_new_tokens=4, do_sample=False) for m in (loaded, plain)]
-    assert torch.equal(*answers)
     (project.path / "recipes/default.yaml").unlink()
     shutil.rmtree(folder)
     built = project.command("build", f"{result.fingerprint}/merged_model", "--json").splitlines()[-1]
@@ -184,6 +183,29 @@ def test_result_is_validated_loaded_and_merged_as_it_was_trained(project, base, 
         models.append(names["model"].train())  # In `eval`, bitsandbytes may compute in bf16.
     for model in models:
         torch.testing.assert_close(model(ids).logits, plain(ids).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+def test_evaluation_chat_and_server_run_the_rounded_experts(project, base):
+    model = {"name": str(base), "quantize": "4bit"}
+    result = small_recipe(project, base, model=model, adapter=PLAIN, data={"validation": 2}).build()
+    scores = project.build(asset="evaluation").metrics["results"]["validation"]["scores"]["loss"]
+    examples = [segment_of(row) for row in project.examples() if row["split"] == "validation"]
+    plain = rounded_by_hand(base)
+    assert scores["base"]["value"] == pytest.approx(plain_loss(plain, examples), abs=1e-4)
+    plain = PeftModel.from_pretrained(plain, result.path, is_trainable=True).eval()
+    assert scores["trained"]["value"] == pytest.approx(plain_loss(plain, examples), abs=1e-4)
+
+    tokenizer = AutoTokenizer.from_pretrained(result.path)
+    prompt = tokenizer.apply_chat_template(
+        [{"role": "user", "content": "Tea?"}], add_generation_prompt=True, return_tensors="pt"
+    )
+    answer = plain.generate(**prompt, max_new_tokens=3, do_sample=False)[0, prompt["input_ids"].shape[1] :]
+    expected = tokenizer.decode(answer, skip_special_tokens=True).strip()
+    assert expected
+    assert project.command("chat", "--prompt", "Tea?", "--max-tokens", "3").strip() == expected
+    with serving(project, "default") as running:
+        assert running.text("Tea?", max_tokens=3, temperature=0).strip() == expected
 
 
 def test_merged_model_has_the_values_that_a_run_in_bf16_had(project, base):
