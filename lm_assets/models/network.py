@@ -1,17 +1,13 @@
 """Runs any causal language model in two halves, its decoder and then its head, on packed examples."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 
 from lm_assets.data.dataset.index import Segment
-from lm_assets.errors import first_line
-from lm_assets.models import fallbacks
 from lm_assets.models.batching import grouping
 from lm_assets.models.batching.batches import MicroBatch, MicroBatches, Row, idle_batch, lay_out, lay_out_rows
 from lm_assets.models.batching.prefix_trees import Rows
@@ -19,20 +15,15 @@ from lm_assets.models.batching.streams import Streams, is_plain
 from lm_assets.models.distributed.process_group import ProcessGroup
 from lm_assets.models.distributed.sharding import is_sharded
 from lm_assets.models.distributed.vocabulary_shards import VocabularyShards
-from lm_assets.models.families.configs import UnusableModel, expert_count
-from lm_assets.models.families.family import family
 from lm_assets.models.families.structure import decoder_of
 from lm_assets.models.hardware.costs import CPU_MICRO_BATCH
 from lm_assets.models.hardware.precision import sum_dtype, torch_dtype
 from lm_assets.models.kernels import attention
-from lm_assets.models.probing import in_mode, unless_unsupported
+from lm_assets.models.layout_probe import LayoutProbe, probe_segments
+from lm_assets.models.probing import in_mode
 from lm_assets.models.router_loss import RouterLoss
 
 Head = Callable[[torch.Tensor], torch.Tensor]
-
-# The length of a probe sequence, and of the prefix that two of them share in a tree.
-_PROBE, _TRUNK = 9, 5
-_UNPACKABLE = "this architecture cannot be packed"
 
 
 class Network:
@@ -56,9 +47,7 @@ class Network:
         self.decoder = decoder_of(model)
         """The model without its head, or all of it where the head cannot be run separately."""
         self.router_loss: RouterLoss | None = None
-        vocabulary = model.config.get_text_config().vocab_size
-        probe_ids = np.random.RandomState(0).randint(0, vocabulary, (3, _PROBE))
-        self.probes = [Segment(ids, np.ones(_PROBE, bool)) for ids in probe_ids]
+        self.probes = probe_segments(model.config.get_text_config().vocab_size)
         self.sharded = any(map(is_sharded, model.parameters()))
         self.vocabulary = VocabularyShards(model, self.sharded)
         self.streams = Streams(model)
@@ -202,109 +191,8 @@ class Network:
             self.decoder.set_attn_implementation(attention.NAME if packed else self._unpacked_attention)
             self.packed = packed
 
-    @torch.no_grad()
     def _choose_layout(self, max_length: int) -> None:
-        """Packs only a model that is seen to give an example the same logits after any other."""
-        self.model.eval()
-        (_, other, probe), kind = self.probes, self.model.config.model_type
-        try:
-            with self.autocast():
-                ids = torch.tensor(probe.ids[None], device=self.device)
-                alone = self.model(input_ids=ids, use_cache=False).logits[0].float()
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            raise UnusableModel(
-                f"the `{kind}` architecture does not run on text alone ({first_line(error)}); name another."
-            ) from None
-        if not (reason := self._packing_obstacle(max_length)):
-            self._pack(True)
-            if self._packing_is_exact(alone, max_length):
-                self.sharing = self._trees_are_exact(alone)
-                if not self.sharing:
-                    fallbacks.note("prefix trees", "this architecture computes each sequence separately")
-                return
-            self._pack(False)
-        fallbacks.note("packing", f"{reason or _UNPACKABLE}, so its batches are padded")
-        if self.decoder is self.model or not self._matches_packed(alone):
-            self.decoder = self.model
-            fallbacks.note("chunked head", "this architecture computes every logit at once, in more memory")
-        half = _PROBE // 2
-        changed = Segment(np.concatenate([probe.ids[:half], other.ids[half:]]), probe.mask)
-        batches = self._batch([probe]), self._batch([changed])
-        if not self._matches_packed(alone) or self._leaks(*batches, slice(half, _PROBE), slice(half)):
-            raise UnusableModel(
-                f"the `{kind}` architecture cannot be trained, since a token's logits depend on what "
-                "comes after it or beside it; name a causal language model."
-            )
+        LayoutProbe(self, self._pack, max_length).choose()
 
-    def _packing_obstacle(self, max_length: int) -> str | None:
-        config = self.model.config.get_text_config()
-        if not self.decoder._supports_attention_backend or self.decoder is self.model:
-            return _UNPACKABLE
-        if (getattr(config, "attention_chunk_size", 0) or max_length) < max_length:
-            return "this architecture attends in chunks"
-        if re.search("sparse|index", str(getattr(config, "layer_types", ""))):
-            return "this architecture chooses the tokens that it attends to"
-        return family(config.model_type).unpackable
-
-    def _packing_is_exact(self, alone: torch.Tensor, max_length: int) -> bool:
-        config, (first, other, probe) = self.model.config.get_text_config(), self.probes
-        if not self._matches_packed(alone):
-            return False
-        self.run_decoder(batch := self._batch([probe]))
-        window = getattr(config, "sliding_window", None) or max_length
-        slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-        if slides and window < max_length and window not in batch.inputs["boundaries"].windows_seen:
-            return False
-        one, another = self._batch([first, probe]), self._batch([other, probe])
-        return not self._leaks(one, another, slice(_PROBE), slice(_PROBE, 2 * _PROBE))
-
-    def _trees_are_exact(self, alone: torch.Tensor) -> bool:
-        """Whether the last probe, as a branch that lies after another, keeps its logits."""
-        *others, probe = self.probes
-        # The token 0 sorts these before the probe.
-        siblings = (np.concatenate([probe.ids[:_TRUNK], [0], other.ids[_TRUNK + 1 :]]) for other in others)
-        one, another = (self._batch([Segment(ids, probe.mask), probe], tree=True) for ids in siblings)
-        branch = slice(_PROBE, 2 * _PROBE - _TRUNK)
-        if not self._matches(alone[_TRUNK:], one, branch):
-            return False
-        return not self._leaks(one, another, slice(_TRUNK, _PROBE), branch)
-
-    def _batch(self, segments: list[Segment], tree: bool = False) -> MicroBatch:
-        return lay_out(segments, self.packed, self.device, tree)
-
-    def _logits(self, batch: MicroBatch, places: slice) -> torch.Tensor:
-        hidden, head = self.decode(batch)
-        return head(hidden[places]).float()
-
-    def _matches_packed(self, alone: torch.Tensor) -> bool:
-        """Whether the last probe keeps its logits in a batch with the first."""
-        return self._matches(alone, self._batch(self.probes[::2]), slice(_PROBE, 2 * _PROBE))
-
-    def _matches(self, alone: torch.Tensor, batch: MicroBatch, places: slice) -> bool:
-        logits = unless_unsupported(lambda: self._logits(batch, places))
-        if logits is None or logits.shape != alone.shape:
-            return False
-        error = (logits - alone).norm() / alone.norm()
-        if expert_count(self.model.config.to_dict()):  # Rounding may send a token to another expert.
-            error = ((logits - alone).norm(dim=1) / alone.norm(dim=1)).median()
-        # Weights that are not finite are the training loop's to report.
-        return not error > self.probe_tolerance
-
-    def _leaks(self, one: MicroBatch, another: MicroBatch, changed: slice, watched: slice) -> bool:
-        """Whether the tokens at `changed`, where the two batches differ, reach the logits at `watched`.
-
-        Experts round by what else they are sent, so unequal logits prove nothing. A gradient does.
-        """
-        if torch.equal(self._logits(one, watched), self._logits(another, watched)):
-            return False
-        embedded: list[torch.Tensor] = []
-
-        def watch(_: Any, __: Any, output: torch.Tensor) -> torch.Tensor:
-            embedded.append(output.detach().requires_grad_())
-            return embedded[-1].clone()
-
-        with torch.enable_grad(), self.model.get_input_embeddings().register_forward_hook(watch):
-            (gradient,) = torch.autograd.grad(self._logits(one, watched).square().sum(), embedded[0])
-        return bool((gradient.flatten(0, 1)[changed].abs() > 0).any())
+    def _batch(self, segments: list[Segment]) -> MicroBatch:
+        return lay_out(segments, self.packed, self.device)

@@ -8,6 +8,9 @@ import torch
 
 T = TypeVar("T")
 
+# Not a small number, which a caller may take for the inputs.
+_WEIGHTS_SEED = 1000
+
 
 @contextmanager
 def in_mode(model: torch.nn.Module, training: bool) -> Iterator[None]:
@@ -29,16 +32,18 @@ def unless_unsupported(probe: Callable[[], T]) -> T | None:
         return None
 
 
-def with_gradients(output: torch.Tensor, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """The output, then each input's gradient under a fixed pattern of weights on the output.
+def noise(shape: Sequence[int], seed: int) -> torch.Tensor:
+    """Normal noise on the CPU. It is the same each time, and takes nothing from the run's random numbers."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
-    It draws no random numbers, and sets no `grad`. An input that the output does not use gets zeros.
+
+def with_gradients(output: torch.Tensor, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """The output, then each input's gradient under fixed weights on the output.
+
+    It sets no `grad`. An input that the output does not use gets zeros.
     """
-    weights = torch.arange(output.numel(), device=output.device).remainder(4099).square().sin()
-    gradients = torch.autograd.grad(
-        output, inputs, weights.view(output.shape).to(output), materialize_grads=True
-    )
-    return [output.detach(), *gradients]
+    weights = noise(output.shape, _WEIGHTS_SEED).to(output)
+    return [output.detach(), *torch.autograd.grad(output, inputs, weights, materialize_grads=True)]
 
 
 def agree(fast: Sequence[torch.Tensor], plain: Sequence[torch.Tensor], tolerance: float) -> bool:

@@ -207,10 +207,13 @@ def test_gpu_kernel_is_given_each_example_boundary(monkeypatch):
     attention._grouping()  # It looks at the real kernel, once.
     monkeypatch.setattr(attention, "_has_flash", lambda: False)
     monkeypatch.setattr(
-        "torch.nn.attention.varlen.varlen_attn", lambda *args, **options: calls.append((args, options))
+        "torch.nn.attention.varlen.varlen_attn",
+        lambda *args, **options: calls.append((args, options)) or args[0],
     )
     boundaries = lay_out(segments((3, 1), (20, 1)), True, CPU).inputs["boundaries"]
-    attention._variable_length([torch.zeros(32, 2, 8)] * 3, boundaries, attention.Options(0.5, 6, None, 0.0))
+    monkeypatch.setattr(attention, "_runs_flash", lambda _: True)
+    parts = torch.zeros(3, 1, 2, 32, 8, dtype=torch.float16)
+    attention.packed_attention(None, *parts, None, boundaries=boundaries, sliding_window=6)
     ((args, options),) = calls
     assert args[3].tolist() == args[4].tolist() == [0, 3, 23, 32]
     assert args[5:] == (20, 20)

@@ -19,6 +19,8 @@ class Card:
     capability: tuple[int, int]
     memory_gb: float
     multiprocessors: int
+    memory_clock_khz: int
+    memory_bus_bits: int
 
     @property
     def from_ampere(self):
@@ -26,8 +28,8 @@ class Card:
         return self.capability >= (8, 0)
 
 
-H100 = Card("simulated H100", (9, 0), 80, 132)
-T4 = Card("simulated T4", (7, 5), 16, 40)
+H100 = Card("simulated H100", (9, 0), 80, 132, 2_619_000, 5120)
+T4 = Card("simulated T4", (7, 5), 16, 40, 5_001_000, 256)
 
 
 class DeviceFault(Exception):

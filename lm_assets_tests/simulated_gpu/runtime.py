@@ -38,6 +38,8 @@ def patch_runtime(patch, gpu):
             minor=card.capability[1],
             total_memory=memory.capacity,
             multi_processor_count=card.multiprocessors,
+            memory_clock_rate=card.memory_clock_khz,
+            memory_bus_width=card.memory_bus_bits,
         )
 
     def statistics():

@@ -55,10 +55,11 @@ def _patch_project(patch):
 
 
 def _forget_the_hardware():
-    """Empties the caches of the project's functions that may have asked what the device is."""
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith("lm_assets.models.")]
+    """Empties the caches of functions that may have asked what the device is."""
+    asking = "lm_assets.models.", "transformers.integrations.moe"
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith(asking)]
     for value in (value for module in modules for value in vars(module).values()):
-        if type(value).__name__ == "_lru_cache_wrapper" and value.__module__.startswith("lm_assets."):
+        if type(value).__name__ == "_lru_cache_wrapper" and value.__module__.startswith(asking):
             value.cache_clear()
 
 

@@ -35,6 +35,7 @@ USUAL = {
 CASES = {
     "eva": (ORDERS[:14], {"adapter": {"init": "eva"}, "train": {"learning_rate": "auto"}}),
     "full": (ORDERS[:14], {"adapter": None}),
+    "experts": (ORDERS[:14], {"model": {"name": "experts"}}),
     "qlora": (ORDERS[:14], {"model": {"quantize": "4bit"}, "train": {"gradient_checkpointing": True}}),
     **{kind: (PAIRS, {"objective": {"type": kind}}) for kind in ("dpo", "ipo", "simpo", "orpo")},
     "kto": (THUMBS, {"objective": {"type": "kto"}}),
@@ -55,6 +56,8 @@ def new_project(tmp_path_factory):
         project, (rows, recipe) = Project(tmp_path_factory.mktemp(case), base), CASES[case]
         project.write("data/rows.jsonl", rows)
         project.write("rewards.py", REWARDS)
+        if case == "experts":
+            tiny.save(project.path / "experts", "qwen3_moe")
         if case == "distill":
             tiny.save(project.path / "teacher", "granite", hidden_size=32)
         return project.recipe(**merged(merged(USUAL, recipe), {"train": {"precision": precision}}))

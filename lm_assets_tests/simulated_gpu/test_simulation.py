@@ -111,11 +111,11 @@ def test_an_extra_wait_in_a_step_is_counted(project, monkeypatch):
 @pytest.mark.parametrize(
     ("place", "spoil", "needed"),
     [
-        (3, torch.Tensor.long, "edges in int32"),
+        (3, lambda edges: edges.long(), "edges in int32"),
         (4, lambda edges: edges - 1, "edges that cover the keys"),
         (4, lambda edges: edges.cpu(), "mixes devices"),
         (5, lambda longest: longest - 1, "the longest lengths"),
-        (1, torch.Tensor.float, "one number format"),
+        (1, lambda key: key.float(), "one number format"),
     ],
 )
 def test_a_wrong_argument_of_flash_attention_is_caught(monkeypatch, place, spoil, needed):

@@ -3,8 +3,10 @@
 In a prefix tree, a piece holds only the end of its sequence. Its keys are those of the entire sequence.
 """
 
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from inspect import signature
 from typing import Any, NamedTuple
@@ -12,12 +14,13 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.functional import dropout as apply_dropout
 from torch.nn.functional import pad, scaled_dot_product_attention
-from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from lm_assets.errors import first_line
 from lm_assets.models import fallbacks
+from lm_assets.models.kernels.attention_spans import Span, plan_spans
 from lm_assets.models.kernels.gathering import gather
+from lm_assets.models.kernels.recomputed_attention import recomputed_attention
 from lm_assets.models.kernels.tiled_attention import Tile, plan_tiles, tiled_attention
 
 NAME = "lm_assets_packed"
@@ -38,13 +41,32 @@ class Paths(NamedTuple):
     edges: torch.Tensor
 
 
+class Options(NamedTuple):
+    scale: float
+    window: int | None
+    softcap: float | None
+    dropout: float
+
+
+class Form(NamedTuple):
+    """What decides which kernel a layer's attention takes, besides the lengths."""
+
+    heads: int
+    key_heads: int
+    width: int
+    value_width: int
+    dtype: torch.dtype
+    options: Options
+
+
 @dataclass
 class Boundaries:
     lengths: list[int]
     edges: torch.Tensor
     paths: Paths | None = None
     """None where no piece has ancestors."""
-    windows_seen: set[int | None] = field(default_factory=set)
+    spans: dict[Form, list[Span]] = field(default_factory=dict)
+    """The plan for each form of attention that has run on the batch."""
     _tiles: dict[int | None, list[Tile]] = field(default_factory=dict)
 
     def tiles(self, window: int | None) -> list[Tile]:
@@ -54,13 +76,6 @@ class Boundaries:
             paths = positions.split((self.paths or self).lengths)
             self._tiles[window] = plan_tiles(paths, self.lengths, window)
         return self._tiles[window]
-
-
-class Options(NamedTuple):
-    scale: float
-    window: int | None
-    softcap: float | None
-    dropout: float
 
 
 def packed_attention(
@@ -81,24 +96,35 @@ def packed_attention(
     extras = [name for name, item in others.items() if torch.is_tensor(item) and item.is_floating_point()]
     if attention_mask is not None or extras:
         raise NotImplementedError(f"attention with {extras or 'a custom mask'}")
-    boundaries.windows_seen.add(sliding_window)
     options = Options(scaling or query.shape[-1] ** -0.5, sliding_window, softcap, dropout)
-    long = max((boundaries.paths or boundaries).lengths) >= _FASTER_EAGER.stop
+    form = Form(query.shape[1], key.shape[1], query.shape[3], value.shape[3], value.dtype, options)
+    paths, reaches = boundaries.paths, (boundaries.paths or boundaries).lengths
+    flash = _suits_flash(form, query.device)
+    if form not in boundaries.spans:
+        is_quadratic = None if flash else partial(_is_quadratic, form, query.device)
+        boundaries.spans[form] = plan_spans(boundaries.lengths, reaches, sliding_window, is_quadratic)
+    spans, parts = boundaries.spans[form], _by_token(query, key, value)
+
+    long = max(reaches) >= _FASTER_EAGER.stop
     if long and value.is_cpu and value.dtype == torch.bfloat16 and not (softcap or dropout):
-        tiles = boundaries.tiles(sliding_window)
-        return tiled_attention(*_by_token(query, key, value), tiles, options.scale)[None], None
-    if torch.is_grad_enabled() and _copies_much(query, key, boundaries):
-        parts = query, key, value, boundaries, options
-        return checkpoint(_attend, *parts, use_reentrant=False, preserve_rng_state=bool(dropout)), None
-    return _attend(query, key, value, boundaries, options), None
+        return tiled_attention(parts, boundaries.tiles(sliding_window), options.scale)[None], None
+    kernel = partial(_variable_length, boundaries, options) if flash else partial(_piece_by_piece, options)
+    if any(span.is_tile for span in spans) or _copies_much(query, key, boundaries):
+        positions = paths.positions if paths else None
+        return recomputed_attention(parts, spans, positions, kernel, bool(dropout))[None], None
+    if paths:
+        parts[1:] = [gather(part, paths.positions) for part in parts[1:]]
+    if len(spans) == 1:
+        return kernel(parts, spans[0])[None], None
+    queries = parts[0].split([sum(span.lengths) for span in spans])
+    keys, values = (part.split([sum(span.reaches) for span in spans]) for part in parts[1:])
+    mixed = [kernel(inputs, span) for *inputs, span in zip(queries, keys, values, spans, strict=True)]
+    return torch.cat(mixed)[None], None
 
 
-def _by_token(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def _by_token(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> list[torch.Tensor]:
     # The gradient of `squeeze` is a view, where that of an index is a copy.
-    query, key, value = (part.squeeze(0).transpose(0, 1).to(value.dtype) for part in (query, key, value))
-    return query, key, value
+    return [part.squeeze(0).transpose(0, 1).to(value.dtype) for part in (query, key, value)]
 
 
 def _copies_much(query: torch.Tensor, key: torch.Tensor, boundaries: Boundaries) -> bool:
@@ -113,29 +139,32 @@ def _copies_much(query: torch.Tensor, key: torch.Tensor, boundaries: Boundaries)
     return copied + masks > (_KEPT_ON_CPU if query.is_cpu else _KEPT_ON_GPU) * query.numel()
 
 
-def _attend(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, boundaries: Boundaries, options: Options
-) -> torch.Tensor:
-    dtype, paths, flat = value.dtype, boundaries.paths, [*_by_token(query, key, value)]
-    if paths:
-        flat[1:] = [gather(part, paths.positions) for part in flat[1:]]
-    kernel_fits = value.shape[-1] == query.shape[-1] and query.shape[-1] % 8 == 0 and query.shape[-1] <= 256
-    if (
-        dtype != torch.float32
-        and _runs_flash(query.device)
-        and kernel_fits
-        and (_has_flash() or not (options.softcap or options.dropout))
-    ):
-        return _repeatable(_variable_length(flat, boundaries, options))[None]
+def _suits_flash(form: Form, device: torch.device) -> bool:
+    fits = form.value_width == form.width <= 256 and form.width % 8 == 0 and form.dtype != torch.float32
+    return (
+        fits and _runs_flash(device) and (_has_flash() or not (form.options.softcap or form.options.dropout))
+    )
 
-    reaches = (paths or boundaries).lengths
-    parts = flat[0][None].split(boundaries.lengths, 1), *(part[None].split(reaches, 1) for part in flat[1:])
+
+def _is_quadratic(form: Form, device: torch.device, length: int, reach: int) -> bool:
+    """Whether `_one_piece` would hold a mask, or a score, for each pair of a query and a key."""
+    _, window, softcap, dropout = form.options
+    if softcap or reach > 2 * length or (window and window < reach):
+        return True
+    if device.type == "cuda":
+        return bool(form.width % 8 or form.value_width % 8)
+    return bool(device.type != "cpu" or dropout or form.value_width != form.width)
+
+
+def _piece_by_piece(options: Options, parts: list[torch.Tensor], span: Span) -> torch.Tensor:
+    query, *shared = (part[None] for part in parts)
+    pieces = zip(query.split(span.lengths, 1), *(part.split(span.reaches, 1) for part in shared), strict=True)
     with torch.autocast(query.device.type, enabled=False):
         outputs = [
-            _one_piece([part.transpose(1, 2) for part in piece], options).transpose(1, 2).to(dtype)
-            for piece in zip(*parts, strict=True)
+            _one_piece([part.transpose(1, 2) for part in piece], options).transpose(1, 2).to(query.dtype)
+            for piece in pieces
         ]
-    return torch.cat(outputs, 1)
+    return torch.cat(outputs, 1).squeeze(0)
 
 
 def _one_piece(parts: list[torch.Tensor], options: Options) -> torch.Tensor:
@@ -179,10 +208,21 @@ def _repeatable(output: torch.Tensor) -> torch.Tensor:
 
     It is on only for this step, since torch would refuse every operation that has no such mode.
     """
+    endings: list[Callable[[], Any]] = []
+
+    def begin(_: Any) -> None:
+        def token() -> None:
+            """After an error no hook runs, but the backward pass drops this with its other callbacks."""
+
+        before = torch.are_deterministic_algorithms_enabled()
+        endings.append(weakref.finalize(token, torch.use_deterministic_algorithms, before))
+        torch.autograd.Variable._execution_engine.queue_callback(token)
+        torch.use_deterministic_algorithms(True)
+
     if step := output.grad_fn:
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-        step.register_prehook(lambda _: torch.use_deterministic_algorithms(True))
-        step.register_hook(lambda *_: torch.use_deterministic_algorithms(False))
+        step.register_prehook(begin)
+        step.register_hook(lambda *_: endings.pop()())
     return output
 
 
@@ -211,11 +251,16 @@ def _bias(queries: int, keys: int, ancestors: int, window: int | None, like: tor
     return blocked.triu_(ancestors + 1)
 
 
-def _variable_length(parts: list[torch.Tensor], boundaries: Boundaries, options: Options) -> torch.Tensor:
+def _variable_length(
+    boundaries: Boundaries, options: Options, parts: list[torch.Tensor], span: Span
+) -> torch.Tensor:
     """Runs flash attention. Given more keys than queries, it aligns the queries with the last keys."""
     (query, key, value), (scale, window, softcap, dropout) = parts, options
-    keys = boundaries.paths or boundaries
-    shared = (query, key, value, boundaries.edges, keys.edges, max(boundaries.lengths), max(keys.lengths))
+    pieces = slice(span.first_piece, span.first_piece + len(span.lengths) + 1)
+    query_edges, key_edges = boundaries.edges[pieces], (boundaries.paths or boundaries).edges[pieces]
+    if span.first_piece:
+        query_edges, key_edges = query_edges - span.first_query, key_edges - span.first_key
+    shared = (query, key, value, query_edges, key_edges, max(span.lengths), max(span.reaches))
     reach = (window - 1 if window else -1, 0)
     if _has_flash():
         from flash_attn import flash_attn_varlen_func
@@ -225,7 +270,8 @@ def _variable_length(parts: list[torch.Tensor], boundaries: Boundaries, options:
         )
     from torch.nn.attention.varlen import varlen_attn
 
-    return varlen_attn(*shared, scale=scale, window_size=reach, **_grouping())  # type: ignore[return-value]
+    mixed: Any = varlen_attn(*shared, scale=scale, window_size=reach, **_grouping())
+    return _repeatable(mixed)
 
 
 @cache

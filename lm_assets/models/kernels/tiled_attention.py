@@ -22,12 +22,15 @@ Part = tuple[torch.Tensor, int]
 
 class Tile(NamedTuple):
     queries: slice
-    keys: torch.Tensor
-    """The positions that any of its queries attends to, then filler."""
     runs: list[tuple[slice, slice]]
-    """Consecutive keys: where they are among all positions, and among the tile's."""
+    """Its queries' keys, in runs: where each is among all positions, and among the tile's keys."""
     bias: torch.Tensor
     """The mask of the last keys. Every query sees all the keys before those."""
+
+    def keys_of(self, part: torch.Tensor) -> torch.Tensor:
+        """Its keys or values, then filler. `part` is (heads, tokens, width)."""
+        filler = part[:, self.runs[0][0]][:, :1].expand(-1, -self.runs[-1][1].stop % _TILE, -1)
+        return torch.cat([*(part[:, everywhere] for everywhere, _ in self.runs), filler], 1)
 
 
 def plan_tiles(paths: Sequence[torch.Tensor], lengths: list[int], window: int | None) -> list[Tile]:
@@ -41,7 +44,13 @@ def plan_tiles(paths: Sequence[torch.Tensor], lengths: list[int], window: int | 
             first = max(start - window + 1, 0) if window else 0
             parts[number].append((path[first:end], end - start))
             start = end
-    return [_tile(number * _TILE, members, window) for number, members in parts.items()]
+    tiles: list[Tile] = []
+    for number, members in parts.items():
+        tile = _tile(number * _TILE, members, window)
+        # Under a sliding window, tile after tile has the same wide mask.
+        repeated = tiles and torch.equal(tile.bias, tiles[-1].bias)
+        tiles.append(tile._replace(bias=tiles[-1].bias) if repeated else tile)
+    return tiles
 
 
 def _tile(start: int, parts: list[Part], window: int | None) -> Tile:
@@ -56,13 +65,12 @@ def _tile(start: int, parts: list[Part], window: int | None) -> Tile:
     edges = [0, *((keys.diff() > 1).nonzero()[:, 0] + 1).tolist(), len(keys)]
     runs = [(slice(int(keys[a]), int(keys[b - 1]) + 1), slice(a, b)) for a, b in pairwise(edges)]
     queries, bias = slice(start, start + len(seen)), torch.where(seen[:, common:], 0, -torch.inf).bfloat16()
-    return Tile(queries, torch.cat([keys, keys[:1].expand(filler)]), runs, bias)
+    return Tile(queries, runs, bias)
 
 
-def tiled_attention(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, tiles: list[Tile], scale: float
-) -> torch.Tensor:
+def tiled_attention(parts: list[torch.Tensor], tiles: list[Tile], scale: float) -> torch.Tensor:
     """Causal attention, tile by tile. Each tensor is (tokens, heads, width), and so is the result."""
+    query, key, value = parts
     # The query heads that share a key head lie side by side, so that one product serves them all.
     grouped = (query * scale).unflatten(1, (key.shape[1], -1))
     by_head = (part.transpose(0, 1).contiguous() for part in (grouped, key, value))
@@ -92,7 +100,7 @@ class _Tiles(torch.autograd.Function):
         ctx.save_for_backward(query, key, value)
         ctx.tiles, mixed = tiles, []
         for tile in tiles:
-            keys, values = (part.index_select(1, tile.keys) for part in (key, value))
+            keys, values = map(tile.keys_of, (key, value))
             mixed.append(_mixed(query[:, tile.queries], keys, values, tile.bias))
         return torch.cat(mixed, 1)
 
@@ -103,7 +111,7 @@ class _Tiles(torch.autograd.Function):
         grad_key, grad_value = (torch.zeros(part.mT.shape, dtype=torch.float32) for part in (key, value))
         grad_query = []
         for tile in ctx.tiles:
-            keys, values = (part.index_select(1, tile.keys) for part in (key, value))
+            keys, values = map(tile.keys_of, (key, value))
             queries, grad_mixed = (part[:, tile.queries].flatten(1, 2) for part in (query, gradient))
             weights = _weights(queries, keys, tile.bias)
             grad_scores = torch._softmax_backward_data(grad_mixed @ values.mT, weights, -1, weights.dtype)
