@@ -1,86 +1,176 @@
-"""Writes answers in one running batch: a prompt is computed once, and a finished answer gives up its slot."""
+"""Writes answers in one running batch, which they join as memory allows and leave as they finish."""
 
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import accumulate, groupby
+from itertools import groupby
 from typing import Any
 
 import torch
 
-from lm_assets.inference import kv_cache
+from lm_assets.inference import paged_attention
+from lm_assets.inference.batch_limits import HEADROOM, BatchLimits
+from lm_assets.inference.kv_cache import PAGE, Pool, Span, page_count
+from lm_assets.inference.paged_attention import Decode, Piece, Prefill
 from lm_assets.inference.sampling import Advance, Answer, Arrivals
 from lm_assets.models.batching.batches import idle_batch
-from lm_assets.models.network import Network
+from lm_assets.models.batching.uploading import upload
+from lm_assets.models.network import Head, Network
+
+Running = dict[Answer, tuple[Span, Span]]
+"""Answers in the order in which they started. Each has the spans of its prompt and of its tokens."""
 
 
 class ContinuousBatch:
-    """Generates from a model that can be packed. Answers to one prompt must be next to each other."""
+    """Generates from a model that can be packed. Answers to one prompt must be next to each other.
 
-    def __init__(self, network: Network, before_pass: Callable[[], Any], advance: Advance, size: int) -> None:
-        self.network, self.before_pass, self.advance = network, before_pass, advance
-        self.slots = kv_cache.Slots(size, network.device)
-        self.running: list[Answer] = []
-        """The unfinished answers, in the order of their slots."""
+    An answer that already has tokens carries on from them.
+    """
+
+    def __init__(
+        self, network: Network, before_pass: Callable[[], Any], advance: Advance, limits: BatchLimits
+    ) -> None:
+        self.network, self.before_pass, self.advance, self.limits = network, before_pass, advance, limits
+        self.running: Running = {}
+        self.prefilling = 0
+        """The tokens in the current pass, if that is over prompts."""
+        self._waiting: deque[list[Answer]] = deque()
+        # Each page of a pool is multiplied by equally many queries, so shared prompts have a second pool.
+        self._private, self._shared = Pool(network.device), Pool(network.device)
         self._blank = idle_batch(True, network.device)
 
     def write(self, answers: list[Answer], arrivals: Arrivals = list) -> None:
-        size, decoder = self.slots.count, self.network.decoder
-        waiting = deque(self._groups(answers))
+        decoder, waiting = self.network.decoder, self._waiting
         attention = decoder.config._attn_implementation
-        decoder.set_attn_implementation(kv_cache.NAME)
+        decoder.set_attn_implementation(paged_attention.NAME)
         try:
+            waiting += self._groups(answers)
             while waiting or self.running:
-                # A pass over prompts holds up the others, so it waits until it has some slots to fill.
-                if waiting and size - len(self.running) >= max(len(waiting[0]), size // 8):
-                    self._admit(waiting)
+                if admitted := self._admit():
+                    self._prefill(admitted)
                 else:
-                    self._continue()
+                    self._decode()
                 waiting += self._groups(arrivals())
                 while waiting and all(answer.done for answer in waiting[0]):
                     waiting.popleft()
-                self._retire()
+                self.running = {answer: spans for answer, spans in self.running.items() if not answer.done}
         finally:
             decoder.set_attn_implementation(attention)
 
     def _groups(self, answers: list[Answer]) -> list[list[Answer]]:
-        size = self.slots.count
-        groups = [list(group) for _, group in groupby(answers, lambda answer: answer.request.prompt)]
-        return [group[at : at + size] for group in groups for at in range(0, len(group), size)]
+        return [list(group) for _, group in groupby(answers, lambda answer: answer.request.prompt)]
 
-    def _admit(self, waiting: deque[list[Answer]]) -> None:
-        first, prompts, slots = len(self.running), [], []
-        spare = max(self.network.micro_batch_tokens, len(waiting[0][0].request.prompt))
-        while waiting and (end := len(self.running) + len(waiting[0])) <= self.slots.count:
-            if (spare := spare - len(prompt := waiting[0][0].request.prompt)) < 0:
+    def _admit(self) -> Running:
+        """Takes the waiting groups that have room, up to a pass of tokens. A lone answer always has room."""
+        admitted: Running = {}
+        size, spare = self.limits.answers, self.network.micro_batch_tokens
+        # A pass over prompts holds up the others, so it waits until it has some places to fill.
+        while self._waiting and size - len(self.running) >= (1 if admitted else size // 8):
+            group = self._waiting[0]
+            joining, spare = self._spans(group, size), spare - len(group[0].request.prompt)
+            while not self.running and len(joining) > 1 and not self._fits(joining, HEADROOM):
+                joining.popitem()
+            together = self.running | joining
+            if self.running and (len(together) > size or not self._fits(together, HEADROOM)):
                 break
-            prompts.append(prompt)
-            slots.append(slice(len(self.running), end))
-            self.running += waiting.popleft()
-        self.slots.expect_prompts(lengths := [*map(len, prompts)], slots)
-        ids, positions = [t for prompt in prompts for t in prompt], [at for n in lengths for at in range(n)]
-        logits = self._logits(ids, positions, [end - 1 for end in accumulate(lengths)])
-        owners = [at for at, span in enumerate(slots) for _ in range(span.start, span.stop)]
-        self.advance(self.running[first:], logits[owners])
+            if admitted and spare < 0:
+                break
+            self.running, admitted = together, admitted | joining
+            del group[: len(joining)]
+            if not group:
+                self._waiting.popleft()
+        return admitted
 
-    def _continue(self) -> None:
-        positions = [len(answer.request.prompt) + len(answer.tokens) - 1 for answer in self.running]
-        self.slots.expect_tokens(positions)
-        ids = [answer.tokens[-1] for answer in self.running]
-        self.advance(self.running, self._logits(ids, positions, slice(None)))
+    def _spans(self, group: list[Answer], most: int) -> Running:
+        """Spans for a group's first answers. The cache holds all but the last token that each has written."""
+        ids = group[0].request.prompt
+        shared = (a for a, (span, _) in self.running.items() if span.pool is self._shared)
+        if sibling := next((answer for answer in shared if answer.request.prompt == ids), None):
+            prompt = self.running[sibling][0]
+        else:
+            prompt = Span(self._shared if len(group) > 1 else self._private, 0, len(ids))
+        return {a: (prompt, Span(self._private, len(ids), max(len(a.tokens) - 1, 0))) for a in group[:most]}
 
-    def _retire(self) -> None:
-        """Drops the finished answers, and moves the last of the others into their slots."""
-        going = [slot for slot, answer in enumerate(self.running) if not answer.done]
-        if holes := sorted(set(range(len(going))).difference(going)):
-            self.slots.move(moved := going[-len(holes) :], holes)
-            for source, target in zip(moved, holes, strict=True):
-                self.running[target] = self.running[source]
-        del self.running[len(going) :]
+    def _fits(self, running: Running, more_tokens: int) -> bool:
+        written = [min(len(answer.tokens) + more_tokens, answer.request.max_new_tokens) for answer in running]
+        prompts = [prompt for prompt, _ in running.values()]
+        pages = sum(map(page_count, written)) + sum(page_count(prompt.length) for prompt in set(prompts))
+        longest = max(prompt.length + count for prompt, count in zip(prompts, written, strict=True))
+        return self.limits.holds(pages * PAGE, len(running), longest)
 
-    def _logits(self, ids: list[int], positions: list[int], wanted: list[int] | slice) -> torch.Tensor:
-        both = torch.tensor([[ids], [positions]], device=self.network.device)
-        inputs = {"input_ids": both[0], "position_ids": both[1], "use_cache": False, "slots": self.slots}
+    def _prefill(self, admitted: Running) -> None:
+        """Caches what the admitted answers lack, in passes of bounded size, and gives new ones a token."""
+        pending: deque[tuple[Piece, list[int]]] = deque()
+        starting: dict[Span, list[Answer]] = {}
+        for prompt, members in groupby(admitted, lambda answer: admitted[answer][0]):
+            group = list(members)
+            new = [answer for answer in group if not answer.tokens]
+            # Of a prompt that is cached already, only the last token's logits are needed.
+            if prompt not in starting and (new or not prompt.pages):
+                first = prompt.length - 1 if prompt.pages else 0
+                pending.append((Piece(prompt, first, prompt.length), group[0].request.prompt))
+                starting[prompt] = []
+            if new:
+                starting[prompt] += new
+            written = ((admitted[answer][1], answer.tokens) for answer in group)
+            pending += [(Piece(span, 0, span.length, prompt), ids) for span, ids in written if span.length]
+        self._hold()
+        longest = max(span.start + span.length for _, span in admitted.values())
+        size = int(min(self.network.micro_batch_tokens, self.limits.prefill_tokens(longest)))
+        while pending:
+            self._prefill_pass(pending, starting, size)
+
+    def _prefill_pass(
+        self, pending: deque[tuple[Piece, list[int]]], starting: dict[Span, list[Answer]], size: int
+    ) -> None:
+        pieces, ids, positions, ends = [], list[int](), list[int](), dict[Answer, int]()
+        while pending and len(ids) < size:
+            piece, tokens = pending.popleft()
+            span, last = piece.span, min(piece.last, piece.first + size - len(ids))
+            pieces.append(piece._replace(last=last))
+            ids += tokens[piece.first : last]
+            positions += range(span.start + piece.first, span.start + last)
+            self.prefilling = len(ids)
+            if last == piece.last:
+                ends |= dict.fromkeys(starting.get(span, ()), len(ids) - 1)
+            else:
+                pending.appendleft((piece._replace(first=last), tokens))
+                # Some rotary embeddings are scaled by a pass's last position, so filler stands at the end.
+                ids, positions = [*ids, ids[-1]], [*positions, span.start + piece.last - 1]
+        device = self.network.device
+        hidden, head = self._run(ids, positions, Prefill(pieces, device))
+        self.limits.token_bytes = pieces[0].span.pool.token_bytes
+        if ends:
+            rows = list(dict.fromkeys(ends.values()))
+            owners = upload([*map(rows.index, ends.values())], device)
+            self.advance(list(ends), head(hidden[upload(rows, device)])[owners])
+
+    def _decode(self) -> None:
+        """Gives each answer a token. If they have outgrown memory, the latest go back to wait for room."""
+        self.prefilling = 0
+        while len(self.running) > 1 and not self._fits(self.running, 0):
+            answer, _ = self.running.popitem()
+            if not (self._waiting and self._waiting[0][0].request.prompt == answer.request.prompt):
+                self._waiting.appendleft([])
+            self._waiting[0].insert(0, answer)
+        for answer, (_, span) in self.running.items():
+            span.length = len(answer.tokens)
+        self._hold()
+        answers, sequences = list(self.running), list(self.running.values())
+        positions = [span.start + span.length - 1 for _, span in sequences]
+        ids = [answer.tokens[-1] for answer in answers]
+        hidden, head = self._run(ids, positions, Decode(sequences, self.network.device))
+        self.advance(answers, head(hidden))
+
+    def _hold(self) -> None:
+        spans = dict.fromkeys(span for pair in self.running.values() for span in pair)
+        for pool in sorted((self._private, self._shared), key=lambda pool: pool.growth(spans)):  # Free first.
+            pool.hold(spans)
+
+    def _run(
+        self, ids: list[int], positions: list[int], paged: Prefill | Decode
+    ) -> tuple[torch.Tensor, Head]:
+        both = upload([[ids], [positions]], self.network.device)
+        inputs = {"input_ids": both[0], "position_ids": both[1], "use_cache": False, "paged": paged}
         self.before_pass()
-        hidden, head = self.network.decode(replace(self._blank, inputs=inputs))
-        return head(hidden[wanted])
+        return self.network.decode(replace(self._blank, inputs=inputs))

@@ -1,12 +1,15 @@
 """Generates text from a model: for sampling in training, for evaluation, for chat and for serving."""
 
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from lm_assets.errors import first_line
+from lm_assets.inference.batch_limits import BatchLimits
 from lm_assets.inference.continuous_batch import ContinuousBatch
 from lm_assets.inference.decoding_layers import decoding_layers
 from lm_assets.inference.sampling import Advance, Answer, Arrivals, Request, next_tokens
@@ -28,11 +31,21 @@ _STRATEGIES: tuple[tuple[Any, str | None], ...] = (
 )
 
 
+class AnswerDoesNotFit(torch.OutOfMemoryError):
+    """Memory cannot hold this answer even alone. Any others are left as far as they got."""
+
+    def __init__(self, answer: Answer, cause: str) -> None:
+        tokens = len(answer.request.prompt) + len(answer.tokens)
+        super().__init__(f"memory cannot hold one conversation of {tokens:,} tokens ({cause})")
+        self.answer = answer
+
+
 class Generator:
     """Generates in batches, the fastest way that suits the model. If it is sharded, all processes call."""
 
     def __init__(self, network: Network, stops: Iterable[int], batch_size: int = _BATCH_SIZE) -> None:
         self.network, self.stops, self.batch_size = network, frozenset(stops), batch_size
+        self._limits, self._fast_layers = BatchLimits(network), True
         self._strategy: Any = None
         self._reason: str | None = None
 
@@ -59,7 +72,7 @@ class Generator:
     def write(
         self, answers: list[Answer], watch: Callable[[Answer], Any] | None, arrivals: Arrivals | None = None
     ) -> None:
-        """Writes until these answers and all arrivals are done. If memory runs out, they start again."""
+        """Writes until these answers and all arrivals are done. No token is ever taken back."""
         network = self.network
 
         def advance(going: list[Answer], logits: torch.Tensor) -> None:
@@ -73,18 +86,20 @@ class Generator:
 
         training, packed = network.model.training, network.packed
         network.model.eval()
-        with network.unpacked() as model, decoding_layers(network):
+        with network.unpacked() as model:
             if not self._strategy:
-                self._strategy, self._reason = self._fastest_strategy(packed)
+                self._probe(packed)
             if self._reason and len(answers) > 1:
                 fallbacks.note("continuous batching", self._reason)
-            self._write(answers, advance, arrivals)
+            with decoding_layers(network) if self._fast_layers else nullcontext():
+                self._write(answers, advance, arrivals)
             while self._anyone_busy(False):  # The others need this process's part of each block.
                 model(input_ids=torch.zeros(1, 2, dtype=torch.long, device=network.device), use_cache=False)
         network.model.train(training)
 
     def _write(self, answers: list[Answer], advance: Advance, arrivals: Arrivals | None) -> None:
-        batch_size, before_pass, left = self.batch_size, partial(self._anyone_busy, True), answers
+        """If memory runs out, the cache is dropped, and the answers carry on in smaller batches."""
+        before_pass, left, failed_alone = partial(self._anyone_busy, True), answers, set[Answer]()
 
         def arrived() -> list[Answer]:
             nonlocal left
@@ -92,18 +107,22 @@ class Generator:
                 left = [answer for answer in left if not answer.done] + new
             return new
 
+        self._limits.measure(self.batch_size)
         while left := [answer for answer in left if not answer.done]:
-            batch_size = batch_size if arrivals else min(batch_size, len(left))
+            batch = self._strategy(self.network, before_pass, advance, self._limits)
             try:
-                return self._strategy(self.network, before_pass, advance, batch_size).write(left, arrived)
+                return batch.write(left, arrived)
             except (RuntimeError, MemoryError) as error:
-                if not out_of_memory(error) or batch_size == 1 or self.network.sharded:
+                if not out_of_memory(error) or self.network.sharded:
                     raise
-            batch_size //= 2
+                cause = first_line(error)
+            if not self._limits.halve(len(batch.running), batch.prefilling):
+                if (answer := next(iter(batch.running), left[0])) in failed_alone:
+                    self._limits.restore()
+                    del batch  # The error would keep its cache alive.
+                    raise AnswerDoesNotFit(answer, cause)
+                failed_alone.add(answer)
             fallbacks.note("full batch of answers", "memory ran out, so fewer are written at once")
-            for answer in left:
-                if not answer.done:
-                    answer.tokens.clear()
 
     def _anyone_busy(self, busy: bool) -> bool:
         if not self.network.sharded:
@@ -111,12 +130,25 @@ class Generator:
         self.network.group.all_reduce([count := torch.tensor([int(busy)], device=self.network.device)])
         return bool(count)
 
-    def _fastest_strategy(self, packed: bool) -> tuple[Any, str | None]:
-        ids = torch.tensor(self.network.probes[0].ids, device=self.network.device)
-        expected = self.network.model(input_ids=ids[None], use_cache=False).logits[0].float()
+    def _probe(self, packed: bool) -> None:
+        """Chooses the fastest layers and strategy that give the model's own logits."""
+        network = self.network
+        ids = torch.tensor(network.probes[0].ids, device=network.device)
+        expected = network.model(input_ids=ids[None], use_cache=False).logits[0].float()
+
+        def error_of_layers() -> torch.Tensor:
+            with decoding_layers(network):
+                logits = network.model(input_ids=ids[None], use_cache=False).logits[0].float()
+            return ((logits - expected).norm(dim=1) / expected.norm(dim=1)).median()
+
+        error = 0 if network.sharded else unless_unsupported(error_of_layers)
+        self._fast_layers = error is not None and not error > network.probe_tolerance
+        if not self._fast_layers:
+            fallbacks.note("decoding layers", "this model generates through peft's layers, which is slower")
         tried = _STRATEGIES[0 if packed else 1 : -1]
-        working = (entry for entry in tried if self._matches(entry[0], ids.tolist(), expected))
-        return next(working, _STRATEGIES[-1])
+        with decoding_layers(network) if self._fast_layers else nullcontext():
+            working = (entry for entry in tried if self._matches(entry[0], ids.tolist(), expected))
+            self._strategy, self._reason = next(working, _STRATEGIES[-1])
 
     def _matches(self, strategy: Any, ids: list[int], expected: torch.Tensor) -> bool:
         """Whether two prefixes of `ids`, forced to continue as it does, get the `expected` logits."""
@@ -131,7 +163,7 @@ class Generator:
         starts = [Answer(Request(ids[:length], _PROBE_TOKENS)) for length in (2, len(ids) - _PROBE_TOKENS)]
 
         def second_worst() -> torch.Tensor:  # Rounding may send one token to another expert.
-            strategy(self.network, lambda: None, follow, len(starts)).write(starts)
+            strategy(self.network, lambda: None, follow, self._limits).write(starts)
             return torch.stack(errors).sort().values[-2]
 
         error = unless_unsupported(second_worst)

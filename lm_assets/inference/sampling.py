@@ -9,6 +9,10 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
+from lm_assets.models.batching.uploading import upload
+
+_DIGIT_BITS = 10
+
 
 @dataclass(frozen=True)
 class SamplingParams:
@@ -19,16 +23,14 @@ class SamplingParams:
     presence_penalty: float = 0.0
     logit_bias: dict[int, float] = field(default_factory=dict)
 
-    def apply(self, logits: torch.Tensor, written: list[int], temperature: float) -> torch.Tensor:
+    def changes(self, written: list[int]) -> dict[int, float]:
+        """What is added to the logits of some tokens, after those that have been `written`."""
         changes = dict(self.logit_bias)
-        for token, count in Counter(written).items():
+        for token, count in Counter(
+            written if self.frequency_penalty or self.presence_penalty else ()
+        ).items():
             changes[token] = changes.get(token, 0) - count * self.frequency_penalty - self.presence_penalty
-        logits = logits.clone()
-        logits[list(changes)] += logits.new_tensor(list(changes.values()))
-        if temperature and self.top_p < 1:
-            weights, order = (logits / temperature).softmax(0).sort(descending=True)
-            logits[order[1:][weights.cumsum(0)[:-1] >= self.top_p]] = -torch.inf
-        return logits
+        return changes
 
 
 @dataclass(frozen=True)
@@ -63,14 +65,19 @@ Arrivals = Callable[[], list[Answer]]
 
 
 def next_tokens(answers: list[Answer], logits: torch.Tensor) -> list[int]:
-    """Each answer's next token. It depends on its logits, seed and position, and not on the batch."""
-    if any(answer.request.params for answer in answers):
-        logits = torch.stack([*map(_adjusted, answers, logits.float())])
-    if not any(answer.request.temperature for answer in answers):
+    """Each answer's next token. It depends on its logits, seed and position, and not on the batch.
+
+    The host waits for the device once, for the result.
+    """
+    logits, requests = _penalized(answers, logits), [answer.request for answer in answers]
+    if not any(request.temperature for request in requests):
         return logits.argmax(1).tolist()
     logits = logits.float()
-    temperature = logits.new_tensor([[answer.request.temperature] for answer in answers])
+    settings = [(r.temperature, r.params.top_p if r.params and r.temperature else 1) for r in requests]
+    temperature, top_p = upload(settings, logits.device, torch.float32).split(1, 1)
     weights = (logits / temperature.where(temperature > 0, 1)).softmax(1)
+    if any(share < 1 for _, share in settings):
+        weights *= _nucleus(weights, top_p) | (top_p >= 1)
     # The largest of weight over exponential noise is an exact sample, and rounding seldom changes which that
     # is. Choosing a block of tokens first, and then one in it, takes far less noise.
     side = isqrt(logits.shape[1] - 1) + 1
@@ -79,12 +86,40 @@ def next_tokens(answers: list[Answer], logits: torch.Tensor) -> list[int]:
         np.random.default_rng([len(answer.tokens), *answer.request.seed]).standard_exponential((2, side))
         for answer in answers
     ]
-    noise = torch.tensor(np.stack(draws), dtype=torch.float32, device=logits.device).clamp_(min=1e-30)
+    noise = upload(np.stack(draws), logits.device, torch.float32).clamp_(min=1e-30)
     block = (blocks.sum(2) / noise[:, 0]).argmax(1)
     within = (blocks[torch.arange(len(block), device=block.device), block] / noise[:, 1]).argmax(1)
     return (block * side + within).where(temperature[:, 0] > 0, logits.argmax(1)).tolist()
 
 
-def _adjusted(answer: Answer, logits: torch.Tensor) -> torch.Tensor:
-    params = answer.request.params
-    return params.apply(logits, answer.tokens, answer.request.temperature) if params else logits
+def _penalized(answers: list[Answer], logits: torch.Tensor) -> torch.Tensor:
+    changes = {
+        row * logits.shape[1] + token: change
+        for row, answer in enumerate(answers)
+        if answer.request.params
+        for token, change in answer.request.params.changes(answer.tokens).items()
+    }
+    if not changes:
+        return logits
+    places, amounts = (
+        upload([*changes], logits.device),
+        upload([*changes.values()], logits.device, torch.float32),
+    )
+    return logits.float().flatten().index_add(0, places, amounts).view(logits.shape)
+
+
+def _nucleus(weights: torch.Tensor, top_p: torch.Tensor) -> torch.Tensor:
+    """Marks each row's fewest likeliest tokens whose weights reach `top_p`. Of equals, the first count.
+
+    A radix select finds the least of those weights with no sort. Floats from 0 to 1 are ordered as their low
+    30 bits are, and each round fixes the next ten from a histogram of the weights.
+    """
+    bits, bins, top_p = weights.view(torch.int32), 1 << _DIGIT_BITS, top_p.clamp(min=1e-30)
+    least = torch.zeros_like(bits[:, :1])
+    for shift in (2 * _DIGIT_BITS, _DIGIT_BITS, 0):
+        digits = (bits - least).bitwise_right_shift_(shift).clamp_(0, bins - 1).long()
+        from_top = weights.new_zeros(len(bits), bins).scatter_add_(1, digits, weights).flip(1).cumsum(1)
+        least += (from_top[:, :-1] >= top_p).sum(1, keepdim=True, dtype=torch.int32) << shift
+    above, equal = bits > least, bits == least
+    lacking = (top_p - (weights * above).sum(1, keepdim=True)).clamp_(min=1e-30)
+    return above | equal & ((equal.cumsum(1, dtype=torch.int32) - 1) * weights < lacking)

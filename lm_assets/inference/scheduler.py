@@ -4,7 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 
-from lm_assets.inference.generator import Generator
+from lm_assets.inference.generator import AnswerDoesNotFit, Generator
 from lm_assets.inference.sampling import Answer
 
 Listener = Callable[[Answer, Exception | None], None]
@@ -38,10 +38,11 @@ class Scheduler:
             if not answer.abandoned:
                 listeners[answer](answer, None)
 
-        try:
-            if first := arrivals():
-                self._generator.write(first, watch, arrivals)
-        except Exception as error:
-            for answer, listener in listeners.items():
-                if not answer.done:
-                    listener(answer, error)
+        arrivals()
+        while unfinished := [answer for answer in listeners if not answer.done]:
+            try:
+                self._generator.write(unfinished, watch, arrivals)
+            except Exception as error:
+                for answer in [error.answer] if isinstance(error, AnswerDoesNotFit) else list(listeners):
+                    if not answer.done:
+                        listeners.pop(answer)(answer, error)

@@ -1,13 +1,14 @@
 """Writes answers in batches that run to their end, for a model with a recurrent state or a custom cache."""
 
 from collections.abc import Callable
-from itertools import islice
 from typing import Any
 
 import torch
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
+from lm_assets.inference.batch_limits import HEADROOM, BatchLimits
 from lm_assets.inference.sampling import Advance, Answer, Arrivals
+from lm_assets.models.batching.uploading import upload
 from lm_assets.models.network import Network
 
 
@@ -19,31 +20,44 @@ class StaticBatch:
         network: Network,
         before_pass: Callable[[], Any],
         advance: Advance,
-        size: int,
+        limits: BatchLimits,
         padded: bool = False,
         cached: bool = True,
     ) -> None:
         self.network, self.before_pass, self.advance = network, before_pass, advance
-        self.size, self.padded, self.cached = size, padded, cached
+        self.limits, self.padded, self.cached = limits, padded, cached
+        self.running: list[Answer] = []
+        self.prefilling = 0
+        """Always 0, since a prompt is never cut into pieces."""
 
     def write(self, answers: list[Answer], arrivals: Arrivals = list) -> None:
         """Arrivals wait for the batch that runs, and then queue behind these answers."""
 
         def shape(answer: Answer) -> tuple[int, int]:
             # A lower limit may be the end of the model's context, which no row may be carried past.
-            return answer.request.max_new_tokens, 0 if self.padded else len(answer.request.prompt)
+            return _tokens_left(answer), 0 if self.padded else len(_so_far(answer))
 
         with self.network.model.register_forward_pre_hook(self._hook):
             while answers := [answer for answer in answers + arrivals() if not answer.done]:
                 first = shape(answers[0])
-                alike = list(islice((answer for answer in answers if shape(answer) == first), self.size))
-                (self._generate if self.cached else self._recompute)(alike)
+                self.running = self._fitting([answer for answer in answers if shape(answer) == first])
+                (self._generate if self.cached else self._recompute)(self.running)
+
+    def _fitting(self, answers: list[Answer]) -> list[Answer]:
+        """As many of the first answers as memory holds, and at least one."""
+        width, growth = 0, min(_tokens_left(answers[0]), HEADROOM)
+        for count, answer in enumerate(answers := answers[: self.limits.answers], 1):
+            width = max(width, len(_so_far(answer)))
+            cached = self.limits.holds(count * (width + growth), count, width + growth)
+            if count > 1 and not (cached and count * width <= self.limits.prefill_tokens(width)):
+                return answers[: count - 1]
+        return answers
 
     def _hook(self, *_: Any) -> None:
         self.before_pass()
 
     def _generate(self, answers: list[Answer]) -> None:
-        prompts, device = [answer.request.prompt for answer in answers], self.network.device
+        prompts, device = [*map(_so_far, answers)], self.network.device
         width = max(map(len, prompts))
         padded = [prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts]
         mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
@@ -52,12 +66,12 @@ class StaticBatch:
             return torch.full_like(logits, -torch.inf).scatter_(1, self._next(answers, logits), 0.0)
 
         def finished(*_: Any, **__: Any) -> torch.Tensor:
-            return torch.tensor([answer.done for answer in answers], device=device)
+            return upload([answer.done for answer in answers], device)
 
         self.network.model.generate(
-            input_ids=torch.tensor(padded, device=device),
-            attention_mask=torch.tensor(mask, device=device),
-            max_new_tokens=answers[0].request.max_new_tokens,
+            input_ids=upload(padded, device),
+            attention_mask=upload(mask, device),
+            max_new_tokens=_tokens_left(answers[0]),
             logits_processor=LogitsProcessorList([choose]),
             stopping_criteria=StoppingCriteriaList([finished]),
             use_cache=True,
@@ -72,7 +86,7 @@ class StaticBatch:
         )
 
     def _recompute(self, answers: list[Answer]) -> None:
-        ids = torch.tensor([answer.request.prompt for answer in answers], device=self.network.device)
+        ids = upload([*map(_so_far, answers)], self.network.device)
         while not all(answer.done for answer in answers):
             logits = self.network.model(input_ids=ids, use_cache=False).logits[:, -1]
             ids = torch.cat([ids, self._next(answers, logits)], 1)
@@ -80,6 +94,14 @@ class StaticBatch:
     def _next(self, answers: list[Answer], logits: torch.Tensor) -> torch.Tensor:
         """Advances the unfinished answers, and returns each row's last token."""
         if going := [at for at, answer in enumerate(answers) if not answer.done]:
-            self.advance([answers[at] for at in going], logits[going])
+            self.advance([answers[at] for at in going], logits[upload(going, logits.device)])
         last = [(answer.tokens or answer.request.prompt)[-1:] for answer in answers]
-        return torch.tensor(last, device=logits.device)
+        return upload(last, logits.device)
+
+
+def _so_far(answer: Answer) -> list[int]:
+    return answer.request.prompt + answer.tokens
+
+
+def _tokens_left(answer: Answer) -> int:
+    return answer.request.max_new_tokens - len(answer.tokens)

@@ -1,8 +1,10 @@
 """A model in this process, as it was trained: its recipe may have changed or gone since."""
 
+import gc
 from contextlib import suppress
 from typing import Any
 
+import torch
 from transformers import AutoTokenizer
 
 from lm_assets.assets.data.training_set import first_shard
@@ -30,13 +32,40 @@ def load_trained(store: Store, trained: Result, untrained: bool = False) -> tupl
     quantized = {key: stored_setting(settings, f"model.{key}") for key in ("quantize", "quantize_experts")}
     source = Model(**quantized, trust_remote_code=trusted)
     tokenizer = AutoTokenizer.from_pretrained(trained.path, trust_remote_code=trusted)
-    precision = settings["train.precision"]
-    dtype = torch_dtype(precision if precision == resolve_precision("auto") else "fp32")
     added = shard["settings"]["model.add_tokens"] if shard else settings.get("model.add_tokens", [])
     folder = None if untrained else trained.path
-    with offline():
-        model = load_result(base.path, folder, source, tokenizer, added, dtype, default_device())
-    return model.eval(), tokenizer
+    trained_in, device = settings["train.precision"], default_device()
+
+    def load(precision: str) -> Any:
+        with offline():
+            return load_result(
+                base.path, folder, source, tokenizer, added, torch_dtype(precision), device
+            ).eval()
+
+    model = load(precision := _precision_here(trained_in, device))
+    if (trained_in, precision) == ("bf16", "fp16") and _overflows(model, tokenizer):
+        del model
+        gc.collect()
+        model = load("bf16")  # The card only emulates it, which is slow but right.
+    return model, tokenizer
+
+
+def _precision_here(trained_in: str, device: torch.device) -> str:
+    """A GPU runs a 16-bit model in whichever 16-bit format it prefers. A CPU does only if they agree."""
+    preferred = resolve_precision("auto")
+    return (
+        preferred if trained_in == preferred or (device.type == "cuda" and trained_in != "fp32") else "fp32"
+    )
+
+
+@torch.no_grad()
+def _overflows(model: Any, tokenizer: Any) -> bool:
+    """Whether a short text gets logits that are not finite, as Gemma's are in fp16."""
+    ids = torch.tensor(
+        [tokenizer.encode("The quick brown fox jumps over the lazy dog.\n")], device=model.device
+    )
+    with torch.autocast(model.device.type, torch.float16):
+        return not model(input_ids=ids, use_cache=False).logits.isfinite().all()
 
 
 def _was_trusted(store: Store, trained: Result, base: Result, shard: dict[str, Any] | None) -> bool:

@@ -19,6 +19,7 @@ from lm_assets.inference.generating import stop_tokens
 from lm_assets.inference.generator import Generator
 from lm_assets.inference.reply_form import Parts, ReplyForm, before_any, held_back
 from lm_assets.models.families.context import context_length
+from lm_assets.models.quantized_experts import QuantizedExperts
 from lm_assets.registry.loading import load_trained
 from lm_assets.store.result import Result
 from lm_assets.store.store import Store
@@ -92,6 +93,10 @@ class ChatModel:
 
 def _to_fp32(model: Any) -> None:
     """Converts the model. In bf16, a batch's shape changes rounding enough to change an answer."""
+    for experts in [module for module in model.modules() if isinstance(module, QuantizedExperts)]:
+        for name, stack in experts.quantized.items():  # Converting a placeholder would give it real memory.
+            stack.dtype = torch.float32
+            setattr(experts, name, stack.placeholder())
     torch.nn.Module.float(model)  # transformers' refuses 4-bit models, whose weights this leaves alone.
     for module in model.modules():
         if hasattr(module, "compute_dtype"):

@@ -84,7 +84,7 @@ class Completion:
             if error:
                 raise error
             reply, before = self._replies[index], self._parts[index]
-            new = latest if count > len(reply.tokens) else []  # After memory ran out, tokens come again.
+            new = latest if count > len(reply.tokens) else []  # A stop token adds none.
             if index not in self._finished and (new or done):
                 self._written += 1
                 self._parts[index] = reply.add(new, done)

@@ -1,12 +1,14 @@
 """The model that a recipe or a tag stands for now."""
 
 import gc
+import math
 import time
-from threading import Lock
+from threading import Lock, Thread
 from typing import NamedTuple
 
 from lm_assets.errors import UserError, first_line
 from lm_assets.inference.scheduler import Scheduler
+from lm_assets.models.hardware.memory import out_of_memory
 from lm_assets.progress import Log
 from lm_assets.registry.references import find_model
 from lm_assets.registry.thresholds import held_back, model_to_serve
@@ -34,25 +36,55 @@ class Following:
         self.loaded = self._load(model)
         self._lock, self._last_warning = Lock(), ""
         self._failed: dict[str, float] = {}
+        """The model that `ref` names and that could not be loaded, if any, and when to try it again."""
 
     def current(self) -> Loaded:
-        """Waits for a new model to load. If it cannot be, the old one goes on answering."""
+        """Waits for a new model to load. If it cannot be, the old one answers, and no retry is waited for."""
         with self._lock:
-            old = self.loaded.model.fingerprint
             try:
                 new = (result := find_model(self.store, self.ref)).fingerprint
-                if new != old and self._failed.get(new, 0) <= time.monotonic():
-                    self._refuse_unless_passed(result)
-                    self._failed[new] = time.monotonic() + _RETRY_SECONDS
-                    gc.collect()  # Frees the model before the old one.
-                    self.loaded, self._last_warning = self._load(result), ""
-                    del self._failed[new]
-                    self.log(f"`{self.ref}` is now the model {new[:12]}.")
+                if new not in self._failed:
+                    self._failed.clear()
+                    if new != self.loaded.model.fingerprint:
+                        self._refuse_unless_passed(result)
+                        self._use(self._try_loading(result))
+                elif self._failed[new] <= time.monotonic():
+                    self._failed[new] = math.inf
+                    Thread(target=self._retry, args=(result,), daemon=True).start()
             except Exception as error:
-                if (line := f"Still serving the model {old[:12]}: {first_line(error)}") != self._last_warning:
-                    self._last_warning = line
-                    self.log(line)
+                self._warn(first_line(error))
             return self.loaded
+
+    def _try_loading(self, result: Result) -> Loaded | None:
+        gc.collect()  # Frees the model before the old one.
+        try:
+            return self._load(result)
+        except Exception as error:
+            if too_large := out_of_memory(error):
+                self._warn(f"memory cannot hold {result.fingerprint[:12]} beside it; restart to serve that.")
+            else:
+                self._warn(first_line(error))
+        gc.collect()  # Frees what was loaded of it.
+        self._failed[result.fingerprint] = math.inf if too_large else time.monotonic() + _RETRY_SECONDS
+        return None
+
+    def _retry(self, result: Result) -> None:
+        loaded = self._try_loading(result)
+        with self._lock:
+            if result.fingerprint in self._failed:  # Otherwise, `ref` has moved on meanwhile.
+                self._use(loaded)
+
+    def _use(self, loaded: Loaded | None) -> None:
+        if loaded:
+            self.loaded, self._last_warning = loaded, ""
+            self._failed.clear()
+            self.log(f"`{self.ref}` is now the model {loaded.model.fingerprint[:12]}.")
+
+    def _warn(self, reason: str) -> None:
+        line = f"Still serving the model {self.loaded.model.fingerprint[:12]}: {reason}"
+        if line != self._last_warning:
+            self._last_warning = line
+            self.log(line)
 
     def _refuse_unless_passed(self, model: Result) -> None:
         """A tag was guarded when it moved."""

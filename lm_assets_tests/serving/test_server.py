@@ -9,6 +9,7 @@ import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from threading import Event, Thread
 
 import httpx
@@ -287,12 +288,60 @@ def test_a_failed_pass_fails_only_the_requests_in_it(trained):
             assert gist(own.streamed("Greet")) == gist(own.ask())
 
 
-def test_moving_the_tag_changes_the_model_and_drops_no_request(trained, monkeypatch):
-    def tag(name):
-        entry = {key: trained.results[name].manifest[key] for key in ("asset", "fingerprint")}
-        move_tag(open_store(trained.path), "live", "set", lambda old: [entry, *old])
-        return entry["fingerprint"]
+def test_a_stream_carries_on_when_memory_runs_out_and_only_what_cannot_fit_fails(trained):
+    with serving(trained, "default") as own:
+        model, passes = own.server.following.loaded.model.generator.network.model, []
 
+        def short_of_memory(_, ids, output):
+            passes.append(ids[0].numel())
+            if len(passes) == 4 or passes[-1] > 60:
+                raise torch.OutOfMemoryError
+
+        def as_rounding_might(_, __, logits):  # A second attempt would begin with another word.
+            if len(passes) > 4 and passes[-1] == passes[0]:
+                logits[..., 9] += 100
+
+        model.get_input_embeddings().register_forward_hook(short_of_memory)
+        with model.lm_head.register_forward_hook(as_rounding_might):
+            assert own.streamed("Greet").choices[0].message.content == GREETING
+        assert passes[4] == passes[0] + 2 and passes.count(passes[0]) == 1
+        with own.paused():
+            large, small = own.ask("¤" * 100, stream=True), own.ask(stream=True)
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in small) == GREETING
+        with pytest.raises(openai.APIError, match="memory cannot hold one conversation"):
+            list(large)
+
+
+def tag_live(trained, name):
+    entry = {key: trained.results[name].manifest[key] for key in ("asset", "fingerprint")}
+    move_tag(open_store(trained.path), "live", "set", lambda old: [entry, *old])
+    return entry["fingerprint"]
+
+
+def test_no_request_waits_for_a_retry_and_a_model_that_does_not_fit_gets_none(trained, monkeypatch):
+    first, log, released = tag_live(trained, "default"), [], Event()
+    served, attempts = Following(open_store(trained.path), "live", 1, log.append), []
+
+    def load(*arguments):
+        attempts.append(arguments)
+        if len(attempts) != 2:
+            raise OSError("The store is away.") if len(attempts) == 1 else torch.OutOfMemoryError
+        assert released.wait(120)
+        return chat_model.ChatModel(*arguments)
+
+    monkeypatch.setattr(following, "ChatModel", load)
+    monkeypatch.setattr(following, "_RETRY_SECONDS", 0)
+    second = tag_live(trained, "rough")
+    assert {served.current().model.fingerprint for _ in range(4)} == {first}
+    released.set()
+    until(lambda: served.current().model.fingerprint == second)
+    tag_live(trained, "default")
+    assert {served.current().model.fingerprint for _ in range(4)} == {second}
+    assert len(attempts) == 3 and len(log) == 3 and "restart" in log[2]
+
+
+def test_moving_the_tag_changes_the_model_and_drops_no_request(trained, monkeypatch):
+    tag = partial(tag_live, trained)
     first = tag("default")
     with serving(trained, "live") as own:
         with own.paused():

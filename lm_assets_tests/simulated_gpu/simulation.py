@@ -38,6 +38,7 @@ def simulated(card=H100, memory_gb=None):
         )
         kernels.impl("_flash_attention_forward", flash.forward, "CPU")
         kernels.impl("_flash_attention_backward", flash.backward, "CPU")
+        kernels.impl("bmm.dtype_out", _widening_product, "CPU")
         stack.enter_context(register_optimizer_step_post_hook(lambda *_: gpu.note_step()))
         stack.enter_context(_in_every_thread(patch, rules))
         try:
@@ -45,6 +46,12 @@ def simulated(card=H100, memory_gb=None):
         finally:  # A probe may have caught a fault, and then failed for another reason, or not at all.
             if gpu.faults:
                 raise DeviceFault("\n".join(dict.fromkeys(gpu.faults)))
+
+
+def _widening_product(left, right, out_dtype, *, out):
+    """Only CUDA multiplies 16-bit factors into fp32."""
+    assert left.dtype == right.dtype and out.dtype == out_dtype == torch.float32
+    return torch.bmm(left.float(), right.float(), out=out)
 
 
 def _patch_project(patch):

@@ -2,9 +2,10 @@
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 
-def upload(array: np.ndarray, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
-    host = torch.as_tensor(array, dtype=dtype)
+def upload(array: ArrayLike, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
+    host = torch.as_tensor(np.asarray(array), dtype=dtype)
     # From pinned memory, the copy does not block the host.
     return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host.to(device)
