@@ -15,6 +15,7 @@ from lm_assets.models.distributed.process_group import ProcessGroup
 from lm_assets.models.distributed.sharding import shard
 from lm_assets.models.families.context import checked_length
 from lm_assets.models.families.structure import freeze_towers
+from lm_assets.models.hardware.expert_autocast import autocast_experts
 from lm_assets.models.hardware.precision import torch_dtype
 from lm_assets.models.loading import fit_vocabulary, load_model, load_result
 from lm_assets.models.network import Network
@@ -37,6 +38,8 @@ def training_network(
     freeze_towers(model.requires_grad_(not job.adapter) if sharded else model)
     if sharded:
         shard(model, dtype, group.device, torch_dtype(job.train.precision))
+    elif dtype != torch_dtype(job.train.precision):
+        autocast_experts(model, torch_dtype(job.train.precision))
     log(f"Running on {group.description} in {job.train.precision}.")
     return Network(model, job.train.precision, data.max_length, job.train.micro_batch_tokens, group)
 
