@@ -17,7 +17,7 @@ from lm_assets.models.distributed.sharding import is_sharded
 from lm_assets.models.distributed.vocabulary_shards import VocabularyShards
 from lm_assets.models.families.structure import decoder_of
 from lm_assets.models.hardware.costs import CPU_MICRO_BATCH
-from lm_assets.models.hardware.precision import sum_dtype, torch_dtype
+from lm_assets.models.hardware.precision import sum_dtype
 from lm_assets.models.kernels import attention
 from lm_assets.models.layout_probe import LayoutProbe, probe_segments
 from lm_assets.models.probing import in_mode
@@ -137,7 +137,7 @@ class Network:
         return 1e-3 if self.precision == "fp32" else 0.1
 
     def autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, torch_dtype(self.precision), enabled=self.precision != "fp32")
+        return self.group.autocast(self.precision)
 
     def decode(self, batch: MicroBatch) -> tuple[torch.Tensor, Head]:
         """Every position's last hidden state, and a function from any of those to logits."""

@@ -1,10 +1,12 @@
-"""Reports metrics to Weights & Biases and TensorBoard. A tracker's failure never stops training."""
+"""Reports metrics through accelerate's trackers. A tracker's failure never stops training."""
 
 import threading
 import uuid
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+from accelerate import PartialState
+from accelerate.tracking import TensorBoardTracker, WandBTracker
 
 from lm_assets.errors import first_line
 from lm_assets.progress import Log
@@ -29,50 +31,47 @@ class Trackers:
         self.url = url
         self.tracking, self.run, self.name, self.config, self.log = tracking, run, name, config, log
         self.links: dict[str, str] = {}
-        self._open: dict[str, tuple[Callable[[dict[str, float], int], None], Callable[[], None]]] = {}
+        self._open: dict[str, Any] = {}
 
     def start(self, step: int) -> None:
         """`step` is the first that will be reported."""
         for name in self.tracking.trackers:
             try:
+                PartialState()  # The trackers need accelerate's state, which a worker has made already.
                 self._open[name] = self._wandb() if name == "wandb" else self._tensorboard(step)
             except Exception as error:
                 self.log(f"Training goes on without {name}: {first_line(error)}")
 
     def report(self, values: dict[str, float], step: int) -> None:
-        for name, (send, _) in list(self._open.items()):
+        for name, tracker in list(self._open.items()):
             try:
-                send(values, step)
+                tracker.log(values, step)
             except Exception as error:
                 self.log(f"Training goes on without {name}: {first_line(error)}")
                 del self._open[name]
 
     def finish(self) -> None:
-        for _, close in self._open.values():
+        for tracker in self._open.values():
             # A server that has gone away would be retried for hours. The files stay in the run's folder.
-            closing = threading.Thread(target=close, daemon=True)
+            closing = threading.Thread(target=tracker.finish, daemon=True)
             closing.start()
             closing.join(3 * _PATIENCE_SECONDS)
 
-    def _wandb(self) -> tuple[Any, Any]:
+    def _wandb(self) -> Any:
         import wandb
 
-        identity = self._wandb_identity()
         settings = {"init_timeout": _PATIENCE_SECONDS, "console": "off", "silent": True}
-        options: dict[str, Any] = {
-            "project": self.tracking.project,
-            "name": self.name,
-            "dir": self.run,
-            "config": self.config,
-        }
+        options = {"name": self.name, "dir": self.run, "config": self.config, "settings": settings}
+        options |= self._wandb_identity()
         try:
-            run = wandb.init(resume="allow", settings=settings, **identity, **options)
+            (tracker := WandBTracker(self.tracking.project, resume="allow", **options)).start()
         except Exception as error:
             self.log(f"wandb is not reachable ({first_line(error)}). Logging offline, for `wandb sync`.")
             wandb.teardown()  # The failed attempt still holds the run's id.
-            run = wandb.init(mode="offline", settings=settings, **identity, **options)
+            (tracker := WandBTracker(self.tracking.project, mode="offline", **options)).start()
+        run = tracker.run
         self.links["wandb"] = str(Path(run.dir).parent) if run.offline else run.url
-        return (lambda values, step: run.log(values, step=step)), run.finish
+        return tracker
 
     def _wandb_identity(self) -> dict[str, Any]:
         """The id under which a resumed run goes on reporting, also from another machine."""
@@ -81,15 +80,7 @@ class Trackers:
             folder.write_json(_WANDB, identity := {"id": uuid.uuid4().hex[:12]})
         return identity
 
-    def _tensorboard(self, first_step: int) -> tuple[Any, Any]:
-        from torch.utils.tensorboard import SummaryWriter
-
-        writer = SummaryWriter(self.run / "tensorboard", purge_step=first_step)
+    def _tensorboard(self, first_step: int) -> Any:
+        (tracker := TensorBoardTracker("tensorboard", self.run, purge_step=first_step)).start()
         self.links["tensorboard"] = str(self.run / "tensorboard")
-
-        def send(values: dict[str, float], step: int) -> None:
-            for key, value in values.items():
-                writer.add_scalar(key, value, step)
-            writer.flush()
-
-        return send, writer.close
+        return tracker

@@ -13,7 +13,7 @@ import warnings
 from lm_assets.errors import UserError, first_line
 from lm_assets.progress import Notice
 from lm_assets.training import stopping
-from lm_assets.worker.job import InitialiseTask, MergeTask
+from lm_assets.worker.job import InitialiseTask, MergeTask, TrainTask
 from lm_assets.worker.messages import Crashed, Finished, LogLine, Message, OutOfMemory, Refused, encode
 
 
@@ -47,16 +47,20 @@ def main() -> None:
         if group.is_main:
             send(LogLine.of(line))
 
-    from lm_assets.models.distributed.process_group import ProcessGroup
-    from lm_assets.models.hardware.devices import device_notice
+    from lm_assets.models.distributed.process_group import ProcessGroup, local_processes
+    from lm_assets.models.hardware.devices import default_device, device_notice, idle_gpus_notice
     from lm_assets.models.hardware.memory import out_of_memory
     from lm_assets.training.step import TooLarge
     from lm_assets.worker.tasks.dispatch import run_task
 
     try:
-        group = ProcessGroup.join()
         on_device = not isinstance(job.task, InitialiseTask | MergeTask)
-        if on_device and (notice := device_notice(group.device, job.train.precision)):
+        precision = job.train.precision if on_device else "fp32"
+        # A card that torch has no kernels for is refused here, before NCCL or accelerate touches it.
+        notices = [device_notice(default_device(), precision)] if on_device else []
+        notices += [idle_gpus_notice(local_processes())] if isinstance(job.task, TrainTask) else []
+        group = ProcessGroup.join(precision)
+        for notice in filter(None, notices):
             log(Notice(notice))
         send(Finished(run_task(job, group, log)))
     except UserError as error:

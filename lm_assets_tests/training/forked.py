@@ -1,17 +1,20 @@
 """Runs a function in several processes over gloo. They are forked, and so have nothing to import."""
 
 import multiprocessing
+import os
 from datetime import timedelta
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
 import torch.distributed as distributed
+from accelerate.state import AcceleratorState
 
+from lm_assets.backends.worker_process import group_settings
 from lm_assets.data.dataset.order import Budget
 from lm_assets.models.adapters.adapted import NewAdapter
 from lm_assets.models.adapters.target_layers import target_layers
-from lm_assets.models.distributed.process_group import ProcessGroup
+from lm_assets.models.distributed import process_group
 from lm_assets.models.distributed.sharding import shard
 from lm_assets.models.hardware.precision import torch_dtype
 from lm_assets.models.network import Network
@@ -24,14 +27,16 @@ from lm_assets.training.trackers import Trackers
 CPU = torch.device("cpu")
 
 
-def together(size, work):
+def together(size, work, precision="fp32"):
     """What `work(group)` gives in each process."""
 
     def run(rank):
         torch.set_num_threads(1)
-        store = distributed.FileStore(f"{scratch}/rendezvous", size)
-        distributed.init_process_group("gloo", None, timedelta(seconds=120), size, rank, store)
-        torch.save(work(ProcessGroup(CPU, rank, size)), Path(scratch, str(rank)))
+        os.environ |= group_settings(rank, size, rank, size, f"file://{scratch}/rendezvous")
+        os.environ["OMP_NUM_THREADS"] = "1"
+        AcceleratorState._reset_state(reset_partial_state=True)  # An earlier test may have left one.
+        process_group._TIMEOUT = timedelta(seconds=120)
+        torch.save(work(process_group.ProcessGroup.join(precision)), Path(scratch, str(rank)))
         distributed.barrier()
 
     with TemporaryDirectory() as scratch:

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lm_assets_tests import tiny
@@ -46,7 +47,7 @@ def test_sharded_blocks_are_gathered_and_run_in_16_bits_and_reduced_in_fp32(tmp_
             found = gradients(loop, UNEVEN)
         return found, [formats.of(part) for part in ("c10d._allgather", "c10d._reduce_scatter", "grouped_mm")]
 
-    (first, (gathered, reduced, experts)), (second, _) = together(2, work)
+    (first, (gathered, reduced, experts)), (second, _) = together(2, work, precision)
     assert (gathered, reduced) == ({dtype}, {torch.float32})
     assert experts == ({dtype} if "moe" in kind else set())
     expected = plain_gradients(tiny.model(kind), UNEVEN)
@@ -55,6 +56,19 @@ def test_sharded_blocks_are_gathered_and_run_in_16_bits_and_reduced_in_fp32(tmp_
         for name, part in first.items()
     }
     assert relative_error(found, expected) < 0.05
+
+
+def test_unsharded_experts_run_in_16_bits_too(project, in_process, tmp_path):
+    base = tiny.save(tmp_path / "base", "qwen3_moe")
+    train = {"precision": "bf16", "steps": 1, "gradient_checkpointing": True}
+    project.recipe(model={"name": str(base)}, adapter=None, data={"validation": 0}, train=train)
+    with Formats() as formats:
+        result = project.build()
+    assert formats.of("grouped_mm") == {torch.bfloat16}
+    before, after = (load_file(folder / "model.safetensors") for folder in (base, result.path))
+    experts = [name for name in before if ".experts." in name]
+    assert any(not torch.equal(before[name], after[name]) for name in experts)
+    assert {after[name].dtype for name in experts} == {torch.float32}
 
 
 def test_a_further_block_costs_a_process_only_its_share_and_its_input():

@@ -73,14 +73,15 @@ def test_wandb_that_cannot_be_reached_does_not_stop_training(project, in_process
 
 
 def test_tracker_that_fails_midway_is_dropped(project, in_process, monkeypatch):
-    def fail(values, step):
+    def fail(*_, **__):
         raise OSError("disk gone")
 
-    monkeypatch.setattr(trackers.Trackers, "_tensorboard", lambda *_: (fail, print))
+    monkeypatch.setattr("torch.utils.tensorboard.SummaryWriter.add_scalar", fail)
     assert (
         project.recipe(adapter={"init": "default"}, tracking={"trackers": ["tensorboard"]})
         .build()
         .metrics["steps"]
         == 8
     )
-    assert project.log.count("Training goes on without tensorboard: disk gone") == 1
+    dropped = [line for line in project.log if "goes on without" in line]
+    assert dropped == ["Training goes on without tensorboard: disk gone"]

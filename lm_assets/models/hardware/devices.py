@@ -25,6 +25,21 @@ def default_device() -> torch.device:
     return torch.device("mps" if torch.backends.mps.is_available() and not gpus_hidden() else "cpu")
 
 
+def gpu_count() -> int:
+    """The CUDA GPUs that torch can use. Its own count includes those whose driver is too old for it."""
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def idle_gpus_notice(processes: int) -> str | None:
+    """What to say where a run has this many processes on a machine with more GPUs."""
+    if (gpus := gpu_count()) <= processes:
+        return None
+    return (
+        f"This machine has {gpus} GPUs, and the run uses {processes}. "
+        f"To use them all, set `train.processes: {gpus}`."
+    )
+
+
 def device_notice(device: torch.device, precision: str) -> str | None:
     """Why a job runs slower here than it could. Raises where it cannot run at all."""
     if device.type != "cuda":
