@@ -23,7 +23,7 @@ _OVERFLOWED = 1e3
 def noise_tolerance(network: Network, steps: AdapterSteps, segments: list[Segment]) -> float:
     """The noise's standard deviation. It is shaped as the adapter's updates are, and then taken out again.
 
-    Every process runs the same tokens, and finds the same figure.
+    Every process runs the same tokens.
     """
     batch = lay_out(_leading(segments), network.packed, network.device)
     scored = batch.predicting[:: math.ceil(len(batch.predicting) / _SCORED) or 1]

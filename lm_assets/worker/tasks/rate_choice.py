@@ -28,6 +28,7 @@ def choose_rate(
         rate = auto_rate.from_scratch(budget, network.model.get_input_embeddings().weight.shape[1])
     else:
         rate = auto_rate.for_all_weights(budget, objective, _weight_size(network))
+    rate = network.group.all_gather(rate)[0]  # Cards may round differently, and all must take one step.
     if not 0 < rate < math.inf:
         raise UserError(
             "train.learning_rate: `auto` met weights that are zero or not finite; check the model."
