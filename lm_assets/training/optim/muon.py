@@ -1,6 +1,6 @@
 """Muon for the hidden layers' matrices, and AdamW for the other parameters, as one optimizer.
 
-`torch.optim.Muon` takes only matrices, and orthogonalizes in bf16, which many devices only emulate.
+`torch.optim.Muon` takes only matrices, and orthogonalizes in bf16 even on devices that emulate it.
 """
 
 from typing import Any
@@ -9,6 +9,8 @@ import torch
 from torch import nn
 from torch.optim.adamw import adamw
 from transformers.pytorch_utils import Conv1D
+
+from lm_assets.models.hardware.precision import has_native_bf16
 
 _NEWTON_SCHULZ, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
 # An AdamW update has about this root mean square. With the same, both take one learning rate.
@@ -59,6 +61,8 @@ def _orthogonalized(matrix: torch.Tensor) -> torch.Tensor:
     if matrix.shape[0] > matrix.shape[1]:
         return _orthogonalized(matrix.T).T
     x, (a, b, c) = matrix / matrix.norm().clamp(min=1e-7), _NEWTON_SCHULZ
+    if x.is_cuda and has_native_bf16():
+        x = x.bfloat16()
     for _ in range(_ITERATIONS):
         gram = x @ x.T
         x = x.addmm(gram.addmm(gram, gram, beta=b, alpha=c), x, beta=a)
