@@ -11,6 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from lm_assets.errors import UserError
 from lm_assets.recipe import overrides, settings, sweeps
+from lm_assets.recipe.accelerate_config import read_accelerate_config
 from lm_assets.recipe.files import current_keys, read_file
 from lm_assets.recipe.rules import recipe as rules
 from lm_assets.recipe.schema import Objective, Recipe, Section
@@ -108,6 +109,7 @@ def swept_values(project: Path, name: str) -> dict[str, dict[str, Any]]:
 def load_recipe(project: Path, name: str) -> Recipe:
     layers, checked, sweep = _all_layers(project, name)
     layers = [(label, _with_tags(project, values)) for label, values in layers]
+    layers += _accelerate_layer(project, layers)
     recipe, faults = _validated(layers, sweep)
     if recipe:
         unused = rules.unused(recipe, lambda key: any(_sets(values, key) for values in checked))
@@ -115,6 +117,17 @@ def load_recipe(project: Path, name: str) -> Recipe:
     if faults or not recipe:
         raise RecipeFaults("\n".join(_blamed(layers, *fault) for fault in faults.items()), faults)
     return recipe
+
+
+def _accelerate_layer(project: Path, layers: list[Layer]) -> list[Layer]:
+    """What the project's `accelerate config` file sets. It lies beneath all of a recipe's own layers."""
+    if not (name := load_settings(project).accelerate):
+        return []
+    train = read_accelerate_config(project, name).train
+    together = _flattened([*layers, (name, {"train": train})])["train"]
+    if isinstance(together, dict) and together.get("processes", 1) == 1:  # There is nothing to shard over.
+        train.pop("sharding", None)
+    return [(name, {"train": train})]
 
 
 def _with_tags(project: Path, value: Any, key: str = "") -> Any:

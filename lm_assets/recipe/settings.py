@@ -1,4 +1,4 @@
-"""A project's `lm_assets.yaml`: where results lie and where jobs run. No fingerprint holds any of it."""
+"""A project's `lm_assets.yaml`: where results lie and where jobs run."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -73,6 +73,9 @@ class Settings(Section):
     """With `store`: how long a build may be silent before another machine takes it over."""
     shard_cache_gb: float = limits(10.0, ge=0)
     """With `store`: the disk that a machine may fill with examples that it fetched from the shards there."""
+    accelerate: str | None = None
+    """A file that `accelerate config` wrote. It sets the processes, precision and sharding of every recipe
+    that does not. The precision is the only one of these settings that a fingerprint holds."""
     ray: Ray | None = None
     slurm: Slurm | None = None
     version: Literal[1] = 1

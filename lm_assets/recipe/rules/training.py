@@ -68,5 +68,5 @@ def _sharding(recipe: Recipe) -> Iterator[Fault]:
         if unshardable:
             yield (
                 key,
-                "this choice needs whole weights in each process; change it, or remove `train.sharding`",
+                "this choice needs whole weights in each process; change it, or set `train.sharding: none`",
             )
