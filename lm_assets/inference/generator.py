@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from lm_assets.errors import first_line
+from lm_assets.errors import UserError, first_line
 from lm_assets.inference.batch_limits import BatchLimits
 from lm_assets.inference.continuous_batch import ContinuousBatch
 from lm_assets.inference.decoding_layers import decoding_layers
@@ -31,12 +31,12 @@ _STRATEGIES: tuple[tuple[Any, str | None], ...] = (
 )
 
 
-class AnswerDoesNotFit(torch.OutOfMemoryError):
+class AnswerDoesNotFit(UserError, torch.OutOfMemoryError):
     """Memory cannot hold this answer even alone. Any others are left as far as they got."""
 
     def __init__(self, answer: Answer, cause: str) -> None:
         tokens = len(answer.request.prompt) + len(answer.tokens)
-        super().__init__(f"memory cannot hold one conversation of {tokens:,} tokens ({cause})")
+        super().__init__(f"Memory cannot hold one conversation of {tokens:,} tokens ({cause}); shorten it.")
         self.answer = answer
 
 

@@ -308,7 +308,7 @@ def test_a_stream_carries_on_when_memory_runs_out_and_only_what_cannot_fit_fails
         with own.paused():
             large, small = own.ask("¤" * 100, stream=True), own.ask(stream=True)
         assert "".join(chunk.choices[0].delta.content or "" for chunk in small) == GREETING
-        with pytest.raises(openai.APIError, match="memory cannot hold one conversation"):
+        with pytest.raises(openai.APIError, match="Memory cannot hold one conversation"):
             list(large)
 
 
