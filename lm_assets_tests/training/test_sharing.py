@@ -8,6 +8,7 @@ import pytest
 from lm_assets.backends.local import LocalBackend
 from lm_assets.data.dataset.index import Segment
 from lm_assets.models.eva.allocation import COMPONENTS
+from lm_assets.models.layout_probe import LayoutProbe
 from lm_assets.models.network import Network
 from lm_assets.store.hashing import hash_value
 from lm_assets_tests import tiny
@@ -31,7 +32,7 @@ def run(tmp_path, monkeypatch, llama):
             if "processes" not in train:
                 patched.setattr(LocalBackend, "run", run_here)
             if not sharing:
-                patched.setattr(Network, "_trees_are_exact", lambda *_: False)
+                patched.setattr(LayoutProbe, "_obstacle_to_trees", lambda *_: "turned off")
             return project, project.build()
 
     return run
