@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -63,11 +64,14 @@ def our_run(
     from lm_assets.data.dataset.order import Budget
     from lm_assets.models.adapters.adapted import NewAdapter
     from lm_assets.models.adapters.target_layers import target_layers
+    from lm_assets.models.hardware.costs import Shape
+    from lm_assets.models.hardware.memory import limit_bytes
+    from lm_assets.models.memory.budget import MemoryBudget
+    from lm_assets.models.memory.footprint import Footprint
     from lm_assets.recipe.schema import Adapter, Tracking, Train
     from lm_assets.training.checkpoint.checkpoints import Checkpoints
     from lm_assets.training.checkpoint.run_state import RunState
     from lm_assets.training.loop import Loop
-    from lm_assets.training.step import tokens_that_fit
     from lm_assets.training.trackers import Trackers
 
     size, count, model, norms = work["batch"], len(work["rows"]), network.model, []
@@ -77,7 +81,9 @@ def our_run(
         adapter = Adapter(init="default")
         NewAdapter(model, adapter, target_layers(model, adapter), None, [], 0)
     if DEVICE.type == "cuda" and not work.get("tokens"):
-        network.micro_batch_tokens = tokens_that_fit(network)
+        run = replace(train, precision=work["precision"]), Adapter() if work["lora"] else None
+        footprint = Footprint(Shape.of(model.config.to_dict()), *run, gpu=True)
+        network.micro_batch_tokens = MemoryBudget(footprint, limit_bytes(DEVICE)).micro_batch_tokens
     budget, state, none = Budget(train, count, 1, 1), RunState(network.micro_batch_tokens), []
     budget.examples = lambda step: list(range(count))[(step - 1) * size : step * size]
     trackers = Trackers(Tracking(every=1), scratch, "", {}, print)

@@ -76,7 +76,7 @@ def follow(workers: list[Worker], log: Log) -> Finished | OutOfMemory:
         case Exited(status) if status < 0:
             raise WorkerLost(
                 f"A worker was killed by signal {-status}; if memory ran out, "
-                f"lower `train.micro_batch_tokens`. {RESUME}"
+                f"set a lower `train.memory_gb`. {RESUME}"
             )
         case Exited(status):
             raise WorkerLost(f"A worker ended with status {status}. {RESUME}")

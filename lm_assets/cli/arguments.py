@@ -68,6 +68,9 @@ def _plan(command: ArgumentParser) -> None:
     command.add_argument(
         "--estimate", action="store_true", help="show only the tokens, steps, memory and time"
     )
+    command.add_argument(
+        "--gpu", metavar="NAME[:COUNT]", help="estimate for these GPUs, such as rtx4090 or h100:8"
+    )
 
 
 def _inspect(command: ArgumentParser) -> None:

@@ -9,6 +9,7 @@ from lm_assets.assets.sweep.halving import rung_name
 from lm_assets.assets.sweep.sweep import Sweep
 from lm_assets.cli.recipe_choice import chosen_graph
 from lm_assets.cli.terminal import print_json, say
+from lm_assets.models.hardware.cards import parse_cards
 from lm_assets.progress import duration
 from lm_assets.recipe.loader import variant_names
 from lm_assets.recipe.schema import Halving
@@ -19,7 +20,10 @@ _FILES_LISTED = 20
 _WORTH_SAVING = 10
 
 
-def run(recipe: str, settings: list[str], json: bool, estimate: bool, asset: str | None) -> None:
+def run(
+    recipe: str, settings: list[str], json: bool, estimate: bool, asset: str | None, gpu: str | None
+) -> None:
+    cards, estimate = parse_cards(gpu) if gpu is not None else None, estimate or gpu is not None
     store = (graph := chosen_graph(recipe, settings)).store
     if halving := graph.recipe.halving:
         asset = asset or Sweep.name
@@ -33,15 +37,21 @@ def run(recipe: str, settings: list[str], json: bool, estimate: bool, asset: str
         if not (trains or variants):
             return
         print()
-    cost = estimating.estimate_sweep(store, variants, halving) if variants else estimating.estimate(graph)
+    cost = (
+        estimating.estimate_sweep(store, variants, halving, cards)
+        if variants
+        else estimating.estimate(graph, cards)
+    )
     if json:
         return print_json(asdict(cost))
     if variants:
         print(f"The sweep has {len(variants):,} variants, and {cost.runs:,} to train.")
     if cost.runs:
         print("\n".join(_costs(cost, " them all" if cost.runs > 1 and not halving else "")))
+    if cost.refusal or (cost.fits and (cards or cost.means)):
+        print(cost.refusal or _fit(cost))
     if cost.runs and halving:
-        print(_saving(halving, len(variants), estimating.estimate_sweep(store, variants)))
+        print(_saving(halving, len(variants), estimating.estimate_sweep(store, variants, None, cards)))
 
 
 def _saving(halving: Halving, variants: int, unhalved: estimating.Estimate) -> str:
@@ -49,6 +59,15 @@ def _saving(halving: Halving, variants: int, unhalved: estimating.Estimate) -> s
     time = f" and about {duration(unhalved.seconds)}" if unhalved.seconds else ""
     total = f" Finishing them all would take {unhalved.steps:,} steps{time}." if unhalved.steps else ""
     return f"`halving` carries on with {rungs}.{total}"
+
+
+def _fit(cost: estimating.Estimate) -> str:
+    means = "".join(f"; {words}" for words in cost.means)
+    host = f", which needs {cost.host_memory_gb:,.0f} GB for that" if cost.host_memory_gb else ""
+    return (
+        f"It fits in {cost.device_memory_gb:,.1f} GB: micro-batches of up to {cost.micro_batch_tokens:,} "
+        f"tokens{means}{host}.\nThe longest row that would fit has {cost.longest_row:,} tokens."
+    )
 
 
 def _actions(entries: list[dict[str, Any]]) -> Iterator[str]:
@@ -82,8 +101,3 @@ def _costs(cost: estimating.Estimate, whom: str) -> Iterator[str]:
         yield "There is no estimate of memory or time for this architecture."
     if not cost.counted:
         yield "The data is not tokenized yet, so this may miss validation. `lm-assets inspect` builds it."
-    if cost.fits is False:
-        yield (
-            f"Warning: that will not fit in this device's {cost.device_memory_gb:,.1f} GB. Try an adapter, "
-            "`train.gradient_checkpointing: true`, a lower `data.max_length` or `model.quantize: 4bit`."
-        )

@@ -34,6 +34,8 @@ class Builder:
         self.results: dict[Node, Result] = {}
         """The results so far, in order. They remain valid if a later build fails."""
         self.built: set[Node] = set()
+        self.goals: list[Node] = []
+        """What a later step is to build from these results. One that could not be built stops them too."""
 
     def log(self, line: str) -> None:
         if isinstance(line, Notice):
@@ -72,6 +74,15 @@ class Builder:
             self._ensure_all(with_upstream([further]), hold)
             return self.results[further]
 
+        def ensure_in_order(chosen: list[Node]) -> None:
+            for node in with_upstream(chosen):
+                if node in self.results:
+                    continue
+                if isinstance(node, DeferredNode):
+                    self._ensure_all(with_upstream(node.resolve(ensure, self.log).needs), hold)
+                hold_what_is_known()
+                self._build_files(nodes) if isinstance(node.build, FileStage) else self._ensure_one(node)
+
         try:
             self.store.notices += [notice for node in nodes for notice in node.kind.notices(node)]
             self._give_notices()
@@ -82,15 +93,11 @@ class Builder:
             asks_teacher = [
                 node for node in nodes if node.partition and not isinstance(node.build, FileStage)
             ]
-            for node in with_upstream(
-                [*asks_teacher, *(node for node in nodes if node.kind.has_digest), *nodes]
-            ):
-                if node in self.results:
-                    continue
-                if isinstance(node, DeferredNode):
-                    self._ensure_all(with_upstream(node.resolve(ensure, self.log).needs), hold)
-                hold_what_is_known()
-                self._build_files(nodes) if isinstance(node.build, FileStage) else self._ensure_one(node)
+            ensure_in_order([*asks_teacher, *(node for node in nodes if node.kind.has_digest)])
+            for node in with_upstream([*nodes, *self.goals]):
+                if node not in self.results:
+                    node.kind.check_resources(node)
+            ensure_in_order(nodes)
         finally:
             done = [node for node in nodes if node in self.results and not node.hidden]
             for recipe, of_recipe in groupby(sorted(done, key=attrgetter("recipe")), attrgetter("recipe")):

@@ -98,6 +98,9 @@ class Kind(Generic[Metrics]):
     def check(self, node: "Node", result_of: ResultOf) -> None:
         """Raises where the result must be neither built nor handed out."""
 
+    def check_resources(self, node: "Node") -> None:
+        """Raises if the result could not be built here. It runs after the data, and before any download."""
+
     def published(self, node: "Node", result_of: ResultOf) -> None:
         """Runs once the result is stored, while the build still holds its lease."""
 

@@ -36,6 +36,7 @@ from lm_assets.models.families.configs import (
     quantization,
 )
 from lm_assets.models.quantized_experts import dequantize_experts, with_experts
+from lm_assets.models.quantized_linear import dequantized, is_4bit, prepare_4bit_layers
 from lm_assets.recipe.schema import Model
 from lm_assets.recipe.spelling import nearest
 
@@ -88,11 +89,7 @@ def load_model(
         )
     if published in DEQUANTIZED_ON_LOAD:
         _forget_quantization(model)
-    for module in model.modules():
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            # bitsandbytes would repack the weights at the first validation, in a form with no backward pass.
-            module.support_avx512bf16_for_cpu = False
-            module.compute_dtype, module.compute_type_is_set = model.dtype, True
+    prepare_4bit_layers(model)
     return model
 
 
@@ -108,14 +105,12 @@ def load_plain(
     model = load_model(folder, dtype, torch.device("cpu"), quantize, trusted, with_towers, quantize_experts)
     if not getattr(model, "is_loaded_in_4bit", False):
         return model
-    from bitsandbytes.functional import dequantize_4bit
-
     dequantize_experts(model)
     with torch.device("meta"):
         plain = type(model)(_unquantized(deepcopy(model.config)))
     for name, layer in list(model.named_modules()):
-        if state := getattr(getattr(layer, "weight", None), "quant_state", None):
-            weight, linear = dequantize_4bit(layer.weight.data, state).to(dtype), plain.get_submodule(name)
+        if is_4bit(layer):
+            weight, linear = dequantized(layer).to(dtype), plain.get_submodule(name)
             linear.weight = nn.Parameter(weight if isinstance(linear, nn.Linear) else weight.T.contiguous())
             linear.bias = layer.bias
             model.set_submodule(name, linear)

@@ -20,6 +20,7 @@ from lm_assets.models.hardware.costs import CPU_MICRO_BATCH
 from lm_assets.models.hardware.precision import sum_dtype
 from lm_assets.models.kernels import attention
 from lm_assets.models.layout_probe import LayoutProbe, probe_segments
+from lm_assets.models.memory.saver import MemorySaver
 from lm_assets.models.probing import in_mode
 from lm_assets.models.router_loss import RouterLoss
 
@@ -51,6 +52,7 @@ class Network:
         self.sharded = any(map(is_sharded, model.parameters()))
         self.vocabulary = VocabularyShards(model, self.sharded)
         self.streams = Streams(model)
+        self.memory = MemorySaver(self.decoder)
         self.before_backward: Callable[[], None] | None = None
         """Called once the head has its gradient, as the backward pass enters the decoder."""
         self._unpacked_attention = self.decoder.config._attn_implementation
@@ -172,6 +174,7 @@ class Network:
         return states, head
 
     def run_decoder(self, batch: MicroBatch, routing: bool = False) -> Any:
+        self.memory.prepare(batch.inputs["input_ids"].numel())
         with self.autocast(), self.vocabulary.gathered(head=self.decoder is self.model):
             return self.decoder(**batch.inputs, **({"output_router_logits": True} if routing else {}))
 

@@ -36,6 +36,8 @@ class Workload:
     answer: float
     """The tokens in a sampled answer, or 0."""
     gpu: bool
+    recomputed: float = 0
+    """How many more times, on average, a block runs forward in order to save memory."""
     rate: float = 0
     """Operations a second, by which waiting is counted as operations."""
 
@@ -48,7 +50,7 @@ class Workload:
         recipe, (tokens, reach, targets) = self.recipe, self._row
         per_token = operations_per_token(self.shape, bool(recipe.adapter), reach, targets)
         # Each of these runs the model forward once more.
-        passes = recipe.train.gradient_checkpointing + bool(self.shape.experts and recipe.model.router_loss)
+        passes = self.recomputed + bool(self.shape.experts and recipe.model.router_loss)
         objective = recipe.objective
         passes += objective.type == "kto" or (objective.type == "grpo" and bool(objective.beta))
         return self.budget.rows_after(done) * (tokens * per_token + passes * self._scored(self.shape))

@@ -30,7 +30,8 @@ from lm_assets.training.optim.gradient_buckets import GradientBuckets
 from lm_assets.training.optim.optimizers import create_optimizer, step_optimizer
 from lm_assets.training.optim.parameters import TrainableParameters
 from lm_assets.training.optim.schedule import learning_rate, validated_steps
-from lm_assets.training.step import Figures, Step, TooLarge, add_gradients
+from lm_assets.training.out_of_memory import use_less_memory
+from lm_assets.training.step import Figures, Step, add_gradients
 from lm_assets.training.trackers import Trackers
 
 _UNTIMED_STEPS = 2
@@ -170,15 +171,14 @@ class Loop:
                     seed = self.train.seed, step
                     return add_gradients(network, work, *seed, loss_scale=scale, before_last=before_last)
             except (RuntimeError, MemoryError) as error:
-                divisible = [batch.computed_tokens for batch in work.batches if batch.examples > 1]
-                if not (out_of_memory(error) and divisible):
+                divisible = max(
+                    (batch.computed_tokens for batch in work.batches if batch.examples > 1), default=0
+                )
+                if not (
+                    out_of_memory(error) and use_less_memory(network, divisible, f"step {step}", self.log)
+                ):
                     raise
-            smaller = min(max(divisible), network.micro_batch_tokens) // 2
-            if network.sharded:
-                raise TooLarge(smaller)
-            self.log(f"Memory ran out, so step {step} is repeated in micro-batches of {smaller:,} tokens.")
-            network.lower_budget(smaller)
-            self.state.micro_batch_tokens = smaller
+            self.state.micro_batch_tokens = network.micro_batch_tokens
             self.parameters.zero_grad()
 
     def _rate(self, step: int) -> float:
@@ -216,7 +216,7 @@ class Loop:
             self.trackers.report(self._validate(step), step)
 
     def _validate(self, step: int) -> dict[str, float]:
-        loss, figures = self.objective.validate(self.network, self.held_out, self.log)
+        loss, figures = self.objective.validate_within_memory(self.network, self.held_out, self.log)
         if not math.isfinite(loss):
             message = f"The validation loss after step {step} is {loss}; lower `train.learning_rate`."
             raise Diverged(message, step)

@@ -13,23 +13,12 @@ from lm_assets.models.batching.batches import (
     Row,
     count_targets,
     idle_batch,
-    lay_out,
 )
 from lm_assets.models.losses.cross_entropy import chunked_loss
 from lm_assets.models.network import Network
 from lm_assets.models.router_loss import RouterLoss, routing_sums
 
-_PROBE_TOKENS = 512
-_MOST_TOKENS = 16384
-_SHARE_OF_MEMORY = 0.8
-# Two fp32 moments for each trained weight, and the head's chunk of logits in its three forms.
-_OPTIMIZER_BYTES, _LOGIT_BYTES = 8, 2048 * 8
-
 Figures = dict[str, float]
-
-
-class TooLarge(Exception):
-    """Memory ran out with sharded weights. All processes must restart with this many tokens at once."""
 
 
 class StepLoss:
@@ -127,24 +116,3 @@ def _routing(network: Network, router_loss: RouterLoss, step: Step, seed: tuple[
         parts.append(routing_sums(logits, batch.real, router_loss.top_k))
     network.group.all_reduce([sums := torch.stack(parts).sum(0)])
     return sums
-
-
-def tokens_that_fit(network: Network) -> int:
-    """How many tokens fit on the GPU at once, estimated from the memory that a small batch takes."""
-    length = min(_PROBE_TOKENS, network.max_length)
-    probe = [Segment(np.zeros(length, np.int64), np.ones(length, bool))] * (_PROBE_TOKENS // length)
-    device, model = network.device, network.model.train()
-    with network.vocabulary.gathered():
-        before = torch.cuda.memory_allocated(device)
-        torch.cuda.reset_peak_memory_stats(device)
-        hidden, _ = network.decode(lay_out(probe, network.packed, device))
-        per_token = (torch.cuda.max_memory_allocated(device) - before) / len(hidden)
-        hidden.sum().backward()
-        del hidden, _
-        trained = sum(p.grad.numel() for p in model.parameters() if p.grad is not None)
-        free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-        free -= torch.cuda.memory_allocated(device)
-    free -= _LOGIT_BYTES * model.config.get_text_config().vocab_size
-    free -= _OPTIMIZER_BYTES * trained // (network.group.world_size if network.sharded else 1)
-    model.zero_grad()
-    return int(np.clip(_SHARE_OF_MEMORY * free / per_token, 256, _MOST_TOKENS))

@@ -50,7 +50,7 @@ def main() -> None:
     from lm_assets.models.distributed.process_group import ProcessGroup, local_processes
     from lm_assets.models.hardware.devices import default_device, device_notice, idle_gpus_notice
     from lm_assets.models.hardware.memory import out_of_memory
-    from lm_assets.training.step import TooLarge
+    from lm_assets.training.out_of_memory import TooLarge
     from lm_assets.worker.tasks.dispatch import run_task
 
     try:
@@ -69,7 +69,7 @@ def main() -> None:
         send(OutOfMemory(error.args[0]))
     except Exception as error:
         if out_of_memory(error):
-            advice = "Set `train.gradient_checkpointing: true`, or lower `data.max_length`"
+            advice = "Lower `train.memory_gb` or `data.max_length`, or end what else uses the device"
             send(Refused(f"Out of memory. {advice}; the same command carries on from the last checkpoint."))
         elif isinstance(error, OSError) or "os error" in str(error):
             send(Refused(f"A file could not be used ({first_line(error)}). Nothing built before is lost."))

@@ -63,6 +63,7 @@ class TrainingMetrics(Machine):
     trainable_parameters: int
     parameters_per_process: list[int]
     micro_batch_tokens: int
+    memory_savings: NotRequired[list[str]]
     trackers: dict[str, str]
     computed_tokens: NotRequired[int]
     """The tokens that ran through the model. `tokens` counts a shared prefix once for each sequence."""

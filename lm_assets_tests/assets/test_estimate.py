@@ -7,8 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from lm_assets.backends.local import LocalBackend
 from lm_assets.errors import UserError
-from lm_assets.models.hardware.costs import Shape, memory_bytes
-from lm_assets.recipe.schema import Adapter, Train
+from lm_assets.models.hardware.costs import Shape
 from lm_assets.reports import estimate
 from lm_assets_tests import tiny
 from lm_assets_tests.project import ORDERS
@@ -43,33 +42,6 @@ def _stacks(model):
     return [name for name, _ in model.named_parameters() if name.endswith("experts.down_proj")]
 
 
-@pytest.mark.parametrize("adapter", [None, Adapter()], ids=["full", "lora"])
-def test_sharding_spreads_the_embedding_and_head_but_for_what_is_gathered(adapter):
-    shape = Shape.of(AutoConfig.for_model("llama", tie_word_embeddings=False).to_dict())
-    whole, sharded = (
-        memory_bytes(
-            shape, Train(precision="fp32", processes=8, sharding=own), adapter, False, 512, 512, True
-        )
-        for own in ("none", "fsdp")
-    )
-    # Full training has a weight, a gradient and two moments, and gathers the first two of both matrices.
-    each, gathered = (4, 4) if adapter else (16, 2 * 8)
-    assert whole - sharded == pytest.approx(each * shape.parameters * 7 / 8 - gathered * 32000 * 4096)
-
-
-def test_memory_holds_every_expert_and_4_bits_do_not_shrink_them():
-    shape, train = Shape.of(AutoConfig.for_model("mixtral").to_dict()), Train(precision="bf16")
-
-    def gb(adapter, quantized=False, train=train):
-        return memory_bytes(shape, train, adapter, quantized, 512, 512, gpu=True) / 1e9
-
-    frozen, experts = gb(Adapter(ignore=("experts",))), 2 * 32 * 8 * 3 * 4096 * 14336 / 1e9
-    assert 2 * 46.7 < frozen < 2 * 46.7 + 10
-    assert gb(Adapter(ignore=("experts",)), quantized=True) > experts
-    assert gb(Adapter()) > frozen + experts
-    assert gb(Adapter(), train=Train(precision="bf16", gradient_checkpointing=True)) < frozen + experts / 8
-
-
 def test_estimate_gives_the_steps_and_tokens_of_the_run(project, in_process):
     project.recipe(adapter={"init": "default"}, train={"steps": None, "epochs": 1, "batch_size": 64})
     before = json.loads(project.command("plan", "--estimate", "--json"))
@@ -80,18 +52,6 @@ def test_estimate_gives_the_steps_and_tokens_of_the_run(project, in_process):
     text, metrics = project.command("plan"), project.build().metrics
     assert f"Training takes {metrics['steps']} steps, about {metrics['tokens']:,} tokens" in text
     assert {line.split()[0] for line in project.command("plan").splitlines()} == {"reuse"}
-
-
-def test_plan_warns_of_a_model_that_will_not_fit(project, monkeypatch):
-    monkeypatch.setattr(estimate, "_memory", lambda: 24e9)
-    monkeypatch.setattr(estimate, "may_have_gpu", lambda: False)
-    config = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "head_dim": 128}
-    config |= {"num_attention_heads": 32, "num_key_value_heads": 32}
-    project.recipe(model={"init": "random", "config": config}, adapter=None)
-    assert "will not fit in this device's 24.0 GB" in project.command("plan")
-    weights_gradients_and_moments = 16 * 32 * (4 * 4096**2 + 3 * 4096 * 11008) / 1e9
-    found = json.loads(project.command("plan", "--estimate", "--json"))["memory_gb"]
-    assert weights_gradients_and_moments < found < 1.5 * weights_gradients_and_moments
 
 
 def test_time_counts_a_shared_prefix_once(project, monkeypatch):
@@ -114,7 +74,6 @@ def estimated(project, *arguments):
 def steady(monkeypatch):
     """A machine so slow that only arithmetic counts. Gives the times that it was measured."""
     timings = []
-    monkeypatch.setattr(estimate, "may_have_gpu", lambda: False)
     monkeypatch.setattr(estimate, "_cpu_rate", lambda precision: timings.append(precision) or 1e6)
     return timings
 
@@ -190,7 +149,7 @@ def test_sampling_and_a_teacher_have_a_time_and_a_memory(project, steady):
     alone = estimated(project.recipe(**PLAIN))
     taught = estimated(project.recipe(**PLAIN, objective={"type": "distill", "teacher": "teacher"}))
     weights = (teacher / "model.safetensors").stat().st_size / 1e9
-    assert taught["memory_gb"] - alone["memory_gb"] == pytest.approx(weights, rel=0.05)
+    assert weights < taught["memory_gb"] - alone["memory_gb"] < weights + 0.01  # The rest is its activations.
     assert taught["parts"]["the teacher"] > taught["parts"]["steps"] == alone["parts"]["steps"]
 
 
@@ -202,14 +161,6 @@ def test_memory_holds_a_second_stream_unless_a_budget_is_set(project, steady):
         return estimated(project.recipe(**PLAIN, model={"name": str(wide)}, train=train))["memory_gb"]
 
     assert gb(micro_batch_tokens=1024) < gb() == gb(micro_batch_tokens=2048)
-
-
-def test_memory_in_bf16_on_a_cpu_holds_kernels_that_level_off(project, steady):
-    def gb(steps, precision):
-        return estimated(project.recipe(train={"steps": steps, "precision": precision}))["memory_gb"]
-
-    assert gb(4, "bf16") + 0.4 < gb(60, "bf16") == gb(600, "bf16")
-    assert gb(4, "fp32") == gb(600, "fp32")
 
 
 @pytest.mark.parametrize("budget", [{"steps": 8}, {"steps": None, "epochs": 1}])

@@ -52,7 +52,7 @@ def test_compiling(monkeypatch):
 
     real, lines = torch.compile, []
     monkeypatch.setattr(torch, "compile", lambda function, **_: real(function, backend=no_compiler))
-    monkeypatch.setattr(elementwise, "_compiles", lambda tensor: not fallbacks.taken("compiling"))
+    monkeypatch.setattr(elementwise, "compiles", lambda tensor: not fallbacks.taken("compiling"))
     fallbacks.report_to(lines.append)
     doubled = elementwise._compiled_on_gpu(lambda x: 2 * x)
     assert [doubled(torch.ones(1)).item() for _ in range(2)] == [2, 2]

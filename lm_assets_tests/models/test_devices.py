@@ -131,7 +131,7 @@ def test_the_path_of_apples_gpu_makes_no_float64(project, in_process, monkeypatc
     monkeypatch.setattr(
         "lm_assets.models.network.sum_dtype", lambda _: precision.sum_dtype(torch.device("mps"))
     )
-    monkeypatch.setattr("lm_assets.models.losses.cross_entropy._in_strips", loss._at_once)
+    monkeypatch.setattr(loss, "sum_dtype", lambda _: precision.sum_dtype(torch.device("mps")))
     # The preconditioner is made in float64, but on the CPU.
     project.recipe(
         train={"steps": 2}, data={"validation": 2}, adapter={"eva": {"tokens": 512, "precondition": False}}

@@ -32,7 +32,7 @@ def test_router_loss_is_that_of_the_whole_step(kind, budget, scale):
     network = Network(model := deepcopy(plain), "fp32", 64, budget)
     network.router_loss = RouterLoss(0.5, top_k=2)
     if budget == 30:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        network.memory.follow(None, True, print)
     model.train()
     loss = add_gradients(network, Step.of(network, examples), 0, loss_scale=scale)
     assert loss.item() == pytest.approx(plain_loss(plain, examples, router_weight=0.5), abs=1e-5)

@@ -9,10 +9,18 @@ from peft import LoraConfig, get_peft_model
 from lm_assets.inference.decoding_layers import decoding_layers
 from lm_assets.models import fallbacks
 from lm_assets.models.batching.batches import lay_out
+from lm_assets.models.kernels import elementwise
 from lm_assets.models.kernels.fused_blocks import fuse
+from lm_assets.models.kernels.fused_lora import Projections
 from lm_assets.models.network import Network
 from lm_assets_tests import tiny
-from lm_assets_tests.models.test_packed_forward import CPU, segments
+from lm_assets_tests.models.test_packed_forward import (
+    CPU,
+    assert_same_gradients,
+    padded_loss,
+    segments,
+    step_loss,
+)
 
 
 class LlamaMLP(type(tiny.model("llama").model.layers[0].mlp)):
@@ -47,6 +55,48 @@ def test_block_that_only_looks_like_llamas_keeps_its_own_forward(change):
     torch.testing.assert_close(logits(network), expected, atol=1e-4, rtol=0)
     assert [line.partition(":")[0] for line in said] == ["No fusing"]
     assert "forward" in vars(model.model.layers[0].self_attn)
+
+
+@pytest.mark.parametrize("kind", ["gemma", "gemma2", "gemma3_text", "gemma4_text"])
+def test_gemmas_fused_blocks_give_pefts_gradients(kind):
+    fallbacks.report_to(print)
+    plain, rows = tiny.model(kind, "eager"), segments((23, 9), (40, 30))
+    for name, weight in plain.named_parameters():
+        if "norm" in name:
+            weight.data.add_(0.3 * torch.randn_like(weight))
+    network = Network(model := deepcopy(plain), "fp32", 64, None)
+    adapted(plain), adapted(model)
+    fuse(model)
+    layer = model.model.layers[0]
+    assert fallbacks.reasons() == {} and all("forward" in vars(m) for m in (layer.mlp, layer.input_layernorm))
+    (expected := padded_loss(plain, rows)).backward()
+    assert step_loss(network, rows) == pytest.approx(expected.item(), abs=1e-5)
+    for ours, exact in zip(model.parameters(), plain.parameters(), strict=True):
+        assert not exact.requires_grad or (ours.grad - exact.grad).norm() < 1e-4 * exact.grad.norm()
+
+
+@pytest.mark.parametrize(
+    ("owner", "kernel"),
+    [(elementwise, "norm_gradient"), (Projections, "input_grad"), (Projections, "low_rank_grad")],
+)
+def test_a_kernel_with_a_wrong_backward_pass_costs_speed_and_not_the_gradients(monkeypatch, owner, kernel):
+    fallbacks.report_to((said := []).append)
+    right = getattr(owner, kernel)
+    monkeypatch.setattr(owner, kernel, lambda *arguments: 1.05 * right(*arguments))
+    plain, rows = tiny.model("llama", "eager"), segments((23, 9), (40, 30))
+    network = Network(model := deepcopy(plain), "fp32", 64, None)
+    for copy in (plain, model):
+        torch.manual_seed(1)
+        get_peft_model(copy, LoraConfig(target_modules="all-linear"))  # Its B is zero, as in a new run.
+    fuse(model)
+    assert [line.partition(":")[0] for line in said] == ["No fusing"]
+    for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+        assert torch.equal(ours, theirs) and ours.grad is None
+        if ours.requires_grad:
+            ours.data.add_(noise := 0.1 * torch.randn_like(ours)), theirs.data.add_(noise)
+    padded_loss(plain, rows).backward()
+    step_loss(network, rows)
+    assert_same_gradients(model, plain)
 
 
 def test_disabling_or_merging_the_adapter_reaches_the_fused_layers():

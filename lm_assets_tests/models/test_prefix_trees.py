@@ -72,7 +72,7 @@ def test_a_tree_gives_the_loss_and_gradients_of_plain_transformers(kind, adapted
         adapt(plain, model)
         fuse(model)
     if checkpointed:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        network.memory.follow(None, True, print)
     wide = after_one_prompt(60, [3] * 12)  # Its keys are gathered again for the backward pass.
     for rows in (random_tree(len(kind) + adapted + 2 * checkpointed, 10), wide):
         plain.zero_grad()

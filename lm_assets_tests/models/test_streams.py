@@ -50,7 +50,7 @@ def adapted(kind="llama", budget=None, lora=None, **config):
 def test_loss_and_gradients_are_those_of_plain_transformers(kind, rows, checkpointed):
     network, plain = adapted(kind)
     if checkpointed:
-        network.model.gradient_checkpointing_enable({"use_reentrant": False})
+        network.memory.follow(None, True, print)
     (expected := padded_loss(plain, rows)).backward()
     work = Step.of(network, rows)
     assert work.batches.second_stream == len(work.batches) / 2

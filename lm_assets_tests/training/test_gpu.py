@@ -16,7 +16,6 @@ from lm_assets.recipe.schema import Adapter, Eva, Tracking, Train
 from lm_assets.training.checkpoint.checkpoints import Checkpoints
 from lm_assets.training.checkpoint.run_state import RunState
 from lm_assets.training.loop import Loop
-from lm_assets.training.step import tokens_that_fit
 from lm_assets.training.trackers import Trackers
 from lm_assets_tests import tiny
 from lm_assets_tests.models.test_packed_forward import segments
@@ -122,7 +121,6 @@ def test_cuda_blocks_sharded_over_one_rank_train_as_whole_ones_do(tmp_path, monk
     torch.distributed.init_process_group("nccl", f"file://{tmp_path}/rendezvous", rank=0, world_size=1)
     try:
         split = new_loop(tmp_path / "split", lora=lora, sharded=True)
-        split.network.micro_batch_tokens = tokens_that_fit(split.network)
         split.run()
     finally:
         torch.distributed.destroy_process_group()
@@ -136,7 +134,6 @@ def test_cuda_step_is_repeated_in_smaller_pieces_when_memory_runs_out(tmp_path, 
     settings, lines = {"config": WIDE, "steps": 2, "batch_size": 64}, []
     roomy = new_loop(tmp_path / "roomy", **settings)
     roomy.run()
-    assert tokens_that_fit(roomy.network) == 16384
     cramped = new_loop(tmp_path / "cramped", log=lines.append, **settings)
     request.getfixturevalue("little_memory")
     cramped.run()

@@ -255,8 +255,7 @@ def test_dropout_is_off_in_a_packed_model_and_in_a_padded_one(tmp_path, in_proce
 def test_gpus_form_of_the_loss_and_other_chunks_agree(project, tmp_path, in_process, monkeypatch, adapter):
     usual = preferring(Project(tmp_path / "usual", project.model), "simpo", adapter=adapter).build()
     monkeypatch.setattr(loss, "_in_strips", loss._at_once)
-    monkeypatch.setattr(loss, "_ROWS", {"cpu": 64})
-    monkeypatch.setattr(loss, "_TRAINED_HEAD_ROWS", 64)
+    monkeypatch.setattr(loss, "head_rows", lambda *_: 64)
     assert_alike(preferring(project, "simpo", adapter=adapter).build(), usual)
 
 

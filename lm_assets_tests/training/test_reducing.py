@@ -25,8 +25,7 @@ RARE = int(UNEVEN[0].ids[0])
 @pytest.fixture(autouse=True)
 def small_parts(monkeypatch):
     monkeypatch.setattr(gradient_buckets, "BUCKET_BYTES", 20_000)
-    monkeypatch.setattr(loss, "_TRAINED_HEAD_ROWS", 32)
-    monkeypatch.setitem(loss._ROWS, "cpu", 32)
+    monkeypatch.setattr(loss, "head_rows", lambda *_: 32)
 
 
 def gradients(loop, rows):

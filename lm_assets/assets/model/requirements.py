@@ -1,8 +1,12 @@
 """Refuses a run that could not train, before anything is built for it."""
 
+from dataclasses import replace
 from importlib.util import find_spec
 
+from lm_assets.assets.model.fitting import Device, Fit
+from lm_assets.engine.node import Nodes
 from lm_assets.engine.resolve.recipe import ResolvedRecipe
+from lm_assets.engine.resolve.recorded import RecordedRecipe
 from lm_assets.errors import UserError
 from lm_assets.models.families.configs import DEQUANTIZED_ON_LOAD, quantization
 from lm_assets.recipe.schema import Recipe
@@ -17,6 +21,16 @@ def require_extras(recipe: Recipe) -> None:
     ):
         if wanted and not find_spec(module):
             raise UserError(f"{key}: needs {extra}; run `pip install {extra}`, or change the key.")
+
+
+def require_memory(graph: Nodes) -> None:
+    """A run that is resumed from its record has its weights already, and is simply tried."""
+    resolved, index = graph.resolved, graph.node("training_set").stored()
+    if not index or isinstance(resolved, RecordedRecipe):
+        return
+    train = replace(resolved.recipe.train, precision=resolved.precision)  # type: ignore[arg-type]
+    if (fit := Fit.of(resolved, train, index.metrics, Device.of(resolved))) and not fit.fits:
+        raise UserError(fit.refusal())
 
 
 def check_quantization(resolved: ResolvedRecipe) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from lm_assets.assets.base.answering_model import AnsweringModel, borrowed_assets
 from lm_assets.assets.base.plain_model import processor_input
 from lm_assets.assets.data.training_set import first_shard
-from lm_assets.assets.model.requirements import check_quantization, require_extras
+from lm_assets.assets.model.requirements import check_quantization, require_extras, require_memory
 from lm_assets.assets.model.run import TrainedMetrics, build_model, record_run
 from lm_assets.assets.model.starting_adapter import lent_adapter, starting_inputs
 from lm_assets.assets.model.summary import kept_checkpoints, training_summary
@@ -108,6 +108,10 @@ class _Trained(AssetKind[TrainedMetrics]):
         other_tokenizer = shard and any(shard["inputs"].get(key) != now[key] for key in now)
         other_processor = stored.metrics.get("processor") not in (None, *processor.values())
         return {"weights": fingerprint, **now, **processor} if other_tokenizer or other_processor else {}
+
+    def check_resources(self, node: Node) -> None:
+        if not (node.pending or node.stored() or "weights" in node.identity["inputs"]):
+            require_memory(node.graph)
 
     def published(self, node: Node, result_of: ResultOf) -> None:
         resolved, recipe = node.graph.resolved, node.graph.resolved.recipe

@@ -15,6 +15,7 @@ from lm_assets.errors import UserError
 from lm_assets.models.adapters.target_layers import matching, only_linear, widths
 from lm_assets.models.families.structure import BareWeight, language_modules
 from lm_assets.models.kernels.fused_blocks import fuse
+from lm_assets.models.quantized_linear import dequantized
 from lm_assets.recipe.schema import Adapter
 
 Rows = dict[str, torch.Tensor]
@@ -89,11 +90,8 @@ class NewAdapter:
     @torch.no_grad()
     def correct_quantization(self, original: Callable[[str], Any]) -> None:
         """LoftQ with one iteration: the adapter starts as what rounding to 4 bits took away."""
-        from bitsandbytes.functional import dequantize_4bit
-
         for name, layer in self.layers.items():
-            quantized = layer.base_layer.weight
-            rounded = dequantize_4bit(quantized.data, quantized.quant_state).float()
+            rounded = dequantized(layer.base_layer).float()
             exact = original(name).weight.T if isinstance(original(name), Conv1D) else original(name).weight
             left, values, right = torch.linalg.svd(exact.to(rounded) - rounded, full_matrices=False)
             rank, scale = layer.r["default"], layer.scaling["default"]

@@ -12,9 +12,12 @@ from typing import Any, TypeVar
 import torch
 from peft.tuners import lora
 from torch import nn
+from torch.autograd.graph import GradientEdge
 
 from lm_assets.models.batching.batches import MicroBatch, MicroBatches
-from lm_assets.models.hardware.costs import PLAIN_TYPES, stream_tokens
+from lm_assets.models.hardware.costs import PLAIN_TYPES, Shape, stream_tokens
+from lm_assets.models.kernels.fused_lora import fusable
+from lm_assets.models.quantized_linear import is_4bit
 
 T = TypeVar("T")
 
@@ -29,7 +32,7 @@ class Streams:
     def __init__(self, model: Any) -> None:
         self._model, self._threads, self._local = model, torch.get_num_threads(), threading.local()
         self._pool = ThreadPoolExecutor(2, initializer=_use_threads, initargs=(self._threads // 2,))
-        self.tokens = stream_tokens(model.config.to_dict())
+        self.tokens = stream_tokens(Shape.of(model.config.to_dict()))
 
     def possible(self) -> bool:
         """Whether two threads may run the model as it is now, and take its gradient if that is enabled."""
@@ -72,10 +75,10 @@ class Streams:
                 parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
         return [result for results, _ in ended for result in results]
 
-    def backward(self, output: torch.Tensor, gradient: torch.Tensor | None) -> None:
+    def backward(self, output: GradientEdge, gradient: torch.Tensor | None) -> None:
         """Runs a backward pass. Each stream sums its gradients apart, so the order of additions is fixed."""
         if not vars(self._local):
-            return output.backward(gradient)
+            return torch.autograd.backward(output, gradient)
         trained, sums = self._local.trained, self._local.gradients
         parts = torch.autograd.grad(output, trained, gradient, allow_unused=True)
         for parameter, part in zip(trained, parts, strict=True):
@@ -93,6 +96,8 @@ def _use_threads(count: int) -> None:
 def _is_stateless(module: Any) -> bool:
     if type(module) is lora.Linear:
         return not module.lora_variant
+    if is_4bit(getattr(module, "base_layer", module)):
+        return fusable(module)
     return type(module) in _LAYERS or type(module).__module__.startswith(
         ("transformers.models.", "transformers.activations")
     )

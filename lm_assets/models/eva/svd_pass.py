@@ -1,6 +1,7 @@
 """EVA's pass over the data: the principal components of each target layer's input."""
 
 import json
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -48,7 +49,8 @@ def run_pass(
     tokens = sum(_usable(segment, eva) for batch in batches for segment in batch)
     sharing = _sharing_inputs(network, layers, batches[0][:1])
     sizes = {owner: 4 * widths(layers[owner])[0] ** 2 for owner in sharing}
-    rounds = within_budget(sizes, eva.memory_gb)
+    longest = max(len(segment.ids) for batch in batches for segment in batch)
+    rounds = within_budget(sizes, eva.memory_gb, _spare_bytes(network, longest))
     progress = Progress(log, "EVA", len(rounds) * len(batches))
     spectra: list[dict[str, Any]] = []
     components, means = {}, {}
@@ -105,12 +107,19 @@ def run_pass(
     return metrics
 
 
-def within_budget(sizes: dict[str, int], memory_gb: float) -> list[list[str]]:
-    """Groups consecutive layers whose Gram matrices fit the budget together."""
+def within_budget(sizes: dict[str, int], memory_gb: float, spare: float = math.inf) -> list[list[str]]:
+    """Groups consecutive layers whose Gram matrices fit together in the budget, and in the spare bytes."""
     for name, size in sizes.items():
         if size > memory_gb * 1e9:
             raise UserError(f"adapter.eva.memory_gb: {name} alone needs {size / 1e9:.2g} GB; raise it.")
-    return consecutive_groups(sizes, memory_gb * 1e9)
+    return consecutive_groups(sizes, min(memory_gb * 1e9, spare))
+
+
+def _spare_bytes(network: Network, longest: int) -> float:
+    if not (budget := network.memory.budget):
+        return math.inf
+    tokens = max(longest, network.micro_batch_tokens)
+    return budget.limit - budget.footprint.forward_peak(tokens, budget.savings(tokens))
 
 
 def _usable(segment: Segment, eva: Eva) -> int:
@@ -159,11 +168,15 @@ def _observe(
 
     def hook(add: Callable[[torch.Tensor], None], layer: Any, args: tuple[torch.Tensor]) -> None:
         rows = args[0].reshape(-1, args[0].shape[-1])
-        if len(rows) == batch.inputs["input_ids"].numel():  # An expert sees only the tokens sent to it.
-            rows = rows[batch.predicting + 1 if label_mask else batch.real]
+        wanted, tokens = batch.predicting + 1 if label_mask else batch.real, batch.inputs["input_ids"].numel()
+        if tile := network.memory.tile:
+            rows = rows[wanted[(wanted >= tile.start) & (wanted < tile.stop)] - tile.start]
+        elif len(rows) == tokens:  # An expert sees only the tokens sent to it.
+            rows = rows[wanted]
         with torch.autocast(network.device.type, enabled=False):
             add(rows)
-        if layer is last and not network.sharded:  # A sharded block must run to its end.
+        # A sharded block must run to its end.
+        if layer is last and not network.sharded and (not tile or tile.stop == tokens):
             raise _LastLayerSeen
 
     with ExitStack() as hooks:

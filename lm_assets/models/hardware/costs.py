@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from lm_assets.models.families.configs import expert_count, text_config
 from lm_assets.models.families.layer_names import is_within
-from lm_assets.recipe.schema import Adapter, Train
+from lm_assets.recipe.schema import Adapter
 
 CPU_MICRO_BATCH = 1024
 # Their forward passes change nothing in the model, and their logits are the head's output as it is.
@@ -17,10 +18,11 @@ _LEAST_IN_STREAM = 100_000
 _MOST_IN_STREAM = 36_000_000
 RUNTIME_BYTES = 0.6e9
 """Python with torch and transformers loaded, or a GPU's context."""
-# An allocator holds this much for each byte of activations that is in use.
-_SLACK = 1.3
-# In bf16, a CPU keeps a kernel for each shape of product that it meets, up to a limit.
-_KERNEL_BYTES, _STEPS_TO_FILL = 0.55e9, 33
+# Their MLPs and norms have kernels that keep less for the backward pass.
+_FUSED_TYPES = (*PLAIN_TYPES, "granite", "gemma", "gemma2", "gemma3_text", "gemma4_text")
+_WITH_OUTPUT_NORMS = ("gemma2", "gemma3_text", "gemma4_text")
+_WITH_HEAD_NORMS = ("qwen3", "qwen3_moe", "gemma3_text", "gemma4_text")
+_LOGITS_ON_GPU = 1 << 28
 _UNGATED = ("gpt2", "gpt_neox", "gptj", "bloom", "opt", "phi", "falcon", "starcoder2", "gpt_bigcode")
 
 
@@ -35,10 +37,12 @@ class Matrix(NamedTuple):
 
 @dataclass(frozen=True)
 class Shape:
+    model_type: str
     layers: int
     width: int
     heads: int
     attention_width: int
+    key_width: int
     vocabulary: int
     tied: bool
     linear: list[Matrix]
@@ -79,11 +83,34 @@ class Shape:
         per_token = first("num_experts_per_tok", "top_k_experts", "moe_k") or 1
         routed = each(sparse, mlp(small), experts, per_token)
         tied = config.get("tie_word_embeddings", True)
-        return cls(layers, width, heads, wide, vocabulary, tied, linear, routed)
+        return cls(config["model_type"], layers, width, heads, wide, narrow, vocabulary, tied, linear, routed)
 
     @property
     def matrices(self) -> list[Matrix]:
         return self.linear + self.experts
+
+    @property
+    def fusable(self) -> bool:
+        return self.model_type in _FUSED_TYPES
+
+    @cached_property
+    def inner(self) -> float:
+        """The width that a token has inside a block's MLP, over all the experts that it is sent to."""
+        outputs = sum(m.outputs * m.used for m in self.matrices) / self.layers
+        in_attention = self.attention_width + 2 * self.key_width + self.width
+        back_to_width = self.width * (self.experts[0].used / self.layers if self.experts else 1)
+        return max(outputs - in_attention - back_to_width, 0) / (1 if self.model_type in _UNGATED else 2)
+
+    @property
+    def share_in_mlp(self) -> float:
+        """The share of a token's products with weights that a dense MLP takes."""
+        return 0 if self.experts else min(3 * self.inner * self.width * self.layers / self.active, 1)
+
+    @property
+    def further_norms(self) -> int:
+        """The widths of what a block normalizes besides the inputs of its attention and its MLP."""
+        heads = (self.attention_width + self.key_width) * (self.model_type in _WITH_HEAD_NORMS)
+        return heads + 2 * self.width * (self.model_type in _WITH_OUTPUT_NORMS)
 
     @property
     def distinct_inputs(self) -> list[int]:
@@ -150,60 +177,15 @@ def svd_operations(shape: Shape, tokens: int, length: float, memory_gb: float) -
     return tokens * (passes * forward_operations(shape, length, 0) + 2 * squares) + 10 * cubes
 
 
-def stream_tokens(config: dict[str, Any]) -> range:
+def stream_tokens(shape: Shape | None) -> range:
     """The sizes of micro-batch that a CPU runs two of at once."""
-    if config.get("model_type") not in PLAIN_TYPES or not (shape := Shape.of(config)):
+    if not shape or shape.model_type not in PLAIN_TYPES:
         return range(0)
     return range(_LEAST_IN_STREAM // shape.width, _MOST_IN_STREAM // (shape.layers * shape.width))
 
 
-def kernel_cache_bytes(train: Train, steps: int | None, gpu: bool) -> float:
-    filled = min((steps or _STEPS_TO_FILL) / _STEPS_TO_FILL, 1)
-    return _KERNEL_BYTES * filled if train.precision == "bf16" and not gpu else 0
-
-
-def memory_bytes(
-    shape: Shape,
-    train: Train,
-    adapter: Adapter | None,
-    quantized: bool,
-    tokens: float,
-    length: float,
-    gpu: bool,
-) -> float:
-    """One process's peak memory, with micro-batches of `tokens` and examples of about `length`."""
-    size = 4 if train.precision == "fp32" else 2
-    held, gathered = shape.parameters, 0
-    if train.sharding == "fsdp":
-        held //= train.processes
-        # The head is gathered while it runs. So is a trained embedding, and both have a full gradient.
-        gathered = size * shape.in_head if adapter else 8 * (shape.parameters - shape.in_blocks)
-    moments = 2 if train.optimizer == "adamw_8bit" else 8
-    if adapter:
-        adapted = shape.matrices if adapts_experts(adapter) else shape.linear
-        factors = adapter.rank * sum((m.inputs + m.outputs) * m.held for m in adapted)
-        rounded = (shape.in_blocks - shape.in_experts) * quantized
-        weights = size * held - (size - 0.56) * rounded + (8 + moments + size) * factors
-        if adapts_experts(adapter):
-            # peft adds the adapter to a copy of the experts, which is kept, and gets a gradient.
-            copies = 1 + (1 if train.gradient_checkpointing else shape.layers)
-            weights += size * shape.in_experts * copies / shape.layers
-    else:  # In bf16, the backward pass also needs a rounded copy of each weight.
-        weights = (8 + moments + 2 * (size == 2)) * held + 2 * 4 * shape.in_head
-        weights -= moments * shape.in_blocks * (train.optimizer == "galore")
-        weights -= moments / 2 * (shape.in_blocks - shape.in_experts) * (train.optimizer == "muon")
-
-    outputs = sum(m.outputs * m.used for m in shape.matrices) / shape.layers
-    kept: float = size * (outputs + 3 * shape.width)
-    if not adapter or adapter.dropout or adapter.type in ("dora", "adalora") or quantized or shape.experts:
-        # Blocks are not fused.
-        kept += size * sum(m.inputs * m.used for m in shape.matrices) / shape.layers + 16 * shape.width
-    if adapter and adapter.type == "dora":
-        kept += 2 * size * outputs  # The base's and the adapter's outputs, each to be scaled.
-    if size == 2 and not gpu:
-        kept += size * shape.heads * min(length, 512)  # Attention's weights.
-    per_token = shape.layers * kept
-    if train.gradient_checkpointing:
-        per_token = 2 * kept + shape.layers * 4 * shape.width
-    logits = shape.vocabulary * (2048 * 8 if gpu else (256 if adapter else 1024) * 3 * size)
-    return RUNTIME_BYTES + weights + gathered + _SLACK * per_token * tokens + logits
+def head_rows(gpu: bool, vocabulary: int, trained: bool) -> int:
+    """The rows that go through the head at once. A trained head adds a whole gradient for each chunk."""
+    if gpu:
+        return min(2048, max(_LOGITS_ON_GPU // vocabulary // 256, 1) * 256)
+    return 1024 if trained else 256

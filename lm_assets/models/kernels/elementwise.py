@@ -5,13 +5,13 @@ from functools import cache, wraps
 from typing import Any
 
 import torch
-from torch.nn.functional import silu
+from torch.nn.functional import gelu, silu
 
 from lm_assets.errors import first_line
 from lm_assets.models import fallbacks
 
 
-def _compiles(tensor: torch.Tensor) -> bool:
+def compiles(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda and tensor.dtype == torch.bfloat16 and not fallbacks.taken("compiling")
 
 
@@ -23,7 +23,7 @@ def _compiled_on_gpu(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(function)
     def run(*tensors: torch.Tensor) -> Any:
-        if not _compiles(tensors[0]):
+        if not compiles(tensors[0]):
             return function(*tensors)
         plain = [tensor.detach() for tensor in tensors]
         for tensor in plain:
@@ -72,6 +72,19 @@ def swiglu_gradient(gate: torch.Tensor, up: torch.Tensor, gradient: torch.Tensor
     opened = silu(gate)
     grad_up = opened * gradient
     return opened.mul_(up), torch.ops.aten.silu_backward(gradient * up, gate), grad_up
+
+
+@_compiled_on_gpu
+def geglu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    return gelu(gate, approximate="tanh").mul_(up)
+
+
+@_compiled_on_gpu
+def geglu_gradient(gate: torch.Tensor, up: torch.Tensor, gradient: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """As `swiglu_gradient`."""
+    opened = gelu(gate, approximate="tanh")
+    grad_up = opened * gradient
+    return opened.mul_(up), torch.ops.aten.gelu_backward(gradient * up, gate, approximate="tanh"), grad_up
 
 
 @_compiled_on_gpu

@@ -2,32 +2,43 @@
 
 import re
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
+from peft.tuners.lora import LoraLayer
 
 from lm_assets.models import fallbacks
 from lm_assets.models.families.structure import decoder_of
 from lm_assets.models.kernels import elementwise
-from lm_assets.models.kernels.attention import NAME, SHAPE_STEP, Boundaries, packed_attention
-from lm_assets.models.kernels.fused_lora import Projections, fusable, fuse_lora
-from lm_assets.models.probing import in_mode
+from lm_assets.models.kernels.attention import packed_attention
+from lm_assets.models.kernels.fused_lora import Projections, fusable, fused_lora_forward
+from lm_assets.models.kernels.fusion_probe import differing_modules
 
 # Only the families whose blocks are known to be these: others differ in small ways.
-_FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "Granite")
+_PARTS = re.compile(
+    r"(?:Llama|Mistral|Qwen[23]|Granite|Gemma[23]?)(RMSNorm|MLP|Attention)|Gemma4(?:Text)?(RMSNorm|MLP)"
+)
+_GATES = {
+    "silu": (elementwise.swiglu, elementwise.swiglu_gradient),
+    "gelu_pytorch_tanh": (elementwise.geglu, elementwise.geglu_gradient),
+}
 
 
 def fuse(model: Any) -> None:
-    if unfused := fuse_lora(model):
+    """Gives its fused forward to each module that has one, and that passes the probe with it."""
+    adapted = {layer: fused_lora_forward(layer) for layer in model.modules() if isinstance(layer, LoraLayer)}
+    if unfused := sum(forward is None for forward in adapted.values()):
         fallbacks.note("fusing", f"{unfused:,} adapted layers run peft's code, which is slower")
     decoder = decoder_of(model)
     if not any(block_part(module) == "MLP" for module in decoder.modules()):
         fallbacks.note("fusing", "this architecture's blocks run transformers' code, which is slower")
-    forwards = {module: forward for module in decoder.modules() if (forward := _fused_forward(module))}
-    for module in (differing := _differing(decoder, forwards)):
-        fallbacks.note("fusing", f"this model's {type(module).__name__} is unusual, and runs unfused")
+    candidates = {module: _fused_forward(module) for module in decoder.modules()} | adapted
+    forwards = {module: forward for module, forward in candidates.items() if forward}
+    for module in (differing := differing_modules(decoder, forwards)):
+        fallbacks.note(
+            "fusing", f"the fused {type(module).__name__} gives other numbers than this model's own"
+        )
     for module in forwards.keys() - differing:
         module.forward = forwards[module]
 
@@ -35,54 +46,40 @@ def fuse(model: Any) -> None:
 def block_part(module: Any) -> str | None:
     """Which part of a known block a module is, if any. Remote code may reuse transformers' class names."""
     built_in = type(module).forward.__module__.startswith("transformers.")
-    named = re.fullmatch(f"(?:{'|'.join(_FAMILIES)})(RMSNorm|MLP|Attention)", type(module).__name__)
-    return named[1] if named and built_in else None
+    named = _PARTS.fullmatch(type(module).__name__)
+    return named[1] or named[2] if named and built_in else None
 
 
 def _fused_forward(module: Any) -> Callable[..., Any] | None:
-    part = block_part(module)
-    if part == "RMSNorm" and not module.weight.requires_grad:
-        return partial(_norm, module, torch.tensor(module.variance_epsilon, device=module.weight.device))
-    if part == "MLP" and module.config.hidden_act == "silu":
+    part, name = block_part(module), type(module).__name__
+    if part == "RMSNorm" and hasattr(module, "weight") and not module.weight.requires_grad:
+        epsilon = module.eps if hasattr(module, "eps") else module.variance_epsilon
+        return partial(_norm, module, torch.tensor(epsilon, device=module.weight.device))
+    if part == "MLP":
+        activation = getattr(module.config, "hidden_activation", None) or module.config.hidden_act
         layers = module.gate_proj, module.up_proj, module.down_proj
-        if all(map(fusable, layers)):
-            return partial(_mlp, module, Projections(*layers[:2]), Projections(layers[2]))
-    if part == "Attention" and all(map(fusable, (module.q_proj, module.k_proj, module.v_proj))):
-        mistral = type(module).__name__.startswith("Mistral")
-        window = getattr(module.config if mistral else module, "sliding_window", None)
-        return partial(_attention, module, Projections(module.q_proj, module.k_proj, module.v_proj), window)
+        if activation in _GATES and all(map(fusable, layers)):
+            return partial(_mlp, module, _GATES[activation], Projections(*layers[:2]), Projections(layers[2]))
+    if part == "Attention" and all(map(fusable, layers := (module.q_proj, module.k_proj, module.v_proj))):
+        options = {
+            "sliding_window": getattr(
+                module.config if name == "MistralAttention" else module, "sliding_window", None
+            ),
+            "softcap": module.attn_logit_softcapping if name == "Gemma2Attention" else None,
+        }
+        return partial(_attention, module, Projections(*layers), options)
     return None
 
 
-@torch.no_grad()
-def _differing(decoder: Any, forwards: dict[Any, Callable[..., Any]]) -> set[Any]:
-    """The modules whose plain forward and fused forward disagree on the same input."""
-    differing: set[Any] = set()
-
-    def compare(module: Any, args: Any, kwargs: Any, plain: Any) -> None:
-        fused = forwards[module](*args, **kwargs)
-        plain, fused = ((x[0] if isinstance(x, tuple) else x).float() for x in (plain, fused))
-        if (fused - plain).norm() > (1e-4 if dtype == torch.float32 else 0.05) * plain.norm():
-            differing.add(module)
-
-    dtype = next(p.dtype for p in decoder.parameters() if not p.requires_grad) if forwards else None
-    if dtype:
-        ids = torch.arange(SHAPE_STEP, device=decoder.device)[None]
-        inputs: dict[str, Any] = {"input_ids": ids, "position_ids": ids, "use_cache": False}
-        if decoder.config._attn_implementation == NAME:
-            inputs["boundaries"] = Boundaries([SHAPE_STEP], ids.new_tensor([0, SHAPE_STEP]).int())
-        with ExitStack() as hooks, torch.autocast(decoder.device.type, dtype, dtype != torch.float32):
-            for module in forwards:
-                hooks.enter_context(module.register_forward_hook(compare, with_kwargs=True))
-            with in_mode(decoder, training=False):
-                decoder(**inputs)
-    return differing
+def _gain(norm: Any) -> torch.Tensor:
+    """Gemma 1 to 3 store each gain less one."""
+    return 1 + norm.weight.float() if re.fullmatch(r"Gemma[23]?RMSNorm", type(norm).__name__) else norm.weight
 
 
 class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Any, module: Any, epsilon: torch.Tensor) -> torch.Tensor:
-        normed, inverse = elementwise.norm(x, module.weight, epsilon)
+        normed, inverse = elementwise.norm(x, _gain(module), epsilon)
         ctx.save_for_backward(x, inverse)
         ctx.module = module
         return normed
@@ -90,7 +87,7 @@ class _Norm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:  # type: ignore[override]
         x, inverse = ctx.saved_tensors
-        return elementwise.norm_gradient(x, ctx.module.weight, inverse, gradient), None, None
+        return elementwise.norm_gradient(x, _gain(ctx.module), inverse, gradient), None, None
 
 
 def _norm(module: Any, epsilon: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
@@ -99,9 +96,10 @@ def _norm(module: Any, epsilon: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
 
 class _Mlp(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, first: Projections, second: Projections, x: Any, *factors: Any) -> torch.Tensor:
+    def forward(ctx: Any, gating: Any, first: Projections, second: Projections, x: Any, *factors: Any) -> Any:
+        gated, ctx.gated_gradient = gating
         (gate, up), saved_first = first.forward(x)
-        (output,), saved_second = second.forward(elementwise.swiglu(gate, up))
+        (output,), saved_second = second.forward(gated(gate, up))
         ctx.save_for_backward(x, gate, up, *saved_first, *saved_second)
         ctx.groups, ctx.cut = (first, second), len(saved_first)
         return output
@@ -111,17 +109,17 @@ class _Mlp(torch.autograd.Function):
         (first, second), (x, gate, up, *saved) = ctx.groups, ctx.saved_tensors
         early, late, outer = saved[: ctx.cut], saved[ctx.cut :], [gradient.contiguous()]
         grad_low_rank = second.low_rank_grad(late, outer)
-        product, *inner = elementwise.swiglu_gradient(gate, up, second.input_grad(late, outer, grad_low_rank))
+        product, *inner = ctx.gated_gradient(gate, up, second.input_grad(late, outer, grad_low_rank))
         second_grads = second.factor_grads(product, late, outer, grad_low_rank)
         grad_low_rank = first.low_rank_grad(early, inner)
-        grad_x = first.input_grad(early, inner, grad_low_rank) if ctx.needs_input_grad[2] else None
-        return None, None, grad_x, *first.factor_grads(x, early, inner, grad_low_rank), *second_grads
+        grad_x = first.input_grad(early, inner, grad_low_rank) if ctx.needs_input_grad[3] else None
+        return None, None, None, grad_x, *first.factor_grads(x, early, inner, grad_low_rank), *second_grads
 
 
-def _mlp(module: Any, first: Projections, second: Projections, x: torch.Tensor) -> torch.Tensor:
+def _mlp(module: Any, gating: Any, first: Projections, second: Projections, x: torch.Tensor) -> torch.Tensor:
     if not (first.active and second.active):
         return type(module).forward(module, x)
-    return _Mlp.apply(first, second, first.flat(x), *first.factors, *second.factors).view(x.shape)
+    return _Mlp.apply(gating, first, second, first.flat(x), *first.factors, *second.factors).view(x.shape)
 
 
 class _Rotate(torch.autograd.Function):
@@ -136,7 +134,7 @@ class _Rotate(torch.autograd.Function):
         return elementwise.rotate(gradient.contiguous(), cos, -sin), None, None
 
 
-def _attention(module: Any, inputs: Projections, window: int | None, **arguments: Any) -> Any:
+def _attention(module: Any, inputs: Projections, options: dict[str, Any], **arguments: Any) -> Any:
     if "boundaries" not in arguments or not inputs.active:  # Without them, it is generating.
         return type(module).forward(module, **arguments)
     x = arguments["hidden_states"].squeeze(0)
@@ -157,6 +155,6 @@ def _attention(module: Any, inputs: Projections, window: int | None, **arguments
         boundaries=arguments["boundaries"],
         dropout=module.attention_dropout if module.training else 0.0,
         scaling=module.scaling,
-        sliding_window=window,
+        **options,
     )
     return module.o_proj(mixed.flatten(2)), None

@@ -1,6 +1,6 @@
 """LoRA layers that share an input, as one autograd step without peft's casts, copies and additions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -10,6 +10,8 @@ from peft.tuners import lora
 from torch import nn
 from torch.nn.functional import linear, pad
 
+from lm_assets.models.quantized_linear import dequantized, is_4bit
+
 Tensors = Sequence[torch.Tensor]
 
 # A GPU's fast matrix products need widths that are a multiple of this, and EVA's ranks are not.
@@ -17,10 +19,21 @@ _ALIGNED = 8
 
 
 def fusable(layer: Any) -> bool:
-    """Layers with dropout, DoRA, 4-bit weights or a trained base are not fused."""
-    if type(layer) is lora.Linear and not layer.lora_variant:
+    """Layers with dropout, DoRA or a trained base are not fused."""
+    if _is_lora(layer) and not layer.lora_variant:
         return isinstance(layer.lora_dropout["default"], nn.Identity) and fusable(layer.base_layer)
-    return type(layer) is nn.Linear and not layer.weight.requires_grad
+    return is_4bit(layer) or (type(layer) is nn.Linear and not layer.weight.requires_grad)
+
+
+def _is_lora(layer: Any) -> bool:
+    return type(layer) is lora.Linear or (
+        type(layer).__module__ == "peft.tuners.lora.bnb" and is_4bit(getattr(layer, "base_layer", None))
+    )
+
+
+def _weight(base: Any) -> torch.Tensor:
+    """A 4-bit layer's is expanded for each product, and is not kept."""
+    return base.weight if type(base) is nn.Linear else dequantized(base).to(base.compute_dtype)
 
 
 class Projections:
@@ -43,7 +56,10 @@ class Projections:
         return [output.view(*x.shape[:-1], -1) for output in outputs]
 
     def flat(self, x: torch.Tensor) -> torch.Tensor:
-        return x.reshape(-1, x.shape[-1]).to(self.bases[0].weight.dtype)
+        base = self.bases[0]
+        return x.reshape(-1, x.shape[-1]).to(
+            base.weight.dtype if type(base) is nn.Linear else base.compute_dtype
+        )
 
     @property
     def factors(self) -> list[torch.Tensor]:
@@ -67,9 +83,9 @@ class Projections:
             saved = [low_rank, down, *ups]
             for at, part, up in zip(self.adapted, low_rank.split(self.widths, 1), ups, strict=True):
                 # The large product comes last, since it has time to spare for reading what it adds to.
-                outputs[at] = linear(part, up, self.bases[at].bias).addmm_(x, self.bases[at].weight.T)
+                outputs[at] = linear(part, up, self.bases[at].bias).addmm_(x, _weight(self.bases[at]).T)
         return [
-            outputs[at] if at in outputs else linear(x, base.weight, base.bias)
+            outputs[at] if at in outputs else linear(x, _weight(base), base.bias)
             for at, base in enumerate(self.bases)
         ], saved
 
@@ -82,7 +98,7 @@ class Projections:
     ) -> torch.Tensor:
         total = None if grad_low_rank is None else grad_low_rank @ saved[1]
         for gradient, base in zip(gradients, self.bases, strict=True):
-            total = gradient @ base.weight if total is None else total.addmm_(gradient, base.weight)
+            total = gradient @ _weight(base) if total is None else total.addmm_(gradient, _weight(base))
         assert total is not None
         return total
 
@@ -124,12 +140,9 @@ class _Project(torch.autograd.Function):
         return None, grad_x, *group.factor_grads(x, saved, gradients, grad_low_rank)
 
 
-def fuse_lora(model: Any) -> int:
-    """Returns the number of adapted layers that cannot be fused."""
-    adapted = [layer for layer in model.modules() if isinstance(layer, lora.LoraLayer)]
-    for layer in (fused := list(filter(fusable, adapted))):
-        layer.forward = partial(_fused_forward, layer, Projections(layer))
-    return len(adapted) - len(fused)
+def fused_lora_forward(layer: Any) -> Callable[[torch.Tensor], torch.Tensor] | None:
+    """None unless it is an adapted layer that can be fused."""
+    return partial(_fused_forward, layer, Projections(layer)) if _is_lora(layer) and fusable(layer) else None
 
 
 def _fused_forward(layer: Any, projection: Projections, x: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """The token loss, for training and for scoring. The head runs on target positions only, a chunk at a time."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -9,14 +10,14 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn.functional import pad
 
 from lm_assets.models.batching.batches import MicroBatch
+from lm_assets.models.hardware.costs import head_rows
+from lm_assets.models.hardware.precision import sum_dtype
 from lm_assets.models.kernels import elementwise
 from lm_assets.models.kernels.attention import SHAPE_STEP
 from lm_assets.models.network import Head, Network
 
-# Rows through the head at once, and rows of its logits that a CPU holds in fp32 at once.
-_ROWS, _STRIP = {"cpu": 256, "cuda": 2048}, 16
-# Each chunk gives a trained head a whole gradient to add, so there it pays to have fewer.
-_TRAINED_HEAD_ROWS = 1024
+# Without a compiled kernel, this many rows of logits are held in fp32 at once.
+_STRIP_ON_CPU, _STRIP = 16, 256
 
 Weight = float | torch.Tensor | None
 """A number that divides the gradient, a column of each target's weight, or None for no gradient."""
@@ -35,7 +36,9 @@ def chunked_loss(network: Network, batch: MicroBatch, step_targets: float | None
     chosen, head = at_targets(network, batch)
     losses, gradient = _chunked_cross_entropy(network, head, chosen, batch.labels, step_targets or None)
     if gradient is not None and chosen.requires_grad:
-        network.streams.backward(chosen, gradient)
+        edge = get_gradient_edge(chosen)
+        del chosen, head  # Each holds every token's last state, which the backward pass does not need.
+        network.streams.backward(edge, gradient)
     return losses
 
 
@@ -54,8 +57,8 @@ def weighted_loss(
     """
     if not len(batch.labels):
         return sums_of(run_idle(network, batch, backward=bool(scale)).each).detach()
-    chosen, plain = at_targets(network, batch)
-    head: Head = plain if temperature == 1 else lambda hidden: plain(hidden) / temperature
+    chosen, head = at_targets(network, batch)
+    head = head if temperature == 1 else partial(_tempered, head, temperature)
     once = bool(scale) and not head(chosen[:SHAPE_STEP].detach()).requires_grad
     with torch.set_grad_enabled(once):
         losses, gradient = _chunked_cross_entropy(network, head, chosen, batch.labels, 1.0 if once else None)
@@ -68,8 +71,14 @@ def weighted_loss(
         else:
             gradient = (gradient * pad(weights, (0, 0, 0, len(chosen) - len(weights)))).to(chosen.dtype)
         if chosen.requires_grad:
-            network.streams.backward(chosen, gradient)
+            edge = get_gradient_edge(chosen)
+            del chosen, head
+            network.streams.backward(edge, gradient)
     return sums.detach()
+
+
+def _tempered(head: Head, temperature: float, hidden: torch.Tensor) -> torch.Tensor:
+    return head(hidden) / temperature
 
 
 def run_idle(network: Network, batch: MicroBatch, backward: bool) -> TokenLosses:
@@ -91,20 +100,23 @@ def _chunked_cross_entropy(
 ) -> tuple[TokenLosses, torch.Tensor | None]:
     """With a `weight`, this also adds the head's gradient, and returns the gradient at `chosen`."""
     total = network.accumulator()
-    chunk, gradients, each = _ROWS.get(network.device.type, _ROWS["cpu"]), [], []
-    backward = weight is not None
-    if backward and any(p.requires_grad for p in network.model.get_output_embeddings().parameters()):
-        chunk = max(chunk, _TRAINED_HEAD_ROWS)
+    backward, gradients, each = weight is not None, [], []
+    trained = backward and any(p.requires_grad for p in network.model.get_output_embeddings().parameters())
+    chunk = head_rows(
+        network.device.type == "cuda", network.model.config.get_text_config().vocab_size, trained
+    )
     for rows, answers, part in _in_chunks(chosen.detach(), labels, weight, chunk):
         logits = head(rows.requires_grad_(backward))
         # The edge is taken first, since autograd would go back through a changed view by way of a copy.
         edge = get_gradient_edge(logits) if backward else None
-        loss, losses, errors = (_in_strips if logits.is_cpu else _at_once)(logits.detach(), answers, part)
+        score = _at_once if elementwise.compiles(logits) else _in_strips
+        loss, losses, errors = score(logits.detach(), answers, part)
         total += loss
         each.append(losses)
         if edge:
             torch.autograd.backward(edge, errors)
             gradients.append(rows.grad)
+        del logits, errors, edge  # Or they would be held while the next chunk's are made.
     return TokenLosses(total, torch.cat(each)), torch.cat(gradients) if backward else None  # type: ignore[arg-type]
 
 
@@ -125,9 +137,10 @@ def _at_once(logits: torch.Tensor, labels: torch.Tensor, weight: Weight) -> tupl
 
 
 def _in_strips(logits: torch.Tensor, labels: torch.Tensor, weight: Weight) -> tuple[torch.Tensor, ...]:
-    """As `_at_once`, but each strip of rows is overwritten by its gradient while it is in the cache."""
-    total, each = torch.zeros((), dtype=torch.float64), []
-    for strip, answers, part in _in_chunks(logits[: len(labels)], labels[:, None], weight, _STRIP):
+    """As `_at_once`, but each strip of rows is overwritten by its gradient, so no wide copy is made."""
+    total, each = logits.new_zeros((), dtype=sum_dtype(logits.device)), []
+    size = _STRIP_ON_CPU if logits.is_cpu else _STRIP
+    for strip, answers, part in _in_chunks(logits[: len(labels)], labels[:, None], weight, size):
         scores = strip.log_softmax(1, dtype=torch.float32)
         each.append(-scores.gather(1, answers)[:, 0])
         total += each[-1].sum()

@@ -67,7 +67,7 @@ class Train(Section):
     micro_batch_tokens: int | None = limits(None, ge=1)
     """Tokens computed at once. By default it is what fits, up to 16,384 on a GPU and 1,024 on a CPU."""
     gradient_checkpointing: bool = False
-    """Always recomputes every block's activations. By default, only as many are recomputed as memory needs."""
+    """Always recomputes every block. By default, only as many are recomputed as memory needs."""
     checkpoint_every: float = limits(50, gt=0)
     """Steps between checkpoints. A value below 1 is a share of the run."""
     keep_checkpoints: int | Literal["all"] = 0

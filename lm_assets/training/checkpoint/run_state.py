@@ -31,6 +31,8 @@ class RunState:
     """Whether equal leading tokens are computed once, in prefix trees."""
     chosen_rate: float | None = None
     """The rate that `learning_rate: auto` chose."""
+    memory_limit: float | None = None
+    """The bytes that its savings were chosen for."""
 
     @property
     def step(self) -> int:

@@ -1,6 +1,7 @@
 """What the loop asks of an objective: which sequences a step needs, and the loss on them."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from lm_assets.data.dataset.order import Budget, shuffled
 from lm_assets.data.dataset.remote_examples import RemoteExamples, in_batches, read_ahead
 from lm_assets.models.network import Network
 from lm_assets.progress import Log, Progress
+from lm_assets.training.out_of_memory import retrying
 from lm_assets.training.step import Figures, Step
 
 Splits = tuple[Examples, Examples]
@@ -42,6 +44,9 @@ class Objective:
         """The loss on held-out rows, and other figures."""
         raise NotImplementedError
 
+    def validate_within_memory(self, network: Network, examples: Examples, log: Log) -> tuple[float, Figures]:
+        return retrying(partial(self.validate, network, examples, log), network, "validation", log)
+
     def implied(self, loss: float) -> Figures:
         """The figures that follow from a validation loss alone."""
         return {}
@@ -52,16 +57,7 @@ class Objective:
     def start_training(self, network: Network) -> None:
         """Puts the model in the mode that its gradient is taken in."""
         network.model.train(self.dropout)
-        if self.dropout:
-            return
-        # The routers' loss and gradient checkpointing are only on in training mode.
-        network.model.training = True
-        for module in network.model.modules():
-            if getattr(module, "gradient_checkpointing", False):
-                module.training = True
-                for key, rate in vars(module).items():
-                    if "dropout" in key and isinstance(rate, float):
-                        setattr(module, key, 0.0)
+        network.model.training = True  # The routers' loss is only on in training mode.
 
 
 def validation_batches(

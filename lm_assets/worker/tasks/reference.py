@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain, islice
 
 from lm_assets.data.dataset.index import Segment
@@ -16,6 +17,7 @@ from lm_assets.models.distributed.process_group import ProcessGroup
 from lm_assets.models.kernels.fused_blocks import fuse
 from lm_assets.progress import Log, Progress
 from lm_assets.training.objectives.reference import ReferenceScores, content_key, log_probabilities
+from lm_assets.training.out_of_memory import retrying
 from lm_assets.worker.job import Job, ReferenceTask
 from lm_assets.worker.metrics import ReferenceMetrics
 from lm_assets.worker.tasks.setup import training_network
@@ -38,7 +40,7 @@ def run(job: Job[ReferenceTask], group: ProcessGroup, log: Log) -> ReferenceMetr
         elif job.adapter:  # The kernels that training uses are faster, and round as it will.
             fuse(network.model.requires_grad_(False))
         for batch in chain([first], batches):
-            scores = log_probabilities(network, [*batch.values()])
+            scores = retrying(partial(log_probabilities, network, [*batch.values()]), network, "scoring", log)
             if not all(map(math.isfinite, scores)):
                 raise UserError(
                     "The starting model gives an answer a log-probability that is not finite; "

@@ -13,11 +13,16 @@ from lm_assets.inference.sampling import Answer, Request
 from lm_assets.models import fallbacks
 from lm_assets.models.distributed.process_group import ProcessGroup
 from lm_assets.models.distributed.sharding import shard
+from lm_assets.models.families.configs import quantization
 from lm_assets.models.families.context import checked_length
 from lm_assets.models.families.structure import freeze_towers
+from lm_assets.models.hardware.costs import Shape
 from lm_assets.models.hardware.expert_autocast import autocast_experts
+from lm_assets.models.hardware.memory import limit_bytes, return_freed_memory
 from lm_assets.models.hardware.precision import torch_dtype
-from lm_assets.models.loading import fit_vocabulary, load_model, load_result
+from lm_assets.models.loading import fit_vocabulary, load_model, load_result, read_config
+from lm_assets.models.memory.budget import MemoryBudget
+from lm_assets.models.memory.footprint import Footprint
 from lm_assets.models.network import Network
 from lm_assets.progress import Log
 from lm_assets.worker.job import Job, TrainingSet
@@ -25,8 +30,14 @@ from lm_assets.worker.metrics import Machine
 
 
 def training_network(
-    job: Job[Any], data: TrainingSet, tokenizer: Any, group: ProcessGroup, log: Log
+    job: Job[Any],
+    data: TrainingSet,
+    tokenizer: Any,
+    group: ProcessGroup,
+    log: Log,
+    teacher: Path | None = None,
 ) -> Network:
+    budget = _memory_budget(job, group, teacher)
     dtype = torch_dtype(job.train.precision if job.adapter else "fp32")
     sharded = job.train.sharding == "fsdp"
     stored: torch.dtype | str = "auto" if sharded else dtype
@@ -41,7 +52,28 @@ def training_network(
     elif dtype != torch_dtype(job.train.precision):
         autocast_experts(model, torch_dtype(job.train.precision))
     log(f"Running on {group.description} in {job.train.precision}.")
-    return Network(model, job.train.precision, data.max_length, job.train.micro_batch_tokens, group)
+    tokens = job.train.micro_batch_tokens
+    if budget and not (tokens or budget.allows_streams(data.max_length)):
+        tokens = budget.micro_batch_tokens
+        log(f"Micro-batches hold up to {tokens:,} tokens, within {budget.limit / 1e9:,.1f} GB.")
+        if group.device.type == "cpu":
+            return_freed_memory()
+    network = Network(model, job.train.precision, data.max_length, tokens, group)
+    network.memory.follow(budget, job.train.gradient_checkpointing, log)
+    return network
+
+
+def _memory_budget(job: Job[Any], group: ProcessGroup, teacher: Path | None) -> MemoryBudget | None:
+    """Every process gets the same. None for a model whose memory cannot be worked out from its config."""
+    if not (shape := Shape.of(config := read_config(job.base))):
+        return None
+    quantized = "4bit" in (job.model.quantize, quantization(config))
+    experts = job.model.quantize_experts
+    taught_by = Shape.of(read_config(teacher)) if teacher else None
+    footprint = Footprint(
+        shape, job.train, job.adapter, group.device.type == "cuda", quantized, experts, taught_by
+    )
+    return MemoryBudget(footprint, min(group.all_gather(limit_bytes(group.device))))
 
 
 def model_to_score(job: Job[Any], trained: Path | None, tokenizer: Any, group: ProcessGroup) -> Any:

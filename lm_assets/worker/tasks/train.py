@@ -1,6 +1,7 @@
 """One training run, from its base or its last checkpoint to its result."""
 
 import json
+import math
 from dataclasses import asdict, replace
 from typing import Any, cast
 
@@ -20,7 +21,7 @@ from lm_assets.training.held_out_prompt import HeldOutPrompt
 from lm_assets.training.loop import Loop, described
 from lm_assets.training.optim.adapter_steps import AdapterSteps
 from lm_assets.training.optim.schedule import branching_step
-from lm_assets.training.step import seed_all, tokens_that_fit
+from lm_assets.training.step import seed_all
 from lm_assets.training.trackers import Trackers
 from lm_assets.worker.job import Job, TrainTask
 from lm_assets.worker.metrics import TrainingMetrics
@@ -50,7 +51,7 @@ class _Training:
         self.examples, self.held_out = data.examples("train"), data.examples("validation")
         self.budget = Budget(job.train, len(self.examples), data.tokens, data.max_length)
         self.tokenizer = tokenizer = job.load_tokenizer()
-        self.network = network = training_network(job, data, tokenizer, group, log)
+        self.network = network = training_network(job, data, tokenizer, group, log, job.task.teacher)
         self.generation = generation_config(network.model, tokenizer, data.conversations)
         new_adapter = job.adapter and not job.task.starting_adapter
         self.adaptation = Adaptation(job, network, tokenizer, log) if new_adapter else None
@@ -67,31 +68,28 @@ class _Training:
         saved = self.checkpoints.latest(self.log, self.group, self.network.sharded)
         self.state = state = RunState(**saved[0]) if saved else RunState(self.network.micro_batch_tokens)
         self.resumed_from, self.saved_tensors = state.step, saved[1] if saved else []
-        self._use_micro_batches(self.job.train.micro_batch_tokens or state.micro_batch_tokens)
+        self._keep_micro_batches()
         if saved:
             self.log(f"Resuming after step {state.step}.")
         elif baseline := self.task.baseline:
             state.base_val_loss, state.answer_before = baseline.loss, baseline.answer
             self.log(f"Validation before training: loss {baseline.loss:.4f}, known from an earlier run")
         elif len(self.held_out):
-            state.base_val_loss, figures = self.objective.validate(self.network, self.held_out, self.log)
+            state.base_val_loss, figures = self.objective.validate_within_memory(
+                self.network, self.held_out, self.log
+            )
+            state.micro_batch_tokens = self.network.micro_batch_tokens
             state.validation_figures["0"] = figures
             self.log(f"Validation before training: loss {state.base_val_loss:.4f}{described(figures)}")
             state.answer_before = self._sample_answer()
 
     def prepare_model(self) -> None:
-        """Adds the adapter, and finds how many tokens fit on a GPU at once."""
         network, train, adapter = self.network, self.job.train, self.job.adapter
         seed_all(train.seed)
         with network.vocabulary.gathered():
             self.adapted = self.adaptation.apply(self.budget.planned) if self.adaptation else None
         whitening = self.adaptation.preconditioners if self.adaptation else {}
         self.adapter_steps = AdapterSteps(network.model, adapter.lora_plus, whitening) if adapter else None
-        if train.gradient_checkpointing:
-            network.model.gradient_checkpointing_enable({"use_reentrant": False})
-        if network.device.type == "cuda" and not (self.resumed_from or train.micro_batch_tokens):
-            self._use_micro_batches(min(self.group.all_gather(tokens_that_fit(network))))
-            self.log(f"Micro-batches hold up to {network.micro_batch_tokens:,} tokens.")
 
     def settle_learning_rate(self) -> None:
         self.settings, state = self.job.train, self.state
@@ -171,7 +169,7 @@ class _Training:
         return cast(TrainingMetrics, metrics)
 
     def _metrics(self, parameters_per_process: list[int]) -> dict[str, Any]:
-        state, balance = self.state, self.network.router_loss
+        state, balance, memory = self.state, self.network.router_loss, self.network.memory
         metrics = {
             "steps": state.step,
             "first_loss": state.losses[0],
@@ -184,6 +182,7 @@ class _Training:
             "trackers": self.loop.trackers.links,
             "parameters_per_process": parameters_per_process,
             "micro_batch_tokens": state.micro_batch_tokens,
+            "memory_savings": memory.strongest.describe(len(memory.blocks)),
             **machine(self.job, self.group),
         }
         for name, curve in state.curves.items():
@@ -198,8 +197,16 @@ class _Training:
             metrics["router_loss"] = float(balance.last)
         return metrics
 
-    def _use_micro_batches(self, tokens: int) -> None:
-        self.network.micro_batch_tokens = self.state.micro_batch_tokens = tokens
+    def _keep_micro_batches(self) -> None:
+        """Free memory varies a little from one start to the next, and a run must go on rounding as it did."""
+        network, state, budget = self.network, self.state, self.network.memory.budget
+        if budget and state.memory_limit and math.isclose(state.memory_limit, budget.limit, rel_tol=0.05):
+            network.memory.budget = replace(budget, limit=state.memory_limit)
+        elif budget:
+            state.memory_limit = budget.limit
+            state.micro_batch_tokens = min(state.micro_batch_tokens, budget.micro_batch_tokens)
+        state.micro_batch_tokens = self.job.train.micro_batch_tokens or state.micro_batch_tokens
+        network.micro_batch_tokens = state.micro_batch_tokens
 
     def _sample_answer(self) -> str | None:
         stops = self.generation.eos_token_id
