@@ -15,7 +15,7 @@ from lm_assets.errors import UserError, first_line
 from lm_assets.evaluation.answer_rules import MATH_VERIFY_RULES, RULES, Expected, import_math_verify
 from lm_assets.evaluation.references import reference_of
 from lm_assets.inference.reply_form import Parts
-from lm_assets.recipe.spelling import nearest
+from lm_assets.recipe.spelling import did_you_mean
 
 _KEY = "objective.rewards"
 
@@ -34,7 +34,7 @@ class Reward:
             return cls(name, read_code(key, project, name), key)
         if name not in RULES:
             raise UserError(
-                f"{key}: there is no `{name}`; did you mean `{nearest(name, RULES)}`? "
+                f"{key}: there is no `{name}`{did_you_mean(name, RULES) or '.'} "
                 f"The rules are {', '.join(RULES)}, or your own as `file.py:function`."
             )
         return cls(name, key=key)

@@ -36,7 +36,7 @@ from lm_assets.models.families.configs import (
     quantization,
 )
 from lm_assets.recipe.schema import Model
-from lm_assets.recipe.spelling import nearest
+from lm_assets.recipe.spelling import did_you_mean
 
 
 def load_model(
@@ -191,20 +191,16 @@ def random_model(
     overrides = dict(overrides)
     kind = overrides.pop("model_type", None)
     if kind is not None and kind not in CONFIG_MAPPING:
-        raise UserError(
-            f"model.config.model_type: there is no `{kind}`; "
-            f"did you mean `{nearest(str(kind), CONFIG_MAPPING.keys())}`?"
-        )
+        advice = did_you_mean(str(kind), CONFIG_MAPPING.keys()) or "; use the one in a model's config.json."
+        raise UserError(f"model.config.model_type: there is no `{kind}`{advice}")
     try:
         start = (
             CONFIG_MAPPING[kind]() if kind else AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
         )
         known = [*start.to_dict(), *start.attribute_map]
         if unknown := [key for key in overrides if key not in known]:
-            raise UserError(
-                f"model.config.{unknown[0]}: `{start.model_type}` has no such setting; "
-                f"did you mean `{nearest(unknown[0], known)}`?"
-            )
+            advice = did_you_mean(unknown[0], known) or f". Its settings are in `{type(start).__name__}`."
+            raise UserError(f"model.config.{unknown[0]}: `{start.model_type}` has no such setting{advice}")
         # Settings that are derived from others, such as the width of a head, must be derived again.
         values = {} if kind else _unquantized(start).to_dict()
         if "num_hidden_layers" in overrides:

@@ -15,7 +15,7 @@ from lm_assets.recipe.files import current_keys, read_file
 from lm_assets.recipe.rules import recipe as rules
 from lm_assets.recipe.schema import Objective, Recipe, Section
 from lm_assets.recipe.schema.objective import TYPES
-from lm_assets.recipe.spelling import KeyFault, nearest
+from lm_assets.recipe.spelling import KeyFault, did_you_mean
 from lm_assets.recipe.tuned_defaults import TUNED, is_tuned, tuned_defaults
 
 PRESETS = Path(__file__).parent / "presets"
@@ -152,7 +152,7 @@ def _all_layers(project: Path, name: str) -> tuple[list[Layer], list[dict[str, A
     file = overridden.recipe if overridden else names.get(name) or name
     if file not in files:
         raise UserError(
-            f"There is no recipes/{file}.yaml; did you mean `{nearest(file, names)}`? "
+            f"There is no recipes/{file}.yaml{did_you_mean(file, names) or '.'} "
             f"The recipes are {', '.join(files)}."
         )
     if not valid_name(file):
@@ -321,8 +321,9 @@ def _layers(name: str, files: dict[str, list[Path]]) -> list[Layer]:
         # A preset keeps its name, so that recipes/eva.yaml can extend `eva` and changes no other recipe.
         if not (paths := presets.get(parent.lower()) or files.get(parent, [])):
             raise UserError(
-                f"{label}: extends: there is no preset or recipe `{parent}`; did you mean "
-                f"`{nearest(parent, [*presets, *files])}`? The presets are {', '.join(sorted(presets))}."
+                f"{label}: extends: there is no preset or recipe `{parent}`"
+                f"{did_you_mean(parent, [*presets, *files]) or '.'} "
+                f"The presets are {', '.join(sorted(presets))}."
             )
 
 

@@ -1,7 +1,6 @@
 """Reads a recipe's keys and values as people type them, and says what a misspelt one should be."""
 
 import datetime
-import difflib
 import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -34,10 +33,6 @@ def each(readers: Iterable[Callable[[], Any]]) -> list[Any]:
     if faults:
         raise KeyFault(*faults[0], *faults[1:])
     return results
-
-
-def nearest(word: str, choices: Iterable[str]) -> str:
-    return difflib.get_close_matches(word, list(choices), n=1, cutoff=0)[0]
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -97,3 +97,22 @@ def test_a_hint_is_given_only_where_it_is_close(project, text, hint):
     else:
         assert "did you mean" not in said
         assert "The choices are" in said or "the keys here are" in said
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"extends": "json"},
+        {"data": {"format": "json"}},
+        {"data": {"template": "json"}},
+        {"adapter": {"targets": ["json"]}},
+        {"objective": {"type": "grpo", "rewards": ["json"]}},
+        {"model": {"init": "random", "config": {"json": 1}}},
+        {"model": {"init": "random", "config": {"model_type": "json"}}},
+    ],
+    ids=str,
+)
+def test_a_name_that_is_like_no_other_gets_no_hint(project, in_process, changes):
+    with pytest.raises(UserError, match="json") as refusal:
+        project.recipe(**changes).build()
+    assert "did you mean" not in str(refusal.value)

@@ -8,7 +8,7 @@ from lm_assets.data.limits import BadRow
 from lm_assets.data.records import molecules, multiple_choice
 from lm_assets.data.records.user_code import load_function, read_code
 from lm_assets.errors import UserError, first_line
-from lm_assets.recipe.spelling import nearest
+from lm_assets.recipe.spelling import did_you_mean
 
 Format = Callable[[Any], Any]
 
@@ -41,7 +41,7 @@ def format_code(project: Path, name: str) -> str | None:
         return None
     if ":" not in name:
         raise UserError(
-            f"format: there is no `{name}`; did you mean `{nearest(name, BUILT_IN)}`? "
+            f"format: there is no `{name}`{did_you_mean(name, BUILT_IN) or '.'} "
             f"The formats are {', '.join(BUILT_IN)}, or your own as `file.py:function`."
         )
     return read_code("format", project, name)

@@ -8,7 +8,7 @@ from typing import Any
 
 from lm_assets.data.tokenizing.template_defaults import with_defaults
 from lm_assets.errors import UserError, first_line
-from lm_assets.recipe.spelling import nearest
+from lm_assets.recipe.spelling import did_you_mean
 
 TEMPLATES = Path(__file__).parent / "templates"
 TEMPLATE_NAMES = ("default", "plain", "chatml", "alpaca", "metamath")
@@ -49,7 +49,7 @@ def template_source(project: Path, name: str) -> str:
     except (OSError, UnicodeError):
         raise UserError(
             f"data.template: `{name}` is neither a UTF-8 file nor one of {', '.join(TEMPLATE_NAMES)}, "
-            f"nor a model; did you mean `{nearest(name, TEMPLATE_NAMES)}`?"
+            f"nor a model{did_you_mean(name, TEMPLATE_NAMES) or '.'}"
         ) from None
 
 

@@ -12,7 +12,7 @@ from lm_assets.models.families.family import family
 from lm_assets.models.families.layer_names import is_within
 from lm_assets.models.families.structure import BareWeight, expert_weights, language_modules
 from lm_assets.recipe.schema import Adapter
-from lm_assets.recipe.spelling import nearest
+from lm_assets.recipe.spelling import did_you_mean
 
 
 def linear_layers(model: Any) -> dict[str, Any]:
@@ -75,7 +75,7 @@ def matching(key: str, suffixes: Iterable[str], names: Iterable[str]) -> set[str
             endings = sorted({name.rpartition(".")[2] for name in names if name and not name[-1].isdigit()})
             advice = " To train the head or embeddings, use `adapter.also_train`." if key == "targets" else ""
             raise UserError(
-                f"adapter.{key}: `{suffix}` matches no layer; did you mean `{nearest(suffix, endings)}`? "
+                f"adapter.{key}: `{suffix}` matches no layer{did_you_mean(suffix, endings) or '.'} "
                 f"The layers are {', '.join(endings)}.{advice}"
             )
         matched |= matches
