@@ -15,11 +15,20 @@ from lm_assets.inference.asking.exchange import ChatReply, ChatRequest
 from lm_assets.inference.asking.reply_cache import ReplyCache
 from lm_assets.recipe.lineage import lineage
 from lm_assets.recipe.schema import Model, Train
-from lm_assets.recipe.schema.named_model import NamedModel, model_label, recipe_of, server_of
+from lm_assets.recipe.schema.named_model import NamedModel, Server, model_label, recipe_of, server_of
 from lm_assets.store.hashing import hash_value
+from lm_assets.store.store import Store
 from lm_assets.worker.job import AnswerTask, Job, RunFolder
 
-_FOLDER = "replies"
+REPLIES, KNOWN_MODELS = "replies", "answering_models"
+
+
+def server_identity(server: Server) -> dict[str, str]:
+    return {"url": server.address, "name": server.name, "extra_body": hash_value(server.extra_body)}
+
+
+def replies_folder(store: Store, name: str) -> RunFolder:
+    return RunFolder(store.root / REPLIES / name, store.url and f"{store.url}/{REPLIES}/{name}")
 
 
 def borrowed_assets(resolved: ResolvedRecipe, model: NamedModel | None) -> list[str]:
@@ -54,9 +63,7 @@ class AnsweringModel:
     @property
     def input(self) -> Any:
         """Identifies it among the inputs of a node that asks it."""
-        if server := server_of(self.model):
-            return {"url": server.address, "name": server.name, "extra_body": hash_value(server.extra_body)}
-        return self.weights
+        return server_identity(server) if (server := server_of(self.model)) else self.weights
 
     def missing(self, requests: list[ChatRequest]) -> int:
         """How many of the requests have no kept reply. Nothing is sent."""
@@ -68,7 +75,9 @@ class AnsweringModel:
         """One reply for each. Only what was never answered is asked, and each reply is kept as it arrives."""
         label, unkept = model_label(self.model), {}
         waits = f"Waiting for another build that asks {label}."
-        with self.graph.resolved.store.lock(f"{_FOLDER}-{self._folder.path.name}", lambda: work.log(waits)):
+        store, name = self.graph.resolved.store, self._folder.path.name
+        with store.lock(f"{REPLIES}-{name}", lambda: work.log(waits)):
+            store.set_note(f"{KNOWN_MODELS}/{name}", {"model": label})  # Says whose replies the folder holds.
             kept = self._kept()
             if missing := kept.missing(requests):
                 known = len({request.key for request in requests}) - len(missing)
@@ -85,9 +94,8 @@ class AnsweringModel:
 
     @property
     def _folder(self) -> RunFolder:
-        store = self.graph.resolved.store
         name = self.weights.fingerprint if self.weights else hash_value(self.input)
-        return RunFolder(store.root / _FOLDER / name, store.url and f"{store.url}/{_FOLDER}/{name}")
+        return replies_folder(self.graph.resolved.store, name)
 
     def _kept(self) -> ReplyCache:
         return ReplyCache(self._folder.path, self._folder.url)
