@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from lm_assets.assets.data.packed_shards import shard_origin
 from lm_assets.data.limits import BadFile, BadRow
 from lm_assets.data.readers.json_rows import JsonLine
 from lm_assets.data.readers.rows import read_rows
@@ -89,7 +90,7 @@ def columns_of_training(store: Store, model: Result) -> list[Columns]:
     mappings = []
     for fingerprint, *_ in index["inputs"]["packed_shards"] if index else ():
         shard = store.manifest("packed_shards", fingerprint)
-        corpus = shard and store.manifest("raw_corpus", shard["inputs"]["raw_corpus"])
+        corpus = shard and shard_origin(store, shard)[0]
         named: Any = corpus["settings"].get("source.columns", {}) if corpus else {}
         mappings.append(Columns(**{role: named.get(role) for role in _ASKING}))
     return [columns for columns in dict.fromkeys(mappings) if columns.gives_shape]

@@ -201,3 +201,12 @@ def test_a_wrong_recipe_is_refused(project, source, recipe, message):
     said = project.command("plan", "default", status=1)
     assert message in said
     assert "sk-1" not in said
+
+
+def test_a_taught_model_predicts_with_the_columns_of_its_source(project, server, in_process):
+    project.write("tickets.csv", "ticket,id\nMy card is lost,1\nIt is late,2\n")
+    source = {"path": "tickets.csv", "columns": {"prompt": "ticket"}, "answered_by": server.model}
+    data = {"sources": [source], "validation": 0}
+    project.recipe(data=data, adapter={"init": "default"}, train={"steps": 1}).build()
+    said = project.command("predict", "default", "tickets.csv", "--output", "out.jsonl", "--max-tokens", "2")
+    assert "Rows: 2." in said
