@@ -2,6 +2,7 @@
 
 import datetime
 import math
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from types import UnionType
@@ -92,6 +93,9 @@ def tidy(section: type[Section], values: Any, at: str = "") -> dict[str, Any]:
 
 
 def _advice(section: type[Section], key: str, at: str) -> str:
+    for unseen in (letter for letter in key if not letter.isprintable()):
+        name = unicodedata.name(unseen, "control character").lower()
+        return f"it holds a {name} (U+{ord(unseen):04X}), so type it again."
     if ours := peer_keys.equivalent(key, section is Source):
         return f"here that is {ours}."
     reason = peer_keys.without_equivalent(key)

@@ -16,6 +16,7 @@ from lm_assets.recipe.spelling import KeyFault
 
 MAX_VALUES = 500_000
 MAX_DEPTH = 50
+_MOST_DIGITS = 1000
 NOT_YAML = (YAMLError, ValueError, RecursionError)
 """What the parser raises on bad text."""
 
@@ -51,6 +52,8 @@ def load_yaml(content: bytes, constructor: type[SafeConstructor] = SafeConstruct
 def _measure(node: Any, known: dict[int, tuple[float, float]]) -> tuple[float, float]:
     """A node's count of values and its depth, once aliases are written out. A long text counts as several."""
     if isinstance(node, ScalarNode):
+        if str(node.tag).endswith(":int") and len(node.value) > _MOST_DIGITS:
+            raise KeyFault(f"line {node.start_mark.line + 1}", "has too large a number.")
         return 1 + len(node.value) // 100, 0
     if id(node) not in known:
         known[id(node)] = math.inf, math.inf  # It stays so for one that holds itself.

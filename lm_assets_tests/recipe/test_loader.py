@@ -198,6 +198,7 @@ ALIASES = ", ".join(f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]" for n i
         ("model.config", "[" * 3000, "not valid YAML"),
         ("model.config", "{a: !!bool maybe}", "does not suit its `!!` tag"),
         ("model.config", "{2020-01-01: a}", "key within a value is not text|should be a valid string"),
+        ("model.config", f"{{a: 0x{'f' * 5000}}}", "too large a number"),
         ("train.steps", "9" * 400, "train.steps: is too large a number"),
         ("train.warmup", "-" + "9" * 400, "train.warmup: is too large a number"),
         ("train.steps", f"'{'9' * 5000}'", "train.steps: should be a finite number"),

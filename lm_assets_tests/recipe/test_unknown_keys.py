@@ -116,3 +116,9 @@ def test_a_name_that_is_like_no_other_gets_no_hint(project, in_process, changes)
     with pytest.raises(UserError, match="json") as refusal:
         project.recipe(**changes).build()
     assert "did you mean" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(("key", "name"), [("st\u00a0eps", "no-break space"), ("steps\u200b", "zero width")])
+def test_a_character_that_cannot_be_seen_in_a_key_is_named(project, key, name):
+    (said,) = faults(project, f"extends: default\ntrain:\n  {key}: 2").values()
+    assert name in said
