@@ -12,7 +12,7 @@ from lm_assets.evaluation.rewards import Reward
 from lm_assets.recipe.schema import Adapter, Model, Objective, Tracking, Train
 from lm_assets.worker import metrics
 
-QUESTIONS, PREDICTIONS = "questions.jsonl", "predictions.jsonl"
+QUESTIONS, PREDICTIONS, LOGITS = "questions.jsonl", "predictions.jsonl", "logits.npy"
 
 Metrics = TypeVar("Metrics")
 
@@ -70,6 +70,13 @@ class MergeTask(Task[metrics.MergeMetrics]):
     trained: Path
     probe: str
     dtype: str
+
+
+@dataclass(frozen=True)
+class LogitsTask(Task[dict[str, Any]]):
+    """Writes the logits of the job's `base` at each token: in fp32, then with each layer rounded to bf16."""
+
+    tokens: tuple[int, ...]
 
 
 @dataclass(frozen=True)

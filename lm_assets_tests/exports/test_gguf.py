@@ -14,12 +14,12 @@ from lm_assets_tests.exports import vocabularies
 from lm_assets_tests.exports.servers import llama_server
 from lm_assets_tests.project import ORDERS
 
-pytestmark = [pytest.mark.usefixtures("in_process", "converter_here"), pytest.mark.filterwarnings("ignore")]
+pytestmark = [pytest.mark.usefixtures("in_process"), pytest.mark.filterwarnings("ignore")]
 
 ANSWERS = {"One large tea, please.": "tea to go", "Two small lattes": "oat milk"}
 
 
-def exported(project, kind, tokenizer, added=(), **config):
+def exported(project, kind, tokenizer, added=(), quantize="f32", steps=30, **config):
     ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
     tiny.model(kind, vocab_size=len(tokenizer), **ids, **config).save_pretrained(
         base := project.path / "base"
@@ -31,8 +31,8 @@ def exported(project, kind, tokenizer, added=(), **config):
     project.recipe(
         model={"name": "base", "add_tokens": list(added)},
         adapter={"init": "default"},
-        train={"steps": 30, "batch_size": 2, "learning_rate": 0.01},
-        gguf={"quantize": "f32"},
+        train={"steps": steps, "batch_size": 2, "learning_rate": 0.01},
+        gguf={"quantize": quantize},
     )
     return project.build(asset="gguf_model")
 
@@ -51,6 +51,8 @@ def greedy(project, messages):
     return prompt, written[0, len(prompt) :].tolist()
 
 
+@pytest.mark.usefixtures("converter_here")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "style", "added", "config"),
     [
@@ -122,12 +124,16 @@ def test_rebuilt_sentencepiece_model_splits_text_as_the_original(tmp_path, style
         assert new.encode(text) == old.encode(" " * (style == "gemma") + text)
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("converter_here")
 def test_unknown_tokenizer_is_refused_before_the_weights_are_read(project):
     with pytest.raises(UserError, match="does not know how this tokenizer splits text"):
         project.recipe().build(asset="gguf_model")
     assert not (project.path / ".lm_assets/results/base_weights").exists()
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("converter_here")
 @pytest.mark.parametrize("random", [False, True])
 def test_unknown_architecture_is_refused_before_training(project, random):
     config = {"model_type": "opt", "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -141,6 +147,8 @@ def test_unknown_architecture_is_refused_before_training(project, random):
     assert not (project.path / ".lm_assets/results/base_weights").exists()
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("converter_here")
 def test_a_prompt_that_llama_cpp_splits_otherwise_is_reported(project):
     tokenizer = vocabularies.pieces("llama")
     # It gains a space at its start and none after a marker, which llama.cpp cannot do.

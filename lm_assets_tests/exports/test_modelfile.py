@@ -52,6 +52,7 @@ def served(ollama, converter_here, tmp_path):
     return serve
 
 
+@pytest.mark.slow
 def test_ollama_renders_the_prompts_of_every_published_and_built_in_template(served):
     paths = [
         p
@@ -73,6 +74,7 @@ def test_ollama_renders_the_prompts_of_every_published_and_built_in_template(ser
     assert {"gptoss", "smollm2", "gemma3", "llama3_1", "mistral", "qwen3", "phi3", "chatml"} <= whole
 
 
+@pytest.mark.slow
 def test_quotes_braces_and_unprintable_characters_stay_text(served):
     theirs, ours, said = served(vocabularies.turns('{{ \'"""{{ .X }}\\\\ \u200b\u00a0\t\' }}', "</s>"))
     assert (theirs(SYSTEM + TURNS), said) == (ours(SYSTEM + TURNS), "")

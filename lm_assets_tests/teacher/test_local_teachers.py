@@ -61,6 +61,7 @@ def test_a_local_teachers_reasoning_and_tool_calls_are_kept(project, tmp_path):
     assert replies(project) == [*enumerate(taught, 1)]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("converter_here")
 def test_llama_server_gives_the_answers_that_its_model_gives_here(project, tmp_path):
     gguf = exported(project, "llama", vocabularies.pieces("llama")).path / "model.gguf"

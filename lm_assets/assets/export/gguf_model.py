@@ -6,10 +6,11 @@ from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from lm_assets.assets.base.plain_model import plain_model
 from lm_assets.assets.export.export import Export
+from lm_assets.assets.export.gguf_probe import compare_with_source
 from lm_assets.assets.model.card import title, write_card
 from lm_assets.data.tokenizing.chat_template import ChatTemplate
 from lm_assets.data.tokenizing.tokenizer import starts_with_bos
@@ -17,7 +18,7 @@ from lm_assets.engine.node import Kind, Node, Nodes, Work
 from lm_assets.engine.resolve.recipe import ResolvedRecipe
 from lm_assets.errors import UserError
 from lm_assets.models.export import gguf_vocabulary, llama_cpp
-from lm_assets.models.export.llama_cpp import CONVERTER, QUANTISER
+from lm_assets.models.export.llama_cpp import CONVERTER, QUANTISER, RUNNER
 from lm_assets.models.export.modelfile import modelfile
 from lm_assets.recipe.fingerprinting import settings_of
 from lm_assets.recipe.schema import Recipe
@@ -33,6 +34,8 @@ class GgufMetrics(TypedDict):
     size_gb: float
     differences: list[str]
     """Where llama.cpp or Ollama will not give the model what training gave it."""
+    logit_error: NotRequired[float]
+    """How far llama.cpp's logits are from the source's on a probe, as a share of their spread."""
 
 
 class _Staged(NamedTuple):
@@ -47,7 +50,7 @@ class _Staged(NamedTuple):
 class GgufModel(Export[GgufMetrics]):
     name = "gguf_model"
     description = "The model as GGUF, for llama.cpp, with a Modelfile for Ollama."
-    version = 2
+    version = 3
 
     def source(self, lineage: list[Recipe]) -> str:
         return plain_model(lineage)
@@ -57,13 +60,13 @@ class GgufModel(Export[GgufMetrics]):
 
     def obstacle(self, graph: Nodes) -> str | None:
         quantised = graph.resolved.recipe.gguf.quantize not in llama_cpp.UNQUANTISED
-        programs = [CONVERTER, QUANTISER] if quantised else [CONVERTER]
+        programs = [CONVERTER, QUANTISER, RUNNER] if quantised else [CONVERTER, RUNNER]
         missing = [name for name in programs if not llama_cpp.find(name)]
         missing += [name for name in ("gguf", "sentencepiece") if not find_spec(name)]
         return (
             f"gguf_model needs {' and '.join(missing)}. Run `pip install gguf 'sentencepiece!=0.2.3'` and "
             "`conda install -c conda-forge llama.cpp=8646`, or build llama.cpp from its source; "
-            f"then put the folders of {CONVERTER} and {QUANTISER} on PATH."
+            f"then put the folders of {CONVERTER} and of its programs on PATH."
             if missing
             else None
         )
@@ -129,7 +132,8 @@ def _convert(graph: Nodes, source: Node, work: Work) -> GgufMetrics:
     with tempfile.TemporaryDirectory(dir=work.folder) as scratch:
         staged = _stage(resolved, model, Path(scratch), tokenizer, conversations)
         name = title(source) + gguf_vocabulary.name_suffix(tokenizer)
-        llama_cpp.convert(Path(scratch), final, name, quantize, staged.flags)
+        files = llama_cpp.convert(Path(scratch), final, name, quantize, staged.flags)
+        error = compare_with_source(resolved, model, files, Path(scratch), work.log)
     text, differences = modelfile(_WEIGHTS, staged.template, staged.bos, staged.stops)
     (work.folder / "Modelfile").write_text(text, encoding="utf-8")
     differences = [f"Modelfile: {line}" for line in differences]
@@ -137,7 +141,8 @@ def _convert(graph: Nodes, source: Node, work: Work) -> GgufMetrics:
     for line in differences:
         work.log(line)
     write_card(graph, work)
-    return {"quantize": quantize, "size_gb": final.stat().st_size / 1e9, "differences": differences}
+    size = final.stat().st_size / 1e9
+    return {"quantize": quantize, "size_gb": size, "differences": differences, "logit_error": error}
 
 
 def _token_differences(model: Path, tokenizer: Any, staged: _Staged) -> list[str]:

@@ -7,11 +7,22 @@ from lm_assets.models import fallbacks
 from lm_assets.models.distributed.process_group import ProcessGroup
 from lm_assets.progress import Log
 from lm_assets.worker import job as jobs
-from lm_assets.worker.tasks import answer, decompose, harness, initialise, merge, predict, reference, train
+from lm_assets.worker.tasks import (
+    answer,
+    decompose,
+    harness,
+    initialise,
+    logits,
+    merge,
+    predict,
+    reference,
+    train,
+)
 
 _TASKS: dict[type, Callable[[jobs.Job[Any], ProcessGroup, Log], Any]] = {
     jobs.InitialiseTask: initialise.run,
     jobs.MergeTask: merge.run,
+    jobs.LogitsTask: logits.run,
     jobs.DecomposeTask: decompose.run,
     jobs.ReferenceTask: reference.run,
     jobs.TrainTask: train.run,
