@@ -5,6 +5,7 @@ project's recipes have at the upgrade, and only if those agree on it. A kill lea
 """
 
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import replace
 
 from lm_assets.assets.base.answering_model import KNOWN_MODELS, REPLIES, replies_folder, server_identity
@@ -21,8 +22,12 @@ _DONE = "migrations/server_replies"
 
 def copy_server_replies(store: Store) -> None:
     may_have_replies = store.root.exists() if store.url else (store.root / REPLIES).exists()
-    if not (store.writable and may_have_replies) or Store.note(store, _DONE):
-        return
+    if store.writable and may_have_replies and not Store.note(store, _DONE):
+        with suppress(OSError):  # A full disk must not keep `gc` from running.
+            _copy(store)
+
+
+def _copy(store: Store) -> None:
     new_names, all_loaded = _new_names(store)
     for old, names in new_names.items():
         if store.note(note := f"{KNOWN_MODELS}/{old}"):  # A later release made it, or has seen to it.

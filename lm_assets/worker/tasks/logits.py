@@ -28,7 +28,8 @@ def run(job: Job[LogitsTask], group: ProcessGroup, log: Log) -> dict[str, Any]:
 def _compute_in_fp32(model: Any) -> None:
     """Turns each block's weights to fp32 only while it runs, and the embedding and the head for good."""
     modules = language_modules(model).values()
-    stack = max((module for module in modules if isinstance(module, nn.ModuleList)), key=_size, default=[])
+    lists = [module for module in modules if isinstance(module, nn.ModuleList)]
+    stack = max(lists, key=_size, default=nn.ModuleList())
     in_blocks = {id(weight) for block in stack for weight in block.parameters()}
     _widen([w for module in modules for w in module.parameters(recurse=False) if id(w) not in in_blocks])
     stored: list[tuple[torch.Tensor, torch.Tensor]] = []
