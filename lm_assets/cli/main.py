@@ -37,10 +37,17 @@ def main(argv: list[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (UserError, OSError) as error:
-        warn(str(error))
+        warn(_explained(error))
         return 1
     except KeyboardInterrupt:
         if name in ("build", "resume"):
             warn(STOPPED)
         return 130
     return 0
+
+
+def _explained(error: Exception) -> str:
+    """Python reports a full disk as a missing file, when it looks for a temporary folder."""
+    if isinstance(error, FileNotFoundError) and "No usable temporary directory" in str(error):
+        return f"The disk is full or read-only: {error.strerror}. Free some space, or set TMPDIR to another."
+    return str(error)

@@ -4,6 +4,7 @@ import datetime
 import errno
 import json
 import shutil
+import subprocess
 from copy import copy
 
 import pyarrow as pa
@@ -12,7 +13,7 @@ import pytest
 
 from lm_assets.inference.prediction_cache import PredictionCache
 from lm_assets.serving import prediction_file, prediction_output
-from lm_assets_tests.project import json_lines
+from lm_assets_tests.project import BIN, json_lines
 from lm_assets_tests.serving.lessons import CALL, GREETING, LESSONS, plainly, user
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -221,3 +222,13 @@ def test_a_full_disk_is_named_and_costs_no_saved_answer(predict, tmp_path, monke
     assert not (tmp_path / ".out.jsonl.resume/draft").exists()
     predict("in.jsonl")
     assert "computed now: 0." in predict.said
+
+
+@pytest.mark.slow
+def test_a_disk_with_no_room_for_even_a_temporary_file_is_named(trained, tmp_path):
+    files = [trained.write(tmp_path / "in.jsonl", ROWS[:1]), "--output", tmp_path / "out.jsonl"]
+    limited = 'unset TORCHINDUCTOR_CACHE_DIR; ulimit -f 0; exec "$@"'
+    command = ["sh", "-c", limited, "sh", BIN / "lm-assets", "predict", "rough", *files]
+    done = subprocess.run(command, cwd=trained.path, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "disk is full" in done.stderr and "Traceback" not in done.stderr
