@@ -322,6 +322,7 @@ def test_a_port_in_use_gets_one_line(taught, trained):
     assert "already in use" in said and said.count("\n") == 1
 
 
+@pytest.mark.slow
 def test_the_command_serves_with_a_key_until_it_is_interrupted(trained):
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "cwd": trained.path}
     command = [BIN / "lm-assets", "serve", "default", "--port", "0"]

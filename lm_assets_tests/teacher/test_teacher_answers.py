@@ -123,7 +123,7 @@ def test_a_reward_filters_samples_and_changing_it_asks_nothing(project, server):
 
 
 def test_a_reward_that_cannot_work_is_found_before_anything_is_asked(project, server):
-    with pytest.raises(UserError, match="row 1: has no answer for the reward"):
+    with pytest.raises(UserError, match=r"row 1\b.*: has no answer for the reward"):
         answers(teach(project, server.model, questions(2), {"reward": "gsm8k"}))
     assert not server.asked()
 
