@@ -75,7 +75,7 @@ def log_probabilities(model: Path, text: str, length: int, scratch: Path) -> tup
     llama.cpp raises those that are more than 16 below the highest to that floor.
     """
     saved = scratch / "probe.logits"
-    options = f"--ctx-size {length} --batch-size {length} --chunks 1 --no-warmup".split()
+    options = f"--ctx-size {length} --batch-size {length} --chunks 1".split()
     options += ["--override-kv", "tokenizer.ggml.add_eos_token=bool:false"]  # It would refuse to run.
     done = _run(RUNNER, "--model", model, "--prompt", text, "--kl-divergence-base", saved, *options)
     if done.returncode or not saved.exists():
