@@ -8,7 +8,7 @@ from lm_assets.worker.metrics import TrainingMetrics
 _SHOWN, _STEPS_NAMED = 300, 8
 
 
-def training_summary(metrics: TrainingMetrics, trained: bool) -> list[str]:
+def training_summary(metrics: TrainingMetrics, trained: bool, targets_lost_share: float) -> list[str]:
     lines = [] if trained else ["Nothing has changed, so nothing was trained."]
     figures = cast(dict[str, float], metrics)
     name = "reward" if "train_reward" in figures else "loss"
@@ -16,8 +16,12 @@ def training_summary(metrics: TrainingMetrics, trained: bool) -> list[str]:
         f"{metrics['steps']:,} steps at {metrics['tokens_per_second']:,.0f} tokens/s, in "
         f"{metrics['peak_memory_gb']:.1f} GB. Training {name} {figures[f'train_{name}']:.4f}."
     )
+    if targets_lost_share:
+        lines.append(f"{targets_lost_share:.1%} of the data's targets were lost to `data.max_length`.")
     if "learning_rate" in metrics:
         lines.append(f"Learning rate: {metrics['learning_rate']:g}, chosen by `auto`")
+    if "val_accuracy" in figures:
+        lines.append(f"Held-out rows ranked rightly: {figures['val_accuracy']:.1%}")
     if "val_loss" in metrics and name == "loss":
         lines.append(
             f"Validation loss: {metrics['base_val_loss']:.4f} before, {metrics['val_loss']:.4f} after"
@@ -26,8 +30,6 @@ def training_summary(metrics: TrainingMetrics, trained: bool) -> list[str]:
         lines.append(
             f"Held-out reward: {figures['base_val_reward']:.4g} before, {figures['val_reward']:.4g} after"
         )
-    if "val_accuracy" in figures:
-        lines.append(f"Held-out rows ranked rightly: {figures['val_accuracy']:.1%}")
     labels = {
         "prompt": "Held-out prompt",
         "reference": "Its reference",

@@ -144,8 +144,9 @@ class _Trained(AssetKind[TrainedMetrics]):
         return shown
 
     def summary(self, graph: Nodes, result: Result, built: bool) -> str:
-        resolved = graph.resolved
-        lines = training_summary(result.metrics, built and "weights" not in result.manifest["inputs"])
+        resolved, data = graph.resolved, graph.node("training_set").stored()
+        lost = data.metrics.get("targets_lost_share", 0) if data else 0
+        lines = training_summary(result.metrics, built and "weights" not in result.manifest["inputs"], lost)
         output = output_path(resolved.store, resolved.name, self.name)
         lines.append(f"The {'adapter' if resolved.recipe.adapter else 'model'} is in {output}")
         run = result.manifest["inputs"].get("weights", result.fingerprint)
