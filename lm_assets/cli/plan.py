@@ -14,6 +14,7 @@ from lm_assets.recipe.loader import variant_names
 from lm_assets.recipe.schema import Halving
 from lm_assets.reports import estimate as estimating
 from lm_assets.reports.plan import plan
+from lm_assets.text_tables import aligned
 
 _FILES_LISTED = 20
 _WORTH_SAVING = 10
@@ -56,9 +57,9 @@ def _actions(entries: list[dict[str, Any]]) -> Iterator[str]:
     brief = len(reused) > _FILES_LISTED
     shown = [entry for entry in entries if not (brief and entry["partition"] and entry["action"] == "reuse")]
     labels = [entry["asset"] + (f"[{entry['partition']}]" if entry["partition"] else "") for entry in shown]
-    width = max(map(len, labels))
-    for entry, label in zip(shown, labels, strict=True):
-        yield f"{entry['action']}  {label:<{width}}  {entry['reason']}"
+    yield aligned(
+        [[entry["action"], label, entry["reason"]] for entry, label in zip(shown, labels, strict=True)]
+    )
     if brief:
         yield f"reuse  {len(reused):,} partitions"
 

@@ -1,5 +1,7 @@
 """A result's metrics, as the UI shows them."""
 
+import re
+from itertools import accumulate
 from typing import Any
 
 import dagster as dg
@@ -9,6 +11,13 @@ from lm_assets.engine.kind import Shown
 from lm_assets.reports.figures import as_markdown
 from lm_assets.store.outputs import output_path
 from lm_assets.store.result import Result
+from lm_assets.text_tables import display_width
+
+_DIALOG_LENGTH = 1000
+"""Markdown of this length opens in a wide dialog. Any shorter is shown in the page, in a narrow column."""
+_COLUMN_WIDTH = 42
+"""The characters that fit in that column, in a window 1,440 pixels wide."""
+_LEADING_COLUMNS = 3
 
 
 def describe(graph: Graph, result: Result, built: bool) -> dict[str, Any]:
@@ -21,7 +30,13 @@ def describe(graph: Graph, result: Result, built: bool) -> dict[str, Any]:
     shown |= (of_kind := kind.metadata(graph, result)) | {"reused": not built}
     shown |= {key: value for key, value in metrics.items() if key not in of_kind}
     first = [key for key in (*kind.headline, *kind.counted) if key in shown]
-    return {key: _entry(shown[key]) for key in (*first, *shown)}
+    entries: dict[str, Any] = {}
+    for key in dict.fromkeys([*first, *shown]):
+        if isinstance(value := shown[key], Shown) and value.form == "table":
+            entries |= {key: _leading_columns(value.value), "all columns": _entry(value)}
+        else:
+            entries[key] = _entry(value)
+    return entries
 
 
 def rounded(value: Any) -> Any:
@@ -34,11 +49,16 @@ def rounded(value: Any) -> Any:
 def _entry(value: Any) -> Any:
     if not isinstance(value, Shown):
         return rounded(value)
-    if drawn := as_markdown(value):
-        return dg.MetadataValue.md(drawn)
-    if value.form != "table":
+    if (text := as_markdown(value)) is None:
         return getattr(dg.MetadataValue, value.form)(value.value)
-    header, *rows = value.value
-    schema = dg.TableSchema([dg.TableColumn(name) for name in header])
-    records = [dg.TableRecord(dict(zip(header, row, strict=True))) for row in rows]
-    return dg.MetadataValue.table(records, schema)
+    fits = max(map(display_width, text.split("\n"))) <= _COLUMN_WIDTH
+    return dg.MetadataValue.md(text if fits else text.ljust(_DIALOG_LENGTH, "\n"))
+
+
+def _leading_columns(rows: list[list[str]]) -> dg.TableMetadataValue:
+    """Those that fit in the page's narrow column, where a cell breaks at spaces and hyphens."""
+    words = (re.split("[ -]", " ".join(column)) for column in zip(*rows, strict=True))
+    ends = accumulate(max(map(display_width, column)) + 2 for column in words)
+    header = rows[0][: min(_LEADING_COLUMNS, max(1, sum(end <= _COLUMN_WIDTH for end in ends)))]
+    records = [dg.TableRecord(dict(zip(header, row, strict=False))) for row in rows[1:]]
+    return dg.MetadataValue.table(records, dg.TableSchema([dg.TableColumn(name) for name in header]))

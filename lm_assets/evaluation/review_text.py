@@ -3,7 +3,7 @@
 from typing import Any
 
 from lm_assets.progress import printable
-from lm_assets.text_tables import fenced, literal
+from lm_assets.text_tables import PAGE_WIDTH, fenced, literal, wrapped
 
 _CHARACTERS = 600
 
@@ -18,10 +18,10 @@ def plain(answers: list[dict[str, Any]], score: str, other: str) -> str:
 
 
 def markdown(answers: list[dict[str, Any]], score: str, other: str) -> str:
-    shown = (
-        f"**{literal(_heading(answer, score, other))}**\n\n{fenced(_texts(answer, other), 'text')}"
-        for answer in answers
-    )
+    shown = []
+    for answer in answers:
+        heading, texts = _heading(answer, score, other), _texts(answer, other, PAGE_WIDTH)
+        shown.append(f"**{literal(heading)}**\n\n{fenced(texts, 'text')}")
     return "\n\n".join(shown) or "None."
 
 
@@ -31,8 +31,8 @@ def _heading(answer: dict[str, Any], score: str, other: str) -> str:
     return printable(heading).replace("\n", "\\n")
 
 
-def _texts(answer: dict[str, Any], other: str) -> str:
-    """Every line of a text is indented, so that none can pass for a title."""
+def _texts(answer: dict[str, Any], other: str, page_width: int | None = None) -> str:
+    """Every line of a text is indented, so that none can pass for a title. A terminal wraps lines itself."""
     titled = [(key.capitalize(), answer.get(key)) for key in ("question", "reference", "rejected", "answer")]
     titled += [(other[0].upper() + other[1:], answer["other_answer"])]
     titled += [("Judge", verdict["reply"]) for verdict in answer.get("verdicts", ())]
@@ -42,6 +42,10 @@ def _texts(answer: dict[str, Any], other: str) -> str:
     for title, text in shown:
         if len(text) > _CHARACTERS:
             text = f"{text[: _CHARACTERS // 2]} [...] {text[-_CHARACTERS // 2 :]}"
-        for place, line in enumerate(printable(text).splitlines() or ["(empty)"]):
+        pieces = printable(text).splitlines() or ["(empty)"]
+        if page_width:
+            room = max(page_width - width - 4, page_width // 3)
+            pieces = [piece for line in pieces for piece in wrapped(line, room)]
+        for place, line in enumerate(pieces):
             lines.append(f"  {'' if place else title:{width}}  {line}".rstrip())
     return "\n".join(lines)

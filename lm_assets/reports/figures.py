@@ -1,4 +1,4 @@
-"""Pictures of a result, as Markdown. A chart has its image inside it, since Dagster has no type for one."""
+"""Tables and pictures of a result, as Markdown. A chart holds its image: Dagster has no type for one."""
 
 import base64
 import io
@@ -7,14 +7,18 @@ from typing import Any
 
 from lm_assets.engine.kind import Shown
 from lm_assets.progress import printable
-from lm_assets.text_tables import fenced
+from lm_assets.text_tables import PAGE_WIDTH, fenced, paged_markdown, wrapped
 
 _BLUE, _ORANGE = "#4f43dd", "#e8710a"
 
 
 def as_markdown(shown: Shown) -> str | None:
-    """None for a form that is not drawn."""
+    """None for a form that the UI has a type of its own for."""
     match shown:
+        case Shown("md", text):
+            return text
+        case Shown("table", rows):
+            return paged_markdown(rows)
         case Shown("tokens", stretches):
             return marked_markdown(stretches)
         case Shown("curves", (name, training, validation)):
@@ -31,9 +35,10 @@ def as_markdown(shown: Shown) -> str | None:
 def marked_markdown(stretches: list[tuple[str, bool]]) -> str:
     """A diff block: the user's text stays text inside it, and trained stretches are marked with +."""
     lines = [
-        f"{'+' if trained else ' '} {line}"
+        f"{'+' if trained else ' '} {piece}"
         for text, trained in stretches
         for line in printable(text).replace("\n", "↵\n").removesuffix("\n").split("\n")
+        for piece in wrapped(line, PAGE_WIDTH - 2)
     ]
     return "Lines marked + are trained on.\n\n" + fenced("\n".join(lines), "diff")
 
