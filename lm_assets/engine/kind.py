@@ -15,9 +15,9 @@ from lm_assets.store.result import Result
 class Shown:
     """A value that the UI shows as more than text or a number."""
 
-    form: Literal["md", "json", "url", "path", "table", "png", "curves", "histogram", "ranks", "tokens"]
+    form: Literal["json", "url", "path", "md", "table", "png", "curves", "histogram", "ranks", "tokens"]
     value: Any
-    """A table's is its header, and then its rows. `reports/figures.py` draws the forms after `table`."""
+    """A table's is its header and rows. `reports/figures.py` turns those after `path` into Markdown."""
 
 
 class CheckResult(NamedTuple):
