@@ -8,12 +8,14 @@ from typing import Any
 import dagster as dg
 
 from lm_assets.assets.kinds import kind_of
+from lm_assets.data.readers.source_file import partition_name
 from lm_assets.defs.catalogue import Catalogue, asset_key, identifier
 from lm_assets.defs.checks import report_checks
 from lm_assets.defs.console import plain_failures
 from lm_assets.defs.gpu_pool import gpu_op, watch_pool
 from lm_assets.defs.metadata import describe
 from lm_assets.defs.reporting import refresh, report
+from lm_assets.defs.skipping import reason_to_skip, skip
 from lm_assets.defs.staleness import CODE_VERSION, record_version
 from lm_assets.engine.builder import Builder
 from lm_assets.engine.graph import Graph
@@ -73,6 +75,7 @@ def _file_assets(catalogue: Catalogue) -> dg.AssetsDefinition:
         backfill_policy=dg.BackfillPolicy.single_run(),
     )
     def files(context: dg.AssetExecutionContext) -> Iterator[Any]:
+        _watch(context)
         # Events, not outputs: an output would give every partition the same data version.
         with plain_failures():
             graph, wanted = catalogue.graph(), set(context.partition_keys)
@@ -83,20 +86,20 @@ def _file_assets(catalogue: Catalogue) -> dg.AssetsDefinition:
             assets = [name for name in catalogue.partitioned if catalogue.key(name) in selected]
             nodes = [graph.file_node(asset, file) for file in sources for asset in assets]
             for gone in wanted - {file.partition for file in sources}:
-                context.log.warning(f"{gone} is no longer one of the recipe's files.")
+                context.log.warning(f"{partition_name(gone)} is no longer one of the recipe's files.")
             yield from _built(context, graph, _builder(context, graph), nodes, set(nodes))
         selection, shards = context.run.asset_selection, catalogue.key("packed_shards")
         if "packed_shards" in assets and (not selection or catalogue.key("training_set") in selection):
             # Dagster skips the rest of the run without an output. The next op puts the versions right.
             yield dg.MaterializeResult(asset_key=shards)
+        elif "packed_shards" in assets:  # A renamed file is a new partition, but changes no result.
+            yield from refresh(context, graph, "packed_shards")
 
     return files
 
 
-def _materializes_all(context: dg.OpExecutionContext) -> bool:
-    """A backfill of everything builds the exports in a run that starts at `training_set`."""
-    selection = context.run.asset_selection
-    return not selection or any(key.path[-1] == "training_set" for key in selection)
+def _watch(context: Any) -> None:
+    watch_pool(context.instance, context.run.run_id, context.job_def.executor_def.name == "in_process")
 
 
 def _graph_asset(catalogue: Catalogue, asset: str) -> dg.AssetsDefinition:
@@ -114,15 +117,17 @@ def _graph_asset(catalogue: Catalogue, asset: str) -> dg.AssetsDefinition:
     def upstream(context: dg.OpExecutionContext, wanted: Callable[[Node], bool]) -> Iterator[Any]:
         with plain_failures():
             graph = present_graph()
-            if _materializes_all(context) and (reason := kind.obstacle(graph)):
-                return context.log.warning(f"Passed over: {reason}")
-            nodes = list(filter(wanted, with_upstream(graph.node(asset).needs)))
-            yield from _built(context, graph, _builder(context, graph), nodes)
+            if not (reason := reason_to_skip(context.run, catalogue, graph, asset)):
+                nodes = list(filter(wanted, with_upstream(graph.node(asset).needs)))
+                yield from _built(context, graph, _builder(context, graph), nodes)
+                reason = reason_to_skip(context.run, catalogue, graph, asset)  # Its inputs may give one.
+        if reason:
+            return skip(context, spec.key, reason)
         yield dg.Output(None)
 
     @dg.op(name=f"{name}_inputs", ins={key: dg.In(dg.Nothing) for key in inputs}, out=_UNLESS_SKIPPED)
     def build_inputs(context: dg.OpExecutionContext) -> Iterator[Any]:
-        watch_pool(context.instance, context.run_id, context.job_def.executor_def.name == "in_process")
+        _watch(context)
         yield from upstream(context, lambda node: not any(need.gpu for need in with_upstream([node])))
 
     @dg.op(name=f"{name}_gpu_inputs", ins=_AFTER, out=_UNLESS_SKIPPED, **on_gpu)

@@ -9,6 +9,7 @@ from lm_assets.defs.catalogue import Catalogue, asset_key, identifier, kind_of
 from lm_assets.defs.console import plain_failures
 from lm_assets.defs.internals import TargetData
 from lm_assets.defs.metadata import rounded
+from lm_assets.defs.skipping import outlasts_thresholds
 from lm_assets.engine.graph import Graph
 from lm_assets.errors import UserError
 from lm_assets.store.result import Result
@@ -23,8 +24,7 @@ def recipe_checks(catalogue: Catalogue) -> list[dg.AssetChecksDefinition]:
 def report_checks(instance: dg.DagsterInstance, run_id: str, graph: Graph, result: Result) -> None:
     """Reports an upstream asset's checks against its latest materialization, the only one the UI shows."""
     key, outcomes = asset_key(graph.name, result.manifest["asset"]), _outcomes(graph, result)
-    for latest in instance.fetch_materializations(key, limit=1).records if outcomes else ():
-        target = TargetData(storage_id=latest.storage_id, run_id=latest.run_id, timestamp=latest.timestamp)
+    if outcomes and (target := _latest_materialization(instance, key)):
         checks = [dg.AssetCheckKey(key, name) for name in outcomes]
         records = instance.event_log_storage.get_latest_asset_check_execution_by_key(checks)
         for check in checks:
@@ -34,6 +34,12 @@ def report_checks(instance: dg.DagsterInstance, run_id: str, graph: Graph, resul
                 if record.run_id == run_id if planned else _comparable(record.evaluation) == _comparable(new):
                     continue  # This run has a step for it, or it is recorded already.
             instance.report_runless_asset_event(new)
+
+
+def _latest_materialization(instance: dg.DagsterInstance, key: dg.AssetKey) -> TargetData | None:
+    for latest in instance.fetch_materializations(key, limit=1).records:
+        return TargetData(storage_id=latest.storage_id, run_id=latest.run_id, timestamp=latest.timestamp)
+    return None
 
 
 def _comparable(evaluation: Any) -> tuple[Any, ...]:
@@ -63,16 +69,24 @@ def _checks(catalogue: Catalogue, asset: str) -> dg.AssetChecksDefinition:
     ]
 
     @dg.multi_asset_check(name=f"{identifier(catalogue.name)}_{asset}_checks", specs=specs, can_subset=True)
-    def checks(context: dg.AssetCheckExecutionContext) -> Iterator[dg.AssetCheckResult]:
+    def checks(context: dg.AssetCheckExecutionContext) -> Iterator[Any]:
         with plain_failures():
             graph = catalogue.graph()
             if not (result := graph.node(asset).stored()):
                 raise UserError(f"Its inputs have changed since {asset} was built; materialize it again.")
         outcomes = _outcomes(graph, result)
-        for name in (spec.name for spec in specs if spec.key in context.selected_asset_check_keys):
-            outcome = outcomes.get(name, {"check_name": name, "passed": True, "description": _GONE})
+        for spec in (spec for spec in specs if spec.key in context.selected_asset_check_keys):
+            outcome = outcomes.get(spec.name, {"check_name": spec.name, "passed": True, "description": _GONE})
             if outcome["description"]:
                 (context.log.info if outcome["passed"] else context.log.error)(f"{outcome['description']}.")
-            yield dg.AssetCheckResult(asset_key=key, **outcome)
+            if spec.blocking and outlasts_thresholds(context.run, catalogue):
+                # Dagster makes these two of a result, but takes `blocking` from the spec.
+                yield dg.Output(None, spec.get_python_identifier())
+                target = _latest_materialization(context.instance, key)
+                yield dg.AssetCheckEvaluation(
+                    key, target_materialization_data=target, blocking=False, **outcome
+                )
+            else:
+                yield dg.AssetCheckResult(asset_key=key, **outcome)
 
     return checks

@@ -2,7 +2,7 @@
 
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from contextlib import AbstractContextManager
 from functools import partial
 from types import SimpleNamespace
@@ -42,6 +42,29 @@ def backfill_selections(instance: dg.DagsterInstance) -> list[Any]:
     """The asset selection of each backfill that is in progress."""
     backfills = instance.get_backfills(BulkActionsFilter(statuses=[BulkActionStatus.REQUESTED]))
     return [backfill.asset_selection for backfill in backfills]
+
+
+def unsettled_backfills(instance: dg.DagsterInstance, limit: int) -> list[str]:
+    """The ids of the latest backfills that are in progress or count as failed."""
+    wanted = BulkActionsFilter(statuses=[BulkActionStatus.REQUESTED, BulkActionStatus.COMPLETED_FAILED])
+    return [backfill.backfill_id for backfill in instance.get_backfills(wanted, limit=limit)]
+
+
+def drop_from_backfill(instance: dg.DagsterInstance, backfill_id: str, keys: Set[dg.AssetKey]) -> None:
+    """Makes a backfill forget whatever it has not materialized of these assets."""
+    if not (backfill := instance.get_backfill(backfill_id)) or not (data := backfill.asset_backfill_data):
+        return
+    dropped = data.target_subset.filter_asset_keys(keys) - data.materialized_subset
+    if dropped.is_empty:
+        return
+    data = data._replace(
+        target_subset=data.target_subset - dropped,
+        requested_subset=data.requested_subset - dropped,
+        failed_and_downstream_subset=data.failed_and_downstream_subset - dropped,
+    )
+    if backfill.status == BulkActionStatus.COMPLETED_FAILED and data.failed_and_downstream_subset.is_empty:
+        backfill = backfill.with_status(BulkActionStatus.COMPLETED_SUCCESS)
+    instance.update_backfill(backfill._replace(asset_backfill_data=data))
 
 
 def shared_with_runs(key: str, load: Callable[[], str]) -> str | None:

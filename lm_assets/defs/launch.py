@@ -11,6 +11,7 @@ from lm_assets.defs.assets import recipe_assets
 from lm_assets.defs.catalogue import Catalogue
 from lm_assets.defs.checks import recipe_checks
 from lm_assets.defs.console import console
+from lm_assets.defs.skipping import COMPARES
 
 
 def project_history() -> AbstractContextManager[dg.DagsterInstance]:
@@ -34,4 +35,6 @@ def launch(instance: dg.DagsterInstance, project: Path, assets: dict[str, str], 
         loggers={"console": console},
     ).resolve_implicit_global_asset_job_def()
     keys = {catalogue.key(assets[catalogue.name]) for catalogue in catalogues}
+    if len(assets) > 1 and "evaluation" in assets.values():
+        tags = tags | {COMPARES: f"{len(assets)} variants"}
     return internals.execute(instance, job, keys, run_config={"loggers": {"console": {}}}, tags=tags)

@@ -26,3 +26,14 @@ def test_a_recipe_is_built_from_the_default_recipe_whose_keys_have_no_prefix(pro
         materialized = {key.to_user_string() for key in instance.get_asset_keys()}
     assert {"lora_adapter", "child/lora_adapter"} <= materialized
     assert project.to_build("child") == {}
+
+
+@pytest.mark.slow
+def test_a_threshold_fails_only_the_command_that_asks_for_its_recipe_alone_or_for_an_export(project):
+    for name, most in (("bad", 0.001), ("good", 99)):
+        project.recipe(name, **BRIEF, evaluation=[{"at_most": most}])
+    with dg.DagsterInstance.ephemeral() as instance:
+        assert launch(instance, project.path, {"bad": "evaluation", "good": "evaluation"}, {})
+        assert not launch(instance, project.path, {"bad": "evaluation"}, {})
+        assert not launch(instance, project.path, {"bad": "serving_adapter", "good": "serving_adapter"}, {})
+    assert [path.parent.name for path in project.path.glob("outputs/*/serving_adapter")] == ["good"]
