@@ -2,22 +2,20 @@
 
 import os
 import signal
-import socket
 import threading
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import dagster as dg
-import psutil
 
 from lm_assets.defs import internals
+from lm_assets.defs.run_health import end_killed_runs, record_process
 from lm_assets.errors import UserError
 from lm_assets.recipe.loader import load_settings
 
 POOL = "gpu"
 
-_OWNER = "lm_assets/process"
 _POLL_SECONDS = 3
 _TERMINATED = (dg.DagsterRunStatus.CANCELING, dg.DagsterRunStatus.CANCELED)
 
@@ -38,7 +36,7 @@ def watch_pool(instance: dg.DagsterInstance, run_id: str, in_process: bool) -> N
     if any(thread.name == name for thread in threading.enumerate()):  # Each asset of a run calls this.
         return
     if in_process:  # Under another executor, this process ends while its run goes on.
-        instance.add_run_tags(run_id, {_OWNER: _identity(psutil.Process())})
+        record_process(instance, run_id)
         internals.sleep_while_waiting_for_a_pool()
     _free_slots_of_dead_runs(instance)
     closing = threading.Event()
@@ -62,27 +60,9 @@ def watch_pool(instance: dg.DagsterInstance, run_id: str, in_process: bool) -> N
     internals.before_dispose(instance, stop_watching)
 
 
-def _identity(process: psutil.Process) -> str:
-    return f"{socket.gethostname()}:{process.pid}:{process.create_time() - psutil.boot_time():.0f}"
-
-
 def _free_slots_of_dead_runs(instance: dg.DagsterInstance) -> None:
+    end_killed_runs(instance)
     storage = instance.event_log_storage
     for run_id in storage.get_concurrency_run_ids():
-        run = instance.get_run_by_id(run_id)
-        if run and not run.is_finished:
-            if not _has_died(run.tags.get(_OWNER, "")):
-                continue
-            instance.report_run_failed(run, "The run's process was killed.")
-        storage.free_concurrency_slots_for_run(run_id)
-
-
-def _has_died(owner: str) -> bool:
-    host, _, rest = owner.partition(":")
-    if host != socket.gethostname():
-        return False
-    try:
-        process = psutil.Process(int(rest.partition(":")[0]))
-        return _identity(process) != owner or process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
+        if not (run := instance.get_run_by_id(run_id)) or run.is_finished:
+            storage.free_concurrency_slots_for_run(run_id)

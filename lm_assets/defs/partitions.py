@@ -17,7 +17,7 @@ _STARTED_FOR = timedelta(hours=6)
 
 def sync_partitions(instance: dg.DagsterInstance, catalogue: Catalogue, keys: list[str]) -> None:
     known = set(instance.get_dynamic_partitions(catalogue.partitions_name))
-    if (gone := known.difference(keys)) and not _in_use(instance, catalogue):
+    if (gone := known.difference(keys)) and not in_use(instance, catalogue):
         for key in gone:
             instance.delete_dynamic_partition(catalogue.partitions_name, key)
     if new := [key for key in keys if key not in known]:
@@ -35,7 +35,7 @@ def as_range(instance: dg.DagsterInstance, catalogue: Catalogue, keys: set[str])
     name = catalogue.partitions_name
     order = list(instance.get_dynamic_partitions(name))
     contiguous = list(takewhile(keys.__contains__, dropwhile(lambda key: key not in keys, order)))
-    if len(contiguous) == len(keys) or _in_use(instance, catalogue):
+    if len(contiguous) == len(keys) or in_use(instance, catalogue):
         return contiguous
     moved = [key for key in order if key in keys]
     for key in moved:
@@ -48,7 +48,8 @@ def range_tags(keys: list[str]) -> dict[str, str]:
     return {_START: keys[0], _END: keys[-1]}
 
 
-def _in_use(instance: dg.DagsterInstance, catalogue: Catalogue) -> bool:
+def in_use(instance: dg.DagsterInstance, catalogue: Catalogue) -> bool:
+    """Whether a backfill or a run that holds some of the partitions is still to end."""
     assets, status = set(map(catalogue.key, catalogue.partitioned)), dg.DagsterRunStatus
     filters = [
         dg.RunsFilter(statuses=[status.QUEUED, status.NOT_STARTED, status.STARTING]),

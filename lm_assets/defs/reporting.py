@@ -99,7 +99,7 @@ def refresh(context: Any, graph: Graph, asset: str) -> Iterator[dg.AssetMaterial
             continue
         tags = _provenance(instance, spec, code_version(graph, name))
         tags[DATA_VERSION] = known.get(DATA_VERSION, "")
-        if not _outdated(known, tags, False):
+        if not _outdated(known, tags, not set(inputs).isdisjoint(catalogue.partitioned)):
             current.add(name)
             continue
         with suppress(UserError):  # The asset's run says what is wrong.
@@ -108,6 +108,17 @@ def refresh(context: Any, graph: Graph, asset: str) -> Iterator[dg.AssetMaterial
                 record_version(graph, name)
                 yield dg.AssetMaterialization(spec.key, None, describe(graph, result, False), None, tags)
                 report_checks(instance, context.run.run_id, graph, result)
+
+
+def predates_input(instance: dg.DagsterInstance, tags: dict[str, str], key: dg.AssetKey) -> bool:
+    """Whether a partition of the input `key` was materialized after the materialization with these tags."""
+    pointer = tags.get(_input_pointer(key), "")
+    latest = instance.fetch_materializations(key, limit=1).records
+    return pointer.isdigit() and any(record.storage_id > int(pointer) for record in latest)
+
+
+def _input_pointer(key: dg.AssetKey) -> str:
+    return f"dagster/input_event_pointer/{key.to_user_string()}"
 
 
 def _input_version(key: dg.AssetKey) -> str:
@@ -123,7 +134,7 @@ def _provenance(instance: dg.DagsterInstance, spec: dg.AssetSpec, code: str) -> 
             version = (record.asset_materialization.tags or {}).get(DATA_VERSION, version)
             pointer = str(record.storage_id)
         tags[_input_version(dep.asset_key)] = version
-        tags[f"dagster/input_event_pointer/{dep.asset_key.to_user_string()}"] = pointer
+        tags[_input_pointer(dep.asset_key)] = pointer
     return tags
 
 

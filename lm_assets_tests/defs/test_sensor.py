@@ -1,3 +1,6 @@
+import os
+import socket
+
 import dagster as dg
 import pytest
 
@@ -15,18 +18,28 @@ class Daemon:
         self.instance, self.cursor = instance, None
         self.definitions = project_definitions(project.path)
 
+    def tick(self):
+        """What the sensor requests, if anything."""
+        repository = self.definitions.get_repository_def()
+        context = dg.build_sensor_context(self.instance, self.cursor, repository_def=repository)
+        tick = repository.get_sensor_def("default_follow_files").evaluate_tick(context)
+        self.cursor, self.said = tick.cursor, tick.skip_message
+        return tick.run_requests
+
+    def start(self, status, **tags):
+        """Records the run that the sensor requests, without running it."""
+        (request,) = self.tick()
+        selection = frozenset(request.asset_selection)
+        run = dg.DagsterRun("__ASSET_JOB", status=status, tags=request.tags | tags, asset_selection=selection)
+        return self.instance.add_run(run)
+
     def settle(self):
         """Each run until the sensor is idle: its assets, its partitions and whether it succeeded."""
         runs = []
-        while True:
-            repository = self.definitions.get_repository_def()
-            context = dg.build_sensor_context(self.instance, self.cursor, repository_def=repository)
-            tick = repository.get_sensor_def("default_follow_files").evaluate_tick(context)
-            self.cursor, self.said = tick.cursor, tick.skip_message
-            if not tick.run_requests:
-                return runs
-            (request,) = tick.run_requests
-            result = repository.get_job("__ASSET_JOB").execute_in_process(
+        while requests := self.tick():
+            (request,) = requests
+            job = self.definitions.get_repository_def().get_job("__ASSET_JOB")
+            result = job.execute_in_process(
                 instance=self.instance,
                 asset_selection=request.asset_selection,
                 tags=request.tags,
@@ -44,6 +57,7 @@ class Daemon:
                 )
             )
             assert len(runs) < 5
+        return runs
 
 
 @pytest.fixture
@@ -77,6 +91,25 @@ def test_bad_file_fails_once_and_the_others_build(project, daemon):
     (project.path / "data/a.jsonl").unlink()
     assert daemon.settle() == [INDEXED]
     assert sorted(daemon.instance.get_dynamic_partitions("default_files")) == ["data/b.jsonl", "data/c.jsonl"]
+
+
+def test_a_killed_run_is_tried_again_but_not_for_ever_and_a_canceled_one_is_not(project, daemon):
+    status, advice = dg.DagsterRunStatus, "\nMaterialize training_set to try again."
+    gone = {"lm_assets/process": f"{socket.gethostname()}:{os.getpid()}:0"}  # Another process had this id.
+    project.write("data/a.jsonl", ORDERS[50:60])
+    killed = [daemon.start(status.STARTED, **gone).run_id for _ in range(5)]
+    assert daemon.settle() == []
+    assert daemon.said == f"training_set waits. Interrupted 5 times: data/a.jsonl.{advice}"
+    assert {daemon.instance.get_run_by_id(run).status for run in killed} == {status.FAILURE}
+
+    project.write("data/a.jsonl", ORDERS[60:70])
+    run = daemon.start(status.STARTED)
+    assert (daemon.settle(), daemon.said) == ([], "training_set waits. Being built: data/a.jsonl.")
+    daemon.instance.report_run_canceled(run)
+    assert (daemon.settle(), daemon.said) == ([], f"training_set waits. Canceled: data/a.jsonl.{advice}")
+    job = daemon.definitions.get_repository_def().get_job("__ASSET_JOB")
+    job.execute_in_process(instance=daemon.instance, asset_selection=[dg.AssetKey("training_set")])
+    assert (daemon.settle(), daemon.said) == ([], "Up to date.")
 
 
 def test_file_that_is_still_being_written_is_left(project, daemon, monkeypatch):
@@ -117,9 +150,16 @@ def test_checks_warn_of_faults_in_the_data(project, daemon):
         "data/d.jsonl", [*ORDERS[:2], {"what": 1}, {"prompt": "<|im_end|>", "completion": "c"}, *long]
     )
     project.write("held.jsonl", ORDERS[5:6])
-    project.recipe(adapter={"init": "default"}, data={"allow_bad_rows": 0.2, "validation": ["held.jsonl"]})
+    data = {
+        "allow_bad_rows": 0.2,
+        "validation": ["held.jsonl"],
+        "max_length": 256,
+        "special_tokens": "tokens",
+    }
+    project.recipe(adapter={"init": "default"}, data=data)
     daemon.settle()
-    assert list(passed().values()) == [False] * 6
+    # The row that the validation file shares is left out of training, so it is no fault.
+    assert [name for name, outcome in passed().items() if outcome] == ["validation_overlap"]
 
 
 @pytest.mark.parametrize("last", ["data/a.jsonl", "data/c.jsonl"])
