@@ -11,6 +11,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoTokenizer
 
+from lm_assets import api
 from lm_assets.data.dataset.index import Segment
 from lm_assets.models.batching.batches import count_targets
 from lm_assets.models.kernels.fused_blocks import fuse
@@ -18,6 +19,8 @@ from lm_assets.models.loading import load_model
 from lm_assets.models.losses.cross_entropy import chunked_loss
 from lm_assets.models.network import Network
 from lm_assets_tests.project import BIN, ORDERS, reload_plainly
+
+pytestmark = pytest.mark.slow
 
 
 @torch.no_grad()
@@ -32,7 +35,7 @@ def own_loss(base, folder, examples, precision):
 
 def test_built_in_default_learns_with_a_real_model(project, tmp_path):
     output = project.materialize().stdout
-    metrics = project.manifest("lora_adapter")["metrics"]
+    metrics = api.load("lora_adapter", project=project.path).metrics
     folder = project.path / "outputs/default/lora_adapter"
     assert metrics["val_loss"] < 0.1 < 2 < metrics["base_val_loss"]
     assert metrics["held_out"]["before"] != metrics["held_out"]["after"] == metrics["held_out"]["reference"]

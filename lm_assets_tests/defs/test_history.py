@@ -22,6 +22,7 @@ def start_together(barrier):
         instance.report_runless_asset_event(dg.AssetMaterialization("shared"))
 
 
+@pytest.mark.slow
 def test_runs_that_start_together_make_one_history(project, monkeypatch):
     monkeypatch.chdir(project.path)
     context = multiprocessing.get_context("spawn")

@@ -3,6 +3,7 @@
 import re
 import time
 from contextlib import chdir, contextmanager
+from urllib.parse import quote
 from uuid import uuid4
 
 import dagster as dg
@@ -10,21 +11,24 @@ import pytest
 
 from lm_assets.defs.sensor import QUIET_SECONDS
 from lm_assets.reports.plan import plan
-from lm_assets_tests.defs.ui import eventually, running_ui
+from lm_assets_tests.defs.ui import LAPTOP, WIDE, eventually, running_ui
 from lm_assets_tests.project import ORDERS, Project, path_without
+
+pytestmark = pytest.mark.slow
 
 NAMES = ["data/one/same.jsonl", "data/two/same.jsonl", "data/café, menu [v2].jsonl", "data/a...b|c.jsonl"]
 KEYS = [*NAMES[:2], "data/café%2C menu %5Bv2%5D.jsonl", "data/a%2E..b%7Cc.jsonl"]
 TRAINED = ("base_weights", "training_set", "svd_checkpoint", "lora_adapter")
+EXPORTS = ("merged_model", "serving_adapter", "gguf_model")
 TEMPLATE = (
     "{% for message in messages %}{{ message.role }}: {{ message.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
 
 
-def write_recipe(project, **changes):
+def write_recipe(project, name="default", **changes):
     usual = {"evaluation": [{"no_worse_than_base": True}]}
-    return project.recipe(data={"validation": 0.1, "template": "mine.jinja"}, **usual | changes)
+    return project.recipe(name, data={"validation": 0.1, "template": "mine.jinja"}, **usual | changes)
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +44,7 @@ def project(tmp_path_factory, llama):
 @pytest.fixture(scope="module")
 def ui(project):
     with pytest.MonkeyPatch.context() as patch:
-        # Without llama.cpp, "Materialize all" passes over gguf_model.
+        # Without llama.cpp, "Materialize all" skips gguf_model.
         patch.setenv("PATH", path_without("convert_hf_to_gguf.py"))
         with running_ui(project.path) as ui:
             yield ui
@@ -132,14 +136,91 @@ def test_ui_follows_the_files_and_trains(project, ui):
     time.sleep(QUIET_SECONDS + 2)
     assert all_fresh(ui)
 
-    ui.open("/asset-groups/")
-    ui.page.get_by_role("button", name="Materialize all").click()
-    ui.page.get_by_role("dialog").get_by_text("All", exact=True).click()
-    ui.page.get_by_role("button", name="Launch").click()
-    eventually(lambda: ui.materializations("merged_model") and ui.idle())
+
+def test_a_renamed_file_leaves_everything_fresh_as_the_plan_says(project, ui):
+    ui.follow_files(True)
+    (project.path / NAMES[3]).rename(project.path / "data/renamed, again.jsonl")
+
+    def followed():
+        keys = ui.asset("packed_shards", "partitionKeys")["partitionKeys"]
+        return KEYS[3] not in keys and "data/renamed%2C again.jsonl" in keys
+
+    eventually(lambda: followed() and ui.idle() and ui.sensor_says() == "Up to date.")
+    assert project.to_build() == {}
+    assert "packed_shards[data/renamed, again.jsonl]" in project.command("plan")
     assert all_fresh(ui)
-    assert {ui.statuses()[name] for name in ("evaluation", "merged_model", "serving_adapter")} == {"FRESH"}
-    assert {run["status"] for run in ui.runs()} == {"SUCCESS"}
+    ui.open("/asset-groups/")
+    ui.see("Materialized")
+    assert not ui.page.get_by_text("Unsynced").count()
+
+
+def test_a_variant_that_fails_its_threshold_loses_its_exports_and_nothing_else(project, ui):
+    good, bad = "rates-lr0.005", "rates-lr1e-09"
+    ui.follow_files(False)
+    sweep = {"train.learning_rate": [1e-9, 0.005]}
+    write_recipe(project, "rates", evaluation=[{"at_most": 6.5}], sweep=sweep)  # The base's loss is 6.8.
+    by_dagster = project.materialize("tag:sweep=rates").stdout
+    for output in (by_dagster, project.run("lm-assets", "build", "rates").stdout):
+        assert re.search(rf"{good} .* passed .*\n{bad} .* FAILED ", output)
+
+    ui.reload()
+    earlier, made = ui.latest_backfill(), len(ui.materializations("rates/sweep"))
+    ui.open("/asset-groups~" + quote('key:"rates-*/packed_shards"+', safe="") + "/")  # For fewer runs.
+    ui.page.get_by_role("button", name="Materialize all").click()
+    ui.page.get_by_role("button", name="Launch backfill").click()
+    eventually(lambda: ui.latest_backfill() != earlier)
+    eventually(lambda: ui.latest_backfill()["status"] != "REQUESTED", seconds=900)
+    ui.follow_files(True)  # It tells the backfill what was skipped, where the daemon overwrote that.
+    eventually(lambda: ui.latest_backfill()["status"] == "COMPLETED_SUCCESS")
+    assert len(ui.materializations("rates/sweep")) > made
+    statuses = ui.statuses()
+    exports = [statuses[f"{name}/{asset}"] for name in (good, bad) for asset in EXPORTS]
+    assert exports == ["FRESH", "FRESH", "MISSING", *["MISSING"] * 3]
+    assert {statuses[f"{name}/{asset}"] for name in (good, bad) for asset in TRAINED} == {"FRESH"}
+    assert [checks(ui, f"{name}/evaluation") for name in (good, bad)] == [["SUCCEEDED"], ["FAILED"]]
+    ui.open(f"/runs/b/{ui.latest_backfill()['id']}")
+    ui.see("100% completed")
+
+    ui.page.set_viewport_size(LAPTOP)
+    ui.open("/assets/rates/sweep")
+    ui.see("FAILED", exact=True)
+    ui.see_in_dialog("all columns", "peak_memory_gb")
+    ui.open(f"/assets/{bad}/evaluation")
+    ui.see_in_dialog("scores", "Change")
+    ui.see_in_dialog("validation: worst", "Reference")
+    ui.open(f"/assets/{bad}/evaluation?view=checks")
+    ui.see("must be at most 6.5, or the model cannot be exported")
+    ui.page.set_viewport_size(WIDE)
+    (project.path / "recipes/rates.yaml").unlink()
+    ui.reload()
+
+
+def test_the_sensor_tries_again_after_a_restart_and_says_what_to_do_after_a_cancel(project, ui):
+    ui.follow_files(True)
+    with other_runs(project, 1) as (instance, (training,)):
+        storage = instance.event_log_storage
+        assert storage.claim_concurrency_slot("gpu", training, "train").is_claimed
+        write_recipe(project, retrain=True, train={"steps": 1})
+        (interrupted,) = eventually(lambda: storage.get_concurrency_run_ids() - {training})
+        ui.stop()
+        ui.start()
+        (again,) = eventually(lambda: storage.get_concurrency_run_ids() - {training, interrupted})
+        assert ui.outcome(interrupted) == "FAILURE"
+        ui.terminate(again)
+        assert ui.outcome(again) == "CANCELED"
+        ui.see("Canceled", exact=True)
+        assert storage.get_concurrency_run_ids() == {training}
+    ui.see_sensor_say("Materialize lora_adapter to try again.")
+    assert ui.sensor_says().startswith("Canceled: lora_adapter.")
+    assert ui.idle()
+    write_recipe(project)
+
+
+def test_the_sensor_asks_for_a_reload_where_it_would_train_an_asset_that_is_not_loaded(project, ui):
+    ui.follow_files(True)
+    write_recipe(project, retrain=True, adapter=None)
+    ui.see_sensor_say("now has `trained_model`; reload the definitions.")
+    write_recipe(project)
 
 
 def test_a_recipe_that_is_edited_without_a_reload_works_or_names_its_fault(project, ui):
@@ -166,13 +247,8 @@ def test_a_failed_file_is_named_and_clears_when_its_bad_row_goes(project, ui):
     ui.follow_files(True)
     good = (project.path / NAMES[1]).read_text()
     project.write(NAMES[1], good + "{oops\n")
-    eventually(lambda: "Failed" in ui.sensor_says())
+    ui.see_sensor_say(f"Failed: {NAMES[1]}")
     assert failed_files(ui) == 1
-    ui.open("/locations/lm_assets.definitions/sensors/default_follow_files")
-    ui.page.get_by_role("link", name="0 runs requested").or_(
-        ui.page.get_by_role("button", name="0 runs requested")
-    ).first.click()
-    ui.see(f"Failed: {NAMES[1]}")
 
     project.write(NAMES[1], good)
     eventually(lambda: ui.sensor_says() == "Up to date." and ui.idle())
@@ -210,22 +286,6 @@ def test_the_ui_and_the_plan_agree_after_a_template_is_edited(project, ui):
     project.write("mine.jinja", TEMPLATE)
     ui.reload()
     assert all_fresh(ui)
-
-
-def test_a_run_that_waits_for_the_gpu_can_be_terminated(project, ui):
-    ui.follow_files(False)
-    with other_runs(project, 1) as (instance, (training,)):
-        storage = instance.event_log_storage
-        assert storage.claim_concurrency_slot("gpu", training, "train").is_claimed
-        run = ui.launch("lora_adapter")
-        eventually(lambda: run in storage.get_concurrency_run_ids())
-        ui.open(f"/runs/{run}")
-        ui.page.get_by_role("button", name="Terminate").click()
-        ui.page.get_by_role("dialog").get_by_role("button", name="Terminate").click()
-        assert ui.outcome(run) == "CANCELED"
-        ui.open(f"/runs/{run}")
-        ui.see("Canceled", exact=True)
-        assert storage.get_concurrency_run_ids() == {training}
 
 
 def test_a_queued_backfill_builds_its_partitions_though_the_sensor_ticks(project, ui):

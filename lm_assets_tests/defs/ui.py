@@ -1,7 +1,6 @@
 """`dagster dev` on loopback, with its daemon, and a real browser on it."""
 
 import json
-import os
 import signal
 import socket
 import subprocess
@@ -15,6 +14,9 @@ from playwright.sync_api import sync_playwright
 from lm_assets_tests.project import BIN, program
 
 FINISHED = ("SUCCESS", "FAILURE", "CANCELED")
+LAPTOP = {"width": 1440, "height": 900}
+WIDE = {"width": 3000, "height": 1200}
+"""Wide enough that the graph's nodes show their statuses."""
 _LOCATION = 'repositoryLocationName: "lm_assets.definitions"'
 _SENSOR = f'{{{_LOCATION}, repositoryName: "__repository__", sensorName: "default_follow_files"}}'
 _QUIET = [
@@ -25,6 +27,10 @@ _QUIET = [
     "--no-first-run",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
+_SCROLLING_SIDEWAYS = """[...document.querySelectorAll("body *")]
+    .filter(box => /auto|scroll/.test(getComputedStyle(box).overflowX))
+    .filter(box => box.clientWidth && box.scrollWidth > box.clientWidth + 1)
+    .map(box => box.innerText)"""
 
 
 def eventually(condition, seconds=240, pause=1):
@@ -36,8 +42,30 @@ def eventually(condition, seconds=240, pause=1):
 
 
 class Ui:
-    def __init__(self, address, page):
-        self.address, self.page = address, page
+    def __init__(self, folder, page):
+        self.folder, self.page, self.server = folder, page, None
+
+    def start(self):
+        with socket.socket() as free:
+            free.bind(("127.0.0.1", 0))
+            port = free.getsockname()[1]
+        self.address = f"http://127.0.0.1:{port}"
+        with (self.folder / "ui.log").open("a") as log:
+            command = [BIN / "dagster", "dev", "-h", "127.0.0.1", "-p", str(port)]
+            self.server = psutil.Popen(command, cwd=self.folder, stdout=log, stderr=subprocess.STDOUT)
+        eventually(self.is_up)
+
+    def stop(self):
+        """As Ctrl-C in its terminal does. Whatever is left after a while is killed."""
+        if not self.server:
+            return
+        started, self.server = [self.server, *self.server.children(recursive=True)], None
+        for process in started:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(signal.SIGINT)
+        for survivor in psutil.wait_procs(started, timeout=20)[1]:
+            with suppress(psutil.NoSuchProcess):
+                survivor.kill()
 
     def query(self, text):
         body = json.dumps({"query": text}).encode()
@@ -62,8 +90,9 @@ class Ui:
         return all(run["status"] in FINISHED for run in self.runs())
 
     def asset(self, name, fields):
+        path = json.dumps(name.split("/"))
         return self.query(
-            f'{{assetNodeOrError(assetKey: {{path: ["{name}"]}}) {{... on AssetNode {{{fields}}}}}}}'
+            f"{{assetNodeOrError(assetKey: {{path: {path}}}) {{... on AssetNode {{{fields}}}}}}}"
         )["assetNodeOrError"]
 
     def materializations(self, name):
@@ -75,6 +104,24 @@ class Ui:
 
     def see(self, text, **options):
         self.page.get_by_text(text, **options).first.wait_for()
+
+    def see_in_dialog(self, key, text):
+        """Opens an entry of the asset's metadata. Neither it nor the page may need to scroll sideways."""
+        row = self.page.get_by_role("row").filter(has=self.page.get_by_text(key, exact=True))
+        row.get_by_text("Show Markdown").click()
+        dialog = self.page.get_by_role("dialog")
+        dialog.get_by_text(text).first.wait_for()
+        assert self.page.evaluate(_SCROLLING_SIDEWAYS) == []
+        assert dialog.bounding_box()["width"] <= self.page.viewport_size["width"]
+        self.page.keyboard.press("Escape")
+        dialog.wait_for(state="hidden")
+
+    def see_sensor_say(self, text):
+        eventually(lambda: text in self.sensor_says())
+        self.open("/locations/lm_assets.definitions/sensors/default_follow_files")
+        link, button = (self.page.get_by_role(role, name="0 runs requested") for role in ("link", "button"))
+        link.or_(button).first.click()
+        self.see(text)
 
     def reload(self):
         self.query(f"mutation {{reloadRepositoryLocation({_LOCATION}) {{__typename}}}}")
@@ -94,6 +141,16 @@ class Ui:
     def backfill(self, partitions):
         chosen = f'assetSelection: [{{path: ["packed_shards"]}}], partitionNames: {json.dumps(partitions)}'
         self.query(f"mutation {{launchPartitionBackfill(backfillParams: {{{chosen}}}) {{__typename}}}}")
+
+    def latest_backfill(self):
+        fields = "... on PartitionBackfills {results {id status}}"
+        found = self.query(f"{{partitionBackfillsOrError(limit: 1) {{{fields}}}}}")
+        return next(iter(found["partitionBackfillsOrError"]["results"]), None)
+
+    def terminate(self, run):
+        self.open(f"/runs/{run}")
+        self.page.get_by_role("button", name="Terminate").click()
+        self.page.get_by_role("dialog").get_by_role("button", name="Terminate").click()
 
     def launch(self, asset):
         """Clicks "Materialize", and gives the run's id."""
@@ -121,29 +178,13 @@ class Ui:
 @contextmanager
 def running_ui(folder):
     browser_path = program("chromium", "chromium-browser", "google-chrome")
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    address = f"http://127.0.0.1:{port}"
-    with (folder / "ui.log").open("w") as log:
-        server = psutil.Popen(
-            [BIN / "dagster", "dev", "-h", "127.0.0.1", "-p", str(port)],
-            cwd=folder,
-            stdout=log,
-            stderr=subprocess.STDOUT,
-            env=os.environ,
-        )
-    try:
-        with sync_playwright() as playwright:
-            browser = playwright.chromium.launch(executable_path=browser_path, args=_QUIET)
-            # Wide enough that the graph's nodes show their statuses.
-            page = browser.new_page(viewport={"width": 3000, "height": 1200})
-            page.set_default_timeout(90_000)
-            ui = Ui(address, page)
-            eventually(ui.is_up)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=browser_path, args=_QUIET)
+        page = browser.new_page(viewport=WIDE)
+        page.set_default_timeout(90_000)
+        ui = Ui(folder, page)
+        try:
+            ui.start()
             yield ui
-    finally:
-        started = [server, *server.children(recursive=True)]
-        server.send_signal(signal.SIGINT)
-        for survivor in psutil.wait_procs(started, timeout=20)[1]:
-            survivor.kill()
+        finally:
+            ui.stop()
