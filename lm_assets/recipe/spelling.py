@@ -1,8 +1,8 @@
 """Reads a recipe's keys and values as people type them, and says what a misspelt one should be."""
 
 import datetime
-import difflib
 import math
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from types import UnionType
@@ -34,10 +34,6 @@ def each(readers: Iterable[Callable[[], Any]]) -> list[Any]:
     if faults:
         raise KeyFault(*faults[0], *faults[1:])
     return results
-
-
-def nearest(word: str, choices: Iterable[str]) -> str:
-    return difflib.get_close_matches(word, list(choices), n=1, cutoff=0)[0]
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
@@ -97,6 +93,9 @@ def tidy(section: type[Section], values: Any, at: str = "") -> dict[str, Any]:
 
 
 def _advice(section: type[Section], key: str, at: str) -> str:
+    for unseen in (letter for letter in key if not letter.isprintable()):
+        name = unicodedata.name(unseen, "control character").lower()
+        return f"it holds a {name} (U+{ord(unseen):04X}), so type it again."
     if ours := peer_keys.equivalent(key, section is Source):
         return f"here that is {ours}."
     reason = peer_keys.without_equivalent(key)

@@ -123,7 +123,7 @@ def test_a_reward_filters_samples_and_changing_it_asks_nothing(project, server):
 
 
 def test_a_reward_that_cannot_work_is_found_before_anything_is_asked(project, server):
-    with pytest.raises(UserError, match="row 1: has no answer for the reward"):
+    with pytest.raises(UserError, match=r"row 1\b.*: has no answer for the reward"):
         answers(teach(project, server.model, questions(2), {"reward": "gsm8k"}))
     assert not server.asked()
 
@@ -201,3 +201,12 @@ def test_a_wrong_recipe_is_refused(project, source, recipe, message):
     said = project.command("plan", "default", status=1)
     assert message in said
     assert "sk-1" not in said
+
+
+def test_a_taught_model_predicts_with_the_columns_of_its_source(project, server, in_process):
+    project.write("tickets.csv", "ticket,id\nMy card is lost,1\nIt is late,2\n")
+    source = {"path": "tickets.csv", "columns": {"prompt": "ticket"}, "answered_by": server.model}
+    data = {"sources": [source], "validation": 0}
+    project.recipe(data=data, adapter={"init": "default"}, train={"steps": 1}).build()
+    said = project.command("predict", "default", "tickets.csv", "--output", "out.jsonl", "--max-tokens", "2")
+    assert "Rows: 2." in said
