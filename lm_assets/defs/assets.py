@@ -119,7 +119,8 @@ def _graph_asset(catalogue: Catalogue, asset: str) -> dg.AssetsDefinition:
             graph = present_graph()
             if not (reason := reason_to_skip(context.run, catalogue, graph, asset)):
                 nodes = list(filter(wanted, with_upstream(graph.node(asset).needs)))
-                yield from _built(context, graph, _builder(context, graph), nodes)
+                (builder := _builder(context, graph)).goals.append(graph.node(asset))
+                yield from _built(context, graph, builder, nodes)
                 reason = reason_to_skip(context.run, catalogue, graph, asset)  # Its inputs may give one.
         if reason:
             return skip(context, spec.key, reason)

@@ -11,6 +11,7 @@ from lm_assets.models.hardware.costs import RUNTIME_BYTES
 from lm_assets_tests import tiny
 from lm_assets_tests.memory.fake_step import LLAMA_8B, ON_ATTENTION, QWEN3_30B, measure
 from lm_assets_tests.project import Project
+from lm_assets_tests.training import sharded_memory
 
 pytestmark = [pytest.mark.usefixtures("in_process"), pytest.mark.filterwarnings("ignore")]
 
@@ -95,8 +96,6 @@ def test_the_rule_bounds_a_step_on_fake_tensors_closely(config, tokens, memory_g
 
 @pytest.mark.slow
 def test_plan_is_near_a_sharded_70b_on_fake_tensors(tmp_path):
-    from lm_assets_tests.training import sharded_memory
-
     train = {"sharding": "fsdp", "batch_size": 64, "gradient_checkpointing": True, "micro_batch_tokens": 4096}
     plan = planned(tmp_path, LLAMA_70B, "h100:64", 4096, adapter=None, train=train)
     peak = sharded_memory.step_memory(sharded_memory.LLAMA_70B, 64, 4096).peak + RUNTIME_BYTES

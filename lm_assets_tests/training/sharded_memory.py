@@ -22,6 +22,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from lm_assets.data.dataset.index import Segment
 from lm_assets.models.distributed.process_group import ProcessGroup
 from lm_assets.models.distributed.sharding import local, shard
+from lm_assets.models.hardware.costs import head_rows
 from lm_assets.models.kernels import attention
 from lm_assets.models.losses import cross_entropy
 from lm_assets.models.network import Network
@@ -111,8 +112,10 @@ def step_memory(config, processes, tokens):
             patch("torch.distributed.device_mesh.init_device_mesh", lambda *_: mesh),
             patch.object(Network, "_choose_layout", _packed),
             patch.dict(attention.AttentionInterface._global_mapping, {attention.NAME: _flash}),
-            patch.dict(cross_entropy._ROWS, cpu=cross_entropy._ROWS["cuda"]),
-            patch.object(cross_entropy, "_STRIP", 256),  # Compiled, the loss keeps no fp32 logits either.
+            patch.object(cross_entropy, "head_rows", lambda _, *rest: head_rows(True, *rest)),
+            patch.object(
+                cross_entropy, "_STRIP_ON_CPU", 256
+            ),  # Compiled, the loss keeps no fp32 logits either.
         ):
             stack.enter_context(change)
         with torch.device("meta"):
@@ -125,7 +128,7 @@ def step_memory(config, processes, tokens):
                 setattr(module, name, torch.empty(buffer.shape))
         shard(model, torch.float32, CPU, torch.bfloat16)
         network = Network(model, "bf16", tokens, tokens, ProcessGroup(CPU, 0, processes))
-        model.train().gradient_checkpointing_enable({"use_reentrant": False})
+        network.memory.follow(None, True, print)
         parameters, memory = TrainableParameters(model, network.group), Memory()
         optimizer = create_optimizer(model, list(parameters.local.values()), Train(learning_rate=1e-5))
         for weight in parameters.local.values():
