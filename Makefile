@@ -43,6 +43,7 @@ lint: .venv/installed-dev
 bench: .venv/installed-bench
 	@test -d "$(DATA)" || { echo "Run: make bench DATA=FOLDER, a folder that holds gsm8k/, wikitext2/, openai_chat/ and preferences/" >&2; exit 1; }
 	$(BIN)/python benchmarks/training.py "$(DATA)"
+	$(BIN)/python benchmarks/long_row.py "$(DATA)"
 	$(BIN)/python benchmarks/eva.py "$(DATA)"
 	$(BIN)/python benchmarks/tokenizing.py "$(DATA)"
 	$(BIN)/python benchmarks/objectives.py "$(DATA)"

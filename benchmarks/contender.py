@@ -31,6 +31,14 @@ def untimed_steps(work: Work) -> int:
 def load(work: Work) -> Any:
     dtype = torch.bfloat16 if work["lora"] and work["precision"] == "bf16" else torch.float32
     torch.manual_seed(0)
+    if work.get("quantize"):  # It gives bitsandbytes' own layers, so the peer is loaded by it too.
+        from huggingface_hub import hf_hub_download
+
+        from lm_assets.models.loading import load_model
+
+        folder = Path(work["model"])
+        folder = folder if folder.is_dir() else Path(hf_hub_download(work["model"], "config.json")).parent
+        return load_model(folder, dtype, DEVICE, "4bit")
     if isinstance(work["model"], str):
         options = {"use_kernels": False} if work["trainer"] == "lm_assets" else {}  # As `load_model` has it.
         return AutoModelForCausalLM.from_pretrained(work["model"], dtype=dtype, **options).to(DEVICE)

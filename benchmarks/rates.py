@@ -14,7 +14,8 @@ GRID = (2.5e-4, 5e-4, 1e-3, 2e-3, 4e-3)
 
 
 def run_of(options: argparse.Namespace, project: Path, model: str, rate: float | str) -> Run:
-    return Run.of(project, model, options.set, {}, learning_rate=rate, steps=options.steps)
+    settings = {"model": {"quantize": "4bit"}} if options.qlora else {}
+    return Run.of(project, model, options.set, settings, learning_rate=rate, steps=options.steps)
 
 
 def timed(options: argparse.Namespace, model: str, rate: float | str) -> tuple[float, float]:
@@ -41,8 +42,9 @@ def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--set", choices=SETS, default="wikitext2")
-    parser.add_argument("--grid", nargs="+", type=float, default=GRID)
+    parser.add_argument("--grid", nargs="*", type=float, default=GRID)
     parser.add_argument("--steps", type=int, default=STEPS)
+    parser.add_argument("--qlora", action="store_true", help="hold the base in 4 bits")
     parser.add_argument("--cost", action="store_true", help="time `auto` against its rate given as a number")
     options = parser.parse_args()
     if options.cost:

@@ -68,7 +68,8 @@ class Run:
         """Writes the run's recipe. Runs with one seed see the same rows in the same order."""
         data = {"sources": [f"data/{dataset}/train"], "validation": [f"data/{dataset}/held_out"]}
         train = {"steps": STEPS, "batch_size": BATCH} | settings.get("train", {}) | train
-        recipe = settings | {"model": {"name": model}, "data": data | SETS[dataset], "train": train}
+        base = {"name": model} | settings.get("model", {})
+        recipe = settings | {"model": base, "data": data | SETS[dataset], "train": train}
         name = f"{dataset}_{hash_value(recipe)[:8]}"
         (project / f"recipes/{name}.yaml").write_text(json.dumps(recipe))
         return cls(project, name)

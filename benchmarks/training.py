@@ -1,4 +1,4 @@
-"""LoRA on GSM8K and on tool calls, and full training on WikiText-2, against Trainer and TRL."""
+"""LoRA and QLoRA on GSM8K, LoRA on tool calls, and full training on WikiText-2, against Trainer and TRL."""
 
 import argparse
 from pathlib import Path
@@ -15,7 +15,7 @@ def main() -> None:
     only = parser.add_mutually_exclusive_group()
     only.add_argument("--compiled", action="store_true", help="only the peers that use torch.compile")
     only.add_argument("--uncompiled", action="store_true", help="only those that do not")
-    options = parse_options(parser, ["lora", "full", "drone"], MODEL)
+    options = parse_options(parser, ["lora", "qlora", "full", "drone"], MODEL)
     config = model_config(options.model)
     for part in options.parts:
         lora, length, sizes = part != "full", 512, (1, 4)
@@ -28,6 +28,9 @@ def main() -> None:
             )
             length, sizes = 4096, (1, 2)
             peers = [{"trainer": "trainer", "micro_batch": size} for size in sizes]
+        elif part == "qlora":
+            title, source, batch, rate = "QLoRA on GSM8K", "gsm8k/train.jsonl", 16, 5e-4
+            peers = [{"trainer": "trainer", "micro_batch": size} for size in (2, 4)]
         elif lora:
             title, source, batch, rate = "LoRA on GSM8K", "gsm8k/train.jsonl", 16, 5e-4
             peers = [
@@ -45,6 +48,7 @@ def main() -> None:
         if len(rows) < batch * options.steps:
             parser.error(f"{source} has rows for only {len(rows) // batch} steps")
         work = {"model": options.model, "rows": rows, "batch": batch, "rate": rate, "lora": lora}
+        work["quantize"] = part == "qlora"
         work["precision"] = resolve_precision(options.precision)
         if options.quick:
             work, peers = quick_work(work, batch), fastest(quick_work(work, max(sizes)), peers)

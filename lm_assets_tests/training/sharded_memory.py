@@ -113,9 +113,7 @@ def step_memory(config, processes, tokens):
             patch.object(Network, "_choose_layout", _packed),
             patch.dict(attention.AttentionInterface._global_mapping, {attention.NAME: _flash}),
             patch.object(cross_entropy, "head_rows", lambda _, *rest: head_rows(True, *rest)),
-            patch.object(
-                cross_entropy, "_STRIP_ON_CPU", 256
-            ),  # Compiled, the loss keeps no fp32 logits either.
+            patch.object(cross_entropy, "_STRIP_ON_CPU", 256),  # Compiled, it keeps no fp32 logits either.
         ):
             stack.enter_context(change)
         with torch.device("meta"):

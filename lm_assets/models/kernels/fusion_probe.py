@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from lm_assets.models.kernels.attention import NAME, SHAPE_STEP, Boundaries
-from lm_assets.models.probing import agree, in_mode, unless_unsupported, with_gradients
+from lm_assets.models.probing import agree, in_mode, noise, unless_unsupported, with_gradients
 
 Forward = Callable[..., Any]
 
@@ -78,8 +78,7 @@ def _as_if_trained(module: Any) -> Iterator[None]:
     """A new adapter's B is zero, which would hide every fault in the gradient that passes through it."""
     blank = [weight for name, weight in module.named_parameters() if "lora_B" in name and not weight.any()]
     for weight in blank:
-        noise = torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
-        weight.copy_(0.02 * noise.to(weight.device))
+        weight.copy_(0.02 * noise(weight.shape, seed=0).to(weight.device))
     try:
         yield
     finally:
