@@ -163,7 +163,7 @@ class Estimator:
         savings = fit.budget.savings(typical)
         recomputed = savings.recomputed / run.shape.layers + savings.tiled * run.shape.share_in_mlp
         work = Workload(recipe, budget, run.shape, run.teacher, sizes, computed, answer, run.gpu, recomputed)
-        _add_memory(result, fit, largest_micro_batch(fit, work, largest_tree))
+        _add_memory(result, fit, largest_micro_batch(fit, work, largest_tree), sizes["max_length"])
         if countable and device.memory:  # This machine says nothing about a cluster's nodes.
             result.parts = self._parts(graph, train, work, done)
             result.seconds = sum(result.parts.values())
@@ -247,9 +247,10 @@ class Estimator:
         return self._shared[key]
 
 
-def _add_memory(result: Estimate, fit: Fit, tokens: int) -> None:
+def _add_memory(result: Estimate, fit: Fit, tokens: int, max_length: int) -> None:
     budget = fit.budget
-    result.memory_gb = budget.peak(tokens) * fit.sharers / 1e9
+    more_kernels = fit.footprint.kernels * budget.is_ample(max_length)
+    result.memory_gb = (budget.peak(tokens) + more_kernels) * fit.sharers / 1e9
     if fit.limit:
         result.device_memory_gb, result.fits = fit.limit / 1e9, fit.fits
         result.refusal = None if fit.fits else fit.refusal()

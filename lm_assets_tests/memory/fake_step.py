@@ -136,7 +136,6 @@ def measure(config, tokens, memory_gb, adapter=LORA, quantized=True):
             "lm_assets.models.losses.cross_entropy.head_rows": lambda _, *rest: head_rows(True, *rest),
             "lm_assets.models.memory.saver.TILE_TOKENS": {"cpu": TILE_TOKENS["cuda"]},
             "lm_assets.models.memory.saver.save_on_cpu": allocations.offloading,
-            "lm_assets.models.memory.saver.return_freed_memory": lambda: None,
             "lm_assets.models.kernels.elementwise.compiles": lambda tensor: False,
             "lm_assets.models.kernels.fused_blocks.differing_modules": lambda *_: set(),
             "lm_assets.models.network.Network._choose_layout": lambda network, _: network._pack(True),

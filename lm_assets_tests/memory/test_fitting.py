@@ -8,9 +8,11 @@ from safetensors.torch import load_file
 from lm_assets.errors import UserError
 from lm_assets.models.hardware import host_memory
 from lm_assets.models.hardware.costs import RUNTIME_BYTES
+from lm_assets.models.memory.footprint import TILE_TOKENS
 from lm_assets_tests import tiny
 from lm_assets_tests.memory.fake_step import LLAMA_8B, ON_ATTENTION, QWEN3_30B, measure
-from lm_assets_tests.project import Project
+from lm_assets_tests.project import Project, losses
+from lm_assets_tests.simulated_gpu import H100, T4, simulated
 from lm_assets_tests.training import sharded_memory
 
 pytestmark = [pytest.mark.usefixtures("in_process"), pytest.mark.filterwarnings("ignore")]
@@ -24,8 +26,7 @@ IN_4_BITS = {"model": {"quantize": "4bit"}}
 
 @pytest.fixture(autouse=True)
 def allocator_untouched(monkeypatch):
-    for module in ("lm_assets.models.memory.saver", "lm_assets.worker.tasks.setup"):
-        monkeypatch.setattr(f"{module}.return_freed_memory", lambda: None)
+    monkeypatch.setattr("lm_assets.worker.tasks.setup.spare_host_memory", lambda: None)
 
 
 def planned(tmp_path, config, gpu, tokens, **keys):
@@ -142,6 +143,31 @@ def test_a_worker_takes_the_means_that_plan_names_and_reaches_the_same_weights(t
     assert (theirs.metrics["memory_savings"], theirs.fingerprint) == ([], ours.fingerprint)
     weights, expected = (load_file(result.path / "adapter_model.safetensors") for result in (ours, theirs))
     assert all((weights[name] - tensor).norm() <= 0.02 * tensor.norm() for name, tensor in expected.items())
+
+
+@pytest.mark.parametrize(("card", "name"), [(H100, "h100"), (T4, "t4")])
+def test_a_simulated_gpu_keeps_its_limit_by_offloading(tmp_path, monkeypatch, card, name):
+    monkeypatch.setitem(TILE_TOKENS, "cuda", 128)
+    model = tiny.save(tmp_path / "model", num_hidden_layers=6, max_position_embeddings=4096)
+    keys = {"data": {"validation": 0}, "adapter": {"init": "default"}}
+    train = {"steps": 2, "batch_size": 1, "learning_rate": 1e-3, "precision": "auto"}
+
+    def build(folder, memory_gb):
+        project = Project(tmp_path / folder, model)
+        project.write("data/a.jsonl", [{"prompt": "two teas, please. " * 150, "completion": "Two teas."}])
+        project.recipe(**keys, train=train | {"memory_gb": memory_gb})
+        with simulated(card) as gpu:
+            return project, project.build(), gpu
+
+    project, roomy, unlimited = build("roomy", None)
+    least = json.loads(project.command("plan", "--gpu", name, "--json", "--set", "train.memory_gb=0.1"))[
+        "memory_gb"
+    ]
+    _, tight, gpu = build("tight", least + 2e-4)
+    assert tight.metrics["memory_savings"][-1] == "checkpoints moved to the host"
+    assert gpu.bytes_to_host - unlimited.bytes_to_host >= 2 * 6 * 64 * 2 * tight.metrics["tokens"] / 2
+    assert gpu.memory.peak < 0.6 * unlimited.memory.peak
+    assert losses(tight)["train"] == pytest.approx(losses(roomy)["train"], rel=1e-3)
 
 
 @pytest.mark.parametrize(

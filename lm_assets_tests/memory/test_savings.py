@@ -29,7 +29,6 @@ MEANS = [Savings(1), Savings(2), Savings(2, tiled=True), Savings(2, tiled=True, 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
     monkeypatch.setitem(footprint.TILE_TOKENS, "cpu", 40)
-    monkeypatch.setattr("lm_assets.models.memory.saver.return_freed_memory", lambda: None)
 
 
 def saving(network, savings, log=lambda line: None):

@@ -41,9 +41,11 @@ class Memory:
 
     def __init__(self, capacity=float("inf")):
         self.capacity, self.used, self.peak, self.failures = capacity, 0, 0, 0
+        self.fraction = 1.0
+        """The share that the process may take. As in CUDA, it does not show in what is reported as free."""
 
     def take(self, size):
-        if size > 0 and self.used + size > self.capacity:
+        if size > 0 and self.used + size > self.fraction * self.capacity:
             self.failures += 1
             raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size:,} bytes (simulated).")
         self.used += size

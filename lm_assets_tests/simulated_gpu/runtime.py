@@ -49,7 +49,7 @@ def patch_runtime(patch, gpu):
         return sizes | {"num_ooms": memory.failures}
 
     def set_fraction(fraction, device=None):
-        memory.capacity = int(fraction * card.memory_gb * 1e9)
+        memory.fraction = fraction
 
     whatever_the_arguments = {
         "current_device": lambda: 0,

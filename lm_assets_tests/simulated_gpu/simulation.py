@@ -10,6 +10,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._python_dispatch import _pop_mode, _push_mode
 
+from lm_assets.assets.model import fitting
 from lm_assets.backends.local import LocalBackend
 from lm_assets.models.hardware import precision
 from lm_assets_tests.project import run_here
@@ -56,7 +57,8 @@ def _widening_product(left, right, out_dtype, *, out):
 
 def _patch_project(patch):
     patch.setenv("CUDA_VISIBLE_DEVICES", "0")
-    patch.setattr(precision, "may_have_gpu", lambda: True)
+    for module in (precision, fitting):
+        patch.setattr(module, "may_have_gpu", lambda: True)
     patch.setattr(LocalBackend, "run", run_here)
     patch.setattr(LocalBackend, "warm_up", lambda backend, processes: None)
 

@@ -43,8 +43,13 @@ def available_bytes(device: torch.device) -> int:
     return max(int(limit_bytes(device) - _used_bytes(device)), 0)
 
 
-def return_freed_memory() -> None:
-    """Makes glibc give large tensors back as they are freed. It is slower, but leaves no gaps in the heap."""
+def spare_host_memory() -> None:
+    """Trades a little of a CPU's speed for memory. It must come before the first matrix product.
+
+    glibc then gives large tensors back as they are freed, and the matrix library keeps fewer kernels.
+    """
+    for cache in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "512")
     if platform.libc_ver()[0] == "glibc":
         glibc = ctypes.CDLL(None)
         for option, value in {

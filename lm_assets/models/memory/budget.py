@@ -51,13 +51,15 @@ class MemoryBudget:
         fitting = max(min(self._most_tokens(self.means[0]), most), min(self.longest_row, least), _STEP)
         return self.footprint.train.micro_batch_tokens or fitting
 
-    def allows_streams(self, max_length: int) -> bool:
-        """Whether a CPU has room for two micro-batches at once, and for a prefix beyond its budget."""
+    def is_ample(self, max_length: int) -> bool:
+        """Whether a CPU needs no saving, also with two micro-batches at once and all its kernels cached."""
         run = self.footprint
-        if run.gpu or run.train.micro_batch_tokens:
-            return False
         each = max(min(2 * max_length, stream_tokens(run.shape).stop), CPU_MICRO_BATCH)
-        return 2 * each <= self._most_tokens(self.means[0])
+        return not run.gpu and run.peak(max(2 * each, max_length), self.means[0]) + run.kernels <= self.limit
+
+    def allows_streams(self, max_length: int) -> bool:
+        """Also whether a shared prefix may come on top of a micro-batch's tokens."""
+        return self.is_ample(max_length) and not self.footprint.train.micro_batch_tokens
 
     def _most_tokens(self, savings: Savings) -> int:
         sizes = range(_STEP, _LONGEST, _STEP)

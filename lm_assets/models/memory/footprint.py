@@ -10,9 +10,10 @@ from lm_assets.recipe.schema import Adapter, Train
 
 TILE_TOKENS = {"cpu": 1024, "cuda": 4096}
 # An allocator holds this much for each byte of activations that is in use.
-_SLACK_ON_CPU, _SLACK_ON_GPU = 1.25, 1.06
-# In bf16, a CPU keeps a kernel for each shape of product that it meets, up to a limit.
-_KERNEL_BYTES = 0.45e9
+_SLACK_ON_CPU, _SLACK_ON_GPU = 1.2, 1.06
+# In bf16, a CPU keeps a kernel for each shape of product that it meets: 1,024 of them, or half as many
+# where memory is short.
+_KERNEL_BYTES = 0.25e9
 # Four bits, and an fp32 scale for every 64 weights.
 _NF4_BYTES = 0.5625
 # Flash attention's deterministic backward pass keeps one fp32 sum of a head for each of a GPU's processors.
@@ -76,6 +77,11 @@ class Footprint:
         """The bytes of offloaded checkpoints."""
         return savings.offloaded * self.shape.layers * tokens * self._state
 
+    @property
+    def kernels(self) -> float:
+        """The bytes that `peak` counts for a CPU's cached kernels. With memory to spare they double."""
+        return _KERNEL_BYTES if self.train.precision == "bf16" and not self.gpu else 0
+
     def _in_tile(self, tokens: int, savings: Savings) -> int:
         """The tokens that an MLP has at once. Experts are never tiled, since their router counts them all."""
         is_tiled = savings.tiled and not self.shape.experts
@@ -107,7 +113,7 @@ class Footprint:
         """What is held before any gradient: the runtime, the weights, and what they are expanded into."""
         shape, size = self.shape, self._size
         total = RUNTIME_BYTES + (size * self.teacher.parameters if self.teacher else 0)
-        total += _KERNEL_BYTES if self.train.precision == "bf16" and not self.gpu else 0
+        total += self.kernels
         total += (size if self.adapter else 4) * self._held
         if self.quantized:
             total -= (size - _NF4_BYTES) * (shape.in_blocks - shape.in_experts)

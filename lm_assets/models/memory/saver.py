@@ -12,7 +12,6 @@ from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from lm_assets.models.hardware.memory import return_freed_memory
 from lm_assets.models.memory.budget import MemoryBudget, means_in_order
 from lm_assets.models.memory.footprint import TILE_TOKENS, Savings
 from lm_assets.progress import Log
@@ -80,8 +79,6 @@ class MemorySaver:
         within = f" in {self.budget.limit / 1e9:,.1f} GB" if self.budget else ""
         means = "; ".join(self._current.describe(len(self.blocks)))
         self._log(f"To fit {self.tokens:,} tokens at once{within}: {means}.")
-        if self._decoder.device.type == "cpu":
-            return_freed_memory()
 
     def _wrap(self) -> None:
         """It is called for each micro-batch, since fusing a module replaces its forward."""

@@ -18,7 +18,7 @@ from lm_assets.models.families.context import checked_length
 from lm_assets.models.families.structure import freeze_towers
 from lm_assets.models.hardware.costs import Shape
 from lm_assets.models.hardware.expert_autocast import autocast_experts
-from lm_assets.models.hardware.memory import limit_bytes, return_freed_memory
+from lm_assets.models.hardware.memory import limit_bytes, spare_host_memory
 from lm_assets.models.hardware.precision import torch_dtype
 from lm_assets.models.loading import fit_vocabulary, load_model, load_result, read_config
 from lm_assets.models.memory.budget import MemoryBudget
@@ -38,6 +38,8 @@ def training_network(
     teacher: Path | None = None,
 ) -> Network:
     budget = _memory_budget(job, group, teacher)
+    if budget and group.device.type == "cpu" and not budget.is_ample(data.max_length):
+        spare_host_memory()
     dtype = torch_dtype(job.train.precision if job.adapter else "fp32")
     sharded = job.train.sharding == "fsdp"
     stored: torch.dtype | str = "auto" if sharded else dtype
@@ -56,8 +58,6 @@ def training_network(
     if budget and not (tokens or budget.allows_streams(data.max_length)):
         tokens = budget.micro_batch_tokens
         log(f"Micro-batches hold up to {tokens:,} tokens, within {budget.limit / 1e9:,.1f} GB.")
-        if group.device.type == "cpu":
-            return_freed_memory()
     network = Network(model, job.train.precision, data.max_length, tokens, group)
     network.memory.follow(budget, job.train.gradient_checkpointing, log)
     return network
