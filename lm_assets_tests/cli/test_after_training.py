@@ -94,7 +94,7 @@ def test_sweep_shares_what_it_can_and_compare_shows_what_differs(project):
         {"adapter.rank": rank, "train.learning_rate": rate} for rank in (4, 16) for rate in (0.001, 0.01)
     ]
     assert [model["metrics"]["val_loss"] for model in models] == [r.metrics["val_loss"] for r in results]
-    assert project.command("compare", *names[:2]).split()[:3] == ["recipe", "train.learning_rate", "steps"]
+    assert project.command("compare", *names[:2]).split()[:3] == ["recipe", "train.learning_rate", "val_loss"]
     assert (project.path / "outputs/compare.png").read_bytes().startswith(b"\x89PNG")
     assert "has not been built" in project.command("compare", "default", status=1)
 
