@@ -6,6 +6,7 @@ import pytest
 
 from lm_assets.defs import sensor
 from lm_assets.defs.project import project_definitions
+from lm_assets.engine.builder import Builder
 from lm_assets_tests.project import ORDERS, path_without
 
 pytestmark = [pytest.mark.usefixtures("in_process"), pytest.mark.filterwarnings("ignore")]
@@ -75,6 +76,7 @@ def daemon(project, monkeypatch, tmp_path):
 INDEXED = ("training_set", [], True)
 
 
+@pytest.mark.slow
 def test_edit_and_its_reversal_are_both_followed(project, daemon):
     for rows in (ORDERS[50:60], ORDERS[:10]):
         project.write("data/a.jsonl", rows)
@@ -93,6 +95,7 @@ def test_bad_file_fails_once_and_the_others_build(project, daemon):
     assert sorted(daemon.instance.get_dynamic_partitions("default_files")) == ["data/b.jsonl", "data/c.jsonl"]
 
 
+@pytest.mark.slow
 def test_a_killed_run_is_tried_again_but_not_for_ever_and_a_canceled_one_is_not(project, daemon):
     status, advice = dg.DagsterRunStatus, "\nMaterialize training_set to try again."
     gone = {"lm_assets/process": f"{socket.gethostname()}:{os.getpid()}:0"}  # Another process had this id.
@@ -112,6 +115,21 @@ def test_a_killed_run_is_tried_again_but_not_for_ever_and_a_canceled_one_is_not(
     assert (daemon.settle(), daemon.said) == ([], "Up to date.")
 
 
+def test_a_run_that_is_interrupted_inside_a_step_is_tried_again(project, daemon, monkeypatch):
+    def interrupt_once(*_):
+        monkeypatch.setattr(Builder, "ensure", ensure)
+        raise dg.DagsterExecutionInterruptedError
+
+    ensure = Builder.ensure
+    monkeypatch.setattr(Builder, "ensure", interrupt_once)
+    project.write("data/a.jsonl", ORDERS[50:60])
+    assert daemon.settle() == [
+        ("packed_shards", [], False),
+        ("packed_shards", ["data/a.jsonl"], True),
+        INDEXED,
+    ]
+
+
 def test_file_that_is_still_being_written_is_left(project, daemon, monkeypatch):
     with project.write("data/d.jsonl", ORDERS[50:60]).open("a"):
         assert daemon.settle() == []
@@ -129,12 +147,14 @@ def test_retrains_only_where_the_recipe_asks(project, daemon):
     assert daemon.settle() == [("lora_adapter", [], True)]
 
 
+@pytest.mark.slow
 def test_retrains_a_recipe_whose_parent_is_not_built(project, daemon):
     project.recipe("first", adapter=None, data={"max_length": 64}, train={"steps": 1})
     project.recipe(model={"name": None, "recipe": "first"}, adapter={"init": "default"}, retrain=True)
     assert daemon.settle()[-1] == ("lora_adapter", [], True)
 
 
+@pytest.mark.slow
 def test_checks_warn_of_faults_in_the_data(project, daemon):
     def passed():
         keys = [key for checks in daemon.definitions.asset_checks for key in checks.check_keys]
@@ -162,6 +182,7 @@ def test_checks_warn_of_faults_in_the_data(project, daemon):
     assert [name for name, outcome in passed().items() if outcome] == ["validation_overlap"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("last", ["data/a.jsonl", "data/c.jsonl"])
 def test_one_run_of_every_asset_trains_and_leaves_the_sensor_idle(project, daemon, last, monkeypatch):
     monkeypatch.setenv("PATH", path_without("convert_hf_to_gguf.py"))
