@@ -32,7 +32,7 @@ def test_the_sweeps_tag_builds_its_variants_and_one_page_that_compares_them(proj
         "fingerprint": fast["fingerprint"],
         "score": fast["metrics"]["val_loss"],
     }
-    assert list(shown)[:5] == ["winner", "chosen_by", "score", "table", "curves"]
+    assert list(shown)[:6] == ["winner", "chosen_by", "score", "table", "all columns", "curves"]
     assert (shown["winner"].value, shown["chosen_by"].value) == (FAST, "val_loss")
     assert [column.name for column in shown["table"].schema.columns][:2] == ["recipe", "val_loss"]
     rows = [(row.data["recipe"], row.data["train.learning_rate"]) for row in shown["table"].records]
