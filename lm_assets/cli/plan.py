@@ -11,6 +11,7 @@ from lm_assets.cli.recipe_choice import chosen_graph
 from lm_assets.cli.terminal import print_json, say
 from lm_assets.models.hardware.cards import parse_cards
 from lm_assets.progress import duration
+from lm_assets.recipe import overrides
 from lm_assets.recipe.loader import variant_names
 from lm_assets.recipe.schema import Halving
 from lm_assets.reports import estimate as estimating
@@ -25,6 +26,9 @@ def run(
     recipe: str, settings: list[str], json: bool, estimate: bool, asset: str | None, gpu: str | None
 ) -> None:
     cards, estimate = parse_cards(gpu) if gpu is not None else None, estimate or gpu is not None
+    # A setting such as `train.sharding` is checked against the count of GPUs.
+    if settings and cards and cards[1] and "train.processes" not in overrides.parse(settings):
+        settings = [*settings, f"train.processes={cards[1]}"]
     store = (graph := chosen_graph(recipe, settings)).store
     if halving := graph.recipe.halving:
         asset = asset or Sweep.name

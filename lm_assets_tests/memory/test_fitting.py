@@ -80,6 +80,12 @@ def test_an_unknown_gpu_is_refused(project, gpu, message):
     assert message in project.recipe().command("plan", "--gpu", gpu, status=1)
 
 
+def test_the_count_of_gpus_serves_a_setting_that_needs_several(project):
+    assert "It fits in 80.0 GB" in project.recipe().command(
+        "plan", "--gpu", "a100:2", "--set", "train.sharding=fsdp"
+    )
+
+
 @pytest.mark.parametrize(
     ("config", "tokens", "memory_gb", "options", "means"),
     [
@@ -97,7 +103,13 @@ def test_the_rule_bounds_a_step_on_fake_tensors_closely(config, tokens, memory_g
 
 @pytest.mark.slow
 def test_plan_is_near_a_sharded_70b_on_fake_tensors(tmp_path):
-    train = {"sharding": "fsdp", "batch_size": 64, "gradient_checkpointing": True, "micro_batch_tokens": 4096}
+    train = {
+        "sharding": "fsdp",
+        "processes": 2,
+        "batch_size": 64,
+        "gradient_checkpointing": True,
+        "micro_batch_tokens": 4096,
+    }
     plan = planned(tmp_path, LLAMA_70B, "h100:64", 4096, adapter=None, train=train)
     peak = sharded_memory.step_memory(sharded_memory.LLAMA_70B, 64, 4096).peak + RUNTIME_BYTES
     assert plan["memory_gb"] == pytest.approx(peak / 1e9, rel=0.15)

@@ -207,17 +207,24 @@ def test_only_a_large_source_file_is_built_under_a_lease(machine, url, monkeypat
 @pytest.mark.parametrize("wakes", ["while the other trains", "after the other has ended"])
 def test_holder_that_is_frozen_before_any_one_request_harms_nothing(tmp_path, s3, silent, monkeypatch, wakes):
     frozen, go, ended = (threading.Event() for _ in range(3))
-    requests, patiently = [], Remote._patiently
-    writes = ("_writing", "remove_all", "_call")
+    requests, patiently, delete = [], Remote._patiently, Remote.delete
 
-    def freezing(self, *arguments):
-        caller = sys._getframe(1).f_code.co_name
-        if threading.current_thread().name.startswith("aside") and requests and caller in writes:
-            requests.append(caller)
+    def count(request):
+        if threading.current_thread().name.startswith("aside") and requests:
+            requests.append(request)
             if len(requests) == point:
                 frozen.set()
                 go.wait()
+
+    def freezing(self, *arguments):
+        if (caller := sys._getframe(1).f_code.co_name) in ("_writing", "_call"):
+            count(caller)
         return patiently(self, *arguments)
+
+    def freezing_deletions(self, keys):  # Their requests are sent from other threads.
+        if keys:
+            count("delete")
+        return delete(self, keys)
 
     def patient_log(line):
         log.append(line)
@@ -241,7 +248,7 @@ def test_holder_that_is_frozen_before_any_one_request_harms_nothing(tmp_path, s3
 
     def wake():
         before = objects(url)
-        if requests[point - 1] == "remove_all":  # It was dropping an old checkpoint of its own.
+        if requests[point - 1] == "delete":  # It was dropping an old checkpoint of its own.
             before = {key: tag for key, tag in before.items() if "checkpoints/step-00000001" not in key}
         go.set()
         soon(lambda: former.done() or said(log, "Waiting for"))
@@ -252,6 +259,7 @@ def test_holder_that_is_frozen_before_any_one_request_harms_nothing(tmp_path, s3
         assert Checkpoints(tmp_path, f"{url}/runs/{run}").latest(pytest.fail)[0] == newest
 
     monkeypatch.setattr(Remote, "_patiently", freezing)
+    monkeypatch.setattr(Remote, "delete", freezing_deletions)
     for point in itertools.count(2):
         url, log, folder = f"s3://models/{next(_STORES)}", [], tmp_path / str(point)
         folder.mkdir()
