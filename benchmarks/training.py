@@ -2,8 +2,9 @@
 
 import argparse
 from pathlib import Path
+from statistics import median
 
-from contest import contest, fastest, parse_options, quick_work
+from contest import OURS, contest, fastest, parse_options, quick_work, turn
 from scratch import MODEL, model_config, project
 
 from lm_assets.models.hardware.precision import resolve_precision
@@ -61,6 +62,9 @@ def main() -> None:
             options.repeats,
             allocator=not options.quick,
         )
+        if part == "qlora":
+            speeds = [turn(work | OURS | {"quantize": False})["speed"] for _ in range(options.repeats)]
+            print(f"With its base in 16 or 32 bits, lm_assets does {median(speeds):,.0f} tokens/s.")
 
 
 if __name__ == "__main__":

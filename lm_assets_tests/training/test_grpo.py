@@ -173,7 +173,7 @@ def test_a_bad_reward_stops_the_run_and_names_the_row(project, in_process, body,
     [
         ({"rewards": []}, "objective.rewards: is required"),
         ({"rewards": ["gsm8"]}, "did you mean `gsm8k`"),
-        ({"rewards": ["gsm8k"]}, r"prompts.jsonl, row \d+: has no answer for the reward `gsm8k`"),
+        ({"rewards": ["gsm8k"]}, r"prompts.jsonl, row 1, .*: has no answer for the reward `gsm8k`"),
         ({"rewards": ["rewards.py:long"]}, "has no function `long`; it has vowels, short"),
         ({"rewards": ["gone.py:long"]}, "`gone.py` cannot be read"),
         ({"reward_weights": [1, 2]}, "one weight for each"),
