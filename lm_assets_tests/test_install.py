@@ -9,6 +9,8 @@ import pytest
 
 from lm_assets_tests.project import BIN, ROOT, program
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_copy_runs_the_main_job(project, tmp_path, source):

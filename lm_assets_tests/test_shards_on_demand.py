@@ -19,7 +19,7 @@ from lm_assets.training.loop import Loop
 from lm_assets_tests.project import ORDERS, Project, json_lines, losses
 from lm_assets_tests.storage import bucket, environment, proxy
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 DATA = ("raw_corpus", "packed_shards", "training_set", "example_table")
 FORECASTS, PAIRS, SUMS = (

@@ -17,7 +17,7 @@ from lm_assets_tests.defs.ui import eventually
 from lm_assets_tests.project import BIN, ORDERS, Project, code_blocks, losses
 from lm_assets_tests.storage import bucket
 
-pytestmark = [pytest.mark.usefixtures("in_process"), pytest.mark.filterwarnings("ignore")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("in_process"), pytest.mark.filterwarnings("ignore")]
 
 FILES = {"a.jsonl": ORDERS[:60], "b c.jsonl": ORDERS[60:120]}
 

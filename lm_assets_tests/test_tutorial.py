@@ -11,6 +11,8 @@ from lm_assets_tests import tiny
 from lm_assets_tests.project import BIN, ORDERS, code_blocks, program
 from lm_assets_tests.services import free_ports
 
+pytestmark = pytest.mark.slow
+
 
 def answer_of_llama_cpp(folder, question):
     options = ["--jinja", "--single-turn", "--temp", "0", "--predict", "32", "--no-display-prompt"]

@@ -34,6 +34,7 @@ def test_pretrain_continue_then_adapt(project):
     assert "lora_adapter" in project.to_build()
 
 
+@pytest.mark.slow
 def test_merged_model_scores_as_the_adapter_did(project, tmp_path):
     cases = {
         "eva": {},

@@ -16,6 +16,7 @@ def swept(project, sweep, **others):
     return project.build("s", "sweep").metrics
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "sweep", "figure", "pick"),
     [
@@ -32,6 +33,7 @@ def test_the_figure_is_one_that_the_swept_key_does_not_redefine(project, setting
     assert (metrics["chosen_by"], metrics["winner"]["score"]) == (figure, pick(figures))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sweep",
     [{"data.train_on": ["assistant", "all"]}, {"data.validation": [4, 8]}, {"model.tokenizer": ["a", "b"]}],

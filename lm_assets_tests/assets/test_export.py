@@ -25,6 +25,7 @@ def logits(folder, adapter=None):
     return (PeftModel.from_pretrained(model, adapter) if adapter else model).eval()(input_ids=IDS).logits
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "adapter",
     [{}, {"type": "dora"}, {"init": "pissa"}, {"type": "rslora", "eva": {"alpha_scaling": "constant"}}],

@@ -78,6 +78,7 @@ def assert_as_unbroken(result, whole, name):
     assert result.metrics["held_out"] == unbroken.metrics["held_out"]
 
 
+@pytest.mark.slow
 def test_survivors_equal_their_unbroken_runs_and_losers_can_be_finished(
     project, whole, taken, monkeypatch, capfd
 ):
@@ -274,6 +275,7 @@ def test_the_winner_of_any_sweep_is_a_ref(project, whole):
     assert project.manifest("prod", "tags") == whole.manifest("lora_adapter", BEST)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("halving", [False, {"at": 2, "keep": 1}])
 def test_a_recipe_that_starts_from_the_winner_builds_the_sweep_and_follows_it(project, halving):
     def child(name, parent):

@@ -70,6 +70,7 @@ def test_a_model_whose_recipe_has_gone_is_uploaded_to_the_repository_that_is_set
     assert hub.files["adapter_model.safetensors"] == (model.path / "adapter_model.safetensors").read_bytes()
 
 
+@pytest.mark.slow
 def test_upload_is_private_happens_once_and_leaves_no_token(project, hub, in_process):
     with pytest.raises(UserError, match="has no `hub_upload`"):
         project.recipe().build(asset="hub_upload")

@@ -23,6 +23,7 @@ USES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("use", "adapter"), [*((use, {"init": "default"}) for use in USES), ("base", None)])
 def test_a_tag_gives_the_weights_that_its_recipe_gives_even_once_that_has_gone(project, use, adapter):
     project.recipe("first", train=SHORT, adapter=adapter).build("first")

@@ -37,6 +37,7 @@ def test_tag_evaluates_first_and_refuses_a_model_that_fails_unless_forced(projec
     assert api.load("lora_adapter", "prod", project.path).fingerprint == good
 
 
+@pytest.mark.slow
 def test_a_server_that_follows_a_recipe_keeps_the_last_model_that_passed(project):
     def serving(ref):
         return Following(open_project(project.path), ref, 2, project.log.append)

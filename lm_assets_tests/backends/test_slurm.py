@@ -23,7 +23,7 @@ from lm_assets_tests.backends.slurm_cluster import slurm, two_nodes
 from lm_assets_tests.defs.ui import eventually
 from lm_assets_tests.project import BIN, ORDERS, ROOT, Project, code_blocks, losses, merged, run_here
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
 
 MAIN_JOB = {"adapter": {"init": "default"}, "train": {"steps": 12}}
 TEXT = """it's "$(touch x)" `y`; #z \\"""

@@ -11,6 +11,7 @@ from lm_assets.recipe.settings import Slurm
 from lm_assets_tests.project import path_without
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "cluster, processes, nodes, each",
     [

@@ -16,7 +16,10 @@ from lm_assets_tests.defs.ui import eventually
 from lm_assets_tests.faults import gone
 from lm_assets_tests.project import BIN, Project
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="workers are forked only on Linux")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="workers are forked only on Linux"),
+]
 
 PLAIN = {"init": "default", "dropout": 0.1}
 # Each Python process notes each heavy library as it imports it.

@@ -207,6 +207,7 @@ def test_a_stopped_variant_resumes_and_its_run_outlives_it_where_a_recipe_needs_
     assert {recipe: own["step"] for recipe, own in states(project).items()} == {"default": 2}
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_either_command_with_one_line_and_a_kill_is_told_from_a_run(project):
     project.recipe(train={"steps": 100_000, "checkpoint_every": 90_000}, adapter=PLAIN)
     log, saved = project.path / "log", 0

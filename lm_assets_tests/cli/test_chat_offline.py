@@ -7,7 +7,10 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 CHAT = """
 import ctypes, sys
 ctypes.CDLL.has_avx512bf16_cpu = lambda _: True
+import pytest
 from lm_assets.cli.main import main
+
+pytestmark = pytest.mark.slow
 status = main(["chat", "--prompt", "Tea?", "--max-tokens", "2"])
 assert hasattr(sys.modules["bitsandbytes.backends.cpu.ops"], "gemm_4bit_forward_kernel")
 sys.exit(status)

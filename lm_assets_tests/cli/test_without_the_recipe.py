@@ -72,6 +72,7 @@ def delete_all_but_the_store(project):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RUNS)
 def test_a_resumed_run_ends_as_an_unbroken_one_with_nothing_left_but_the_store(tmp_path, monkeypatch, name):
     unbroken = self_contained(tmp_path / "unbroken", **RUNS[name]).build("mine")
@@ -175,6 +176,7 @@ def test_a_run_without_a_record_or_a_recipe_finds_its_tokenizer_in_the_project(t
     assert tokenizer.encode("a")[0] == tokenizer.bos_token_id
 
 
+@pytest.mark.slow
 def test_gguf_from_the_record_is_the_one_that_the_recipe_gives(tmp_path, converter_here):  # noqa: F811
     kept, gone = (self_contained(tmp_path / name, **RUNS["own template"]) for name in ("kept", "gone"))
     for project in (kept, gone):  # llama.cpp takes only the tokenizers that it knows.

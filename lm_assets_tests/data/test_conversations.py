@@ -322,6 +322,7 @@ def test_a_template_is_taken_from_another_model(project, tmp_path):
     assert example["input_ids"] == lender.apply_chat_template([user("a"), reply("b")])["input_ids"]
 
 
+@pytest.mark.slow
 def test_a_template_is_taken_from_a_model_on_the_hub(project):
     project.write("data/a.jsonl", [{"messages": [user("a"), reply("b")]}])
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -149,6 +149,7 @@ def read(project, *sources):
     return json.loads(project.run("python", "-c", READ, json.dumps(sources)).stdout)
 
 
+@pytest.mark.slow
 def test_every_config_and_split_on_the_hub_has_the_rows_of_load_dataset(project, hub):
     named = [
         {"dataset": "us/set", "config": config, "split": split} for config in CONFIGS for split in SPLITS
@@ -184,6 +185,7 @@ def test_every_config_and_split_of_a_folder_has_the_rows_of_load_dataset(project
         assert rows(key) == loaded(None, split)
 
 
+@pytest.mark.slow
 def test_first_use_pins_the_commit_and_fetches_one_split_and_later_ones_need_no_network(
     project, hub, tmp_path, monkeypatch
 ):
@@ -213,6 +215,7 @@ def test_first_use_pins_the_commit_and_fetches_one_split_and_later_ones_need_no_
     assert project.run("lm-assets", "inspect", "--json").stdout == online
 
 
+@pytest.mark.slow
 def test_a_clone_reads_the_locked_commit_and_an_update_follows_the_hub(project, hub):
     def shown_rows():
         return project.run("lm-assets", "inspect").stdout
@@ -227,6 +230,7 @@ def test_a_clone_reads_the_locked_commit_and_an_update_follows_the_hub(project, 
     assert "new en/train" in shown_rows()
 
 
+@pytest.mark.slow
 def test_address_that_was_downloaded_whole_or_by_a_glob_needs_no_network(project, hub, monkeypatch):
     address = f"hf://datasets/us/set@{OLD}"
     ((tests, _), (everything, _)), imported = read(

@@ -175,6 +175,7 @@ def real():
     return tokenizer, Encoder(tokenizer.backend_tokenizer.to_str())
 
 
+@pytest.mark.slow
 @given(
     texts=st.lists(
         st.text(st.characters(codec="utf-8") | st.sampled_from(" \n\x04'1"), min_size=1),
@@ -189,6 +190,7 @@ def test_fast_backend_gives_the_reference_ids(real, texts):
     ]
 
 
+@pytest.mark.slow
 def test_fast_backend_takes_all_that_it_can_and_masks_alike(real):
     encoder = Encoder(real[0].backend_tokenizer.to_str())
     texts, spans = ["naïve 世界 says hi", "a \x04 b"], [[(6, 13)], [(4, 5)]]

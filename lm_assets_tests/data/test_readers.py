@@ -208,6 +208,7 @@ def test_bad_input_names_the_place_and_the_cause(project, name, content, message
         records(project.write(name, content))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["long.jsonl", "long.json", "long.csv", "long.txt", "bomb.jsonl.zst"])
 def test_input_past_a_limit_is_refused_under_a_memory_cap(project, name):
     with pa.output_stream(project.write(f"data/{name}", "")) as out:

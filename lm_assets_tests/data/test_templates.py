@@ -79,6 +79,7 @@ def random_conversation(draw):
     return [*messages[:-1], messages[-1] | {"weight": 1}], tools
 
 
+@pytest.mark.slow
 def test_random_conversations_are_served_or_refused():
     draw, taken = random.Random(0), 0
     for name in draw.choices(sorted(TRL), k=300):

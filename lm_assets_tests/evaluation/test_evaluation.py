@@ -96,6 +96,7 @@ def test_batched_answers_equal_single_ones_and_are_cached_by_example(project):
     assert_as_alone(project.build(asset="evaluation"), 9)
 
 
+@pytest.mark.slow
 def test_multiple_choice_matches_lm_evaluation_harness(project, tmp_path, monkeypatch):
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "datasets")
     monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)

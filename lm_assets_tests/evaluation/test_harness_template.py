@@ -10,7 +10,7 @@ from lm_assets_tests import tiny
 from lm_assets_tests.evaluation.test_evaluation import TASK
 from lm_assets_tests.project import json_lines
 
-pytestmark = [pytest.mark.usefixtures("in_process"), pytest.mark.filterwarnings("ignore")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("in_process"), pytest.mark.filterwarnings("ignore")]
 
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"

@@ -9,6 +9,8 @@ from lm_assets_tests.faults.moments import Aim
 from lm_assets_tests.faults.trial import Trial
 from lm_assets_tests.faults.workloads import workloads
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it forks commands and workers")
 def test_kills_in_tokenizing_in_a_step_and_in_a_save_change_no_bit(tmp_path_factory, llama):

@@ -83,6 +83,7 @@ def segment_of(row):
     return Segment(np.array(row["input_ids"]), np.array(row["loss_mask"], bool))
 
 
+@pytest.mark.slow
 def test_two_sharded_processes_train_as_one_does(tmp_path, monkeypatch):
     """The routers' shares are summed over both, and the model is a wrapped one."""
     base, results = tiny.save(tmp_path / "base", "qwen3_vl_moe"), []

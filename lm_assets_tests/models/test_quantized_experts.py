@@ -152,6 +152,7 @@ def test_experts_without_values_take_nine_sixteenths_of_a_byte_a_weight(unreal):
     assert held == pytest.approx(sum(weight.numel() for weight in experts.parameters()) * 9 / 16, abs=4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("experts", "changes"),
     [

@@ -44,6 +44,7 @@ def adapted(kind="llama", budget=None, lora=None, **config):
     return network, plain
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checkpointed", [False, True])
 @pytest.mark.parametrize("rows", [ROWS, PAIRS], ids=["whole", "trees"])
 @pytest.mark.parametrize("kind", costs.PLAIN_TYPES)
@@ -147,6 +148,7 @@ def test_a_step_is_halved_only_where_that_pays(rows, computed, allowed, sizes):
     assert found == sizes
 
 
+@pytest.mark.slow
 def test_a_stop_changes_no_bit_and_one_stream_only_rounding(project, tmp_path, in_process, monkeypatch):
     real, halved = grouping.in_streams, []
     monkeypatch.setattr(grouping, "in_streams", lambda *given: halved.append(real(*given)) or halved[-1])

@@ -42,6 +42,7 @@ def plain(parts, path, window):
     return scaled_dot_product_attention(*own, seen, scale=0.5, enable_gqa=True)[0].transpose(0, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("window", "key_heads", "value_width"), [(None, 2, 16), (5, 6, 16), (200, 1, 8)])
 @pytest.mark.parametrize("rows", ROWS)
 def test_it_gives_torchs_output_and_gradients(rows, window, key_heads, value_width):

@@ -32,6 +32,7 @@ def costly(labels):
     return [label for label in labels if label.rpartition("/")[2] in COSTLY]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROJECTS)
 def test_each_model_is_verified_traced_tagged_answered_and_exported_without_its_recipe(tmp_path, name):
     delete_sources(project := unpack(name, tmp_path))
@@ -68,6 +69,7 @@ def test_its_tags_and_variant_stand(tmp_path, name):
     assert project.graph("default-rank2").recipe.adapter.rank == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROJECTS)
 def test_each_stopped_run_outlives_gc_and_its_sources_and_ends_as_its_release_ended_it(tmp_path, name):
     project = unpack(name, tmp_path)
@@ -85,6 +87,7 @@ def test_each_stopped_run_outlives_gc_and_its_sources_and_ends_as_its_release_en
         assert json.loads(project.command("trace", recipe, "--json"))[0]["files"][0]["trained_rows"]
 
 
+@pytest.mark.slow
 def test_a_recipe_that_went_before_the_upgrade_is_needed_only_for_what_the_store_has_no_trace_of(tmp_path):
     project = unpack("5b652e7_v1", tmp_path)
     (recipes := project.path / "recipes").rename(tmp_path / "recipes")
@@ -146,6 +149,7 @@ def test_an_edit_to_the_data_is_still_seen(tmp_path):
     assert costly(project.built) == ["lora_adapter", "svd_checkpoint"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a696519", "5b652e7_v2"])
 def test_its_history_opens_and_takes_new_runs(tmp_path, name):
     project = unpack(name, tmp_path)

@@ -64,6 +64,7 @@ def kill_at_each_change(project):
     pytest.fail("Its tries make no progress.")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["killed", "twice at once"])
 def test_on_a_disk_it_ends_as_an_unbroken_one_and_changes_no_file(tmp_path, how):
     project, unbroken = (unpack("5b652e7_v1", tmp_path / name) for name in ("tried", "unbroken"))
@@ -98,6 +99,7 @@ def test_a_read_only_store_is_read_and_left_as_it_is(tmp_path, monkeypatch):
     assert files(project) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["killed", "twice at once"])
 def test_on_s3_it_loses_nothing_and_another_machine_can_then_resume_and_export(tmp_path, how):
     project = unpack("5b652e7_s3", tmp_path)

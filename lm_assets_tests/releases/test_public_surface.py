@@ -78,6 +78,7 @@ def test_a_results_inputs_are_the_fingerprints_of_the_outputs_that_it_came_from(
     }
 
 
+@pytest.mark.slow
 def test_importing_the_shared_llama_registers_it():
     code = "import lm_assets.models.shared_llama, transformers as t; t.AutoConfig.for_model('shared_llama')"
     assert subprocess.call([sys.executable, "-c", code]) == 0

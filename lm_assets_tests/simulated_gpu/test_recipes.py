@@ -101,6 +101,7 @@ def test_it_trains_as_the_cpu_does_and_waits_once_a_step(built, case, card):
         assert len(besides_sampling) == (2 if case == "kto" else 1), waits
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("case", "card"), [("eva", H100), ("full", T4), ("qlora", T4), ("grpo", H100)])
 def test_a_stopped_run_ends_on_the_same_weights(built, new_project, monkeypatch, case, card):
     whole, project = built(case, card).result, new_project(case)

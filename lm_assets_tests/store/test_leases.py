@@ -35,7 +35,7 @@ from lm_assets_tests.faults import gone
 from lm_assets_tests.project import BIN, Project, run_here
 from lm_assets_tests.training.test_loop import PLAIN, stop_at
 
-pytestmark = [pytest.mark.usefixtures("in_process"), pytest.mark.filterwarnings("ignore")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("in_process"), pytest.mark.filterwarnings("ignore")]
 
 RECIPE = {"adapter": PLAIN, "train": {"steps": 12, "checkpoint_every": 4, "keep_checkpoints": 2}}
 WEIGHTS = "adapter_model.safetensors"

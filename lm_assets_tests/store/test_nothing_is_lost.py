@@ -148,6 +148,7 @@ print(api.build().fingerprint)
 """
 
 
+@pytest.mark.slow
 def test_a_store_that_is_read_only_can_be_used(project):
     first = project.recipe(
         **QUICK | {"train": {"steps": 2, "keep_checkpoints": 1, "checkpoint_every": 1}}
@@ -192,6 +193,7 @@ ACTIONS = st.lists(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=6, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(actions=ACTIONS)
 def test_no_mix_of_builds_stops_edits_and_renames_lets_gc_take_a_current_or_unfinished_result(llama, actions):

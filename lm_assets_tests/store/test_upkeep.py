@@ -100,6 +100,7 @@ def test_gc_leaves_a_job_whose_recipe_has_gone(project, monkeypatch):
     assert project.recipe("brief", train={"checkpoint_every": 4}).build("brief").metrics["steps"] == 8
 
 
+@pytest.mark.slow
 def test_two_runs_in_a_new_project_build_each_result_once_while_gc_runs(project, tmp_path):
     project.recipe().recipe("other", train={"seed": 1})
     commands = [

@@ -32,6 +32,7 @@ def holding(project, secret):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("url", "shown"),
     [

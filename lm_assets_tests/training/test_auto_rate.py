@@ -94,6 +94,7 @@ def test_a_larger_alpha_a_faster_b_a_longer_run_and_dpo_each_get_a_lower_rate(pr
     assert rate(objective={"type": "dpo"}, data={"sources": ["bundled:order_pairs.jsonl"]}) < usual / 15
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [

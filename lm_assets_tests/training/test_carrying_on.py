@@ -68,6 +68,7 @@ PAIRS = {"objective": {"type": "dpo"}, "data": {"sources": ["bundled:order_pairs
 EPOCHS = {"steps": None}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "first", "then", "left"),
     [
@@ -114,6 +115,7 @@ def test_stopped_run_is_carried_on_and_damage_is_passed_over(project, trained, m
     assert_as_unbroken(project, result, {}, steps=7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "advice", "mended"),
     [

@@ -63,7 +63,7 @@ CASES = {
     "qwen2_added_tokens": {"model": {"add_tokens": ["latte |", "GO |"]}},
 }
 EVERY = pytest.mark.parametrize("case", CASES)
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 
 @pytest.fixture(scope="module")

@@ -43,6 +43,7 @@ def rewound(project, result):
         path.unlink()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [

@@ -107,6 +107,7 @@ def test_training_equals_a_hand_written_loop(project, in_process):
     assert result.metrics["tokens"] == 3 * sum(ids.numel() for ids, _ in rows)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"\0" * path.stat().st_size)])
 @pytest.mark.parametrize("name", ["state.json", "optimizer.pt"])
 def test_damaged_checkpoint_is_passed_over(project, in_process, monkeypatch, name, damage):
@@ -179,6 +180,7 @@ def test_bf16_keeps_fp32_master_weights(project, in_process):
     assert all((weight != 1).all() for name, weight in weights.items() if "norm" in name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [

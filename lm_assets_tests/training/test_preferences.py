@@ -215,6 +215,7 @@ def test_orpo_is_finite_for_an_answer_that_is_certain():
     assert policy.grad.isfinite().all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", TYPES)
 def test_stop_changes_no_bit_and_micro_batches_only_rounding(
     project, tmp_path, in_process, monkeypatch, kind

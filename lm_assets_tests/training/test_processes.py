@@ -15,6 +15,8 @@ from lm_assets_tests import tiny
 from lm_assets_tests.backends.processes import workers_of
 from lm_assets_tests.project import Project, losses, run_here
 
+pytestmark = pytest.mark.slow
+
 TRAIN = {"batch_size": 5, "steps": 6, "learning_rate": 1e-3, "checkpoint_every": 3, "keep_checkpoints": "all"}
 TWO = {"processes": 2, "micro_batch_tokens": 70}
 

@@ -111,6 +111,7 @@ def test_a_process_reads_only_the_files_that_hold_its_rows(unbroken, run, size, 
         assert_equal(found, own(rank, *unbroken[1]))
 
 
+@pytest.mark.slow
 def test_nodes_that_share_no_disk_save_to_storage_and_each_fetches_its_own_rows(unbroken, tmp_path):
     def work(group):
         first, second = (

@@ -38,6 +38,7 @@ def saved_step(project):
     return len(Checkpoints(checkpoints(project)[0].parent.parent).latest(print)[0]["losses"])
 
 
+@pytest.mark.slow
 def test_sigterm_saves_a_checkpoint_first(project):
     command, workers, log = started(project, checkpoint_every=90_000)
     command.terminate()
@@ -47,6 +48,7 @@ def test_sigterm_saves_a_checkpoint_first(project):
     assert [gone(worker) for worker in workers] == [True]
 
 
+@pytest.mark.slow
 def test_cancel_ends_a_rank_that_obeys_no_signal(project, monkeypatch):
     monkeypatch.setenv("LM_ASSETS_GRACE_SECONDS", "2")
     command, workers, _ = started(project, processes=2, checkpoint_every=2)

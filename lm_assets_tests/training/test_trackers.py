@@ -9,6 +9,8 @@ from wandb.proto.wandb_internal_pb2 import Record
 from lm_assets.training import trackers
 from lm_assets_tests.training.test_loop import losses, stop_at
 
+pytestmark = pytest.mark.slow
+
 
 def wandb_records(path):
     """A .wandb file is a LevelDB log: 32 KiB blocks of fragments, after a 7-byte header."""

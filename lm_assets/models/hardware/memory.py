@@ -11,7 +11,9 @@ import torch
 from lm_assets.models.hardware import host_memory
 from lm_assets.models.hardware.costs import RUNTIME_BYTES
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _USUAL_MMAP_MAX = -1, -4, 65536
+# Giving back every tensor of a few megabytes would save a tenth more, and take half as long again.
+_SPARE_HEAP = 128 << 20
 _allowed = math.inf
 
 
@@ -46,19 +48,14 @@ def available_bytes(device: torch.device) -> int:
 def spare_host_memory() -> None:
     """Trades a little of a CPU's speed for memory. It must come before the first matrix product.
 
-    glibc then gives large tensors back as they are freed, and the matrix library keeps fewer kernels.
+    glibc then gives freed memory back, and the matrix library keeps fewer kernels.
     """
     for cache in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
         os.environ.setdefault(cache, "512")
     if platform.libc_ver()[0] == "glibc":
         glibc = ctypes.CDLL(None)
-        for option, value in {
-            _M_MMAP_THRESHOLD: 2 << 20,
-            _M_TRIM_THRESHOLD: 32 << 20,
-            _M_MMAP_MAX: 65536,
-        }.items():
-            glibc.mallopt(option, value)
-        glibc.malloc_trim(0)
+        glibc.mallopt(_M_TRIM_THRESHOLD, _SPARE_HEAP)
+        glibc.mallopt(_M_MMAP_MAX, _USUAL_MMAP_MAX)
 
 
 def _used_bytes(device: torch.device) -> float:
