@@ -14,6 +14,7 @@ from lm_assets.models.hardware.costs import RUNTIME_BYTES
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _USUAL_MMAP_MAX = -1, -4, 65536
 # Giving back every tensor of a few megabytes would save a tenth more, and take half as long again.
 _SPARE_HEAP = 128 << 20
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _allowed = math.inf
 
 
@@ -52,10 +53,15 @@ def spare_host_memory() -> None:
     """
     for cache in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
         os.environ.setdefault(cache, "512")
-    if platform.libc_ver()[0] == "glibc":
-        glibc = ctypes.CDLL(None)
-        glibc.mallopt(_M_TRIM_THRESHOLD, _SPARE_HEAP)
-        glibc.mallopt(_M_MMAP_MAX, _USUAL_MMAP_MAX)
+    if _GLIBC:
+        _GLIBC.mallopt(_M_TRIM_THRESHOLD, _SPARE_HEAP)
+        _GLIBC.mallopt(_M_MMAP_MAX, _USUAL_MMAP_MAX)
+
+
+def release_gaps() -> None:
+    """Gives back the free pages between tensors, which glibc keeps while their neighbours live."""
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)
 
 
 def _used_bytes(device: torch.device) -> float:
