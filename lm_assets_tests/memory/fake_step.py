@@ -12,8 +12,6 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from bitsandbytes.functional import QuantState
-from bitsandbytes.nn import Linear4bit
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -24,12 +22,17 @@ from lm_assets.models.adapters.adapted import NewAdapter
 from lm_assets.models.adapters.target_layers import target_layers
 from lm_assets.models.hardware.costs import RUNTIME_BYTES, Shape, head_rows
 from lm_assets.models.kernels.fused_blocks import fuse
+from lm_assets.models.loading import offline
 from lm_assets.models.memory.budget import MemoryBudget
 from lm_assets.models.memory.footprint import TILE_TOKENS, Footprint
 from lm_assets.models.network import Network
 from lm_assets.models.quantized_experts import quantize_experts
 from lm_assets.recipe.schema import Adapter, Eva, Train
 from lm_assets.training.step import Step, add_gradients
+
+with offline():  # On some CPUs, it looks online as it loads.
+    from bitsandbytes.functional import QuantState
+    from bitsandbytes.nn import Linear4bit
 
 LLAMA_8B = {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
 LLAMA_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256}
