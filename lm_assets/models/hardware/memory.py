@@ -14,6 +14,7 @@ from lm_assets.models.hardware.costs import RUNTIME_BYTES
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _USUAL_MMAP_MAX = -1, -4, 65536
 # Giving back every tensor of a few megabytes would save a tenth more, and take half as long again.
 _SPARE_HEAP = 128 << 20
+_NEAR_LIMIT = 0.9
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _allowed = math.inf
 
@@ -58,9 +59,13 @@ def spare_host_memory() -> None:
         _GLIBC.mallopt(_M_MMAP_MAX, _USUAL_MMAP_MAX)
 
 
-def release_gaps() -> None:
-    """Gives back the free pages between tensors, which glibc keeps while their neighbours live."""
-    if _GLIBC:
+def release_gaps_near_limit() -> None:
+    """Gives back the free pages between a CPU's tensors, which glibc keeps while their neighbours live.
+
+    Each block's kept input leaves such gaps. Taking the pages again is slow, so this waits for the need.
+    """
+    cpu = torch.device("cpu")
+    if _GLIBC and _used_bytes(cpu) > _NEAR_LIMIT * limit_bytes(cpu):
         _GLIBC.malloc_trim(0)
 
 

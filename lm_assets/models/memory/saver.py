@@ -12,7 +12,7 @@ from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from lm_assets.models.hardware.memory import release_gaps
+from lm_assets.models.hardware.memory import release_gaps_near_limit
 from lm_assets.models.memory.budget import MemoryBudget, means_in_order
 from lm_assets.models.memory.footprint import TILE_TOKENS, Savings
 from lm_assets.progress import Log
@@ -21,7 +21,6 @@ Forward = Callable[..., Any]
 
 # Where memory ran out, it would also for a micro-batch of this share of the size.
 _NEARLY = 0.8
-_BLOCKS_BETWEEN_RELEASES = 3
 
 
 class _Wrapped(partial[Any]):
@@ -107,21 +106,15 @@ class MemorySaver:
         return list(chosen.values())
 
     def _run_block(self, number: int, forward: Forward, /, *arguments: Any, **options: Any) -> Any:
-        if number >= self._current.recomputed or not torch.is_grad_enabled():
-            return forward(*arguments, **options)
-
         def run(*arguments: Any) -> Any:
-            if self._is_short_on_cpu and number % _BLOCKS_BETWEEN_RELEASES == 0:
-                release_gaps()
+            if any(self._current) and self._decoder.device.type == "cpu":
+                release_gaps_near_limit()
             return forward(*arguments, **options)
 
+        if number >= self._current.recomputed or not torch.is_grad_enabled():
+            return run(*arguments)
         with save_on_cpu() if self._current.offloaded else nullcontext():
             return checkpoint(run, *arguments, use_reentrant=False)
-
-    @property
-    def _is_short_on_cpu(self) -> bool:
-        """Each kept input lies among tensors that are freed, and such gaps would add up over the blocks."""
-        return self._decoder.device.type == "cpu" and (self._current.tiled or not self._always_recompute)
 
     def _run_in_tiles(self, forward: Forward, /, *arguments: Any, **options: Any) -> Any:
         if not self._current.tiled or options or len(arguments) != 1:
