@@ -37,7 +37,6 @@ def ours(rows: Rows, saved: Path) -> float:
     from lm_assets.models.adapters.adapted import NewAdapter
     from lm_assets.models.adapters.target_layers import target_layers
     from lm_assets.models.eva import components
-    from lm_assets.models.eva.allocation import components_to_store
     from lm_assets.models.eva.svd_pass import run_pass
     from lm_assets.models.network import Network
     from lm_assets.recipe.schema import Adapter
@@ -45,7 +44,7 @@ def ours(rows: Rows, saved: Path) -> float:
     examples: Any = [[Segment(np.array(row["input_ids"]), np.array(row["labels"]) >= 0)] for row in rows]
     model, adapter, started = load(), Adapter(rank=RANK), time.perf_counter()
     layers, network = target_layers(model, adapter), Network(model, PRECISION, 512, None)
-    run_pass(network, layers, examples, adapter.eva, components_to_store(adapter), saved.parent, print)
+    run_pass(network, layers, examples, adapter.eva, adapter.stored_components, saved.parent, print)
     NewAdapter(model, adapter, layers, components.from_pass(saved.parent, adapter), [], 0)
     return _ended(model, started, saved)
 

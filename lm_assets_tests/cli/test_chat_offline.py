@@ -3,20 +3,20 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import pytest
+
 # bitsandbytes looks for its kernel only on a CPU with bf16, so the command is told that this is one.
 CHAT = """
 import ctypes, sys
 ctypes.CDLL.has_avx512bf16_cpu = lambda _: True
-import pytest
 from lm_assets.cli.main import main
-
-pytestmark = pytest.mark.slow
 status = main(["chat", "--prompt", "Tea?", "--max-tokens", "2"])
 assert hasattr(sys.modules["bitsandbytes.backends.cpu.ops"], "gemm_4bit_forward_kernel")
 sys.exit(status)
 """
 
 
+@pytest.mark.slow
 def test_chat_asks_the_hub_for_nothing_and_reports_no_failure(project, in_process, monkeypatch):
     asked = []
 

@@ -23,6 +23,7 @@ def cli(project, monkeypatch, capsys):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("example", [path.stem for path in EXAMPLES.glob("*.yaml")])
 def test_init_makes_a_project_that_plans(cli, project, example):
     advice = cli("init", "--example", example).out

@@ -28,6 +28,7 @@ def linked(project, name="prod"):
     return json.loads((project.path / "outputs/tags" / name / "manifest.json").read_text())["fingerprint"]
 
 
+@pytest.mark.slow
 def test_a_tag_is_promoted_kept_and_rolled_back_after_its_recipe_has_gone(project, monkeypatch):
     monkeypatch.setattr(tags, "ROLLBACKS", 1)
     models = []

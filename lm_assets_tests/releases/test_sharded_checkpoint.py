@@ -16,6 +16,7 @@ from lm_assets_tests.project import losses, run_here
 from lm_assets_tests.releases.frozen import unpack
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sharded", [True, False], ids=["sharded", "in one process"])
 def test_it_resumes_and_ends_as_the_release_did(tmp_path, monkeypatch, sharded):
     project = unpack("a696519_sharded", tmp_path)

@@ -100,6 +100,7 @@ def test_a_resumed_run_ends_bit_identical(project, in_process):
     assert losses(resumed)["kl"][0] == pytest.approx(0, abs=1e-9) and losses(resumed)["kl"][-1] > 1e-5
 
 
+@pytest.mark.slow
 def test_two_sharded_processes_in_small_micro_batches_train_as_one_does(project, tmp_path, monkeypatch):
     objective, train = GRPO | {"beta": 0.1}, {"steps": 3, "batch_size": 3, "learning_rate": 1e-3}
     with monkeypatch.context() as patched:

@@ -57,6 +57,7 @@ def test_sharing_changes_only_rounding_and_nothing_of_eva(run):
     assert weights(ours, COMPONENTS) == weights(theirs, COMPONENTS)
 
 
+@pytest.mark.slow
 def test_two_sharded_processes_share_with_experts_and_checkpointing(run, tmp_path):
     same = {"base": tiny.save(tmp_path / "base", "qwen3_moe"), "model": {"router_loss": 1.0}}
     _, reference = run("whole", False, **same)

@@ -8,7 +8,7 @@ from lm_assets.assets.model.warm_start import budget_of
 from lm_assets.engine.kind import AssetKind, Shown
 from lm_assets.engine.node import Content, Node, Nodes, Work
 from lm_assets.errors import UserError
-from lm_assets.models.eva.allocation import allocate, components_to_store, read_spectra
+from lm_assets.models.eva.allocation import allocate, read_spectra
 from lm_assets.recipe.fingerprinting import settings_of
 from lm_assets.recipe.schema import Recipe
 from lm_assets.store.result import Result
@@ -33,7 +33,7 @@ class SvdCheckpoint(AssetKind[SvdMetrics]):
         """Rank, rho and metric are absent: the stored components serve them all."""
         assert recipe.adapter
         return {
-            "components": components_to_store(recipe.adapter),
+            "components": recipe.adapter.stored_components,
             **settings_of("model", recipe.model, ("quantize",)),
             **settings_of("adapter", recipe.adapter, ("targets", "ignore", "also_train")),
             **settings_of("adapter.eva", recipe.adapter.eva, _PASS_KEYS),

@@ -11,11 +11,6 @@ from lm_assets.recipe.schema import Adapter
 SPECTRA = "spectra.json"
 COMPONENTS = "components.safetensors"
 MEANS = "means.safetensors"
-_STORED_STEP = 128
-
-
-def components_to_store(adapter: Adapter) -> int:
-    return -(-adapter.max_rank // _STORED_STEP) * _STORED_STEP
 
 
 def read_spectra(folder: Path) -> list[dict[str, Any]]:

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from lm_assets.models.eva.allocation import components_to_store
 from lm_assets.models.hardware.costs import RUNTIME_BYTES, Shape, adapts_experts, head_rows
 from lm_assets.recipe.schema import Adapter, Train
 
@@ -135,7 +134,7 @@ class Footprint:
                 (8 + moments + size) * adapter.rank * sum((m.inputs + m.outputs) * m.held for m in adapted)
             )
             if adapter.eva.precondition:
-                total += 4 * components_to_store(adapter) * shape.layers * sum(shape.distinct_inputs)
+                total += 4 * adapter.stored_components * shape.layers * sum(shape.distinct_inputs)
             whole = sum(any(part in name for name in adapter.also_train) for part in ("embed", "head"))
             gradient_of_experts = 4 / 3 * size * shape.in_experts / shape.layers * adapts_experts(adapter)
             return total + (12 + moments) * shape.in_head * whole + gradient_of_experts

@@ -130,3 +130,8 @@ class Adapter(Section):
     @property
     def max_rank(self) -> int:
         return round(self.eva.rho * self.rank) if self.redistributes else self.rank
+
+    @property
+    def stored_components(self) -> int:
+        """How many EVA's pass keeps for each layer. It is rounded up, so that other ranks share a pass."""
+        return -(-self.max_rank // 128) * 128
