@@ -33,10 +33,8 @@ class BatchLimits:
         self.token_bytes = self._heads = self._activation_bytes = 0
         """`token_bytes` is what a token takes in the cache. A cache that knows better may set it."""
         if shape := Shape.of(config):
-            key_heads, self._heads = text_config(config).get("num_key_value_heads"), shape.heads
-            sharing = shape.heads // key_heads if isinstance(key_heads, int) and key_heads else 1
-            width = 2 * shape.attention_width // sharing
-            self.token_bytes = shape.layers * width * torch_dtype(network.precision).itemsize
+            self._heads = shape.heads
+            self.token_bytes = shape.layers * 2 * shape.key_width * torch_dtype(network.precision).itemsize
             # In fp32, the inputs and outputs of an average block's matrices.
             values = sum((matrix.inputs + matrix.outputs) * matrix.used for matrix in shape.matrices)
             self._activation_bytes = 4 * values // shape.layers

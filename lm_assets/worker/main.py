@@ -47,8 +47,13 @@ def main() -> None:
         if group.is_main:
             send(LogLine.of(line))
 
-    from lm_assets.models.distributed.process_group import ProcessGroup, local_processes
-    from lm_assets.models.hardware.devices import default_device, device_notice, idle_gpus_notice
+    from lm_assets.models.distributed.process_group import ProcessGroup
+    from lm_assets.models.hardware.devices import (
+        default_device,
+        device_notice,
+        idle_gpus_notice,
+        local_processes,
+    )
     from lm_assets.models.hardware.memory import out_of_memory
     from lm_assets.training.out_of_memory import TooLarge
     from lm_assets.worker.tasks.dispatch import run_task

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as distributed
 
 from lm_assets.errors import UserError
-from lm_assets.models.hardware.devices import default_device, gpu_count
+from lm_assets.models.hardware.devices import default_device, gpu_count, local_processes
 from lm_assets.models.hardware.precision import torch_dtype
 
 # A process may wait for another that is fetching a model. The launcher sees a dead one at once.
@@ -91,11 +91,6 @@ class ProcessGroup:
             return torch.mps.driver_allocated_memory() / 1e9
         unit = 1 if sys.platform == "darwin" else 1024
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
-
-
-def local_processes() -> int:
-    """How many of the job's processes run on this machine."""
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def _store(rendezvous: str, is_main: bool, size: int) -> Any:

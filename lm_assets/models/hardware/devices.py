@@ -1,5 +1,6 @@
 """Which device a model runs on, and what to say of a GPU that torch cannot use in full."""
 
+import os
 import re
 import subprocess
 from typing import NamedTuple
@@ -28,6 +29,11 @@ def default_device() -> torch.device:
 def gpu_count() -> int:
     """The CUDA GPUs that torch can use. Its own count includes those whose driver is too old for it."""
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def local_processes() -> int:
+    """How many of the job's processes run on this machine."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def idle_gpus_notice(processes: int) -> str | None:

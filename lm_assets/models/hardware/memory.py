@@ -10,6 +10,7 @@ import torch
 
 from lm_assets.models.hardware import host_memory
 from lm_assets.models.hardware.costs import RUNTIME_BYTES
+from lm_assets.models.hardware.devices import local_processes
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _USUAL_MMAP_MAX = -1, -4, 65536
 # Giving back every tensor of a few megabytes would save a tenth more, and take half as long again.
@@ -76,4 +77,4 @@ def _used_bytes(device: torch.device) -> float:
 
 
 def _sharers(device: torch.device) -> int:
-    return 1 if device.type == "cuda" else int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return 1 if device.type == "cuda" else local_processes()
