@@ -16,6 +16,7 @@ SECTIONS = {
     "Source": "data.sources[]",
     "Columns": "data.sources[].columns",
     "Answers": "data.sources[].answers",
+    "Output": "output",
     "Adapter": "adapter",
     "Eva": "adapter.eva",
     "AdaLora": "adapter.adalora",

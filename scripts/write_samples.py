@@ -1,5 +1,6 @@
 """Writes the bundled samples. Their wording is model-written, and is combined here with a fixed seed."""
 
+import csv
 import json
 import random
 from pathlib import Path
@@ -32,6 +33,54 @@ SKIES = [
     "The sky will stay clear",
     "Rain is due tonight",
 ]
+
+MESSAGES = {
+    "late_delivery": [
+        "My {thing} still has not come.",
+        "The {thing} was due {when}, and there is no sign of it.",
+        "Where has my {thing} got to?",
+        "Tracking for the {thing} has not moved since {when}.",
+    ],
+    "damaged": [
+        "The {thing} arrived with a crack in it.",
+        "I opened the box {when}, and the {thing} was in pieces.",
+        "There is a big dent in my new {thing}.",
+        "The {thing} that came {when} is scratched all over.",
+    ],
+    "refund": [
+        "I want my money back for the {thing}.",
+        "I returned the {thing} {when}. When do you repay me?",
+        "Can I send the {thing} back and be reimbursed?",
+        "You charged me twice for the {thing} {when}.",
+    ],
+    "cancel_order": [
+        "Do not send the {thing} after all.",
+        "I ordered a {thing} {when} by mistake. Can you stop it?",
+        "Call off my order for the {thing}.",
+        "I have changed my mind about the {thing}, so do not ship it.",
+    ],
+    "product_question": [
+        "Does the {thing} come in green?",
+        "How heavy is the {thing} that I saw {when}?",
+        "What is the {thing} made of?",
+        "Is there a smaller {thing} than the one you showed {when}?",
+    ],
+}
+THINGS = ["kettle", "lamp", "teapot", "mirror", "bookcase", "clock", "vase", "toaster"]
+DAYS = ["yesterday", "last week", "on Monday", "this morning"]
+
+
+def support_message(chance: random.Random) -> tuple[str, str]:
+    label = chance.choice(list(MESSAGES))
+    text = chance.choice(MESSAGES[label]).format(thing=chance.choice(THINGS), when=chance.choice(DAYS))
+    return chance.choice(["", "Hello. ", "Hi there! ", "Good morning. "]) + text, label
+
+
+def order_as_object(chance: random.Random) -> dict[str, Any]:
+    ticket = order(chance)
+    place, size, drink, milk = ticket["completion"].split(" | ")
+    answer = {"drink": drink, "size": SIZES[size][0], "milk": milk, "to_go": place == "GO"}
+    return {"prompt": ticket["prompt"], "answer": answer}
 
 
 def order(chance: random.Random) -> dict[str, Any]:
@@ -83,9 +132,13 @@ def sums(chance: random.Random) -> list[dict[str, Any]]:
 
 if __name__ == "__main__":
     writers = {"orders": order, "order_pairs": order_pair, "forecasts": forecast, "compounds": compound}
-    for name, write in writers.items():
+    for name, write in (writers | {"order_objects": order_as_object}).items():
         chance, lines = random.Random(0), {}
         while len(lines) < 400:
             lines[json.dumps(write(chance)) + "\n"] = None
         (SAMPLES / f"{name}.jsonl").write_text("".join(lines))
     (SAMPLES / "sums.jsonl").write_text("".join(json.dumps(row) + "\n" for row in sums(random.Random(0))))
+    chance = random.Random(0)
+    messages = [*dict.fromkeys(support_message(chance) for _ in range(1000))][:400]
+    with (SAMPLES / "support.csv").open("w", newline="") as file:
+        csv.writer(file, lineterminator="\n").writerows([("text", "label"), *messages])

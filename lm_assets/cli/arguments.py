@@ -135,6 +135,7 @@ def _predict(command: ArgumentParser) -> None:
     command.add_argument("--overwrite", action="store_true", help="replace another file of that name")
     command.add_argument("--allow-bad-rows", action="store_true", help="give them no prediction, and go on")
     command.add_argument("--system", metavar="TEXT", help="for rows that have no system message")
+    command.add_argument("--schema", type=Path, metavar="FILE", help="hold each answer to this JSON Schema")
     _number(command, "--max-tokens", _positive, 512, "in an answer")
     command.add_argument(
         "--columns", action="append", default=[], metavar="ROLE=FIELD", help="as in prompt=ticket"

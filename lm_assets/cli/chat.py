@@ -14,9 +14,11 @@ quieten_libraries()
 from lm_assets.assets.data.packed_shards import spelling_policy
 from lm_assets.assets.data.training_set import first_shard
 from lm_assets.data.limits import BadRow
+from lm_assets.data.output.spec import OutputSpec
 from lm_assets.data.records.record import Message
 from lm_assets.data.tokenizing.record_encoder import RecordEncoder
 from lm_assets.errors import UserError
+from lm_assets.inference.constraints import Constraints
 from lm_assets.inference.generating import stop_tokens
 from lm_assets.inference.generator import Generator
 from lm_assets.inference.reply_form import Parts
@@ -32,11 +34,14 @@ from lm_assets.registry.references import find_model
 class _Speaker:
     """Has a model answer, and prints its reply as it comes: reasoning to stderr, and content to stdout."""
 
-    def __init__(self, model: Any, tokenizer: Any, encoder: RecordEncoder, max_tokens: int) -> None:
+    def __init__(
+        self, model: Any, tokenizer: Any, encoder: RecordEncoder, max_tokens: int, output: OutputSpec | None
+    ) -> None:
         context = context_length(model.config.to_dict()) or sys.maxsize
-        self.generator = Generator.of(model, stop_tokens(model, tokenizer, conversations=True), context)
+        stops = stop_tokens(model, tokenizer, conversations=True)
+        self.generator, self.output = Generator.of(model, stops, context), output
         self.encoder, self.reader, self.max_tokens = encoder, ReplyReader(tokenizer), max(max_tokens, 1)
-        self._shown = Parts()
+        self.constraints, self._shown = Constraints(tokenizer, self.reader.form, stops), Parts()
 
     def answer(self, messages: list[Message]) -> Message:
         try:
@@ -47,7 +52,7 @@ class _Speaker:
             raise UserError("The conversation has filled the model's context; start a new one.")
         opened, self._shown = self.reader.opens_thought(ids), Parts()
         (written,) = self.generator.answer(
-            [Request(ids, min(self.max_tokens, room))],
+            [Request(ids, min(self.max_tokens, room), constraint=self.constraints.of(self.output, opened))],
             lambda answer: self._show(self.reader.so_far(answer.tokens, opened)),
         )
         self._show(reply := self.reader.read(written.tokens, opened, None, written.stop is None))
@@ -72,9 +77,10 @@ def run(recipe: str, prompt: str | None, system: str | None, base: bool, max_tok
     settings = (first_shard(store, result.manifest) or result.manifest)["settings"]
     added, dropping = (settings.get(key, ()) for key in ("model.add_tokens", "data.allow_dropping"))
     encoder = RecordEncoder.for_prompts(tokenizer, added, spelling_policy(settings), dropping)
-    trained = untrained = _Speaker(model, tokenizer, encoder, max_tokens)
+    shared = tokenizer, encoder, max_tokens, OutputSpec.read(result.path)
+    trained = untrained = _Speaker(model, *shared)
     if base and not adapted:
-        untrained = _Speaker(load_trained(store, result, untrained=True)[0], tokenizer, encoder, max_tokens)
+        untrained = _Speaker(load_trained(store, result, untrained=True)[0], *shared)
     messages = [{"role": "system", "content": _encodable(system)}] if system else []
     for asked in [prompt] if prompt is not None else _typed():
         messages.append({"role": "user", "content": _encodable(asked)})

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from lm_assets.assets.sweep.comparison_figure import comparison_figure
 from lm_assets.assets.sweep.side_by_side import incomparable, table
@@ -41,7 +42,16 @@ def _lines(changes: Changes, old: str, new: str, with_answers: bool) -> list[str
     lines = [f"{change}." for change in changes.data_changes[:_FILES_LISTED]]
     if more := changes.data_changes[_FILES_LISTED:]:
         lines.append(f"{len(more):,} more files differ.")
+    lines += [_difference(label, change) for label, change in changes.differences.items()]
     if with_answers and changes.answer_changes:
         lines += [f"Rows of {label}: {tally(counts)}" for label, counts in changes.answer_changes.items()]
         lines.append(f"To read them: lm-assets answers {new} --against {old}")
     return lines
+
+
+def _difference(label: str, change: dict[str, Any]) -> str:
+    low, high = change["low"], change["high"]
+    line = f"{label} {change['score']}: {change['value']:+.4g} on {change['examples']:,} paired rows"
+    if low is None:
+        return f"{line}."
+    return f"{line} (95% interval {low:+.4g} to {high:+.4g}){', which may be chance' * (low <= 0 <= high)}."

@@ -1,10 +1,13 @@
 """`lm-assets predict`."""
 
 import codecs
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lm_assets.cli.terminal import quieten_libraries, say, warn
+from lm_assets.data.output.json_schema import read_schema
+from lm_assets.data.output.spec import OutputSpec
 from lm_assets.data.readers.file_types import file_kind
 from lm_assets.data.records.formats import format_code, load_format
 from lm_assets.errors import UserError
@@ -30,6 +33,7 @@ def run(
     overwrite: bool,
     allow_bad_rows: bool,
     system: str | None,
+    schema: Path | None,
     max_tokens: int,
     parallel: int,
     columns: list[str],
@@ -45,6 +49,8 @@ def run(
     system = system and system.encode(errors="replace").decode()
     rows = PromptFile(file, source, code, system, columns_of_training(store, result))
     origin = {"model": result.fingerprint, "set of options": [system, max_tokens, columns, reading]}
+    held_to = OutputSpec(schema=read_schema(schema, "--schema")) if schema else None
+    origin |= {"schema": held_to.identity} if held_to else {}
     target = Output(output.resolve(), origin, overwrite)
     target.check(rows)
     quieten_libraries()
@@ -52,6 +58,8 @@ def run(
     from lm_assets.serving.prediction_file import write_predictions
 
     model = ChatModel(store, result, parallel)
+    if held_to:
+        model.output = replace(held_to, reasoning=bool(model.output and model.output.reasoning))
     counts = write_predictions(model, rows, target, max_tokens, allow_bad_rows, warn)
     say(f"Wrote {output}. Rows: {counts['rows']:,}. Answers computed now: {counts['computed']:,}.")
     for key, note in _NOTES.items():

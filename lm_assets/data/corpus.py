@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lm_assets.data.limits import BadFile, BadRow, Row
+from lm_assets.data.output.rows import OutputRules
 from lm_assets.data.parallel import ordered_map
 from lm_assets.data.readers.json_rows import JsonLine, row_value
 from lm_assets.data.readers.rows import read_rows
@@ -20,7 +21,7 @@ from lm_assets.data.records.flags import LeftOut
 from lm_assets.data.records.formats import formatted, load_format
 from lm_assets.data.records.labels import BesideText
 from lm_assets.data.records.preferences import to_preferences
-from lm_assets.data.records.prompts import to_prompts
+from lm_assets.data.records.prompts import row_as_json, to_prompts
 from lm_assets.data.records.record import Record
 from lm_assets.data.records.shapes import Seen, to_records
 from lm_assets.data.redaction.redactor import Redactor, list_redactions
@@ -70,6 +71,7 @@ class RowRules:
     check: Callable[[Record], None] | None = None
     """Raises `BadRow` for a prompt that a reward cannot score."""
     refuse_unused_labels: bool = True
+    output: OutputRules = OutputRules()
 
 
 @dataclass
@@ -184,10 +186,14 @@ def _clean(source: Source, form: RowForm, code: str | None, rules: RowRules, chu
     read = _READERS[form]
     for row, (line, raw) in chunk:
         try:
-            if source.format:
-                records = read(formatted(source.format, code, row_value(raw)), None, Seen())
-            else:
-                records = read(row_value(raw), source.columns, seen)
+            value = formatted(source.format, code, row_value(raw)) if source.format else row_value(raw)
+            columns = rules.output.columns(value, None if source.format else source.columns)
+            as_text = rules.output.with_text_answers(value, columns)
+            records = read(as_text, columns, Seen() if source.format else seen)
+            for record in records:
+                rules.output.conform(record)
+                if record.fields and as_text is not value:  # The user's functions get the row as it is.
+                    record.fields = row_as_json(value)
             if rules.check and records:
                 rules.check(records[0])
             kept += [{"row": row, **record.stored()} for record in records]

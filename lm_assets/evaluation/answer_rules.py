@@ -10,6 +10,8 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from lm_assets.data.limits import BadRow
+from lm_assets.data.output.json_schema import parse_json
+from lm_assets.data.output.spec import label_key
 from lm_assets.errors import UserError
 from lm_assets.evaluation import final_answers
 from lm_assets.evaluation.overlap import rouge_l, token_f1
@@ -45,7 +47,10 @@ class Rule(NamedTuple):
         if reference.calls and not self.needs:
             return Expected(calls_text(reference.calls), is_calls=True)
         if not (reference.content.strip() or reference.calls):
-            raise BadRow("has no answer", "add one, or name its field under `columns`")
+            raise BadRow(
+                "has no answer",
+                "add one, or name its field, as in `columns: {prompt: question, completion: answer}`",
+            )
         if (answer := self.reference(reference.content)) is None:
             raise BadRow(f"its answer lacks {self.needs}", "add one, or use `exact_match`")
         return Expected(answer)
@@ -65,12 +70,23 @@ class Rule(NamedTuple):
 def calls_text(calls: list[Call]) -> str:
     """A line for each call. Equal calls give equal text, whatever their order and that of their arguments."""
 
+    return "\n".join(sorted(f"{name}({_comparable(given)})" for name, given in calls))
+
+
+def _comparable(value: Any) -> str:
+    """JSON that is equal for equal values, whatever the order of keys and the spelling of numbers."""
+
     def number(written: str) -> float:
         return int(value) if (value := float(written)).is_integer() else value
 
-    plain = json.loads(json.dumps(calls), parse_float=number)
-    lines = (f"{name}({json.dumps(given, ensure_ascii=False, sort_keys=True)})" for name, given in plain)
-    return "\n".join(sorted(lines))
+    return json.dumps(json.loads(json.dumps(value), parse_float=number), ensure_ascii=False, sort_keys=True)
+
+
+def _json(text: str) -> str | None:
+    try:
+        return _comparable(parse_json(text))
+    except ValueError:
+        return None
 
 
 def _stated(text: str) -> str | None:
@@ -153,9 +169,14 @@ def import_math_verify() -> Any:
     return math_verify
 
 
+STRUCTURED_RULES = ("labels", "json", "tool_calls")
 MATH_VERIFY_RULES = ("gsm8k", "math")
 RULES = {
     "exact_match": Rule(str.strip, str.strip),
+    "labels": Rule(str.strip, str.strip, lambda answer, expected: label_key(answer) == label_key(expected)),
+    "json": Rule(_json, _json, needs="valid JSON"),
+    # Where no call is wanted, any reply without one is right.
+    "tool_calls": Rule(str.strip, str.strip, lambda answer, expected: True),
     "gsm8k": Rule(
         lambda text: _as_number(_final(text)),
         _gsm8k_reference,

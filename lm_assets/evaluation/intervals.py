@@ -1,12 +1,13 @@
 """Scores with 95% confidence intervals, over the examples that were asked."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 Z = 1.959964
+_RESAMPLES = 1000
 
 Score = dict[str, Any]
 """`value`, `low` and `high`. One example gives no interval, and then those two are None."""
@@ -42,6 +43,19 @@ def mean(values: Sequence[float], bounded: bool) -> Score:
         return proportion(values)
     score = ratio(values, [1] * len(values))
     return {key: bound and min(max(bound, 0), 1) for key, bound in score.items()} if bounded else score
+
+
+def bootstrap(figures: Callable[[np.ndarray], list[float]], count: int) -> list[Score]:
+    """Percentile intervals for the figures that a function computes from a sample of row numbers."""
+    values, draws = figures(np.arange(count)), np.random.default_rng(0)
+    if count < 2:
+        return [around(value, None) for value in values]
+    resampled = [figures(draws.integers(count, size=count)) for _ in range(_RESAMPLES)]
+    lows, highs = np.percentile(resampled, [2.5, 97.5], axis=0).tolist()
+    return [
+        {"value": value, "low": min(low, value), "high": max(high, value)}
+        for value, low, high in zip(values, lows, highs, strict=True)
+    ]
 
 
 def perplexity(loss: float) -> float:

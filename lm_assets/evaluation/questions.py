@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from lm_assets.data import corpus
 from lm_assets.data.dataset.lengths import Lengths
 from lm_assets.data.limits import BadFile, BadRow
+from lm_assets.data.output.spec import OutputSpec
 from lm_assets.data.readers.json_rows import row_value
 from lm_assets.data.readers.rows import read_rows
 from lm_assets.data.readers.source_file import SourceFile
@@ -28,7 +29,7 @@ from lm_assets.data.tokenizing.shards import Shard
 from lm_assets.data.tokenizing.sides import Side
 from lm_assets.errors import UserError
 from lm_assets.evaluation import choices
-from lm_assets.evaluation.answer_rules import RULES
+from lm_assets.evaluation.answer_rules import RULES, STRUCTURED_RULES
 from lm_assets.evaluation.references import callable_tools, reference_of
 from lm_assets.evaluation.review import reply_text
 from lm_assets.inference.reply_form import Parts, ReplyForm
@@ -40,7 +41,7 @@ if TYPE_CHECKING:
 
 Question = dict[str, Any]
 
-_NEW_TOKENS = {"exact_match": 64, "gsm8k": 512, "math": 2048}
+_NEW_TOKENS = {"exact_match": 64, "labels": 64, "gsm8k": 512, "math": 2048}
 _FREE_TEXT_TOKENS = 256
 _THINKING_TOKENS = 4096
 _CALL_TOKENS = 32
@@ -110,8 +111,13 @@ def for_preference(name: str, folder: Path, chosen: NDArray | None, lengths: Len
 class Prompter:
     """Makes prompts to answer. A row needs a reference answer only if the metric is a built-in rule."""
 
-    def __init__(self, entry: Evaluation, encoder: "RecordEncoder", context: int) -> None:
-        self.entry, self.encoder, self.context = entry, encoder, context
+    def __init__(
+        self, entry: Evaluation, encoder: "RecordEncoder", context: int, output: OutputSpec | None = None
+    ) -> None:
+        self.entry, self.encoder, self.context, self.output = entry, encoder, context, output
+        self._longest_label = max(
+            (len(label.encode()) for label in (output.labels if output else ())), default=0
+        )
         self.form, self.rule = ReplyForm(encoder.conversations.template), RULES.get(entry.metric)
 
     def questions(self, records: Path, hashes: set[int] | None, rejections: Rejections) -> Iterator[Question]:
@@ -121,13 +127,14 @@ class Prompter:
             count += 1
             if (hashes is None or digest in hashes) and (record.chosen or not record.rejected):
                 try:
-                    yield {"row": row} | self._question(record)
+                    asked = _each_decision(record) if self.entry.metric == "tool_calls" else [record]
+                    yield from [{"row": row} | self.question(part) for part in asked]
                 except BadRow as fault:
                     bad.append(rejection(row, 0, fault, ""))
         rejections.add(bad)
         rejections.check(count)
 
-    def _question(self, record: Record) -> Question:
+    def question(self, record: Record) -> Question:
         entry, fields = self.entry, json.loads(record.fields or "{}")
         messages, reference = _question_and_reference(record, fields)
         question: Question = {"identity": hash_value(plain_messages(messages))}
@@ -147,7 +154,9 @@ class Prompter:
             except BadRow as fault:
                 raise BadRow(f"{fault.cause} for `{entry.metric}` to compare with", fault.fix) from None
             question |= {"wants_calls": True} if wants_calls else {}
-        if not self.rule or self.rule.graded:
+            if entry.metric == "labels" and self.output:
+                question["reference"] = self.output.label_of(question["reference"]) or question["reference"]
+        if not self.rule or self.rule.graded or entry.metric in STRUCTURED_RULES:
             question["messages"] = plain_messages(messages)
         if entry.function and record.fields:
             question["fields"] = fields
@@ -165,7 +174,21 @@ class Prompter:
         text = reference.reasoning + reply_text(reference)
         length = len(self.encoder.encoder.reference.encode(text, add_special_tokens=False))
         usual = _NEW_TOKENS.get(self.entry.metric, _FREE_TEXT_TOKENS)
-        return max(usual, 2 * (length + _CALL_TOKENS * len(reference.calls)))
+        return max(
+            usual, self._longest_label + _CALL_TOKENS, 2 * (length + _CALL_TOKENS * len(reference.calls))
+        )
+
+
+def _each_decision(record: Record) -> list[Record]:
+    """The conversation up to each reply that calls a tool or answers the user. Its last may do neither."""
+    turns = record.messages or []
+    ends = [
+        at + 1
+        for at, turn in enumerate(turns)
+        if at and turn["role"] == "assistant" and turn.get("weight", 1)
+        if turn.get("tool_calls") or turns[at - 1]["role"] == "user"
+    ]
+    return [Record(messages=turns[:end], tools=record.tools) for end in ends] or [record]
 
 
 def _question_and_reference(record: Record, fields: dict[str, Any]) -> tuple[list[Message], Parts]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lm_assets.evaluation.answer_rules import RULES, calls_text
+from lm_assets.evaluation.intervals import Score, ratio
 from lm_assets.evaluation.scores import Row, reply_of, score_prediction
 from lm_assets.inference.reply_form import Parts
 
@@ -55,6 +56,20 @@ def review(
         name: [_described(pair, decode) for _, pair in heapq.nsmallest(limit, ranking, key=itemgetter(0))]
         for name, ranking in (("worst", ranked), ("worse", worse), ("better", better))
     }
+
+
+def paired_difference(ours: Scored, theirs: Scored) -> Score | None:
+    """Our first score less theirs, over the `examples` that both were asked, with its 95% interval."""
+
+    def value(row: Row, prediction: Row | None) -> float | None:
+        return prediction["right"] if prediction and "margin" in prediction else _value(row, prediction)
+
+    gains, sizes = [], []
+    for row, other in _matched(ours, theirs):
+        if (new := value(row, row["trained"])) is not None and (old := value(row, other)) is not None:
+            sizes.append(row["targets"] if ours.scoring == ["loss"] else 1)
+            gains.append((new - old) * sizes[-1])
+    return ratio(gains, sizes) | {"examples": len(gains)} if gains else None
 
 
 def _value(row: Row, prediction: Row | None) -> float | None:

@@ -64,10 +64,15 @@ class Reward:
             self.load()
 
     def __call__(self, prompt: Prompt, reply: Parts | str) -> float:
-        """A plain text stands for a finished reply with that content."""
+        """A plain text stands for a finished reply with that content. Of named scores, the first counts."""
         reply = Parts(content=reply) if isinstance(reply, str) else reply
         if self.code is None:
             return RULES[self.name].grade(reply, self._expected(prompt))[1]
+        scores = self.scores(prompt, reply)
+        return next(iter(scores.values())) if isinstance(scores, dict) else scores
+
+    def scores(self, prompt: Prompt, reply: Parts) -> float | dict[str, float]:
+        """What the user's function gives: a number, or several by name."""
         function, answer = self.load(), reply.content
         where = f"{prompt.where}: the {self._role} `{self.name}`"
         more = {"reply": deepcopy(reply)} if _takes_reply(function) else {}
@@ -78,11 +83,13 @@ class Reward:
                 f"{where} fails on the answer {answer[:200]!r} ({type(error).__name__}: "
                 f"{first_line(error)}).\n{user_traceback(error)}"
             ) from None
-        if not math.isfinite(number := _number(value)):
+        named = {str(name): _number(item) for name, item in value.items()} if isinstance(value, dict) else {}
+        if not all(map(math.isfinite, named.values() or [_number(value)])):
             raise UserError(
-                f"{where} gives {value!r:.60} for the answer {answer[:200]!r}; make it give a finite number."
+                f"{where} gives {value!r:.60} for the answer {answer[:200]!r}; make it give a finite number, "
+                "or a dict of them."
             )
-        return number
+        return named or _number(value)
 
     def _expected(self, prompt: Prompt) -> Expected:
         try:

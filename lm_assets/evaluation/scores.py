@@ -3,14 +3,19 @@
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lm_assets.data.dataset.index import Prompt
+from lm_assets.data.output.json_schema import Schema
+from lm_assets.data.output.spec import Calibration, OutputSpec
 from lm_assets.errors import UserError
 from lm_assets.evaluation.answer_rules import RULES, Expected
 from lm_assets.evaluation.intervals import Score, around, mean, perplexity, proportion, ratio
+from lm_assets.evaluation.json_scores import add_field_scores, filled_fields
+from lm_assets.evaluation.label_scores import label_figures
 from lm_assets.evaluation.rewards import Reward
 from lm_assets.inference.call_syntax import Call
 from lm_assets.inference.reply_form import Parts
@@ -47,16 +52,42 @@ def score_prediction(metric: str, question: Row, prediction: Row, function: Rewa
             "right": int(likelihoods.argmax()) == question["reference"],
             "right_per_character": int(per_character.argmax()) == question["reference"],
         }
-    written = {key: value for key, value in prediction.items() if key not in ("score", "answer", "right")}
+    written = {
+        key: value for key, value in prediction.items() if key not in ("score", "scores", "answer", "right")
+    }
     if metric == "judge":  # It scores both sides at once.
         return written
     reply = reply_of(prediction)
     if function:
         asked = (question[key] for key in ("messages", "reference", "fields", "source", "row"))
-        return written | {"score": function(Prompt([], *asked), reply)}
+        given = function.scores(Prompt([], *asked), reply)
+        if isinstance(given, dict):
+            return written | {"score": next(iter(given.values())), "scores": given}
+        return written | {"score": given}
     rule = RULES[metric]
     answer, score = rule.grade(reply, Expected(question["reference"], question.get("wants_calls", False)))
     return written | ({"score": score} if rule.graded else {"answer": answer, "right": bool(score)})
+
+
+def add_details(metric: str, rows: list[Row], output: OutputSpec | None) -> None:
+    """Adds what takes more than one row to know. `output` is the trained model's, with its calibration."""
+    calibrations = Calibration(), output.calibration if output else Calibration()
+    for side, calibration in zip(SIDES, calibrations, strict=True):
+        for prediction in (row[side] for row in rows if "log_probability" in row[side]):
+            prediction["confidence"] = calibration.confidence(prediction["log_probability"])
+    if metric == "json":
+        add_field_scores(rows, SIDES, Schema(output.schema) if output and output.schema else None)
+    if metric == "tool_calls":
+        for row, side in product(rows, SIDES):
+            row[side]["scores"] = _call_scores(row, row[side])
+
+
+def _call_scores(row: Row, prediction: Row) -> dict[str, bool]:
+    if not row.get("wants_calls"):
+        return {"no_call": prediction["right"]}
+    wanted = sorted(line.partition("(")[0] for line in row["reference"].split("\n"))
+    called = sorted(call["name"] for call in prediction.get("calls", ()))
+    return {"right_function": called == wanted, "right_arguments": prediction["right"]}
 
 
 def reply_of(prediction: Row) -> Parts:
@@ -94,6 +125,8 @@ def summary(metric: str, rows: list[Row]) -> dict[str, Any]:
         scores = {"loss": loss, "perplexity": raised}
     elif metric == "judge":
         scores = {"win_rate": _paired([row for row in rows if row["outcome"]], "score", proportion)}
+    elif "score" in rows[0]["base"] and all("scores" in row[side] for row in rows for side in SIDES):
+        scores = {}
     elif "score" in rows[0]["base"]:
         scores = {metric.rpartition(":")[2]: _paired(rows, "score", partial(mean, bounded=metric in RULES))}
     else:
@@ -101,10 +134,25 @@ def summary(metric: str, rows: list[Row]) -> dict[str, Any]:
         kinds |= {"accuracy_by_likelihood": "likelier", "accuracy_per_token": "likelier_per_token"}
         available = {name: key for name, key in kinds.items() if all(key in row["base"] for row in rows)}
         scores = {name: _paired(rows, key, proportion) for name, key in available.items()}
+    scores |= _named_scores(rows)
     result = {"examples": len(rows), "higher_is_better": metric != "loss", "scores": scores}
+    if metric == "labels":
+        result |= (figures := label_figures(rows, SIDES)) | {"scores": scores | figures["scores"]}
+    if metric == "json":
+        result["fields"] = filled_fields(rows, "trained")
     if "cut_off" in rows[0]["base"]:
         result["cut_off"] = {side: sum(row[side]["cut_off"] for row in rows) for side in SIDES}
     return result
+
+
+def _named_scores(rows: list[Row]) -> dict[str, dict[str, Score]]:
+    """The mean of each name in the rows' `scores`, over the rows in which both models have it."""
+    named = [{side: row[side].get("scores", {}) for side in SIDES} for row in rows]
+    scores = {}
+    for name in dict.fromkeys(name for row in named for name in row["trained"]):
+        if having := [row for row in named if name in row["base"] and name in row["trained"]]:
+            scores[name] = _paired(having, name, partial(mean, bounded=False))
+    return scores
 
 
 def _paired(
@@ -171,6 +219,20 @@ def threshold_checks(entries: tuple[Evaluation, ...], results: dict[str, Any]) -
             yield ThresholdCheck(
                 check, passed, f"{entry.label}: {name} is {value:.4g}, and must be {wanted}{unread}"
             )
+
+
+def label_tables(results: dict[str, Any]) -> Iterator[tuple[str, list[list[str]]]]:
+    """The tables of the trained model's mistakes and of its figures for each label, with their titles."""
+    for name, result in results.items():
+        if pairs := result.get("confusions"):
+            rows = [[pair["reference"], pair["answer"], f"{pair['rows']:,}"] for pair in pairs]
+            yield f"{name}: confusions", [["Label", "Taken for", "Rows"], *rows]
+        if labels := result.get("labels"):
+            rows = [
+                [label, *(f"{own[key]:.3f}" for key in ("precision", "recall", "f1")), f"{own['support']:,}"]
+                for label, own in sorted(labels.items(), key=lambda entry: entry[1]["f1"])
+            ]
+            yield f"{name}: labels", [["Label", "Precision", "Recall", "F1", "Rows"], *rows]
 
 
 def table(results: dict[str, Any]) -> list[list[str]]:

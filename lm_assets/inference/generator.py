@@ -77,9 +77,9 @@ class Generator:
 
         def advance(going: list[Answer], logits: torch.Tensor) -> None:
             for answer, token in zip(going, next_tokens(going, logits), strict=True):
-                if token in self.stops:
+                if token in self.stops and not answer.stuck:
                     answer.stop = token
-                else:
+                elif not answer.stuck:
                     answer.tokens.append(token)
                 if watch:
                     watch(answer)
@@ -142,7 +142,7 @@ class Generator:
             return ((logits - expected).norm(dim=1) / expected.norm(dim=1)).median()
 
         error = 0 if network.sharded else unless_unsupported(error_of_layers)
-        self._fast_layers = error is not None and not error > network.probe_tolerance
+        self._fast_layers = error is not None and bool(error <= network.probe_tolerance)
         if not self._fast_layers:
             fallbacks.note("decoding layers", "this model generates through peft's layers, which is slower")
         tried = _STRATEGIES[0 if packed else 1 : -1]
@@ -167,4 +167,4 @@ class Generator:
             return torch.stack(errors).sort().values[-2]
 
         error = unless_unsupported(second_worst)
-        return error is not None and not error > self.network.probe_tolerance
+        return error is not None and bool(error <= self.network.probe_tolerance)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lm_assets.data.limits import BadRow
+from lm_assets.data.records.inline_thoughts import CLOSE, OPEN, thought_and_answer
 from lm_assets.data.records.record import Message
 from lm_assets.data.tokenizing.chat_template import (
     ANSWER,
@@ -18,7 +19,7 @@ from lm_assets.data.tokenizing.chat_template import (
     probe_tool,
 )
 from lm_assets.data.tokenizing.conversation_layout import Conversations
-from lm_assets.data.tokenizing.thoughts import CLOSE, OPEN, Thoughts, thought_and_answer
+from lm_assets.data.tokenizing.thoughts import Thoughts
 from lm_assets.data.tokenizing.turn_markers import turn_markers
 from lm_assets.inference.call_syntax import FIRST, Call, CallSyntax, first_tag
 
@@ -75,7 +76,12 @@ class ReplyForm:
 
         answers = [self._written(ANSWER), self._written(ANSWER | {"reasoning_content": THOUGHT})]
         self._headings = {after_thought(answer).partition(STAND_IN)[0] for answer in answers}
-        self._trailer = answers[0].partition(STAND_IN)[2]
+        heading, _, self._trailer = answers[0].partition(STAND_IN)
+        self.around_answer = heading, self._trailer
+        """What a model is trained to write before and after an answer that has no thought."""
+        opening, thought, closing = answers[1].partition(STAND_IN)[0].partition(THOUGHT)
+        self.around_thought = (opening, closing) if thought and closing.strip() else None
+        """What it writes before a thought, and between that and the answer."""
         calling = ANSWER | {"content": ""}
         self.calls = CallSyntax.of(lambda calls: self._written(calling | {"tool_calls": calls}))
         self._markers: set[str] = set()

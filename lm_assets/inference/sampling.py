@@ -3,7 +3,9 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from math import isqrt
+from functools import cached_property
+from math import inf, isqrt
+from typing import Any
 
 import numpy as np
 import torch
@@ -33,6 +35,14 @@ class SamplingParams:
         return changes
 
 
+@dataclass(frozen=True, eq=False)
+class Constraint:
+    """A grammar that an answer must follow. `Constraints` makes these."""
+
+    start: Any
+    """llguidance's matcher before any token. Each answer has a copy."""
+
+
 @dataclass(frozen=True)
 class Request:
     prompt: list[int]
@@ -42,6 +52,7 @@ class Request:
     """0 is greedy decoding."""
     seed: tuple[int, ...] = ()
     params: SamplingParams | None = None
+    constraint: Constraint | None = None
 
 
 @dataclass(eq=False)
@@ -52,10 +63,20 @@ class Answer:
     stop: int | None = None
     abandoned: bool = False
     """Any thread may set this, to free its place in the batch."""
+    constrained_logprobs: list[float] = field(default_factory=list)
+    """With a constraint, the log-probability of each token, and of the stop, among those that it allowed."""
+    stuck: bool = False
+    """Its constraint allows no further token, as when a grammar outgrows its limits. It counts as cut off."""
 
     @property
     def done(self) -> bool:
-        return self.abandoned or self.stop is not None or len(self.tokens) >= self.request.max_new_tokens
+        ended = self.abandoned or self.stuck or self.stop is not None
+        return ended or len(self.tokens) >= self.request.max_new_tokens
+
+    @cached_property
+    def matcher(self) -> Any:
+        """Where it is in its constraint, if it has one."""
+        return self.request.constraint and self.request.constraint.start.deep_copy()
 
 
 Advance = Callable[[list[Answer], torch.Tensor], None]
@@ -67,9 +88,33 @@ Arrivals = Callable[[], list[Answer]]
 def next_tokens(answers: list[Answer], logits: torch.Tensor) -> list[int]:
     """Each answer's next token. It depends on its logits, seed and position, and not on the batch.
 
-    The host waits for the device once, for the result.
+    The host waits for the device once, for the result, and once more if any answer has a constraint.
     """
-    logits, requests = _penalized(answers, logits), [answer.request for answer in answers]
+    logits = _penalized(answers, logits)
+    if not any(answer.request.constraint for answer in answers):
+        return _chosen(answers, logits)
+    logits = logits.float().masked_fill(upload(_forbidden(answers, logits.shape[1]), logits.device), -inf)
+    tokens = _chosen(answers, logits)
+    logprobs = logits.log_softmax(1).gather(1, upload(tokens, logits.device)[:, None])[:, 0].tolist()
+    for answer, token, logprob in zip(answers, tokens, logprobs, strict=True):
+        if answer.matcher:
+            answer.stuck = answer.matcher.is_error() or not answer.matcher.consume_token(token)
+            answer.constrained_logprobs.append(logprob)
+    return tokens
+
+
+def _forbidden(answers: list[Answer], vocabulary: int) -> np.ndarray:
+    """Marks the tokens that each answer's constraint rules out, with any that the tokenizer lacks."""
+    forbidden = np.zeros((len(answers), vocabulary), bool)
+    for row, answer in enumerate(answers):
+        if answer.matcher:
+            bits = np.frombuffer(answer.matcher.compute_bitmask(), np.uint8)
+            forbidden[row] = np.unpackbits(bits, count=vocabulary, bitorder="little") == 0
+    return forbidden
+
+
+def _chosen(answers: list[Answer], logits: torch.Tensor) -> list[int]:
+    requests = [answer.request for answer in answers]
     if not any(request.temperature for request in requests):
         return logits.argmax(1).tolist()
     logits = logits.float()

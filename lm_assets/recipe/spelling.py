@@ -9,7 +9,7 @@ from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from lm_assets.recipe import peer_keys
-from lm_assets.recipe.schema import Halving, Recipe, Section, Source
+from lm_assets.recipe.schema import Halving, Output, Recipe, Section, Source
 from lm_assets.recipe.urls import scrubbed
 
 _LARGEST_INTEGER = 2**63 - 1
@@ -74,6 +74,8 @@ def tidy(section: type[Section], values: Any, at: str = "") -> dict[str, Any]:
     """One file's section in canonical spelling. Raises KeyFault on a key or choice that does not exist."""
     if section is Source and isinstance(values, str):
         values = {"path": values}
+    if section is Output and isinstance(values, list):
+        values = {"labels": values}
     if not isinstance(values, dict):
         example = section.keys()[0]
         raise KeyFault(at, f"expected keys and values, such as `{example}: ...`, not {values!r}")
@@ -130,6 +132,8 @@ def _value(hint: Any, value: Any, path: str) -> Any:
         return {} if value else None
     if section:
         return tidy(section, value, path)
+    if path.endswith("output.labels"):
+        return _labels(value, path)
     if isinstance(value, bool) and bool not in options:
         raise KeyFault(path, f"expected {'a number' if numeric else 'a name'}, not {str(value).lower()}")
     if numeric and isinstance(value, str) and (number := _number(value, int in options)) is not None:
@@ -156,6 +160,15 @@ def _value(hint: Any, value: Any, path: str) -> Any:
     if str in options and type(value) in (int, datetime.date):
         return str(value)
     return value
+
+
+def _labels(value: Any, path: str) -> bool | list[str]:
+    """A label that YAML reads as a number, a date or a truth value is the text that the data has for it."""
+    if isinstance(value, bool):
+        return value
+    if not isinstance(value, list) or any(isinstance(item, dict | list | None) for item in value):
+        raise KeyFault(path, f"expected `true` or a list such as `[spam, ham]`, not {value!r:.60}")
+    return [str(item).lower() if isinstance(item, bool) else str(item).strip() for item in value]
 
 
 def _number(text: str, counts: bool) -> float | None:

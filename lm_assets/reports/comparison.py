@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import pyarrow.parquet as pq
 
@@ -24,6 +25,8 @@ class Changes:
     data_changes: list[str]
     answer_changes: dict[str, dict[str, int]]
     """For each entry of the evaluation that both have, how many rows are better and worse."""
+    differences: dict[str, dict[str, Any]]
+    """For each such entry, the change in its first `score`, with an interval that is paired by row."""
 
 
 def compare(store: Store, named: list[str]) -> list[tuple[Compared, Changes]]:
@@ -38,10 +41,10 @@ def compare(store: Store, named: list[str]) -> list[tuple[Compared, Changes]]:
     data = {
         ref: history.input(history.latest(models[ref].fingerprint, ref), "training_set") for ref in models
     }
-    (first, *others), changes = models, [Changes([], {})]
+    (first, *others), changes = models, [Changes([], {}, {})]
     for ref in others:
-        tallies = _tallies(evaluations.get(ref), evaluations.get(first))
-        changes.append(Changes([*_data_changes(store, data[first], data[ref])], tallies))
+        scored = _score_changes(evaluations.get(ref), evaluations.get(first))
+        changes.append(Changes([*_data_changes(store, data[first], data[ref])], *scored))
     compared = side_by_side(store, models, {ref: scores.result for ref, scores in evaluations.items()})
     return list(zip(compared, changes, strict=True))
 
@@ -73,7 +76,9 @@ def _row_hashes(store: Store, training_set: Record, digest: str) -> Counter[int]
     return Counter()
 
 
-def _tallies(new: StoredEvaluation | None, old: StoredEvaluation | None) -> dict[str, dict[str, int]]:
+def _score_changes(new: StoredEvaluation | None, old: StoredEvaluation | None) -> tuple[Any, Any]:
     if not (new and old):
-        return {}
-    return {label: new.review(label, old, 0)["counts"] for label in new.labels if label in old.labels}
+        return {}, {}
+    shared = [label for label in new.labels if label in old.labels]
+    tallies = {label: new.review(label, old, 0)["counts"] for label in shared}
+    return tallies, {label: change for label in shared if (change := new.difference(label, old))}

@@ -11,10 +11,12 @@ from tokenizers.decoders import DecodeStream
 from lm_assets.assets.data.packed_shards import spelling_policy
 from lm_assets.assets.data.training_set import first_shard
 from lm_assets.data.limits import BadRow
+from lm_assets.data.output.spec import OutputSpec
+from lm_assets.data.records.inline_thoughts import without_thought
 from lm_assets.data.records.record import Message
 from lm_assets.data.tokenizing.record_encoder import RecordEncoder
 from lm_assets.data.tokenizing.template_defaults import with_real_date
-from lm_assets.data.tokenizing.thoughts import without_thought
+from lm_assets.inference.constraints import Constraints
 from lm_assets.inference.generating import stop_tokens
 from lm_assets.inference.generator import Generator
 from lm_assets.inference.reply_form import Parts, ReplyForm, before_any, held_back
@@ -63,7 +65,9 @@ class ChatModel:
         self.hidden_tokens = {token for token, text in stray.items() if text not in meant}
         self.vocabulary: int = model.get_output_embeddings().weight.shape[0]
         self.context = context_length(model.config.to_dict()) or _UNSTATED_CONTEXT
-        self.generator = Generator.of(model, stop_tokens(model, tokenizer, conversations=True), self.context)
+        stops = stop_tokens(model, tokenizer, conversations=True)
+        self.output, self.constraints = OutputSpec.read(result.path), Constraints(tokenizer, self.form, stops)
+        self.generator = Generator.of(model, stops, self.context)
         self.generator.batch_size = batch_size
         self.generator.answer([])  # It probes the model now, and not during the first request.
 

@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from lm_assets.data.limits import BadRow
@@ -26,7 +27,9 @@ _Event = tuple[int, int, list[int], bool, Exception | None]
 class Completion:
     def __init__(self, model: ChatModel, asked: Parameters) -> None:
         self._asked, self._prompt = asked, _prompt(model, asked)
-        self._answers = [*map(Answer, asked.requests(self._prompt.ids, model.context, model.vocabulary))]
+        held = model.constraints.of(model.output, self._prompt.opens_thought, self._prompt.tools)
+        requests = asked.requests(self._prompt.ids, model.context, model.vocabulary)
+        self._answers = [Answer(replace(request, constraint=held)) for request in requests]
         self._replies = [Reply(model, self._prompt, asked.stop) for _ in self._answers]
         self._parts = [Parts() for _ in self._answers]
         self._finished: dict[int, str] = {}

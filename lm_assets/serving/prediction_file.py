@@ -11,6 +11,7 @@ from typing import Any
 
 from lm_assets.data.limits import BadRow
 from lm_assets.errors import UserError
+from lm_assets.inference.label_probability import label_log_probability
 from lm_assets.inference.prediction_cache import PredictionCache
 from lm_assets.inference.sampling import Answer, Request
 from lm_assets.progress import Log, Progress
@@ -40,10 +41,17 @@ def write_predictions(
             for row, prompt in chunk:
                 predicted, cut = answers.of(prompt) if prompt else (_failed(row), False)
                 counts.update(rows=1, bad=not prompt, cut_off=cut, replaced="prediction" in row.fields)
-                line = json.dumps(input_fields(row.fields) | predicted, ensure_ascii=False)
+                line = json.dumps(_joined(input_fields(row.fields), predicted), ensure_ascii=False)
                 out.write(_LINE_ENDS.sub(lambda match: json.dumps(match[0])[1:-1], line) + "\n")
     counts["computed"] = answers.computed
     return counts
+
+
+def _joined(row: dict[str, Any], predicted: dict[str, Any]) -> dict[str, Any]:
+    """A `confidence` of the row's own stays, and ours then takes another name."""
+    if "confidence" in row and "confidence" in predicted:
+        predicted["prediction_confidence"] = predicted.pop("confidence")
+    return row | predicted
 
 
 def _failed(row: PromptRow) -> dict[str, Any]:
@@ -85,20 +93,27 @@ class _Answers:
 
     def _key(self, prompt: Prompt) -> str:
         model = [self.model.fingerprint, self.model.generator.network.precision]
-        return hash_value([FORMAT_VERSION, model, prompt.ids, self.max_tokens])
+        output = [self.model.output.identity] if self.model.output else []
+        return hash_value([FORMAT_VERSION, model, prompt.ids, self.max_tokens, *output])
+
+    def _request(self, prompt: Prompt) -> Request:
+        held = self.model.constraints.of(self.model.output, prompt.opens_thought, prompt.tools)
+        return Request(
+            prompt.ids, min(self.max_tokens, self.model.context - len(prompt.ids)), constraint=held
+        )
 
     def complete(self, prompts: list[Prompt], rows_before: int) -> None:
-        requests = {
-            key: Request(prompt.ids, min(self.max_tokens, self.model.context - len(prompt.ids)))
-            for prompt in prompts
-            if (key := self._key(prompt)) not in self.cache.known
-        }
+        missing = {key: prompt for prompt in prompts if (key := self._key(prompt)) not in self.cache.known}
+        requests = {key: self._request(prompt) for key, prompt in missing.items()}
         unsaved: dict[str, Any] = {}
         left, saved_at = len(requests), 0.0
 
         def note(key: str, answer: Answer) -> None:
             nonlocal left, saved_at
             unsaved[key], left = {"tokens": answer.tokens, "cut_off": answer.stop is None}, left - 1
+            if self.model.output and self.model.output.labels and answer.request.constraint:
+                label = Reply(self.model, missing[key]).add(answer.tokens, last=True).content.strip()
+                unsaved[key]["log_probability"] = label_log_probability(answer, label, self.model.tokenizer)
             self.computed += 1
             if not left or time.monotonic() - saved_at > _SAVE_SECONDS:
                 self.cache.add(unsaved)
@@ -114,7 +129,10 @@ class _Answers:
         parts = Reply(self.model, prompt).add(answer["tokens"], last=True)
         calls = [call._asdict() for call in parts.calls]
         more = {"prediction_reasoning": parts.reasoning, "prediction_tool_calls": calls}
-        fields = {"prediction": parts.content} | {key: value for key, value in more.items() if value}
+        fields: dict[str, Any] = {"prediction": parts.content}
+        fields |= {key: value for key, value in more.items() if value}
+        if self.model.output and (probability := answer.get("log_probability")) is not None:
+            fields["confidence"] = round(self.model.output.calibration.confidence(probability), 4)
         return fields, answer["cut_off"]
 
 

@@ -20,13 +20,22 @@ from lm_assets.store.hashing import hash_file, hash_value
 from lm_assets.store.versioned_json import read_document, write_document
 
 _ORIGIN = "origin.json"
-_OURS = ("prediction", "prediction_reasoning", "prediction_tool_calls", "prediction_error")
+_OURS = (
+    "prediction",
+    "prediction_reasoning",
+    "prediction_tool_calls",
+    "prediction_confidence",
+    "prediction_error",
+)
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def input_fields(row: dict[str, Any]) -> dict[str, Any]:
     """A row without the fields that `predict` writes."""
-    return {key: value for key, value in row.items() if key not in _OURS}
+    names = list(row)  # A `confidence` that `predict` wrote comes after its `prediction`.
+    written = names[names.index("prediction") :] if "prediction" in row else []
+    ours = (*_OURS, "confidence") if "confidence" in written else _OURS
+    return {key: value for key, value in row.items() if key not in ours}
 
 
 @dataclass(frozen=True)
@@ -55,7 +64,9 @@ class Output:
             raise self._refusal("exists")
         if "sha256" in origin and hash_file(path) not in origin["sha256"]:
             raise self._refusal("has been changed since `predict` wrote it")
-        if others := [key for key, value in self.origin.items() if origin.get(key) != value]:
+        if others := [
+            key for key in {**self.origin, "schema": None} if origin.get(key) != self.origin.get(key)
+        ]:
             raise self._refusal(f"holds predictions with another {' and '.join(others)}")
         if lost := self._answered_rows() - Counter(hash_value(input_fields(row.fields)) for row in file):
             raise self._refusal(

@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from lm_assets.data.dataset.index import Examples
 from lm_assets.data.dataset.remote_examples import CACHE, RemoteExamples, RemoteShards
+from lm_assets.data.output.spec import OutputSpec
 from lm_assets.data.tokenizing.tokenizer import TokenizerSetup, load_tokenizer
 from lm_assets.evaluation.rewards import Reward
 from lm_assets.recipe.schema import Adapter, Model, Objective, Tracking, Train
@@ -61,6 +62,20 @@ class Baseline:
 
 
 @dataclass(frozen=True)
+class ModelOutput:
+    """What is saved with a model, and the held-out questions on which its confidence is calibrated."""
+
+    spec: OutputSpec
+    questions: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class CalibrateTask(Task[dict[str, Any]]):
+    trained: Path
+    output: ModelOutput
+
+
+@dataclass(frozen=True)
 class InitialiseTask(Task[metrics.InitialiseMetrics]):
     pass
 
@@ -102,6 +117,7 @@ class TrainTask(Task[metrics.TrainingMetrics]):
     rewards: tuple[Reward, ...] = ()
     teacher: Path | None = None
     starting_adapter: Path | None = None
+    output: ModelOutput | None = None
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,8 @@ NAMED = {
     "adapter.eva.file": "other.jsonl",
     "evaluation.task": "piqa",
     "evaluation.judge": "other_model",
+    "output.schema": "other.json",
+    "output.labels": ("other",),
     "objective.rewards": ("gsm8k",),
     "objective.teacher": "other_model",
     "train.precision": "bf16",
@@ -75,6 +77,7 @@ BASES = {
         "model": {"name": "experts", "quantize": "4bit"},
         "data": {"sources": [{"path": "data", "answered_by": "model"}]},
     },
+    "labelled": {"output": {"labels": True}},
     "full": {"adapter": None, "model": {"init": "random"}},
 }
 
@@ -134,6 +137,7 @@ def bases(tmp_path_factory):
     tiny.save(project.path / "experts", "mixtral")
     project.write("model/own.py", "")
     project.write("other.jsonl", ORDERS[5:9])
+    project.write("other.json", '{"type": "object"}')
     project.write("scored.jsonl", ORDERS[12:15])
     project.write("dataset/train.jsonl", ORDERS[9:12])
     for name in ("a.jsonl", "b.txt", "c.xlsx", "d.py"):

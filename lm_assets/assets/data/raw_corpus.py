@@ -1,24 +1,32 @@
 """raw_corpus: one source file as clean records."""
 
+import json
+import shutil
+from collections import Counter
+from dataclasses import astuple, replace
 from functools import cache, partial
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from lm_assets.backends.backend import FileWork
-from lm_assets.data.corpus import CorpusMetrics, RowRules, write_corpus
+from lm_assets.data.corpus import CorpusMetrics, RowRules, read_records, write_corpus
 from lm_assets.data.limits import BadRow
+from lm_assets.data.output.rows import OutputRules, trained_replies
+from lm_assets.data.output.spec import MAX_LABELS, label_key
 from lm_assets.data.readers.documents import reader_libraries
 from lm_assets.data.readers.file_types import file_kind
 from lm_assets.data.readers.snapshot import Snapshot
 from lm_assets.data.readers.source_file import SourceFile
+from lm_assets.data.records.inline_thoughts import thought_and_answer
 from lm_assets.data.records.prompts import prompt_and_reference
 from lm_assets.data.records.record import Record
 from lm_assets.data.redaction import credentials
 from lm_assets.data.redaction.redactor import Redactor
-from lm_assets.data.tokenizing.thoughts import thought_and_answer
 from lm_assets.engine.kind import AssetKind
 from lm_assets.engine.node import FileStage, Node, Nodes
 from lm_assets.evaluation.answer_rules import RULES
+from lm_assets.evaluation.references import reference_of
 from lm_assets.recipe.fingerprinting import settings_of
 from lm_assets.recipe.schema import Columns, Recipe
 from lm_assets.store.hashing import hash_value
@@ -62,7 +70,12 @@ class RawCorpus(AssetKind[CorpusMetrics]):
         if not file.split:  # It is only compared with the rows that are trained on.
             settings["unused_labels"] = "allowed"
         check = partial(_check_reference, rewards) if rewards else None
-        rules = RowRules(Redactor.of(data.credentials), check, bool(file.split))
+        output = graph.resolved.output_rules
+        if output != OutputRules():
+            # A reference is not learned, and a teacher's answer takes the place of the row's own.
+            output = replace(output, lenient=hidden or not file.split or bool(source.answered_by))
+            inputs["output"] = hash_value(list(astuple(output)))
+        rules = RowRules(Redactor.of(data.credentials), check, bool(file.split), output)
         limit = data.limit if file.split == "train" and not hidden else None
         settings |= {"data.limit": limit} if limit else {}
         build = partial(_read, snapshot, data.allow_bad_rows, limit, rules)
@@ -82,24 +95,43 @@ def _rewards_with_references(recipe: Recipe, file: SourceFile) -> list[str]:
 
 
 def _check_reference(rewards: list[str], record: Record) -> None:
-    reference = thought_and_answer({"role": "assistant", "content": prompt_and_reference(record)[1] or ""})[1]
+    reference = reference_of(prompt_and_reference(record)[1], json.loads(record.fields or "{}"))
     for name in rewards:
-        if not reference.strip():
-            raise BadRow(
-                f"has no answer for the reward `{name}` to compare with",
-                "add one, or name its field, as in `columns: {prompt: question, completion: answer}`",
-            )
-        if RULES[name].reference(reference) is None:
-            raise BadRow(
-                f"its answer lacks {RULES[name].needs}, which the reward `{name}` compares with",
-                "add one, or use `exact_match`",
-            )
+        try:
+            RULES[name].expected(reference)
+        except BadRow as fault:
+            raise BadRow(f"{fault.cause} for the reward `{name}` to compare with", fault.fix) from None
 
 
 def _read(
     snapshot: Snapshot, allow_bad_rows: float, limit: int | None, rules: RowRules, work: FileWork
 ) -> CorpusMetrics:
-    with snapshot.opened(work.folder) as file:
-        return write_corpus(
-            file, snapshot.format_code, allow_bad_rows, work.folder, work.log, work.spread, limit, rules
+    def write(rules: RowRules) -> CorpusMetrics:
+        with snapshot.opened(work.folder) as file:
+            return write_corpus(
+                file, snapshot.format_code, allow_bad_rows, work.folder, work.log, work.spread, limit, rules
+            )
+
+    metrics = write(rules)
+    if rules.output.labels is True and (labels := _usual_spellings(work.folder, rules.output)):
+        work.log(
+            f"{snapshot.file.name}: labels that differ only in case or spaces get the commonest spelling."
         )
+        shutil.rmtree(work.folder)
+        work.folder.mkdir()
+        metrics = write(replace(rules, output=replace(rules.output, labels=labels)))
+    return metrics
+
+
+def _usual_spellings(corpus: Path, rules: OutputRules) -> tuple[str, ...]:
+    """Each label in its commonest spelling, or nothing if no label has two."""
+    replies = (
+        reply for *_, record in read_records(corpus) for reply in trained_replies(record, rules.last_turn)
+    )
+    counts = Counter[str]()
+    for reply in (reply for reply in replies if not reply.get("tool_calls")):
+        counts[thought_and_answer(reply)[1].strip()] += 1
+        if len(counts) > MAX_LABELS:  # The training set refuses it.
+            return ()
+    usual = {label_key(label): label for label, _ in reversed(counts.most_common())}
+    return tuple(usual.values()) if len(usual) < len(counts) else ()

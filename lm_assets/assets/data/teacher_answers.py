@@ -70,6 +70,8 @@ class TeacherAnswers(AssetKind[AnswerMetrics]):
         inputs = {"raw_corpus": corpus, "teacher": teacher.input}
         if job.reward and job.reward.code:
             inputs["reward"] = hash_value(job.reward.code)
+        if resolved.output_key:
+            inputs["output"] = resolved.output_key
         settings = _settings(file.source.answers) | ({"data.system": job.system} if job.system else {})
         node = self.new_node(graph, job.build, inputs, settings, partition=file.partition)
         names = {"teacher": model_label(teacher.model)}
@@ -134,7 +136,14 @@ class _TeacherJob:
                         reason = f"{which} {exclusion.reason}" + (reply.detail and f", with {reply.detail}")
                         left_out.append(rejection(prompt.row, 0, reason, reply.text))
                     else:
-                        kept.append({"row": prompt.row, **_answered(record, reply).stored()})
+                        answered = _answered(record, reply)
+                        if misfit := self._misfit(answered):
+                            causes["does not fit `output`"] += 1
+                            left_out.append(
+                                rejection(prompt.row, 0, f"{which} is left out: {misfit}", reply.text)
+                            )
+                        else:
+                            kept.append({"row": prompt.row, **answered.stored()})
                 except BadRow as fault:
                     refused.append(rejection(prompt.row, 0, fault, ""))
         shutil.copyfile(corpus.path / REJECTED, work.folder / REJECTED)
@@ -159,6 +168,14 @@ class _TeacherJob:
             "answers_left_out": dict(causes),
             "own_answers_replaced": replaced,
         }
+
+    def _misfit(self, answered: Record) -> str | None:
+        """Respells the answer as `output` has it, or says why it does not fit."""
+        try:
+            replace(self.resolved.output_rules, last_turn=True).conform(answered)
+        except BadRow as fault:
+            return fault.cause
+        return None
 
     def _rows(self, folder: Path) -> list[tuple[Prompt, Record]]:
         rows = []

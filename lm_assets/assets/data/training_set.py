@@ -4,13 +4,16 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from operator import attrgetter
+from pathlib import Path
 from typing import Any, NamedTuple, NotRequired
 
 import numpy as np
 
 from lm_assets.assets.data.evaluation_rows import Overlap, find_overlap
 from lm_assets.assets.data.example_table import example_table, remote_shards
+from lm_assets.assets.data.output_files import IndexedFile, write_output_files
 from lm_assets.assets.data.packed_shards import records_node
 from lm_assets.data.dataset.indexing import IndexMetrics, write_index
 from lm_assets.data.dataset.remote_examples import RemoteShards
@@ -68,6 +71,8 @@ class TrainingSetMetrics(IndexMetrics):
     rows_dropping: dict[str, int]
     sample: list[tuple[str, bool]]
     fallbacks: NotRequired[dict[str, str]]
+    output: NotRequired[str]
+    """Identifies the recipe's `output`, whose files it holds."""
 
 
 @dataclass(frozen=True)
@@ -123,7 +128,8 @@ class TrainingSet(AssetKind[TrainingSetMetrics]):
     def node(self, graph: Nodes) -> Node:
         resolved, entries = graph.resolved, _listed(graph)
         in_source_order = [FileNodes.of(graph, file) for file in resolved.sources]
-        inputs = {"packed_shards": [[entry.shard, *entry.use] for entry in entries]}
+        inputs: dict[str, Any] = {"packed_shards": [[entry.shard, *entry.use] for entry in entries]}
+        inputs |= {"output": resolved.output_key} if resolved.output_key else {}
         settings = self.settings(resolved.recipe) | _length_settings(resolved)
         recorded: dict[str, Any] = {
             "waits_for": [entry.shard for entry in in_source_order],
@@ -260,7 +266,7 @@ def _build(
     dropping = sum((Counter(counts["rows_dropping"]) for counts in used), Counter[str]())
     for kind, count in dropping.items():
         work.log(f"{count:,} rows lose their {KINDS[kind]}, as `data.allow_dropping` allows.")
-    return {
+    built: TrainingSetMetrics = {
         **metrics,
         "rows_spelling_special_tokens": spelling,
         "rows_kept_as_text": as_text,
@@ -275,6 +281,15 @@ def _build(
         "sample": next((shard.metrics["sample"] for _, shard in results if "sample" in shard.metrics), []),
         "fallbacks": fallbacks,
     }
+    if resolved.output_key:
+        ordered = [parts[place] for place in metrics.get("order", range(len(parts)))]
+        files = [
+            IndexedFile(p.name, p.records, p.shard, f)
+            for p, f in zip(ordered, _fates(work.folder), strict=True)
+        ]
+        write_output_files(resolved, files, work.folder)
+        built["output"] = resolved.output_key
+    return built
 
 
 def in_index_order(listed: list[Any], index: Result) -> list[Any]:
@@ -288,9 +303,12 @@ def members(graph: Nodes, index: Result) -> list[FileNodes]:
 
 def document_fates(graph: Nodes, index: Result) -> Iterator[tuple[FileNodes, np.ndarray]]:
     """Each file of the training set, with the `Fate` of each of its documents: its split, or its removal."""
-    fates, starts = (np.load(index.path / f"{name}.npy", "r") for name in ("fates", "starts"))
-    for place, entry in enumerate(members(graph, index)):
-        yield entry, fates[starts[place] : starts[place + 1]]
+    return zip(members(graph, index), _fates(index.path), strict=True)
+
+
+def _fates(index: Path) -> Iterator[np.ndarray]:
+    fates, starts = (np.load(index / f"{name}.npy", "r") for name in ("fates", "starts"))
+    return (fates[start:end] for start, end in pairwise(starts))
 
 
 class StoredShard(NamedTuple):

@@ -11,6 +11,7 @@ from lm_assets.assets.base.answering_model import borrowed_assets
 from lm_assets.assets.evaluation import predictions, questions, verdicts
 from lm_assets.assets.evaluation.stored_evaluation import StoredEvaluation, json_lines
 from lm_assets.assets.model.card import write_card
+from lm_assets.data.output.spec import OutputSpec
 from lm_assets.engine.kind import AssetKind, CheckResult, Shown
 from lm_assets.engine.node import Content, Node, Nodes, Work
 from lm_assets.engine.resolve.recipe import ResolvedRecipe
@@ -34,6 +35,7 @@ class EvaluationMetrics(TypedDict):
     """By each entry's label: its `examples`, `scores` and whether `higher_is_better`.
 
     Some have each side's count of answers that were `cut_off`, a judge's `counts`, or `training_rows`.
+    `metric: labels` adds `labels`, `confusions` and `reliability`, and `metric: json` adds `fields`.
     """
 
 
@@ -63,7 +65,12 @@ class Evaluation(AssetKind[EvaluationMetrics]):
         trained_on = [entry.label for entry in parts if scores_training_rows(recipe, entry)]
 
         def build(work: Work) -> EvaluationMetrics:
-            results = {entry.label: _score(entry, parts[entry], functions[entry], work) for entry in parts}
+            output = (
+                OutputSpec.read(work.result(graph.node(recipe.result_asset)).path) if recipe.output else None
+            )
+            results = {
+                entry.label: _score(entry, parts[entry], functions[entry], output, work) for entry in parts
+            }
             for label in trained_on:
                 results[label]["training_rows"] = True
             write_card(graph, work, results)
@@ -98,10 +105,16 @@ class Evaluation(AssetKind[EvaluationMetrics]):
         for label, figures in result.metrics["results"].items():
             name, score = next(iter(figures["scores"].items()))
             shown |= {f"{label} {name} ({side})": float(score[side]["value"]) for side in scores.SIDES}
+        shown |= {
+            title: Shown("md", markdown(rows))
+            for title, rows in scores.label_tables(result.metrics["results"])
+        }
         return shown | _answers_shown(graph, result)
 
     def summary(self, graph: Nodes, result: Result, built: bool) -> str:
-        return aligned(scores.table(result.metrics["results"]))
+        results = result.metrics["results"]
+        details = [f"{title}\n{aligned(rows[: _SHOWN + 1])}" for title, rows in scores.label_tables(results)]
+        return "\n\n".join([aligned(scores.table(results)), *details])
 
 
 def _scoring(entry: schema.Evaluation, function: Reward | None, parts: dict[str, Node]) -> list[Any]:
@@ -118,7 +131,13 @@ def _requests(judged: list[Node]) -> int | None:
     return None if None in counts else sum(filter(None, counts))
 
 
-def _score(entry: schema.Evaluation, nodes: dict[str, Node], function: Reward | None, work: Work) -> Any:
+def _score(
+    entry: schema.Evaluation,
+    nodes: dict[str, Node],
+    function: Reward | None,
+    output: OutputSpec | None,
+    work: Work,
+) -> Any:
     parts, folder = {name: work.result(node) for name, node in nodes.items()}, work.folder
     if entry.task:
         for side, result in parts.items():
@@ -134,6 +153,7 @@ def _score(entry: schema.Evaluation, nodes: dict[str, Node], function: Reward | 
     for side in scores.SIDES:
         for row, prediction in zip(rows, json_lines(parts[side].path / PREDICTIONS), strict=True):
             row[side] = scores.score_prediction(entry.metric, row, prediction, function)
+    scores.add_details(entry.metric, rows, output)
     if entry.metric == "preference":
         for row in rows:
             scores.rank_by_reward(row)

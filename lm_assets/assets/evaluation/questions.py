@@ -11,6 +11,7 @@ from typing import Any, TypedDict
 from lm_assets.assets.data.training_set import FileNodes, document_fates
 from lm_assets.assets.evaluation.source_fields import with_columns, with_format
 from lm_assets.data.dataset.index import Fate
+from lm_assets.data.output.spec import OutputSpec
 from lm_assets.data.readers.file_types import file_kind
 from lm_assets.data.readers.snapshot import Snapshot
 from lm_assets.data.readers.source_file import SourceFile
@@ -84,6 +85,8 @@ def node(graph: Nodes, entry: Evaluation) -> Node:
     else:
         entries = [FileNodes.of(graph, file, hidden=True) for file in files]
         inputs["data"] = [source.shard for source in entries] or [graph.node("training_set")]
+    if obeys_output := bool(entry.generates and resolved.output_key):
+        inputs["output"] = graph.node("training_set")
 
     def held_out(work: Work) -> Iterator[tuple[FileNodes, Any]]:
         for source, fates in document_fates(graph, work.result(graph.node("training_set"))):
@@ -91,6 +94,8 @@ def node(graph: Nodes, entry: Evaluation) -> Node:
 
     def each_file(work: Work) -> Asked:
         loaded = tokenizer.load() if snapshots else None
+        if output := OutputSpec.read(work.result(inputs["output"]).path) if obeys_output else None:
+            output.write(work.folder)
         for snapshot in snapshots:
             with snapshot.opened(work.folder) as file:
                 rows = [*questions.for_choices(file, snapshot.format_code, entry, loaded, context)]
@@ -102,7 +107,7 @@ def node(graph: Nodes, entry: Evaluation) -> Node:
                 continue
             hashes = None if chosen is None else set(read_columns(shard, ["hash"])[0][chosen].tolist())
             records = work.result(source.corpus).path
-            prompter = questions.Prompter(entry, pickle.loads(tokenizer.pickled(data)), context)
+            prompter = questions.Prompter(entry, pickle.loads(tokenizer.pickled(data)), context, output)
             rejections = Rejections(work.folder, name, data.allow_bad_rows)
             yield name, prompter.questions(records, hashes, rejections)
             if rejections.count:
@@ -150,6 +155,8 @@ def _with_fields(
 def _digest(folder: Path, metric: str) -> str:
     """The hash of the questions, without the names of their files."""
     digest = hashlib.sha256(metric.encode())
+    if output := OutputSpec.read(folder):
+        digest.update(output.identity.encode())
     with (folder / QUESTIONS).open() as lines:
         for line in lines:
             digest.update(json.dumps(json.loads(line) | {"source": None}, sort_keys=True).encode())

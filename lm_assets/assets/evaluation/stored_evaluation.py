@@ -8,7 +8,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from lm_assets.evaluation.review import Scored, asked_by, review
+from lm_assets.evaluation.review import Scored, asked_by, paired_difference, review
 from lm_assets.store.hashing import hash_value
 from lm_assets.store.result import Result
 from lm_assets.store.store import Store
@@ -40,6 +40,11 @@ class StoredEvaluation:
         overall = {"examples": self.result.metrics["results"][label]["examples"], name: value}
         about = {"name": label, "score": score, "overall": overall}
         return about | review(self._scored(label), theirs, limit, self._decode)
+
+    def difference(self, label: str, other: "StoredEvaluation") -> dict[str, Any] | None:
+        """How much higher its first score is than `other`'s, if any of their rows can be compared."""
+        difference = paired_difference(self._scored(label), other._scored(label))
+        return difference and {"score": self.first_score(label)[0]} | difference
 
     def comparison_key(self, label: str) -> str:
         """A hash that is equal for two entries if their scores can be compared, whatever the rows' order."""

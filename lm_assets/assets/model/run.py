@@ -2,14 +2,16 @@
 
 import os
 from pathlib import Path
-from typing import NotRequired
+from typing import NotRequired, cast
 
 from lm_assets.assets.base.base_weights import copy_result
 from lm_assets.assets.base.plain_model import copy_processor, processor_input
+from lm_assets.assets.data.output_files import calibration_questions
 from lm_assets.assets.data.training_set import for_worker
 from lm_assets.assets.model.card import write_card
 from lm_assets.assets.model.starting_adapter import base_name, starting_folder
 from lm_assets.assets.model.warm_start import WarmStart
+from lm_assets.data.output.spec import OUTPUT_FORMAT, OutputSpec
 from lm_assets.engine.node import Content, Node, Pending, Work
 from lm_assets.engine.resolve.recorded import RecordedRecipe, describe_recipe, kept_svd_file
 from lm_assets.errors import UserError
@@ -18,7 +20,7 @@ from lm_assets.store.atomic import copy_file
 from lm_assets.store.hashing import hash_file, hash_value
 from lm_assets.store.result import CARD
 from lm_assets.store.runs import known_runs, save_record, unfinished_runs
-from lm_assets.worker.job import Baseline, TrainTask
+from lm_assets.worker.job import Baseline, CalibrateTask, ModelOutput, TrainTask
 from lm_assets.worker.metrics import TrainingMetrics
 
 
@@ -26,12 +28,14 @@ class TrainedMetrics(TrainingMetrics):
     sample: list[tuple[str, bool]]
     processor: NotRequired[str]
     """Identifies the processor files that lie beside a multimodal model's weights."""
+    output: NotRequired[str]
+    """Identifies the `output` that is saved with it."""
 
 
 def build_model(node: Node, work: Work) -> TrainedMetrics:
     """It reads nothing of the project but `node.graph`, which may come from a recipe or from a record."""
     if weights := node.identity["inputs"].get("weights"):
-        return _with_new_tokenizer(node, weights, work)
+        return _amended(node, weights, work)
     graph, resolved = node.graph, node.graph.resolved
     sizes = work.result(graph.node("training_set")).metrics
     record_run(node)
@@ -41,6 +45,8 @@ def build_model(node: Node, work: Work) -> TrainedMetrics:
         work.log(f"{remark[0].upper()}{remark[1:]}.")
     metrics: TrainedMetrics = {**_train(node, work), "sample": sizes["sample"]}
     metrics["trackers"] = {name: _portable(link) for name, link in metrics["trackers"].items()}
+    if "output" in sizes:
+        metrics["output"] = sizes["output"]
     write_card(graph, work, training=metrics)
     if not resolved.recipe.adapter and (processor := processor_input(resolved)):
         copy_processor(resolved, work.folder)
@@ -115,6 +121,7 @@ def _train(node: Node, work: Work) -> TrainingMetrics:
         rewards=tuple(resolved.rewards),
         teacher=folders.get("teacher"),
         starting_adapter=starting_folder(graph, work, node.inputs),
+        output=_output(node, work),
     )
     job = resolved.job(task, work.folder, folders["base_weights"])
     metrics = resolved.backend.run(job, work.log, recipe.train.processes)
@@ -137,17 +144,33 @@ def _keep_svd_file(node: Node) -> Path | None:
     return kept
 
 
-def _with_new_tokenizer(node: Node, weights: str, work: Work) -> TrainedMetrics:
+def _output(node: Node, work: Work) -> ModelOutput | None:
+    index = work.result(node.graph.node("training_set"))
+    spec = OutputSpec.read(index.path) if "output" in index.metrics else None
+    return ModelOutput(spec, calibration_questions(index.path)) if spec else None
+
+
+def _amended(node: Node, weights: str, work: Work) -> TrainedMetrics:
+    """Stored weights, with the tokenizer, processor and `output` that the recipe has now."""
     resolved = node.graph.resolved
     if not (stored := node.store.find(node.asset, weights)):
         raise UserError("The weights that this result reuses have just been removed; run again.")
-    work.log("The tokens are unchanged, so the same weights get the new template or tokenizer.")
-    copy_result(node.store.mend(stored), work.folder, without={CARD})
+    work.log("The tokens are unchanged, so the same weights get the new template, tokenizer or `output`.")
+    stored, metrics = node.store.mend(stored), dict(stored.metrics)
+    metrics.pop("output", None)
+    if output := _output(node, work):
+        metrics["output"] = resolved.output_key
+    if output and not output.questions:
+        output.spec.write(work.folder)
+    elif output:
+        base = work.result(node.graph.node("base_weights")).path
+        resolved.backend.run(resolved.job(CalibrateTask(stored.path, output), work.folder, base), work.log)
+    copy_result(stored, work.folder, without={CARD, OUTPUT_FORMAT})
     save_tokenizer(resolved.tokenizer.load(), resolved.tokenizer.files.folder(), work.folder)
-    if "processor" in stored.metrics:
+    if "processor" in metrics:
         copy_processor(resolved, work.folder)
-    write_card(node.graph, work, training=stored.metrics)
-    return stored.metrics
+    write_card(node.graph, work, training=cast(TrainedMetrics, metrics))
+    return cast(TrainedMetrics, metrics)
 
 
 def _portable(link: str) -> str:

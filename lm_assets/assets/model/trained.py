@@ -99,7 +99,7 @@ class _Trained(AssetKind[TrainedMetrics]):
         return node
 
     def amendment(self, node: Node, fingerprint: str) -> dict[str, Any]:
-        """The same tokens give the same weights, but the result also holds the template and the processor."""
+        """The same tokens give the same weights, but not the same template, processor or `output`."""
         resolved = node.graph.resolved
         if not (stored := node.store.find(self.name, fingerprint)):
             return {}
@@ -107,7 +107,9 @@ class _Trained(AssetKind[TrainedMetrics]):
         now, shard = resolved.tokenizer.inputs, first_shard(node.store, stored.manifest)
         other_tokenizer = shard and any(shard["inputs"].get(key) != now[key] for key in now)
         other_processor = stored.metrics.get("processor") not in (None, *processor.values())
-        return {"weights": fingerprint, **now, **processor} if other_tokenizer or other_processor else {}
+        output = {"output": resolved.output_key} if resolved.output_key else {}
+        differs = other_tokenizer or other_processor or stored.metrics.get("output") != resolved.output_key
+        return {"weights": fingerprint, **now, **processor, **output} if differs else {}
 
     def check_resources(self, node: Node) -> None:
         if not (node.pending or node.stored() or "weights" in node.identity["inputs"]):

@@ -33,6 +33,14 @@ _UNDERSTOOD = flags.ON_A_TURN | {
 }
 
 
+def is_turn(value: Any, replying: bool = False) -> bool:
+    """Whether it is a message, or with `replying` the assistant's. Other objects may have a `role` too."""
+    if not isinstance(value, dict) or not value.keys() & {"content", "value", "parts", "tool_calls"}:
+        return False
+    role = str(value.get("role") or value.get("from")).strip().lower()
+    return _ROLES.get(role) == "assistant" and role not in _CALLERS if replying else role in _ROLES
+
+
 class EmptyReply(BadRow):
     """Among preferences, such a row is counted and left out."""
 

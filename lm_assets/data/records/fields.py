@@ -27,6 +27,8 @@ _TOOLS = ("tools", "functions", "toolconfig")
 _TEXTS = ("text", "content")
 _RATED = "(?:avg_|average_|overall_)?(?:rating|score|reward)"
 _RATING = re.compile(f"(chosen|rejected)_{_RATED}|{_RATED}_(chosen|rejected)")
+REFERENCES = ("solution", "ground_truth", "reference", "target", "expected")
+ANSWER_FIELDS = frozenset({*_COMPLETIONS, *REFERENCES, *_CHOSEN, "rejected"})
 REQUIRED = ("text", "messages", "prompt", "completion")
 ABSENT = object()
 

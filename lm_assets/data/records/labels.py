@@ -7,7 +7,7 @@ from typing import Any
 
 from lm_assets.data.limits import BadFile
 from lm_assets.data.records import flags
-from lm_assets.data.records.fields import field_name
+from lm_assets.data.records.fields import UnknownShape, field_name, fields_of
 
 _LONG_TEXT = 500
 """Characters. Texts that are longer on average are documents, and most fields beside them describe them."""
@@ -27,6 +27,22 @@ _DESCRIBING = re.compile(
 )
 _CODE = re.compile(r"\S*\d\S*|\d{4}-\d\d-\d\d .*")
 """A number, an id or a date, which is a label only if few values recur."""
+
+
+def text_and_label(keys: list[str]) -> tuple[str, str] | None:
+    """The fields that hold a text and its label, unless that is unclear or the row has a known shape."""
+    try:
+        text = fields_of(tuple(keys), None).names.get("text")
+        if not text:
+            return None
+    except UnknownShape:
+        text = None
+    names = {key: field_name(key) for key in keys if key != text}
+    labels = [key for key, name in names.items() if _ALWAYS.fullmatch(name)]
+    labels = labels or [key for key, name in names.items() if _BESIDE_SHORT_TEXTS.fullmatch(name)]
+    others = [key for key, name in names.items() if key not in labels and not _DESCRIBING.fullmatch(name)]
+    texts = [text] if text else others
+    return (texts[0], labels[0]) if len(texts) == len(labels) == 1 else None
 
 
 @lru_cache(maxsize=256)

@@ -8,6 +8,7 @@ from lm_assets.data.limits import BadRow
 from lm_assets.data.records import flags, shapes
 from lm_assets.data.records.fields import (
     ABSENT,
+    REFERENCES,
     Fields,
     UnknownShape,
     field_name,
@@ -19,7 +20,6 @@ from lm_assets.data.records.record import Message, Record, as_structure, as_text
 from lm_assets.data.records.shapes import Seen
 from lm_assets.recipe.schema import Columns
 
-_REFERENCES = ("solution", "ground_truth", "reference", "target", "expected")
 _VERL_REFERENCE = "reward_model.ground_truth"
 _INTERNAL_KEYS = ("weight", "untrained", "untrained_reasoning", "instruction", "input")
 
@@ -86,15 +86,15 @@ def _fields(row: dict[str, Any], columns: Columns | None) -> Fields:
     """The roles of a prompt's fields. Labels rate an answer, so only a weight excludes a prompt."""
     shaped = bool(columns and columns.gives_shape)
     try:
-        fields = fields_of((*row, _REFERENCES[0]) if not shaped else tuple(row), columns)
+        fields = fields_of((*row, REFERENCES[0]) if not shaped else tuple(row), columns)
     except UnknownShape:
         raise _no_prompt(row) from None
     names = dict(fields.names)
-    if not shaped and field_name(names.get("completion", _REFERENCES[0])) == _REFERENCES[0]:
+    if not shaped and field_name(names.get("completion", REFERENCES[0])) == REFERENCES[0]:
         present = {field_name(key): key for key in row}
         present = {name: key for name, key in present.items() if not (columns and key in columns.ignore)}
         names.pop("completion", None)
-        if reference := next((present[name] for name in _REFERENCES if name in present), None):
+        if reference := next((present[name] for name in REFERENCES if name in present), None):
             names["completion"] = reference
         elif "reward_model" in present and _has(row, _VERL_REFERENCE):
             names["completion"] = _VERL_REFERENCE

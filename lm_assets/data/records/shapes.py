@@ -170,6 +170,12 @@ def _turns(values: dict[str, Any], names: dict[str, str], seen: Seen) -> Any:
     )
     if is_messages(answer) or (isinstance(answer, dict) and role == "chosen"):
         return _history(values.get("history")) + _followed_by([question], answer, names[role])
+    if isinstance(answer, dict):
+        raise BadRow(
+            f"`{names[role]}` holds an object, not text",
+            "give the recipe `output: {schema: FILE.json}` to train on it as JSON, or name a text field "
+            f"under `columns`, as in `{names[role]}.{next(iter(answer), 'text')}`",
+        )
     if not (answer := as_text(answer, names[role])).strip():
         raise EmptyReply(f"`{names[role]}` is empty", "fill it in or remove the row")
     return [*_history(values.get("history")), question, {"role": "assistant", "content": answer}]

@@ -7,10 +7,10 @@ from contextlib import suppress
 from typing import Any
 
 from lm_assets.data.limits import BadRow
+from lm_assets.data.records.inline_thoughts import CLOSE, OPEN, inline, thought_and_answer, without_thought
 from lm_assets.data.records.record import Message
 from lm_assets.data.tokenizing.calls import Numbered
 from lm_assets.data.tokenizing.chat_template import probe_call, probe_tool
-from lm_assets.data.tokenizing.thoughts import CLOSE, OPEN, inline, thought_and_answer, without_thought
 
 KINDS = {
     "reasoning": "reasoning",

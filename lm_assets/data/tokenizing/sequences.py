@@ -10,10 +10,11 @@ from typing import Any
 
 from lm_assets.data import limits
 from lm_assets.data.limits import BadRow
+from lm_assets.data.records.inline_thoughts import thought_and_answer, without_thought
 from lm_assets.data.records.record import Message
 from lm_assets.data.tokenizing.chat_template import ANSWER, STAND_IN, ChatTemplate, Span
 from lm_assets.data.tokenizing.completeness import ContentLost, contains
-from lm_assets.data.tokenizing.thoughts import Thoughts, thought_and_answer, without_thought
+from lm_assets.data.tokenizing.thoughts import Thoughts
 
 # Rendering each reply's prompt takes time in the square of their number, so past this many it is done in
 # windows of a few.

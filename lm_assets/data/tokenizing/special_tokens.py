@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import AddedToken, Tokenizer
 
+from lm_assets.data.records.inline_thoughts import inline
 from lm_assets.data.records.record import Message
-from lm_assets.data.tokenizing.thoughts import inline
 
 # A token is disguised by moving its first character to an unused block, which keeps every offset. A hidden
 # spelling passes through the template, so its block is Tangut, which `repr` does not escape.

@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from lm_assets.data.records.inline_thoughts import inline
 from lm_assets.data.records.record import Message
 from lm_assets.data.tokenizing.chat_template import Span
-from lm_assets.data.tokenizing.thoughts import inline
 
 _MARK = re.compile(r"Zq7(from|to|turn|message)(\d+)qZ")
 

@@ -1,5 +1,6 @@
 """A recipe resolved against the files as they are now. Nothing here builds or writes."""
 
+import json
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -8,6 +9,8 @@ from typing import Any, TypeVar
 from lm_assets.backends.backend import Backend
 from lm_assets.backends.choice import open_backend
 from lm_assets.data.dataset.lengths import Lengths
+from lm_assets.data.output.json_schema import read_schema
+from lm_assets.data.output.rows import OutputRules
 from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.data.readers.sources import Entries, EvaluationFiles, find_sources, source_files
 from lm_assets.data.records import molecules
@@ -19,7 +22,8 @@ from lm_assets.evaluation.rewards import Reward
 from lm_assets.models.families.configs import expert_count, is_multimodal, quantization
 from lm_assets.models.families.context import checked_length, context_length
 from lm_assets.recipe.lineage import lineage
-from lm_assets.recipe.schema import Model, Recipe
+from lm_assets.recipe.schema import Model, Output, Recipe
+from lm_assets.store.hashing import hash_value
 from lm_assets.store.store import Store
 from lm_assets.worker.job import Job, RunFolder, Task
 
@@ -87,6 +91,24 @@ class ResolvedRecipe:
     @cached_property
     def rewards(self) -> list[Reward]:
         return [Reward.named(self.store.project, name) for name in self.recipe.objective.rewards]
+
+    @cached_property
+    def output_rules(self) -> OutputRules:
+        recipe, output = self.recipe, self.recipe.output or Output()
+        schema = output.schema and read_schema(self.store.project / output.schema, "output.schema")
+        scored_by = {*recipe.objective.rewards, *(entry.metric for entry in recipe.evaluation)}
+        scored_by |= {source.answers.reward or "" for source in recipe.data.taught.values()}
+        last_turn = bool(recipe.output) and recipe.data.train_on == "last_turn"
+        text = json.dumps(schema) if schema else None
+        return OutputRules(
+            output.labels, text, output.tool_calls, bool(text) or "json" in scored_by, last_turn
+        )
+
+    @cached_property
+    def output_key(self) -> str | None:
+        """Identifies the recipe's `output`. With the training tokens, it decides what a model saves."""
+        rules = self.output_rules
+        return hash_value([rules.labels, rules.schema, rules.tool_calls]) if self.recipe.output else None
 
     @cached_property
     def svd_file(self) -> Path | None:

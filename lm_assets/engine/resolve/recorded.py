@@ -21,6 +21,7 @@ def describe_recipe(resolved: ResolvedRecipe) -> dict[str, Any]:
     return {
         "lineage": list(map(dump_recipe, resolved.lineage)),
         "max_length": resolved.max_length,
+        "output": resolved.output_key,
         "rewards": [reward.code for reward in resolved.rewards],
     } | describe_model(resolved.tokenizer, resolved.pretrained, resolved.processor)
 
@@ -52,6 +53,7 @@ class RecordedRecipe(ResolvedRecipe):
         identity = record["identity"]
         self.max_length, self.precision = record["max_length"], identity["settings"]["train.precision"]
         self.quantizes_experts = stored_setting(identity["settings"], "model.quantize_experts")
+        self.output_key = record.get("output")
         self.rewards = list(map(Reward, self.recipe.objective.rewards, record["rewards"]))
         self.svd_file = kept if (kept := kept_svd_file(store, identity["fingerprint"])).exists() else None
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
+from lm_assets.data.records.inline_thoughts import CLOSE, OPEN, thought_and_answer
 from lm_assets.data.records.record import Message
-from lm_assets.data.tokenizing.thoughts import CLOSE, OPEN, thought_and_answer
 from lm_assets.store.hashing import hash_value
 
 Fault = Literal["cut off", "empty", "a refusal", "refused"]

@@ -14,6 +14,7 @@ from lm_assets.recipe.schema.export import Gguf, Hub, Merged
 from lm_assets.recipe.schema.halving import Halving
 from lm_assets.recipe.schema.model import Model
 from lm_assets.recipe.schema.objective import Objective, RowForm
+from lm_assets.recipe.schema.output import Output
 from lm_assets.recipe.schema.recipe import Recipe
 from lm_assets.recipe.schema.section import Section, limits
 from lm_assets.recipe.schema.source import Source

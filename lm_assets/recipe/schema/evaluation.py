@@ -9,7 +9,18 @@ from lm_assets.recipe.schema.section import Section, limits
 from lm_assets.recipe.schema.source import Source
 
 Metric = Literal[
-    "loss", "exact_match", "gsm8k", "math", "f1", "rouge_l", "judge", "multiple_choice", "preference"
+    "loss",
+    "labels",
+    "json",
+    "tool_calls",
+    "exact_match",
+    "gsm8k",
+    "math",
+    "f1",
+    "rouge_l",
+    "judge",
+    "multiple_choice",
+    "preference",
 ]
 
 
@@ -22,8 +33,9 @@ class Evaluation(Section):
     source: Source | None = None
     """The rows to score. Defaults to the validation split."""
     metric: Metric | str = "loss"
-    """`loss`, `exact_match`, `gsm8k`, `math`, `f1`, `rouge_l`, `judge`, `multiple_choice`, `preference`, or
-    your own as `file.py:function`."""
+    """`loss`, `labels`, `json`, `tool_calls`, `exact_match`, `gsm8k`, `math`, `f1`, `rouge_l`, `judge`,
+    `multiple_choice`, `preference`, or your own as `file.py:function`. With `output`, it defaults to the
+    metric for that."""
     judge: NamedModel | None = field(default=None, hash=False, repr=False)
     """For `metric: judge`: a Hub id, a folder, `{recipe: NAME}`, or a server as `{url: ..., name: ...}`."""
     criteria: str | None = None

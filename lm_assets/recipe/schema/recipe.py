@@ -10,6 +10,7 @@ from lm_assets.recipe.schema.export import Gguf, Hub, Merged
 from lm_assets.recipe.schema.halving import Halving
 from lm_assets.recipe.schema.model import Model
 from lm_assets.recipe.schema.objective import Objective
+from lm_assets.recipe.schema.output import Output
 from lm_assets.recipe.schema.section import Section
 from lm_assets.recipe.schema.train import Tracking, Train
 
@@ -20,13 +21,14 @@ class Recipe(Section):
 
     model: Model
     data: Data
+    output: Output | None = None
     adapter: Adapter | None = Adapter()
     """`null` trains every weight."""
     objective: Objective = Objective()
     train: Train = Train()
     tracking: Tracking = Tracking()
     evaluation: tuple[Evaluation, ...] = ()
-    """How the result is scored. Defaults to the validation split's loss, or its preference accuracy."""
+    """How the result is scored. Defaults to the validation split, by the metric that suits the recipe."""
     merged: Merged = Merged()
     gguf: Gguf = Gguf()
     hub: Hub | None = None
@@ -50,6 +52,8 @@ class Recipe(Section):
     def evaluations(self) -> tuple[Evaluation, ...]:
         objective = self.objective
         usual = [Evaluation(metric="preference" if objective.compares else "loss")]
+        if self.output:
+            usual = [Evaluation(metric=self.output.metric)]
         if objective.samples:  # A prompt has no loss, so only a reward can score it.
             rules_first = sorted(objective.rewards, key=lambda name: ":" in name)
             usual = [Evaluation(metric=rule, max_new_tokens=objective.max_new_tokens) for rule in rules_first]

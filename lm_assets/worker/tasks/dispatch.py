@@ -10,6 +10,7 @@ from lm_assets.progress import Log
 from lm_assets.worker import job as jobs
 from lm_assets.worker.tasks import (
     answer,
+    calibrate,
     decompose,
     harness,
     initialise,
@@ -27,6 +28,7 @@ _TASKS: dict[type, Callable[[jobs.Job[Any], ProcessGroup, Log], Any]] = {
     jobs.DecomposeTask: decompose.run,
     jobs.ReferenceTask: reference.run,
     jobs.TrainTask: train.run,
+    jobs.CalibrateTask: calibrate.run,
     jobs.PredictTask: predict.run,
     jobs.AnswerTask: answer.run,
     jobs.HarnessTask: harness.run,

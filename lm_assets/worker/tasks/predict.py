@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from typing import Any
@@ -10,8 +11,11 @@ import numpy as np
 import torch
 
 from lm_assets.data.dataset.index import Segment
+from lm_assets.data.output.spec import OutputSpec
+from lm_assets.inference.constraints import Constraints
 from lm_assets.inference.generating import stop_tokens
 from lm_assets.inference.generator import Generator
+from lm_assets.inference.label_probability import label_log_probability
 from lm_assets.inference.prediction_cache import PredictionCache
 from lm_assets.inference.reply_form import Parts
 from lm_assets.inference.reply_reader import ReplyReader
@@ -43,7 +47,7 @@ def run(job: Job[PredictTask], group: ProcessGroup, log: Log) -> PredictMetrics:
     model = partial(model_to_score, job, task.trained, tokenizer, group)
     size = _BATCH.get(group.device.type, 16)
     if "ids" in asked[0]:
-        answers = _Answers(tokenizer, cache, task.form)
+        answers = _Answers(tokenizer, cache, task.form, OutputSpec.read(task.questions))
         computed = answers.complete(asked, model, size, log)
         predictions = list(map(answers.prediction, asked))
     else:
@@ -59,8 +63,10 @@ def run(job: Job[PredictTask], group: ProcessGroup, log: Log) -> PredictMetrics:
 class _Answers:
     """Greedy answers, kept as tokens by their prompts. A higher limit carries on from what is kept."""
 
-    def __init__(self, tokenizer: Any, cache: PredictionCache, form: str) -> None:
-        self.tokenizer, self.cache, self.form = tokenizer, cache, form
+    def __init__(self, tokenizer: Any, cache: PredictionCache, form: str, output: OutputSpec | None) -> None:
+        self.tokenizer, self.cache, self.output = tokenizer, cache, output
+        self.form = hash_value([form, output.identity]) if output else form
+        self._asks: dict[str, Asks] = {}
         self.reader = ReplyReader(tokenizer)
         self._kept: dict[str, list[int]] = {}
         """The tokens that each request carries on from."""
@@ -72,7 +78,11 @@ class _Answers:
         longest = max(len(asks["ids"]) + asks["room"] + asks.get("thinking", 0) for asks in asked)
         stops = stop_tokens(model := load_model(), self.tokenizer, conversations=True)
         generator, written = Generator.of(model, stops, longest), set[str]()
+        constraints = Constraints(self.tokenizer, self.reader.form, stops)
         while requests:
+            for key, asks in self._asks.items():
+                held = constraints.of(self.output, asks.get("opened", False), asks.get("tools"))
+                requests[key] = replace(requests[key], constraint=held)
             self._write(generator, requests, size, Progress(log, "Evaluating", len(requests)))
             written.update(requests)
             requests = self._missing(asked)
@@ -82,14 +92,26 @@ class _Answers:
         tokens, ended = self._within(asks, self._limit(asks))
         reply = self._read(asks, tokens, ended)
         parsed = {"content": reply.content, **reply.besides_content(), "cut_off": reply.cut_off}
+        if (
+            ended
+            and (probability := self.cache.known.get(self._key(asks), {}).get("log_probability")) is not None
+        ):
+            parsed["log_probability"] = probability
         return {"text": self.tokenizer.decode(tokens)} | parsed
 
     def _missing(self, asked: list[Asks]) -> dict[str, Request]:
         """A request for the rest of each answer that has neither ended nor reached its limit."""
         requests: dict[str, Request] = {}
+        self._asks.clear()
         for asks in sorted(asked, key=lambda asks: (-len(asks["ids"]), asks["room"])):
             tokens, ended = self._within(asks, limit := self._limit(asks))
-            if not ended and len(tokens) < limit:
+            if (
+                not ended
+                and len(tokens) < limit
+                and not self.cache.known.get(self._key(asks), {}).get("stuck")
+            ):
+                tokens = [] if self.output else tokens  # A constraint follows a reply from its start.
+                self._asks[self._key(asks)] = asks
                 requests[self._key(asks)] = Request(asks["ids"] + tokens, limit - len(tokens))
                 self._kept[self._key(asks)] = tokens
         return requests
@@ -103,6 +125,10 @@ class _Answers:
         def note(key: str, answer: Answer) -> None:
             left.remove(key)
             unsaved[key] = {"tokens": self._kept[key] + answer.tokens, "ended": answer.stop is not None}
+            unsaved[key] |= {"stuck": True} if answer.stuck else {}
+            if self.output and self.output.labels and answer.request.constraint:
+                label = self._read(self._asks[key], answer.tokens, True).content.strip()
+                unsaved[key]["log_probability"] = label_log_probability(answer, label, self.tokenizer)
             if len(left) % size == 0:
                 self.cache.add(unsaved)
                 unsaved.clear()

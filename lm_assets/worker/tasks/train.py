@@ -8,7 +8,9 @@ from typing import Any, cast
 import torch
 
 from lm_assets.data.dataset.order import Budget
+from lm_assets.data.output.spec import OutputSpec
 from lm_assets.inference.generating import generation_config
+from lm_assets.inference.generator import Generator
 from lm_assets.models.adapters.pruning import Pruner
 from lm_assets.models.distributed.process_group import ProcessGroup
 from lm_assets.models.distributed.sharding import local
@@ -26,6 +28,7 @@ from lm_assets.training.trackers import Trackers
 from lm_assets.worker.job import Job, TrainTask
 from lm_assets.worker.metrics import TrainingMetrics
 from lm_assets.worker.tasks.adapting import Adaptation, continued_adapter, router_loss
+from lm_assets.worker.tasks.calibrate import calibrated, check_constraint
 from lm_assets.worker.tasks.objectives import create_objective
 from lm_assets.worker.tasks.rate_choice import choose_rate
 from lm_assets.worker.tasks.setup import machine, training_network
@@ -53,6 +56,8 @@ class _Training:
         self.tokenizer = tokenizer = job.load_tokenizer()
         self.network = network = training_network(job, data, tokenizer, group, log, job.task.teacher)
         self.generation = generation_config(network.model, tokenizer, data.conversations)
+        if job.task.output:
+            check_constraint(job.task.output.spec, tokenizer, self.generation.eos_token_id)
         new_adapter = job.adapter and not job.task.starting_adapter
         self.adaptation = Adaptation(job, network, tokenizer, log) if new_adapter else None
         network.router_loss = router_loss(network, job.model.router_loss, log)
@@ -137,7 +142,7 @@ class _Training:
 
     def save_result(self) -> TrainingMetrics | None:
         job, state, model, output = self.job, self.state, self.network.model, self.job.output
-        answer = self._sample_answer()
+        answer, spec = self._sample_answer(), self._calibrated_output()
         per_process = self.group.all_gather(sum(local(weight).numel() for weight in model.parameters()))
         if not job.adapter:
             with self.network.unpacked():
@@ -154,6 +159,8 @@ class _Training:
             torch.save(self.adaptation.rows, output / "eva_svd.bin")
         save_tokenizer(self.tokenizer, job.tokenizer_folder, output)
         self.generation.to_json_file(output / "generation_config.json")
+        if spec:
+            spec.write(output)
         start = [(0, state.base_val_loss)] if state.validations else []
         losses = {"train": state.losses, "validation": start + state.validations, **state.curves}
         (output / "losses.json").write_text(json.dumps(losses))
@@ -207,6 +214,12 @@ class _Training:
             state.micro_batch_tokens = min(state.micro_batch_tokens, budget.micro_batch_tokens)
         state.micro_batch_tokens = self.job.train.micro_batch_tokens or state.micro_batch_tokens
         network.micro_batch_tokens = state.micro_batch_tokens
+
+    def _calibrated_output(self) -> OutputSpec | None:
+        if not (self.task.output and (self.group.is_main or self.network.sharded)):
+            return None
+        generator = Generator(self.network, self.generation.eos_token_id)
+        return calibrated(self.task.output, generator, self.tokenizer, self.log)
 
     def _sample_answer(self) -> str | None:
         stops = self.generation.eos_token_id
