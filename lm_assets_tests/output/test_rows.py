@@ -142,3 +142,13 @@ def test_a_call_must_fit_its_tool(project, tmp_path):
     assert targets(project) == [f'<tool_call>{{"name": "book", "arguments": {WRITTEN}}}</tool_call>']
     reasons = [row["reason"] for row in project.removed()]
     assert "'name' is a required property" in reasons[0] and "not among its tools" in reasons[1]
+
+
+def test_context_that_is_a_list_follows_the_prompt_as_json(project):
+    project.write(
+        "data/a.jsonl", [{"question": "Two", "asked": asked, "answer": "A"} for asked in (["é"], [])]
+    )
+    source = {"path": "data", "columns": {"prompt": "question", "input": "asked", "completion": "answer"}}
+    decode = AutoTokenizer.from_pretrained(project.model).decode
+    texts = {decode(row["input_ids"]) for row in project.recipe(data={"sources": [source]}).examples()}
+    assert texts == {f"User:\nTwo{more}\n\nAssistant:\nA</s>" for more in ("", '\n\n["é"]')}

@@ -1,5 +1,6 @@
 """Turns a row into its records, applying or refusing each field that affects training."""
 
+import json
 import math
 from dataclasses import dataclass, field
 from typing import Any
@@ -165,8 +166,10 @@ def _turns(values: dict[str, Any], names: dict[str, str], seen: Seen) -> Any:
     prompt, answer = values["prompt"], values[role]
     if is_messages(prompt) and answer:
         return _history(values.get("history")) + _followed_by(prompt, answer, names[role])
+    if isinstance(context := values.get("input"), dict | list) and not is_messages(context):
+        context = json.dumps(context, ensure_ascii=False, default=str) if context else ""
     question = _user_message(
-        as_text(prompt, names["prompt"]), as_text(values.get("input"), names.get("input", "")), names
+        as_text(prompt, names["prompt"]), as_text(context, names.get("input", "")), names
     )
     if is_messages(answer) or (isinstance(answer, dict) and role == "chosen"):
         return _history(values.get("history")) + _followed_by([question], answer, names[role])

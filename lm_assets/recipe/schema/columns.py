@@ -14,7 +14,7 @@ class Columns(Section):
     prompt: str | None = None
     """What the user says."""
     input: str | None = None
-    """Context that follows the prompt."""
+    """Context that follows the prompt. A list or an object is written as JSON."""
     completion: str | None = None
     """The answer to train on."""
     chosen: str | None = None
