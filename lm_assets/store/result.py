@@ -13,6 +13,8 @@ from lm_assets.store.hashing import hash_value
 MANIFEST = "manifest.json"
 SAMPLES = "samples.jsonl"
 """A run's sampled answers. They hold its data, so they go into no other result or upload."""
+ROW_LOSSES = "row_losses.npy"
+"""The loss of each visit to a training example. It has no text, and is of use only beside the store."""
 CARD = "README.md"
 """A model card is the user's to edit, since nothing is built from it."""
 

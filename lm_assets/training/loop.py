@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from lm_assets.progress import Log, Progress, TrainingStep
 from lm_assets.recipe.schema import Train
 from lm_assets.training import loss_scale, stopping
 from lm_assets.training.checkpoint.checkpoints import Checkpoints
+from lm_assets.training.checkpoint.row_losses import Visits
 from lm_assets.training.checkpoint.run_state import RunState
 from lm_assets.training.checkpoint.tensors import CheckpointTensors
 from lm_assets.training.objectives.cross_entropy import CrossEntropy
@@ -72,6 +74,8 @@ class Loop:
         self._buckets = GradientBuckets(network)
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
+        self._unsaved_losses: list[float] = []
+        """The loss of each example since the last checkpoint. Only the main process keeps them."""
         if self.train.precision == "fp16" and not self.state.loss_scale:
             self.state.loss_scale = loss_scale.FIRST
 
@@ -122,7 +126,10 @@ class Loop:
         return self.objective.step(self.network, step, self.examples, self.budget.examples(step))
 
     def apply(self, step: int, work: Step) -> torch.Tensor:
-        """Takes a step without waiting for the device. Returns its sums, the votes to stop, and its norm."""
+        """Takes a step without waiting for the device.
+
+        Returns its sums, any losses of its rows, the votes to stop, and its norm.
+        """
         self.objective.start_training(self.network)
         sums = self._add_gradients(step, work).reshape(-1)
         self._buckets.finish()
@@ -131,7 +138,9 @@ class Loop:
             self.parameters.divide_gradients(self.state.loss_scale)
         if self.pruner:
             self.pruner.add_penalty_gradient()
-        self.group.all_reduce([shared := torch.cat([sums, sums.new_full((1,), stopping.asked.is_set())])])
+        by_row = [work.example_losses.by_row] if work.example_losses else []
+        vote = sums.new_full((1,), stopping.asked.is_set())
+        self.group.all_reduce([shared := torch.cat([sums, *by_row, vote])])
         outcome = torch.cat([shared, self.parameters.clip_grad_norm(self.train.max_grad_norm)[None]])
         step_optimizer(self.optimizer, self._rate(step), broken=~outcome.isfinite().all())
         if self.pruner and outcome.isfinite().all():
@@ -198,6 +207,9 @@ class Loop:
                 step,
             )
         self.state.losses.append(loss)
+        if work.example_losses:
+            sums, by_row = sums[: -len(work.rows)], sums[-len(work.rows) :]
+            self._unsaved_losses += work.example_losses.by_example(by_row) if self.group.is_main else []
         self.state.tokens += work.tokens
         self.state.trained_tokens += work.targets
         self.state.computed_tokens += work.batches.computed_tokens
@@ -236,10 +248,10 @@ class Loop:
             return
         self._finish_writing()
         tensors = self._tensors.files(self.pruner.state_dict() if self.pruner else {})
-        saved = asdict(self.state)
+        saved, visits = asdict(self.state), self._take_visits()
 
         def write() -> None:
-            self.checkpoints.save(step, saved, tensors, self.group if sharded else None)
+            self.checkpoints.save(step, saved, tensors, self.group if sharded else None, visits)
             if self.group.is_main:
                 self.checkpoints.keep(kept, step, self.branching_step)
 
@@ -248,6 +260,14 @@ class Loop:
             return write()
         tensors = tree_map_only(torch.Tensor, lambda tensor: tensor.to("cpu", copy=True), tensors)
         self._writing = self._writer.submit(write)
+
+    def _take_visits(self) -> Visits | None:
+        losses, self._unsaved_losses = self._unsaved_losses, []
+        visited = self.budget.total - self.budget.rows_after(self.state.step)
+        return Visits(visited - len(losses), losses) if losses else None
+
+    def save_row_losses(self, output: Path) -> None:
+        self.checkpoints.row_losses.save(output, self.budget, self.state.step, self._take_visits())
 
     def _finish_writing(self) -> None:
         if self._writing:

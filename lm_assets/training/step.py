@@ -17,6 +17,7 @@ from lm_assets.models.batching.batches import (
 from lm_assets.models.losses.cross_entropy import chunked_loss
 from lm_assets.models.network import Network
 from lm_assets.models.router_loss import RouterLoss, routing_sums
+from lm_assets.training.example_losses import ExampleLosses
 
 Figures = dict[str, float]
 
@@ -53,14 +54,22 @@ class Step:
     rows: Sequence[Row]
     loss: StepLoss | None
     """None for the mean cross-entropy, which takes one pass."""
+    example_losses: ExampleLosses | None = None
+    """Filled in as the gradient is taken, where the objective has a loss for each example."""
 
     @classmethod
-    def of(cls, network: Network, rows: Sequence[Row], loss: StepLoss | None = None) -> "Step":
+    def of(
+        cls,
+        network: Network,
+        rows: Sequence[Row],
+        loss: StepLoss | None = None,
+        example_losses: ExampleLosses | None = None,
+    ) -> "Step":
         segments = [segment for row in rows for segment in ([row] if isinstance(row, Segment) else row)]
         tokens = sum(len(segment.ids) for segment in segments)
         budget = network.micro_batch_tokens
         batches = network.micro_batches(rows, budget, streams=not loss or loss.thread_safe)
-        return cls(segments, tokens, count_targets(segments), budget, batches, rows, loss)
+        return cls(segments, tokens, count_targets(segments), budget, batches, rows, loss, example_losses)
 
     def within_budget(self, network: Network) -> "Step":
         if (budget := network.micro_batch_tokens) == self.budget:
@@ -99,7 +108,10 @@ def add_gradients(
             before_last()
         if step.loss:
             return step.loss.sums(network, batch, loss_scale)
-        return chunked_loss(network, batch, max(step.targets, 1) / loss_scale).total
+        losses = chunked_loss(network, batch, max(step.targets, 1) / loss_scale)
+        if step.example_losses:
+            step.example_losses.set_targets(batch, losses.each)
+        return losses.total
 
     with network.vocabulary.training():
         loss = sum(network.streams.run(sums, step.batches), loss)

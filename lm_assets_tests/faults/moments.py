@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 _BY_PATH = {
     "steps": r"^step ",
-    "save": r"/checkpoints/",
+    "save": r"/(checkpoints|row_losses)/",
     "samples": r"/samples/",
     "replies": r"/replies/",
     "publishing": r"manifest\.json|/(results|outputs|spares)/",

@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -30,6 +31,8 @@ def alone(project, monkeypatch, **settings):
 def assert_same(result, reference):
     assert result.fingerprint == reference.fingerprint
     assert losses(result)["train"] == pytest.approx(losses(reference)["train"], abs=1e-5)
+    ours, theirs = (np.load(each.path / "row_losses.npy")["loss"] for each in (result, reference))
+    assert ours == pytest.approx(theirs, rel=1e-3)
     for key in ("base_val_loss", "val_loss"):
         assert result.metrics[key] == pytest.approx(reference.metrics[key], abs=1e-5)
     assert result.metrics["held_out"] == reference.metrics["held_out"]

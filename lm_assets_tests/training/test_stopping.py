@@ -133,7 +133,7 @@ def test_stop_in_the_middle_of_a_later_epoch_changes_nothing(project, tmp_path, 
     path.write_text(json.dumps(first | {"format_version": 1}))
     resumed, expected = project.build(), whole.build()
     assert resumed.metrics["resumed_from_step"] == 7
-    for name in ("losses.json", "model.safetensors"):
+    for name in ("losses.json", "row_losses.npy", "model.safetensors"):
         assert resumed.manifest["files"][name] == expected.manifest["files"][name]
 
 

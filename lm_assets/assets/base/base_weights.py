@@ -15,7 +15,7 @@ from lm_assets.errors import UserError
 from lm_assets.models.families.configs import check_supported
 from lm_assets.recipe.schema import Recipe
 from lm_assets.store.hashing import file_stamp, hash_value
-from lm_assets.store.result import CARD, SAMPLES, Result
+from lm_assets.store.result import CARD, ROW_LOSSES, SAMPLES, Result
 from lm_assets.worker.job import InitialiseTask
 
 TAG = "tag:"
@@ -77,7 +77,7 @@ class BaseWeights(AssetKind[BaseMetrics]):
 
     def _from_recipe(self, graph: Nodes, source: Node) -> Node:
         def build(work: Work) -> BaseMetrics:
-            copy_result(work.result(source), work.folder, without={"losses.json", CARD, SAMPLES})
+            copy_result(work.result(source), work.folder, without={"losses.json", CARD, SAMPLES, ROW_LOSSES})
             return {"size_gb": _size_gb(work.folder)}
 
         return self.new_node(graph, build, {"model": source})

@@ -17,7 +17,7 @@ from lm_assets.errors import UserError, first_line
 from lm_assets.recipe.fingerprinting import settings_of
 from lm_assets.recipe.schema import Hub, Recipe
 from lm_assets.store.hashing import hash_value
-from lm_assets.store.result import CARD, SAMPLES, Result
+from lm_assets.store.result import CARD, ROW_LOSSES, SAMPLES, Result
 
 # What loaders read as part of a model, and what else an upload writes. Any other file is the user's.
 _OF_A_MODEL = re.compile(
@@ -106,7 +106,7 @@ def _latest_upload(node: Node) -> str:
 
 def _files(source: Result) -> dict[str, Path | bytes]:
     files: dict[str, Path | bytes] = {
-        name: source.path / name for name in source.manifest["files"] if name != SAMPLES
+        name: source.path / name for name in source.manifest["files"] if name not in (SAMPLES, ROW_LOSSES)
     }
     if (name := "adapter_config.json") in files:
         config = json.loads((source.path / name).read_bytes())

@@ -12,6 +12,7 @@ from lm_assets.errors import UserError
 from lm_assets.progress import Log
 from lm_assets.store.folder import open_folder
 from lm_assets.store.hashing import hash_file, hash_value
+from lm_assets.training.checkpoint.row_losses import RowLossLog, Visits
 
 if TYPE_CHECKING:  # It imports torch.
     from lm_assets.models.distributed.process_group import ProcessGroup
@@ -31,18 +32,27 @@ class _Damaged(Exception):
 class Checkpoints:
     def __init__(self, run: Path, url: str | None = None) -> None:
         self.folder = open_folder(run, url, "checkpoints")
+        self.row_losses = RowLossLog(run, url)
 
     def save(
-        self, step: int, state: dict[str, Any], tensors: dict[str, Any], group: "ProcessGroup | None"
+        self,
+        step: int,
+        state: dict[str, Any],
+        tensors: dict[str, Any],
+        group: "ProcessGroup | None",
+        visits: Visits | None = None,
     ) -> None:
         """A value of `tensors` is a path to link, a function that writes a file, or input for `torch.save`.
 
-        With a `group`, every process calls this with its part of the files.
+        With a `group`, every process calls this with its part of the files. `visits` are those since the
+        last checkpoint.
         """
         name, hashes = checkpoint_name(step), {}
         draft = self.folder.path / f".{name}"
         self.folder.check_lease()
         try:
+            if visits:
+                self.row_losses.add(step, visits)
             for part, value in tensors.items():
                 _write(value, path := draft / _file_name(part))
                 hashes[part] = hash_file(path)
@@ -65,6 +75,7 @@ class Checkpoints:
         """Saves another run's tensors of that step with `state`. Returns False if they are damaged."""
         with source.opened(checkpoint_name(step)) as intact:
             if intact:
+                self.row_losses.copy(source.row_losses, step)
                 self.save(step, state, intact[1], None)
         return bool(intact)
 

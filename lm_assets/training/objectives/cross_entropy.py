@@ -10,6 +10,7 @@ from lm_assets.models.batching.batches import count_targets
 from lm_assets.models.losses.cross_entropy import chunked_loss
 from lm_assets.models.network import Network
 from lm_assets.progress import Log
+from lm_assets.training.example_losses import ExampleLosses
 from lm_assets.training.objectives.objective import Objective, validation_batches
 from lm_assets.training.step import Figures, Step
 
@@ -18,7 +19,9 @@ class CrossEntropy(Objective):
     dropout = True
 
     def step(self, network: Network, number: int, examples: Examples, indices: list[int]) -> Step:
-        return Step.of(network, [segment for index in indices for segment in examples[index]])
+        read = [examples[index] for index in indices]
+        segments = [segment for example in read for segment in example]
+        return Step.of(network, segments, example_losses=ExampleLosses(network, [*map(len, read)]))
 
     @torch.no_grad()
     def validate(self, network: Network, examples: Examples, log: Log) -> tuple[float, Figures]:

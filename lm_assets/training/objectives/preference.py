@@ -16,6 +16,7 @@ from lm_assets.models.losses.cross_entropy import weighted_loss
 from lm_assets.models.network import Network
 from lm_assets.progress import Log
 from lm_assets.recipe import schema
+from lm_assets.training.example_losses import ExampleLosses
 from lm_assets.training.objectives.objective import ROWS_AT_ONCE, Objective, validation_batches
 from lm_assets.training.objectives.preference_losses import LOSSES, Answers
 from lm_assets.training.objectives.reference import ReferenceScores
@@ -46,7 +47,8 @@ class Preference(Objective):
     def step(self, network: Network, number: int, examples: Examples, indices: list[int]) -> Step:
         totals = self._totals(network, examples, _in_parts(network, indices))
         loss = Comparison(self, [examples[index] for index in indices], totals)
-        return Step.of(network, loss.scored, loss)
+        loss.example_losses = ExampleLosses(network, [1] * len(indices))
+        return Step.of(network, loss.scored, loss, loss.example_losses)
 
     @torch.no_grad()
     def validate(self, network: Network, examples: Examples, log: Log) -> tuple[float, Figures]:
@@ -87,6 +89,7 @@ class Comparison(StepLoss):
     size = 4
     """`sums` gives the loss, each side's rewards, and how many rows are ranked correctly."""
     thread_safe = True
+    example_losses: ExampleLosses | None = None
 
     def __init__(self, objective: Preference, rows: list[list[Segment]], totals: Totals) -> None:
         self.settings, self.rows, self.totals = objective.settings, rows, totals
@@ -130,6 +133,8 @@ class Comparison(StepLoss):
         sums = torch.stack([*policy.values()]).view(-1, 2)
         answers = Answers(sums, reference, lengths, self.totals.reference_point)
         losses, rewards = LOSSES[self.settings.type](self.settings, self.settings.beta or 0, answers)
+        if self.example_losses:
+            self.example_losses.set_rows(batch, losses.detach().reshape(len(sums), -1).sum(1))
         chosen, rejected = rewards.detach().unbind(1)
         leads = torch.stack([chosen, -rejected], 1) if self.unpaired else chosen - rejected
         counted = lengths > 0 if self.unpaired else 1

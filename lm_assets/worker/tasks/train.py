@@ -164,6 +164,7 @@ class _Training:
         start = [(0, state.base_val_loss)] if state.validations else []
         losses = {"train": state.losses, "validation": start + state.validations, **state.curves}
         (output / "losses.json").write_text(json.dumps(losses))
+        self.loop.save_row_losses(output)
         self.objective.save(output, state.step)
         optional = {
             "learning_rate": state.chosen_rate,
