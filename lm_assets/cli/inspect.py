@@ -3,9 +3,11 @@
 import os
 import sys
 from collections import Counter
+from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 from json import dumps
+from typing import Any
 
 import numpy as np
 
@@ -13,12 +15,11 @@ from lm_assets.assets.data.training_set import members, tokens_per_source
 from lm_assets.cli.recipe_choice import chosen_graph
 from lm_assets.cli.terminal import say, warn
 from lm_assets.data.dataset.index import LEFT_OUT, REMOVALS
-from lm_assets.data.redaction.redactor import PLACEHOLDER
 from lm_assets.data.tokenizing.marking import marked
 from lm_assets.progress import printable
 from lm_assets.reports.inspection import Inspection
 
-_TOKENS_SHOWN, _REDACTIONS_SHOWN = 600, 20
+_TOKENS_SHOWN, _ROWS_SHOWN = 600, 20
 
 
 def run(recipe: str, settings: list[str], json: bool, removed: bool, limit: int | None) -> None:
@@ -77,11 +78,19 @@ def _show_examples(inspection: Inspection, limit: int) -> None:
             print(f"{count:>13,} rows {label}")
     if lost := metrics["targets_lost"]:
         print(f"{lost:>13,} targets, or {metrics['targets_lost_share']:.1%}, are lost to `data.max_length`")
-    if redacted := list(inspection.redacted()):
-        print(f"{len(redacted):>13,} rows have a credential replaced by {PLACEHOLDER}:")
-        for row in redacted[:_REDACTIONS_SHOWN]:
-            say(f"{'':>14}{row['source']}, row {row['row']}: {', '.join(row['kinds'])}")
-        if redacted[_REDACTIONS_SHOWN:]:
-            print(f"{'':>14}With `--json`, each such row has the key `redacted`.")
+    _show_rows(inspection.redacted(), "have a credential or personal data replaced", "redacted")
+    _show_rows(
+        inspection.personal_data(), "hold personal data, which `data.redact` can mask", "personal_data"
+    )
     if unused := sorted({name for file in files for name in file["unused_fields"]}):
         say(f"Fields that were not used: {', '.join(unused)}")
+
+
+def _show_rows(rows: Iterator[dict[str, Any]], what: str, json_key: str) -> None:
+    if first := list(islice(rows, _ROWS_SHOWN)):
+        more = sum(1 for _ in rows)
+        print(f"{len(first) + more:>13,} rows {what}:")
+        for row in first:
+            say(f"{'':>14}{row['source']}, row {row['row']}: {', '.join(row['kinds'])}")
+        if more:
+            print(f"{'':>14}With `--json`, each such row has the key `{json_key}`.")

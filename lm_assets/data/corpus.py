@@ -24,7 +24,10 @@ from lm_assets.data.records.preferences import to_preferences
 from lm_assets.data.records.prompts import row_as_json, to_prompts
 from lm_assets.data.records.record import Record
 from lm_assets.data.records.shapes import Seen, to_records
-from lm_assets.data.redaction.redactor import Redactor, list_redactions
+from lm_assets.data.redaction.masked_answers import check_masked
+from lm_assets.data.redaction.personal_data import rows_with_personal_data
+from lm_assets.data.redaction.redactor import Redactor
+from lm_assets.data.redaction.row_lists import PERSONAL, REDACTED, append_rows
 from lm_assets.data.rejections import Rejections, rejection
 from lm_assets.errors import UserError
 from lm_assets.progress import Log, Progress
@@ -59,6 +62,7 @@ class CorpusMetrics(TypedDict):
     """Rows that a label or a weight excludes from training, and preferences with an empty answer."""
     unused_fields: list[str]
     rows_redacted: NotRequired[int]
+    rows_with_personal_data: NotRequired[int]
     stopped_at_limit: NotRequired[bool]
     """Whether the file has rows after those that `data.limit` let be read."""
 
@@ -84,6 +88,7 @@ class _Cleaned:
     flag_fields: set[str]
     """The fields whose values excluded a row."""
     redacted: list[dict[str, Any]]
+    personal: list[dict[str, Any]]
     beside_text: BesideText
 
 
@@ -103,7 +108,7 @@ def write_corpus(
     rejections = Rejections(folder, file.name, allow_bad_rows)
     rows = read_rows(file.path, file.source, progress.update, lambda line: log(f"{file.name}: {line}."))
     chunks = _chunks(islice(rows, limit))
-    kept = empty = left_out = redacted = 0
+    kept = empty = left_out = redacted = personal = 0
     beside_text, clean = BesideText(), partial(_clean, file.source, file.rows, format_code, rules)
     unused: set[str] = set()
     flag_fields: set[str] = set()
@@ -118,8 +123,9 @@ def write_corpus(
                 flag_fields |= cleaned.flag_fields
                 if len(cleaned.batch):
                     out.write_batch(cleaned.batch)
-                list_redactions(folder, cleaned.redacted)
-                redacted += len(cleaned.redacted)
+                append_rows(folder / REDACTED, cleaned.redacted)
+                append_rows(folder / PERSONAL, cleaned.personal)
+                redacted, personal = redacted + len(cleaned.redacted), personal + len(cleaned.personal)
                 if rules.refuse_unused_labels:
                     beside_text.update(cleaned.beside_text)
                 if beside_text.rows >= _ROWS_TO_JUDGE:
@@ -142,6 +148,7 @@ def write_corpus(
         "rows_left_out": left_out,
         "unused_fields": sorted(name[:100] for name in unused)[:_FIELDS_LISTED],
         "rows_redacted": redacted,
+        "rows_with_personal_data": personal,
         "stopped_at_limit": _has_more(rows),
     }
 
@@ -153,14 +160,15 @@ def _has_more(rows: Iterator[Row]) -> bool:
         return True
 
 
-def write_records(folder: Path, stored: list[dict[str, Any]], credentials: str = "redact") -> None:
+def write_records(folder: Path, stored: list[dict[str, Any]], redactor: Redactor) -> None:
     """Writes a corpus from dicts that each hold a `row` number and the result of `Record.stored`."""
     with _writer(folder) as out:
         for start in range(0, len(stored), _CHUNK_ROWS):
             written = pa.RecordBatch.from_pylist(stored[start : start + _CHUNK_ROWS], SCHEMA)
-            batch, redacted = Redactor.of(credentials).batch(written)
+            batch, redacted = redactor.batch(written)
             out.write_batch(batch)
-            list_redactions(folder, redacted)
+            append_rows(folder / REDACTED, redacted)
+            append_rows(folder / PERSONAL, rows_with_personal_data(batch))
 
 
 def _writer(folder: Path) -> pq.ParquetWriter:
@@ -192,6 +200,7 @@ def _clean(source: Source, form: RowForm, code: str | None, rules: RowRules, chu
             records = read(as_text, columns, Seen() if source.format else seen)
             for record in records:
                 rules.output.conform(record)
+                check_masked(record, rules.redactor, rules.output)
                 if record.fields and as_text is not value:  # The user's functions get the row as it is.
                     record.fields = row_as_json(value)
             if rules.check and records:
@@ -206,7 +215,10 @@ def _clean(source: Source, form: RowForm, code: str | None, rules: RowRules, chu
             faults.append((row, line, fault, "" if content is fault else content))
     rejected = [rejection(row, line, _reason(fault, seen), content) for row, line, fault, content in faults]
     batch, redacted = rules.redactor.batch(pa.RecordBatch.from_pylist(kept, SCHEMA))
-    return _Cleaned(batch, rejected, left_out, empty, seen.unused, flag_fields, redacted, seen.beside_text)
+    personal = rows_with_personal_data(batch)
+    return _Cleaned(
+        batch, rejected, left_out, empty, seen.unused, flag_fields, redacted, personal, seen.beside_text
+    )
 
 
 def _reason(fault: BadRow, seen: Seen) -> object:

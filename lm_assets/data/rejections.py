@@ -5,12 +5,16 @@ import math
 from pathlib import Path
 from typing import Any
 
+from lm_assets.data.redaction.credentials import Credentials
+from lm_assets.data.redaction.personal_data import PersonalData
 from lm_assets.data.redaction.redactor import Redactor
 from lm_assets.errors import UserError
 
 REJECTED = "rejected.jsonl"
 _SHOWN = 5
 _LONGEST_CREDENTIAL = 20_000
+_REDACTOR = Redactor((Credentials(), PersonalData()))
+"""Excerpts reach logs, so nothing in them is kept, whatever the recipe trains on."""
 # After a bad row that is not allowed, this many more chunks are counted, to find a share that would do.
 _CHUNKS_COUNTED = 12
 
@@ -25,10 +29,9 @@ def rejection(row: int, line: int, reason: object, content: object) -> dict[str,
 
 
 def _printable(value: object, length: int) -> str:
-    """Credentials are replaced before the text is cut, since half of one would not be recognised."""
+    """It is redacted before it is cut, since half of a credential would not be recognised."""
     return (
-        Redactor()
-        .text(str(value)[: length + _LONGEST_CREDENTIAL])[:length]
+        _REDACTOR.text(str(value)[: length + _LONGEST_CREDENTIAL])[:length]
         .encode(errors="backslashreplace")
         .decode()
     )

@@ -27,9 +27,9 @@ class Inspection:
         """One for each sequence of a row."""
         for entry, shard, fates in self._files():
             rows, chats = shard.column("row"), shard.column("chat")
-            redacted = {
-                row["row"]: {"redacted": row["kinds"]} for row in entry.redactions(self.results.__getitem__)
-            }
+            result_of = self.results.__getitem__
+            redacted = {row["row"]: {"redacted": row["kinds"]} for row in entry.redactions(result_of)}
+            personal = {row["row"]: {"personal_data": row["kinds"]} for row in entry.personal_data(result_of)}
             for index in np.flatnonzero(fates <= Fate.VALIDATION).tolist():
                 end = self.index.metrics["max_length"] if chats[index] else None
                 for ids, mask, side in shard.sequences_with_sides(index, end=end):
@@ -43,12 +43,18 @@ class Inspection:
                         }
                         | ({"side": side.name.lower()} if side else {})
                         | redacted.get(rows[index], {})
+                        | personal.get(rows[index], {})
                     )
 
     def redacted(self) -> Iterator[dict[str, Any]]:
-        """The rows in which a credential was replaced."""
+        """The rows in which a credential or personal data was replaced."""
         for entry, *_ in self._files():
             yield from entry.redactions(self.results.__getitem__) if entry.file.split else ()
+
+    def personal_data(self) -> Iterator[dict[str, Any]]:
+        """The rows that hold personal data which `data.redact` does not mask."""
+        for entry, *_ in self._files():
+            yield from entry.personal_data(self.results.__getitem__) if entry.file.split else ()
 
     def removed(self) -> Iterator[dict[str, Any]]:
         for entry, shard, fates in self._files():

@@ -161,7 +161,7 @@ def test_checks_warn_of_faults_in_the_data(project, daemon):
         latest = daemon.instance.event_log_storage.get_latest_asset_check_execution_by_key(keys)
         return {key.name: record.evaluation.passed for key, record in latest.items()}
 
-    assert list(passed().values()) == [True] * 6
+    assert list(passed().values()) == [True] * 7
     long = [
         {"prompt": "a " * 300, "completion": "b"},
         *({"prompt": f"{n}", "completion": "b " * 300} for n in range(5)),
@@ -179,7 +179,7 @@ def test_checks_warn_of_faults_in_the_data(project, daemon):
     project.recipe(adapter={"init": "default"}, data=data)
     daemon.settle()
     # The row that the validation file shares is left out of training, so it is no fault.
-    assert [name for name, outcome in passed().items() if outcome] == ["validation_overlap"]
+    assert {name for name, outcome in passed().items() if outcome} == {"validation_overlap", "personal_data"}
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from lm_assets.data.corpus import write_records
 from lm_assets.data.dataset.index import Prompt
 from lm_assets.data.limits import BadRow
 from lm_assets.data.records.record import Record
+from lm_assets.data.redaction.redactor import Redactor
 from lm_assets.data.rejections import Rejections
 from lm_assets.data.tokenizing.chat_template import ChatTemplate
 from lm_assets.data.tokenizing.thoughts import Thoughts
@@ -144,7 +145,7 @@ def test_each_writing_scores_alike_as_a_metric_and_a_reward(name, tmp_path, monk
     examples = SimpleNamespace(prompt=prompts.__getitem__, max_length=10_000)
     assert [rollout.rewards[0] for rollout in grpo._sample(1, examples, range(len(prompts)))] == expected
 
-    write_records(tmp_path, records)
+    write_records(tmp_path, records, Redactor())
     prompter = Prompter(Evaluation(metric=metric, max_new_tokens=500), served.encoder, 10_000)
     questions = list(prompter.questions(tmp_path, None, Rejections(tmp_path, "sums", 0)))
     for question in questions:

@@ -25,6 +25,7 @@ from lm_assets.data.records.formats import format_code, formatted
 from lm_assets.data.records.prompts import to_prompts
 from lm_assets.data.records.record import Record
 from lm_assets.data.records.shapes import Seen, to_records
+from lm_assets.data.redaction.redactor import Redactor
 from lm_assets.data.tokenizing.shards import Shard
 from lm_assets.engine.node import Node, ResultOf
 from lm_assets.engine.resolve.recipe import ResolvedRecipe
@@ -126,7 +127,7 @@ def _read(resolved: ResolvedRecipe, snapshot: Snapshot, readings: list[_Reading]
             stored.extend(_records(file, readings))  # It keeps the rows before a fault.
         except BadFile as error:
             fault = str(error)
-        write_records(Path(scratch), stored, data.credentials)
+        write_records(Path(scratch), stored, Redactor.of(data))
         asked = {Asked.of(record, data.split_by == "row") for *_, record in read_records(Path(scratch))}
     return sorted(asked, key=str), fault or (
         "" if asked else "none of its rows has a known shape; name its `columns`"

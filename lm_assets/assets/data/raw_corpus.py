@@ -21,7 +21,7 @@ from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.data.records.inline_thoughts import thought_and_answer
 from lm_assets.data.records.prompts import prompt_and_reference
 from lm_assets.data.records.record import Record
-from lm_assets.data.redaction import credentials
+from lm_assets.data.redaction import credentials, personal_data
 from lm_assets.data.redaction.redactor import Redactor
 from lm_assets.engine.kind import AssetKind
 from lm_assets.engine.node import FileStage, Node, Nodes
@@ -35,7 +35,7 @@ from lm_assets.store.hashing import hash_value
 class RawCorpus(AssetKind[CorpusMetrics]):
     name = "raw_corpus"
     description = "One source file as clean records, with its rejected rows."
-    version = 3
+    version = 4
     partitioned = True
     counted = ("rows_kept", "rows_rejected", "rows_left_out", "rows_redacted")
 
@@ -44,7 +44,8 @@ class RawCorpus(AssetKind[CorpusMetrics]):
 
     def settings(self, recipe: Recipe) -> dict[str, Any]:
         kept = {"credentials": "kept"} if recipe.data.credentials == "keep" else {}
-        return settings_of("data", recipe.data, ("allow_bad_rows",)) | kept
+        masked = {"data.redact": sorted(set(recipe.data.redact))} if recipe.data.redact else {}
+        return settings_of("data", recipe.data, ("allow_bad_rows",)) | kept | masked
 
     def file_node(self, graph: Nodes, file: SourceFile, hidden: bool) -> Node:
         source, snapshot = file.source, Snapshot.take(graph.resolved.store, file)
@@ -62,7 +63,8 @@ class RawCorpus(AssetKind[CorpusMetrics]):
         if code:
             inputs["format"] = hash_value(code)
         recipe, data = graph.resolved.recipe, graph.resolved.recipe.data
-        scanner = _scanner_version() if data.credentials == "redact" else {}
+        scanner = _versions(credentials.LIBRARY) if data.credentials == "redact" else {}
+        scanner = scanner | (_versions(*personal_data.LIBRARIES) if data.redact else {})
         if libraries := reader_libraries(file.path, file.name) | scanner:
             inputs["libraries"] = libraries
         if rewards := [] if hidden else _rewards_with_references(recipe, file):
@@ -75,7 +77,7 @@ class RawCorpus(AssetKind[CorpusMetrics]):
             # A reference is not learned, and a teacher's answer takes the place of the row's own.
             output = replace(output, lenient=hidden or not file.split or bool(source.answered_by))
             inputs["output"] = hash_value(list(astuple(output)))
-        rules = RowRules(Redactor.of(data.credentials), check, bool(file.split), output)
+        rules = RowRules(Redactor.of(data), check, bool(file.split), output)
         limit = data.limit if file.split == "train" and not hidden else None
         settings |= {"data.limit": limit} if limit else {}
         build = partial(_read, snapshot, data.allow_bad_rows, limit, rules)
@@ -84,8 +86,8 @@ class RawCorpus(AssetKind[CorpusMetrics]):
 
 
 @cache
-def _scanner_version() -> dict[str, str]:
-    return {credentials.LIBRARY: version(credentials.LIBRARY)}
+def _versions(*libraries: str) -> dict[str, str]:
+    return {library: version(library) for library in libraries}
 
 
 def _rewards_with_references(recipe: Recipe, file: SourceFile) -> list[str]:

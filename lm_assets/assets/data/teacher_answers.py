@@ -19,6 +19,8 @@ from lm_assets.data.limits import BadRow
 from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.data.records import prompts
 from lm_assets.data.records.record import Record
+from lm_assets.data.redaction.masked_answers import check_masked
+from lm_assets.data.redaction.redactor import Redactor
 from lm_assets.data.rejections import REJECTED, Rejections, rejection
 from lm_assets.engine.kind import AssetKind
 from lm_assets.engine.node import FileStage, Node, Nodes, Work
@@ -152,7 +154,7 @@ class _TeacherJob:
         rejections.keep(left_out)
         earlier = before["rows_rejected"]
         rejections.check(len(replies) + earlier + before["rows_left_out"], earlier)
-        write_records(work.folder, kept, self.resolved.recipe.data.credentials)
+        write_records(work.folder, kept, Redactor.of(self.resolved.recipe.data))
         if replaced := sum(prompt.reference is not None for prompt, _ in rows):
             use = "serves only as the reward's reference" if self.reward else "is replaced by the teacher's"
             work.log(printable(f"{name}: {replaced:,} rows hold an answer, which {use}."))
@@ -171,8 +173,10 @@ class _TeacherJob:
 
     def _misfit(self, answered: Record) -> str | None:
         """Respells the answer as `output` has it, or says why it does not fit."""
+        rules = replace(self.resolved.output_rules, last_turn=True)
         try:
-            replace(self.resolved.output_rules, last_turn=True).conform(answered)
+            rules.conform(answered)
+            check_masked(answered, Redactor.of(self.resolved.recipe.data), rules)
         except BadRow as fault:
             return fault.cause
         return None

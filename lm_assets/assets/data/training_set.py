@@ -15,13 +15,13 @@ from lm_assets.assets.data.evaluation_rows import Overlap, find_overlap
 from lm_assets.assets.data.example_table import example_table, remote_shards
 from lm_assets.assets.data.output_files import IndexedFile, write_output_files
 from lm_assets.assets.data.packed_shards import records_node
+from lm_assets.assets.data.sensitive_rows import SensitiveRowMetrics, count_sensitive_rows
 from lm_assets.data.dataset.indexing import IndexMetrics, write_index
 from lm_assets.data.dataset.remote_examples import RemoteShards
 from lm_assets.data.dataset.selection import Member
 from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.data.readers.sources import source_notices
-from lm_assets.data.readers.splits import listed as some_of
-from lm_assets.data.redaction.redactor import PLACEHOLDER, read_redactions
+from lm_assets.data.redaction.row_lists import PERSONAL, REDACTED, listed_rows
 from lm_assets.data.tokenizing.completeness import KINDS
 from lm_assets.engine.deferred import DeferredNode, resolved_if_known
 from lm_assets.engine.kind import AssetKind, CheckResult, Shown
@@ -42,7 +42,6 @@ _KEYS = (
     *("deduplicate", "min_tokens", "max_tokens", "split_by"),
 )
 _TRUNCATED_SHARE = 0.05
-_ROWS_NAMED = 5
 _NOT_COMPARED = (
     "An evaluation's rows may be among those trained on, until it can be read and compared with them."
 )
@@ -54,15 +53,16 @@ _CHECKS: dict[str, str | None] = {
     "validation_overlap": "No validation row is also a training row. `data.deduplicate` removes such rows.",
     "no_target": "Every row has a token to train on within `data.max_length`.",
     "special_tokens": "No row's text became a special token. `data.special_tokens: text` keeps it as text.",
+    "personal_data": "No row holds an e-mail address, or a phone, card or account number. "
+    "`lm-assets inspect RECIPE` lists any that do, and `data.redact` masks them.",
 }
 
 
-class TrainingSetMetrics(IndexMetrics):
+class TrainingSetMetrics(IndexMetrics, SensitiveRowMetrics):
     files: int
     rows_read: int
     rows_rejected: int
     rows_left_out: int
-    rows_redacted: int
     files_stopped_at_limit: int
     """The files of which `data.limit` let only the first rows be read."""
     unused_fields: list[str]
@@ -89,13 +89,20 @@ class FileNodes:
         return cls(file, read, records_node(graph, file, hidden), shard)
 
     def redactions(self, result_of: ResultOf) -> list[dict[str, Any]]:
-        """The rows in which a credential was replaced, in the file or in a teacher's answer."""
+        """The rows in which something was replaced, in the file or in a teacher's answer."""
         kinds: dict[int, set[str]] = {}
         for node in dict.fromkeys((self.read, self.corpus)):
             if node is self.corpus or result_of(node).metrics["rows_redacted"]:
-                for entry in read_redactions(result_of(node).path):
+                for entry in listed_rows(result_of(node).path / REDACTED):
                     kinds.setdefault(entry["row"], set()).update(entry["kinds"])
         return [{"source": self.file.name, "row": row, "kinds": sorted(kinds[row])} for row in sorted(kinds)]
+
+    def personal_data(self, result_of: ResultOf) -> Iterator[dict[str, Any]]:
+        """The rows that still hold some, in the file or in a teacher's answer."""
+        taught = self.file.source.answered_by
+        records = result_of(self.corpus if taught else self.read)
+        if taught or records.metrics["rows_with_personal_data"]:
+            yield from ({"source": self.file.name} | entry for entry in listed_rows(records.path / PERSONAL))
 
     @property
     def use(self) -> list[Any]:
@@ -171,11 +178,13 @@ class TrainingSet(AssetKind[TrainingSetMetrics]):
             "validation_overlap": metrics["validation_overlap"],
             "no_target": removed["no_target"],
             "special_tokens": spelled - metrics.get("rows_kept_as_text", 0),
+            "personal_data": metrics.get("rows_with_personal_data", 0),
         }
         for name, count in counts.items():
             share = count / metrics["rows_read"]
             allowed = _TRUNCATED_SHARE if name == "truncated_share" else 0
-            yield CheckResult(name, share <= allowed, figures={"rows": count, "share": share})
+            by_kind = metrics.get("personal_data", {}) if name == "personal_data" else {}
+            yield CheckResult(name, share <= allowed, figures={"rows": count, "share": share, **by_kind})
 
     def counts(self, metrics: TrainingSetMetrics) -> list[str]:
         removed = [f"{count:,} removed ({why})" for why, count in metrics["rows_removed"].items() if count]
@@ -237,12 +246,10 @@ def _build(
     ]
     left_out = sum(corpus.metrics["rows_left_out"] for corpus, _ in results)
     metrics = write_index(parts, data, resolved.lengths, work.folder, work.log, overlap.rows)
-    if redacted := [row for entry in entries if entry.file.split for row in entry.redactions(work.result)]:
-        rows = some_of((f"{row['source']} row {row['row']}" for row in redacted), _ROWS_NAMED)
-        work.log(
-            f"{len(redacted):,} rows hold a credential, which is replaced by {PLACEHOLDER}: {rows}. "
-            "`data.credentials: keep` would train on them."
-        )
+    read = [entry for entry in entries if entry.file.split]
+    redacted = (row for entry in read for row in entry.redactions(work.result))
+    personal = (row for entry in read for row in entry.personal_data(work.result))
+    sensitive = count_sensitive_rows(redacted, personal, work.log)
     if unused := sorted({name for corpus, _ in results for name in corpus.metrics["unused_fields"]}):
         work.log(f"Fields that are not used: {', '.join(unused)}.")
     if data.validation and not metrics["validation_examples"]:
@@ -268,13 +275,13 @@ def _build(
         work.log(f"{count:,} rows lose their {KINDS[kind]}, as `data.allow_dropping` allows.")
     built: TrainingSetMetrics = {
         **metrics,
+        **sensitive,
         "rows_spelling_special_tokens": spelling,
         "rows_kept_as_text": as_text,
         "rows_dropping": dict(dropping),
         "files": len(entries),
         "rows_read": sum(c.metrics["rows_kept"] + c.metrics["rows_rejected"] for c, _ in results) + left_out,
         "rows_left_out": left_out,
-        "rows_redacted": len(redacted),
         "files_stopped_at_limit": sum(work.result(e.read).metrics["stopped_at_limit"] for e in entries),
         "unused_fields": unused,
         "rows_rejected": sum(part.rows_rejected for part in parts) + beyond_context,

@@ -9,10 +9,13 @@ import re
 import string
 import threading
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+
+from lm_assets.data.redaction.detector import Match
 
 LIBRARY = "kingfisher-secret-scanner"
 
@@ -61,13 +64,19 @@ _STAND_IN = re.compile(
 _LOADING = threading.Lock()
 
 
-class Match(NamedTuple):
-    start: int
-    end: int
-    kind: str
+@dataclass(frozen=True)
+class Credentials:
+    """A `Detector`."""
+
+    def screen(self, data: bytes) -> list[int]:
+        return [match.start for match in _find(data)]
+
+    def find(self, texts: list[str]) -> Iterator[tuple[str, Match]]:
+        # One byte for each character, so that offsets are the text's.
+        return ((text, match) for text in texts for match in _find(text.encode("ascii", "replace")))
 
 
-def find(data: bytes) -> list[Match]:
+def _find(data: bytes) -> list[Match]:
     """In any order, and perhaps overlapping. What a text holds is also found in JSON that holds the text."""
     passwords = _URL_PASSWORD.finditer(data) if b"@" in data else ()
     matches = [Match(*url.span(1), "password-in-url") for url in passwords if not _STAND_IN.fullmatch(url[1])]

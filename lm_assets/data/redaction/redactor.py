@@ -1,120 +1,110 @@
-"""Replaces what the detectors find in a record, and lists the rows in which they found something."""
+"""Replaces what the detectors find in a record."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from lm_assets.data.records.record import Message, Record
-from lm_assets.data.redaction import credentials
-from lm_assets.data.redaction.credentials import Match
+from lm_assets.data.redaction.credentials import Credentials
+from lm_assets.data.redaction.detector import CONTENT, Detector, Match, screened
+from lm_assets.data.redaction.personal_data import PersonalData
+from lm_assets.recipe.schema import Data
 
-PLACEHOLDER = "[REDACTED]"
-REDACTED = "redacted.jsonl"
-"""A line for each record that was changed, with its `row` and the `kinds` of what was replaced."""
-_CONTENT = ("text", "messages", "tools", "more")
-
-
-Detector = Callable[[bytes], list[Match]]
-"""Searches a text, or many texts and JSON values with a line end after each."""
+Matches = dict[str, list[Match]]
+"""By the text that they are in. A text's matches are in order, and do not overlap."""
 
 
 @dataclass(frozen=True)
 class Redactor:
-    detectors: tuple[Detector, ...] = (credentials.find,)
+    detectors: tuple[Detector, ...] = (Credentials(),)
 
     @classmethod
-    def of(cls, policy: str) -> "Redactor":
-        """For a value of `data.credentials`."""
-        return cls() if policy == "redact" else cls(())
+    def of(cls, data: Data) -> "Redactor":
+        credentials = [Credentials()] if data.credentials == "redact" else []
+        personal = [PersonalData(frozenset(data.redact))] if data.redact else []
+        return cls((*credentials, *personal))
 
     def text(self, text: str) -> str:
-        return self._value(text, [])
+        return _replaced(text, self._matches(text))
 
     def batch(self, batch: pa.RecordBatch) -> tuple[pa.RecordBatch, list[dict[str, Any]]]:
-        """Redacts a corpus's records. Also returns an entry of `REDACTED` for each that it changes."""
-        if not (suspects := self._suspects(batch)):
+        """Redacts a corpus's records. Also returns the `row` and the `kinds` of each that it changes."""
+        suspects: dict[int, list[Detector]] = {}
+        for detector in self.detectors:
+            for at in screened(batch, detector):
+                suspects.setdefault(at, []).append(detector)
+        if not suspects:
             return batch, []
         rows, entries = batch.to_pylist(), []
-        for row in (rows[at] for at in sorted(suspects)):
-            record, kinds = self.record(Record.loaded(*(row[name] for name in _CONTENT)))
+        for at, detectors in sorted(suspects.items()):
+            stored = Record.loaded(*(rows[at][name] for name in CONTENT))
+            record, kinds = Redactor(tuple(detectors)).record(stored)
             if kinds:
-                row |= record.stored()
-                entries.append({"row": row["row"], "kinds": kinds})
+                rows[at] |= record.stored()
+                entries.append({"row": rows[at]["row"], "kinds": kinds})
         return pa.RecordBatch.from_pylist(rows, batch.schema), entries
 
-    def _suspects(self, batch: pa.RecordBatch) -> set[int]:
-        """Searches each column at once, which is far quicker than searching each record."""
-        suspects, (nothing, line_end) = set[int](), pa.array(["", "\n"], pa.large_string())
-        for column in (batch[name] for name in _CONTENT if batch[name].null_count < len(batch)):
-            lines = pc.binary_join_element_wise(column, nothing, line_end, null_handling="replace")
-            ends = np.frombuffer(lines.buffers()[1], np.int64, len(lines) + 1)[1:]
-            data = lines.buffers()[2][: ends[-1]].to_pybytes()
-            starts = [match.start for find in self.detectors for match in find(data)]
-            suspects.update(ends.searchsorted(starts, "right").tolist())
-        return suspects
-
     def record(self, record: Record) -> tuple[Record, list[str]]:
-        kinds: list[str] = []
-        text, tools, fields = self._value([record.text, record.tools, record.fields], kinds)
+        """A redacted copy, and the kinds of what was replaced."""
+        conversations = [record.messages, record.chosen, record.rejected]
+        others = [record.text, record.tools, record.fields and json.loads(record.fields)]
+        matches = self._matches([conversations, others])
+        text, tools, fields = _replaced(others, matches)
         messages, chosen, rejected = (
-            turns and [self._message(message, kinds) for message in turns]
-            for turns in (record.messages, record.chosen, record.rejected)
+            turns and [_replaced_message(message, matches) for message in turns] for turns in conversations
         )
-        return Record(text, messages, tools, None, chosen, rejected, fields), sorted(set(kinds))
+        kinds = sorted({match.kind for of_text in matches.values() for match in of_text})
+        fields = record.fields and json.dumps(fields)
+        return Record(text, messages, tools, None, chosen, rejected, fields), kinds
 
-    def _message(self, message: Message, kinds: list[str]) -> Message:
-        redacted = self._value(message, kinds)
-        if spans := message.get("untrained"):
-            matches = self._matches(message["content"])
-            redacted["untrained"] = [[_moved(offset, matches) for offset in span] for span in spans]
-        return redacted
-
-    def _value(self, value: Any, kinds: list[str]) -> Any:
-        if isinstance(value, dict):
-            return {self._value(key, kinds): self._value(item, kinds) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self._value(item, kinds) for item in value]
-        if not isinstance(value, str):
-            return value
-        kept, done = [], 0
-        for start, end, kind in self._matches(value):
-            kept.append(value[done:start])
-            kinds.append(kind)
-            done = end
-        return PLACEHOLDER.join([*kept, value[done:]])
-
-    def _matches(self, text: str) -> list[Match]:
-        """In order. Those that overlap are joined, under the first one's kind."""
-        matches: list[Match] = []
-        data = text.encode("ascii", "replace")  # One byte for each character, so that offsets are the text's.
-        found = (match for find in self.detectors for match in find(data))
-        for match in sorted(found, key=lambda match: match.start):
-            if matches and match.start < matches[-1].end:
-                matches[-1] = matches[-1]._replace(end=max(match.end, matches[-1].end))
+    def _matches(self, value: Any) -> Matches:
+        """Matches that overlap are joined, under the first one's kind."""
+        texts, matches = list(_texts(value)), Matches()
+        found = [pair for detector in self.detectors for pair in detector.find(texts)]
+        for text, match in sorted(found, key=lambda pair: pair[1].start):
+            earlier = matches.setdefault(text, [])
+            if earlier and match.start < earlier[-1].end:
+                earlier[-1] = earlier[-1]._replace(end=max(match.end, earlier[-1].end))
             else:
-                matches.append(match)
+                earlier.append(match)
         return matches
+
+
+def _texts(value: Any) -> Iterator[str]:
+    """A value's keys, texts and whole numbers, in order."""
+    if isinstance(value, dict | list | tuple):
+        for item in value.items() if isinstance(value, dict) else value:
+            yield from _texts(item)
+    elif isinstance(value, str | int):
+        yield str(value)
+
+
+def _replaced(value: Any, matches: Matches) -> Any:
+    if isinstance(value, dict):
+        return {_replaced(key, matches): _replaced(item, matches) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_replaced(item, matches) for item in value]
+    if not isinstance(value, str | int) or (text := str(value)) not in matches:
+        return value
+    parts, done = [], 0
+    for match in matches[text]:
+        parts += [text[done : match.start], match.replacement]
+        done = match.end
+    return "".join([*parts, text[done:]])
+
+
+def _replaced_message(message: Message, matches: Matches) -> Message:
+    redacted = _replaced(message, matches)
+    if spans := message.get("untrained"):
+        in_content = matches.get(message["content"], [])
+        redacted["untrained"] = [[_moved(offset, in_content) for offset in span] for span in spans]
+    return redacted
 
 
 def _moved(offset: int, matches: list[Match]) -> int:
     """Where a place in a text is once its matches are replaced."""
     before = (match for match in matches if match.start < offset)
-    return offset + sum(len(PLACEHOLDER) - (min(match.end, offset) - match.start) for match in before)
-
-
-def list_redactions(folder: Path, entries: list[dict[str, Any]]) -> None:
-    if entries:
-        with (folder / REDACTED).open("a") as file:
-            file.writelines(json.dumps(entry) + "\n" for entry in entries)
-
-
-def read_redactions(folder: Path) -> Iterator[dict[str, Any]]:
-    if (path := folder / REDACTED).exists():
-        with path.open() as lines:
-            yield from map(json.loads, lines)
+    return offset + sum(len(match.replacement) - (min(match.end, offset) - match.start) for match in before)

@@ -59,6 +59,8 @@ class Data(Section):
     """The share of a file's rows that may be rejected without stopping the build."""
     credentials: Literal["redact", "keep"] = "redact"
     """Whether API keys, private keys and passwords in URLs are replaced by a placeholder."""
+    redact: tuple[Literal["email", "phone", "card", "iban"], ...] = ()
+    """The kinds of personal data to mask. The others are only counted."""
     deduplicate: Literal["none", "exact", "near"] = "none"
     """Removes repeated records, across files."""
     min_tokens: int | None = limits(None, ge=1)
