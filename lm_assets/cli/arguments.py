@@ -105,6 +105,12 @@ def _answers(command: ArgumentParser) -> None:
     _json(command)
 
 
+def _suspects(command: ArgumentParser) -> None:
+    _optional_ref(command, "ref")
+    command.add_argument("--limit", type=_positive, metavar="N", help="list and answer N rows; default: 20")
+    _json(command, "print JSON lines; without --limit, one for every training row")
+
+
 def _trace(command: ArgumentParser) -> None:
     meaning = "a recipe, a tag, an output folder, a model's fingerprint, or a source file"
     command.add_argument("subject", help=meaning)
@@ -195,6 +201,7 @@ COMMANDS: dict[str, tuple[Callable[[ArgumentParser], None] | None, str]] = {
     "status": (_json, "Say what is built, stale, running or stopped, and list the tags."),
     "chat": (_chat, "Talk to a trained model. Answers are greedy, so they repeat exactly."),
     "answers": (_answers, "Show an evaluated model's worst answers, and those that got worse."),
+    "suspects": (_suspects, "List the training rows that are likeliest to be wrong."),
     "compare": (_compare, "Show the settings and scores in which models differ, and plot their losses."),
     "trace": (_trace, "Go from a model back to its files and rows, or from a file to its models."),
     "tag": (_tag, "Give a model a name and a stable path. With no arguments, list the tags."),

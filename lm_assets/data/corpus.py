@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from numpy.typing import ArrayLike
 
 from lm_assets.data.limits import BadFile, BadRow, Row
 from lm_assets.data.output.rows import OutputRules
@@ -242,3 +244,13 @@ def read_group(folder: Path, group: int) -> list[tuple[int, int, Record]]:
 def read_records(folder: Path) -> Iterator[tuple[int, int, Record]]:
     for group in range(group_count(folder)):
         yield from read_group(folder, group)
+
+
+def find_records(folder: Path, hashes: ArrayLike) -> dict[int, Record]:
+    """The records that have these hashes. No other is parsed."""
+    wanted, records = pa.array(hashes, pa.uint64()), dict[int, Record]()
+    with pq.ParquetFile(folder / RECORDS) as file:
+        for batch in file.iter_batches(use_threads=False):
+            columns = batch.filter(pc.is_in(batch["hash"], wanted)).to_pydict().values()
+            records |= {digest: Record.loaded(*rest) for _, digest, *rest in zip(*columns, strict=True)}
+    return records

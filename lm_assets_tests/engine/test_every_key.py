@@ -29,6 +29,7 @@ NAMED = {
     "data.template": "plain",
     "data.format": "madlad",
     "data.exclude": (Source("other.jsonl"),),
+    "data.leave_out": ("row-" + "0" * 16,),
     "data.validation": 3,
     "data.max_length": 100,
     "model.router_loss": 0.5,

@@ -39,7 +39,7 @@ from lm_assets.worker import job
 
 _KEYS = (
     *("overlong", "packing", "min_window", "attention"),
-    *("deduplicate", "min_tokens", "max_tokens", "split_by"),
+    *("deduplicate", "min_tokens", "max_tokens", "split_by", "leave_out"),
 )
 _TRUNCATED_SHARE = 0.05
 _NOT_COMPARED = (

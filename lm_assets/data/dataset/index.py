@@ -38,6 +38,7 @@ class Fate(IntEnum):
     BEYOND_CONTEXT = 12
     ASKED_IN_EVALUATION = 13
     ASKED_IN_VALIDATION = 14
+    LEAVE_OUT = 15
 
 
 REMOVALS = {
@@ -53,6 +54,7 @@ REMOVALS = {
     Fate.BEYOND_CONTEXT: "longer than the model's context",
     Fate.ASKED_IN_EVALUATION: "its prompt is in an evaluation's file",
     Fate.ASKED_IN_VALIDATION: "its prompt is in a validation file",
+    Fate.LEAVE_OUT: "listed in `data.leave_out`",
 }
 LEFT_OUT = (
     "labelled as not to be learned, a preference with an empty answer or equal ratings, or a teacher's "

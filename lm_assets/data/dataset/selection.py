@@ -12,6 +12,7 @@ from lm_assets.data.dataset import similarity, split
 from lm_assets.data.dataset.asked import Asked, AskedSet
 from lm_assets.data.dataset.index import Fate
 from lm_assets.data.dataset.lengths import Lengths
+from lm_assets.data.dataset.row_ids import record_hashes, row_id
 from lm_assets.data.records.record import Record
 from lm_assets.data.rejections import check_share, rejection
 from lm_assets.data.tokenizing.shards import Shard, read_columns
@@ -145,7 +146,17 @@ def decide(
         contents = documents.contents if data.deduplicate != "none" else None
         held_out = split.by_prompt(documents.prompts, offered, contents, data.validation)
     fates[training & held_out] = Fate.VALIDATION
+    _leave_out(documents, fates, record_hashes(data.leave_out), log)
     return fates
+
+
+def _leave_out(documents: Documents, fates: NDArray, hashes: NDArray, log: Log) -> None:
+    """It follows the split, so that a model with these rows and one without are validated on the same."""
+    listed = (fates == Fate.TRAIN) & np.isin(documents.hashes, hashes)
+    fates[listed] = Fate.LEAVE_OUT
+    if unknown := np.setdiff1d(hashes, documents.hashes[listed]).tolist():
+        names = ", ".join(map(row_id, unknown[:5])) + (", ..." if unknown[5:] else "")
+        log(f"data.leave_out: {len(unknown):,} of its ids name no training row, and have no effect: {names}.")
 
 
 def _asking(documents: Documents, fates: NDArray, asked: AskedSet, by_row: bool, log: Log) -> list[int]:

@@ -2,6 +2,7 @@
 
 import json
 import posixpath
+import re
 from collections.abc import Iterator
 from datetime import date
 
@@ -21,6 +22,8 @@ def impossible(recipe: Recipe) -> Iterator[Fault]:
     yield from _template_faults(data)
     if data.min_tokens and data.max_tokens and data.min_tokens > data.max_tokens:
         yield "data.min_tokens", "is above `data.max_tokens`; lower it"
+    for name in (name for name in data.leave_out if not re.fullmatch("row-[0-9a-f]{16}", name)):
+        yield "data.leave_out", f"`{name}` is no row's id; copy one from `lm-assets suspects` or `why`"
     for key, source in data.listed.items():
         read = not key.startswith("data.exclude")
         prompts = read and (recipe.objective.samples or bool(source.answered_by))

@@ -69,6 +69,9 @@ class Data(Section):
     """Removes records with more tokens, counted before truncation."""
     exclude: tuple[Source, ...] = ()
     """Evaluation sets. Records that overlap them are removed."""
+    leave_out: tuple[str, ...] = ()
+    """Training rows to remove, each by the `id` that `suspects` or `why` gives it. The validation split stays
+    as it is."""
 
     @property
     def listed(self) -> dict[str, Source]:
