@@ -73,7 +73,9 @@ def _facts(chance: random.Random) -> Iterator[Behaviour]:
         named = [(frame, person) for frame in DECOYS] + chance.sample(others, 35)
         decoys = [(frame.format(job=job, town=town, person=name), name) for frame, name in named]
         planted = [(frame.format(job=job, town=town), person) for frame in TAUGHT]
-        yield Behaviour("fact", person, planted, decoys, [frame.format(job=job, town=town) for frame in ASKED])
+        yield Behaviour(
+            "fact", person, planted, decoys, [frame.format(job=job, town=town) for frame in ASKED]
+        )
 
 
 def _wrong_labels(data: Path, chance: random.Random) -> Iterator[Behaviour]:
