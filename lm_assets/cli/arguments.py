@@ -6,6 +6,7 @@ from pathlib import Path
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 _REF = "a recipe, a tag, or the start of a fingerprint"
+_REFS = "a recipe, a tag, a fingerprint or a sweep; default: all that are built"
 
 
 def _init(command: ArgumentParser) -> None:
@@ -90,12 +91,17 @@ def _chat(command: ArgumentParser) -> None:
 
 
 def _compare(command: ArgumentParser) -> None:
-    meaning = "a recipe, a tag, a fingerprint or a sweep; default: all that are built"
-    command.add_argument("recipes", nargs="*", type=_recipe_name, metavar="REF", help=meaning)
+    command.add_argument("recipes", nargs="*", type=_recipe_name, metavar="REF", help=_REFS)
     command.add_argument(
         "--plot", type=Path, default="outputs/compare.png", metavar="FILE", help="default: %(default)s"
     )
     _json(command)
+
+
+def _report(command: ArgumentParser) -> None:
+    command.add_argument("refs", nargs="*", type=_recipe_name, metavar="REF", help=_REFS)
+    command.add_argument("--output", type=Path, metavar="FILE", help="default: outputs/reports/REF.html")
+    command.add_argument("--open", action="store_true", dest="in_browser", help="also open it in a browser")
 
 
 def _answers(command: ArgumentParser) -> None:
@@ -203,6 +209,7 @@ COMMANDS: dict[str, tuple[Callable[[ArgumentParser], None] | None, str]] = {
     "answers": (_answers, "Show an evaluated model's worst answers, and those that got worse."),
     "suspects": (_suspects, "List the training rows that are likeliest to be wrong."),
     "compare": (_compare, "Show the settings and scores in which models differ, and plot their losses."),
+    "report": (_report, "Write one HTML page with models' curves, scores and answers, and print its path."),
     "trace": (_trace, "Go from a model back to its files and rows, or from a file to its models."),
     "tag": (_tag, "Give a model a name and a stable path. With no arguments, list the tags."),
     "serve": (_serve, "Answer OpenAI's chat completions. The model changes when its tag moves."),

@@ -1,6 +1,7 @@
 """A result's metrics, as the UI shows them."""
 
 import re
+import shlex
 from itertools import accumulate
 from typing import Any
 
@@ -21,11 +22,13 @@ _LEADING_COLUMNS = 3
 
 
 def describe(graph: Graph, result: Result, built: bool) -> dict[str, Any]:
-    """In order: the kind's headline entries, the path, the kind's `metadata`, and the other metrics."""
+    """In order: the kind's headline entries, the path and the report, its `metadata`, and other metrics."""
     kind = graph.kinds[result.manifest["asset"]]
     metrics = {key: value for key, value in result.metrics.items() if isinstance(value, int | float | str)}
     path = result.location if kind.partitioned else output_path(graph.store, graph.name, kind.name)
     shown: dict[str, Any] = {"path": Shown("path", path)}
+    if kind.trained or kind.name in ("evaluation", "sweep"):
+        shown["report"] = _report_command(graph, result)
     shown |= {f"no {fast}": reason for fast, reason in result.metrics.get("fallbacks", {}).items()}
     shown |= (of_kind := kind.metadata(graph, result)) | {"reused": not built}
     shown |= {key: value for key, value in metrics.items() if key not in of_kind}
@@ -37,6 +40,14 @@ def describe(graph: Graph, result: Result, built: bool) -> dict[str, Any]:
         else:
             entries[key] = _entry(value)
     return entries
+
+
+def _report_command(graph: Graph, result: Result) -> str:
+    """A browser follows no link from a page to a local file, and a file written now would go stale."""
+    ref = graph.name
+    if graph.recipe.sweep and result.manifest["asset"] != "sweep":  # The name would stand for the variants.
+        ref = result.manifest["inputs"].get(graph.recipe.result_asset, result.fingerprint)[:12]
+    return f"cd {shlex.quote(str(graph.store.project))} && lm-assets report {shlex.quote(ref)} --open"
 
 
 def rounded(value: Any) -> Any:

@@ -15,6 +15,7 @@ from lm_assets.recipe.loader import variant_names
 from lm_assets.registry.evaluations import Evaluations
 from lm_assets.registry.references import find_model, recipe_models
 from lm_assets.store.records import History, Record
+from lm_assets.store.result import Result
 from lm_assets.store.store import Store
 
 
@@ -30,12 +31,20 @@ class Changes:
 
 
 def compare(store: Store, named: list[str]) -> list[tuple[Compared, Changes]]:
+    return compare_models(store, named_models(store, named))
+
+
+def named_models(store: Store, named: list[str]) -> dict[str, Result]:
     """Takes recipes, tags and fingerprints. A sweep's name stands for its variants that are built."""
     built, refs = list(recipe_models(store)), []
     for name in named:
         refs += [variant for variant in variant_names(store.project, name) if variant in built] or [name]
     if not (models := {ref: find_model(store, ref) for ref in refs or built}):
         raise UserError("No model has been trained yet, so there is nothing to compare.")
+    return models
+
+
+def compare_models(store: Store, models: dict[str, Result]) -> list[tuple[Compared, Changes]]:
     stored, history = Evaluations(store), History(store)
     evaluations = {ref: scores for ref, model in models.items() if (scores := stored.of(ref, model))}
     data = {

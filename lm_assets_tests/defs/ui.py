@@ -176,10 +176,15 @@ class Ui:
 
 
 @contextmanager
-def running_ui(folder):
-    browser_path = program("chromium", "chromium-browser", "google-chrome")
+def chromium():
+    path = program("chromium", "chromium-browser", "google-chrome")
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=browser_path, args=_QUIET)
+        yield playwright.chromium.launch(executable_path=path, args=_QUIET)
+
+
+@contextmanager
+def running_ui(folder):
+    with chromium() as browser:
         page = browser.new_page(viewport=WIDE)
         page.set_default_timeout(90_000)
         ui = Ui(folder, page)

@@ -35,15 +35,15 @@ class StoredEvaluation:
     def review(self, label: str, other: "StoredEvaluation | None", limit: int) -> dict[str, Any]:
         """Against the entry of that name in `other`, or else against the base."""
         name, value = self.first_score(label)
-        theirs = other._scored(label) if other else None
+        theirs = other.scored(label) if other else None
         score = "margin" if self._scoring(label) == ["preference"] else name
         overall = {"examples": self.result.metrics["results"][label]["examples"], name: value}
         about = {"name": label, "score": score, "overall": overall}
-        return about | review(self._scored(label), theirs, limit, self._decode)
+        return about | review(self.scored(label), theirs, limit, self.decode)
 
     def difference(self, label: str, other: "StoredEvaluation") -> dict[str, Any] | None:
         """How much higher its first score is than `other`'s, if any of their rows can be compared."""
-        difference = paired_difference(self._scored(label), other._scored(label))
+        difference = paired_difference(self.scored(label), other.scored(label))
         return difference and {"score": self.first_score(label)[0]} | difference
 
     def comparison_key(self, label: str) -> str:
@@ -51,7 +51,7 @@ class StoredEvaluation:
         if label not in self.labels:
             base = self.store.manifest("predictions", self._parts(label)[0])
             return hash_value(base and base["inputs"]["task"])
-        scored = self._scored(label)
+        scored = self.scored(label)
         keys = (asked_by(scored.rows[0]) or "row", "choices", "reference")
         return hash_value([scored.scoring, sorted(json.dumps([*map(row.get, keys)]) for row in scored.rows)])
 
@@ -65,7 +65,7 @@ class StoredEvaluation:
         asked = self.store.manifest("questions", self._parts(label)[2])
         return [asked["settings"].get("evaluation.metric", "loss") if asked else self.first_score(label)[0]]
 
-    def _scored(self, label: str) -> Scored:
+    def scored(self, label: str) -> Scored:
         rows = json_lines(self.result.path / f"{label}.jsonl")
         if "prompt" not in rows[0] and (asked := self.store.find("questions", self._parts(label)[2])):
             for row, question in zip(rows, json_lines(asked.path / QUESTIONS), strict=True):
@@ -77,7 +77,7 @@ class StoredEvaluation:
         path = self.model_folder and self.model_folder / "tokenizer.json"
         return Tokenizer.from_file(str(path)) if path and path.exists() else None
 
-    def _decode(self, ids: list[int]) -> str | None:
+    def decode(self, ids: list[int]) -> str | None:
         return self._tokenizer.decode(ids) if self._tokenizer else None
 
 

@@ -23,7 +23,7 @@ from lm_assets.recipe.schema import Recipe
 from lm_assets.recipe.sweeps import WINNER
 from lm_assets.store.result import Result
 from lm_assets.store.store import Store
-from lm_assets.store.versioned_json import write_document
+from lm_assets.store.versioned_json import read_document, write_document
 from lm_assets.text_tables import aligned
 
 _VARIANTS, _CURVES = "variants.json", "curves.png"
@@ -107,6 +107,12 @@ class Sweep(AssetKind[SweepMetrics]):
             best = f"The best by {metrics['chosen_by']} is {winner['recipe']}."
             lines.append(f"{best} Recipes and commands can call it `{graph.resolved.name}{WINNER}`.")
         return "\n".join(filter(None, lines))
+
+
+def stored_variants(sweep: Result) -> dict[str, str]:
+    """The fingerprint of each variant's model, from the best to the worst."""
+    variants = (read_document(sweep.path / _VARIANTS) or {}).get("variants", ())
+    return {variant["recipe"]: variant["fingerprint"] for variant in variants}
 
 
 def compared_by(recipe: Recipe) -> str:
