@@ -134,7 +134,8 @@ def _gc(command: ArgumentParser) -> None:
 
 
 def _serve(command: ArgumentParser) -> None:
-    _answering_model(command)
+    command.add_argument("refs", nargs="+", type=_recipe_name, metavar="REF", help=_REF)
+    _parallel(command)
     _number(command, "--port", _count, 8000, "0 for any")
     command.add_argument("--host", default="127.0.0.1", help="any but loopback needs LM_ASSETS_API_KEY")
     _number(command, "--queue", _count, 64, "requests that wait")
@@ -174,6 +175,10 @@ def _optional_ref(command: ArgumentParser, name: str) -> None:
 
 def _answering_model(command: ArgumentParser) -> None:
     command.add_argument("ref", type=_recipe_name, metavar="REF", help=_REF)
+    _parallel(command)
+
+
+def _parallel(command: ArgumentParser) -> None:
     _number(command, "--parallel", _positive, 8, "answers written at once")
 
 
@@ -212,7 +217,7 @@ COMMANDS: dict[str, tuple[Callable[[ArgumentParser], None] | None, str]] = {
     "report": (_report, "Write one HTML page with models' curves, scores and answers, and print its path."),
     "trace": (_trace, "Go from a model back to its files and rows, or from a file to its models."),
     "tag": (_tag, "Give a model a name and a stable path. With no arguments, list the tags."),
-    "serve": (_serve, "Answer OpenAI's chat completions. The model changes when its tag moves."),
+    "serve": (_serve, "Answer OpenAI's chat completions. A model changes when its tag moves."),
     "predict": (_predict, "Write each row of a file with the model's answer. A stopped run resumes."),
     "lock": (_lock, "Write the commit of each Hub model and dataset to lm_assets.lock."),
     "verify": (None, "Read the whole store back, and name what is damaged. The next build replaces it."),

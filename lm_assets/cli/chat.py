@@ -53,9 +53,9 @@ class _Speaker:
         opened, self._shown = self.reader.opens_thought(ids), Parts()
         (written,) = self.generator.answer(
             [Request(ids, min(self.max_tokens, room), constraint=self.constraints.of(self.output, opened))],
-            lambda answer: self._show(self.reader.so_far(answer.tokens, opened)),
+            lambda answer: self._show(self.reader.so_far(answer.tokens, opened, self.output)),
         )
-        self._show(reply := self.reader.read(written.tokens, opened, None, written.stop is None))
+        self._show(reply := self.reader.read(written.tokens, opened, None, written.stop is None, self.output))
         print(flush=True)
         if reply.cut_off and sys.stderr.isatty():
             advice = "raise --max-tokens" if self.max_tokens < room else "the model's context is full"

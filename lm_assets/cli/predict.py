@@ -21,6 +21,7 @@ from lm_assets.store.store import Store
 
 _NOTES = {
     "bad": "Bad rows, which have a `prediction_error`",
+    "bad_calls": "Rows whose calls do not fit their tools, which have a `prediction_error`",
     "cut_off": "Answers cut off by --max-tokens or the model's context",
     "replaced": "Rows whose existing `prediction` was replaced",
 }

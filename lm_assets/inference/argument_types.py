@@ -36,7 +36,7 @@ class _Schema:
         if not (isinstance(schema, dict) and depth):
             return None
         if (id(schema), key) not in self._known:  # References may lead to one schema by very many paths.
-            parts = [self._target(schema.get("$ref")), *_listed(schema.get("allOf"))]
+            parts = [referred(self.root, schema.get("$ref")), *listed(schema.get("allOf"))]
             limits = [self.types(part, key, depth - 1) for part in parts]
             limits += [self._either(schema.get(word), key, depth - 1) for word in ("anyOf", "oneOf")]
             if key is None:
@@ -49,30 +49,31 @@ class _Schema:
         return types | {"null"} if types and key is None and schema.get("nullable") is True else types
 
     def _either(self, branches: Any, key: str | None, depth: int) -> _Types:
-        each = [self.types(branch, key, depth) for branch in _listed(branches)]
+        each = [self.types(branch, key, depth) for branch in listed(branches)]
         return set().union(*filter(None, each)) or None
 
     def _stated(self, schema: dict[str, Any]) -> list[_Types]:
-        names = {_ALIASES.get(name, name) for name in map(str, _listed(schema.get("type")))}
+        names = {_ALIASES.get(name, name) for name in map(str, listed(schema.get("type")))}
         if "string" in names:
             names.add(_UNLISTED)
-        members = [schema["const"]] if "const" in schema else _listed(schema.get("enum"))
-        listed = {_UNLISTED if isinstance(member, str) else _type_of(member) for member in members}
+        members = [schema["const"]] if "const" in schema else listed(schema.get("enum"))
+        types = {_UNLISTED if isinstance(member, str) else _type_of(member) for member in members}
         if self.written in members:
-            listed.add("string")
-        return [names or None, listed or None]
+            types.add("string")
+        return [names or None, types or None]
 
-    def _target(self, reference: Any) -> Any:
-        """What a `$ref` within the schema points to. Nothing is fetched."""
-        if not (isinstance(reference, str) and reference.startswith("#/")):
-            return None
-        target = self.root
-        with suppress(LookupError, TypeError, ValueError):
-            for step in unquote(reference).split("/")[1:]:
-                name = step.replace("~1", "/").replace("~0", "~")
-                target = target[int(name) if isinstance(target, list) else name]
-            return target
+
+def referred(root: Any, reference: Any) -> Any:
+    """What a `$ref` within the schema points to. Nothing is fetched."""
+    if not (isinstance(reference, str) and reference.startswith("#/")):
         return None
+    target = root
+    with suppress(LookupError, TypeError, ValueError):
+        for step in unquote(reference).split("/")[1:]:
+            name = step.replace("~1", "/").replace("~0", "~")
+            target = target[int(name) if isinstance(target, list) else name]
+        return target
+    return None
 
 
 def _property(schema: dict[str, Any], key: str) -> Any:
@@ -82,5 +83,5 @@ def _property(schema: dict[str, Any], key: str) -> Any:
     return schema.get("additionalProperties")
 
 
-def _listed(value: Any) -> list[Any]:
+def listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]

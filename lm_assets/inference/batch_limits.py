@@ -16,6 +16,7 @@ LEAST_PREFILL = 64
 """A prompt is not cut into shorter pieces than this to save memory."""
 # The share of the available memory that is planned with, and the share of that which a prefill may take.
 _USABLE, _FOR_PREFILL = 0.9, 0.125
+_FOR_PREFIXES = 0.25
 # Working memory: for each logit that is sampled from, and for each attention score or entry of a mask.
 _LOGIT_BYTES, _SCORE_BYTES, _MASK_BYTES = 40, 48, 6
 # Limits that were lowered when memory ran out rise by this factor with each call, as the cause may be gone.
@@ -46,8 +47,8 @@ class BatchLimits:
     def answers(self) -> int:
         return int(min(self._asked, self._most_answers))
 
-    def measure(self, answers: int) -> None:
-        """Starts a call that may write this many answers at once. The cache must be empty."""
+    def measure(self, answers: int, prefix_bytes: int = 0) -> None:
+        """Starts a call that may write this many answers at once. Only kept prefixes may be in memory."""
         network, self._asked = self._network, answers
         self._most_answers *= _RECOVERY
         self._most_tokens *= _RECOVERY
@@ -55,14 +56,21 @@ class BatchLimits:
         copies = 0 if network.precision == "fp32" or network.sharded else 2 * trained  # Autocast keeps them.
         stacks = [module for module in network.model.modules() if isinstance(module, QuantizedStack)]
         copies += 2 * max((stack.shape.numel() * stack.dtype.itemsize for stack in stacks), default=0)
-        usable = max(_USABLE * (available_bytes(network.device) - copies), 1)
+        usable = max(_USABLE * (available_bytes(network.device) + prefix_bytes - copies), 1)
         # In coarse steps, so that a resumed run with a little more or less memory forms the same batches.
         self._bytes = 2 ** (math.floor(4 * math.log2(usable)) / 4)
 
     def holds(self, cached_tokens: int, answers: int, longest: int) -> bool:
         """Whether memory holds a cache of so many tokens, and a step of so many answers."""
+        return self._spare_bytes(cached_tokens, answers, longest) >= 0
+
+    def prefix_bytes(self, cached_tokens: int, answers: int, longest: int) -> float:
+        """What kept prefixes may take beside such a batch, which comes first."""
+        return max(min(self._spare_bytes(cached_tokens, answers, longest), self._bytes * _FOR_PREFIXES), 0)
+
+    def _spare_bytes(self, cached_tokens: int, answers: int, longest: int) -> float:
         step = answers * (self._vocabulary * _LOGIT_BYTES + longest * self._heads * _SCORE_BYTES)
-        return cached_tokens * self.token_bytes * (1 + SPARE) + step <= self._bytes * (1 - _FOR_PREFILL)
+        return self._bytes * (1 - _FOR_PREFILL) - cached_tokens * self.token_bytes * (1 + SPARE) - step
 
     def prefill_tokens(self, longest: int) -> float:
         """The most tokens that memory allows in one pass, if they attend to at most `longest`."""

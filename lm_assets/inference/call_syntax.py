@@ -44,13 +44,46 @@ def first_tag(marker: str) -> str:
     return re.split(r"(?<=[>\]:])|\n", marker.strip())[0]
 
 
+def is_readable_name(name: str) -> bool:
+    return bool(re.fullmatch(_NAME, name))
+
+
 def _between(text: str, start: object, end: object = None) -> str:
     after = text.partition(str(start))[2]
     return after if end is None else after.partition(str(end))[0]
 
 
-def _closing(another: str, last: str) -> str:
+class Endings(NamedTuple):
+    """What follows a call's arguments: up to the reply's end, or up to another call's name, if one may."""
+
+    last: str
+    another: str
+
+
+class Tags(NamedTuple):
+    """The text around arguments that stand between tags, where a string is as it is and all else is JSON."""
+
+    before_text: str
+    before_value: str
+    closing: str
+    separator: str
+    """Between one argument's `closing` and the next one's key."""
+
+
+class Spelling(NamedTuple):
+    """The exact text of a call around its arguments, for a grammar. FIRST stands for the call's name."""
+
+    opening: str
+    endings: Endings
+    empty: Endings = Endings("", "")
+    """What follows the name where there are no arguments between `tags`."""
+    tags: Tags | None = None
+    sorts_keys: bool = False
+
+
+def _closing(endings: Endings) -> str:
     """A regex for the end of a call. The group `another` matches where a further call follows."""
+    last, another = endings
     ending = _pattern(last) if last.strip() else r"\s*\Z"
     return f"(?:(?P<another>{_pattern(another) if another else '(?!)'})(?={_NAME})|{ending})"
 
@@ -134,6 +167,11 @@ class CallSyntax:
     after_name: str
     """What follows that name whatever the arguments are. It may hold the name again, as FIRST."""
     arguments: _Object | _Pairs
+    spelling: Spelling
+
+    @property
+    def is_json(self) -> bool:
+        return isinstance(self.arguments, _Object)
 
     @classmethod
     def of(cls, reply: Callable[[list[dict[str, Any]]], str]) -> "CallSyntax | None":
@@ -143,31 +181,45 @@ class CallSyntax:
             second = [probe_call(_SECOND, arguments, 1)] if twice else []
             return reply([probe_call(FIRST, arguments), *second])
 
-        def closing(arguments: dict[str, Any], last: object) -> str:
+        def endings(arguments: dict[str, Any], last: object) -> Endings:
             two = written(arguments, twice=True)
             another = _between(two, last, _SECOND) if _SECOND in two else ""
-            return _closing(another, _between(written(arguments), last))
+            return Endings(_between(written(arguments), last), another)
 
         pair = {_KEY: _NUMBER, _KEY_2: _NUMBER_2}
         numbers, texts = written(pair), written({_KEY: f"{_TEXT}\\", _KEY_2: _TEXT_2})
         before, _, after = numbers.partition(FIRST)
         if str(_NUMBER_2) not in after:
             return None
+        sorts = written(dict(reversed(pair.items()))) == numbers
         shared = commonprefix([after, _between(written({}), FIRST)]).rstrip(" {(<")  # noqa: RUF071
         if as_json := re.search(rf'\{{\s*"{_KEY}":\s*{_NUMBER},[^}}]*\}}', after):
-            return cls(before, shared, _Object(_pattern(after[: as_json.start()]), closing(pair, as_json[0])))
+            spelling = Spelling(after[: as_json.start()], endings(pair, as_json[0]), sorts_keys=sorts)
+            return cls(
+                before, shared, _Object(_pattern(spelling.opening), _closing(spelling.endings)), spelling
+            )
         separator, after_text = _between(after, _NUMBER, _KEY_2), _between(texts, _TEXT, _KEY_2)
+        before_text, before_value = _between(texts, _KEY, _TEXT), _between(after, _KEY, _NUMBER)
+        spelling = Spelling(
+            after.partition(_KEY)[0], endings(pair, _NUMBER_2), endings({}, FIRST), sorts_keys=sorts
+        )
         pairs = _Pairs(
-            closing({}, FIRST),
-            _pattern(after.partition(_KEY)[0]),
-            _pattern(_between(texts, _KEY, _TEXT)),
-            _pattern(_between(after, _KEY, _NUMBER)),
+            _closing(spelling.empty),
+            _pattern(spelling.opening),
+            _pattern(before_text),
+            _pattern(before_value),
             after_text.lstrip("\\").removesuffix(separator),
             after_text.startswith("\\\\"),
             _pattern(separator),
-            closing(pair, _NUMBER_2),
+            _closing(spelling.endings),
         )
-        return cls(before, shared, pairs)
+        closing = separator[: separator.find(">") + 1]
+        if closing and not (pairs.quote or pairs.escapes) and spelling.endings.last.startswith(closing):
+            spelling = spelling._replace(
+                endings=Endings(*(text.removeprefix(closing) for text in spelling.endings)),
+                tags=Tags(before_text, before_value, closing, separator.removeprefix(closing)),
+            )
+        return cls(before, shared, pairs, spelling)
 
     def opening(self, name: str | None) -> str:
         """The start of a reply that calls this function, or any."""

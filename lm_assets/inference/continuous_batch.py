@@ -1,10 +1,8 @@
 """Writes answers in one running batch, which they join as memory allows and leave as they finish."""
 
 from collections import deque
-from collections.abc import Callable
 from dataclasses import replace
 from itertools import groupby
-from typing import Any
 
 import torch
 
@@ -12,13 +10,16 @@ from lm_assets.inference import paged_attention
 from lm_assets.inference.batch_limits import HEADROOM, BatchLimits
 from lm_assets.inference.kv_cache import PAGE, Pool, Span, page_count
 from lm_assets.inference.paged_attention import Decode, Piece, Prefill
-from lm_assets.inference.sampling import Advance, Answer, Arrivals
+from lm_assets.inference.prefix_cache import PrefixCache
+from lm_assets.inference.sampling import Advance, Answer, Arrivals, BeforePass, Request
 from lm_assets.models.batching.batches import idle_batch
 from lm_assets.models.batching.uploading import upload
 from lm_assets.models.network import Head, Network
 
 Running = dict[Answer, tuple[Span, Span]]
 """Answers in the order in which they started. Each has the spans of its prompt and of its tokens."""
+Pending = deque[tuple[Piece, list[int], Request]]
+"""Pieces that are yet to be computed, each with the tokens of its whole span."""
 
 
 class ContinuousBatch:
@@ -28,9 +29,15 @@ class ContinuousBatch:
     """
 
     def __init__(
-        self, network: Network, before_pass: Callable[[], Any], advance: Advance, limits: BatchLimits
+        self,
+        network: Network,
+        before_pass: BeforePass,
+        advance: Advance,
+        limits: BatchLimits,
+        prefixes: PrefixCache | None = None,
     ) -> None:
         self.network, self.before_pass, self.advance, self.limits = network, before_pass, advance, limits
+        self.prefixes = prefixes
         self.running: Running = {}
         self.prefilling = 0
         """The tokens in the current pass, if that is over prompts."""
@@ -53,12 +60,19 @@ class ContinuousBatch:
                 waiting += self._groups(arrivals())
                 while waiting and all(answer.done for answer in waiting[0]):
                     waiting.popleft()
-                self.running = {answer: spans for answer, spans in self.running.items() if not answer.done}
+                self._retire()
         finally:
             decoder.set_attn_implementation(attention)
 
+    def _retire(self) -> None:
+        """Takes finished answers out of the batch. The prefix cache gets their keys and values first."""
+        for answer in [answer for answer in self.running if answer.done]:
+            if self.prefixes:
+                self.prefixes.keep(answer.request, answer.tokens, self.running[answer], self._prefix_bytes())
+            del self.running[answer]
+
     def _groups(self, answers: list[Answer]) -> list[list[Answer]]:
-        return [list(group) for _, group in groupby(answers, lambda answer: answer.request.prompt)]
+        return [list(group) for _, group in groupby(answers, lambda answer: answer.request.identity)]
 
     def _admit(self) -> Running:
         """Takes the waiting groups that have room, up to a pass of tokens. A lone answer always has room."""
@@ -83,49 +97,62 @@ class ContinuousBatch:
 
     def _spans(self, group: list[Answer], most: int) -> Running:
         """Spans for a group's first answers. The cache holds all but the last token that each has written."""
-        ids = group[0].request.prompt
+        ids, identity = group[0].request.prompt, group[0].request.identity
         shared = (a for a, (span, _) in self.running.items() if span.pool is self._shared)
-        if sibling := next((answer for answer in shared if answer.request.prompt == ids), None):
+        if sibling := next((answer for answer in shared if answer.request.identity == identity), None):
             prompt = self.running[sibling][0]
         else:
             prompt = Span(self._shared if len(group) > 1 else self._private, 0, len(ids))
         return {a: (prompt, Span(self._private, len(ids), max(len(a.tokens) - 1, 0))) for a in group[:most]}
 
     def _fits(self, running: Running, more_tokens: int) -> bool:
+        return self.limits.holds(*self._size(running, more_tokens))
+
+    def _prefix_bytes(self) -> float:
+        return self.limits.prefix_bytes(*self._size(self.running, PAGE))
+
+    def _size(self, running: Running, more_tokens: int) -> tuple[int, int, int]:
+        """Once each answer has so many more tokens: all cached tokens, the answers, and the longest one."""
         written = [min(len(answer.tokens) + more_tokens, answer.request.max_new_tokens) for answer in running]
         prompts = [prompt for prompt, _ in running.values()]
         pages = sum(map(page_count, written)) + sum(page_count(prompt.length) for prompt in set(prompts))
         longest = max(prompt.length + count for prompt, count in zip(prompts, written, strict=True))
-        return self.limits.holds(pages * PAGE, len(running), longest)
+        return pages * PAGE, len(running), longest
 
     def _prefill(self, admitted: Running) -> None:
         """Caches what the admitted answers lack, in passes of bounded size, and gives new ones a token."""
-        pending: deque[tuple[Piece, list[int]]] = deque()
-        starting: dict[Span, list[Answer]] = {}
+        pending, starting = Pending(), dict[Span, list[Answer]]()
+        computed = {prompt for prompt, _ in admitted.values() if prompt.pages}
+        self._hold()
         for prompt, members in groupby(admitted, lambda answer: admitted[answer][0]):
             group = list(members)
-            new = [answer for answer in group if not answer.tokens]
+            new, request = [answer for answer in group if not answer.tokens], group[0].request
             # Of a prompt that is cached already, only the last token's logits are needed.
-            if prompt not in starting and (new or not prompt.pages):
-                first = prompt.length - 1 if prompt.pages else 0
-                pending.append((Piece(prompt, first, prompt.length), group[0].request.prompt))
+            if prompt not in starting and (new or prompt not in computed):
+                first = prompt.length - 1 if prompt in computed else self._restore(prompt, request, new)
+                pending.append((Piece(prompt, first, prompt.length), request.prompt, request))
                 starting[prompt] = []
             if new:
                 starting[prompt] += new
-            written = ((admitted[answer][1], answer.tokens) for answer in group)
-            pending += [(Piece(span, 0, span.length, prompt), ids) for span, ids in written if span.length]
-        self._hold()
+            written = [(admitted[answer][1], answer.tokens) for answer in group if admitted[answer][1].length]
+            pending += [(Piece(span, 0, span.length, prompt), ids, request) for span, ids in written]
         longest = max(span.start + span.length for _, span in admitted.values())
         size = int(min(self.network.micro_batch_tokens, self.limits.prefill_tokens(longest)))
         while pending:
             self._prefill_pass(pending, starting, size)
 
-    def _prefill_pass(
-        self, pending: deque[tuple[Piece, list[int]]], starting: dict[Span, list[Answer]], size: int
-    ) -> None:
+    def _restore(self, prompt: Span, request: Request, new: list[Answer]) -> int:
+        """Fills the start of a prompt from the prefix cache, and returns how many tokens that gave."""
+        count = self.prefixes.restore(request, prompt) if self.prefixes else 0
+        for answer in new:
+            answer.cached_tokens = count
+        return count
+
+    def _prefill_pass(self, pending: Pending, starting: dict[Span, list[Answer]], size: int) -> None:
+        requests = list[Request]()
         pieces, ids, positions, ends = [], list[int](), list[int](), dict[Answer, int]()
         while pending and len(ids) < size:
-            piece, tokens = pending.popleft()
+            piece, tokens, request = pending.popleft()
             span, last = piece.span, min(piece.last, piece.first + size - len(ids))
             pieces.append(piece._replace(last=last))
             ids += tokens[piece.first : last]
@@ -134,11 +161,12 @@ class ContinuousBatch:
             if last == piece.last:
                 ends |= dict.fromkeys(starting.get(span, ()), len(ids) - 1)
             else:
-                pending.appendleft((piece._replace(first=last), tokens))
+                pending.appendleft((piece._replace(first=last), tokens, request))
                 # Some rotary embeddings are scaled by a pass's last position, so filler stands at the end.
                 ids, positions = [*ids, ids[-1]], [*positions, span.start + piece.last - 1]
+            requests += [request] * (len(ids) - len(requests))
         device = self.network.device
-        hidden, head = self._run(ids, positions, Prefill(pieces, device))
+        hidden, head = self._run(requests, ids, positions, Prefill(pieces, device))
         self.limits.token_bytes = pieces[0].span.pool.token_bytes
         if ends:
             rows = list(dict.fromkeys(ends.values()))
@@ -150,27 +178,34 @@ class ContinuousBatch:
         self.prefilling = 0
         while len(self.running) > 1 and not self._fits(self.running, 0):
             answer, _ = self.running.popitem()
-            if not (self._waiting and self._waiting[0][0].request.prompt == answer.request.prompt):
+            if not (self._waiting and self._waiting[0][0].request.identity == answer.request.identity):
                 self._waiting.appendleft([])
             self._waiting[0].insert(0, answer)
         for answer, (_, span) in self.running.items():
             span.length = len(answer.tokens)
         self._hold()
-        answers, sequences = list(self.running), list(self.running.values())
+        # Neighbours with one adapter share its products.
+        answers = sorted(self.running, key=lambda a: a.request.adapter.name if a.request.adapter else "")
+        requests, sequences = (
+            [answer.request for answer in answers],
+            [*map(self.running.__getitem__, answers)],
+        )
         positions = [span.start + span.length - 1 for _, span in sequences]
         ids = [answer.tokens[-1] for answer in answers]
-        hidden, head = self._run(ids, positions, Decode(sequences, self.network.device))
+        hidden, head = self._run(requests, ids, positions, Decode(sequences, self.network.device))
         self.advance(answers, head(hidden))
 
     def _hold(self) -> None:
+        if self.prefixes:
+            self.prefixes.shrink(self._prefix_bytes())
         spans = dict.fromkeys(span for pair in self.running.values() for span in pair)
         for pool in sorted((self._private, self._shared), key=lambda pool: pool.growth(spans)):  # Free first.
             pool.hold(spans)
 
     def _run(
-        self, ids: list[int], positions: list[int], paged: Prefill | Decode
+        self, requests: list[Request], ids: list[int], positions: list[int], paged: Prefill | Decode
     ) -> tuple[torch.Tensor, Head]:
         both = upload([[ids], [positions]], self.network.device)
         inputs = {"input_ids": both[0], "position_ids": both[1], "use_cache": False, "paged": paged}
-        self.before_pass()
+        self.before_pass([request.adapter for request in requests])
         return self.network.decode(replace(self._blank, inputs=inputs))

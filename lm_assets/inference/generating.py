@@ -13,7 +13,12 @@ def end_of_turn(tokenizer: Any) -> list[int]:
 
 
 def stop_tokens(model: Any, tokenizer: Any, conversations: bool) -> list[int]:
-    configured = model.generation_config.eos_token_id
+    return configured_stops(model.generation_config, tokenizer, conversations)
+
+
+def configured_stops(config: Any, tokenizer: Any, conversations: bool) -> list[int]:
+    """The stop tokens of a model with this generation config."""
+    configured = config.eos_token_id
     stops = [tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])]
     stops += end_of_turn(tokenizer) if conversations else []
     return [stop for stop in dict.fromkeys(stops) if stop is not None]

@@ -12,7 +12,9 @@ from lm_assets.errors import UserError, first_line
 from lm_assets.inference.batch_limits import BatchLimits
 from lm_assets.inference.continuous_batch import ContinuousBatch
 from lm_assets.inference.decoding_layers import decoding_layers
+from lm_assets.inference.prefix_cache import PrefixCache
 from lm_assets.inference.sampling import Advance, Answer, Arrivals, Request, next_tokens
+from lm_assets.inference.shared_adapters import Adapter, SharedAdapters
 from lm_assets.inference.static_batch import StaticBatch
 from lm_assets.models import fallbacks
 from lm_assets.models.families.structure import without_peft
@@ -43,18 +45,28 @@ class AnswerDoesNotFit(UserError, torch.OutOfMemoryError):
 class Generator:
     """Generates in batches, the fastest way that suits the model. If it is sharded, all processes call."""
 
-    def __init__(self, network: Network, stops: Iterable[int], batch_size: int = _BATCH_SIZE) -> None:
+    def __init__(
+        self,
+        network: Network,
+        stops: Iterable[int],
+        batch_size: int = _BATCH_SIZE,
+        prefix_cache: PrefixCache | None = None,
+    ) -> None:
+        """With a `prefix_cache`, a prompt's start is not computed again, where the architecture allows."""
         self.network, self.stops, self.batch_size = network, frozenset(stops), batch_size
+        self.prefix_cache = prefix_cache
+        self.adapters: SharedAdapters | None = None
+        """Set this before any request names an adapter."""
         self._limits, self._fast_layers = BatchLimits(network), True
         self._strategy: Any = None
         self._reason: str | None = None
 
     @classmethod
-    def of(cls, model: Any, stops: Iterable[int], longest: int) -> "Generator":
+    def of(cls, model: Any, stops: Iterable[int], longest: int, **options: Any) -> "Generator":
         """A generator for a loaded result, with or without an adapter. `longest` counts prompt and answer."""
         plain = without_peft(model)
         precision = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(plain.dtype, "fp32")
-        return cls(Network(plain, precision, longest, None), stops)
+        return cls(Network(plain, precision, longest, None), stops, **options)
 
     def answer(self, requests: list[Request], watch: Callable[[Answer], Any] | None = None) -> list[Answer]:
         """Returns each request's answer. `watch` sees each after every token. Put equal prompts together."""
@@ -77,7 +89,7 @@ class Generator:
 
         def advance(going: list[Answer], logits: torch.Tensor) -> None:
             for answer, token in zip(going, next_tokens(going, logits), strict=True):
-                if token in self.stops and not answer.stuck:
+                if token in (answer.request.stops or self.stops) and not answer.stuck:
                     answer.stop = token
                 elif not answer.stuck:
                     answer.tokens.append(token)
@@ -92,14 +104,21 @@ class Generator:
             if self._reason and len(answers) > 1:
                 fallbacks.note("continuous batching", self._reason)
             with decoding_layers(network) if self._fast_layers else nullcontext():
-                self._write(answers, advance, arrivals)
+                try:
+                    self._write(answers, advance, arrivals)
+                finally:
+                    self._select([])
             while self._anyone_busy(False):  # The others need this process's part of each block.
                 model(input_ids=torch.zeros(1, 2, dtype=torch.long, device=network.device), use_cache=False)
         network.model.train(training)
 
     def _write(self, answers: list[Answer], advance: Advance, arrivals: Arrivals | None) -> None:
-        """If memory runs out, the cache is dropped, and the answers carry on in smaller batches."""
-        before_pass, left, failed_alone = partial(self._anyone_busy, True), answers, set[Answer]()
+        """If memory runs out, the caches are dropped and the answers carry on, in smaller batches."""
+        left, failed_alone, prefixes = answers, set[Answer](), self.prefix_cache
+
+        def before_pass(adapters: list[Adapter | None]) -> None:
+            self._anyone_busy(True)
+            self._select(adapters)
 
         def arrived() -> list[Answer]:
             nonlocal left
@@ -107,7 +126,7 @@ class Generator:
                 left = [answer for answer in left if not answer.done] + new
             return new
 
-        self._limits.measure(self.batch_size)
+        self._limits.measure(self.batch_size, prefixes.bytes if prefixes else 0)
         while left := [answer for answer in left if not answer.done]:
             batch = self._strategy(self.network, before_pass, advance, self._limits)
             try:
@@ -116,6 +135,9 @@ class Generator:
                 if not out_of_memory(error) or self.network.sharded:
                     raise
                 cause = first_line(error)
+            if prefixes and prefixes.bytes:
+                prefixes.clear()
+                continue
             if not self._limits.halve(len(batch.running), batch.prefilling):
                 if (answer := next(iter(batch.running), left[0])) in failed_alone:
                     self._limits.restore()
@@ -123,6 +145,10 @@ class Generator:
                     raise AnswerDoesNotFit(answer, cause)
                 failed_alone.add(answer)
             fallbacks.note("full batch of answers", "memory ran out, so fewer are written at once")
+
+    def _select(self, adapters: list[Adapter | None]) -> None:
+        if self.adapters:
+            self.adapters.select(adapters)
 
     def _anyone_busy(self, busy: bool) -> bool:
         if not self.network.sharded:
@@ -149,6 +175,10 @@ class Generator:
         with decoding_layers(network) if self._fast_layers else nullcontext():
             working = (entry for entry in tried if self._matches(entry[0], ids.tolist(), expected))
             self._strategy, self._reason = next(working, _STRATEGIES[-1])
+        if self.prefix_cache and self._strategy is ContinuousBatch and not _rescales_keys(network.model):
+            self._strategy = partial(ContinuousBatch, prefixes=self.prefix_cache)
+        elif self.prefix_cache:
+            fallbacks.note("prefix cache", "this architecture computes each prompt from its start")
 
     def _matches(self, strategy: Any, ids: list[int], expected: torch.Tensor) -> bool:
         """Whether two prefixes of `ids`, forced to continue as it does, get the `expected` logits."""
@@ -163,8 +193,14 @@ class Generator:
         starts = [Answer(Request(ids[:length], _PROBE_TOKENS)) for length in (2, len(ids) - _PROBE_TOKENS)]
 
         def second_worst() -> torch.Tensor:  # Rounding may send one token to another expert.
-            strategy(self.network, lambda: None, follow, self._limits).write(starts)
+            strategy(self.network, lambda _: None, follow, self._limits).write(starts)
             return torch.stack(errors).sort().values[-2]
 
         error = unless_unsupported(second_worst)
         return error is not None and bool(error <= self.network.probe_tolerance)
+
+
+def _rescales_keys(model: Any) -> bool:
+    """Whether its rotary embedding changes with a sequence's length, so that a prefix's keys do too."""
+    kinds = str([getattr(module, "rope_type", "") for module in model.modules()])
+    return "longrope" in kinds or "dynamic" in kinds

@@ -14,6 +14,9 @@ SPARE = 0.25
 """A pool holds at most this share of free pages, and a few more."""
 _FEW_PAGES = 4
 
+Layout = list[list[torch.Tensor]]
+"""For each layer, empty keys and values that show their heads, width and number format."""
+
 
 def page_count(tokens: int) -> int:
     return -(-tokens // PAGE)
@@ -52,6 +55,22 @@ class Pool:
         if index == len(self._layers):
             self._layers.append([x.new_zeros(self.capacity, x.shape[1], PAGE, x.shape[-1]) for x in like])
         return self._layers[index]
+
+    @property
+    def layout(self) -> Layout:
+        return [[x.new_empty(0, *x.shape[1:]) for x in layer] for layer in self._layers]
+
+    def read(self, span: Span, first: int, last: int) -> torch.Tensor:
+        """A copy of a span's tokens from `first` up to `last`. Each row has all the layers, side by side."""
+        pages, offsets = upload(span.places(first, last), self.device)
+        return torch.cat([x[pages, :, offsets].flatten(1) for layer in self._layers for x in layer], 1)
+
+    def write(self, span: Span, first: int, rows: torch.Tensor, layout: Layout) -> None:
+        """Puts rows that were read from a pool of this layout into a span, from its token `first` on."""
+        pages, offsets = upload(span.places(first, first + len(rows)), self.device)
+        targets = [x for index, like in enumerate(layout) for x in self.layer(index, like)]
+        for x, part in zip(targets, rows.split([x.shape[1] * x.shape[3] for x in targets], 1), strict=True):
+            x[pages, :, offsets] = part.unflatten(1, (x.shape[1], -1)).to(x.dtype)
 
     def growth(self, spans: Iterable[Span]) -> int:
         """How many more pages than it has it would need for its own among these spans. It may be negative."""

@@ -4,9 +4,10 @@ import json
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from lm_assets.data.limits import BadRow
+from lm_assets.data.output.spec import OutputSpec
 from lm_assets.data.records.inline_thoughts import CLOSE, OPEN, thought_and_answer
 from lm_assets.data.records.record import Message
 from lm_assets.data.tokenizing.chat_template import (
@@ -22,6 +23,7 @@ from lm_assets.data.tokenizing.conversation_layout import Conversations
 from lm_assets.data.tokenizing.thoughts import Thoughts
 from lm_assets.data.tokenizing.turn_markers import turn_markers
 from lm_assets.inference.call_syntax import FIRST, Call, CallSyntax, first_tag
+from lm_assets.inference.strict_tools import holds_content
 
 # Many base models have these tokens, though they are trained with another template or none.
 _CHATML_MARKERS = ("<|im_start|>", "<|im_end|>")
@@ -36,6 +38,8 @@ class Parts:
     calls: list[Call] = field(default_factory=list)
     cut_off: bool = False
     """It reached its limit of tokens before the model ended it."""
+    content_start: int = field(default=0, compare=False, repr=False)
+    """Where the content begins in the text that was parsed."""
 
     @classmethod
     def of(cls, message: Message) -> "Parts":
@@ -57,6 +61,14 @@ class Parts:
         """Its reasoning and calls as JSON values, where it has any."""
         parts = {"reasoning": self.reasoning, "calls": [call._asdict() for call in self.calls]}
         return {name: part for name, part in parts.items() if part}
+
+
+class ThoughtFrame(NamedTuple):
+    """What a reply has before a thought, and between that and its answer or its first call's name."""
+
+    opening: str
+    before_answer: str
+    before_call: str
 
 
 class ReplyForm:
@@ -86,12 +98,40 @@ class ReplyForm:
         self.calls = CallSyntax.of(lambda calls: self._written(calling | {"tool_calls": calls}))
         self._markers: set[str] = set()
         """What comes before the name of a call, after the prompt, a thought or some text."""
-        if self.calls:
-            for first in ({}, {"reasoning_content": THOUGHT}, ANSWER):
-                written = self._written(calling | first | {"tool_calls": [probe_call(FIRST, {})]})
-                heading, has_text, marker = after_thought(written.partition(FIRST)[0]).rpartition(STAND_IN)
-                self._headings.update([heading] if has_text else [])
-                self._markers |= {self._without_heading(marker).lstrip()} - {""}
+        self.around_text_of_call: tuple[str, str] | None = None
+        """What comes before text that precedes a call, and between that and the call's name."""
+        self._thought_to_call = ""
+        for first in ({}, {"reasoning_content": THOUGHT}, ANSWER) if self.calls else ():
+            written = self._written(calling | first | {"tool_calls": [probe_call(FIRST, {})]})
+            lead = written.partition(FIRST)[0]
+            heading, has_text, marker = after_thought(lead).rpartition(STAND_IN)
+            self._headings.update([heading] if has_text else [])
+            self._markers |= {self._without_heading(marker).lstrip()} - {""}
+            self._thought_to_call += lead.partition(THOUGHT)[2]
+            if STAND_IN in lead:
+                self.around_text_of_call = lead.partition(STAND_IN)[::2]
+        self.call_tags = sorted({*map(first_tag, self._markers)})
+
+    def thought_frame(self, opened: bool, thinks: bool) -> ThoughtFrame | None:
+        """None unless the prompt has `opened` a thought, or the model `thinks` of its own accord."""
+        if not (opened or thinks):
+            return None
+        heading = self.around_answer[0]
+        # A template that has no place for reasoning takes it between tags, in the reply's text.
+        inline = "" if opened else heading + self.thoughts.opening, self.thoughts.closing
+        opening, closing = self.around_thought or inline
+        marker = self.calls.before_name.removeprefix(heading) if self.calls else ""
+        return ThoughtFrame(opening, closing, self._thought_to_call or closing + marker)
+
+    def starts_call(self, text: str, tools: list[Any]) -> bool:
+        """Whether the text holds the start of a call of one of the tools."""
+        names = [str(tool["function"].get("name")) for tool in tools]
+        return any(marker + name in text for marker in self._markers for name in names)
+
+    def marker_tokens(self, tokenizer: Any) -> set[int]:
+        """The added tokens that frame a turn, a thought or a call."""
+        spelt = {token for text, token in tokenizer.get_added_vocab().items() if text in self._spelling}
+        return spelt | self.stray_tokens(tokenizer).keys()
 
     def stray_tokens(self, tokenizer: Any) -> dict[int, str]:
         """The tokens that only frame a turn or pad, and are left out of a reply's text. All others stay."""
@@ -108,28 +148,53 @@ class ReplyForm:
         opened = self.thoughts.opened_by(prompt) or cue.lstrip().startswith(self._opening)
         return opened and self._closing not in cue
 
-    def parts(self, text: str, opened: bool, tools: list[Any] | None, complete: bool) -> Parts:
+    def parts(
+        self,
+        text: str,
+        opened: bool,
+        tools: list[Any] | None,
+        complete: bool,
+        output: OutputSpec | None = None,
+    ) -> Parts:
         """Until the text is `complete`, what may yet prove to be a marker is held back, so parts only grow.
 
         The exception is a thought without an opening tag, which passes for content until it is closed.
-        `opened` says that the prompt has opened a thought.
+        `opened` says that the prompt has opened a thought. Where the reply was held to the labels or the
+        schema of an `output`, a marker that the answer spells is part of that answer.
         """
+        if output and (label := self._as_label(text, output.labels, complete)):
+            return label
+        tags, held = self.call_tags if tools else [], holds_content(output)
         reasoning, rest = self._thought(text, opened, complete)
-        if not reasoning:  # Training also takes `</think>` to end a thought that nothing has opened.
+        # Training also takes `</think>` to end a thought that nothing has opened.
+        if not (reasoning or held) and CLOSE in before_any(rest, tags):
             reasoning, rest = thought_and_answer(ANSWER | {"content": rest})
-        markers = self._markers if tools else set()
         if not complete and any(heading.lstrip().startswith(rest.lstrip()) for heading in self._headings):
             return Parts(reasoning)
-        rest, calls = self._without_heading(rest), list[Call]()
+        rest = self._without_heading(rest)
         rest = rest.lstrip() if reasoning else rest
+        start = len(text) - len(rest)
         if not complete:
-            tags = [*map(first_tag, markers)]
             rest = held_back(before_any(rest, tags), [*tags, self._trailer, CLOSE])
-            return Parts(reasoning, rest.rstrip() if tags else rest)
-        if self.calls and tools and markers:
-            rest, calls = self.calls.read(rest, markers, tools)
-        rest = rest.removesuffix(self._trailer)
-        return Parts(reasoning, rest.rstrip() if calls else rest, calls)
+            return Parts(reasoning, rest.rstrip() if tags else rest, content_start=start)
+        around, calls = (
+            self.calls.read(rest, self._markers, tools) if self.calls and tools and tags else ("", [])
+        )
+        around, names = (
+            around.removesuffix(self._trailer),
+            [tool["function"].get("name") for tool in tools or ()],
+        )
+        if calls and not (held and (around.strip() or calls[0].name not in names)):
+            return Parts(reasoning, around.rstrip(), calls, content_start=start)
+        return Parts(reasoning, rest.removesuffix(self._trailer), content_start=start)
+
+    def _as_label(self, text: str, labels: tuple[str, ...], complete: bool) -> Parts | None:
+        """The parts of a reply that is a label alone, or may become one. A label may spell any marker."""
+        before, after = self.around_answer
+        if complete:
+            label = text.removeprefix(before).removesuffix(after)
+            return Parts(content=label, content_start=len(before)) if label in labels else None
+        return Parts() if any(f"{before}{label}{after}".startswith(text) for label in labels) else None
 
     def _thought(self, text: str, opened: bool, complete: bool) -> tuple[str, str]:
         """The thought, and what follows it."""

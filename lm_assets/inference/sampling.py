@@ -1,16 +1,17 @@
 """An answer as it is written, and the choice of its next token."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import inf, isqrt
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.nn.functional import pad
 
+from lm_assets.inference.shared_adapters import Adapter
 from lm_assets.models.batching.uploading import upload
 
 _DIGIT_BITS = 10
@@ -53,6 +54,32 @@ class Request:
     seed: tuple[int, ...] = ()
     params: SamplingParams | None = None
     constraint: Constraint | None = None
+    top_logprobs: int | None = None
+    """Asks for each token's log-probability, with so many of the likeliest tokens at its place."""
+    adapter: Adapter | None = None
+    """One of the generator's shared adapters."""
+    stops: frozenset[int] | None = None
+    """The tokens that end the answer, in place of the generator's."""
+
+    @cached_property
+    def token_keys(self) -> tuple[Hashable, ...]:
+        """What each token of the prompt is known by, wherever keys and values are shared or kept.
+
+        A token's key must hold all of its input: for a picture's placeholder, the id would not be enough.
+        """
+        return tuple(self.prompt)
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for two requests whose prompts have the same keys and values."""
+        return self.adapter, self.token_keys
+
+
+class Logprobs(NamedTuple):
+    """The model's own log-probabilities at one place: before any temperature, penalty or constraint."""
+
+    chosen: float
+    top: list[tuple[int, float]]
 
 
 @dataclass(eq=False)
@@ -67,6 +94,10 @@ class Answer:
     """With a constraint, the log-probability of each token, and of the stop, among those that it allowed."""
     stuck: bool = False
     """Its constraint allows no further token, as when a grammar outgrows its limits. It counts as cut off."""
+    logprobs: list[Logprobs] = field(default_factory=list)
+    """If the request asks for them: one for each token, and for the stop."""
+    cached_tokens: int = 0
+    """How many of the prompt's tokens came from the prefix cache."""
 
     @property
     def done(self) -> bool:
@@ -83,14 +114,31 @@ Advance = Callable[[list[Answer], torch.Tensor], None]
 """Gives each answer its next token, from its row of the logits."""
 Arrivals = Callable[[], list[Answer]]
 """Returns the answers that have been asked for since the last call, without waiting."""
+BeforePass = Callable[[list[Adapter | None]], Any]
+"""Is told the adapter of each sequence in a pass, or of each token where they are packed."""
 
 
 def next_tokens(answers: list[Answer], logits: torch.Tensor) -> list[int]:
     """Each answer's next token. It depends on its logits, seed and position, and not on the batch.
 
-    The host waits for the device once, for the result, and once more if any answer has a constraint.
+    The host waits for the device once, for the result. Constraints and log-probabilities add further waits.
     """
-    logits = _penalized(answers, logits)
+    tokens = _allowed_choices(answers, _penalized(answers, logits))
+    if rows := [row for row, answer in enumerate(answers) if answer.request.top_logprobs is not None]:
+        asked = logits[upload(rows, logits.device)]
+        _add_logprobs([answers[row] for row in rows], asked, [tokens[row] for row in rows])
+    return tokens
+
+
+def _add_logprobs(answers: list[Answer], logits: torch.Tensor, tokens: list[int]) -> None:
+    logprobs = logits.float().log_softmax(1)
+    chosen = logprobs.gather(1, upload(tokens, logits.device)[:, None])[:, 0]
+    values, ids = logprobs.topk(max(answer.request.top_logprobs or 0 for answer in answers))
+    for answer, logprob, *top in zip(answers, chosen.tolist(), ids.tolist(), values.tolist(), strict=True):
+        answer.logprobs.append(Logprobs(logprob, [*zip(*top, strict=True)][: answer.request.top_logprobs]))
+
+
+def _allowed_choices(answers: list[Answer], logits: torch.Tensor) -> list[int]:
     if not any(answer.request.constraint for answer in answers):
         return _chosen(answers, logits)
     logits = logits.float().masked_fill(upload(_forbidden(answers, logits.shape[1]), logits.device), -inf)

@@ -1,13 +1,12 @@
 """Writes answers in batches that run to their end, for a model with a recurrent state or a custom cache."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from lm_assets.inference.batch_limits import HEADROOM, BatchLimits
-from lm_assets.inference.sampling import Advance, Answer, Arrivals
+from lm_assets.inference.sampling import Advance, Answer, Arrivals, BeforePass
 from lm_assets.models.batching.uploading import upload
 from lm_assets.models.network import Network
 
@@ -18,7 +17,7 @@ class StaticBatch:
     def __init__(
         self,
         network: Network,
-        before_pass: Callable[[], Any],
+        before_pass: BeforePass,
         advance: Advance,
         limits: BatchLimits,
         padded: bool = False,
@@ -54,7 +53,7 @@ class StaticBatch:
         return answers
 
     def _hook(self, *_: Any) -> None:
-        self.before_pass()
+        self.before_pass([answer.request.adapter for answer in self.running])
 
     def _generate(self, answers: list[Answer]) -> None:
         prompts, device = [*map(_so_far, answers)], self.network.device

@@ -23,10 +23,7 @@ from lm_assets.store.store import Store
 
 def load_trained(store: Store, trained: Result, untrained: bool = False) -> tuple[Any, Any]:
     """The model and its tokenizer. With `untrained`, the model that its training started from."""
-    if not (base := store.find("base_weights", trained.manifest["inputs"]["base_weights"])):
-        raise UserError(
-            f"The base of the model {trained.fingerprint[:12]} is missing or damaged; build its recipe again."
-        )
+    base = _base_of(store, trained)
     settings, shard = trained.manifest["settings"], first_shard(store, trained.manifest)
     trusted = _was_trusted(store, trained, base, shard)
     quantized = {key: stored_setting(settings, f"model.{key}") for key in ("quantize", "quantize_experts")}
@@ -48,6 +45,19 @@ def load_trained(store: Store, trained: Result, untrained: bool = False) -> tupl
         gc.collect()
         model = load("bf16")  # The card only emulates it, which is slow but right.
     return model, tokenizer
+
+
+def load_tokenizer(store: Store, trained: Result) -> Any:
+    trusted = _was_trusted(store, trained, _base_of(store, trained), first_shard(store, trained.manifest))
+    return AutoTokenizer.from_pretrained(trained.path, trust_remote_code=trusted)
+
+
+def _base_of(store: Store, trained: Result) -> Result:
+    if not (base := store.find("base_weights", trained.manifest["inputs"]["base_weights"])):
+        raise UserError(
+            f"The base of the model {trained.fingerprint[:12]} is missing or damaged; build its recipe again."
+        )
+    return base
 
 
 def _precision_here(trained_in: str, device: torch.device) -> str:

@@ -1,32 +1,30 @@
 """A trained model, ready for conversations: its prompts are training's, and its tokens become replies."""
 
+import gc
 import json
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from tokenizers.decoders import DecodeStream
 
-from lm_assets.assets.data.packed_shards import spelling_policy
-from lm_assets.assets.data.training_set import first_shard
 from lm_assets.data.limits import BadRow
 from lm_assets.data.output.spec import OutputSpec
 from lm_assets.data.records.inline_thoughts import without_thought
 from lm_assets.data.records.record import Message
-from lm_assets.data.tokenizing.record_encoder import RecordEncoder
-from lm_assets.data.tokenizing.template_defaults import with_real_date
-from lm_assets.inference.constraints import Constraints
-from lm_assets.inference.generating import stop_tokens
-from lm_assets.inference.generator import Generator
-from lm_assets.inference.reply_form import Parts, ReplyForm, before_any, held_back
-from lm_assets.models.families.context import context_length
-from lm_assets.models.quantized_experts import QuantizedExperts
+from lm_assets.inference.reply_form import Parts, before_any, held_back
+from lm_assets.inference.sampling import Constraint, Request
+from lm_assets.inference.shared_adapters import Adapter, CannotShare
+from lm_assets.inference.strict_tools import ToolChoice, is_held
 from lm_assets.registry.loading import load_trained
+from lm_assets.serving.chat_format import ChatFormat, PromptSettings
+from lm_assets.serving.reply_check import ReplyCheck
+from lm_assets.serving.shared_bases import SharedBases
+from lm_assets.serving.weights import Weights
 from lm_assets.store.result import Result
 from lm_assets.store.store import Store
 
-_UNSTATED_CONTEXT = 32_768
 _PIECE = 8192
 
 
@@ -42,41 +40,68 @@ class Prompt:
     opens_thought: bool
     cue: str
     """The start of the reply, which is given to the model."""
+    output: OutputSpec | None = None
+    constraint: Constraint | None = None
+    check: ReplyCheck | None = None
+    """`ChatModel.held` sets these three."""
 
 
 class ChatModel:
-    def __init__(self, store: Store, result: Result, batch_size: int) -> None:
-        """`batch_size` is the most answers that are written at once."""
-        self.fingerprint = result.fingerprint
-        model, tokenizer = load_trained(store, result)
-        tokenizer.chat_template = with_real_date(tokenizer.chat_template)
-        if batch_size > 1 and model.device.type == "cpu":
-            _to_fp32(model)
-        settings = (first_shard(store, result.manifest) or result.manifest)["settings"]
-        self._encoder = RecordEncoder.for_prompts(
-            tokenizer,
-            settings.get("model.add_tokens", ()),
-            spelling_policy(settings),
-            settings.get("data.allow_dropping", ()),
-        )
-        self.tokenizer = self._encoder.encoder.reference
-        self.form = ReplyForm(self._encoder.conversations.template)
-        stray, meant = self.form.stray_tokens(tokenizer), self._encoder.special.meant
-        self.hidden_tokens = {token for token, text in stray.items() if text not in meant}
-        self.vocabulary: int = model.get_output_embeddings().weight.shape[0]
-        self.context = context_length(model.config.to_dict()) or _UNSTATED_CONTEXT
-        stops = stop_tokens(model, tokenizer, conversations=True)
-        self.output, self.constraints = OutputSpec.read(result.path), Constraints(tokenizer, self.form, stops)
-        self.generator = Generator.of(model, stops, self.context)
-        self.generator.batch_size = batch_size
-        self.generator.answer([])  # It probes the model now, and not during the first request.
+    def __init__(
+        self,
+        store: Store,
+        result: Result,
+        batch_size: int,
+        shared: SharedBases | None = None,
+        keep_prefixes: bool = False,
+    ) -> None:
+        """`batch_size` is the most answers that are written at once. With `shared`, it shares what it can."""
+        self.fingerprint, self.output = result.fingerprint, OutputSpec.read(result.path)
+        self.adapter: Adapter | None = None
+        self.sharing = ""
+        """With `shared`, says whose weights it uses."""
+        if shared:
+            self._share(shared, store, result, batch_size, keep_prefixes)
+        if not self.adapter:
+            model, tokenizer = load_trained(store, result)
+            self.format = ChatFormat(tokenizer, model.generation_config, PromptSettings.of(store, result))
+            self.weights = Weights(model, self.format.stops, batch_size, keep_prefixes)
+        self.generator, self.context = self.weights.generator, self.weights.context
+        self.tokenizer, self.form = self.format.tokenizer, self.format.form
+        self.constraints = self.format.constraints
+
+    def _share(self, shared: SharedBases, store: Store, result: Result, *options: Any) -> None:
+        base = result.manifest["inputs"]["base_weights"][:12]
+        try:
+            self.weights, self.format, self.adapter, first = shared.load(store, result, *options)
+            self.sharing = (
+                f"loads the base {base} for all its adapters" if first else f"shares the base {base}"
+            )
+        except CannotShare as reason:
+            self.sharing = f"gets its own copy of the weights, since {reason}"
+        if not self.adapter:
+            gc.collect()  # Frees a base that was loaded in vain.
 
     def prompt(self, messages: list[Message], tools: list[Any] | None, cue: str = "") -> Prompt:
         self._refuse_far_too_long(messages, tools)
-        text, ids = self._encoder.prompt(messages, tools, self.form.unprompted, prefill=cue)
+        text, ids = self.format.encoder.prompt(messages, tools, self.form.unprompted, prefill=cue)
         if len(ids) >= self.context:
             raise TooLong(f"{len(ids):,}", self.context)
         return Prompt(ids, tools, self.form.thoughts.opened_by(text.removesuffix(cue)), cue)
+
+    def held(self, prompt: Prompt, output: OutputSpec | None, choice: ToolChoice | None = None) -> Prompt:
+        """Holds the prompt's reply to `output` and to strict tools. Raises `BadSchema` or `BadTool`."""
+        tools = prompt.tools if self.form.calls else None
+        if not is_held(output, tools):
+            return prompt
+        check = ReplyCheck(self.form, output, tools)
+        constraint = self.constraints.of(output, prompt.opens_thought, tools, choice)
+        return replace(prompt, output=output, constraint=constraint, check=check)
+
+    def request(self, prompt: Prompt, sampling: Request) -> Request:
+        """Completes a request with what belongs to this model and to the prompt."""
+        stops = frozenset(self.format.stops)
+        return replace(sampling, constraint=prompt.constraint, adapter=self.adapter, stops=stops)
 
     def _refuse_far_too_long(self, messages: list[Message], tools: Any) -> None:
         """Counts in pieces, and stops at twice the context. Templates may leave out earlier reasoning."""
@@ -95,18 +120,6 @@ class ChatModel:
                 raise TooLong(f"more than {most:,}", self.context)
 
 
-def _to_fp32(model: Any) -> None:
-    """Converts the model. In bf16, a batch's shape changes rounding enough to change an answer."""
-    for experts in [module for module in model.modules() if isinstance(module, QuantizedExperts)]:
-        for name, stack in experts.quantized.items():  # Converting a placeholder would give it real memory.
-            stack.dtype = torch.float32
-            setattr(experts, name, stack.placeholder())
-    torch.nn.Module.float(model)  # transformers' refuses 4-bit models, whose weights this leaves alone.
-    for module in model.modules():
-        if hasattr(module, "compute_dtype"):
-            module.compute_dtype = torch.float32
-
-
 class Reply:
     """One answer as its tokens come. Stop strings end its content, and do not apply to reasoning or calls."""
 
@@ -115,20 +128,32 @@ class Reply:
         self.tokens: list[int] = []
         self.stopped = False
         self._text = prompt.cue
+        self._edges = [len(prompt.cue)]
+        """Where each token starts in the text, and where the last one ends."""
         self._stream, self._undecoded = DecodeStream(), list[int]()
 
     def add(self, tokens: list[int], last: bool) -> Parts:
         """Takes the next tokens, and returns all of the reply that can no longer change."""
         self.tokens += tokens
-        self._text += "".join(self._decode(t) for t in tokens if t not in self._model.hidden_tokens)
+        for token in tokens:
+            self._text += "" if token in self._model.format.hidden_tokens else self._decode(token)
+            self._edges.append(len(self._text))
         if last:  # The answer may end within a character.
             self._text += self._model.tokenizer.decode(self._undecoded, False)
         form, prompt = self._model.form, self._prompt
-        parts = form.parts(self._text, prompt.opens_thought, prompt.tools, last)
+        parts = form.parts(self._text, prompt.opens_thought, prompt.tools, last, prompt.output)
         if (kept := before_any(parts.content, self._stops)) != parts.content:
             self.stopped = True
-            return Parts(parts.reasoning, kept)
+            return replace(parts, content=kept, calls=[])
         return parts if last else replace(parts, content=held_back(parts.content, self._stops))
+
+    def content_tokens(self, parts: Parts) -> range:
+        """The places of the tokens that spell the content of these parts, in whole or in part."""
+        if not parts.content:
+            return range(0)
+        edges, start, end = self._edges, parts.content_start, parts.content_start + len(parts.content)
+        first = min(bisect_left(edges, start), bisect_right(edges, start) - 1)
+        return range(max(first, 0), min(bisect_left(edges, end), len(self.tokens)))
 
     def _decode(self, token: int) -> str:
         """The text that a token completes. A character may take several tokens."""

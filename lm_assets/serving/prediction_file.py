@@ -5,11 +5,13 @@ import re
 import time
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from lm_assets.data.limits import BadRow
+from lm_assets.data.output.json_schema import BadSchema
 from lm_assets.errors import UserError
 from lm_assets.inference.label_probability import label_log_probability
 from lm_assets.inference.prediction_cache import PredictionCache
@@ -31,7 +33,7 @@ _LINE_ENDS = re.compile("[\x85\u2028\u2029]")
 def write_predictions(
     model: ChatModel, file: PromptFile, output: Output, max_tokens: int, allow_bad_rows: bool, log: Log
 ) -> Counter[str]:
-    """Returns the counts of rows: all, bad, computed now, cut off, and those that had a prediction."""
+    """Returns the counts of rows: all, bad, computed now, cut off, with bad calls, and with a prediction."""
     progress, counts = Progress(log, "Predicting", _checked(model, file, allow_bad_rows, log)), Counter[str]()
     rows = _prompted(model, file)
     with output.writing() as out:
@@ -41,6 +43,7 @@ def write_predictions(
             for row, prompt in chunk:
                 predicted, cut = answers.of(prompt) if prompt else (_failed(row), False)
                 counts.update(rows=1, bad=not prompt, cut_off=cut, replaced="prediction" in row.fields)
+                counts.update(bad_calls=bool(prompt) and "prediction_error" in predicted)
                 line = json.dumps(_joined(input_fields(row.fields), predicted), ensure_ascii=False)
                 out.write(_LINE_ENDS.sub(lambda match: json.dumps(match[0])[1:-1], line) + "\n")
     counts["computed"] = answers.computed
@@ -61,9 +64,11 @@ def _failed(row: PromptRow) -> dict[str, Any]:
 def _prompted(model: ChatModel, file: PromptFile) -> Iterator[tuple[PromptRow, Prompt | None]]:
     for row in file:
         try:
-            prompt = None if row.fault else model.prompt(row.messages, row.tools)
+            prompt = None if row.fault else model.held(model.prompt(row.messages, row.tools), model.output)
         except BadRow as fault:
             prompt, row.fault = None, fault
+        except BadSchema as fault:
+            prompt, row.fault = None, BadRow(f"the schema of its reply {fault}")
         yield row, prompt
 
 
@@ -94,13 +99,12 @@ class _Answers:
     def _key(self, prompt: Prompt) -> str:
         model = [self.model.fingerprint, self.model.generator.network.precision]
         output = [self.model.output.identity] if self.model.output else []
-        return hash_value([FORMAT_VERSION, model, prompt.ids, self.max_tokens, *output])
+        tools = [prompt.tools] if prompt.constraint and prompt.tools else []
+        return hash_value([FORMAT_VERSION, model, prompt.ids, self.max_tokens, *output, *tools])
 
     def _request(self, prompt: Prompt) -> Request:
-        held = self.model.constraints.of(self.model.output, prompt.opens_thought, prompt.tools)
-        return Request(
-            prompt.ids, min(self.max_tokens, self.model.context - len(prompt.ids)), constraint=held
-        )
+        limit = min(self.max_tokens, self.model.context - len(prompt.ids))
+        return self.model.request(prompt, Request(prompt.ids, limit))
 
     def complete(self, prompts: list[Prompt], rows_before: int) -> None:
         missing = {key: prompt for prompt in prompts if (key := self._key(prompt)) not in self.cache.known}
@@ -111,8 +115,8 @@ class _Answers:
         def note(key: str, answer: Answer) -> None:
             nonlocal left, saved_at
             unsaved[key], left = {"tokens": answer.tokens, "cut_off": answer.stop is None}, left - 1
-            if self.model.output and self.model.output.labels and answer.request.constraint:
-                label = Reply(self.model, missing[key]).add(answer.tokens, last=True).content.strip()
+            if (output := self.model.output) and output.labels:
+                label = output.label_of(Reply(self.model, missing[key]).add(answer.tokens, last=True).content)
                 unsaved[key]["log_probability"] = label_log_probability(answer, label, self.model.tokenizer)
             self.computed += 1
             if not left or time.monotonic() - saved_at > _SAVE_SECONDS:
@@ -128,12 +132,18 @@ class _Answers:
         answer = self.cache.known[self._key(prompt)]
         parts = Reply(self.model, prompt).add(answer["tokens"], last=True)
         calls = [call._asdict() for call in parts.calls]
-        more = {"prediction_reasoning": parts.reasoning, "prediction_tool_calls": calls}
+        fault = prompt.check and prompt.check.call_fault(replace(parts, cut_off=answer["cut_off"]))
+        more = {
+            "prediction_reasoning": parts.reasoning,
+            "prediction_tool_calls": None if fault else calls,
+            "prediction_error": fault and f"the model {fault}",
+        }
         fields: dict[str, Any] = {"prediction": parts.content}
         fields |= {key: value for key, value in more.items() if value}
         if self.model.output and (probability := answer.get("log_probability")) is not None:
             fields["confidence"] = round(self.model.output.calibration.confidence(probability), 4)
-        return fields, answer["cut_off"]
+        unfit = prompt.check and not (calls or fault or prompt.check.fits(parts.content))
+        return fields, bool(answer["cut_off"] or unfit)
 
 
 def _for_this_command(fault: BadRow | None) -> str:

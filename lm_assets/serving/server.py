@@ -20,8 +20,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from lm_assets.errors import first_line
 from lm_assets.serving.access import check_caller
 from lm_assets.serving.api_errors import ApiError
+from lm_assets.serving.chat_model import ChatModel
 from lm_assets.serving.completion import Completion
-from lm_assets.serving.following import Following, Loaded
+from lm_assets.serving.following import Following
 from lm_assets.serving.parameters import Parameters
 
 _BODY_BYTES, _BYTES_PER_TOKEN = 1 << 20, 16
@@ -29,9 +30,10 @@ _GRACE_SECONDS = 5
 
 
 class Server(uvicorn.Server):
-    def __init__(self, following: Following, key: str, queue: int) -> None:
-        """`queue` is the most requests that may wait for a place in the batch."""
-        self.following, self.key, self.places = following, key, following.batch_size + queue
+    def __init__(self, served: list[Following], key: str, queue: int) -> None:
+        """`queue` is the most requests that may wait for a place in a batch."""
+        self.served, self.log = {following.ref: following for following in served}, served[0].log
+        self.key, self.places = key, served[0].batch_size + queue
         self.taken, self._started = 0, int(time.time())
         routes = [
             Route("/health", _health),
@@ -45,7 +47,7 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         await super().shutdown(sockets)
-        self.following.log("Stopped.")
+        self.log("Stopped.")
 
     def _guarded(self, handle: Callable[[Request], Awaitable[ASGIApp]]) -> Callable[[Request], Any]:
         async def endpoint(request: Request) -> ASGIApp:
@@ -62,30 +64,38 @@ class Server(uvicorn.Server):
     def _api_error(self, error: Exception) -> ApiError:
         if isinstance(error, ApiError):
             return error
-        self.following.log(message := f"A request failed: {type(error).__name__}: {first_line(error)}")
+        self.log(message := f"A request failed: {type(error).__name__}: {first_line(error)}")
         return ApiError(500, message)
 
-    async def _model(self, name: str) -> Loaded:
-        loaded, ref = await run_in_threadpool(self.following.current), self.following.ref
-        if name not in (ref, loaded.model.fingerprint):
-            message = f"This server has the model `{ref}`, and not `{name}`."
-            raise ApiError(404, message, "model", "model_not_found")
-        return loaded
+    async def _model(self, name: str) -> tuple[str, ChatModel]:
+        """The served name and the current model for a name, which may also be a model's fingerprint."""
+        for ref in [name] if name in self.served else self.served:
+            model = await run_in_threadpool(self.served[ref].current)
+            if name in (ref, model.fingerprint):
+                return ref, model
+        names = ", ".join(f"`{ref}`" for ref in self.served)
+        message = f"This server has the model{'s' * (len(self.served) > 1)} {names}, and not `{name}`."
+        raise ApiError(404, message, "model", "model_not_found")
 
     async def _models(self, request: Request) -> ASGIApp:
-        model = (await self._model(request.path_params.get("name", self.following.ref))).model
-        entry = {
-            "id": self.following.ref,
+        if request.path_params:
+            return JSONResponse(await self._entry(request.path_params["name"]))
+        return JSONResponse({"object": "list", "data": [await self._entry(ref) for ref in self.served]})
+
+    async def _entry(self, name: str) -> dict[str, Any]:
+        ref, model = await self._model(name)
+        return {
+            "id": ref,
             "object": "model",
             "created": self._started,
             "owned_by": "lm-assets",
             "fingerprint": model.fingerprint,
             "max_model_len": model.context,
         }
-        return JSONResponse(entry if request.path_params else {"object": "list", "data": [entry]})
 
     async def _chat(self, request: Request) -> ASGIApp:
-        body, most = bytearray(), _BODY_BYTES + _BYTES_PER_TOKEN * self.following.loaded.model.context
+        context = max(following.model.context for following in self.served.values())
+        body, most = bytearray(), _BODY_BYTES + _BYTES_PER_TOKEN * context
         async for chunk in request.stream():
             if len(body := body + chunk) > most:
                 message = f"The request has more than the limit of {most:,} bytes; shorten it."
@@ -110,9 +120,9 @@ class Server(uvicorn.Server):
     async def _answer(self, asked: Parameters, scope: Scope, receive: Receive, send: Send) -> None:
         completion = None
         try:
-            model, scheduler = await self._model(asked.model)
+            _, model = await self._model(asked.model)
             completion = await run_in_threadpool(Completion, model, asked)
-            completion.start(scheduler)
+            completion.start()
             if asked.stream:
                 headers = {"Cache-Control": "no-cache"}
                 response: Response = StreamingResponse(

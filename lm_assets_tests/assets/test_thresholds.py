@@ -49,15 +49,15 @@ def test_a_server_that_follows_a_recipe_keeps_the_last_model_that_passed(project
     good = guarded(project, GOOD).build().fingerprint
     server = serving("default")
     guarded(project, BAD).build()
-    assert server.current().model.fingerprint == serving("default").current().model.fingerprint == good
+    assert server.current().fingerprint == serving("default").current().fingerprint == good
 
     better = guarded(project, 2 * GOOD).build().fingerprint
-    assert server.current().model.fingerprint == good
+    assert server.current().fingerprint == good
     assert project.log[-1].endswith("has not been evaluated.")
     project.build(asset="evaluation")
-    assert server.current().model.fingerprint == better
+    assert server.current().fingerprint == better
     project.command("tag", "--force", bad[:8], "trial")
-    assert serving("trial").current().model.fingerprint == bad
+    assert serving("trial").current().fingerprint == bad
 
 
 def test_a_model_that_fails_can_still_be_talked_to_and_trained_further_but_gives_no_export(project):

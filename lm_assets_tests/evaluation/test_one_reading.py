@@ -154,7 +154,7 @@ def test_each_writing_scores_alike_as_a_metric_and_a_reward(name, tmp_path, monk
     (tmp_path / QUESTIONS).write_text("".join(json.dumps(question) + "\n" for question in questions))
     generator.answer_each = lambda asked, done: [done(key, answer(one)) for key, one in asked.items()]
     for stand_in in ("model_to_score", "stop_tokens"):
-        monkeypatch.setattr(predict, stand_in, lambda *_, **__: None)
+        monkeypatch.setattr(predict, stand_in, lambda *_, **__: [])
     monkeypatch.setattr(predict.Generator, "of", lambda *_: generator)
     task = SimpleNamespace(
         questions=tmp_path, run=SimpleNamespace(path=tmp_path, url=None), form="", trained=None

@@ -10,11 +10,14 @@ from lm_assets.data.output.spec import OutputSpec
 from lm_assets.inference.constraints import Constraints
 from lm_assets.inference.generating import stop_tokens
 from lm_assets.inference.generator import Generator
+from lm_assets.inference.reply_form import Parts, ReplyForm
 from lm_assets.inference.reply_reader import ReplyReader
 from lm_assets.inference.sampling import Request, SamplingParams
 from lm_assets_tests import tiny
+from lm_assets_tests.inference.test_reply_form import SOURCES, TOOLS, template_of
 
 LABELS = ("no", "not sure", "日本", 'a "b"\\', "</s>")
+QWEN_CALL = "<tool_call>\n<function=now>\n</function>\n</tool_call>"
 MARKERS = [
     "<think>",
     "</think>",
@@ -66,3 +69,21 @@ def test_a_thought_in_plain_text_may_come_first_only_if_training_had_one(reasoni
 
     assert allowed("<think>\nHm, <b>.\n</think>\n\nno") == reasoning
     assert allowed("<think>\n\n</think>\n\nno") and not allowed("<think>\nHm.\n</think>\n\nyes")
+
+
+def test_a_label_may_use_a_token_that_the_recipe_has_added():
+    tokenizer = tiny.tokenizer(template=SOURCES["chatml"].read_text())
+    tokenizer.add_tokens(["<spam>"])
+    held = Constraints(tokenizer, ReplyReader(tokenizer).form, [3]).of(OutputSpec(("<spam>", "ok")), False)
+    assert held.start.deep_copy().consume_tokens([*tokenizer.encode("<spam>"), 3])
+
+
+@pytest.mark.parametrize("answer", ["<think>a", "a</think>b", "<tool_call>", f'"{QWEN_CALL}"'])
+@pytest.mark.parametrize("thought", ["", "Hm."])
+def test_an_answer_that_spells_a_marker_stays_whole(answer, thought):
+    form = ReplyForm(template_of("qwen3_coder"))
+    text = f"<think>\n{thought}\n</think>\n\n" * bool(thought) + answer
+    for spec in [OutputSpec((answer, "b")), *[OutputSpec(schema={})] * (not answer.startswith("<think>"))]:
+        assert form.parts(text, False, TOOLS, True, spec) == Parts(thought, answer)
+        so_far = [form.parts(text[:end], False, TOOLS, False, spec) for end in range(len(text) + 1)]
+        assert all(answer.startswith(own.content) and thought.startswith(own.reasoning) for own in so_far)

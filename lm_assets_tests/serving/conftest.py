@@ -4,6 +4,7 @@ from lm_assets.backends.local import LocalBackend
 from lm_assets_tests import tiny
 from lm_assets_tests.project import Project, run_here
 from lm_assets_tests.serving.lessons import LESSONS
+from lm_assets_tests.serving.running import serving
 
 
 @pytest.fixture(scope="package")
@@ -21,3 +22,15 @@ def trained(tmp_path_factory):
         patch.setattr(LocalBackend, "run", run_here)
         project.results = {name: project.build(name) for name in ("default", "rough")}
     return project
+
+
+@pytest.fixture(scope="module")
+def rough(trained):
+    with serving(trained, "rough") as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def taught(trained):
+    with serving(trained, "default") as running:
+        yield running

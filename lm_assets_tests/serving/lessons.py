@@ -33,9 +33,14 @@ def _rough(base, adapter):
     return model, AutoTokenizer.from_pretrained(adapter)
 
 
+def plain_rough(project):
+    """`rough` in plain peft, and its tokenizer."""
+    return _rough(project.model, project.results["rough"].path)
+
+
 def plainly(project, messages, room):
     """The greedy answer of `rough`."""
-    model, tokenizer = _rough(project.model, project.results["rough"].path)
+    model, tokenizer = plain_rough(project)
     ids = torch.tensor([tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]])
     written = model.generate(input_ids=ids, do_sample=False, max_new_tokens=room, pad_token_id=0)
     return tokenizer.decode(written[0, ids.shape[1] :], skip_special_tokens=True)

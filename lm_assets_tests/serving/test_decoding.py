@@ -27,6 +27,6 @@ def test_text_only_grows_and_no_byte_breaks_it(tokens, texts):
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
     tokenizer.decoder = decoders.Sequence(steps)
     form = SimpleNamespace(parts=lambda text, *_: Parts(content=text))
-    model = SimpleNamespace(tokenizer=tokenizer, hidden_tokens={HIDDEN}, form=form)
+    model = SimpleNamespace(tokenizer=tokenizer, format=SimpleNamespace(hidden_tokens={HIDDEN}), form=form)
     reply = Reply(model, Prompt([], None, False, ""))
     assert [reply.add([token], at == len(tokens)).content for at, token in enumerate(tokens, 1)] == texts

@@ -8,9 +8,8 @@ import socket
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import partial
-from threading import Event, Thread
+from threading import Event
 
 import httpx
 import openai
@@ -19,78 +18,18 @@ import torch
 from transformers import AutoTokenizer
 
 from lm_assets.serving import chat_model, following
-from lm_assets.serving.access import KEY_VARIABLE, listen
+from lm_assets.serving.access import KEY_VARIABLE
 from lm_assets.serving.following import Following
-from lm_assets.serving.server import Server
 from lm_assets.store.shared import open_store
 from lm_assets.store.tags import move_tag
 from lm_assets_tests import tiny
 from lm_assets_tests.project import BIN
 from lm_assets_tests.serving.lessons import CALL, GREETING, LESSONS, TOOLS, plainly, user
+from lm_assets_tests.serving.running import serving
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 ENDLESS = {"logit_bias": {"0": -100}, "max_tokens": 400}
-
-
-class Running:
-    def __init__(self, project, ref, width, queue, key):
-        self.ref, self.log, self.listener = ref, [], listen("127.0.0.1", 0, key)
-        self.server = Server(Following(open_store(project.path), ref, width, self.log.append), key, queue)
-        self.url = f"http://127.0.0.1:{self.listener.getsockname()[1]}/v1"
-        self.client = openai.OpenAI(base_url=self.url, api_key=key or "none", max_retries=0, timeout=120)
-
-    def ask(self, messages="Greet", **options):
-        messages = user(messages) if isinstance(messages, str) else messages
-        return self.client.chat.completions.create(**{"model": self.ref, "messages": messages} | options)
-
-    def text(self, *messages, **options):
-        return self.ask(*messages, **options).choices[0].message.content
-
-    def streamed(self, text, **options):
-        options |= {"model": self.ref, "messages": user(text), "stream_options": {"include_usage": True}}
-        with self.client.chat.completions.stream(**options) as stream:
-            stream.until_done()
-            return stream.current_completion_snapshot
-
-    @contextmanager
-    def paused(self):
-        """The next pass waits until the block ends. Gives each pass's count of tokens."""
-        passes, released = [], Event()
-
-        def before(_, ids):
-            passes.append(ids[0].numel())
-            released.wait(120)
-
-        model = self.server.following.loaded.model.generator.network.model
-        model.get_input_embeddings().register_forward_pre_hook(before)
-        try:
-            yield passes
-        finally:
-            released.set()
-
-
-@contextmanager
-def serving(project, ref, width=8, queue=64, key=""):
-    running = Running(project, ref, width, queue, key)
-    (thread := Thread(target=running.server.run, args=([running.listener],))).start()
-    try:
-        yield running
-    finally:
-        running.server.should_exit = True
-        thread.join()
-
-
-@pytest.fixture(scope="module")
-def taught(trained):
-    with serving(trained, "default") as running:
-        yield running
-
-
-@pytest.fixture(scope="module")
-def rough(trained):
-    with serving(trained, "rough") as running:
-        yield running
 
 
 def until(condition):
@@ -188,13 +127,14 @@ def test_sampling_parameters_take_effect(rough, trained):
         {"max_tokens": 3, "max_completion_tokens": 4},
         {"n": 0},
         {"stop": [""]},
-        {"logprobs": True},
+        {"top_logprobs": 2},
+        {"top_logprobs": 21, "logprobs": True},
         {"logit_bias": {"512": 1}},
-        {"response_format": {"type": "json_object"}},
+        {"response_format": {"type": "json_schema"}},
         {"reasoning_effort": "low"},
         {"tool_choice": "required"},
         {"tools": [{"type": "custom"}]},
-        {"tools": [{"type": "function", "function": {"name": "sky", "strict": True}}]},
+        {"tools": [{"type": "function", "function": {"name": "sky", "strict": "yes"}}]},
         {"messages": []},
         {"messages": [{"role": "wizard", "content": "Hi"}]},
         {"messages": [{"role": "user"}]},
@@ -246,7 +186,7 @@ def test_eight_clients_at_once_get_what_they_would_alone(trained, monkeypatch, k
             streams = [*pool.map(lambda ask: own.ask(**ask, max_tokens=16, stream=True), asks)]
         assert ["".join(c.choices[0].delta.content or "" for c in stream) for stream in streams] == alone
         assert len(passes) <= (32 if kind == "lfm2" else 20) and len(set(alone)) == 8
-        assert own.server.following.loaded.model.generator.network.model.dtype == torch.float32
+        assert own.model.generator.network.model.dtype == torch.float32
     assert kind != "llama" or alone[::2] == [plainly(trained, user(a["messages"]), 16) for a in asks[::2]]
 
 
@@ -272,7 +212,7 @@ def test_the_queue_is_bounded_and_a_client_that_leaves_frees_its_place(trained, 
 
 def test_a_failed_pass_fails_only_the_requests_in_it(trained):
     with serving(trained, "default") as own:
-        layer = own.server.following.loaded.model.generator.network.model.get_input_embeddings()
+        layer = own.model.generator.network.model.get_input_embeddings()
         with layer.register_forward_pre_hook(lambda *_: 1 / 0):
             with pytest.raises(openai.InternalServerError, match="ZeroDivisionError"):
                 own.ask()
@@ -290,7 +230,7 @@ def test_a_failed_pass_fails_only_the_requests_in_it(trained):
 
 def test_a_stream_carries_on_when_memory_runs_out_and_only_what_cannot_fit_fails(trained):
     with serving(trained, "default") as own:
-        model, passes = own.server.following.loaded.model.generator.network.model, []
+        model, passes = own.model.generator.network.model, []
 
         def short_of_memory(_, ids, output):
             passes.append(ids[0].numel())
@@ -322,21 +262,21 @@ def test_no_request_waits_for_a_retry_and_a_model_that_does_not_fit_gets_none(tr
     first, log, released = tag_live(trained, "default"), [], Event()
     served, attempts = Following(open_store(trained.path), "live", 1, log.append), []
 
-    def load(*arguments):
+    def load(*arguments, **options):
         attempts.append(arguments)
         if len(attempts) != 2:
             raise OSError("The store is away.") if len(attempts) == 1 else torch.OutOfMemoryError
         assert released.wait(120)
-        return chat_model.ChatModel(*arguments)
+        return chat_model.ChatModel(*arguments, **options)
 
     monkeypatch.setattr(following, "ChatModel", load)
     monkeypatch.setattr(following, "_RETRY_SECONDS", 0)
     second = tag_live(trained, "rough")
-    assert {served.current().model.fingerprint for _ in range(4)} == {first}
+    assert {served.current().fingerprint for _ in range(4)} == {first}
     released.set()
-    until(lambda: served.current().model.fingerprint == second)
+    until(lambda: served.current().fingerprint == second)
     tag_live(trained, "default")
-    assert {served.current().model.fingerprint for _ in range(4)} == {second}
+    assert {served.current().fingerprint for _ in range(4)} == {second}
     assert len(attempts) == 3 and len(log) == 3 and "restart" in log[2]
 
 
@@ -352,7 +292,7 @@ def test_moving_the_tag_changes_the_model_and_drops_no_request(trained, monkeypa
         chunks = [*running]
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == GREETING
         assert {chunk.system_fingerprint for chunk in chunks} == {first}
-        monkeypatch.setattr(following, "ChatModel", lambda *_: 1 / 0)
+        monkeypatch.setattr(following, "ChatModel", lambda *_, **__: 1 / 0)
         tag("default")
         assert {own.ask(max_tokens=1).system_fingerprint for _ in range(2)} == {second}
         assert [line[:13] for line in own.log] == ["`live` is now", "Still serving"]

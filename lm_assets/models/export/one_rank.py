@@ -25,24 +25,48 @@ def write_one_rank(adapter: Path, folder: Path, base: Path | None = None) -> Ser
     config = json.loads((adapter / _CONFIG).read_bytes())
     if reason := unservable(adapter):
         raise UserError(reason)
-    tensors, patterns, served = load_file(adapter / _WEIGHTS), config["alpha_pattern"], {}
-    down_keys = (key for key in tensors if key.endswith(".lora_A.weight"))
-    layers = [key[len(_PREFIX) :].removesuffix(".lora_A.weight") for key in down_keys]
+    factors, served = scaled_factors(adapter), {}
+    layers = list(factors)
     names = published_names(layers, base) if base else {layer: layer for layer in layers}
-    largest = max(len(tensors[f"{_PREFIX}{layer}.lora_A.weight"]) for layer in layers)
+    largest = max(len(down) for down, _ in factors.values())
     rank = next((allowed for allowed in VLLM_RANKS if allowed >= largest), largest)
     for layer, name in names.items():
-        down, up = (tensors[f"{_PREFIX}{layer}.lora_{x}.weight"] for x in "AB")
-        alphas = (patterns[key] for key in patterns if re.fullmatch(rf"(.*\.)?({key})", layer))
-        scale = next(alphas, config["lora_alpha"]) / len(down) ** (0.5 if config["use_rslora"] else 1)
+        down, up = factors[layer]
         served[f"{_PREFIX}{name}.lora_A.weight"] = np.pad(down, ((0, rank - len(down)), (0, 0)))
-        served[f"{_PREFIX}{name}.lora_B.weight"] = np.pad(up * scale, ((0, 0), (0, rank - len(down))))
+        served[f"{_PREFIX}{name}.lora_B.weight"] = np.pad(up, ((0, 0), (0, rank - len(down))))
     config |= {"r": rank, "lora_alpha": rank, "rank_pattern": {}, "alpha_pattern": {}, "use_rslora": False}
     if list(names.values()) != layers:
         config["target_modules"] = sorted(names.values())
     (folder / _CONFIG).write_text(json.dumps(config, indent=2))
     save_file(served, folder / _WEIGHTS, metadata={"format": "pt"})
     return {"rank": rank, "layers": len(layers)}
+
+
+def scaled_factors(adapter: Path) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """Each adapted layer's A, and its B times the layer's scale."""
+    config, tensors = json.loads((adapter / _CONFIG).read_bytes()), load_file(adapter / _WEIGHTS)
+    patterns, factors = config["alpha_pattern"], {}
+    for key in (key for key in tensors if key.endswith(".lora_A.weight")):
+        layer = key[len(_PREFIX) :].removesuffix(".lora_A.weight")
+        down, up = (tensors[f"{_PREFIX}{layer}.lora_{x}.weight"] for x in "AB")
+        alphas = (patterns[name] for name in patterns if re.fullmatch(rf"(.*\.)?({name})", layer))
+        scale = next(alphas, config["lora_alpha"]) / len(down) ** (0.5 if config["use_rslora"] else 1)
+        factors[layer] = down, up * scale
+    return factors
+
+
+def beyond_plain_lora(result: Path) -> str | None:
+    """Why a trained result is more than low-rank updates to linear layers, or None if it is just that."""
+    if not (result / _CONFIG).exists():
+        return "it is fully trained"
+    config = json.loads((result / _CONFIG).read_bytes())
+    reasons = {
+        "use_dora": "it is a DoRA",
+        "modules_to_save": "it trains entire modules",
+        "trainable_token_indices": "it trains the rows of added or end-of-turn tokens",
+        "target_parameters": "it adapts experts",
+    }
+    return next((reason for key, reason in reasons.items() if config.get(key)), None)
 
 
 def unservable(adapter: Path) -> str | None:

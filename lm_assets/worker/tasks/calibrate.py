@@ -1,5 +1,6 @@
 """Saves a model's `output`, with its confidence calibrated on the validation split."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from lm_assets.inference.generator import Generator
 from lm_assets.inference.label_probability import label_log_probability
 from lm_assets.inference.reply_reader import ReplyReader
 from lm_assets.inference.sampling import Request
+from lm_assets.inference.strict_tools import BadTool
 from lm_assets.models.distributed.process_group import ProcessGroup
 from lm_assets.progress import Log
 from lm_assets.worker.job import CalibrateTask, Job, ModelOutput
@@ -46,13 +48,18 @@ def calibrated(output: ModelOutput, generator: Generator, tokenizer: Any, log: L
     log(f"Calibrating the confidence on {len(output.questions):,} validation rows.")
     reader, asked = ReplyReader(tokenizer), [question["asks"] for question in output.questions]
     constraints = Constraints(tokenizer, reader.form, sorted(generator.stops))
-    held = [constraints.of(output.spec, asks.get("opened", False), asks.get("tools")) for asks in asked]
-    requests = [Request(a["ids"], _room(a), constraint=c) for a, c in zip(asked, held, strict=True)]
+    requests = {}
+    for at, asks in enumerate(asked):
+        with suppress(BadTool):  # A row's bad tool must not lose a finished run.
+            held = constraints.of(output.spec, asks.get("opened", False), asks.get("tools"))
+            requests[at] = Request(asks["ids"], _room(asks), constraint=held)
+    if skipped := len(asked) - len(requests):
+        log(f"{skipped:,} of them are left out, since calls cannot be held to their strict tools.")
     probabilities, right = [], []
-    for question, asks, answer in zip(output.questions, asked, generator.answer(requests), strict=True):
-        label = reader.read(
-            answer.tokens, asks.get("opened", False), asks.get("tools"), False
-        ).content.strip()
+    for at, answer in zip(requests, generator.answer(list(requests.values())), strict=True):
+        question, asks = output.questions[at], asked[at]
+        reply = reader.read(answer.tokens, asks.get("opened", False), asks.get("tools"), False, output.spec)
+        label = output.spec.label_of(reply.content)
         if (probability := label_log_probability(answer, label, tokenizer)) is not None:
             probabilities.append(probability)
             right.append(label == question["reference"])

@@ -11,7 +11,9 @@ import numpy as np
 import torch
 
 from lm_assets.data.dataset.index import Segment
+from lm_assets.data.output.json_schema import BadSchema
 from lm_assets.data.output.spec import OutputSpec
+from lm_assets.errors import UserError
 from lm_assets.inference.constraints import Constraints
 from lm_assets.inference.generating import stop_tokens
 from lm_assets.inference.generator import Generator
@@ -19,7 +21,8 @@ from lm_assets.inference.label_probability import label_log_probability
 from lm_assets.inference.prediction_cache import PredictionCache
 from lm_assets.inference.reply_form import Parts
 from lm_assets.inference.reply_reader import ReplyReader
-from lm_assets.inference.sampling import Answer, Request
+from lm_assets.inference.sampling import Answer, Constraint, Request
+from lm_assets.inference.strict_tools import BadTool, is_held
 from lm_assets.models import fallbacks
 from lm_assets.models.distributed.process_group import ProcessGroup
 from lm_assets.models.families.structure import without_peft
@@ -42,7 +45,7 @@ Asks = dict[str, Any]
 def run(job: Job[PredictTask], group: ProcessGroup, log: Log) -> PredictMetrics:
     task = job.task
     with (task.questions / QUESTIONS).open() as lines:
-        asked = [json.loads(line)["asks"] for line in lines]
+        asked = [*map(_with_place, map(json.loads, lines))]
     tokenizer, cache = job.load_tokenizer(), PredictionCache(task.run.path, task.run.url, prefer=_progress)
     model = partial(model_to_score, job, task.trained, tokenizer, group)
     size = _BATCH.get(group.device.type, 16)
@@ -58,6 +61,12 @@ def run(job: Job[PredictTask], group: ProcessGroup, log: Log) -> PredictMetrics:
         predictions = [cache.known[key] for key in keys]
     (job.output / PREDICTIONS).write_text("".join(json.dumps(entry) + "\n" for entry in predictions))
     return {"examples": len(asked), "computed": computed, "fallbacks": fallbacks.reasons()}
+
+
+def _with_place(question: dict[str, Any]) -> Asks:
+    """A question's input. One that has tools also says where its row is, for an error about them."""
+    place = f"{question.get('source')}, row {question.get('row')}"
+    return question["asks"] | ({"place": place} if "tools" in question["asks"] else {})
 
 
 class _Answers:
@@ -81,12 +90,19 @@ class _Answers:
         constraints = Constraints(self.tokenizer, self.reader.form, stops)
         while requests:
             for key, asks in self._asks.items():
-                held = constraints.of(self.output, asks.get("opened", False), asks.get("tools"))
-                requests[key] = replace(requests[key], constraint=held)
+                requests[key] = replace(requests[key], constraint=self._constraint(constraints, asks))
             self._write(generator, requests, size, Progress(log, "Evaluating", len(requests)))
             written.update(requests)
             requests = self._missing(asked)
         return len(written)
+
+    def _constraint(self, constraints: Constraints, asks: Asks) -> Constraint | None:
+        try:
+            return constraints.of(self.output, asks.get("opened", False), asks.get("tools"))
+        except BadTool as fault:
+            raise UserError(f"{asks['place']}: {fault}.") from None
+        except BadSchema as fault:
+            raise UserError(f"{asks.get('place', 'output')}: the schema of a reply {fault}.") from None
 
     def prediction(self, asks: Asks) -> dict[str, Any]:
         tokens, ended = self._within(asks, self._limit(asks))
@@ -110,7 +126,8 @@ class _Answers:
                 and len(tokens) < limit
                 and not self.cache.known.get(self._key(asks), {}).get("stuck")
             ):
-                tokens = [] if self.output else tokens  # A constraint follows a reply from its start.
+                # A constraint follows a reply from its start.
+                tokens = [] if is_held(self.output, asks.get("tools")) else tokens
                 self._asks[self._key(asks)] = asks
                 requests[self._key(asks)] = Request(asks["ids"] + tokens, limit - len(tokens))
                 self._kept[self._key(asks)] = tokens
@@ -126,8 +143,8 @@ class _Answers:
             left.remove(key)
             unsaved[key] = {"tokens": self._kept[key] + answer.tokens, "ended": answer.stop is not None}
             unsaved[key] |= {"stuck": True} if answer.stuck else {}
-            if self.output and self.output.labels and answer.request.constraint:
-                label = self._read(self._asks[key], answer.tokens, True).content.strip()
+            if self.output and self.output.labels:
+                label = self.output.label_of(self._read(self._asks[key], answer.tokens, True).content)
                 unsaved[key]["log_probability"] = label_log_probability(answer, label, self.tokenizer)
             if len(left) % size == 0:
                 self.cache.add(unsaved)
@@ -154,10 +171,11 @@ class _Answers:
         return [], False
 
     def _read(self, asks: Asks, tokens: list[int], ended: bool) -> Parts:
-        return self.reader.read(tokens, asks.get("opened", False), asks.get("tools"), not ended)
+        return self.reader.read(tokens, asks.get("opened", False), asks.get("tools"), not ended, self.output)
 
     def _key(self, asks: Asks) -> str:
-        return hash_value([self.form, asks["ids"]])
+        held_to = [tools] if (tools := asks.get("tools")) and is_held(self.output, tools) else []
+        return hash_value([self.form, asks["ids"], *held_to])
 
 
 def _progress(entry: dict[str, Any]) -> tuple[bool, int]:
