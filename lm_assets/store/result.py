@@ -13,6 +13,8 @@ from lm_assets.store.hashing import hash_value
 MANIFEST = "manifest.json"
 SAMPLES = "samples.jsonl"
 """A run's sampled answers. They hold its data, so they go into no other result or upload."""
+OUTPUT_REQUEST = "output_request.json"
+"""In an export: the fields of a request that hold another server to the model's `output`."""
 ROW_LOSSES = "row_losses.npy"
 """The loss of each visit to a training example. It has no text, and is of use only beside the store."""
 CARD = "README.md"

@@ -8,6 +8,7 @@ from typing import Any, NotRequired, TypedDict
 
 from lm_assets.assets.base.plain_model import shares_weights
 from lm_assets.backends.local import LocalBackend
+from lm_assets.data.output.spec import OUTPUT_FORMAT
 from lm_assets.engine.kind import AssetKind
 from lm_assets.engine.node import Node, Nodes, Work
 from lm_assets.engine.resolve.model_files import ModelFiles
@@ -15,7 +16,7 @@ from lm_assets.errors import UserError
 from lm_assets.models.families.configs import check_supported
 from lm_assets.recipe.schema import Recipe
 from lm_assets.store.hashing import file_stamp, hash_value
-from lm_assets.store.result import CARD, ROW_LOSSES, SAMPLES, Result
+from lm_assets.store.result import CARD, OUTPUT_REQUEST, ROW_LOSSES, SAMPLES, Result
 from lm_assets.worker.job import InitialiseTask
 
 TAG = "tag:"
@@ -77,7 +78,8 @@ class BaseWeights(AssetKind[BaseMetrics]):
 
     def _from_recipe(self, graph: Nodes, source: Node) -> Node:
         def build(work: Work) -> BaseMetrics:
-            copy_result(work.result(source), work.folder, without={"losses.json", CARD, SAMPLES, ROW_LOSSES})
+            of_training = {"losses.json", CARD, SAMPLES, ROW_LOSSES, OUTPUT_FORMAT, OUTPUT_REQUEST}
+            copy_result(work.result(source), work.folder, without=of_training)
             return {"size_gb": _size_gb(work.folder)}
 
         return self.new_node(graph, build, {"model": source})

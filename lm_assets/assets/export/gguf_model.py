@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, NotRequired, TypedDict
 from lm_assets.assets.base.plain_model import plain_model
 from lm_assets.assets.export.export import Export
 from lm_assets.assets.export.gguf_probe import compare_with_source
+from lm_assets.assets.export.output_files import export_output
 from lm_assets.assets.model.card import title, write_card
 from lm_assets.data.tokenizing.chat_template import ChatTemplate
 from lm_assets.data.tokenizing.tokenizer import starts_with_bos
@@ -140,6 +141,7 @@ def _convert(graph: Nodes, source: Node, work: Work) -> GgufMetrics:
     differences += _token_differences(final, tokenizer, staged)
     for line in differences:
         work.log(line)
+    export_output(resolved, model, work.folder)
     write_card(graph, work)
     size = final.stat().st_size / 1e9
     return {"quantize": quantize, "size_gb": size, "differences": differences, "logit_error": error}

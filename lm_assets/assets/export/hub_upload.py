@@ -8,6 +8,7 @@ from typing import Any, TypedDict
 
 from lm_assets.assets.base.plain_model import plain_model
 from lm_assets.assets.export.export import Export
+from lm_assets.assets.export.output_files import export_output
 from lm_assets.assets.export.serving_adapter import ServingAdapter
 from lm_assets.assets.model.card import write_card
 from lm_assets.assets.model.warm_start import checkpoints_of
@@ -25,6 +26,7 @@ _OF_A_MODEL = re.compile(
     r"|((adapter|generation|tokenizer|processor|(video_)?preprocessor)_)?config\.json"
     r"|(tokenizer|vocab|added_tokens|special_tokens_map|chat_template|losses)\.json"
     r"|tokenizer\.model|merges\.txt|chat_template\.jinja|additional_chat_templates/[^/]+\.jinja"
+    r"|output_(format|request)\.json"
     r"|Modelfile|eva_svd\.bin|checkpoints/step-\d{8}/(state\.json|[^/]+\.pt)"
 )
 
@@ -67,6 +69,7 @@ class HubUpload(Export[UploadMetrics]):
             write_card(graph, work, work.result(scored).metrics["results"] if scored else None)
             source = work.result(self.source_node(graph))
             files = _files(source) | {CARD: work.folder / CARD}
+            files |= export_output(graph.resolved, source.path, work.folder)
             with ExitStack() as opened:
                 files |= _checkpoints(graph, work, opened) if hub.checkpoints else {}
                 message = f"Upload {source.manifest['asset']} {source.fingerprint}"

@@ -4,6 +4,7 @@ from typing import Any
 
 from lm_assets.assets.base.plain_model import copy_processor, plain_model, processor_input
 from lm_assets.assets.export.export import Export
+from lm_assets.assets.export.output_files import export_output
 from lm_assets.assets.model.card import write_card
 from lm_assets.backends.local import LocalBackend
 from lm_assets.engine.node import Node, Nodes, Work
@@ -31,6 +32,7 @@ class MergedModel(Export[MergeMetrics]):
             probe = "".join(text for text, _ in trained.metrics.get("sample", ())) or "A probe."
             task = MergeTask(trained.path, probe, graph.resolved.recipe.merged.dtype)
             copy_processor(graph.resolved, work.folder)
+            export_output(graph.resolved, trained.path, work.folder)
             write_card(graph, work)
             job = graph.resolved.job(task, work.folder, base.path)
             return LocalBackend(graph.resolved.store).run(job, work.log)

@@ -3,6 +3,7 @@
 import shutil
 
 from lm_assets.assets.export.export import Export
+from lm_assets.assets.export.output_files import export_output
 from lm_assets.assets.model.card import write_card
 from lm_assets.engine.node import Node, Nodes, Work
 from lm_assets.models.export.one_rank import VLLM_RANKS, ServingMetrics, unservable, write_one_rank
@@ -33,6 +34,7 @@ class ServingAdapter(Export[ServingMetrics]):
             for name, path in small_files(adapter).items():
                 (work.folder / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(path, work.folder / name)
+            export_output(graph.resolved, adapter, work.folder)
             write_card(graph, work)
             metrics = write_one_rank(adapter, work.folder, work.result(graph.node("base_weights")).path)
             if metrics["rank"] not in VLLM_RANKS:
