@@ -166,6 +166,8 @@ class Prompter:
             "opened": self.form.leaves_thought_open(question["prompt"].removesuffix(entry.cue), entry.cue),
             "tools": callable_tools(record.tools, reference),
         }
+        if self.output and extras["tools"] and not record.tools:
+            extras["tools_from_reference"] = True
         asks = {"ids": ids, "room": room} | {key: value for key, value in extras.items() if value}
         return question | {"asks": asks}
 

@@ -1,12 +1,9 @@
 """Checks a finished reply against what it was held to, since a grammar cannot say all that a schema does."""
 
 import json
-from contextlib import suppress
-from decimal import Decimal
-from functools import lru_cache
 from typing import Any
 
-from lm_assets.data.output.json_schema import BadSchema, Schema, check_schema
+from lm_assets.data.output.json_schema import BadSchema, Schema, compiled_schema, parse_json
 from lm_assets.data.output.spec import OutputSpec
 from lm_assets.inference.reply_form import Parts, ReplyForm
 from lm_assets.inference.strict_tools import BadTool, argument_schemas, holds_content
@@ -16,11 +13,13 @@ class ReplyCheck:
     def __init__(self, form: ReplyForm, output: OutputSpec | None, tools: list[Any] | None) -> None:
         """Raises `BadSchema` or `BadTool`."""
         self._form, self._output, self._tools = form, output, tools or []
-        self._content = _checked(json.dumps(output.schema)) if output and output.schema is not None else None
+        self._content = (
+            compiled_schema(json.dumps(output.schema)) if output and output.schema is not None else None
+        )
         self._arguments: dict[str, Schema | None] = {}
         for name, schema in argument_schemas(output, tools).items():
             try:
-                self._arguments[name] = _checked(json.dumps(schema)) if schema else None
+                self._arguments[name] = compiled_schema(json.dumps(schema)) if schema else None
             except BadSchema as fault:
                 raise BadTool.of(name, fault) from None
 
@@ -43,20 +42,8 @@ class ReplyCheck:
         return None if is_answer else "started a tool call, and did not write a valid one"
 
 
-@lru_cache(maxsize=256)
-def _checked(text: str) -> Schema:
-    """Its numbers are decimals, since in binary 19.99 is no multiple of 0.01."""
-    check_schema(json.loads(text))
-    return Schema(json.loads(text, parse_float=Decimal))
-
-
 def _fault(schema: Schema, text: str) -> str | None:
-    with suppress(ValueError, ArithmeticError, RecursionError):
-        return schema.fault(json.loads(text, parse_float=_decimal, parse_constant=_decimal))
-    return "it is not JSON that can be checked"
-
-
-def _decimal(text: str) -> Decimal:
-    if abs(float(text)) == float("inf"):  # No client could read it.
-        raise ValueError(text)
-    return Decimal(text)
+    try:
+        return schema.fault(parse_json(text))
+    except ValueError:
+        return "it is not JSON"

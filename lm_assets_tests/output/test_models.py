@@ -142,3 +142,18 @@ def test_a_schema_holds_the_evaluation_and_predict_and_the_option_holds_any_mode
         "predict", "default", "data/rows.jsonl", *options[:2], "--output", out, status=1
     )
     assert "another schema" in refusal
+
+
+def test_a_row_that_offers_no_tools_is_not_held_to_its_references(project):
+    call = {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"function": {"name": "secret", "arguments": {}}}],
+    }
+    project.write("test.jsonl", [{"messages": [{"role": "user", "content": "Q"}, call]}])
+    entry = {"source": "test.jsonl", "max_new_tokens": 40}
+    project.recipe(output={"tool_calls": True}, evaluation=[entry], **QUICK | {"train": {"steps": 1}})
+    (held,) = json_lines(project.build(asset="evaluation").path / "test.jsonl")
+    project.recipe(evaluation=[entry | {"metric": "tool_calls"}], **QUICK | {"train": {"steps": 1}})
+    (free,) = json_lines(project.build(asset="evaluation").path / "test.jsonl")
+    assert held["base"] == free["base"] and not held["base"]["right"]

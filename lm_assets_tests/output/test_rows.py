@@ -152,3 +152,9 @@ def test_context_that_is_a_list_follows_the_prompt_as_json(project):
     decode = AutoTokenizer.from_pretrained(project.model).decode
     texts = {decode(row["input_ids"]) for row in project.recipe(data={"sources": [source]}).examples()}
     assert texts == {f"User:\nTwo{more}\n\nAssistant:\nA</s>" for more in ("", '\n\n["é"]')}
+
+
+def test_a_price_is_a_multiple_of_a_cent(project):
+    project.write("data/a.jsonl", [{"prompt": "Q", "answer": {"price": 19.99}}])
+    project.write("schema.json", '{"properties": {"price": {"type": "number", "multipleOf": 0.01}}}')
+    assert targets(project.recipe(output={"schema": "schema.json"})) == ['{"price": 19.99}']

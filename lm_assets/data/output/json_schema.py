@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from decimal import Decimal
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
@@ -75,9 +76,12 @@ def check_schema(schema: Any) -> None:
         raise BadSchema("is not a JSON object")
     try:
         check_nesting(schema)
+        _in_decimals(schema)
         _validator_type(schema).check_schema(schema)
     except BadRow as fault:
         raise BadSchema(fault.cause) from None
+    except ValueError:
+        raise BadSchema("has a number that is not finite") from None
     except SchemaError as error:
         raise BadSchema(f"is not a valid JSON Schema, at {error.json_path}: {error.message[:200]}") from None
     if fault_text := LLMatcher.validate_grammar(f"start: {lark_rule(schema)}"):
@@ -97,15 +101,19 @@ class Schema:
         from referencing import Registry
 
         # Without a registry of its own, the validator would fetch any URL that a `$ref` names.
-        self._root, self._validator = schema, _validator_type(schema)(schema, registry=Registry())
+        self._validator = _validator_type(schema)(_in_decimals(schema), registry=Registry())
+        self._root = schema
         self._matcher: Any = None
 
     def fault(self, value: Any) -> str | None:
         """Why the value does not fit, if it does not."""
         from jsonschema.exceptions import best_match
 
-        if not (error := best_match(self._validator.iter_errors(value))):
-            return None
+        try:
+            if not (error := best_match(self._validator.iter_errors(_in_decimals(value)))):
+                return None
+        except (ValueError, ArithmeticError):
+            return "a number is too large"
         place = ".".join(map(str, error.absolute_path))
         return f"{f'at `{place}`, ' if place else ''}{error.message[:200]}"
 
@@ -176,7 +184,20 @@ class Schema:
         return None
 
     def _fits(self, value: Any, schema: Any) -> bool:
-        return bool(self._validator.evolve(schema=schema).is_valid(value))
+        return bool(self._validator.evolve(schema=_in_decimals(schema)).is_valid(_in_decimals(value)))
+
+
+class _Decimal(Decimal):
+    __repr__ = Decimal.__str__
+
+
+def _in_decimals(value: Any) -> Any:
+    """In binary, 19.99 is no multiple of 0.01. Raises `ValueError` for a number that overflowed."""
+
+    def number(written: str) -> Decimal | int:
+        return int(exact) if (exact := _Decimal(written)) == exact.to_integral_value() else exact
+
+    return json.loads(json.dumps(value, allow_nan=False), parse_float=number)
 
 
 @lru_cache(maxsize=256)

@@ -69,6 +69,11 @@ def _with_place(question: dict[str, Any]) -> Asks:
     return question["asks"] | ({"place": place} if "tools" in question["asks"] else {})
 
 
+def _offered(asks: Asks) -> list[Any] | None:
+    """Tools that only the reference shows serve to read a reply. Holding it to them would give the answer."""
+    return None if asks.get("tools_from_reference") else asks.get("tools")
+
+
 class _Answers:
     """Greedy answers, kept as tokens by their prompts. A higher limit carries on from what is kept."""
 
@@ -98,7 +103,7 @@ class _Answers:
 
     def _constraint(self, constraints: Constraints, asks: Asks) -> Constraint | None:
         try:
-            return constraints.of(self.output, asks.get("opened", False), asks.get("tools"))
+            return constraints.of(self.output, asks.get("opened", False), _offered(asks))
         except BadTool as fault:
             raise UserError(f"{asks['place']}: {fault}.") from None
         except BadSchema as fault:
@@ -127,7 +132,7 @@ class _Answers:
                 and not self.cache.known.get(self._key(asks), {}).get("stuck")
             ):
                 # A constraint follows a reply from its start.
-                tokens = [] if is_held(self.output, asks.get("tools")) else tokens
+                tokens = [] if is_held(self.output, _offered(asks)) else tokens
                 self._asks[self._key(asks)] = asks
                 requests[self._key(asks)] = Request(asks["ids"] + tokens, limit - len(tokens))
                 self._kept[self._key(asks)] = tokens
@@ -174,7 +179,7 @@ class _Answers:
         return self.reader.read(tokens, asks.get("opened", False), asks.get("tools"), not ended, self.output)
 
     def _key(self, asks: Asks) -> str:
-        held_to = [tools] if (tools := asks.get("tools")) and is_held(self.output, tools) else []
+        held_to = [tools] if (tools := _offered(asks)) and is_held(self.output, tools) else []
         return hash_value([self.form, asks["ids"], *held_to])
 
 
