@@ -18,7 +18,7 @@ from scratch import MODEL
 
 from lm_assets import api
 from lm_assets.registry.opening import open_project
-from lm_assets.reports.suspects import ranked_rows
+from lm_assets.reports.suspects import answered_rows, ranked_rows
 
 LABELS, ROWS_EACH = 12, 30
 BATCH, STEPS, ROW_TOKENS, ROW_TARGETS = 16, 10, 30, 8
@@ -41,8 +41,8 @@ def write_rows(data: Path, path: Path, seed: int) -> set[int]:
     return {at + 1 for at in flipped}
 
 
-def found(data: Path, project: Path, model: str, seed: int, epochs: int) -> tuple[int, int]:
-    """The flipped rows among the leading suspects, and how many were trained on."""
+def found(data: Path, project: Path, model: str, seed: int, epochs: int) -> list[int]:
+    """How many flipped rows were trained on, and how many lead the suspects, by losses alone and in full."""
     for folder in ("data", "recipes"):
         (project / folder).mkdir(parents=True, exist_ok=True)
     flipped = write_rows(data, project / f"data/{seed}.jsonl", seed)
@@ -50,8 +50,10 @@ def found(data: Path, project: Path, model: str, seed: int, epochs: int) -> tupl
     recipe |= {"output": {"labels": True}, "train": {"epochs": epochs, "seed": seed}}
     (project / f"recipes/seed{seed}.yaml").write_text(json.dumps(recipe))
     trained = api.build(recipe=f"seed{seed}", project=project)
-    hits = [line["row"] in flipped for line in ranked_rows(open_project(project), trained, None)]
-    return sum(hits[: sum(hits)]), sum(hits)
+    store = open_project(project)
+    rankings = ranked_rows(store, trained, None), answered_rows(store, trained, None, 0)
+    count = sum(line["row"] in flipped for line in rankings[0])
+    return [count, *(sum(line["row"] in flipped for line in lines[:count]) for lines in rankings)]
 
 
 def cost(model: str) -> None:
@@ -111,9 +113,9 @@ def main() -> None:
     if not options.project:
         parser.error("name the data and a project folder, or add --cost")
     results = [found(options.data, options.project, options.model, s, options.epochs) for s in options.seeds]
-    print("| Seed | Flipped rows | Among as many suspects |\n|-|-|-|")
-    for seed, (hits, flipped) in zip(options.seeds, results, strict=True):
-        print(f"| {seed} | {flipped} | {hits} ({hits / flipped:.0%}) |")
+    print("| Seed | Flipped rows | Found by the losses | With the neighbours |\n|-|-|-|-|")
+    for seed, (flipped, *counts) in zip(options.seeds, results, strict=True):
+        print(f"| {seed} | {flipped} | " + " | ".join(f"{n} ({n / flipped:.0%})" for n in counts) + " |")
 
 
 if __name__ == "__main__":

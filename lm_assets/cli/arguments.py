@@ -117,6 +117,15 @@ def _suspects(command: ArgumentParser) -> None:
     _json(command, "print JSON lines; without --limit, one for every training row")
 
 
+def _why(command: ArgumentParser) -> None:
+    _optional_ref(command, "ref")
+    command.add_argument("--prompt", type=_text, required=True, metavar="TEXT")
+    command.add_argument("--answer", type=_text, metavar="TEXT", help="default: the model's own")
+    command.add_argument("--limit", type=_positive, metavar="N", help="list N rows; default: 10")
+    command.add_argument("--check", action="store_true", help="train without the listed rows, and ask again")
+    _json(command, "print JSON lines; without --limit or --check, one for every training row")
+
+
 def _trace(command: ArgumentParser) -> None:
     meaning = "a recipe, a tag, an output folder, a model's fingerprint, or a source file"
     command.add_argument("subject", help=meaning)
@@ -191,6 +200,12 @@ def _recipe_name(written: str) -> str:
     return path.stem if path.suffix.lower() in (".yaml", ".yml") else path.name
 
 
+def _text(written: str) -> str:
+    if not written.strip():
+        raise ArgumentTypeError("is empty")
+    return written.encode(errors="replace").decode()
+
+
 def _count(written: str) -> int:
     if not written.isdecimal():
         raise ArgumentTypeError(f"{written!r} is not a whole number")
@@ -213,6 +228,7 @@ COMMANDS: dict[str, tuple[Callable[[ArgumentParser], None] | None, str]] = {
     "chat": (_chat, "Talk to a trained model. Answers are greedy, so they repeat exactly."),
     "answers": (_answers, "Show an evaluated model's worst answers, and those that got worse."),
     "suspects": (_suspects, "List the training rows that are likeliest to be wrong."),
+    "why": (_why, "List the training rows that did most to cause an answer."),
     "compare": (_compare, "Show the settings and scores in which models differ, and plot their losses."),
     "report": (_report, "Write one HTML page with models' curves, scores and answers, and print its path."),
     "trace": (_trace, "Go from a model back to its files and rows, or from a file to its models."),

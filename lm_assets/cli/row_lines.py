@@ -12,4 +12,4 @@ def print_rows(lines: list[dict[str, Any]], json: bool) -> None:
     else:
         unpaired = {"other_score": None, "other_answer": None}
         shown = [line | unpaired | {"row": f"{line['row']} ({line['id']})"} for line in lines]
-        print(plain(shown, "score", "other"))
+        print(plain(shown, "score", "other"), flush=True)

@@ -8,18 +8,14 @@ from lm_assets.inference.sampling import Answer, Request
 from lm_assets.progress import Log, Progress
 from lm_assets.reports.training_rows import TrainingRow, reply_text
 from lm_assets.serving.chat_model import ChatModel, Prompt, Reply
-from lm_assets.store.result import Result
-from lm_assets.store.store import Store
 
 _MAX_TOKENS = 256
-_PARALLEL, _SAVED_AT_ONCE = 16, 64
+_SAVED_AT_ONCE = 64
 
 
-def answer_rows(
-    store: Store, result: Result, rows: list[TrainingRow], keep: Callable[[dict], None], log: Log
-) -> None:
+def answer_rows(model: ChatModel, rows: list[TrainingRow], keep: Callable[[dict], None], log: Log) -> None:
     """Gives `keep` the answers by their rows' ids, some at a time. A prompt that is too long has None."""
-    model, progress = ChatModel(store, result, _PARALLEL), Progress(log, "Answering", len(rows))
+    progress = Progress(log, "Answering", len(rows))
     for start in range(0, len(rows), _SAVED_AT_ONCE):
         some, prompts = rows[start : start + _SAVED_AT_ONCE], {}
         for row in some:

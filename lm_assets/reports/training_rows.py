@@ -36,6 +36,11 @@ class TrainingRow:
         messages = self.record.messages or []
         return plain_messages(messages[: _last_reply(messages)])
 
+    @property
+    def text(self) -> str:
+        """All that it says, for keyword search."""
+        return self.record.text or "\n".join(map(_turn_text, self.record.messages or ()))
+
     def line(self, score: float) -> dict[str, Any]:
         """The fields that `suspects` and `why` give for it."""
         record, asked = self.record, (turn["content"] for turn in self.prompt[::-1] if turn["role"] == "user")
@@ -66,6 +71,9 @@ class TrainingRows:
         self._files = np.repeat(np.arange(len(paths)), np.diff(self.examples.starts))
         self.documents = np.unique(self.pairs()[1])
         """The numbers of those that are trained on."""
+        self._places = self._files[self.documents] * (int(self._rows.max()) + 1) + self._rows[self.documents]
+        """Equal for the documents of one row."""
+        self.count, self.tokens = len(np.unique(self._places)), index.metrics["tokens"]
 
     def pairs(self) -> tuple[NDArray, NDArray]:
         """Examples, and a document of each. A packed text goes with the block that holds its middle."""
@@ -83,8 +91,7 @@ class TrainingRows:
     def ranked(self, scores: NDArray, limit: int | None) -> tuple[NDArray, NDArray]:
         """Each row's highest-scoring document and its score, highest first. `scores` are for `documents`."""
         order = np.argsort(-scores, kind="stable")
-        places = self._files[self.documents] * (int(self._rows.max()) + 1) + self._rows[self.documents]
-        best = order[np.sort(np.unique(places[order], return_index=True)[1])][:limit]
+        best = order[np.sort(np.unique(self._places[order], return_index=True)[1])][:limit]
         return self.documents[best], scores[best]
 
     def read(self, documents: NDArray) -> list[TrainingRow]:
@@ -126,6 +133,8 @@ def _last_reply(messages: list[Message]) -> int:
 
 
 def _reply(messages: list[Message]) -> str | None:
-    for reply in messages[_last_reply(messages) :]:
-        return reply_text(reply["content"], (call["function"] for call in reply.get("tool_calls") or ()))
-    return None
+    return next(map(_turn_text, messages[_last_reply(messages) :]), None)
+
+
+def _turn_text(turn: Message) -> str:
+    return reply_text(turn["content"], (call["function"] for call in turn.get("tool_calls") or ()))

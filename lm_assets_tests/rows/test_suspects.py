@@ -58,7 +58,7 @@ def test_flipped_rows_lead_with_the_right_answer(flipped, monkeypatch):
     assert [line["score"] for line in found] == sorted((line["score"] for line in found), reverse=True)
     assert [line["answer"] is not None for line in found] == [True] * 20 + [False] * 44
 
-    monkeypatch.setattr("lm_assets.reports.row_answers.ChatModel", None)  # The answers are in the store.
+    monkeypatch.setattr("lm_assets.serving.chat_model.ChatModel", None)  # The answers are in the store.
     assert lines(flipped, "suspects", "kept", "--limit", "3") == found[:3]
     assert f"row {found[0]['row']} ({found[0]['id']})" in flipped.command("suspects", "kept")
 

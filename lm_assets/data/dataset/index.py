@@ -8,7 +8,7 @@ and its piece's end then cuts each of them.
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import IntEnum
+from enum import IntEnum, unique
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from lm_assets.data.tokenizing.shards import Shard
 from lm_assets.data.tokenizing.sides import Side
 
 
+@unique
 class Fate(IntEnum):
     """What became of a document: its split, or why it was removed. These numbers are stored."""
 
@@ -134,6 +135,10 @@ class Examples:
         messages, reference, fields = json.loads(shard.context(at) or "")
         ids = shard.document(at)[0].tolist()
         return Prompt(ids, messages, reference, fields, self.names[member], shard.row(at))
+
+    def document(self, number: int) -> list[Segment]:
+        """A document's sequences, each cut to the longest that is trained on."""
+        return self._segments(number, 0, self.max_length)
 
     def documents(self, indices: NDArray) -> NDArray:
         """The numbers of the documents that these examples hold a part of."""
