@@ -14,13 +14,13 @@ _SAVED_AT_ONCE = 64
 
 
 def answer_rows(model: ChatModel, rows: list[TrainingRow], keep: Callable[[dict], None], log: Log) -> None:
-    """Gives `keep` the answers by their rows' ids, some at a time. A prompt that is too long has None."""
+    """Gives `keep` the answers by their rows' ids, some at a time. A prompt that it cannot take has None."""
     progress = Progress(log, "Answering", len(rows))
     for start in range(0, len(rows), _SAVED_AT_ONCE):
         some, prompts = rows[start : start + _SAVED_AT_ONCE], {}
         for row in some:
             with suppress(BadRow):
-                prompts[row.id] = model.prompt(row.prompt, row.record.tools)
+                prompts[row.id] = model.held(model.prompt(row.prompt, row.record.tools), model.output)
         answers = dict(zip(prompts, greedy_answers(model, list(prompts.values())), strict=True))
         texts = {name: answer_text(model, prompts[name], answer) for name, answer in answers.items()}
         keep({row.id: texts.get(row.id) for row in some})
@@ -28,13 +28,9 @@ def answer_rows(model: ChatModel, rows: list[TrainingRow], keep: Callable[[dict]
 
 
 def greedy_answers(model: ChatModel, prompts: list[Prompt]) -> list[Answer]:
+    """The prompts are those of `ChatModel.held`."""
     requests = [
-        Request(
-            prompt.ids,
-            min(_MAX_TOKENS, model.context - len(prompt.ids)),
-            constraint=model.constraints.of(model.output, prompt.opens_thought, prompt.tools),
-        )
-        for prompt in prompts
+        model.request(p, Request(p.ids, min(_MAX_TOKENS, model.context - len(p.ids)))) for p in prompts
     ]
     return model.generator.answer(requests)
 

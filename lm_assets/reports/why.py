@@ -95,7 +95,9 @@ class Explainer:
 
 def user_prompt(model: ChatModel, text: str, start_of_answer: str = "") -> Prompt:
     try:
-        return model.prompt([{"role": "user", "content": text}], None, start_of_answer)
+        return model.held(
+            model.prompt([{"role": "user", "content": text}], None, start_of_answer), model.output
+        )
     except BadRow as fault:
         raise UserError(f"{'--answer' if start_of_answer else '--prompt'}: {fault}.") from None
 
