@@ -16,6 +16,7 @@ SECTIONS = {
     "Source": "data.sources[]",
     "Columns": "data.sources[].columns",
     "Answers": "data.sources[].answers",
+    "Images": "images",
     "Output": "output",
     "Adapter": "adapter",
     "Eva": "adapter.eva",

@@ -3,7 +3,7 @@
 from typing import Any
 
 from lm_assets.assets.base import base_weights
-from lm_assets.assets.data import packed_shards, raw_corpus, teacher_answers, training_set
+from lm_assets.assets.data import image_features, packed_shards, raw_corpus, teacher_answers, training_set
 from lm_assets.assets.evaluation import evaluation
 from lm_assets.assets.export import gguf_model, hub_upload, merged_model, serving_adapter
 from lm_assets.assets.model import reference_scores, svd_checkpoint, trained
@@ -21,6 +21,7 @@ KINDS: list[AssetKind[Any]] = [
     teacher_answers.TeacherAnswers(),
     packed_shards.PackedShards(),
     training_set.TrainingSet(),
+    image_features.ImageFeatures(),
     svd_checkpoint.SvdCheckpoint(),
     reference_scores.ReferenceScores(),
     trained.LoraAdapter(),

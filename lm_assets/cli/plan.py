@@ -97,6 +97,10 @@ def _costs(cost: estimating.Estimate, whom: str) -> Iterator[str]:
         parts.append(f"{about} {duration(cost.seconds)}")
     if parts:
         yield f"Training{whom} takes {', '.join(parts)}."
+    if cost.image_tokens:
+        kept = f"Their stored features take {1000 * (cost.image_features_gb or 0):,.1f} MB."
+        how = kept if cost.image_features_gb else "They are encoded as each step runs."
+        yield f"Images are {cost.image_tokens:,} of the tokens. {how}"
     if times := [f"{duration(max(seconds, 1))} for {name}" for name, seconds in cost.parts.items()]:
         yield f"That is {', '.join(times)}."
     steps = sum(cost.parts.get(name, 0) for name in ("steps", "sampling", "the teacher"))

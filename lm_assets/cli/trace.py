@@ -3,6 +3,7 @@
 from typing import Any
 
 from lm_assets.cli.terminal import print_json, say
+from lm_assets.data.readers.splits import listed as some_of
 from lm_assets.recipe.loader import sweep_won_by
 from lm_assets.registry.opening import open_project
 from lm_assets.registry.references import find_model
@@ -31,6 +32,8 @@ def _shown(model: dict[str, Any]) -> str:
     ]
     for file in model["files"]:
         lines.append(f"  {file['name']}  sha256 {file['sha256'][:12]}{_FILES.get(file['now'], '')}")
+        if changed := file.get("changed_images"):
+            lines.append(f"    images that have changed since: {some_of(changed, _RANGES_SHOWN)}")
         for key, label in (("trained_rows", "trained on"), ("validation_rows", "validated on")):
             if ranges := file.get(key):
                 count = sum(last - first + 1 for first, last in ranges)

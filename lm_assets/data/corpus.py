@@ -1,6 +1,7 @@
 """Writes one source file as clean records in Parquet, and reads them back."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -12,6 +13,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import ArrayLike
 
+from lm_assets.data.images.collecting import ImageCollector, pack_images
+from lm_assets.data.images.reading import ImageReader
+from lm_assets.data.images.rows import RowImages
 from lm_assets.data.limits import BadFile, BadRow, Row
 from lm_assets.data.output.rows import OutputRules
 from lm_assets.data.parallel import ordered_map
@@ -41,7 +45,7 @@ SCHEMA = pa.schema(
     + [(name, pa.large_string()) for name in ("text", "messages", "tools", "more")]
 )
 _CHUNK_CHARACTERS = 1_000_000
-_CHUNK_ROWS = 4_000
+_CHUNK_ROWS, _CHUNK_ROWS_WITH_IMAGES = 4_000, 250
 _FIELDS_LISTED = 100
 _ROWS_TO_JUDGE = 1_000
 """Unused labels are looked for from this row on, or else at the end of the file."""
@@ -65,6 +69,7 @@ class CorpusMetrics(TypedDict):
     unused_fields: list[str]
     rows_redacted: NotRequired[int]
     rows_with_personal_data: NotRequired[int]
+    images: NotRequired[int]
     stopped_at_limit: NotRequired[bool]
     """Whether the file has rows after those that `data.limit` let be read."""
 
@@ -78,6 +83,9 @@ class RowRules:
     """Raises `BadRow` for a prompt that a reward cannot score."""
     refuse_unused_labels: bool = True
     output: OutputRules = OutputRules()
+    images: ImageReader | None = None
+    no_images: str = "has an image, and the model cannot see; remove the row"
+    """Why a row with an image is refused, and the fix, where there is no reader for them."""
 
 
 @dataclass
@@ -109,9 +117,9 @@ def write_corpus(
     progress = Progress(log, f"Reading {file.name}", file.path.stat().st_size)
     rejections = Rejections(folder, file.name, allow_bad_rows)
     rows = read_rows(file.path, file.source, progress.update, lambda line: log(f"{file.name}: {line}."))
-    chunks = _chunks(islice(rows, limit))
+    chunks = _chunks(islice(rows, limit), _CHUNK_ROWS_WITH_IMAGES if rules.images else _CHUNK_ROWS)
     kept = empty = left_out = redacted = personal = 0
-    beside_text, clean = BesideText(), partial(_clean, file.source, file.rows, format_code, rules)
+    beside_text, clean = BesideText(), partial(_clean, file.source, file.rows, format_code, rules, folder)
     unused: set[str] = set()
     flag_fields: set[str] = set()
     try:
@@ -143,7 +151,7 @@ def write_corpus(
         )
     if not kept + left_out:
         log(f"{file.name} holds no records, so nothing in it is used.")
-    return {
+    metrics: CorpusMetrics = {
         "rows_kept": kept,
         "rows_rejected": rejections.count,
         "rows_empty": empty,
@@ -153,6 +161,11 @@ def write_corpus(
         "rows_with_personal_data": personal,
         "stopped_at_limit": _has_more(rows),
     }
+    if rules.images:
+        metrics["images"] = pack_images(folder)
+        if (column := file.source.columns and file.source.columns.image) and kept and not metrics["images"]:
+            raise UserError(f"{file.name}: no row has an image in `{column}`; mend `columns.image`.")
+    return metrics
 
 
 def _has_more(rows: Iterator[Row]) -> bool:
@@ -177,27 +190,35 @@ def _writer(folder: Path) -> pq.ParquetWriter:
     return pq.ParquetWriter(folder / RECORDS, SCHEMA, use_dictionary=False, write_statistics=False)
 
 
-def _chunks(rows: Iterator[Row]) -> Iterator[Chunk]:
+def _chunks(rows: Iterator[Row], most_rows: int) -> Iterator[Chunk]:
     chunk: Chunk = []
     size = 0
     for entry in enumerate(rows, 1):
         chunk.append(entry)
         value = entry[1][1]
         size += len(value.text if isinstance(value, JsonLine) else str(value))
-        if size > _CHUNK_CHARACTERS or len(chunk) == _CHUNK_ROWS:
+        if size > _CHUNK_CHARACTERS or len(chunk) == most_rows:
             yield chunk
             chunk, size = [], 0
     if chunk:
         yield chunk
 
 
-def _clean(source: Source, form: RowForm, code: str | None, rules: RowRules, chunk: Chunk) -> _Cleaned:
+def _clean(
+    source: Source, form: RowForm, code: str | None, rules: RowRules, folder: Path, chunk: Chunk
+) -> _Cleaned:
     kept, faults, left_out, empty, seen, flag_fields = [], [], [], 0, Seen(), set()
-    read = _READERS[form]
+    read, named = _READERS[form], None if source.format else source.columns
+    collector = rules.images and ImageCollector(rules.images, folder)
     for row, (line, raw) in chunk:
+        value, columns = None, named
         try:
             value = formatted(source.format, code, row_value(raw)) if source.format else row_value(raw)
-            columns = rules.output.columns(value, None if source.format else source.columns)
+            if collector:
+                images = RowImages.of(value, named)
+                value, columns = images.row, images.columns
+                seen.unused |= images.unused
+            columns = rules.output.columns(value, columns)
             as_text = rules.output.with_text_answers(value, columns)
             records = read(as_text, columns, Seen() if source.format else seen)
             for record in records:
@@ -205,6 +226,8 @@ def _clean(source: Source, form: RowForm, code: str | None, rules: RowRules, chu
                 check_masked(record, rules.redactor, rules.output)
                 if record.fields and as_text is not value:  # The user's functions get the row as it is.
                     record.fields = row_as_json(value)
+                if collector:
+                    images.attach(record, collector.load)
             if rules.check and records:
                 rules.check(records[0])
             kept += [{"row": row, **record.stored()} for record in records]
@@ -214,13 +237,22 @@ def _clean(source: Source, form: RowForm, code: str | None, rules: RowRules, chu
             flag_fields.update([reason.field] if reason.field else [])
         except BadRow as fault:
             content = raw.text.strip() if isinstance(raw, JsonLine) else raw
-            faults.append((row, line, fault, "" if content is fault else content))
+            unseen = not collector and _has_images(value, named)
+            faults.append(
+                (row, line, BadRow(rules.no_images) if unseen else fault, "" if content is fault else content)
+            )
     rejected = [rejection(row, line, _reason(fault, seen), content) for row, line, fault, content in faults]
     batch, redacted = rules.redactor.batch(pa.RecordBatch.from_pylist(kept, SCHEMA))
     personal = rows_with_personal_data(batch)
     return _Cleaned(
         batch, rejected, left_out, empty, seen.unused, flag_fields, redacted, personal, seen.beside_text
     )
+
+
+def _has_images(row: Any, columns: Columns | None) -> bool:
+    with suppress(BadRow):
+        return bool(RowImages.of(row, columns).sources)
+    return False
 
 
 def _reason(fault: BadRow, seen: Seen) -> object:

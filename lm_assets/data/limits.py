@@ -7,6 +7,8 @@ from typing import Any, TextIO
 RECORD_CHARACTERS = 32_000_000
 NESTING = 100
 MESSAGES = 2_000
+IMAGES = 1_000
+IMAGE_PIXELS, IMAGE_BYTES = 64_000_000, 200_000_000
 # A compressed file is refused only if it exceeds both.
 EXPANDED_BYTES = 256_000_000
 EXPANSION = 200

@@ -94,6 +94,10 @@ def _file_assets(catalogue: Catalogue) -> dg.AssetsDefinition:
             yield dg.MaterializeResult(asset_key=shards)
         elif "packed_shards" in assets:  # A renamed file is a new partition, but changes no result.
             yield from refresh(context, graph, "packed_shards")
+        for asset in (asset for asset in assets if asset not in catalogue.followed):
+            users = (catalogue.key(name) for name, entry in catalogue.assets.items() if asset in entry.inputs)
+            if not selection or not set(users).isdisjoint(selection):
+                yield dg.MaterializeResult(asset_key=catalogue.key(asset))
 
     return files
 

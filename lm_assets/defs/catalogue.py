@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Self
 
@@ -80,6 +81,11 @@ class Catalogue:
     @property
     def partitioned(self) -> list[str]:
         return [asset for asset in self.assets if kind_of(asset).partitioned]
+
+    @property
+    def followed(self) -> list[str]:
+        """The partitioned assets that the sensor builds: those that the training set is made from."""
+        return [asset for asset in takewhile("training_set".__ne__, self.assets) if asset in self.partitioned]
 
     @cached_property
     def partitions(self) -> dg.DynamicPartitionsDefinition:

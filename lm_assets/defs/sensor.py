@@ -69,8 +69,8 @@ class _Tick:
 
     def decide(self) -> dg.RunRequest | dg.SkipReason:
         recipe = self.graph.recipe
-        self._require_loaded(asset for asset in self.graph.layout if self.graph.kinds[asset].partitioned)
-        if gone := [asset for asset in self.catalogue.partitioned if asset not in self.graph.layout]:
+        self._require_loaded(Catalogue.of(self.graph).followed)
+        if gone := [asset for asset in self.catalogue.followed if asset not in self.graph.layout]:
             raise UserError(f"The recipe `{self.graph.name}` has no `{gone[0]}` now; reload the definitions.")
         if outcome := self._follow_files():
             return outcome
@@ -95,10 +95,10 @@ class _Tick:
         """None once every file is built."""
         graph = self.graph
         quiet = {file.partition: file for file in graph.resolved.sources if _is_quiet(file)}
-        shards = [graph.file_node(self.catalogue.partitioned[-1], file) for file in quiet.values()]
+        shards = [graph.file_node(self.catalogue.followed[-1], file) for file in quiet.values()]
         graph.store.save_file_hashes()
         failed: dict[str, str] = {}
-        for asset in self.catalogue.partitioned:
+        for asset in self.catalogue.followed:
             failed |= failed_runs(self.instance, self.catalogue.key(asset), True)
         behind = self._behind(shards, failed)
         costly = {node for node in behind if _sends_requests(node)}
@@ -164,13 +164,13 @@ class _Tick:
 
     def _predates_the_files(self, tags: dict[str, str]) -> bool:
         """A run that builds files brings what follows them up to date as it ends, if it can."""
-        shards = self.catalogue.key(self.catalogue.partitioned[-1])
+        shards = self.catalogue.key(self.catalogue.followed[-1])
         return predates_input(self.instance, tags, shards) and not in_use(self.instance, self.catalogue)
 
     def _backfill(self, nodes: list[Node]) -> dg.RunRequest:
         by_key = {node.partition: node for node in nodes}
         keys = as_range(self.instance, self.catalogue, set(by_key))
-        return self._request([by_key[key] for key in keys], self.catalogue.partitioned, range_tags(keys))
+        return self._request([by_key[key] for key in keys], self.catalogue.followed, range_tags(keys))
 
     def _request(self, nodes: list[Node], assets: list[str], tags: dict[str, str]) -> dg.RunRequest:
         versions, selection = {node.label: _version(node) for node in nodes}, map(self.catalogue.key, assets)

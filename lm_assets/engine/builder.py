@@ -90,9 +90,7 @@ class Builder:
             # Data comes first, so that a fault in it is found before any model is downloaded or trained.
             hold_what_is_known()
             self._build_files(nodes)
-            asks_teacher = [
-                node for node in nodes if node.partition and not isinstance(node.build, FileStage)
-            ]
+            asks_teacher = [node for node in nodes if node.partition and node.requests]
             ensure_in_order([*asks_teacher, *(node for node in nodes if node.kind.has_digest)])
             for node in with_upstream([*nodes, *self.goals]):
                 if node not in self.results:

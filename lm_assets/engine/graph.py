@@ -11,7 +11,7 @@ from lm_assets.errors import UserError
 
 
 class Graph:
-    """Its layout needs no file but the recipes. A node reads the files that identify it."""
+    """Its layout needs the recipes, and at most a file's first rows. A node reads what identifies it."""
 
     def __init__(
         self,
@@ -25,10 +25,18 @@ class Graph:
         self.resolved, self.kinds = resolved, {kind.name: kind for kind in kinds}
         self.store, self.name, self.recipe = resolved.store, resolved.name, resolved.recipe
         inputs = {name: kind.inputs(resolved.lineage) for name, kind in self.kinds.items()}
-        self.layout = {
-            name: assets + self.kinds[name].borrows(resolved)
+        present = {
+            name: assets
             for name, assets in inputs.items()
-            if assets is not None
+            if assets is not None and self.kinds[name].is_present(resolved)
+        }
+        self.layout = {
+            name: [
+                *assets,
+                *filter(present.__contains__, self.kinds[name].uses),
+                *self.kinds[name].borrows(resolved),
+            ]
+            for name, assets in present.items()
         }
         """Each asset, with those that it is built from."""
         self._nodes: dict[object, Node] = {}

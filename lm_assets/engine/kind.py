@@ -38,12 +38,18 @@ class AssetKind(Kind[Metrics]):
     on_request = False
     """A plan leaves it out, unless it is asked for."""
     checks_block = False
+    uses: tuple[str, ...] = ()
+    """Assets that it waits for where the recipe has them, and that are not in its fingerprint."""
     headline: tuple[str, ...] = ()
     """The metrics and `metadata` entries that the UI shows first."""
 
     def inputs(self, lineage: list[Recipe]) -> list[str] | None:
         """The assets that it is built from, or None where the first recipe has no such asset."""
         raise NotImplementedError
+
+    def is_present(self, resolved: ResolvedRecipe) -> bool:
+        """For an asset that only some data calls for. It must be quick, and need no network."""
+        return True
 
     def borrows(self, resolved: ResolvedRecipe) -> list[str]:
         """Its further inputs, as `RECIPE/ASSET`, from recipes that this one does not start from."""
@@ -73,6 +79,10 @@ class AssetKind(Kind[Metrics]):
             inputs = {asset: graph.node(asset) for asset in self.inputs(resolved.lineage) or ()}
         settings = self.settings(resolved.recipe) | (settings or {})
         return Node(self, graph, settings, inputs, build, **others)
+
+    def remarks(self, node: Node) -> list[str]:
+        """What a plan says of building it, after the reasons."""
+        return []
 
     def obstacle(self, graph: Nodes) -> str | None:
         """Why it cannot be built here, or from its stored inputs. A run of every asset skips it."""

@@ -163,16 +163,24 @@ def load_result(
     added: list[str],
     dtype: torch.dtype,
     device: torch.device,
+    with_towers: bool = False,
 ) -> Any:
     """The base alone, the base with a trained adapter, or a fully trained model."""
     adapter = trained and (trained / "adapter_config.json").exists()
     folder = base if adapter else trained or base
+    with_towers = with_towers or adapts_whole_model(trained)
     trusted, experts = source.trust_remote_code, source.quantize_experts
-    model = load_model(folder, dtype, device, source.quantize, trusted, quantize_experts=experts)
+    model = load_model(folder, dtype, device, source.quantize, trusted, with_towers, experts)
     fit_vocabulary(model, tokenizer, added)
     if trained:
         model.generation_config = GenerationConfig.from_pretrained(trained)
     return PeftModel.from_pretrained(model, trained) if adapter else model
+
+
+def adapts_whole_model(trained: Path | None) -> bool:
+    """Whether an adapter names its layers as the model with its towers does, unlike the causal class."""
+    config = trained and trained / "adapter_config.json"
+    return bool(config and config.exists() and b".language_model." in config.read_bytes())
 
 
 def fit_vocabulary(model: Any, tokenizer: Any, added: list[str]) -> None:

@@ -23,6 +23,7 @@ from lm_assets.models.layout_probe import LayoutProbe, probe_segments
 from lm_assets.models.memory.saver import MemorySaver
 from lm_assets.models.probing import in_mode
 from lm_assets.models.router_loss import RouterLoss
+from lm_assets.models.vision.inputs import Vision
 
 Head = Callable[[torch.Tensor], torch.Tensor]
 
@@ -48,6 +49,8 @@ class Network:
         self.decoder = decoder_of(model)
         """The model without its head, or all of it where the head cannot be run separately."""
         self.router_loss: RouterLoss | None = None
+        self.vision: Vision | None = None
+        """It must be set before a batch with images runs."""
         self.probes = probe_segments(model.config.get_text_config().vocab_size)
         self.sharded = any(map(is_sharded, model.parameters()))
         self.vocabulary = VocabularyShards(model, self.sharded)
@@ -176,7 +179,9 @@ class Network:
     def run_decoder(self, batch: MicroBatch, routing: bool = False) -> Any:
         self.memory.prepare(batch.inputs["input_ids"].numel())
         with self.autocast(), self.vocabulary.gathered(head=self.decoder is self.model):
-            return self.decoder(**batch.inputs, **({"output_router_logits": True} if routing else {}))
+            assert self.vision or not batch.with_media
+            inputs = self.vision.decoder_inputs(batch) if self.vision and batch.with_media else batch.inputs
+            return self.decoder(**inputs, **({"output_router_logits": True} if routing else {}))
 
     @contextmanager
     def unpacked(self) -> Iterator[Any]:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from lm_assets.assets.data.image_features import feature_bytes, feature_nodes, is_stored
 from lm_assets.assets.model.fitting import Device, Fit
 from lm_assets.assets.model.run import baseline_key
 from lm_assets.assets.model.warm_start import WarmStart, budget_of
@@ -24,6 +25,7 @@ from lm_assets.engine.resolve.recipe import ResolvedRecipe
 from lm_assets.errors import UserError
 from lm_assets.models.hardware.cards import Card
 from lm_assets.models.hardware.precision import torch_dtype
+from lm_assets.models.vision.costs import TowerShape
 from lm_assets.recipe.schema import Halving, Train
 from lm_assets.reports.micro_batches import largest_micro_batch, prefix_sharing
 from lm_assets.reports.workload import Workload, answers_each
@@ -71,6 +73,10 @@ class Estimate:
     runs: int = 1
     sampled: bool = False
     """Whether answers are sampled. Each counts as `objective.max_new_tokens` long."""
+    image_tokens: int | None = None
+    """How many of `tokens` are images' placeholders."""
+    image_features_gb: float | None = None
+    """The disk that the stored features take. It is 0 where all images are encoded as each step runs."""
 
 
 def estimate(graph: Graph, cards: Cards | None = None) -> Estimate:
@@ -100,6 +106,7 @@ def estimate_sweep(
         counted=all(one.counted for one in estimates),
         steps=total("steps"),
         tokens=total("tokens"),
+        image_tokens=total("image_tokens"),
         seconds=(seconds := total("seconds")),
         parts={name: sum(one.parts.get(name, 0) for one in estimates) for name in names} if seconds else {},
         runs=len({graph.name for graph, _ in runs}),
@@ -153,6 +160,12 @@ class Estimator:
         if countable:
             result.steps = budget.steps - done
             result.tokens = round(budget.rows_after(done) * answers_each(recipe) * (length + answer))
+        if "images" in sizes:
+            share = sizes["image_tokens"] / (sizes["tokens"] + sizes["validation_tokens"])
+            result.image_tokens = round((result.tokens or 0) * min(share, 1))
+            result.image_features_gb = (
+                sum(feature_bytes(resolved, shard) for _, shard in _stored_features(graph)) / 1e9
+            )
         if not (fit := Fit.of(resolved, train, sizes, device)):
             return result
         computed, largest_tree = self._sharing(graph, fit) if index and not answer else (1.0, 0)
@@ -222,6 +235,8 @@ class Estimator:
             "the teacher": work.teaching(done),
             "validation": work.validation(done, not done and self._validates_base(graph)),
         }
+        if "images" in work.sizes:
+            operations["encoding images"] = self._encoding(graph, work, done)
         jobs = 1
         for asset, name, count in (
             ("svd_checkpoint", "the SVD pass", work.svd_pass),
@@ -232,6 +247,15 @@ class Estimator:
         loading = jobs * work.shape.parameters / _PARAMETERS_A_SECOND
         loading += _START_SECONDS * self._first("imports")
         return {name: count / rate for name, count in operations.items() if count} | {"loading": loading}
+
+    def _encoding(self, graph: Graph, work: Workload, done: int) -> float:
+        """The tower's operations: once for each image whose features are stored, and else in every step."""
+        sizes, stored, images = work.sizes, _stored_features(graph), graph.recipe.images
+        once = sum(shard["feature_tokens"] for node, shard in stored if self.is_new(node))
+        each_epoch = sizes["image_tokens"] - sum(shard["image_tokens"] for _, shard in stored)
+        passes = 4 if images and images.train == "tower" else 1  # Its forward pass is repeated.
+        tokens = once + passes * each_epoch * work.budget.rows_after(done) / work.budget.size
+        return TowerShape.of(graph.resolved.config).operations(tokens, sizes["largest_image"])
 
     def _validates_base(self, graph: Graph) -> bool:
         key = None if self._cards else baseline_key(model_of(graph))
@@ -245,6 +269,16 @@ class Estimator:
         if key not in self._shared:
             self._shared[key] = prefix_sharing(graph, fit)
         return self._shared[key]
+
+
+def _stored_features(graph: Graph) -> list[tuple[Node, dict[str, Any]]]:
+    """The nodes that keep a file's features, each with the metrics of the file's shard."""
+    shards = ((node, node.inputs["packed_shards"].stored()) for node in feature_nodes(graph))
+    return [
+        (node, shard.metrics)
+        for node, shard in shards
+        if shard and "images" in shard.metrics and node.gpu and is_stored(node)
+    ]
 
 
 def _add_memory(result: Estimate, fit: Fit, tokens: int, max_length: int) -> None:

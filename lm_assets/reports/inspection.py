@@ -32,7 +32,8 @@ class Inspection:
             personal = {row["row"]: {"personal_data": row["kinds"]} for row in entry.personal_data(result_of)}
             for index in np.flatnonzero(fates <= Fate.VALIDATION).tolist():
                 end = self.index.metrics["max_length"] if chats[index] else None
-                for ids, mask, side in shard.sequences_with_sides(index, end=end):
+                for ids, mask, side, media in shard.sequences_with_media(index, end=end):
+                    images = [{"sha256": m.image, "start": m.start, "end": m.end} for m in media]
                     yield (
                         {
                             "source": entry.file.name,
@@ -42,6 +43,7 @@ class Inspection:
                             "loss_mask": mask.astype(int).tolist(),
                         }
                         | ({"side": side.name.lower()} if side else {})
+                        | ({"images": images} if images else {})
                         | redacted.get(rows[index], {})
                         | personal.get(rows[index], {})
                     )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, Literal
 
-from lm_assets.assets.kinds import trained_assets
+from lm_assets.assets.kinds import kind_of, trained_assets
 from lm_assets.assets.model.run import other_stopped_run
 from lm_assets.assets.model.warm_start import WarmStart, budget_of
 from lm_assets.data.readers.source_file import partition_name
@@ -24,6 +24,8 @@ from lm_assets.store.store import Store
 
 _INPUTS = {
     "file": "the file's content changed",
+    "images": "an image that it names changed",
+    "processor": "the processor or `images.resolution` changed",
     "format": "the format's code changed",
     "raw_corpus": "the file's records changed",
     "teacher_answers": "the teacher's answers changed",
@@ -110,7 +112,7 @@ class _Planner:
         reasons = self._changes(node, last) if last else ["a new file" if node.partition else "never built"]
         if last and node.pending and not self._edited(node, last):
             reasons.append(f"it is reused if {_IF_THE_SAME}")
-        return Decision(node, "build", reasons + _training_remarks(node))
+        return Decision(node, "build", reasons + kind_of(node.asset).remarks(node) + _training_remarks(node))
 
     def _changes(self, node: Node, last: Record) -> list[str]:
         if not node.pending and last["fingerprint"] == node.fingerprint:
@@ -198,6 +200,8 @@ def _training_remarks(node: Node) -> list[str]:
         budget = budget_of(resolved, expected_sizes(graph))
         proviso = " if examples are full blocks" if train.tokens and not index else ""
         remarks.append(f"{budget.steps:,} steps with {budget.warmup:,} of warmup{proviso}")
+    if resolved.recipe.trains_vision and resolved.has_images:
+        remarks.append("images are encoded as each step runs, since `images.train` changes their features")
     if index and not node.pending:
         warm_start = WarmStart(resolved, node.identity, index.metrics, known_runs(node.store, node.asset))
         remarks += warm_start.remarks()

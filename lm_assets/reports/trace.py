@@ -1,5 +1,6 @@
 """Which files and rows each model was trained on. This reads the record of builds, which outlives results."""
 
+import os
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
@@ -9,10 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm_assets.assets.data.packed_shards import shard_origin
+from lm_assets.assets.data.raw_corpus import IMAGE_NAMES
 from lm_assets.assets.data.training_set import in_index_order
 from lm_assets.assets.kinds import KINDS, trained_assets
 from lm_assets.data.dataset.index import Examples, Fate
 from lm_assets.data.dataset.order import shuffled
+from lm_assets.data.images.reading import LocalFolder
+from lm_assets.data.readers.file_types import is_picture
+from lm_assets.data.readers.source_file import partition_name
 from lm_assets.data.tokenizing.shards import read_columns
 from lm_assets.errors import UserError
 from lm_assets.recipe.fingerprinting import stored_setting
@@ -28,6 +33,8 @@ class Tracer:
         self._trainings = [record for record in reversed(self.history.records) if record["asset"] in trained]
         """Newest first. A model has one for each set of files that gave its tokens."""
         self.models = _first_of_each(self._trainings)
+        self._image_shards: dict[tuple[str, str], dict[str, str]] = {}
+        """By recipe and training set: the shard of each file that has images."""
 
     def trace(self, subject: str) -> list[dict[str, Any]]:
         path = self.store.project / subject
@@ -49,7 +56,9 @@ class Tracer:
         data, manifest = self.history.input(model, "training_set"), self.store.manifest(asset, fingerprint)
         rows = self._rows(data, manifest) if manifest else {}
         files = [
-            {"name": name, "sha256": digest, "now": self._state(name, digest)} | rows.get(digest, {})
+            {"name": name, "sha256": digest, "now": self._state(name, digest)}
+            | rows.get(digest, {})
+            | self._changed_images(data, name)
             for name, digest in data.get("files", {}).items()
             if only is None or digest in only
         ]
@@ -81,10 +90,53 @@ class Tracer:
             if not model:
                 return False
             behind = [self._parent(model), *(teacher for *_, teacher in self._teachers(model))]
-            files = self.history.input(model, "training_set").get("files", {})
-            return not digests.isdisjoint(files.values()) or any(map(saw, behind))
+            files = (data := self.history.input(model, "training_set")).get("files", {})
+            naming = {
+                files[name] for name in files if is_picture(subject) and names_it(self._images(data, name))
+            }
+            naming_it.update(naming)
+            return bool(naming) or not digests.isdisjoint(files.values()) or any(map(saw, behind))
 
-        return [self.backward(model, digests) for model in _first_of_each(filter(saw, self._trainings))]
+        def names_it(images: dict[Path, str | None]) -> bool:
+            return path.resolve() in images or not digests.isdisjoint(images.values())
+
+        naming_it: set[str] = set()
+        models = _first_of_each(filter(saw, self._trainings))
+        return [self.backward(model, digests | naming_it) for model in models]
+
+    def _images(self, data: Record, name: str) -> dict[Path, str | None]:
+        """The images that one of a training set's files named, with their hashes. Empty after `gc`."""
+        if (key := (data["recipe"], data["fingerprint"])) not in self._image_shards:
+            records = (self.history.latest(shard, key[0]) for shard, *_ in data["inputs"]["packed_shards"])
+            self._image_shards[key] = {
+                partition_name(record["partition"]): record["fingerprint"]
+                for record in records
+                if "processor" in record.get("inputs", ())
+            }
+        shard = name in self._image_shards[key] and self.store.manifest(
+            "packed_shards", self._image_shards[key][name]
+        )
+        if not (corpus := shard and shard_origin(self.store, shard)[0]):
+            return {}
+        folder, hashes = (
+            LocalFolder((self.store.project / name).parent),
+            self.store.read_json(corpus, IMAGE_NAMES),
+        )
+        return {folder.locate(image).resolve(): digest for image, digest in hashes.items()}
+
+    def _changed_images(self, data: Record, name: str) -> dict[str, Any]:
+        """Marks a file as edited if an image that it names is."""
+        images = self._images(data, name).items()
+        changed = [
+            path
+            for path, digest in images
+            if digest != (self.store.file_hashes.of(path) if path.is_file() else None)
+        ]
+        if not changed:
+            return {}
+        project = self.store.project.resolve()
+        state = {"now": "edited"} if (self.store.project / name.partition("#")[0]).exists() else {}
+        return state | {"changed_images": [os.path.relpath(path, project) for path in changed]}
 
     def _parent(self, model: Record) -> Record:
         """The model whose adapter or weights it started from. Empty if no recipe here trained that."""

@@ -43,8 +43,8 @@ class FileHashes:
                 self.known[str(path)], self.changed = (stamp, digest), True
         return digest
 
-    def of_object(self, url: str, version: str, read: Callable[[], str]) -> str:
-        """For an object in storage, whose version changes with its content."""
+    def of_object(self, url: str, version: str, read: Callable[[], Any]) -> Any:
+        """For an object in storage, whose version changes with its content, or for a fact about a file."""
         if self.known.get(url, (None,))[0] != version:
             self.known[url], self.changed = (version, read()), True
         return self.known[url][1]

@@ -23,10 +23,13 @@ class HeldOutPrompt:
 
     @classmethod
     def from_targets(cls, examples: Examples) -> "HeldOutPrompt | None":
-        """The tokens before the first target, in the first example that has any."""
+        """The tokens before the first target, in the first example that has any.
+
+        One with images is passed over, since the generator takes none.
+        """
         for index in range(min(len(examples), _SEARCHED)):
             segment = examples[index][0]
-            if segment.side != Side.REJECTED and (start := int(segment.mask.argmax())):
+            if segment.side != Side.REJECTED and not segment.media and (start := int(segment.mask.argmax())):
                 length = int(np.append(segment.mask[start:], False).argmin())
                 limit = min(_MOST_TOKENS, length + 16, examples.max_length - start)
                 return cls(segment.ids[:start].tolist(), segment.ids[start : start + length].tolist(), limit)

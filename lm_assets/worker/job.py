@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from lm_assets.data.dataset.index import Examples
 from lm_assets.data.dataset.remote_examples import CACHE, RemoteExamples, RemoteShards
+from lm_assets.data.images.processor import ImageSetup
 from lm_assets.data.output.spec import OutputSpec
 from lm_assets.data.tokenizing.tokenizer import TokenizerSetup, load_tokenizer
 from lm_assets.evaluation.rewards import Reward
@@ -29,6 +30,19 @@ class LocalShards:
 
 
 @dataclass(frozen=True)
+class TrainingImages:
+    setup: ImageSetup
+    pictures: list[Path]
+    """The corpora whose images the job may have to encode."""
+    features: list[Path]
+    """The results of `image_features`."""
+    train: str
+    """The value of `images.train`."""
+    largest: int
+    """The most placeholders that an image has."""
+
+
+@dataclass(frozen=True)
 class TrainingSet:
     files: LocalShards | RemoteShards
     max_length: int
@@ -37,6 +51,7 @@ class TrainingSet:
     conversations: bool
     names: tuple[str, ...] = ()
     """The file behind each shard."""
+    images: TrainingImages | None = None
 
     def examples(self, split: str) -> Examples:
         if isinstance(files := self.files, RemoteShards):
@@ -92,6 +107,15 @@ class LogitsTask(Task[dict[str, Any]]):
     """Writes the logits of the job's `base` at each token: in fp32, then with each layer rounded to bf16."""
 
     tokens: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class EncodeTask(Task[dict[str, int]]):
+    setup: ImageSetup
+    pictures: Path
+    packs: dict[str, list[str]]
+    """The files to write, each with the images whose features it holds."""
+    run: RunFolder
 
 
 @dataclass(frozen=True)
@@ -194,7 +218,7 @@ class Job(Generic[AnyTask]):
                 return replace(value, path=run(value.path))
             if isinstance(value, RemoteShards) and root:
                 return replace(value, cache=replace(value.cache, path=root / CACHE))
-            if isinstance(value, Task | TrainingSet | LocalShards) and is_dataclass(value):
+            if isinstance(value, Task | TrainingSet | TrainingImages | LocalShards) and is_dataclass(value):
                 return replace(value, **{key: move(item) for key, item in vars(value).items()})
             if isinstance(value, list):
                 return list(map(move, value))

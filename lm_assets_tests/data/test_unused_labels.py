@@ -44,11 +44,11 @@ def test_a_label_is_refused_with_the_columns_of_each_reading(tmp_path, field, ro
     [
         ("file_name,text", "01.PNG,A fig", "{text: text}"),
         ("image,text", f"a.jpg,{PAGE}", "{text: text}"),
-        ("file_name,question,answer", "01.jpg,What?,A fig", "{ignore: [file_name]}"),
+        ("file_name,question,answer", "01.wav,What?,A fig", "{ignore: [file_name]}"),
     ],
 )
 def test_pictures_are_not_left_out_in_silence(tmp_path, header, row, advice):
-    with pytest.raises(UserError, match="only text is trained on") as refusal:
+    with pytest.raises(UserError, match=r"pictures or recordings|is not text") as refusal:
         contents(table(tmp_path, header, row))
     assert advice in str(refusal.value)
 

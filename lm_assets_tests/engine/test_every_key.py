@@ -16,6 +16,7 @@ from lm_assets.recipe.fingerprinting import HARMLESS, RELEASED_DEFAULTS
 from lm_assets.recipe.schema import Recipe, Source
 from lm_assets.store.store import Store
 from lm_assets_tests import tiny
+from lm_assets_tests.images import vlms
 from lm_assets_tests.project import ORDERS, Project
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -38,6 +39,8 @@ NAMED = {
     "adapter.eva.file": "other.jsonl",
     "evaluation.task": "piqa",
     "evaluation.judge": "other_model",
+    "images.resolution": 16,
+    "source.columns.image": "file_name",
     "output.schema": "other.json",
     "output.labels": ("other",),
     "objective.rewards": ("gsm8k",),
@@ -79,6 +82,7 @@ BASES = {
         "data": {"sources": [{"path": "data", "answered_by": "model"}]},
     },
     "labelled": {"output": {"labels": True}},
+    "seeing": {"model": {"name": "seeing"}, "data": {"sources": ["pictures"]}, "images": {}},
     "full": {"adapter": None, "model": {"init": "random"}},
 }
 
@@ -136,6 +140,9 @@ def bases(tmp_path_factory):
     tiny.save(project.path / "model")
     tiny.save(project.path / "other_model", template="{{ messages }}")
     tiny.save(project.path / "experts", "mixtral")
+    vlms.save(project.path / "seeing", "idefics3")
+    project.write("pictures/a.png", vlms.encoded(vlms.picture(0)))
+    project.write("pictures/metadata.csv", "file_name,label\na.png,cat\n")
     project.write("model/own.py", "")
     project.write("other.jsonl", ORDERS[5:9])
     project.write("other.json", '{"type": "object"}')

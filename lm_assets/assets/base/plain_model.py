@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+from lm_assets.data.images.families import why_blind
 from lm_assets.engine.resolve.recipe import ResolvedRecipe
 from lm_assets.models.families.file_patterns import PROCESSOR, matching
 from lm_assets.recipe.schema import Recipe
@@ -29,3 +30,5 @@ def processor_input(resolved: ResolvedRecipe) -> dict[str, str]:
 def copy_processor(resolved: ResolvedRecipe, folder: Path) -> None:
     for name, path in matching(resolved.processor.folder(), PROCESSOR).items() if resolved.processor else ():
         shutil.copyfile(path, folder / name)
+    if resolved.resolution and resolved.processor and not why_blind(resolved.processor.config):
+        resolved.image_setup.save(folder)

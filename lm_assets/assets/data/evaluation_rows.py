@@ -6,6 +6,7 @@ Only those rows go into the training set's fingerprint, so an evaluation that ov
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -14,6 +15,8 @@ import numpy as np
 
 from lm_assets.data.corpus import read_records, write_records
 from lm_assets.data.dataset.asked import Asked
+from lm_assets.data.images.reading import ImageReader
+from lm_assets.data.images.rows import RowImages
 from lm_assets.data.limits import BadFile, BadRow
 from lm_assets.data.readers.file_types import file_kind
 from lm_assets.data.readers.json_rows import row_value
@@ -50,11 +53,16 @@ class _Reading:
     format: str | None = None
     code: str | None = None
 
-    def records(self, value: Any) -> list[Record]:
+    def records(self, value: Any, reader: ImageReader | None) -> list[Record]:
         for read in (to_prompts, to_records):
             with suppress(BadRow, LeftOut):
                 row = formatted(self.format, self.code, value) if self.format else value
-                return read(row, self.columns, Seen())
+                if not reader:
+                    return read(row, self.columns, Seen())
+                images = RowImages.of(row, self.columns)
+                for record in (records := read(images.row, images.columns, Seen())):
+                    images.attach(record, partial(reader.load, keep=lambda *_: None))
+                return records
         return []
 
 
@@ -89,12 +97,16 @@ def _compared(resolved: ResolvedRecipe, file: SourceFile, shards: list[Node], re
     store, source = resolved.store, file.source
     with _opening():
         snapshot, readings = Snapshot.take(store, file), _readings(resolved, source)
+        # The file may have a training file's column of images, under a name that does not say so.
+        columns = next((way.columns for way in readings if way.columns and way.columns.image), source.columns)
+        images = resolved.images_in(replace(file, source=replace(source, columns=columns)), in_full=True)
     options = [
         file_kind(file.path),
         source.records,
         source.encoding,
         source.sheet,
         resolved.recipe.data.split_by,
+        *([images.digest, images.reader.hosts] if images else []),
     ]
     ways = [[way.columns and vars(way.columns), way.format, way.code] for way in readings]
     key = f"overlaps/{hash_value([snapshot.digest, options, ways, sorted(s.fingerprint for s in shards)])}"
@@ -102,7 +114,7 @@ def _compared(resolved: ResolvedRecipe, file: SourceFile, shards: list[Node], re
         return note
     results = list(map(result_of, shards))
     with _opening():
-        asked, fault = _read(resolved, snapshot, readings)
+        asked, fault = _read(resolved, snapshot, readings, images.reader if images else None)
     openings, shared = np.array([row.opening for row in asked], np.uint64), np.zeros(len(asked), bool)
     for result in results:
         shared |= np.isin(openings, Shard(result.path).column("question_hash"))
@@ -119,12 +131,14 @@ def _readings(resolved: ResolvedRecipe, source: Source) -> list[_Reading]:
     return [_Reading(columns, name, format_code(project, name) if name else None) for columns, name in pairs]
 
 
-def _read(resolved: ResolvedRecipe, snapshot: Snapshot, readings: list[_Reading]) -> tuple[list[Asked], str]:
+def _read(
+    resolved: ResolvedRecipe, snapshot: Snapshot, readings: list[_Reading], reader: ImageReader | None
+) -> tuple[list[Asked], str]:
     """What a file's rows ask, and why the rest of it could not be read."""
     data, stored, fault = resolved.recipe.data, list[dict[str, Any]](), ""
     with TemporaryDirectory() as scratch, snapshot.opened(Path(scratch)) as file:
         try:
-            stored.extend(_records(file, readings))  # It keeps the rows before a fault.
+            stored.extend(_records(file, readings, reader))  # It keeps the rows before a fault.
         except BadFile as error:
             fault = str(error)
         write_records(Path(scratch), stored, Redactor.of(data))
@@ -134,10 +148,12 @@ def _read(resolved: ResolvedRecipe, snapshot: Snapshot, readings: list[_Reading]
     )
 
 
-def _records(file: SourceFile, readings: list[_Reading]) -> Iterator[dict[str, Any]]:
+def _records(
+    file: SourceFile, readings: list[_Reading], reader: ImageReader | None
+) -> Iterator[dict[str, Any]]:
     """As a corpus stores them, since they must be redacted as training rows are."""
     for row, (_, raw) in enumerate(read_rows(file.path, file.source, lambda _: None), 1):
         with suppress(BadRow):  # The evaluation reports it.
             value = row_value(raw)
-            for record in (record for reading in readings for record in reading.records(value)):
+            for record in (record for reading in readings for record in reading.records(value, reader)):
                 yield {"row": row, **replace(record, fields=None).stored()}

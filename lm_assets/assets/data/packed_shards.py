@@ -45,11 +45,14 @@ class PackedShards(AssetKind[ShardMetrics]):
         corpus, records = graph.file_node("raw_corpus", file, hidden), records_node(graph, file, hidden)
         assert isinstance(corpus.build, FileStage)
 
+        processor = {"processor": graph.resolved.image_key} if "images" in corpus.inputs else {}
+
         def prepare() -> FileBuild:
-            return partial(_tokenize, file.name, tokenizer.pickled(data), data.allow_bad_rows)
+            pickled = tokenizer.pickled(data, graph.resolved.image_setup if processor else None)
+            return partial(_tokenize, file.name, pickled, bool(processor), data.allow_bad_rows)
 
         stage = FileStage(prepare, corpus.build.source_bytes, portable=True)
-        inputs = {records.asset: records, **tokenizer.inputs, **tokenizer.code}
+        inputs = {records.asset: records, **tokenizer.inputs, **tokenizer.code, **processor}
         return self.new_node(
             graph, stage, inputs, tokenizer.settings, partition=file.partition, hidden=hidden
         )
@@ -79,13 +82,15 @@ def _records_asset(recipe: Recipe) -> str:
     return "teacher_answers" if recipe.data.taught else "raw_corpus"
 
 
-def _tokenize(name: str, tokenizer: bytes, allow_bad_rows: float, work: FileWork) -> ShardMetrics:
+def _tokenize(
+    name: str, tokenizer: bytes, images: bool, allow_bad_rows: float, work: FileWork
+) -> ShardMetrics:
     from lm_assets.data.tokenizing.shard_writer import write_shard
 
     (records,) = work.inputs
     kept, rejected = records.metrics["rows_kept"], records.metrics["rows_rejected"]
     rejections = Rejections(work.folder, name, allow_bad_rows)
     progress = Progress(work.log, f"Tokenizing {name}", kept)
-    metrics = write_shard(records.path, tokenizer, work.folder, rejections, progress, work.spread)
+    metrics = write_shard(records.path, tokenizer, work.folder, rejections, progress, work.spread, images)
     rejections.check(kept + rejected, earlier=rejected)
     return metrics

@@ -25,11 +25,16 @@ from lm_assets.data.redaction import credentials, personal_data
 from lm_assets.data.redaction.redactor import Redactor
 from lm_assets.engine.kind import AssetKind
 from lm_assets.engine.node import FileStage, Node, Nodes
+from lm_assets.engine.resolve.images import FileImages
+from lm_assets.engine.resolve.recipe import ResolvedRecipe
 from lm_assets.evaluation.answer_rules import RULES
 from lm_assets.evaluation.references import reference_of
 from lm_assets.recipe.fingerprinting import settings_of
 from lm_assets.recipe.schema import Columns, Recipe
 from lm_assets.store.hashing import hash_value
+
+IMAGE_NAMES = "image_names.json"
+"""The hash of each image on this machine that the file's rows name."""
 
 
 class RawCorpus(AssetKind[CorpusMetrics]):
@@ -37,7 +42,7 @@ class RawCorpus(AssetKind[CorpusMetrics]):
     description = "One source file as clean records, with its rejected rows."
     version = 4
     partitioned = True
-    counted = ("rows_kept", "rows_rejected", "rows_left_out", "rows_redacted")
+    counted = ("rows_kept", "images", "rows_rejected", "rows_left_out", "rows_redacted")
 
     def inputs(self, lineage: list[Recipe]) -> list[str]:
         return []
@@ -77,17 +82,32 @@ class RawCorpus(AssetKind[CorpusMetrics]):
             # A reference is not learned, and a teacher's answer takes the place of the row's own.
             output = replace(output, lenient=hidden or not file.split or bool(source.answered_by))
             inputs["output"] = hash_value(list(astuple(output)))
-        rules = RowRules(Redactor.of(data), check, bool(file.split), output)
+        if images := graph.resolved.images_in(file, in_full=hidden):
+            inputs["images"] = images.digest
+            settings |= settings_of("images", recipe.images, ("fetch_from",)) if recipe.images else {}
+        reader, refusal = images.reader if images else None, _no_images(graph.resolved)
+        rules = RowRules(Redactor.of(data), check, bool(file.split), output, reader, refusal)
         limit = data.limit if file.split == "train" and not hidden else None
         settings |= {"data.limit": limit} if limit else {}
-        build = partial(_read, snapshot, data.allow_bad_rows, limit, rules)
-        stage = FileStage(lambda: build, snapshot.stamp[0], portable=file.portable)
+        build = partial(_read, snapshot, images, data.allow_bad_rows, limit, rules)
+        stage = FileStage(
+            lambda: build, snapshot.stamp[0] + (images.size if images else 0), portable=file.portable
+        )
         return self.new_node(graph, stage, inputs, settings, partition=file.partition, hidden=hidden)
 
 
 @cache
 def _versions(*libraries: str) -> dict[str, str]:
     return {library: version(library) for library in libraries}
+
+
+def _no_images(resolved: ResolvedRecipe) -> str:
+    if not resolved.why_blind:
+        return "has an image, though its source does not start with any; add `images: {}` to the recipe"
+    return (
+        f"has an image, and the model cannot see ({resolved.why_blind}); name a vision-language model, or "
+        "leave the image's field out with `columns: {ignore: [FIELD]}`"
+    )
 
 
 def _rewards_with_references(recipe: Recipe, file: SourceFile) -> list[str]:
@@ -106,7 +126,12 @@ def _check_reference(rewards: list[str], record: Record) -> None:
 
 
 def _read(
-    snapshot: Snapshot, allow_bad_rows: float, limit: int | None, rules: RowRules, work: FileWork
+    snapshot: Snapshot,
+    images: FileImages | None,
+    allow_bad_rows: float,
+    limit: int | None,
+    rules: RowRules,
+    work: FileWork,
 ) -> CorpusMetrics:
     def write(rules: RowRules) -> CorpusMetrics:
         with snapshot.opened(work.folder) as file:
@@ -122,6 +147,9 @@ def _read(
         shutil.rmtree(work.folder)
         work.folder.mkdir()
         metrics = write(replace(rules, output=replace(rules.output, labels=labels)))
+    if images:
+        images.check_unchanged(snapshot.file.name)
+        (work.folder / IMAGE_NAMES).write_text(json.dumps(images.hashes))
     return metrics
 
 

@@ -67,6 +67,10 @@ class TeacherAnswers(AssetKind[AnswerMetrics]):
         if not file.source.answered_by:
             stage = FileStage(lambda: _pass_through, 0, portable=True)
             return self.new_node(graph, stage, {"raw_corpus": corpus}, partition=file.partition, gpu=False)
+        if "images" in corpus.inputs:
+            raise UserError(
+                f"{file.name}: answered_by: a teacher cannot be shown images yet; remove the key."
+            )
         teacher = AnsweringModel(graph, f"{file.name}: answered_by", file.source.answered_by)
         job = _TeacherJob(resolved, file, corpus, teacher)
         inputs = {"raw_corpus": corpus, "teacher": teacher.input}

@@ -13,6 +13,7 @@ import numpy as np
 
 from lm_assets.assets.data.evaluation_rows import Overlap, find_overlap
 from lm_assets.assets.data.example_table import example_table, remote_shards
+from lm_assets.assets.data.image_features import training_images
 from lm_assets.assets.data.output_files import IndexedFile, write_output_files
 from lm_assets.assets.data.packed_shards import records_node
 from lm_assets.assets.data.sensitive_rows import SensitiveRowMetrics, count_sensitive_rows
@@ -71,6 +72,11 @@ class TrainingSetMetrics(IndexMetrics, SensitiveRowMetrics):
     rows_dropping: dict[str, int]
     sample: list[tuple[str, bool]]
     fallbacks: NotRequired[dict[str, str]]
+    images: NotRequired[int]
+    feature_tokens: NotRequired[int]
+    image_tokens: NotRequired[int]
+    largest_image: NotRequired[int]
+    """These four are as in a shard, over the files that are trained or validated on."""
     output: NotRequired[str]
     """Identifies the recipe's `output`, whose files it holds."""
 
@@ -122,6 +128,7 @@ class TrainingSet(AssetKind[TrainingSetMetrics]):
         "rows_redacted",
         "rows_truncated",
         "tokens",
+        "images",
     )
 
     def inputs(self, lineage: list[Recipe]) -> list[str]:
@@ -153,7 +160,11 @@ class TrainingSet(AssetKind[TrainingSetMetrics]):
         return resolved_if_known(DeferredNode(self, graph, settings, inputs, resolver=resolve, **recorded))
 
     def notices(self, node: Node) -> list[str]:
-        return source_notices(node.graph.resolved.source_entries)
+        resolved = node.graph.resolved
+        is_idle = resolved.recipe.images and not resolved.has_images
+        return source_notices(resolved.source_entries) + [
+            "`images` is unused, since no image is trained on."
+        ] * bool(is_idle)
 
     def check(self, node: Node, result_of: ResultOf) -> None:
         """Names the evaluations' files that it could not be compared with. Training goes on without them."""
@@ -254,7 +265,7 @@ def _build(
         work.log(f"Fields that are not used: {', '.join(unused)}.")
     if data.validation and not metrics["validation_examples"]:
         work.log("No row fell into the validation split; set `data.validation` to a row count to get one.")
-    fallbacks, beyond_context = {}, metrics["rows_removed"].pop("beyond_context")
+    fallbacks, too_long = {}, sum(map(metrics["rows_removed"].pop, ("beyond_context", "splits_image")))
     if slow := sum(shard.metrics["documents"] - shard.metrics["fast_documents"] for _, shard in results):
         fallbacks["fast tokenizer"] = f"`tokenizers` took {slow:,} documents, which is slower"
         work.log(f"No fast tokenizer: {fallbacks['fast tokenizer']}.")
@@ -284,10 +295,14 @@ def _build(
         "rows_left_out": left_out,
         "files_stopped_at_limit": sum(work.result(e.read).metrics["stopped_at_limit"] for e in entries),
         "unused_fields": unused,
-        "rows_rejected": sum(part.rows_rejected for part in parts) + beyond_context,
+        "rows_rejected": sum(part.rows_rejected for part in parts) + too_long,
         "sample": next((shard.metrics["sample"] for _, shard in results if "sample" in shard.metrics), []),
         "fallbacks": fallbacks,
     }
+    if with_images := [counts for counts in used if "images" in counts]:
+        for key in ("images", "feature_tokens", "image_tokens"):
+            built[key] = sum(counts[key] for counts in with_images)
+        built["largest_image"] = max(counts["largest_image"] for counts in with_images)
     if resolved.output_key:
         ordered = [parts[place] for place in metrics.get("order", range(len(parts)))]
         files = [
@@ -350,14 +365,18 @@ def for_worker(graph: Nodes, work: Work) -> job.TrainingSet:
     else:
         files = job.LocalShards(index.path, [shard.path for shard in shards])
     sizes = index.metrics["tokens"], index.metrics["has_conversations"]
-    return job.TrainingSet(files, index.metrics["max_length"], resolved.recipe.data.attention, *sizes, names)
+    images = training_images(graph, [shard.result for shard in listed if shard.split != "unused"])
+    return job.TrainingSet(
+        files, index.metrics["max_length"], resolved.recipe.data.attention, *sizes, names, images
+    )
 
 
 def _table(graph: Nodes, result_of: ResultOf, log: Log) -> Result | None:
     """The example table. The machine that builds the training set builds it, since it has every shard."""
     if not isinstance(store := graph.resolved.store, SharedStore):
         return None
-    index = result_of(graph.node("training_set"))
+    if "images" in (index := result_of(graph.node("training_set"))).metrics:
+        return None  # Its shards are fetched whole, like its features, which are far larger.
     shards = [shard.result for shard in stored_shards(graph, result_of)]
     return example_table(store, index, shards, graph.resolved.recipe.data.attention, log)
 

@@ -18,7 +18,7 @@ from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.data.readers.sources import files_of, notices_of
 from lm_assets.data.rejections import Rejections
 from lm_assets.data.tokenizing.shards import read_columns
-from lm_assets.engine.node import Kind, Node, Nodes, ResultOf, Work
+from lm_assets.engine.node import Kind, Node, Nodes, ResultOf, Work, with_upstream
 from lm_assets.engine.resolve.recipe import ResolvedRecipe
 from lm_assets.errors import UserError
 from lm_assets.evaluation import questions
@@ -55,6 +55,10 @@ class Questions(Kind[QuestionMetrics]):
         """Questions are built first, so a function that cannot be loaded is found before training."""
         if function := scoring_function(node.graph.resolved, node.subject):
             function.load()
+        if any(
+            need.asset == "packed_shards" and "processor" in need.inputs for need in with_upstream([node])
+        ):
+            raise UserError(f"evaluation: `{node.subject.label}` cannot score rows with images yet.")
 
 
 def node(graph: Nodes, entry: Evaluation) -> Node:

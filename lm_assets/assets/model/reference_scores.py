@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from lm_assets.assets.data.image_features import feature_nodes
 from lm_assets.assets.data.training_set import for_worker
 from lm_assets.assets.model.starting_adapter import lent_adapter, starting_folder, starting_inputs
 from lm_assets.assets.model.warm_start import budget_of
@@ -23,6 +24,7 @@ class ReferenceScores(AssetKind[ReferenceMetrics]):
     description = "The starting model's log-probability of each answer that training reaches."
     gpu = True
     counted = ("computed", "reused")
+    uses = ("image_features",)
 
     def inputs(self, lineage: list[Recipe]) -> list[str] | None:
         return ["base_weights", "training_set"] if lineage[0].objective.uses_reference_scores else None
@@ -69,4 +71,11 @@ class ReferenceScores(AssetKind[ReferenceMetrics]):
             return self.new_node(graph, build, inputs, form | reach)
 
         inputs = {"base_weights": base, "training_set": Content(data)} | start
-        return DeferredNode(self, graph, self.settings(recipe) | form, inputs, resolver=resolve)
+        return DeferredNode(
+            self,
+            graph,
+            self.settings(recipe) | form,
+            inputs,
+            resolver=resolve,
+            waits_for=feature_nodes(graph),
+        )

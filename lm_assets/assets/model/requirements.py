@@ -33,6 +33,13 @@ def require_memory(graph: Nodes) -> None:
         raise UserError(fit.refusal())
 
 
+def check_images(graph: Nodes) -> None:
+    """Refuses the objectives that would generate, or run a teacher, without the rows' images."""
+    objective, index = graph.resolved.recipe.objective, graph.node("training_set").stored()
+    if (objective.samples or objective.teacher) and index and "images" in index.metrics:
+        raise UserError(f"objective.type: `{objective.type}` cannot train on images yet; use `sft` or `dpo`.")
+
+
 def check_quantization(resolved: ResolvedRecipe) -> None:
     """Refuses what a published quantization rules out, before the weights are fetched."""
     recipe, adapter = resolved.recipe, resolved.recipe.adapter
@@ -46,6 +53,7 @@ def check_quantization(resolved: ResolvedRecipe) -> None:
         ("adapter", not adapter, "add an adapter"),
         ("adapter.init", adapter and adapter.initialisation in ("pissa", "olora", "loftq"), "use `eva`"),
         ("train.sharding", recipe.train.sharding == "fsdp", "remove the key"),
+        ("images.train", recipe.trains_vision, "remove the key"),
     ):
         if ruled_out:
             raise UserError(f"{key}: the model is published in 4 bits; {advice}, or name the original model.")

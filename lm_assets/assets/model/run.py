@@ -48,6 +48,8 @@ def build_model(node: Node, work: Work) -> TrainedMetrics:
     if "output" in sizes:
         metrics["output"] = sizes["output"]
     write_card(graph, work, training=metrics)
+    if resolved.recipe.adapter and "images" in sizes:
+        resolved.image_setup.save(work.folder)
     if not resolved.recipe.adapter and (processor := processor_input(resolved)):
         copy_processor(resolved, work.folder)
         metrics["processor"] = processor["processor"]
@@ -65,6 +67,7 @@ def record_run(node: Node) -> None:
         "input_assets": {key: need.asset for key, need in nodes.items() if isinstance(need, Node)},
         "sources": node.graph.node("training_set").subject,
     }
+    record |= {"image_features": [need.fingerprint for need in node.waits_for]} if node.waits_for else {}
     save_record(node.store, record | describe_recipe(resolved))
 
 

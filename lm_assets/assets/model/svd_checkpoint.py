@@ -3,6 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
+from lm_assets.assets.data.image_features import feature_nodes
 from lm_assets.assets.data.training_set import for_worker
 from lm_assets.assets.model.warm_start import budget_of
 from lm_assets.engine.kind import AssetKind, Shown
@@ -23,6 +24,7 @@ class SvdCheckpoint(AssetKind[SvdMetrics]):
     description = "The principal components of each target layer's input, for EVA."
     gpu = True
     counted = ("tokens",)
+    uses = ("image_features",)
 
     def inputs(self, lineage: list[Recipe]) -> list[str] | None:
         adapter = lineage[0].adapter
@@ -49,7 +51,7 @@ class SvdCheckpoint(AssetKind[SvdMetrics]):
 
         inputs = {"base_weights": base, "training_set": Content(graph.node("training_set"))}
         settings = {"train.precision": resolved.precision} | resolved.expert_settings
-        return self.new_node(graph, build, inputs, settings)
+        return self.new_node(graph, build, inputs, settings, waits_for=feature_nodes(graph))
 
     def metadata(self, graph: Nodes, result: Result) -> dict[str, Any]:
         with suppress(UserError):  # Training reports a rank that the data cannot give.

@@ -8,8 +8,14 @@ from typing import Any
 
 from lm_assets.assets.base.answering_model import AnsweringModel, borrowed_assets
 from lm_assets.assets.base.plain_model import processor_input
+from lm_assets.assets.data.image_features import feature_nodes
 from lm_assets.assets.data.training_set import first_shard
-from lm_assets.assets.model.requirements import check_quantization, require_extras, require_memory
+from lm_assets.assets.model.requirements import (
+    check_images,
+    check_quantization,
+    require_extras,
+    require_memory,
+)
 from lm_assets.assets.model.run import TrainedMetrics, build_model, record_run
 from lm_assets.assets.model.starting_adapter import lent_adapter, starting_inputs
 from lm_assets.assets.model.summary import kept_checkpoints, training_summary
@@ -37,6 +43,7 @@ class _Trained(AssetKind[TrainedMetrics]):
 
     gpu = trained = True
     counted = ("tokens",)
+    uses = ("image_features",)
     private = ("sample", "held_out")
     headline = (
         *("val_reward", "base_val_reward", "train_reward", "reward_curve"),
@@ -72,6 +79,7 @@ class _Trained(AssetKind[TrainedMetrics]):
                 "adapter.adalora": adapter.adalora,
             }
         settings = settings_of("model", recipe.model, ("quantize", "add_tokens", "router_loss"))
+        settings |= settings_of("images", recipe.images, ("train",)) if recipe.images else {}
         for prefix, section in sections.items():
             settings |= settings_of(prefix, section, direct_keys(prefix, section))
         return settings
@@ -89,7 +97,9 @@ class _Trained(AssetKind[TrainedMetrics]):
             inputs["teacher"] = AnsweringModel(graph, "objective.teacher", teacher).weights
         inputs |= starting_inputs(graph)
         check_quantization(resolved)
-        node = self.new_node(graph, lambda work: build_model(node, work), inputs)
+        node = self.new_node(
+            graph, lambda work: build_model(node, work), inputs, waits_for=feature_nodes(graph)
+        )
         node.names = {"teacher": model_label(teacher)} if teacher else {}
         node.settings |= {"train.precision": resolved.precision} | resolved.expert_settings
         if not expert_count(resolved.config):
@@ -112,6 +122,7 @@ class _Trained(AssetKind[TrainedMetrics]):
         return {"weights": fingerprint, **now, **processor, **output} if differs else {}
 
     def check_resources(self, node: Node) -> None:
+        check_images(node.graph)
         if not (node.pending or node.stored() or "weights" in node.identity["inputs"]):
             require_memory(node.graph)
 

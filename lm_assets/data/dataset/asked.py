@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from lm_assets.data.records.record import Record
+from lm_assets.data.records.record import Record, keyed_content
 from lm_assets.data.tokenizing.identity import question_hash, text_hash
 
 
@@ -21,7 +21,7 @@ class Asked(NamedTuple):
             return cls(opening := question_hash(record), None, (opening,))
         system = "\0".join(message["content"] for message in messages if message["role"] == "system")
         roles = ("user", "tool", "assistant") if with_answers else ("user", "tool")
-        turns = tuple(text_hash(message["content"]) for message in messages if message["role"] in roles)
+        turns = tuple(text_hash(keyed_content(message)) for message in messages if message["role"] in roles)
         return cls(question_hash(record), text_hash(system) if system else None, turns)
 
 

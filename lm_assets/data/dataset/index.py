@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lm_assets.data.images.media import Media, keyed_ids, media_within
 from lm_assets.data.tokenizing.shards import Shard
 from lm_assets.data.tokenizing.sides import Side
 
@@ -39,6 +40,7 @@ class Fate(IntEnum):
     BEYOND_CONTEXT = 12
     ASKED_IN_EVALUATION = 13
     ASKED_IN_VALIDATION = 14
+    SPLITS_IMAGE = 15
     LEAVE_OUT = 15
 
 
@@ -55,6 +57,7 @@ REMOVALS = {
     Fate.BEYOND_CONTEXT: "longer than the model's context",
     Fate.ASKED_IN_EVALUATION: "its prompt is in an evaluation's file",
     Fate.ASKED_IN_VALIDATION: "its prompt is in a validation file",
+    Fate.SPLITS_IMAGE: "`data.max_length` would cut it within an image",
     Fate.LEAVE_OUT: "listed in `data.leave_out`",
 }
 LEFT_OUT = (
@@ -72,6 +75,24 @@ class Segment:
     ids: NDArray[np.int64]
     mask: NDArray[np.bool_]
     side: Side = Side.NONE
+    media: tuple[Media, ...] = ()
+
+    @property
+    def keyed_ids(self) -> NDArray[np.int64]:
+        """What identifies each token, with its image. Without images, these are the ids."""
+        return keyed_ids(self.ids, self.media)
+
+    @property
+    def is_text(self) -> NDArray[np.bool_]:
+        """Which tokens lie outside its images. No other may be a target."""
+        return self.keyed_ids >= 0
+
+    def cut(self, start: int, end: int) -> "Segment":
+        """This range of its tokens. Where the range would end within an image, it ends before it."""
+        end = next((image.start for image in self.media if image.start < end < image.end), end)
+        return Segment(
+            self.ids[start:end], self.mask[start:end], self.side, media_within(self.media, start, end)
+        )
 
 
 @dataclass(frozen=True)
@@ -84,6 +105,7 @@ class Prompt:
     fields: dict[str, Any]
     source: str
     row: int
+    media: tuple[Media, ...] = ()
 
     @property
     def where(self) -> str:
@@ -133,8 +155,8 @@ class Examples:
         member, at = self._place(int(self.pieces[index, 0]))
         shard = self._shard(member)
         messages, reference, fields = json.loads(shard.context(at) or "")
-        ids = shard.document(at)[0].tolist()
-        return Prompt(ids, messages, reference, fields, self.names[member], shard.row(at))
+        ((ids, _, _, media),) = shard.sequences_with_media(at)
+        return Prompt(ids.tolist(), messages, reference, fields, self.names[member], shard.row(at), media)
 
     def document(self, number: int) -> list[Segment]:
         """A document's sequences, each cut to the longest that is trained on."""
@@ -151,7 +173,7 @@ class Examples:
 
     def _segments(self, document: int, start: int, end: int) -> list[Segment]:
         member, at = self._place(document)
-        return [Segment(*sequence) for sequence in self._shard(member).sequences_with_sides(at, start, end)]
+        return [Segment(*sequence) for sequence in self._shard(member).sequences_with_media(at, start, end)]
 
     def _place(self, document: int) -> tuple[int, int]:
         """A document's shard, and its index in that shard."""

@@ -52,7 +52,7 @@ class Documents:
         self.prompts, self.contents, self.least_lengths, self.is_prompt, self.questions = rest
         """A conversation's length is its longest sequence's. Its size counts all tokens after truncation."""
         self.overlong = self.chat & (self.lengths > max_length)
-        self.targets_cut = np.zeros_like(self.targets)
+        self.targets_cut, self.splits_image = np.zeros_like(self.targets), np.zeros_like(self.overlong)
         for member, part in self.parts():
             # A first token has nothing before it to be predicted from.
             doubtful = np.flatnonzero(self.overlong[part] | (self.chat[part] & (self.targets[part] == 1)))
@@ -64,6 +64,8 @@ class Documents:
                 at, left = part.start + index, sum(mask.sum() for mask in masks if mask[1:].any())
                 self.targets_cut[at] = (self.targets[at] - left) * self.overlong[at]
                 self.targets[at], self.sizes[at] = left, sum(map(len, masks))
+                images = (image for media in shard.media(index) for image in media)
+                self.splits_image[at] = any(image.start < max_length < image.end for image in images)
 
     def parts(self) -> Iterator[tuple[Member, slice]]:
         for index, member in enumerate(self.members):
@@ -104,9 +106,18 @@ def decide(
     elif not lengths.cuts:
         remove(documents.overlong | (documents.is_prompt & ~has_room), Fate.BEYOND_CONTEXT)
         allowed = 0 if data.overlong == "error" else data.allow_bad_rows
-        _check_beyond_context(documents, fates == Fate.BEYOND_CONTEXT, max_length, allowed)
+        fix = "split it, or set `data.max_length` to cut it"
+        fault = f"too many for the model's context of {max_length:,}; {fix}"
+        _check_too_long(documents, fates == Fate.BEYOND_CONTEXT, fault, allowed)
     elif data.overlong == "error":
         _refuse_overlong(documents, documents.overlong & (fates <= Fate.VALIDATION), max_length)
+    else:
+        remove(documents.splits_image, Fate.SPLITS_IMAGE)
+        fault = (
+            f"and `data.max_length` ({max_length:,}) would cut it within an image; raise that, lower "
+            "`images.resolution`, or set `data.overlong: drop`"
+        )
+        _check_too_long(documents, fates == Fate.SPLITS_IMAGE, fault, data.allow_bad_rows)
     remove((documents.targets == 0) & ~has_room, Fate.NO_TARGET)
     remove(documents.least_lengths > max_length, Fate.TIE)
     if data.packing == "windows":
@@ -167,14 +178,11 @@ def _asking(documents: Documents, fates: NDArray, asked: AskedSet, by_row: bool,
     return [at for at, record in documents.records(alike, _LOOKING, log) if Asked.of(record, by_row) in asked]
 
 
-def _check_beyond_context(documents: Documents, beyond: NDArray, context: int, allowed: float) -> None:
+def _check_too_long(documents: Documents, beyond: NDArray, fault: str, allowed: float) -> None:
     for member, part in documents.parts():
         if not len(indices := np.flatnonzero(beyond[part])):
             continue
         (rows,), lengths = read_columns(member.shard, ["row"]), documents.lengths[part]
-        fault = (
-            f"too many for the model's context of {context:,}; split it, or set `data.max_length` to cut it"
-        )
         first = [
             rejection(int(rows[at]), 0, f"has {lengths[at]:,} tokens, {fault}", "") for at in indices[:3]
         ]

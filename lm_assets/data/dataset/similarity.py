@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from lm_assets.data.records.record import Record
+from lm_assets.data.records.record import Record, images_of
 
 NEAR = 0.8
 """The share of word triples, among all that two records have, which makes them near duplicates."""
@@ -26,11 +26,15 @@ def _parts(record: Record) -> list[str]:
     return [f"{turn['content']} {turn.get('tool_calls', '')}" for turn in turns] or [record.text or ""]
 
 
-def _grams(text: str, size: int) -> NDArray[np.uint64]:
-    """A hash of each run of `size` words, or of the whole text where it is shorter."""
+def _grams(text: str, size: int, record: Record) -> NDArray[np.uint64]:
+    """A hash of each run of `size` words, or of the whole text where it is shorter.
+
+    The same words about other images have other hashes.
+    """
+    images = sum(int(image["sha256"][:16], 16) for image in images_of(record.messages)) % 2**64
     words = np.array([zlib.crc32(w.encode()) for w in _WORD.findall(text.casefold()) or [text]], np.uint64)
     size = min(size, len(words))
-    grams = np.zeros(len(words) - size + 1, np.uint64)
+    grams = np.full(len(words) - size + 1, images, np.uint64)
     for offset in range(size):
         grams = (grams + words[offset : offset + len(grams)]) * _MIX
         grams ^= grams >> np.uint64(29)
@@ -39,7 +43,7 @@ def _grams(text: str, size: int) -> NDArray[np.uint64]:
 
 def signature(record: Record) -> NDArray[np.uint16]:
     """A MinHash: two records agree in about as large a share of it as of their word triples."""
-    grams = _grams(" ".join(_parts(record)), 3)
+    grams = _grams(" ".join(_parts(record)), 3, record)
     lowest = [(grams[i : i + 4096, None] * _MULTIPLIERS).min(0) for i in range(0, len(grams), 4096)]
     return (np.min(lowest, axis=0) >> np.uint64(24)).astype(np.uint16)
 
@@ -62,9 +66,9 @@ class EvaluationSet:
             # A short answer such as "Yes" proves nothing; a short question does, if it is matched whole.
             first, *others = _parts(record)
             long = [part for part in others if len(_WORD.findall(part)) >= OVERLAP_WORDS]
-            grams += [_grams(part, OVERLAP_WORDS) for part in (first, *long)]
+            grams += [_grams(part, OVERLAP_WORDS, record) for part in (first, *long)]
         self.grams = np.unique(np.concatenate(grams))
 
     def overlaps(self, record: Record) -> bool:
-        grams = np.concatenate([_grams(part, OVERLAP_WORDS) for part in _parts(record)])
+        grams = np.concatenate([_grams(part, OVERLAP_WORDS, record) for part in _parts(record)])
         return bool((self.grams[self.grams.searchsorted(grams) % len(self.grams)] == grams).any())

@@ -27,9 +27,14 @@ _CODE = """
     .vhd .vue .zig .zsh
 """
 KINDS = _DATA | _PAGES | dict.fromkeys(_CODE.split(), "code")
+PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff")
 TEXTS = {"text", "markdown"}
 DOCUMENTS = {"pdf", "docx", "html", "code"}
 TYPES_READ = f"{', '.join(_DATA | _PAGES)} and source code"
+
+
+def is_picture(name: str) -> bool:
+    return name.lower().endswith(PICTURES)
 
 
 def file_kind(path: PurePath | str) -> tuple[str | None, str | None]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from lm_assets.data.readers.file_types import DOCUMENTS, TEXTS, file_kind
+from lm_assets.data.readers.file_types import DOCUMENTS, TEXTS, file_kind, is_picture
 from lm_assets.data.readers.splits import CARDS
 from lm_assets.errors import UserError
 from lm_assets.recipe.schema import Source
@@ -41,6 +41,9 @@ class Listing:
     def leave_out(self, names: Iterable[str], reason: str) -> None:
         for name in names:
             self.left_out.setdefault(name, reason)
+
+    def leave_out_pictures(self) -> None:
+        self.leave_out(filter(is_picture, self.names), "pictures, which are read only where a row names them")
 
     def text(self, name: str) -> str:
         try:
@@ -93,6 +96,7 @@ def keep_data(listing: Listing, source: Source) -> None:
         others = {name for name in files if name.startswith(folder)} - set(listing.saved_files(folder))
         listing.leave_out(others, "not among the rows that `datasets` saved")
     listing.leave_out((n for n in files if _METADATA.fullmatch(files[n])), "paperwork")
+    listing.leave_out_pictures()
     kinds = {name: file_kind(name)[0] for name in listing.kept}
     listing.leave_out((name for name in kinds if not kinds[name]), "not a type that is read")
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from lm_assets.data.readers import splits
-from lm_assets.data.readers.file_types import DOCUMENTS, TEXTS, TYPES_READ, file_kind
+from lm_assets.data.readers.file_types import DOCUMENTS, TEXTS, TYPES_READ, file_kind, is_picture
 from lm_assets.data.readers.listing import Listing
 from lm_assets.data.readers.splits import Layout, UnreadableDataset, listed
 from lm_assets.errors import UserError
@@ -15,7 +15,7 @@ from lm_assets.store.hashing import hash_value
 from lm_assets.store.store import Store
 
 TRAINING = "data.sources"
-_READERS = ("json", "parquet", "arrow", "csv", "text")
+_READERS = ("json", "parquet", "arrow", "csv", "text", "imagefolder")
 _UNITS = {"line": "line", "paragraph": "paragraph", "document": "file"}
 # A card's reader options that need no action, since our readers detect these values.
 _DETECTED = {
@@ -100,6 +100,9 @@ def keep_named_split(listing: Listing, layout: Layout, source: Source, key: str)
     """Keeps only the chosen split of a `dataset`. Returns the source with its card's reader options."""
     chosen = _chosen(listing.label, layout, source.split, key)
     names = list(dict.fromkeys(name for split in chosen for name in layout["splits"][split]))
+    if layout["reader"] == "imagefolder":  # Its rows are in its metadata files, which name the pictures.
+        names = [name for name in names if not is_picture(name)] or names
+        listing.leave_out_pictures()
     if outside := set(names) - set(listing.names):
         raise UserError(f"`{listing.label}` names {min(outside)}, which is hidden or outside it; use `path`.")
     options = {

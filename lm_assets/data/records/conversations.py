@@ -2,7 +2,7 @@
 
 A message has a `role` and a `content`, and may have `reasoning_content` and `tool_calls`. What is not to be
 learned is marked by `weight: 0`, by `untrained` spans of the content, or by `untrained_reasoning`. Any other
-key is passed on to the template.
+key is passed on to the template. `data/images/rows.py` adds a message's `images` afterwards.
 """
 
 from typing import Any
@@ -185,7 +185,7 @@ def _message(role: str, parts: Parts, rest: dict[str, Any], where: str) -> tuple
     hashed = {key: value for key, value in message.items() if key not in ("weight", "train")}
     message = {key: value for key, value in message.items() if key not in flags.ON_A_TURN}
     if media := next((key for key in flags.MEDIA if rest.get(key)), None):
-        raise BadRow(f"{where} has `{media}`, and only text is trained on", "remove the row")
+        raise BadRow(f"{where} has `{media}`, which is not text and cannot be read here", "remove the row")
     traces = [parts.reasoning, *(as_text(rest[key], key) for key in flags.REASONING if rest.get(key))]
     if len(traces := list(dict.fromkeys(trace for trace in traces if trace.strip()))) > 1:
         raise BadRow(f"{where} has two different reasoning traces", "keep one")

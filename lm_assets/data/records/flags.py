@@ -23,8 +23,9 @@ MEDIA = tuple(
     for ending in ("", "s", "_url", "_urls", "_path")
 )
 _MEDIA_FILES = re.compile(r"(\w+_)?file_names?|img|picture|photo")
+_IMAGE_ENDING = re.compile(r"\.(jpe?g|png|gif|webp|bmp|tiff?)\b", re.I)
 _MEDIA_ENDING = re.compile(
-    r"\.(jpe?g|png|gif|webp|bmp|tiff?|wav|mp3|flac|ogg|opus|m4a|mp4|webm|mov|avi|mkv)\b", re.I
+    rf"{_IMAGE_ENDING.pattern}|\.(wav|mp3|flac|ogg|opus|m4a|mp4|webm|mov|avi|mkv)\b", re.I
 )
 REASONING = (
     *("reasoning_content", "reasoning", "thinking", "thought", "thoughts", "reasoning_trace"),
@@ -53,6 +54,12 @@ def names_media(name: str, value: Any) -> bool:
     if name in MEDIA or isinstance(value, dict | bytes):
         return value not in (None, "", "[]", [], {})
     return bool(_MEDIA_ENDING.search(str(value)))
+
+
+def names_image(name: str, value: Any) -> bool:
+    if not (may_name_media(name) and names_media(name, value)) or name.startswith(("video", "audio")):
+        return False
+    return name in MEDIA or isinstance(value, dict | bytes) or bool(_IMAGE_ENDING.search(str(value)))
 
 
 def yes_or_no(value: Any) -> bool | None:

@@ -29,6 +29,17 @@ _CODE = re.compile(r"\S*\d\S*|\d{4}-\d\d-\d\d .*")
 """A number, an id or a date, which is a label only if few values recur."""
 
 
+def _labels(keys: list[str]) -> list[str]:
+    always = [key for key in keys if _ALWAYS.fullmatch(field_name(key))]
+    return always or [key for key in keys if _BESIDE_SHORT_TEXTS.fullmatch(field_name(key))]
+
+
+def label_field(keys: list[str]) -> str | None:
+    """The one field that holds an image's label or caption, unless that is unclear."""
+    labels = _labels(keys) or [key for key in keys if field_name(key) in ("caption", "description")]
+    return labels[0] if len(labels) == 1 else None
+
+
 def text_and_label(keys: list[str]) -> tuple[str, str] | None:
     """The fields that hold a text and its label, unless that is unclear or the row has a known shape."""
     try:
@@ -38,8 +49,7 @@ def text_and_label(keys: list[str]) -> tuple[str, str] | None:
     except UnknownShape:
         text = None
     names = {key: field_name(key) for key in keys if key != text}
-    labels = [key for key, name in names.items() if _ALWAYS.fullmatch(name)]
-    labels = labels or [key for key, name in names.items() if _BESIDE_SHORT_TEXTS.fullmatch(name)]
+    labels = _labels(list(names))
     others = [key for key, name in names.items() if key not in labels and not _DESCRIBING.fullmatch(name)]
     texts = [text] if text else others
     return (texts[0], labels[0]) if len(texts) == len(labels) == 1 else None
@@ -91,8 +101,9 @@ class BesideText:
         alone = f"`columns: {{text: {text}}}` to train on the text alone"
         for key in sorted(key for key in self.media if short or "url" not in field_name(key)):
             raise BadFile(
-                f"its `{key}` names pictures or recordings, and only text is trained on; remove the file, or "
-                f"add to the source {alone}"
+                f"its `{key}` names pictures or recordings, which would be left out; add to the source "
+                f"`columns: {{image: {key}, completion: {text}}}` to teach a vision-language model to write "
+                f"the text for a picture, or {alone}"
             )
         for key in (key for key in self.values if self._is_label(key, short)):
             raise BadFile(

@@ -92,7 +92,7 @@ def _kind(part: Any, where: str) -> tuple[str, Any]:
     what = (
         str(part.get("type") or next(iter(part), "empty"))[:40] if isinstance(part, dict) else "a bare value"
     )
-    raise BadRow(f"{where} has a part that is not text ({what}), and only text is trained on", "remove it")
+    raise BadRow(f"{where} has a part that is not text ({what}) and cannot be read here", "remove it")
 
 
 def _text(body: Any, where: str) -> str:

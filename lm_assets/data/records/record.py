@@ -4,13 +4,23 @@ import hashlib
 import json
 import operator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypedDict
 
 from lm_assets.data import limits
 from lm_assets.data.limits import BadRow
 
 Message = dict[str, Any]
 SIDES = ("chosen", "rejected")
+IMAGE_MARK = "\ufdd0"
+"""In the content of a message that has `images`, it stands where each is. It is no character of any text."""
+
+
+class ImageInfo(TypedDict):
+    """An entry of a message's `images`. The size is that of the upright image."""
+
+    sha256: str
+    width: int
+    height: int
 
 
 @dataclass(slots=True)
@@ -65,6 +75,17 @@ class Record:
         return cls(
             text, json.loads(messages) if messages else None, json.loads(tools) if tools else None, **others
         )
+
+
+def images_of(messages: list[Message] | None) -> list[ImageInfo]:
+    return [image for message in messages or () for image in message.get("images", ())]
+
+
+def keyed_content(message: Message) -> str:
+    """Its content with its images' hashes. Whatever compares or hashes messages' texts must use this."""
+    if "images" not in message:
+        return message["content"]
+    return "\0".join([message["content"], *(image["sha256"] for image in message["images"])])
 
 
 def as_text(value: Any, name: str) -> str:

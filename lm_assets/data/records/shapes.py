@@ -100,13 +100,14 @@ def to_conversation(values: dict[str, Any], names: dict[str, str], seen: Seen) -
 
 
 def apply_row_flags(row: dict[str, Any], fields: Fields, values: dict[str, Any], seen: Seen) -> None:
-    for key in fields.media:
-        if flags.names_media(field_name(key), row[key]):
-            raise BadRow(
-                f"has `{key}`, and only text is trained on",
-                f"remove the row, or add `columns: {{ignore: [{key}]}}` to the source",
-                {"ignore": key},
-            )
+    # Where images are read, `RowImages` has taken them out of the row.
+    media = [key for key in fields.media if flags.names_media(field_name(key), row[key])]
+    for key in [fields.names["image"]] if values.get("image") else media:
+        raise BadRow(
+            f"has `{key}`, which is not text and cannot be read here",
+            f"remove the row, or add `columns: {{ignore: [{key}]}}` to the source",
+            {"ignore": key},
+        )
     label = {fields.names["label"]: values["label"]} if "label" in values else {}
     for key, value in ({key: row[key] for key in fields.thumbs} | label).items():
         if (trained := flags.yes_or_no(value)) is False:

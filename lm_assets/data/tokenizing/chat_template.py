@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from lm_assets.data.limits import BadRow
-from lm_assets.data.records.record import Message
+from lm_assets.data.records.record import IMAGE_MARK, Message
 from lm_assets.errors import UserError, first_line
 
 Span = tuple[int, int]
@@ -56,12 +56,22 @@ def _renderer(source: str) -> Callable[..., str]:
     return render
 
 
+def _typed(message: Message) -> Message:
+    """The message with its content as parts, in the form that a processor's template takes."""
+    first, *rest = message["content"].split(IMAGE_MARK) if "images" in message else [message["content"]]
+    parts = [{"type": "text", "text": first}] if first or not rest else []
+    for text in rest:
+        parts += [{"type": "image"}, *([{"type": "text", "text": text}] if text else [])]
+    return {key: value for key, value in message.items() if key != "images"} | {"content": parts}
+
+
 @dataclass
 class ChatTemplate:
     source: str | dict[str, str]
     """Some tokenizers keep a second template for conversations with tools."""
     variables: dict[str, Any]
     added_tokens: list[str]
+    takes_images: bool = False
 
     @classmethod
     def of(cls, tokenizer: Any) -> "ChatTemplate":
@@ -69,6 +79,23 @@ class ChatTemplate:
         return cls(tokenizer.chat_template, dict(tokenizer.special_tokens_map), added)
 
     def render(self, messages: list[Message], tools: Any = None, prompt: bool = False) -> str:
+        if self._needs_parts or self.takes_images:
+            messages = [_typed(turn) if self._needs_parts or "images" in turn else turn for turn in messages]
+        return self._render(messages, tools, prompt)
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Whether it writes a message's text only if that is in typed parts, as LLaVA's does."""
+
+        def shows_answer(*messages: Message) -> bool:
+            try:
+                return STAND_IN in self._render(list(messages), None, False)
+            except TemplateRefusal:
+                return False
+
+        return not shows_answer(QUESTION, ANSWER) and shows_answer(_typed(QUESTION), _typed(ANSWER))
+
+    def _render(self, messages: list[Message], tools: Any, prompt: bool) -> str:
         source = self.source
         if isinstance(source, dict):
             source = source["tool_use" if tools and "tool_use" in source else "default"]

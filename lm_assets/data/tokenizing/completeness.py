@@ -8,7 +8,7 @@ from typing import Any
 
 from lm_assets.data.limits import BadRow
 from lm_assets.data.records.inline_thoughts import CLOSE, OPEN, inline, thought_and_answer, without_thought
-from lm_assets.data.records.record import Message
+from lm_assets.data.records.record import IMAGE_MARK, Message
 from lm_assets.data.tokenizing.calls import Numbered
 from lm_assets.data.tokenizing.chat_template import probe_call, probe_tool
 
@@ -59,7 +59,8 @@ def check_message(text: str, message: Message) -> None:
         function = call["function"]
         if not (contains(text, str(function["name"])) and _contains_arguments(text, function["arguments"])):
             raise ContentLost("tool_calls")
-    if not contains(text, thought_and_answer(message)[1]):
+    pieces = message["content"].split(IMAGE_MARK) if "images" in message else [thought_and_answer(message)[1]]
+    if not all(contains(text, piece) for piece in pieces):
         named = {"system": "system", "tool": "tool_results"}
         raise ContentLost("call_text" if calls else named.get(role, f"{role}'s text, or a part of it"))
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
-from lm_assets.data.records.record import Message, Record
+from lm_assets.data.records.record import Message, Record, keyed_content
 
 _SPACE = b" \t\r\n"
 
@@ -30,7 +30,7 @@ def identity(record: Record) -> tuple[int, int, int]:
 def question_hash(record: Record) -> int:
     """The hash of a document, or of the first message that is neither a system message nor a reply."""
     messages = record.messages or ()
-    asking = (message["content"] for message in messages if message["role"] in ("user", "tool"))
+    asking = (keyed_content(message) for message in messages if message["role"] in ("user", "tool"))
     return text_hash(next(asking, None) or record.text or "\0".join(map(_as_text, messages)))
 
 
@@ -44,7 +44,7 @@ def _prompt(messages: list[Message]) -> str:
     parts, asked = [], False
     for message in messages:
         if message["role"] != "assistant":
-            parts.append(message["content"])
+            parts.append(keyed_content(message))
             asked = asked or message["role"] != "system"
         elif asked:
             break
@@ -52,7 +52,7 @@ def _prompt(messages: list[Message]) -> str:
 
 
 def _as_text(message: Message) -> str:
-    text = f"{message['role']}\0{message['content']}\0{message.get('reasoning_content') or ''}"
+    text = f"{message['role']}\0{keyed_content(message)}\0{message.get('reasoning_content') or ''}"
     for call in message.get("tool_calls") or ():
         arguments: Any = call["function"].get("arguments") or {}
         with suppress(TypeError, ValueError, RecursionError):

@@ -9,12 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from lm_assets.data.images.media import Media
+from lm_assets.data.images.processor import ImageProcessor, ImageSetup
 from lm_assets.data.limits import BadRow
 from lm_assets.data.records import prompts
-from lm_assets.data.records.record import Message, Record
+from lm_assets.data.records.record import ImageInfo, Message, Record, images_of
 from lm_assets.data.tokenizing.chat_template import ChatTemplate
 from lm_assets.data.tokenizing.conversation_layout import Conversations, Target, Targets
 from lm_assets.data.tokenizing.encoder import Encoder, Ids, span_mask
+from lm_assets.data.tokenizing.placeholders import with_placeholders
 from lm_assets.data.tokenizing.sides import Side
 from lm_assets.data.tokenizing.special_tokens import SpecialTokens, undoubled
 from lm_assets.data.tokenizing.tokenizer import TokenizerSetup, starts_with_bos
@@ -39,6 +42,8 @@ class RenderedRecord(NamedTuple):
     """One for each sequence of a pair or a thumb."""
     context: str | None = None
     """For a prompt: its messages, reference and fields, which rewards receive."""
+    images: tuple[list[ImageInfo], ...] = ()
+    """Those of each sequence, where the encoder takes images."""
 
 
 @dataclass
@@ -50,9 +55,12 @@ class RecordEncoder:
     opening: dict[str, int]
     closing: dict[str, int]
     """The tokens around a document, by their spelling."""
+    images: ImageProcessor | None = None
 
     @classmethod
-    def of(cls, tokenizer: Any, setup: TokenizerSetup, data: Data) -> "RecordEncoder":
+    def of(
+        cls, tokenizer: Any, setup: TokenizerSetup, data: Data, images: ImageSetup | None = None
+    ) -> "RecordEncoder":
         separator = {"eos": tokenizer.eos_token, "bos": tokenizer.bos_token}.get(
             data.separator, data.separator
         )
@@ -62,14 +70,19 @@ class RecordEncoder:
                 "use `eos`, or list it in `model.add_tokens`."
             )
         template = ChatTemplate.of(tokenizer)
+        processor = ImageProcessor(images, tokenizer) if images else None
+        # Like a turn, an image cannot be forged by a message's text.
+        markers = turn_markers(template) + ([processor.marker, processor.placeholder] if processor else [])
+        template.takes_images = bool(processor)
         in_template = f"{template.source}{template.variables}"
         meant = [token for token in setup.add_tokens if token not in in_template]
         description = tokenizer.backend_tokenizer.to_str()
         return cls(
             Conversations(template, data.train_on, data.allow_dropping, setup.system),
-            SpecialTokens(description, meant, turn_markers(template), data.special_tokens),
+            SpecialTokens(description, meant, markers, data.special_tokens),
             {tokenizer.bos_token: tokenizer.bos_token_id} if starts_with_bos(tokenizer, data.bos) else {},
             {separator: vocabulary[separator]},
+            processor,
         )
 
     @classmethod
@@ -79,10 +92,11 @@ class RecordEncoder:
         added_tokens: Iterable[str] = (),
         special_tokens: Any = "auto",
         allow_dropping: Iterable[Any] = (),
+        images: ImageSetup | None = None,
     ) -> "RecordEncoder":
         """An encoder for a loaded tokenizer, whose `prompt` is the one safe way to encode a conversation."""
         data = Data((), special_tokens=special_tokens, allow_dropping=tuple(allow_dropping))
-        return cls.of(tokenizer, TokenizerSetup(list(added_tokens), None, None, "auto"), data)
+        return cls.of(tokenizer, TokenizerSetup(list(added_tokens), None, None, "auto"), data, images)
 
     @cached_property
     def encoder(self) -> Encoder:
@@ -97,23 +111,32 @@ class RecordEncoder:
             messages, tools = prompts.prompt_and_reference(record)[0], record.tools
             spells_special = self.special.watched.in_conversation(messages, tools)
             text, as_text = self._prompt_text(messages, tools)
+            asked, images = self._with_placeholders(messages, [(text, [])])
             return RenderedRecord(
-                [(text, [])], True, spells_special, as_text, context=prompts.context(record)
+                asked, True, spells_special, as_text, context=prompts.context(record), images=images
             )
         answers = {Side.CHOSEN: record.chosen, Side.REJECTED: record.rejected}
         by_side = {side: turns for side, turns in answers.items() if turns} or {Side.NONE: record.messages}
         watched, tools = self.special.watched, record.tools
         spells_special = any(watched.in_conversation(turns, tools) for turns in by_side.values())
         sequences, dropped, sides, as_text = list[Target](), frozenset[str](), tuple[Side, ...](), False
+        shown: tuple[list[ImageInfo], ...] = ()
         for side, messages in by_side.items():
             if spells_special:
                 (added, lost), hidden = self._spelling_conversation(messages, tools)
                 as_text |= hidden
             else:
                 added, lost = self.conversations.with_targets(messages, tools)
-            sequences, dropped = sequences + added, dropped | lost
+            added, images = self._with_placeholders(messages, added)
+            sequences, dropped, shown = sequences + added, dropped | lost, shown + images
             sides += () if side == Side.NONE else (side,) * len(added)
-        return RenderedRecord(sequences, True, spells_special, as_text, dropped, sides)
+        return RenderedRecord(sequences, True, spells_special, as_text, dropped, sides, images=shown)
+
+    def located(self, record: RenderedRecord, tokens: list[Tokens]) -> list[tuple[Ids, tuple[Media, ...]]]:
+        """Each of a record's sequences as ids, with where its images lie."""
+        assert self.images
+        images = record.images or [list[ImageInfo]()] * len(tokens)
+        return [(ids, self.images.locate(ids, own)) for (ids, _), own in zip(tokens, images, strict=True)]
 
     def encoded(self, records: list[RenderedRecord]) -> tuple[list[list[Tokens]], int]:
         """Each record's tokenized sequences, and how many sequences needed the slow backend."""
@@ -138,11 +161,35 @@ class RecordEncoder:
 
         `cue` follows it as the template's own text would, and then `prefill`, as a message's would.
         """
+        if images_of(messages):
+            raise BadRow("has an image, and answers about images cannot be generated yet", "remove it")
+        return self.prompt_with_media(messages, tools, cue, prefill)[:2]
+
+    def prompt_with_media(
+        self, messages: list[Message], tools: Any = None, cue: str = "", prefill: str = ""
+    ) -> tuple[str, list[int], tuple[Media, ...]]:
+        """As `prompt`, for messages that may have images. The text has one marker for each."""
+        if images_of(messages) and not self.images:
+            raise BadRow("has an image, and the model cannot see", "remove it")
         text, as_text = self._prompt_text(messages, tools)
-        text += cue + self.special.hidden(prefill)
+        ending = cue + self.special.hidden(prefill)
+        ((written, _),), images = self._with_placeholders(messages, [(text, [])])
         if as_text or self.special.kept_as_text.in_text(prefill):
-            return self.special.shown(text), self.special.encode(text)[0].tolist()
-        return text, self.encoder.reference.encode(text, add_special_tokens=False).ids
+            text, ids = self.special.shown(text + ending), self.special.encode(written + ending)[0].tolist()
+        else:
+            text, ids = (
+                text + ending,
+                self.encoder.reference.encode(written + ending, add_special_tokens=False).ids,
+            )
+        return text, ids, self.images.locate(np.array(ids), images[0]) if self.images else ()
+
+    def _with_placeholders(
+        self, messages: list[Message], sequences: list[Target]
+    ) -> tuple[list[Target], tuple[list[ImageInfo], ...]]:
+        if not self.images:
+            return sequences, ()
+        written, images = zip(*with_placeholders(self.images, messages, sequences), strict=True)
+        return list(written), images
 
     def _prompt_text(self, messages: list[Message], tools: Any) -> tuple[str, bool]:
         messages, tools, hidden = self._guarded(messages, tools)

@@ -13,6 +13,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from lm_assets.data import corpus
+from lm_assets.data.images.processor import ImageSetup
 from lm_assets.data.limits import BadRow
 from lm_assets.data.parallel import ordered_map
 from lm_assets.data.rejections import Rejections, rejection
@@ -32,24 +33,36 @@ class _Group:
     rejected: list[Any] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
     dropping: Counter[str] = field(default_factory=Counter)
+    images: dict[str, int] = field(default_factory=dict)
+    """Each image's number of placeholders."""
 
 
-def pickled_tokenizer(folder: Path, setup: TokenizerSetup, data: Data) -> bytes:
-    return pickle.dumps(RecordEncoder.of(load_tokenizer(folder, setup), setup, data))
+def pickled_tokenizer(
+    folder: Path, setup: TokenizerSetup, data: Data, images: ImageSetup | None = None
+) -> bytes:
+    return pickle.dumps(RecordEncoder.of(load_tokenizer(folder, setup), setup, data, images))
 
 
 def write_shard(
-    records: Path, tokenizing: bytes, folder: Path, rejections: Rejections, progress: Progress, spread: bool
+    records: Path,
+    tokenizing: bytes,
+    folder: Path,
+    rejections: Rejections,
+    progress: Progress,
+    spread: bool,
+    with_images: bool = False,
 ) -> shards.ShardMetrics:
     """Tokenizes the corpus in `records`. `tokenizing` is the result of `pickled_tokenizer`."""
     groups, counts, dropping = range(corpus.group_count(records)), Counter[str](), Counter[str]()
-    with pa.ipc.new_file(str(folder / shards.TOKENS), shards.SCHEMA) as out:
+    images, schema = dict[str, int](), shards.WITH_MEDIA if with_images else shards.SCHEMA
+    with pa.ipc.new_file(str(folder / shards.TOKENS), schema) as out:
         for group in ordered_map(partial(_tokenize, records, tokenizing), groups, spread):
             rejections.add(group.rejected)
             if group.batch is not None:
                 out.write_batch(group.batch)
             counts.update(group.counts)
             dropping.update(group.dropping)
+            images |= group.images
             progress.update(counts["documents"] + rejections.count)
     metrics = shards.ShardMetrics(
         documents=counts["documents"],
@@ -61,6 +74,9 @@ def write_shard(
         rows_kept_as_text=counts["as_text"],
         rows_dropping=dict(sorted(dropping.items())),
     )
+    if images:
+        metrics["images"], metrics["feature_tokens"] = len(images), sum(images.values())
+        metrics["image_tokens"], metrics["largest_image"] = counts["image_tokens"], max(images.values())
     if counts["tokens"]:
         ids, mask = (array[:400] for array in shards.Shard(folder).sequences(0)[0])
         reference = _unpickled(tokenizing).encoder.reference
@@ -96,6 +112,12 @@ def _tokenize(records: Path, pickled: bytes, number: int) -> _Group:
     group.batch = shards.shard_batch(
         rows, hashes, chats, lengths, ids, mask, breaks, identities, sided, contexts
     )
+    if encoder.images:
+        documents = [encoder.located(record, row) for record, row in zip(rendered, tokens, strict=True)]
+        group.batch = shards.with_media(group.batch, documents)
+        for image in (image for sequences in documents for _, media in sequences for image in media):
+            group.images[image.image] = image.tokens
+            group.counts.update(image_tokens=image.tokens)
     group.counts.update(documents=len(rows), tokens=len(ids), targets=int(np.count_nonzero(mask)))
     group.counts.update(fast=max(len(rows) - slow, 0), spelling=sum(r.spells_special for r in rendered))
     group.counts.update(as_text=sum(record.as_text for record in rendered))

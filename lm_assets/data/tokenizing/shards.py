@@ -1,5 +1,6 @@
 """The shard format: one file's documents as tokens, end to end, in memory-mappable Arrow."""
 
+import json
 from itertools import pairwise
 from pathlib import Path
 from typing import NotRequired, TypedDict
@@ -8,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lm_assets.data.tokenizing.sides import Side
+from lm_assets.data.images.media import Media, keyed_ids, media_within
+from lm_assets.data.tokenizing.sides import NEVER, Side
 
 TOKENS = "tokens.arrow"
 SCHEMA = pa.schema(
@@ -35,6 +37,10 @@ SCHEMA = pa.schema(
 )
 
 
+WITH_MEDIA = SCHEMA.append(pa.field("media", pa.large_string()))
+"""For a file with images. The column has each sequence's `Media`, as JSON."""
+
+
 class ShardMetrics(TypedDict):
     documents: int
     fast_documents: int
@@ -46,6 +52,12 @@ class ShardMetrics(TypedDict):
     """Those of them in which a spelling did not become its token."""
     rows_dropping: dict[str, int]
     """How many rows lost each kind of content, as `data.allow_dropping` allows."""
+    images: NotRequired[int]
+    feature_tokens: NotRequired[int]
+    """The number of different images, and of their placeholders."""
+    image_tokens: NotRequired[int]
+    """The placeholders in all sequences."""
+    largest_image: NotRequired[int]
     trained_share: NotRequired[float]
     sample: NotRequired[list[tuple[str, bool]]]
 
@@ -89,6 +101,22 @@ def shard_batch(
     return pa.record_batch(
         [rows, hashes, chats, lengths, targets, token_hashes, *lists, *added], schema=SCHEMA
     )
+
+
+def with_media(
+    batch: pa.RecordBatch, documents: list[list[tuple[NDArray, tuple[Media, ...]]]]
+) -> pa.RecordBatch:
+    """Adds the images of each document, which is given as its sequences' ids and media."""
+    from xxhash import xxh3_64_intdigest
+
+    hashes, column = batch["token_hash"].to_pylist(), list[str | None]([None] * len(batch))
+    for at, sequences in enumerate(documents):
+        if any(media for _, media in sequences):
+            keyed = np.concatenate([keyed_ids(*sequence) for sequence in sequences], dtype="<i8")
+            hashes[at] = xxh3_64_intdigest(keyed.data, seed=hashes[at])
+            column[at] = json.dumps([media for _, media in sequences])
+    columns = dict(zip(SCHEMA.names, batch.columns, strict=True)) | {"token_hash": hashes}
+    return pa.record_batch([*columns.values(), column], schema=WITH_MEDIA)
 
 
 def _token_hashes(offsets: NDArray, ids: NDArray, mask: NDArray) -> NDArray[np.uint64]:
@@ -137,13 +165,30 @@ class Shard:
     def sequences_with_sides(
         self, index: int, start: int = 0, end: int | None = None
     ) -> list[tuple[NDArray, NDArray, Side]]:
-        """As `sequences`, with their sides. Among several, one that the cut leaves no target is omitted."""
+        return [sequence[:3] for sequence in self.sequences_with_media(index, start, end)]
+
+    def sequences_with_media(
+        self, index: int, start: int = 0, end: int | None = None
+    ) -> list[tuple[NDArray, NDArray, Side, tuple[Media, ...]]]:
+        """As `sequences`, with sides and images. Of several, one that the cut leaves no target is omitted."""
         breaks = self._listed("breaks", index)
         sides = [*map(Side, self._listed("sides", index))] or [Side.NONE] * (len(breaks) + 1)
+        media = [media_within(images, start, end or NEVER) for images in self.media(index)] or [()] * len(
+            sides
+        )
         if not breaks:
-            return [(*self.document(index, start, end), sides[0])]
+            return [(*self.document(index, start, end), sides[0], media[0])]
         ids, masks = ([part[start:end] for part in np.split(array, breaks)] for array in self.document(index))
-        return [sequence for sequence in zip(ids, masks, sides, strict=True) if sequence[1][1:].any()]
+        return [sequence for sequence in zip(ids, masks, sides, media, strict=True) if sequence[1][1:].any()]
+
+    def media(self, index: int) -> list[tuple[Media, ...]]:
+        """The images of each of a document's sequences. The list is empty if it has none."""
+        stored = "media" in self._names and self.table["media"][index].as_py()
+        return [tuple(Media(*image) for image in images) for images in json.loads(stored)] if stored else []
+
+    def images(self) -> set[str]:
+        """The hashes of all its images."""
+        return {image.image for at in range(len(self.table)) for images in self.media(at) for image in images}
 
     def _ids(self, stored: pa.Array) -> NDArray[np.int64]:
         return stored.to_numpy().astype(np.int64)

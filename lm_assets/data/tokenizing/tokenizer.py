@@ -1,5 +1,6 @@
 """Loads the tokenizer as a recipe sets it up. Tokenizing and training share this, so they cannot differ."""
 
+import json
 import os
 import re
 from dataclasses import dataclass, field
@@ -29,6 +30,8 @@ class TokenizerSetup:
     date: str | None = None
     markers: list[str] = field(default_factory=list)
     """The tokens that a template from another model writes."""
+    for_images: bool = False
+    """Whether conversations are laid out as by the model's processor, which may have its own template."""
 
 
 def names_a_model(project: Path, name: str) -> bool:
@@ -72,6 +75,8 @@ def load_tokenizer(folder: Path, setup: TokenizerSetup) -> Any:
         raise UserError(
             f"data.template: writes tokens that the model lacks; add {missing} to `model.add_tokens`."
         )
+    if setup.for_images and setup.template is None:
+        tokenizer.chat_template = _processor_template(folder, tokenizer, setup.bos)
     if setup.template is not None and not setup.built_in:
         tokenizer.chat_template = setup.template
     elif setup.template or not tokenizer.chat_template:
@@ -87,6 +92,23 @@ def load_tokenizer(folder: Path, setup: TokenizerSetup) -> Any:
         tokenizer.chat_template, setup.variables, setup.system, setup.date
     )
     return tokenizer
+
+
+def _processor_template(folder: Path, tokenizer: Any, bos: str) -> Any:
+    """A processor prefers chat_template.json, and adds the tokenizer's BOS where the template writes none."""
+    template = tokenizer.chat_template
+    if (path := folder / "chat_template.json").exists():
+        try:
+            template = json.loads(path.read_bytes())["chat_template"]
+        except (ValueError, KeyError, TypeError):
+            raise UserError(f"The model's {path.name} is not JSON with a `chat_template`; mend it.") from None
+    if not (isinstance(template, str) and starts_with_bos(tokenizer, bos)):
+        return template
+    return (
+        template
+        if "bos_token" in template or tokenizer.bos_token in template
+        else "{{- bos_token }}" + template
+    )
 
 
 def starts_with_bos(tokenizer: Any, policy: str) -> bool:

@@ -105,6 +105,12 @@ class ModelFiles:
             raise UserError(f"{self.key}: {self.name} has no config.json; name a transformers model.")
         return self.description["config"]
 
+    def config_at_hand(self) -> dict[str, Any] | None:
+        """Its config, unless that would have to be downloaded."""
+        if self.local:
+            return json.loads((self.local / "config.json").read_bytes())
+        return (self.pin or {}).get("config")
+
     @cached_property
     def tokenizer_hash(self) -> str:
         files = self.description["files"]

@@ -1,6 +1,7 @@
 """A recipe resolved against the files as they are now. Nothing here builds or writes."""
 
 import json
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -9,12 +10,15 @@ from typing import Any, TypeVar
 from lm_assets.backends.backend import Backend
 from lm_assets.backends.choice import open_backend
 from lm_assets.data.dataset.lengths import Lengths
+from lm_assets.data.images.families import FAMILIES, why_blind
+from lm_assets.data.images.processor import ImageSetup
 from lm_assets.data.output.json_schema import read_schema
 from lm_assets.data.output.rows import OutputRules
 from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.data.readers.sources import Entries, EvaluationFiles, find_sources, source_files
 from lm_assets.data.records import molecules
 from lm_assets.data.tokenizing.tokenizer import TEMPLATE_NAMES, TokenizerSetup, names_a_model, template_source
+from lm_assets.engine.resolve.images import FileImages, ImageFinder, starts_with_images
 from lm_assets.engine.resolve.model_files import ModelFiles
 from lm_assets.engine.resolve.tokenizer import RecipeTokenizer
 from lm_assets.errors import UserError
@@ -24,6 +28,7 @@ from lm_assets.models.families.context import checked_length, context_length
 from lm_assets.recipe.lineage import lineage
 from lm_assets.recipe.schema import Model, Output, Recipe
 from lm_assets.store.hashing import hash_value
+from lm_assets.store.records import last_builds
 from lm_assets.store.store import Store
 from lm_assets.worker.job import Job, RunFolder, Task
 
@@ -89,6 +94,68 @@ class ResolvedRecipe:
         return self.pretrained.processor() if self.pretrained and is_multimodal(self.config) else None
 
     @cached_property
+    def why_blind(self) -> str | None:
+        """Why the model cannot be trained on images, or None if it can."""
+        try:
+            return why_blind(self.config) or (None if self.processor else "a random model has no processor")
+        except UserError as error:  # Whatever needs the model reports this.
+            return str(error)
+
+    def images_in(self, file: SourceFile, in_full: bool = False) -> FileImages | None:
+        """None for a file that has no images, and for every file if the model cannot see."""
+        return None if self.why_blind else self._image_finder.find(file, in_full)
+
+    @cached_property
+    def _image_finder(self) -> ImageFinder:
+        return ImageFinder(self.store, self.recipe, self.sources)
+
+    @cached_property
+    def has_images(self) -> bool:
+        """Whether any row that is trained or validated on has an image."""
+        with suppress(UserError):  # Whatever needs the data reports this.
+            return not self.why_blind and any(file.split and self.images_in(file) for file in self.sources)
+        return False
+
+    @cached_property
+    def seems_to_have_images(self) -> bool:
+        """A quick guess at `has_images` for the graph's layout, which must need no network."""
+        origin, data = self.lineage[-1].model, self.recipe.data
+        with suppress(UserError, OSError, ValueError):
+            config = ModelFiles(self.store, "model.name", origin.name or "", origin.revision).config_at_hand()
+            if origin.init == "random" or (config and why_blind(config)):
+                return False
+            if self.recipe.images or (config and "image_features" in last_builds(self.store, self.name)):
+                return True
+            sources = [
+                *data.listed.values(),
+                *filter(None, (entry.source for entry in self.recipe.evaluation)),
+            ]
+            if not any(source.dataset or "://" in source.path for source in sources):
+                files = source_files(find_sources(self.store.project, data))
+                return starts_with_images(self.store.project, files)
+        return False
+
+    @property
+    def resolution(self) -> int | None:
+        """That of `images.resolution`, here or in the nearest recipe that this one starts from."""
+        sections = (recipe.images for recipe in self.lineage)
+        return next((images.resolution for images in sections if images and images.resolution), None)
+
+    @cached_property
+    def image_key(self) -> str:
+        """Identifies how an image is prepared. The model must be able to see."""
+        assert self.processor
+        kind, files = self.processor.config["model_type"], self.processor.description["files"]
+        if self.resolution and not FAMILIES[kind].resize:
+            raise UserError(f"images.resolution: a `{kind}` takes images of one size only; remove the key.")
+        return hash_value([{name: files[name] for name in files if name != "config.json"}, self.resolution])
+
+    @cached_property
+    def image_setup(self) -> ImageSetup:
+        assert self.processor
+        return ImageSetup.read(self.image_key, self.processor.folder()).resized(self.resolution)
+
+    @cached_property
     def rewards(self) -> list[Reward]:
         return [Reward.named(self.store.project, name) for name in self.recipe.objective.rewards]
 
@@ -143,6 +210,7 @@ class ResolvedRecipe:
             variables=variables,
             system=data.system or setup.system,
             date=data.template_date or setup.date,
+            for_images=setup.for_images or self.has_images,
         )
         return RecipeTokenizer(files, setup, template_model)
 

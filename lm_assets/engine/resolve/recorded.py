@@ -54,6 +54,7 @@ class RecordedRecipe(ResolvedRecipe):
         self.max_length, self.precision = record["max_length"], identity["settings"]["train.precision"]
         self.quantizes_experts = stored_setting(identity["settings"], "model.quantize_experts")
         self.output_key = record.get("output")
+        self.image_features: list[str] = record.get("image_features", [])
         self.rewards = list(map(Reward, self.recipe.objective.rewards, record["rewards"]))
         self.svd_file = kept if (kept := kept_svd_file(store, identity["fingerprint"])).exists() else None
 

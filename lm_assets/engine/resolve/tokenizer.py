@@ -7,6 +7,7 @@ from functools import cache, cached_property
 from importlib.metadata import version
 from typing import Any
 
+from lm_assets.data.images.processor import ImageSetup
 from lm_assets.data.parallel import without_torch
 from lm_assets.data.tokenizing.borrowing import template_of_model
 from lm_assets.data.tokenizing.tokenizer import TEMPLATES, TokenizerSetup, load_tokenizer, template_source
@@ -34,7 +35,8 @@ class RecipeTokenizer:
     """It lacks the template of `template_model`, which `full_setup` adds."""
     template_model: ModelFiles | None = None
     """The model that `data.template` names."""
-    _pickled: bytes | UserError = field(default=b"", init=False)
+    _pickled: dict[bool, bytes | UserError] = field(default_factory=dict, init=False)
+    """By whether it takes images."""
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -49,6 +51,8 @@ class RecipeTokenizer:
             template = self.template_model.tokenizer_hash
         if any(defaults := [self.setup.variables, self.setup.system, self.setup.date]):
             template = hash_value([template, *defaults])
+        if self.setup.for_images:
+            template = hash_value([template, "for images"])
         return {"tokenizer": self.files.tokenizer_hash, "template": template}
 
     @cached_property
@@ -68,23 +72,23 @@ class RecipeTokenizer:
     def load(self) -> Any:
         return load_tokenizer(self.files.folder(), self.full_setup)
 
-    def pickled(self, data: Data) -> bytes:
+    def pickled(self, data: Data, images: ImageSetup | None = None) -> bytes:
         with _LOADING:
-            if not self._pickled:
+            if bool(images) not in self._pickled:
                 try:
-                    self._pickled = self._pickle(data)
+                    self._pickled[bool(images)] = self._pickle(data, images)
                 except UserError as error:  # Each file asks, and would wait to be told the same.
-                    self._pickled = error
-        if isinstance(self._pickled, UserError):
-            raise UserError(str(self._pickled))
-        return self._pickled
+                    self._pickled[bool(images)] = error
+        if isinstance(pickled := self._pickled[bool(images)], UserError):
+            raise UserError(str(pickled))
+        return pickled
 
-    def _pickle(self, data: Data) -> bytes:
+    def _pickle(self, data: Data, images: ImageSetup | None) -> bytes:
         from lm_assets.data.tokenizing.shard_writer import pickled_tokenizer
 
-        request = (self.files.folder(), self.full_setup, data)
-        # A model's own code may need torch, and once torch is loaded there is nothing to save.
-        if self.setup.trust_remote_code or "torch" in sys.modules:
+        request = (self.files.folder(), self.full_setup, data, images)
+        # A model's own code or processor may need torch, and once torch is loaded there is nothing to save.
+        if self.setup.trust_remote_code or images or "torch" in sys.modules:
             return pickled_tokenizer(*request)
         return without_torch(pickled_tokenizer, *request)
 

@@ -1,7 +1,7 @@
 """Puts an adapter on a model, initialises it, and saves it as a plain peft folder."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,11 +35,15 @@ class NewAdapter:
         rows: Rows | None,
         new_tokens: list[int],
         steps: int,
+        tower: Mapping[str, Any] = {},
+        projectors: Sequence[str] = (),
     ) -> None:
+        """EVA skips the layers in `tower`, which get the plain rank. `projectors` are trained in full."""
         self.adapter, linear = adapter, only_linear(targets)
         ranks = {name: adapter.rank for name in linear}
         if rows is not None and adapter.redistributes:
             ranks = {name: len(rows[name]) for name in linear if name in rows}
+        ranks, targets = ranks | dict.fromkeys(tower, adapter.rank), {**targets, **tower}
         if adapter.initialisation in (*_SUBTRACTS_FROM_BASE, "loftq"):
             ranks = {name: min(rank, *widths(targets[name])) for name, rank in ranks.items()}
         self.untargeted = [name for name in linear if name not in ranks]
@@ -48,7 +52,9 @@ class NewAdapter:
         bare = {name: weight for name, weight in targets.items() if isinstance(weight, BareWeight)}
         self._bare_ranks = {name: adapter.rank * weight.matrices for name, weight in bare.items()}
         self._bare_alphas = {name: self._proportional_alpha(rank) for name, rank in self._bare_ranks.items()}
-        fully_trained = sorted(matching("also_train", adapter.also_train, language_modules(model)))
+        fully_trained = sorted(
+            {*matching("also_train", adapter.also_train, language_modules(model)), *projectors}
+        )
         self._common = {
             "task_type": "CAUSAL_LM",
             # peft refuses dropout beside bare weights, also when it only loads them.

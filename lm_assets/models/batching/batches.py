@@ -32,6 +32,8 @@ class MicroBatch:
     target_counts: list[int]
     """How many targets each sequence has."""
     computed_tokens: int
+    with_media: Sequence[tuple[Segment, np.ndarray]] = ()
+    """The sequences that have images, each with its tokens' positions."""
 
     @property
     def rows(self) -> list[int]:
@@ -102,6 +104,7 @@ def lay_out_rows(
         sequences=[(index, place) for index, row in rows.items() for place in range(len(row))],
         target_counts=[len(places) for places in targets],
         computed_tokens=int(filled.sum()),
+        with_media=[(segment, paths[index]) for index, segment in enumerate(segments) if segment.media],
     )
 
 

@@ -22,8 +22,9 @@ _SHORT_PREFIX, _LEAST_SHORT_SAVING = 64, 0.25
 def branches(segments: Sequence[Segment]) -> Iterator[tuple[int, int]]:
     """Each segment's index, in sorted order, and how many leading tokens it shares with the one before."""
     before = np.zeros(0, np.int64)
-    for index in sorted(range(len(segments)), key=lambda at: segments[at].ids.astype(np.int64).tobytes()):
-        ids = segments[index].ids
+    keyed = [segment.keyed_ids for segment in segments]
+    for index in sorted(range(len(segments)), key=lambda at: keyed[at].astype(np.int64).tobytes()):
+        ids = keyed[index]
         length = min(len(ids), len(before))
         differing = np.flatnonzero(ids[:length] != before[:length])
         yield index, int(differing[0]) if len(differing) else length

@@ -9,23 +9,32 @@ import torch
 from safetensors.torch import save_file
 
 from lm_assets.errors import UserError
+from lm_assets.models.families.structure import language_modules
 
 _FILE_BYTES = 1 << 30
 
 Place = tuple[torch.nn.Module, str]
 
 
-def shard(model: Any, dtype: torch.dtype, device: torch.device, compute: torch.dtype | None = None) -> None:
+def shard(
+    model: Any,
+    dtype: torch.dtype,
+    device: torch.device,
+    compute: torch.dtype | None = None,
+    towers: bool = True,
+) -> None:
     """Shards a model that is mapped from its files, with only one unsharded block in memory at a time.
 
     The shards are kept in `dtype`, and so are their gradients. A block is gathered and run in `compute`.
+    Without `towers`, those stay whole, so that each process can encode its own number of images.
     """
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, share_comm_ctx
     from torch.distributed.tensor import DTensor, Shard
 
     block_types = model._no_split_modules or ()
-    blocks = [module for module in model.modules() if type(module).__name__ in block_types]
+    modules = model.modules() if towers else language_modules(model).values()
+    blocks = [module for module in modules if type(module).__name__ in block_types]
     if not blocks or model.config.model_type == "shared_llama":
         raise UserError(f"train.sharding: a `{model.config.model_type}` cannot be sharded; remove the key.")
     mesh = init_device_mesh(device.type, (torch.distributed.get_world_size(),))

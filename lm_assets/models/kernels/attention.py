@@ -59,12 +59,23 @@ class Form(NamedTuple):
     options: Options
 
 
+class ImageBlocks(NamedTuple):
+    """The images of a model in which an image's tokens attend to its later tokens too."""
+
+    paths: list[torch.Tensor]
+    """Each image's sequence, up to the image's end."""
+    lengths: list[int]
+    only_sliding: bool
+    """Whether the layers without a window stay causal."""
+
+
 @dataclass
 class Boundaries:
     lengths: list[int]
     edges: torch.Tensor
     paths: Paths | None = None
     """None where no piece has ancestors."""
+    images: ImageBlocks | None = None
     spans: dict[Form, list[Span]] = field(default_factory=dict)
     """The plan for each form of attention that has run on the batch."""
     _tiles: dict[int | None, list[Tile]] = field(default_factory=dict)
@@ -98,28 +109,63 @@ def packed_attention(
         raise NotImplementedError(f"attention with {extras or 'a custom mask'}")
     options = Options(scaling or query.shape[-1] ** -0.5, sliding_window, softcap, dropout)
     form = Form(query.shape[1], key.shape[1], query.shape[3], value.shape[3], value.dtype, options)
+    parts = _by_token(query, key, value)
+    mixed = _causal(list(parts), form, boundaries, _copies_much(query, key, boundaries))
+    if (images := boundaries.images) and (sliding_window or not images.only_sliding):
+        mixed = _with_whole_images(mixed, parts, images, options)
+    return mixed[None], None
+
+
+def _causal(parts: list[torch.Tensor], form: Form, boundaries: Boundaries, copies_much: bool) -> torch.Tensor:
+    (query, _, value), options = parts, form.options
+    _, sliding_window, softcap, dropout = options
     paths, reaches = boundaries.paths, (boundaries.paths or boundaries).lengths
     flash = _suits_flash(form, query.device)
     if form not in boundaries.spans:
         is_quadratic = None if flash else partial(_is_quadratic, form, query.device)
         boundaries.spans[form] = plan_spans(boundaries.lengths, reaches, sliding_window, is_quadratic)
-    spans, parts = boundaries.spans[form], _by_token(query, key, value)
+    spans = boundaries.spans[form]
 
     long = max(reaches) >= _FASTER_EAGER.stop
     if long and value.is_cpu and value.dtype == torch.bfloat16 and not (softcap or dropout):
-        return tiled_attention(parts, boundaries.tiles(sliding_window), options.scale)[None], None
+        return tiled_attention(parts, boundaries.tiles(sliding_window), options.scale)
     kernel = partial(_variable_length, boundaries, options) if flash else partial(_piece_by_piece, options)
-    if any(span.is_tile for span in spans) or _copies_much(query, key, boundaries):
+    if any(span.is_tile for span in spans) or copies_much:
         positions = paths.positions if paths else None
-        return recomputed_attention(parts, spans, positions, kernel, bool(dropout))[None], None
+        return recomputed_attention(parts, spans, positions, kernel, bool(dropout))
     if paths:
         parts[1:] = [gather(part, paths.positions) for part in parts[1:]]
     if len(spans) == 1:
-        return kernel(parts, spans[0])[None], None
+        return kernel(parts, spans[0])
     queries = parts[0].split([sum(span.lengths) for span in spans])
     keys, values = (part.split([sum(span.reaches) for span in spans]) for part in parts[1:])
     mixed = [kernel(inputs, span) for *inputs, span in zip(queries, keys, values, spans, strict=True)]
-    return torch.cat(mixed)[None], None
+    return torch.cat(mixed)
+
+
+def _with_whole_images(
+    mixed: torch.Tensor, parts: list[torch.Tensor], images: ImageBlocks, options: Options
+) -> torch.Tensor:
+    """Replaces the causal output at each image's tokens by one in which they see all of that image."""
+    if options.softcap:
+        raise NotImplementedError("capped attention over images")
+    places, outputs = [], []
+    for path, length in zip(images.paths, images.lengths, strict=True):
+        seen = path[-(length + options.window - 1) :] if options.window else path
+        block = [
+            gather(part, rows).transpose(0, 1)[None]
+            for part, rows in zip(parts, (path[-length:], seen, seen), strict=True)
+        ]
+        query, key, value = [part.float() for part in block] if mixed.is_cpu else _for_efficient_kernel(block)
+        bias = None
+        if options.window and options.window < len(seen):
+            bias = query.new_full((length, len(seen)), -torch.inf).tril(len(seen) - length - options.window)
+        keywords: dict[str, Any] = {"scale": options.scale, "enable_gqa": key.shape[1] != query.shape[1]}
+        with torch.autocast(mixed.device.type, enabled=False):
+            output = scaled_dot_product_attention(query, key, value, bias, options.dropout, **keywords)
+        outputs.append((_repeatable(output) if output.is_cuda else output)[0].transpose(0, 1))
+        places.append(path[-length:])
+    return mixed.index_copy(0, torch.cat(places), torch.cat(outputs).to(mixed.dtype))
 
 
 def _by_token(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> list[torch.Tensor]:

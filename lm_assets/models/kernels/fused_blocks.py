@@ -9,7 +9,7 @@ import torch
 from peft.tuners.lora import LoraLayer
 
 from lm_assets.models import fallbacks
-from lm_assets.models.families.structure import decoder_of
+from lm_assets.models.families.structure import decoder_of, language_modules
 from lm_assets.models.kernels import elementwise
 from lm_assets.models.kernels.attention import packed_attention
 from lm_assets.models.kernels.fused_lora import Projections, fusable, fused_lora_forward
@@ -27,7 +27,8 @@ _GATES = {
 
 def fuse(model: Any) -> None:
     """Gives its fused forward to each module that has one, and that passes the probe with it."""
-    adapted = {layer: fused_lora_forward(layer) for layer in model.modules() if isinstance(layer, LoraLayer)}
+    modules = language_modules(model).values()  # The probe runs no tower.
+    adapted = {layer: fused_lora_forward(layer) for layer in modules if isinstance(layer, LoraLayer)}
     if unfused := sum(forward is None for forward in adapted.values()):
         fallbacks.note("fusing", f"{unfused:,} adapted layers run peft's code, which is slower")
     decoder = decoder_of(model)

@@ -49,6 +49,8 @@ class Footprint:
     quantized: bool = False
     quantized_experts: bool = False
     teacher: Shape | None = None
+    tower: float = 0
+    """The bytes that a vision tower takes, where there are images."""
 
     def peak(self, tokens: int, savings: Savings) -> float:
         """The bytes that training takes, with a micro-batch of this many tokens."""
@@ -112,7 +114,7 @@ class Footprint:
         """What is held before any gradient: the runtime, the weights, and what they are expanded into."""
         shape, size = self.shape, self._size
         total = RUNTIME_BYTES + (size * self.teacher.parameters if self.teacher else 0)
-        total += self.kernels
+        total += self.kernels + self.tower
         total += (size if self.adapter else 4) * self._held
         if self.quantized:
             total -= (size - _NF4_BYTES) * (shape.in_blocks - shape.in_experts)

@@ -50,7 +50,11 @@ def impossible(
 
 
 def _columns(columns: Columns, prompts: bool) -> Iterator[Fault]:
-    named, pair = columns.roles.keys() - {"label"}, {"prompt", "completion"}
+    named, pair = columns.roles.keys() - {"label", "image"}, {"prompt", "completion"}
+    if columns.image and columns.text:
+        yield "columns.image", "cannot be combined with `text`; name a caption as the `completion`"
+    if columns.image and columns.completion:  # The image may be all of the prompt.
+        named = named if columns.messages else named | {"prompt"}
     optional, sides = {"system", "tools", "reasoning"}, {"chosen", "rejected"}
     if prompts and named - optional in ({"messages", "completion"}, {"prompt"}, {"prompt", "input"}):
         return

@@ -12,6 +12,7 @@ from lm_assets.recipe.schema.data import Data
 from lm_assets.recipe.schema.evaluation import Evaluation
 from lm_assets.recipe.schema.export import Gguf, Hub, Merged
 from lm_assets.recipe.schema.halving import Halving
+from lm_assets.recipe.schema.images import Images
 from lm_assets.recipe.schema.model import Model
 from lm_assets.recipe.schema.objective import Objective, RowForm
 from lm_assets.recipe.schema.output import Output

@@ -33,6 +33,8 @@ class Columns(Section):
     """The reasoning that leads to the answer."""
     label: str | None = None
     """A thumbs-up or thumbs-down. Rows whose label is false are left out, except by `kto`."""
+    image: str | None = None
+    """An image, or a list of them: a file's name, a URL or bytes."""
     ignore: tuple[str, ...] = ()
     """Fields that are not what their names suggest, or that are to be dropped."""
 

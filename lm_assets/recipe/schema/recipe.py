@@ -8,6 +8,7 @@ from lm_assets.recipe.schema.data import Data
 from lm_assets.recipe.schema.evaluation import Evaluation
 from lm_assets.recipe.schema.export import Gguf, Hub, Merged
 from lm_assets.recipe.schema.halving import Halving
+from lm_assets.recipe.schema.images import Images
 from lm_assets.recipe.schema.model import Model
 from lm_assets.recipe.schema.objective import Objective
 from lm_assets.recipe.schema.output import Output
@@ -21,6 +22,7 @@ class Recipe(Section):
 
     model: Model
     data: Data
+    images: Images | None = None
     output: Output | None = None
     adapter: Adapter | None = Adapter()
     """`null` trains every weight."""
@@ -47,6 +49,10 @@ class Recipe(Section):
     @property
     def result_asset(self) -> str:
         return "lora_adapter" if self.adapter else "trained_model"
+
+    @property
+    def trains_vision(self) -> bool:
+        return bool(self.images and self.images.train != "none")
 
     @property
     def evaluations(self) -> tuple[Evaluation, ...]:

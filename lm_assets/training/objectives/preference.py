@@ -75,7 +75,7 @@ class Preference(Objective):
                 chosen, rejected = _by_side(examples[index])
                 totals.chosen += bool(chosen)
                 totals.rejected += bool(rejected)
-                totals.chosen_tokens += sum(len(segment.ids) - 1 for segment in chosen)
+                totals.chosen_tokens += sum(int(segment.is_text[1:].sum()) for segment in chosen)
             ratios += self.reference_ratios(network, examples, part)
         totals.reference_point = max(float(np.mean(ratios or 0)), 0.0)
         return totals
@@ -124,7 +124,7 @@ class Comparison(StepLoss):
             segment = self.rows[row][place]
             if self.supervised and segment.side == Side.CHOSEN:
                 supervised = supervised - scores.sum() / self.totals.chosen_tokens
-                scores = scores * upload(segment.mask[1:].copy(), scores.device, scores.dtype)
+                scores = scores * upload(segment.mask[1:][segment.is_text[1:]], scores.device, scores.dtype)
             policy[row, segment.side] = policy[row, segment.side] + scores.sum()
         reference, lengths = (
             upload(table[batch.rows], targets.device, targets.dtype)
@@ -152,4 +152,4 @@ def _by_side(row: list[Segment]) -> list[list[Segment]]:
 
 
 def _with_prompt(segment: Segment) -> Segment:
-    return replace(segment, mask=np.ones_like(segment.mask)) if segment.side == Side.CHOSEN else segment
+    return replace(segment, mask=segment.is_text) if segment.side == Side.CHOSEN else segment

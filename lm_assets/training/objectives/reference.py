@@ -31,6 +31,7 @@ def log_probabilities(network: Network, segments: list[Segment], streams: bool =
 
 def content_key(segment: Segment) -> str:
     tokens = segment.ids.astype("<u4").tobytes() + segment.mask.tobytes()
+    tokens += segment.keyed_ids.astype("<i8").tobytes() if segment.media else b""
     return hashlib.sha256(tokens).hexdigest()[:32]
 
 

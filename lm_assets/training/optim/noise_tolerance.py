@@ -1,8 +1,8 @@
 """How much random noise in its adapter breaks a model's predictions. It takes a few forward passes."""
 
 import math
+from dataclasses import replace
 
-import numpy as np
 import torch
 
 from lm_assets.data.dataset.index import Segment
@@ -11,7 +11,7 @@ from lm_assets.models.network import Network
 from lm_assets.training.optim.adapter_steps import AdapterSteps
 from lm_assets.training.optim.auto_rate import PROBE_BISECTIONS, PROBE_TOKENS
 
-_SCORED = 192
+_SCORED, _AFTER_IMAGE = 192, 64
 _LEAST, _MOST = 1e-3, 1.0
 # A model is broken at this KL divergence from its own predictions. One whose predictions are too flat to
 # move so far is broken at this share of the way that the most noise moves them.
@@ -62,11 +62,12 @@ def noise_tolerance(network: Network, steps: AdapterSteps, segments: list[Segmen
 
 
 def _leading(segments: list[Segment]) -> list[Segment]:
-    """The first few tokens of a step, each of them a target."""
+    """The first few tokens of a step, each of them a target unless it is an image's. No image is cut."""
     chosen, left = [], PROBE_TOKENS
     for segment in segments:
         if left > 1:
-            ids = segment.ids[:left]
-            chosen.append(Segment(ids, np.ones(len(ids), bool)))
-            left -= len(ids)
+            ends = [image.end + _AFTER_IMAGE for image in segment.media if image.start < left]
+            part = segment.cut(0, max([left, *ends]))
+            chosen.append(replace(part, mask=part.is_text))
+            left -= len(part.ids)
     return chosen

@@ -28,7 +28,7 @@ class Rollout:
     @property
     def segment(self) -> Segment:
         ids = np.array([*self.prompt.ids, *self.tokens], np.int64)
-        return Segment(ids, np.arange(len(ids)) >= len(self.prompt.ids))
+        return Segment(ids, np.arange(len(ids)) >= len(self.prompt.ids), media=self.prompt.media)
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,9 @@ class Adaptation:
         assert job.adapter
         self.job, self.adapter, self.model = job, job.adapter, network.model
         self.targets = trainable_targets(network, target_layers(self.model, self.adapter), self.adapter)
+        images, tower = job.task.data.images, network.vision and network.vision.tower
+        self.tower_layers = tower.linear_layers() if images and tower and images.train == "tower" else {}
+        self.projectors = tower.projectors if images and tower and images.train != "none" else []
         in_4_bits = getattr(self.model, "is_loaded_in_4bit", False)
         if in_4_bits and expert_count(self.model.config.to_dict()) and not has_quantized_experts(self.model):
             fallbacks.note("4-bit experts", "only this model's linear layers are held in 4 bits")
@@ -63,7 +66,16 @@ class Adaptation:
             log(f"The base never learned {names}, so {'its row is trained too' if setting else remedy}.")
 
     def apply(self, steps: int) -> NewAdapter:
-        adapted = NewAdapter(self.model, self.adapter, self.targets, self.rows, self.tokens, steps)
+        adapted = NewAdapter(
+            self.model,
+            self.adapter,
+            self.targets,
+            self.rows,
+            self.tokens,
+            steps,
+            self.tower_layers,
+            self.projectors,
+        )
         if self.adapter.initialisation == "loftq":
             trusted = self.job.model.trust_remote_code
             exact = load_model(self.job.base, self.model.dtype, torch.device("cpu"), trusted=trusted)

@@ -9,7 +9,7 @@ from lm_assets.models.distributed.process_group import ProcessGroup
 from lm_assets.models.export.checkpoint import save_checkpoint, stored_format, untie
 from lm_assets.models.export.tokenizer_files import save_tokenizer
 from lm_assets.models.hardware.precision import torch_dtype
-from lm_assets.models.loading import fit_vocabulary, load_plain, load_result
+from lm_assets.models.loading import adapts_whole_model, fit_vocabulary, load_plain, load_result
 from lm_assets.progress import Log
 from lm_assets.worker.job import Job, MergeTask
 from lm_assets.worker.metrics import MergeMetrics
@@ -31,7 +31,9 @@ def run(job: Job[MergeTask], group: ProcessGroup, log: Log) -> MergeMetrics:
         # A base with more digits than the run's precision would round to other 4-bit values in fp32.
         experts = job.model.quantize_experts
         read_as = torch_dtype(job.train.precision) if experts else torch.float32
-        model = load_plain(job.base, read_as, trusted, job.model.quantize, quantize_experts=experts).float()
+        model = load_plain(
+            job.base, read_as, trusted, job.model.quantize, adapts_whole_model(trained), experts
+        ).float()
         fit_vocabulary(model, tokenizer, added)
         model = PeftModel.from_pretrained(model, trained).merge_and_unload()
     like_base = job.task.dtype == "base"

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from lm_assets.data.images.packs import Packs
+from lm_assets.data.images.processor import ImageProcessor
 from lm_assets.inference.generating import stop_tokens
 from lm_assets.inference.generator import Generator
 from lm_assets.inference.sampling import Answer, Request
@@ -24,8 +26,12 @@ from lm_assets.models.loading import fit_vocabulary, load_model, load_result, re
 from lm_assets.models.memory.budget import MemoryBudget
 from lm_assets.models.memory.footprint import Footprint
 from lm_assets.models.network import Network
+from lm_assets.models.vision.costs import TowerShape
+from lm_assets.models.vision.inputs import Vision
+from lm_assets.models.vision.tower import Tower
+from lm_assets.models.vision_probe import check_vision
 from lm_assets.progress import Log
-from lm_assets.worker.job import Job, TrainingSet
+from lm_assets.worker.job import Job, TrainingImages, TrainingSet
 from lm_assets.worker.metrics import Machine
 
 
@@ -37,7 +43,7 @@ def training_network(
     log: Log,
     teacher: Path | None = None,
 ) -> Network:
-    budget = _memory_budget(job, group, teacher)
+    budget = _memory_budget(job, group, teacher, data.images)
     if budget and group.device.type == "cpu" and not budget.is_ample(data.max_length):
         spare_host_memory()
     dtype = torch_dtype(job.train.precision if job.adapter else "fp32")
@@ -45,12 +51,12 @@ def training_network(
     stored: torch.dtype | str = "auto" if sharded else dtype
     device = torch.device("cpu") if sharded else group.device
     trusted, experts = job.model.trust_remote_code, job.model.quantize_experts
-    model = load_model(job.base, stored, device, job.model.quantize, trusted, quantize_experts=experts)
+    model = load_model(job.base, stored, device, job.model.quantize, trusted, bool(data.images), experts)
     checked_length(data.max_length, model.config.to_dict())
     fit_vocabulary(model, tokenizer, job.tokenizer.add_tokens)
     freeze_towers(model.requires_grad_(not job.adapter) if sharded else model)
     if sharded:
-        shard(model, dtype, group.device, torch_dtype(job.train.precision))
+        shard(model, dtype, group.device, torch_dtype(job.train.precision), towers=not data.images)
     elif dtype != torch_dtype(job.train.precision):
         autocast_experts(model, torch_dtype(job.train.precision))
     log(f"Running on {group.description} in {job.train.precision}.")
@@ -60,18 +66,36 @@ def training_network(
         log(f"Micro-batches hold up to {tokens:,} tokens, within {budget.limit / 1e9:,.1f} GB.")
     network = Network(model, job.train.precision, data.max_length, tokens, group)
     network.memory.follow(budget, job.train.gradient_checkpointing, log)
+    if data.images:
+        network.vision = _vision(job, data.images, network, tokenizer)
     return network
 
 
-def _memory_budget(job: Job[Any], group: ProcessGroup, teacher: Path | None) -> MemoryBudget | None:
+def _vision(job: Job[Any], images: TrainingImages, network: Network, tokenizer: Any) -> Vision:
+    tower = Tower(network.model, ImageProcessor(images.setup, tokenizer), torch_dtype(job.train.precision))
+    vision = Vision(network.model, tower, Packs(images.pictures), Packs(images.features))
+    check_vision(network, vision, tokenizer)
+    if not job.adapter:
+        tower.unfreeze(images.train)
+    return vision
+
+
+def _memory_budget(
+    job: Job[Any], group: ProcessGroup, teacher: Path | None, images: TrainingImages | None
+) -> MemoryBudget | None:
     """Every process gets the same. None for a model whose memory cannot be worked out from its config."""
     if not (shape := Shape.of(config := read_config(job.base))):
         return None
     quantized = "4bit" in (job.model.quantize, quantization(config))
     experts = job.model.quantize_experts
     taught_by = Shape.of(read_config(teacher)) if teacher else None
+    tower = 0.0
+    if images:
+        tower = TowerShape.of(config).memory(
+            images.largest, job.train.precision, images.train, bool(job.adapter)
+        )
     footprint = Footprint(
-        shape, job.train, job.adapter, group.device.type == "cuda", quantized, experts, taught_by
+        shape, job.train, job.adapter, group.device.type == "cuda", quantized, experts, taught_by, tower
     )
     return MemoryBudget(footprint, min(group.all_gather(limit_bytes(group.device))))
 

@@ -1,0 +1,1 @@
+"""From a sequence's images to the language model's embeddings, positions and attention."""
