@@ -56,7 +56,7 @@ def answered_rows(
 
         return ChatModel(store, model, _PARALLEL)
 
-    if "disagreements" not in kept.known and (labelled := _labelled(rows)):
+    if "disagreements" not in kept.known and not rows.has_images and (labelled := _labelled(rows)):
         from lm_assets.reports.hidden_states import disagreements, target_states
 
         segments, labels = labelled

@@ -13,7 +13,7 @@ from lm_assets.data.corpus import find_records
 from lm_assets.data.dataset.index import Examples
 from lm_assets.data.dataset.row_ids import row_id
 from lm_assets.data.records.prompts import plain_messages
-from lm_assets.data.records.record import Message, Record
+from lm_assets.data.records.record import IMAGE_MARK, Message, Record
 from lm_assets.data.tokenizing.shards import read_columns
 from lm_assets.errors import UserError
 from lm_assets.recipe.fingerprinting import stored_setting
@@ -48,7 +48,8 @@ class TrainingRow:
         reference = record.text if not record.messages else _reply(record.messages)
         sides = {"rejected": _reply(record.rejected)} if record.rejected else {}
         wanted = None if record.rejected and not record.chosen else reference
-        return line | {"question": next(asked, None), "reference": wanted} | sides
+        question = (text := next(asked, None)) and text.replace(IMAGE_MARK, "<image>")
+        return line | {"question": question, "reference": wanted} | sides
 
 
 class TrainingRows:
@@ -74,6 +75,7 @@ class TrainingRows:
         self._places = self._files[self.documents] * (int(self._rows.max()) + 1) + self._rows[self.documents]
         """Equal for the documents of one row."""
         self.count, self.tokens = len(np.unique(self._places)), index.metrics["tokens"]
+        self.has_images = any(shard.metrics.get("images") for shard in self._shards)
 
     def pairs(self) -> tuple[NDArray, NDArray]:
         """Examples, and a document of each. A packed text goes with the block that holds its middle."""

@@ -29,6 +29,8 @@ SHORTLIST_TOKENS, _SHORTLIST_ROWS = 32_768, 20
 class Explainer:
     def __init__(self, store: Store, result: Result, log: Log) -> None:
         self.rows, self._log = TrainingRows(store, result), log
+        if self.rows.has_images:
+            raise UserError("This model was trained on images, which `why` cannot compare; try `suspects`.")
         if self.rows.tokens > MAX_TOKENS:
             raise UserError(
                 f"This model's training set has {self.rows.tokens:,} tokens, and `why` searches at most "

@@ -6,10 +6,15 @@ import shutil
 import pytest
 
 from lm_assets.assets.kinds import open_graph
+from lm_assets.errors import UserError
 from lm_assets.models.vision.tower import Tower
+from lm_assets.reports.suspects import answered_rows
+from lm_assets.reports.why import Explainer
 from lm_assets.store.store import Store
+from lm_assets_tests import services
 from lm_assets_tests.images import vlms
-from lm_assets_tests.project import ORDERS, Project, losses
+from lm_assets_tests.project import ORDERS, Project, code_blocks, losses
+from lm_assets_tests.storage import bucket
 from lm_assets_tests.training.test_loop import stop_at
 
 FEATURES = "image_features[data/metadata.csv]"
@@ -114,3 +119,34 @@ def test_dagster_builds_the_features_by_file_and_two_processes_share_a_sharded_m
     )
     one = json.loads((project.path / "outputs/default/lora_adapter/losses.json").read_text())["train"]
     assert losses(project.build("two"))["train"][0] == pytest.approx(one[0], rel=1e-5)
+
+
+def test_suspects_go_by_losses_and_why_is_refused(project, in_process):
+    result = vlms.labelled(project, 12).recipe(**PLAIN).build()
+    lines = answered_rows(Store(project.path), result, 3)
+    assert [(line["question"], line["answer"]) for line in lines] == [("<image>", None)] * 3
+    with pytest.raises(UserError, match="trained on images"):
+        Explainer(Store(project.path), result, print)
+
+
+@pytest.mark.slow
+def test_pictures_and_store_in_a_bucket_train_on_ray_as_they_do_here(
+    project, tmp_path, monkeypatch, in_process
+):
+    local = vlms.labelled(Project(tmp_path / "local", project.model)).recipe(**PLAIN)
+    expected = local.build()
+    project.recipe(data={"sources": ["s3://models/data/metadata.csv"], "validation": 0}, **PLAIN)
+    one_node = "\n".join(code_blocks("team.md", "sh")[0].splitlines()[:2])
+    with bucket(tmp_path / "s3") as server:
+        for file in (local.path / "data").iterdir():
+            server.files.pipe(f"models/data/{file.name}", file.read_bytes())
+        (port,) = services.free_ports(1)
+        ray = {"address": f"{services.RAY_NODES[0]}:{port}", "device": "cpu", "cpus": 1}
+        project.write("lm_assets.yaml", json.dumps({"store": "s3://models/store", "ray": ray}))
+        with services.ray_nodes(tmp_path, one_node, port) as (_, sockets):
+            for name, value in (services.RAY_ON_LOOPBACK | {"RAY_TMPDIR": sockets}).items():
+                monkeypatch.setenv(name, value)
+            done = project.run("lm-assets", "build")
+    assert "6 encoded" in done.stdout + done.stderr
+    built = json.loads((project.path / "outputs/default/lora_adapter/losses.json").read_text())
+    assert built["train"] == pytest.approx(losses(expected)["train"], rel=1e-5)
