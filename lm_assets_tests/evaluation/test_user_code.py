@@ -1,5 +1,6 @@
 """The project's own modules are part of a format, a reward or a metric that imports them."""
 
+import inspect
 import shutil
 import sys
 
@@ -101,3 +102,8 @@ def test_editing_a_helper_rebuilds_what_its_format_reward_or_metric_made(project
     assert project.build().metrics["val_reward"] == 3
     project.write("for_shape.py", "VALUE = 4")
     assert "raw_corpus[data/prompts.jsonl]" in project.to_build()
+
+
+def test_libraries_can_still_inspect_the_stack_once_a_function_is_loaded():
+    assert load_function("key", "own.py:value", "def value(): return 7")() == 7
+    assert inspect.getmodule(compile("0", "no_such_file.py", "eval")) is None

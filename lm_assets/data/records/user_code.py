@@ -88,7 +88,9 @@ class _Importer:
 
     def exec_module(self, module: ModuleType) -> None:
         file, source, _ = self._modules[module.__name__]
-        vars(module).update(__file__=file, __builtins__=vars(builtins) | {"__import__": self._import})
+        vars(module).update(__builtins__=vars(builtins) | {"__import__": self._import})
+        if file:  # `inspect.getmodule`, which libraries call, fails while any module's `__file__` is empty.
+            module.__file__ = file
         if module.__name__.endswith(_MAIN) and self._program.package:
             module.__package__, module.__spec__ = f"{self.package}.{self._program.package}", None
         exec(compile(source, file, "exec"), vars(module))
