@@ -60,9 +60,8 @@ def answered_rows(
         from lm_assets.reports.hidden_states import disagreements, target_states
 
         segments, labels = labelled
-        keep(
-            {"disagreements": disagreements(target_states(loaded().generator.network, segments, log), labels)}
-        )
+        states = target_states(loaded().generator.network, segments, log)
+        keep({"disagreements": disagreements(states, labels)})
     scores += _DISAGREEMENT_WEIGHT * np.array(kept.known.get("disagreements", 0))
     leading = _leading(rows, scores, limit)
     asked = {row.id: row for row, _ in leading[:answered] if row.prompt}

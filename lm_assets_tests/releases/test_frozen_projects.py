@@ -64,6 +64,8 @@ def test_its_tags_and_variant_stand(tmp_path, name):
         "next": stored["grpo"],
     }
     project.command("gc", "--delete")
+    assert "before runs kept each row's loss" in project.command("suspects", "prod", status=1)
+    assert "data/" in project.command("why", "prod", "--prompt", "A latte.", "--answer", "latte")
     project.command("tag", "--rollback", "prod")
     assert api.load("trained_model", "prod", project.path).fingerprint == stored["full"]
     assert project.graph("default-rank2").recipe.adapter.rank == 2
