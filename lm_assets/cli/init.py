@@ -2,10 +2,12 @@
 
 import json
 import re
+from collections import Counter
 from itertools import chain, count
 from pathlib import Path
 
 from lm_assets.cli.arguments import EXAMPLES
+from lm_assets.data.readers.file_types import is_picture
 from lm_assets.data.readers.finding import SAMPLES
 from lm_assets.errors import UserError
 from lm_assets.recipe.loader import BUILT_IN_DEFAULT, is_built_in, json_schema, load_recipe, recipe_files
@@ -34,14 +36,11 @@ def run(folder: Path, example: str | None, config: Path | None = None) -> None:
     elif existing.get(name, [BUILT_IN_DEFAULT]) == [BUILT_IN_DEFAULT]:
         example_file = EXAMPLES / f"{example}.yaml" if example else BUILT_IN_DEFAULT
         files |= _recipe_and_samples(name, example_file.read_text())
-    for relative, content in files.items():
-        path = folder / relative
-        if path.exists():
-            print(f"Kept {path}")
-        else:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(content)
-            print(f"Wrote {path}")
+        if example == "receipts":
+            from lm_assets.examples.receipts import receipt_files
+
+            files |= receipt_files()
+    _write(folder, files)
     for line in report:
         print(line)
     try:
@@ -51,6 +50,23 @@ def run(folder: Path, example: str | None, config: Path | None = None) -> None:
     selection = asset if name == "default" else f"{name}/{asset}"
     print(f"\nIn {folder.resolve()}, train with:\n  dagster asset materialize --select {selection}")
     print("or open the UI with:\n  dagster dev")
+
+
+def _write(folder: Path, files: dict[str, bytes]) -> None:
+    """Writes the files that do not exist yet, and says which. A folder's pictures share one line."""
+    pictures: Counter[tuple[str, Path]] = Counter()
+    for relative, content in files.items():
+        path = folder / relative
+        done = "Kept" if path.exists() else "Wrote"
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+        if is_picture(relative):
+            pictures[done, path.parent] += 1
+        else:
+            print(f"{done} {path}")
+    for (done, parent), number in pictures.items():
+        print(f"{done} {number} picture{'s' * (number != 1)} in {parent}")
 
 
 def _free_name(existing: dict[str, list[Path]], config: Path, recipe: bytes) -> str:

@@ -42,10 +42,10 @@ def _serving(command, port, ready, log, environment=None):
         end(server)
 
 
-def llama_server(model, folder):
+def llama_server(model, folder, *more):
     (port,) = free_ports(1)
     options = f"--host 127.0.0.1 --port {port} --offline --no-webui --jinja --threads 1 --ctx-size 256 -np 1"
-    command = [program("llama-server"), "--model", model, *options.split()]
+    command = [program("llama-server"), "--model", model, *options.split(), *more]
     return _serving(command, port, "/health", folder / "llama.log")
 
 

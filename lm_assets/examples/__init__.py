@@ -1,0 +1,1 @@
+"""The recipes that `lm-assets init --example` writes, and the code that draws their pictures."""
