@@ -90,15 +90,17 @@ _TEMPLATE = (
 )
 
 
-def save(folder, kind):
+def save(folder, kind, tokenizer=None):
     """As published, LLaVA's template takes only typed parts, writes no BOS, and is its processor's alone."""
     family, is_llava = FAMILIES[kind], kind == "llava"
     template = _TEMPLATE.replace("WRITTEN", family["written"]).replace("STRINGS", str(not is_llava))
-    tokenizer = tiny.tokenizer(adds_bos=is_llava, template=None if is_llava else template)
+    size = len(tokenizer) if tokenizer else tiny.VOCABULARY
+    tokenizer = tokenizer or tiny.tokenizer(adds_bos=is_llava)
+    tokenizer.chat_template = None if is_llava else template
     tokenizer.add_tokens(list(family["tokens"].values()), special_tokens=True)
     tokenizer.save_pretrained(folder)
     ids = {name: tokenizer.convert_tokens_to_ids(token) for name, token in family["tokens"].items()}
-    settings = tiny_settings(CONFIG_MAPPING[kind], tiny.VOCABULARY + 8) | family.get("config", {})
+    settings = tiny_settings(CONFIG_MAPPING[kind], size + 8) | family.get("config", {})
     settings["text_config"] |= family.get("text", {})
     settings["vision_config"] = settings["vision_config"] | family["tower"]
     config = CONFIG_MAPPING[kind](**settings)

@@ -18,7 +18,7 @@ from lm_assets.data.tokenizing.tokenizer import starts_with_bos
 from lm_assets.engine.node import Kind, Node, Nodes, Work
 from lm_assets.engine.resolve.recipe import ResolvedRecipe
 from lm_assets.errors import UserError
-from lm_assets.models.export import gguf_vocabulary, llama_cpp
+from lm_assets.models.export import gguf_projector, gguf_vocabulary, llama_cpp
 from lm_assets.models.export.llama_cpp import CONVERTER, QUANTISER, RUNNER
 from lm_assets.models.export.modelfile import modelfile
 from lm_assets.recipe.fingerprinting import settings_of
@@ -26,7 +26,7 @@ from lm_assets.recipe.schema import Recipe
 from lm_assets.store.hashing import hash_value
 from lm_assets.store.result import CARD, MANIFEST
 
-_WEIGHTS, _SENTENCEPIECE = "model.gguf", "tokenizer.model"
+_WEIGHTS, _PROJECTOR, _SENTENCEPIECE = "model.gguf", "mmproj.gguf", "tokenizer.model"
 _PROBE = "Is it 42.5 km from Zürich, or isn't it?"
 
 
@@ -74,7 +74,8 @@ class GgufModel(Export[GgufMetrics]):
 
     def node(self, graph: Nodes) -> Node:
         resolved = graph.resolved
-        node = self.export_node(graph, partial(_convert, graph, self.source_node(graph)))
+        projector = {"projector": resolved.image_key} if _sees(resolved) else {}
+        node = self.export_node(graph, partial(_convert, graph, self.source_node(graph)), projector)
         if node.stored():
             return node
         if advice := self.obstacle(graph):
@@ -82,6 +83,11 @@ class GgufModel(Export[GgufMetrics]):
         if graph.node(resolved.recipe.result_asset).stored():
             return node
         return replace(node, waits_for=[_check(graph), *node.waits_for])
+
+
+def _sees(resolved: ResolvedRecipe) -> bool:
+    """Whether the model, or one that it started from, was trained on images."""
+    return resolved.tokenizer.setup.for_images
 
 
 class _ConversionCheck(Kind[dict[str, Any]]):
@@ -99,6 +105,8 @@ def _check(graph: Nodes) -> Node:
                 tokenizer.save_pretrained(model := Path(scratch, "model"))
                 (model / "config.json").write_text(json.dumps(config))
                 _stage(resolved, model, Path(scratch), tokenizer, conversations=False)
+                if _sees(resolved):
+                    llama_cpp.check_projector(Path(scratch))
                 llama_cpp.check(Path(scratch))
         return {}
 
@@ -133,17 +141,20 @@ def _convert(graph: Nodes, source: Node, work: Work) -> GgufMetrics:
     with tempfile.TemporaryDirectory(dir=work.folder) as scratch:
         staged = _stage(resolved, model, Path(scratch), tokenizer, conversations)
         name = title(source) + gguf_vocabulary.name_suffix(tokenizer)
+        if projector := _PROJECTOR if _sees(resolved) else None:
+            llama_cpp.convert_projector(Path(scratch), work.folder / projector, name, quantize)
         files = llama_cpp.convert(Path(scratch), final, name, quantize, staged.flags)
         error = compare_with_source(resolved, model, files, Path(scratch), work.log)
-    text, differences = modelfile(_WEIGHTS, staged.template, staged.bos, staged.stops)
+    text, differences = modelfile(_WEIGHTS, staged.template, staged.bos, staged.stops, projector)
     (work.folder / "Modelfile").write_text(text, encoding="utf-8")
     differences = [f"Modelfile: {line}" for line in differences]
     differences += _token_differences(final, tokenizer, staged)
+    differences += gguf_projector.image_differences(resolved.image_setup) if projector else []
     for line in differences:
         work.log(line)
     export_output(resolved, model, work.folder)
     write_card(graph, work)
-    size = final.stat().st_size / 1e9
+    size = sum(file.stat().st_size for file in work.folder.glob("*.gguf")) / 1e9
     return {"quantize": quantize, "size_gb": size, "differences": differences, "logit_error": error}
 
 
@@ -189,6 +200,8 @@ def _stage(
             (folder / path.name).write_text(json.dumps(rewritten[path.name]))
         elif path.name not in (CARD, MANIFEST, _SENTENCEPIECE):
             (folder / path.name).symlink_to(path)
+    if _sees(resolved):
+        gguf_projector.stage_processor(resolved.image_setup, folder)
     bos = tokenizer.bos_token if adds_bos else ""
     names = tokenizer.convert_ids_to_tokens(list(dict.fromkeys(stops)))
     return _Staged(template, prompt.removeprefix(bos), bos, names, flags)

@@ -27,7 +27,7 @@ _OF_A_MODEL = re.compile(
     r"|(tokenizer|vocab|added_tokens|special_tokens_map|chat_template|losses)\.json"
     r"|tokenizer\.model|merges\.txt|chat_template\.jinja|additional_chat_templates/[^/]+\.jinja"
     r"|output_(format|request)\.json"
-    r"|Modelfile|eva_svd\.bin|checkpoints/step-\d{8}/(state\.json|[^/]+\.pt)"
+    r"|mmproj\.gguf|Modelfile|eva_svd\.bin|checkpoints/step-\d{8}/(state\.json|[^/]+\.pt)"
 )
 
 

@@ -37,4 +37,6 @@ class MergedModel(Export[MergeMetrics]):
             job = graph.resolved.job(task, work.folder, base.path)
             return LocalBackend(graph.resolved.store).run(job, work.log)
 
-        return self.export_node(graph, build, processor_input(graph.resolved))
+        inputs: dict[str, Any] = {**processor_input(graph.resolved)}
+        inputs |= {"resolution": side} if inputs and (side := graph.resolved.resolution) else {}
+        return self.export_node(graph, build, inputs)

@@ -7,7 +7,7 @@ from lm_assets.assets.export.output_files import export_output
 from lm_assets.assets.model.card import write_card
 from lm_assets.engine.node import Node, Nodes, Work
 from lm_assets.models.export.one_rank import VLLM_RANKS, ServingMetrics, unservable, write_one_rank
-from lm_assets.models.families.file_patterns import small_files
+from lm_assets.models.families.file_patterns import PROCESSOR, matching, small_files
 from lm_assets.recipe.schema import Recipe
 
 
@@ -22,7 +22,7 @@ class ServingAdapter(Export[ServingMetrics]):
         formats = {(source.format or data.format or "").lower() for source in data.sources}
         adds_tokens = model.add_tokens or "chemlactica" in formats
         servable = adapter and adapter.type != "dora" and not adapter.also_train and not adds_tokens
-        return "lora_adapter" if servable else None
+        return "lora_adapter" if servable and not lineage[0].trains_vision else None
 
     def obstacle(self, graph: Nodes) -> str | None:
         adapter = self.source_node(graph).stored()
@@ -31,7 +31,7 @@ class ServingAdapter(Export[ServingMetrics]):
     def node(self, graph: Nodes) -> Node:
         def build(work: Work) -> ServingMetrics:
             adapter = work.result(self.source_node(graph)).path
-            for name, path in small_files(adapter).items():
+            for name, path in (small_files(adapter) | matching(adapter, PROCESSOR)).items():
                 (work.folder / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(path, work.folder / name)
             export_output(graph.resolved, adapter, work.folder)
@@ -39,6 +39,11 @@ class ServingAdapter(Export[ServingMetrics]):
             metrics = write_one_rank(adapter, work.folder, work.result(graph.node("base_weights")).path)
             if metrics["rank"] not in VLLM_RANKS:
                 work.log(f"Its rank is {metrics['rank']}, and vLLM takes at most {VLLM_RANKS[-1]}.")
+            if graph.resolved.resolution:
+                work.log(
+                    "A server prepares images as the base does, not at `images.resolution`. "
+                    "Give vLLM the size in `--mm-processor-kwargs`, or serve `merged_model`."
+                )
             return metrics
 
         return self.export_node(graph, build)

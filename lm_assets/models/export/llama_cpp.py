@@ -25,6 +25,7 @@ _PLAIN_RUN = {
     "LLAMA_ARG_CACHE_TYPE_V": "f32",
     "LLAMA_ARG_REPACK": "false",
 }
+_UNKNOWN_TOWER = re.compile(r"Model (\w+) is not supported|ValueError: Unsupported model type: (\w+)")
 _ADVICE = "A newer llama.cpp may take it; otherwise serve the plain transformers model."
 
 
@@ -56,6 +57,21 @@ def convert(folder: Path, target: Path, name: str, quantize: str, flags: dict[st
         if (done := _run(QUANTISER, *sum(options, ()), first, target, quantize.upper())).returncode:
             raise _refusal(QUANTISER, done)
     return {kind: first} | {quantize: target}
+
+
+def check_projector(folder: Path) -> None:
+    """Refuses a vision tower that cannot be converted. The folder needs no weights."""
+    done = _convert(folder, "--mmproj", "--outtype=f16", "--outfile", folder / "tower.gguf")
+    if done.returncode and _UNKNOWN_TOWER.search(done.stderr):
+        raise _projector_refusal(done)
+
+
+def convert_projector(folder: Path, target: Path, name: str, quantize: str) -> None:
+    """Writes the vision tower and its projector, which are not quantized."""
+    kind = quantize if quantize in UNQUANTISED else "f16"
+    done = _convert(folder, "--mmproj", f"--model-name={name}", "--outfile", target, "--outtype", kind)
+    if done.returncode:
+        raise _projector_refusal(done)
 
 
 def tokenize(model: Path, text: str) -> list[int] | None:
@@ -98,6 +114,15 @@ def _run(*command: Any) -> subprocess.CompletedProcess[str]:
     variables = inherited | _PLAIN_RUN | {"HF_HUB_OFFLINE": "1", "GGML_NO_BACKTRACE": "1"}
     return subprocess.run(
         command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", env=variables
+    )
+
+
+def _projector_refusal(done: subprocess.CompletedProcess[str]) -> UserError:
+    if not (unknown := _UNKNOWN_TOWER.search(done.stderr)):
+        return _refusal(f"{CONVERTER} --mmproj", done)
+    return UserError(
+        f"gguf_model: llama.cpp cannot convert this vision tower ({unknown[1] or unknown[2]}), so the model "
+        f"would not see the images that it was trained on. {_ADVICE}"
     )
 
 

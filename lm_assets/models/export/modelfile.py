@@ -25,10 +25,13 @@ class Modelfile(NamedTuple):
     """Where Ollama's prompt will not be the one of training. The text holds these as comments."""
 
 
-def modelfile(weights: str, template: ChatTemplate | None, bos: str, stops: list[str]) -> Modelfile:
+def modelfile(
+    weights: str, template: ChatTemplate | None, bos: str, stops: list[str], projector: str | None = None
+) -> Modelfile:
     """The Modelfile for a GGUF file. Ollama adds `bos` itself. With no template, the prompt is continued."""
     body, differences = _go_template(template, bos) if template else (_RAW, [])
-    lines = [*(f"# {line}" for line in differences), f"FROM ./{weights}", f'TEMPLATE """{body}"""']
+    files = [f"FROM ./{name}" for name in (weights, projector) if name]
+    lines = [*(f"# {line}" for line in differences), *files, f'TEMPLATE """{body}"""']
     lines += [f'PARAMETER stop "{stop}"' for stop in stops if stop.isprintable() and '"' not in stop]
     return Modelfile("\n".join(lines) + "\n", differences)
 

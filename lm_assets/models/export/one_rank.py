@@ -6,12 +6,16 @@ from pathlib import Path
 from typing import TypedDict
 
 import numpy as np
+from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from lm_assets.errors import UserError
 from lm_assets.models.export.published_names import published_names
 
 _CONFIG, _WEIGHTS, _PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
+_IN_A_TOWER = re.compile(
+    r"\.(visual|vision_tower|vision_model|embed_vision|connector|multi_modal_projector)\."
+)
 VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 
@@ -84,6 +88,12 @@ def unservable(adapter: Path) -> str | None:
             "serving_adapter: the adapter that this one started from is a DoRA or trains entire modules, "
             "which servers do not load. Serve `merged_model`."
         )
+    with safe_open(adapter / _WEIGHTS, "numpy") as weights:
+        if any(map(_IN_A_TOWER.search, weights.keys())):
+            return (
+                "serving_adapter: this adapter is on the vision tower too, which servers pass over. "
+                "Serve `merged_model`."
+            )
     if config.get("trainable_token_indices"):
         return (
             "serving_adapter: this adapter holds trained token rows, which servers do not load. "
