@@ -16,6 +16,7 @@ SAME = {
     "data.limit": "max_samples max_train_samples",
     "data.system": "default_system_message default_system",
     "data.template_variables": "chat_template_kwargs",
+    "images.resolution": "image_size",
     "adapter.start_from": "lora_model_dir adapter_name_or_path",
     "adapter.rank": "lora_r lora_rank r",
     "adapter.alpha": "lora_alpha",
@@ -88,6 +89,8 @@ _EXPRESSED_DIFFERENTLY = {
     "`data.min_tokens`": "min_sample_len",
     "`data.deduplicate`": "dataset_exact_deduplication",
     "`data.attention`": "pretrain_multipack_attn",
+    "`images.resolution`, which is the side of a square": "image_max_pixels max_pixels",
+    "`images.train`": "freeze_vision_tower freeze_multi_modal_projector freeze_mm_modules",
     "a source's `weight`": "interleave_probs mix_strategy num_samples",
     "a source's `config`": "subset dataset_config",
     "a source's `path`": "data_files file_name",
@@ -108,7 +111,7 @@ class Support(Enum):
 
 _REASONS = {
     Support.CANNOT: {
-        "only text is trained on, not images, video or audio": "processor_type images videos audios",
+        "video and audio are not trained on": "videos audios",
         "reward models and classifiers are not trained": "reward_model process_reward_model num_labels",
         "there is no such loss": "use_eaft use_eaft_loss use_dft_loss use_asft_loss diffusion kd_trainer",
         "either an adapter or every weight is trained, not chosen layers": "unfrozen_parameters "
@@ -178,13 +181,14 @@ _REASONS = {
         "*_checkpointing_kwargs use_reentrant_gc",
         "the classes come from the model's own files": "model_type tokenizer_type tokenizer_use_* "
         "tokenizer_legacy use_fast_tokenizer cls_model_config is_*_derived_model lora_fan_in_fan_out "
-        "resize_vocab task_type",
+        "resize_vocab task_type processor_type",
         "the token that ends a reply is found from the chat template": "eot_tokens",
         "processes and devices are set up from `train.processes`": "ddp* device device_map local_rank "
         "use_cpu use_ray ray_* accelerator_config low_cpu_mem_usage experimental_skip_move_to_device "
         "init_config fsdp_* gpu_memory_limit max_memory",
-        "no images, video or audio are read": "image_* video_* audio_* media_dir freeze_vision_tower "
-        "freeze_multi_modal_projector freeze_mm_modules",
+        "the model's own processor resizes images": "image_*",
+        "an image's name starts at the folder of its row's file": "media_dir",
+        "no video or audio is read": "video_* audio_*",
         "wandb takes it from its own environment variables": "wandb_* run_name",
         "progress and losses are always shown": "plot_loss logging_* log_* disable_tqdm debug include_* "
         "skip_memory_metrics",

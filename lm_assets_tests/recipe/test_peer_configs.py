@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 from lm_assets.recipe.loader import load_recipe
 from lm_assets.recipe.peers.target_patterns import suffixes
-from lm_assets.recipe.schema import Columns
+from lm_assets.recipe.schema import Columns, Images
 from lm_assets_tests.project import trained_text
 
 ROWS = [{"instruction": f"Count crate {n}.", "input": "", "output": f"{n} figs."} for n in range(12)]
@@ -31,6 +31,7 @@ INFO = {
     },
     "essays": {"file_name": "figs.jsonl", "columns": {"prompt": "output"}},
     "photos": {"file_name": "figs.jsonl", "formatting": "sharegpt", "columns": {"images": "shots"}},
+    "films": {"file_name": "figs.jsonl", "formatting": "sharegpt", "columns": {"videos": "clips"}},
     "play": {"file_name": "figs.jsonl", "formatting": "sharegpt", "tags": {"user_tag": "Hamlet"}},
 }
 AXOLOTL = {
@@ -40,6 +41,7 @@ AXOLOTL = {
     "datasets": [{"path": "data/figs.jsonl", "type": "alpaca"}],
 }
 FACTORY = {"model_name_or_path": "orchard/small", "dataset": "figs"}
+VISION = {"processor_type": "AutoProcessor"}
 
 
 @pytest.fixture(autouse=True)
@@ -220,14 +222,16 @@ def test_every_key_is_converted_or_reported_in_both_places(project):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (AXOLOTL | {"processor_type": "AutoProcessor"}, "processor_type: only text is trained on"),
+        (AXOLOTL | VISION | {"base_model": "Qwen/Qwen2-VL-7B"}, "base_model: .* trained on text only"),
         (AXOLOTL | {"reward_model": True, "relora": True}, "reward_model: reward models .* relora: "),
         (AXOLOTL | {"rl": "dpo", "dpo_loss_type": ["hinge"]}, "dpo_loss_type: "),
         (AXOLOTL | dataset(type="my_module.load"), "datasets.0.type: this kind of dataset is not read"),
         (FACTORY | {"stage": "ppo"}, "stage: there is no PPO"),
         (FACTORY | {"adapter_name_or_path": "a/b,c/d"}, "adapter_name_or_path: an adapter is not merged"),
         (FACTORY | {"finetuning_type": "freeze"}, "finetuning_type: "),
-        (FACTORY | {"dataset": "figs,photos"}, "photos.columns.images: only text is trained on"),
+        (FACTORY | {"dataset": "figs,films"}, "films.columns.videos: video and audio are not"),
+        (FACTORY | {"dataset": "photos", "stage": "pt"}, "photos.columns.images: images are trained on in"),
+        (FACTORY | {"dataset": "photos", "freeze_language_model": True}, "freeze_language_model: "),
         (FACTORY | {"dataset": "play"}, "user_tag: messages with such names are not recognised"),
         (FACTORY | {"dataset": "plums"}, "dataset_info.json has no `plums`"),
         (FACTORY | {"dataset_dir": "nowhere"}, "dataset_info.json was not found"),
@@ -241,6 +245,32 @@ def test_every_key_is_converted_or_reported_in_both_places(project):
 def test_what_cannot_be_done_is_named_and_nothing_is_written(project, config, message):
     assert re.search(f"^peer.yml.*{message}", init(project, config, status=1))
     assert not list((project.path / "recipes").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("config", "images"),
+    [
+        (FACTORY | {"image_max_pixels": 262144, "freeze_vision_tower": False}, None),
+        (FACTORY | {"dataset": "photos"}, Images(768)),
+        (FACTORY | {"dataset": "photos", "model_name_or_path": "google/gemma-3-4b-it"}, None),
+        (FACTORY | {"dataset": "photos", "freeze_multi_modal_projector": False}, Images(768, "projector")),
+        (FACTORY | {"dataset": "photos", "freeze_vision_tower": False, "quantization_bit": 4}, Images(768)),
+        (
+            FACTORY | {"dataset": "photos", "image_max_pixels": 262144, "freeze_vision_tower": False},
+            Images(512, "tower"),
+        ),
+        (AXOLOTL | VISION | {"image_size": [448, 336]}, Images(448)),
+        (AXOLOTL | VISION | {"adapter": None}, Images(train="tower")),
+        (AXOLOTL | VISION | {"adapter": None, "freeze_mm_modules": True}, None),
+    ],
+)
+def test_the_size_of_images_and_what_is_frozen_carry_over(project, config, images):
+    recipe = converted(project, config)
+    assert recipe.images == images
+    if "base_model" in config:
+        assert recipe.data.max_length is None
+    elif config["dataset"] == "photos":
+        assert recipe.data.sources[0].columns.image == "shots"
 
 
 def test_no_recipe_is_overwritten(project):

@@ -29,7 +29,7 @@ _PLACE = re.compile(rf"{IMAGE_MARK}(\d{{0,9}}){_END}|{_MARKER}")
 _PART_TYPES = ("image", "image_url", "input_image")
 _CONTENT_KEYS = ("content", "parts", "value")
 _ENCODED_KEYS = ("bytes", "base64", "data")
-_NESTED_KEYS = ("image", "image_url", "source", "inlineData", "inline_data", "url", "path")
+_NESTED_KEYS = ("image", "image_url", "source", "inlineData", "inline_data", "url", "path", "value")
 _BASE64_STARTS = ("/9j/4", "/9j/2", "iVBORw0KGgo", "UklGR")
 _ANY_FILE = re.compile(r"file_?(name|path)?s?|paths?|(image|img|picture|photo)_\w+")
 """Fields that hold an image only if their value is the name of one, and the row is no document."""

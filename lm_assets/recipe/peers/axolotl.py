@@ -2,7 +2,7 @@
 
 import re
 
-from lm_assets.recipe.peers import axolotl_data, target_patterns, training
+from lm_assets.recipe.peers import axolotl_data, images, target_patterns, training
 from lm_assets.recipe.peers.config import Key
 from lm_assets.recipe.peers.conversion import Conversion
 
@@ -17,6 +17,7 @@ def convert(out: Conversion) -> None:
     _adapter(out)
     _objective(out)
     axolotl_data.convert(out)
+    images.from_axolotl(out)
 
     training.budget(out, epochs=1)
     devices = [(config[name], 1) for name in ("dp_shard_size", "dp_replicate_size")]
@@ -54,7 +55,7 @@ def _model(out: Conversion) -> None:
         out.put("model.add_tokens", [token.text() for key in listed for token in key.children()], *listed)
     unfrozen = config["unfrozen_parameters"]
     if any(re.fullmatch(r"\^?(model\.)?language_model\.\*", name) for name in unfrozen.names()):
-        out.differs(unfrozen, "nothing is frozen by name, and text reaches only the language model")
+        out.differs(unfrozen, "nothing is frozen by name, and only the language model is trained")
     if config["load_in_4bit"].flag():
         out.put("model.quantize", "4bit", config["load_in_4bit"])
     if (experts := config["quantize_moe_experts"]).given:

@@ -1,6 +1,6 @@
 """LLaMA-Factory's model, method and training settings, with its defaults."""
 
-from lm_assets.recipe.peers import llama_factory_data, sources, training
+from lm_assets.recipe.peers import images, llama_factory_data, sources, training
 from lm_assets.recipe.peers.config import Key
 from lm_assets.recipe.peers.conversion import Conversion
 
@@ -34,6 +34,7 @@ def convert(out: Conversion) -> None:
     else:
         out.cannot(stage, "there is no PPO, and reward models are not trained")
     llama_factory_data.convert(out, stage.word("sft"))
+    images.from_llama_factory(out)
 
     training.budget(out, epochs=3)
     micro, steps = config["per_device_train_batch_size"], config["gradient_accumulation_steps"]

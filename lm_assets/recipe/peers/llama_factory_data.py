@@ -7,10 +7,11 @@ from lm_assets.recipe.files import read_foreign
 from lm_assets.recipe.peers import sources, training
 from lm_assets.recipe.peers.config import Key
 from lm_assets.recipe.peers.conversion import Conversion
+from lm_assets.recipe.peers.images import NAMES_START_AT_FILE
 from lm_assets.recipe.peers.sources import CUSTOM_FORMAT, Source, columns
 
 _INFO = "dataset_info.json"
-_ROLES = {"query": "input", "response": "completion", "kto_tag": "label"}
+_ROLES = {"query": "input", "response": "completion", "kto_tag": "label", "images": "image"}
 _ALPACA = {"prompt": "instruction", "query": "input", "response": "output"}
 _TAGS = {"observation": "tool"}
 
@@ -79,12 +80,24 @@ def _sources(out: Conversion, listed: Key, info: Key, folder: Path | None, stage
         elif isinstance((entry := info[name]).value, dict):
             out.read += [] if entry in out.read else [entry]
             place, shape = _place(out, entry, folder), _shape(out, entry, stage)
+            if folder and "path" in place and "image" in shape["columns"]:
+                _check_media_folder(out, entry["file_name"], folder)
             converted.append(
                 place | ({"records": "line"} if place.get("path", "").endswith(".txt") else shape)
             )
         else:
             out.cannot(listed, f"{_INFO} has no `{name}`")
     return converted
+
+
+def _check_media_folder(out: Conversion, file: Key, folder: Path) -> None:
+    """LLaMA-Factory looks for images in `media_dir`, which defaults to the folder of its catalogue."""
+    key, rows = out.config["media_dir"], folder / file.text()
+    theirs = out.find(key.text()) if key else folder
+    if theirs and theirs.resolve() == (rows if rows.is_dir() else rows.parent).resolve():
+        out.needless(NAMES_START_AT_FILE, key)
+    else:
+        out.differs(key, f"{NAMES_START_AT_FILE}; move that file to where the names start")
 
 
 def _on_the_hub(out: Conversion, key: Key, name: str) -> Source:
@@ -120,7 +133,9 @@ def _shape(out: Conversion, entry: Key, stage: str) -> Source:
     alpaca = form.word("alpaca") == "alpaca"
     wanted = ["prompt", "query", "history"] if alpaca else ["messages"]
     wanted += ["chosen", "rejected"] if entry["ranking"].flag() else ["response"] * alpaca
-    wanted = ["prompt"] if stage == "pt" else [*wanted, "system", "tools", "kto_tag"]
+    wanted = ["prompt"] if stage == "pt" else [*wanted, "system", "tools", "kto_tag", "images"]
+    if stage == "pt" and named["images"]:
+        out.cannot(named["images"], "images are trained on in conversations, not in plain text")
     # Once an entry has `columns`, those that it leaves out have no default.
     usual = {} if named.given else _ALPACA | {"messages": "conversations"}
     out.use(*(named[role] for role in wanted))
@@ -176,6 +191,8 @@ def _first_row_form(out: Conversion, path: Key) -> str:
         return ""
     with file.open(errors="replace") as lines:
         start = lines.read(100_000)
-    if re.search(r'(?<!\\)"type":\s*"(image|video|audio)_url"', start):
-        out.cannot(path, "only text is trained on, not images, video or audio")
+    if re.search(r'(?<!\\)"type":\s*"(video|audio)_url"', start):
+        out.cannot(path, "video and audio are not trained on")
+    elif re.search(r'(?<!\\)"type":\s*"image_url"', start):
+        out.differs(path, f"{NAMES_START_AT_FILE}, and not at the folder where LLaMA-Factory is run")
     return "pair" if re.search(r'(?<!\\)"chosen_messages"', start) else ""
