@@ -10,16 +10,19 @@ from json import dumps
 from typing import Any
 
 import numpy as np
+from PIL.Image import Image
 
 from lm_assets.assets.data.training_set import members, tokens_per_source
 from lm_assets.cli.recipe_choice import chosen_graph
 from lm_assets.cli.terminal import say, warn
 from lm_assets.data.dataset.index import LEFT_OUT, REMOVALS
+from lm_assets.data.images.decoding import decode_image
 from lm_assets.data.tokenizing.marking import marked
 from lm_assets.progress import printable
 from lm_assets.reports.inspection import Inspection
+from lm_assets.reports.thumbnails import contact_sheet, thumbnail
 
-_TOKENS_SHOWN, _ROWS_SHOWN = 600, 20
+_TOKENS_SHOWN, _ROWS_SHOWN, _THUMBNAILS = 600, 20, 120
 
 
 def run(recipe: str, settings: list[str], json: bool, removed: bool, limit: int | None) -> None:
@@ -44,20 +47,58 @@ def _show_removed(inspection: Inspection, limit: int) -> None:
         say(f"{count:>9,}  {reason}")
 
 
+class _Pictures:
+    """Numbers the images that are shown, and puts their thumbnails in a file, since a terminal draws none."""
+
+    def __init__(self, inspection: Inspection) -> None:
+        self._inspection, self._count = inspection, 0
+        self._thumbnails: list[Image] = []
+
+    def describe(self, source: str, image: dict[str, Any]) -> str:
+        """The text that stands for an image's placeholders."""
+        name, content = self._inspection.picture(source, image["sha256"])
+        picture, self._count = decode_image(content), self._count + 1
+        if self._count <= _THUMBNAILS:
+            self._thumbnails.append(thumbnail(picture))
+        size = f"{picture.width} x {picture.height} pixels, {image['end'] - image['start']:,} tokens"
+        return f"[image {self._count}: {printable(name or image['sha256'][:12])}, {size}]"
+
+    def save(self) -> None:
+        if not self._thumbnails:
+            return
+        graph = self._inspection.graph
+        path = graph.store.project / "outputs" / "reports" / f"{graph.name}.images.png"
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(contact_sheet(self._thumbnails))
+        except OSError as error:
+            return warn(f"There are no thumbnails, since {path} cannot be written ({error.strerror}).")
+        which = "these images" if self._count <= _THUMBNAILS else f"the first {_THUMBNAILS} images"
+        say(f"Thumbnails of {which}: {path}")
+
+
 def _show_examples(inspection: Inspection, limit: int) -> None:
     colour = (sys.stdout.isatty() or os.environ.get("FORCE_COLOR")) and not os.environ.get("NO_COLOR")
     start, end = ("\x1b[1;32m", "\x1b[0m") if colour else ("⟦", "⟧")
     decode = partial(inspection.graph.resolved.tokenizer.load().decode, skip_special_tokens=False)
+    pictures = _Pictures(inspection)
     for example in islice(inspection.examples(), limit):
-        ids, mask = (np.array(example[key][:_TOKENS_SHOWN]) for key in ("input_ids", "loss_mask"))
-        size = len(example["input_ids"])
+        size, room, at, shown = len(example["input_ids"]), _TOKENS_SHOWN, 0, ""
         kind = ", ".join(example[key] for key in ("split", "side") if key in example)
         say(f"--- {example['source']}, row {example['row']} ({kind}, {size:,} tokens)")
-        stretches = [
-            (start + printable(text) + end) if on else printable(text)
-            for text, on in marked(ids, mask, decode)
-        ]
-        print("".join(stretches) + (" ..." if size > len(ids) else "") + "\n")
+        for image in [*example.get("images", ()), None]:
+            stop = image["start"] if image else size
+            ids, mask = (np.array(example[key][at:stop][:room]) for key in ("input_ids", "loss_mask"))
+            for text, on in marked(ids, mask, decode) if len(ids) else ():
+                shown += (start + printable(text) + end) if on else printable(text)
+            if len(ids) < stop - at:
+                shown += " ..."
+                break
+            if image:
+                shown += pictures.describe(example["source"], image)
+                at, room = image["end"], room - len(ids)
+        print(shown + "\n")
+    pictures.save()
 
     metrics = inspection.index.metrics
     print(

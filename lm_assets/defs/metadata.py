@@ -9,7 +9,8 @@ import dagster as dg
 
 from lm_assets.engine.graph import Graph
 from lm_assets.engine.kind import Shown
-from lm_assets.reports.figures import as_markdown
+from lm_assets.reports.figures import as_markdown, pictures_markdown
+from lm_assets.reports.thumbnails import sample_pictures
 from lm_assets.store.outputs import output_path
 from lm_assets.store.result import Result
 from lm_assets.text_tables import display_width
@@ -31,6 +32,8 @@ def describe(graph: Graph, result: Result, built: bool) -> dict[str, Any]:
         shown["report"] = _report_command(graph, result)
     shown |= {f"no {fast}": reason for fast, reason in result.metrics.get("fallbacks", {}).items()}
     shown |= (of_kind := kind.metadata(graph, result)) | {"reused": not built}
+    if "sample" in of_kind and (pictures := sample_pictures(graph.store, result)):
+        shown["sample"] = Shown("md", f"{pictures_markdown(pictures)}\n\n{as_markdown(of_kind['sample'])}")
     shown |= {key: value for key, value in metrics.items() if key not in of_kind}
     first = [key for key in (*kind.headline, *kind.counted) if key in shown]
     entries: dict[str, Any] = {}

@@ -7,6 +7,7 @@ from typing import Any
 
 from lm_assets.engine.kind import Shown
 from lm_assets.progress import printable
+from lm_assets.reports.thumbnails import thumbnail_url
 from lm_assets.text_tables import PAGE_WIDTH, fenced, paged_markdown, wrapped
 
 _BLUE, _ORANGE = "#4f43dd", "#e8710a"
@@ -41,6 +42,12 @@ def marked_markdown(stretches: list[tuple[str, bool]]) -> str:
         for piece in wrapped(line, PAGE_WIDTH - 2)
     ]
     return "Lines marked + are trained on.\n\n" + fenced("\n".join(lines), "diff")
+
+
+def pictures_markdown(pictures: list[bytes]) -> str:
+    return " ".join(
+        f"![Image {at}]({thumbnail_url(content, 'png')})" for at, content in enumerate(pictures, 1)
+    )
 
 
 def _curves(name: str, training: list[float | None], validation: list[tuple[int, float]]) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 
 from lm_assets.assets.data.training_set import FileNodes, document_fates
 from lm_assets.data.dataset.index import REMOVALS, Fate
+from lm_assets.data.images.packs import Packs
 from lm_assets.data.rejections import REJECTED
 from lm_assets.data.tokenizing.shards import Shard
 from lm_assets.engine.builder import Builder
@@ -22,6 +23,7 @@ class Inspection:
         builder = Builder(graph.store, log)
         self.index = builder.result(graph.node("training_set"))
         self.graph, self.results = graph, builder.results
+        self._pictures: dict[str, tuple[dict[str | None, str], Packs]] = {}
 
     def examples(self) -> Iterator[dict[str, Any]]:
         """One for each sequence of a row."""
@@ -47,6 +49,16 @@ class Inspection:
                         | redacted.get(rows[index], {})
                         | personal.get(rows[index], {})
                     )
+
+    def picture(self, source: str, sha256: str) -> tuple[str | None, bytes]:
+        """An example's image: its file's name, if its rows name one on this machine, and its bytes."""
+        if source not in self._pictures:
+            entry = next(entry for entry, *_ in self._files() if entry.file.name == source)
+            found = self.graph.resolved.images_in(entry.file)
+            names = {digest: name for name, digest in found.hashes.items()} if found else {}
+            self._pictures[source] = names, Packs([self.results[entry.read].path])
+        names, pictures = self._pictures[source]
+        return names.get(sha256), pictures[sha256]
 
     def redacted(self) -> Iterator[dict[str, Any]]:
         """The rows in which a credential or personal data was replaced."""

@@ -49,6 +49,8 @@ class TrainingRow:
         sides = {"rejected": _reply(record.rejected)} if record.rejected else {}
         wanted = None if record.rejected and not record.chosen else reference
         question = (text := next(asked, None)) and text.replace(IMAGE_MARK, "<image>")
+        images = [image["sha256"] for turn in self.prompt for image in turn.get("images", ())]
+        line |= {"images": images} if images else {}
         return line | {"question": question, "reference": wanted} | sides
 
 

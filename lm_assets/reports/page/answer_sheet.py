@@ -67,7 +67,9 @@ def _by_question(rows: list[Row], asked: str | None, model: str) -> dict[tuple[s
     keyed, repeats = {}, Counter[str]()
     for row in rows:
         question = row[asked] if asked else [model, row["source"], row["row"]]
-        repeats[terms := json.dumps([question, *map(row.get, ("choices", "reference", "fields"))])] += 1
+        repeats[
+            terms := json.dumps([question, *map(row.get, ("choices", "reference", "fields", "images"))])
+        ] += 1
         keyed[terms, repeats[terms]] = row
     return keyed
 

@@ -6,6 +6,7 @@ from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
+from lm_assets.data.records.record import IMAGE_MARK
 from lm_assets.data.tokenizing.marking import marked
 from lm_assets.evaluation.review import reply_text
 from lm_assets.evaluation.scores import Row, reply_of
@@ -44,12 +45,14 @@ class Card(TypedDict):
     references: list[Passage]
     answers: list[Answer | None]
     """One for each column of the cards that it is among. A model that was not asked has None."""
+    images: NotRequired[list[str]]
+    """The SHA-256 of each of the question's images."""
     label: NotRequired[str]
     figures: NotRequired[list[tuple[str, float | str]]]
 
 
 def passage(title: str, text: str, folded: bool = False) -> Passage:
-    return Passage(title=title, text=clipped(text), folded=folded)
+    return Passage(title=title, text=clipped(text.replace(IMAGE_MARK, "<image>")), folded=folded)
 
 
 def clipped(text: str) -> str:
@@ -76,7 +79,14 @@ def question_card(row: Row, decode: Decode) -> Card:
     else:
         question = turns(row["messages"]) if "messages" in row else [passage("prompt", row["prompt"])]
         references = [] if row["reference"] is None else [passage("reference", str(row["reference"]))]
-    return Card(source=row["source"], row=row["row"], question=question, references=references, answers=[])
+    card = Card(source=row["source"], row=row["row"], question=question, references=references, answers=[])
+    return with_images(card, row)
+
+
+def with_images(card: Card, row: dict[str, Any]) -> Card:
+    if row.get("images"):
+        card["images"] = row["images"]
+    return card
 
 
 def _decoded(row: Row, decode: Decode) -> tuple[list[Passage], list[Passage]]:

@@ -10,10 +10,12 @@ from lm_assets.progress import Log
 from lm_assets.registry.evaluations import Evaluations
 from lm_assets.reports.comparison import Changes, compare_models
 from lm_assets.reports.page.answer_sheet import answer_sheet
-from lm_assets.reports.page.cards import Answer, Card, clipped, passage
+from lm_assets.reports.page.card_images import card_thumbnails
+from lm_assets.reports.page.cards import Answer, Card, clipped, passage, with_images
 from lm_assets.reports.page.curves import curves
 from lm_assets.reports.page.subject import Subject
 from lm_assets.reports.page.suspect_cards import suspect_cards
+from lm_assets.reports.thumbnails import stored_pictures
 from lm_assets.store.result import Result
 from lm_assets.store.store import Store
 from lm_assets.store.versioned_json import now
@@ -32,6 +34,12 @@ def report_content(store: Store, subject: Subject, log: Log) -> dict[str, Any]:
     }
     models = [model for model, _ in compared]
     changes = {model.recipe: change for model, change in compared}
+    entries = list(_entries(evaluations, changes, subject.focus))
+    suspects = suspect_cards(store, subject.focus, focus := subject.models[subject.focus], log)
+    leading = [*filter(None, [_held_out(focus)]), *suspects["cards"]]
+    scored = [card for entry in entries if entry["sheet"] for card in entry["sheet"]["cards"]]
+    origins = [focus, *(evaluation.result for evaluation in evaluations.values())]
+    has_images = any("images" in card for card in (*leading, *scored))
     return {
         "title": subject.title,
         "written": now(),
@@ -40,8 +48,9 @@ def report_content(store: Store, subject: Subject, log: Log) -> dict[str, Any]:
         "models": [_model(model, subject, changes[model.recipe], evaluations) for model in models],
         "table": table(models),
         "varied": list(models[0].settings),
-        "evaluations": list(_entries(evaluations, changes, subject.focus)),
-        "suspects": suspect_cards(store, subject.focus, subject.models[subject.focus], log),
+        "evaluations": entries,
+        "suspects": suspects,
+        "thumbnails": card_thumbnails(leading, scored, stored_pictures(store, origins)) if has_images else {},
     }
 
 
@@ -69,13 +78,14 @@ def _held_out(model: Result) -> Card | None:
     if not (sample := model.metrics.get("held_out")):
         return None
     texts = (sample["before"], sample["after"])
-    return Card(
+    card = Card(
         source="",
         row=0,
         question=[passage("prompt", sample["prompt"])],
         references=[passage("reference", sample["reference"])] if sample["reference"] else [],
         answers=[None if text is None else Answer(text=clipped(text)) for text in texts],
     )
+    return with_images(card, sample)
 
 
 def _entries(

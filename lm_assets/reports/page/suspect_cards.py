@@ -4,7 +4,7 @@ from typing import Any
 
 from lm_assets.errors import UserError
 from lm_assets.progress import Log
-from lm_assets.reports.page.cards import Answer, Card, clipped, passage
+from lm_assets.reports.page.cards import Answer, Card, clipped, passage, with_images
 from lm_assets.reports.suspects import answered_rows, ranked_rows
 from lm_assets.store.result import Result
 from lm_assets.store.store import Store
@@ -36,7 +36,7 @@ def _card(line: dict[str, Any]) -> Card:
         [passage(key, line[key]) for key in keys if line.get(key) is not None]
         for keys in (["question"], ["reference", "rejected"])
     )
-    return Card(
+    card = Card(
         source=line["source"],
         row=line["row"],
         question=question,
@@ -44,3 +44,4 @@ def _card(line: dict[str, Any]) -> Card:
         answers=[None if line.get("answer") is None else Answer(text=clipped(line["answer"]))],
         figures=[("score", line["score"]), ("id", line["id"])],
     )
+    return with_images(card, line)

@@ -1,6 +1,9 @@
 // Draws one row with its answers. `cards.py` says what a card holds.
 
 const SHORT_TEXT = 700;
+const IMAGES_SHOWN = 8;
+/** Data URLs, by the SHA-256 of their pictures. `drawReport` fills it. */
+const thumbnails = {};
 
 /** All that a search looks through, in lower case. */
 function cardText(card) {
@@ -18,9 +21,18 @@ function drawCard(card, columns, { search = "", score = "score" } = {}) {
   return el(
     "article.card",
     card.source && el("header", el("span", `${card.source}, row ${card.row}`), drawFigures(card.figures)),
+    card.images && drawImages(card.images),
     card.question.length > 0 && el(".question", passages(card.question)),
     el(brief ? ".replies.brief" : ".replies", references, answers),
   );
+}
+
+/** The page holds a limited number of thumbnails, and says how many of a row's it lacks. */
+function drawImages(images) {
+  const sources = images.slice(0, IMAGES_SHOWN).map((image) => thumbnails[image]);
+  const drawn = sources.map((src, at) => src && el("img", { src, alt: `Image ${at + 1}` })).filter(Boolean);
+  const missing = images.length - drawn.length;
+  return el(".images", drawn, missing > 0 && el("span.note", `${counted(missing, "image")} not in this report`));
 }
 
 function drawAnswer(answer, column, search, score) {

@@ -2,6 +2,7 @@
 
 function drawReport(report) {
   const { models } = report;
+  Object.assign(thumbnails, report.thumbnails);
   const paintOf = (name) => colour(models.findIndex((model) => model.name === name));
   const focus = models.find((model) => model.name === report.focus);
   const sections = [
