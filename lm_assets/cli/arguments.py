@@ -82,10 +82,16 @@ def _inspect(command: ArgumentParser) -> None:
     command.add_argument("--limit", type=_count, metavar="N", help="show only the first N")
 
 
+def _images(command: ArgumentParser, message: str) -> None:
+    meaning = f"a picture that opens {message}; it may be repeated"
+    command.add_argument("--image", type=Path, action="append", default=[], metavar="FILE", help=meaning)
+
+
 def _chat(command: ArgumentParser) -> None:
     _optional_ref(command, "recipe")
     command.add_argument("--prompt", metavar="TEXT", help="answer this, and end")
     command.add_argument("--system", metavar="TEXT", help="a system message")
+    _images(command, "the first message")
     command.add_argument("--base", action="store_true", help="also show the untrained model's answer")
     _number(command, "--max-tokens", _count, 256, "in an answer")
 
@@ -120,6 +126,7 @@ def _suspects(command: ArgumentParser) -> None:
 def _why(command: ArgumentParser) -> None:
     _optional_ref(command, "ref")
     command.add_argument("--prompt", type=_text, required=True, metavar="TEXT")
+    _images(command, "the prompt")
     command.add_argument("--answer", type=_text, metavar="TEXT", help="default: the model's own")
     command.add_argument("--limit", type=_positive, metavar="N", help="list N rows; default: 10")
     command.add_argument("--check", action="store_true", help="train without the listed rows, and ask again")

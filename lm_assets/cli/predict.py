@@ -55,10 +55,12 @@ def run(
     target = Output(output.resolve(), origin, overwrite)
     target.check(rows)
     quieten_libraries()
+    from lm_assets.registry.loading import image_support
     from lm_assets.serving.chat_model import ChatModel
     from lm_assets.serving.prediction_file import write_predictions
 
-    model = ChatModel(store, result, parallel)
+    model = ChatModel(store, result, parallel, images=image_support(store, result, rows.has_images))
+    rows = replace(rows, why_blind=None if model.vision else model.why_blind)
     if held_to:
         model.output = replace(held_to, reasoning=bool(model.output and model.output.reasoning))
     counts = write_predictions(model, rows, target, max_tokens, allow_bad_rows, warn)

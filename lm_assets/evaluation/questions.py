@@ -3,9 +3,9 @@
 import heapq
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 
 from lm_assets.data import corpus
 from lm_assets.data.dataset.lengths import Lengths
+from lm_assets.data.images.media import Media
+from lm_assets.data.images.rows import RowImages
 from lm_assets.data.limits import BadFile, BadRow
 from lm_assets.data.output.spec import OutputSpec
 from lm_assets.data.readers.json_rows import row_value
@@ -22,14 +24,20 @@ from lm_assets.data.readers.rows import read_rows
 from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.data.records.formats import formatted
 from lm_assets.data.records.multiple_choice import FORMATS
-from lm_assets.data.records.prompts import plain_messages, prompt_and_reference, row_as_json
-from lm_assets.data.records.record import Message, Record
+from lm_assets.data.records.prompts import (
+    plain_messages,
+    prompt_and_reference,
+    row_as_json,
+    with_image_markers,
+)
+from lm_assets.data.records.record import IMAGE_MARK, Message, Record
 from lm_assets.data.rejections import Rejections, rejection
 from lm_assets.data.tokenizing.shards import Shard
 from lm_assets.data.tokenizing.sides import Side
 from lm_assets.errors import UserError
 from lm_assets.evaluation import choices
 from lm_assets.evaluation.answer_rules import RULES, STRUCTURED_RULES
+from lm_assets.evaluation.image_choices import ImageChoices
 from lm_assets.evaluation.references import callable_tools, reference_of
 from lm_assets.evaluation.review import reply_text
 from lm_assets.inference.reply_form import Parts, ReplyForm
@@ -72,14 +80,28 @@ def for_loss(name: str, folder: Path, chosen: NDArray | None, lengths: Lengths) 
     rows, chats, prompts = map(shard.column, ("row", "chat", "prompt_hash"))
     for index in range(len(rows)) if chosen is None else np.flatnonzero(chosen).tolist():
         max_length = lengths.conversation if chats[index] else lengths.block
-        segments = [
-            [ids[window].tolist(), mask[window].astype(int).tolist()]
-            for ids, mask, side in shard.sequences_with_sides(index, end=max_length if chats[index] else None)
+        end = max_length if chats[index] else None
+        sequences = [
+            (ids[window], mask[window], side, media)  # Only a text has several windows, and it has no image.
+            for ids, mask, side, media in shard.sequences_with_media(index, end=end)
             for window in (slice(at, at + max_length) for at in range(0, len(ids), max_length))
             if side != Side.REJECTED and mask[window][1:].any()
         ]
-        if segments:
-            yield {"row": int(rows[index]), "identity": int(prompts[index]), "asks": {"segments": segments}}
+        if sequences:
+            yield {"row": int(rows[index]), "identity": int(prompts[index])} | _to_score(sequences)
+
+
+def _to_score(sequences: Sequence[tuple[NDArray, NDArray, Side, tuple[Media, ...]]]) -> Question:
+    asks = {"segments": [[ids.tolist(), mask.astype(int).tolist()] for ids, mask, *_ in sequences]}
+    if not any(media := [images for *_, images in sequences]):
+        return {"asks": asks}
+    return {"images": [image.image for image in max(media, key=len)], "asks": asks | {"media": media}}
+
+
+def media_of(question: Question) -> list[Media]:
+    """The images of its prompt, or of all its segments, before it is stored."""
+    media = (asks := question["asks"]).get("media", [])
+    return list(chain(*media) if "segments" in asks else media)
 
 
 def _within_context(name: str, shard: Shard, chosen: NDArray | None, lengths: Lengths) -> Shard:
@@ -99,12 +121,12 @@ def for_preference(name: str, folder: Path, chosen: NDArray | None, lengths: Len
     rows, kept = shard.column("row"), shard.column("least_length") <= max_length
     prompts = shard.column("prompt_hash")
     for index in np.flatnonzero(kept if chosen is None else kept & chosen).tolist():
-        sequences = shard.sequences_with_sides(index, end=max_length)
+        sequences = shard.sequences_with_media(index, end=max_length)
         yield {
             "row": int(rows[index]),
             "identity": int(prompts[index]),
-            "sides": [side.name.lower() for *_, side in sequences],
-            "asks": {"segments": [[ids.tolist(), mask.astype(int).tolist()] for ids, mask, _ in sequences]},
+            "sides": [side.name.lower() for _, _, side, _ in sequences],
+            **_to_score(sequences),
         }
 
 
@@ -139,11 +161,11 @@ class Prompter:
         messages, reference = _question_and_reference(record, fields)
         question: Question = {"identity": hash_value(plain_messages(messages))}
         if entry.prompt:
-            asked = entry.prompt.replace("{question}", messages[-1]["content"])
-            messages[-1] = {"role": messages[-1]["role"], "content": asked}
-        question["prompt"], ids = self.encoder.prompt(
+            messages[-1] = _worded(messages[-1], entry.prompt)
+        question["prompt"], ids, media = self.encoder.prompt_with_media(
             messages, record.tools, self.form.unprompted + entry.cue
         )
+        question |= {"images": [image.image for image in media]} if media else {}
         if len(ids) >= self.context:
             raise BadRow(f"has {len(ids):,} tokens, which fill the model's context", "shorten it")
         if not self.rule:
@@ -157,7 +179,7 @@ class Prompter:
             if entry.metric == "labels" and self.output:
                 question["reference"] = self.output.label_of(question["reference"]) or question["reference"]
         if not self.rule or self.rule.graded or entry.metric in STRUCTURED_RULES:
-            question["messages"] = plain_messages(messages)
+            question["messages"] = with_image_markers(plain_messages(messages))
         if entry.function and record.fields:
             question["fields"] = fields
         room = min(entry.max_new_tokens or self._room(reference), self.context - len(ids))
@@ -165,6 +187,7 @@ class Prompter:
             "thinking": 0 if entry.max_new_tokens else min(_THINKING_TOKENS, self.context - len(ids) - room),
             "opened": self.form.leaves_thought_open(question["prompt"].removesuffix(entry.cue), entry.cue),
             "tools": callable_tools(record.tools, reference),
+            "media": media,
         }
         if self.output and extras["tools"] and not record.tools:
             extras["tools_from_reference"] = True
@@ -179,6 +202,16 @@ class Prompter:
         return max(
             usual, self._longest_label + _CALL_TOKENS, 2 * (length + _CALL_TOKENS * len(reference.calls))
         )
+
+
+def _worded(message: Message, wording: str) -> Message:
+    """The message within an entry's `prompt`. Its images come first, unless that has the question once."""
+    worded = {"role": message["role"], "content": wording.replace("{question}", message["content"])}
+    if not (images := message.get("images")):
+        return worded
+    if worded["content"].count(IMAGE_MARK) != len(images):
+        worded["content"] = IMAGE_MARK * len(images) + worded["content"].replace(IMAGE_MARK, "")
+    return worded | {"images": images}
 
 
 def _each_decision(record: Record) -> list[Record]:
@@ -227,16 +260,29 @@ def _with_choices(row: Any, columns: Columns | None, entry: Evaluation) -> choic
 
 
 def for_choices(
-    file: SourceFile, code: str | None, entry: Evaluation, tokenizer: Any, context: int
+    file: SourceFile,
+    code: str | None,
+    entry: Evaluation,
+    tokenizer: Any,
+    context: int,
+    seeing: ImageChoices | None,
 ) -> Iterator[Question]:
     """Tokens are split between question and choice as lm-evaluation-harness splits them."""
-    row, source, read = 0, file.source, {}
+    row, source, read, images = 0, file.source, {}, dict[int, RowImages]()
     try:
         for row, (_, raw) in enumerate(read_rows(file.path, source, lambda _: None), 1):
             if value := _value(raw, source.format, code):
+                if seeing and (found := RowImages.of(value, source.columns)).sources:
+                    value, images[row] = found.row, found
                 read[row] = _with_choices(value, source.columns, entry)
         right = choices.right_choices(read, numbers_are_places=(source.format or "").lower() in FORMATS)
         for row, question in read.items():
+            if seeing and row in images:
+                text = (entry.prompt or "{question}").replace("{question}", question.text)
+                asked = seeing.question(images[row], text, question.choices, context)
+                about = {"row": row, "choices": question.choices, "reference": right[row]}
+                yield about | {"identity": hash_value([question[:2], asked["images"]])} | asked
+                continue
             prompt = (entry.prompt or "Question: {question}\nAnswer:").replace("{question}", question.text)
             start, segments = tokenizer.encode(prompt.rstrip()), []
             for choice in question.choices:

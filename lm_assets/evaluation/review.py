@@ -92,7 +92,7 @@ def _matched(ours: Scored, theirs: Scored) -> list[Pair]:
         return [Pair(row, None) for row in ours.rows]
 
     def question(row: Row) -> str:
-        return json.dumps([row[field], row.get("choices")])
+        return json.dumps([row[field], row.get("choices"), row.get("images")])
 
     def terms(row: Row) -> str:
         return json.dumps([question(row), row.get("reference"), row.get("fields")])

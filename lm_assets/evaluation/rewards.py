@@ -10,6 +10,7 @@ from typing import Any
 
 from lm_assets.data.dataset.index import Prompt
 from lm_assets.data.limits import BadRow
+from lm_assets.data.records.prompts import with_image_markers
 from lm_assets.data.records.user_code import load_function, read_code, user_traceback
 from lm_assets.errors import UserError, first_line
 from lm_assets.evaluation.answer_rules import MATH_VERIFY_RULES, RULES, Expected, import_math_verify
@@ -73,11 +74,11 @@ class Reward:
 
     def scores(self, prompt: Prompt, reply: Parts) -> float | dict[str, float]:
         """What the user's function gives: a number, or several by name."""
-        function, answer = self.load(), reply.content
+        function, messages, answer = self.load(), with_image_markers(prompt.messages), reply.content
         where = f"{prompt.where}: the {self._role} `{self.name}`"
         more = {"reply": deepcopy(reply)} if _takes_reply(function) else {}
         try:
-            value = function(deepcopy(prompt.messages), answer, deepcopy(prompt.fields), **more)
+            value = function(deepcopy(messages), answer, deepcopy(prompt.fields), **more)
         except (Exception, SystemExit) as error:
             raise UserError(
                 f"{where} fails on the answer {answer[:200]!r} ({type(error).__name__}: "

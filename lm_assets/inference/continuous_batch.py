@@ -1,9 +1,11 @@
 """Writes answers in one running batch, which they join as memory allows and leave as they finish."""
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 
+import numpy as np
 import torch
 
 from lm_assets.inference import paged_attention
@@ -11,6 +13,7 @@ from lm_assets.inference.batch_limits import HEADROOM, BatchLimits
 from lm_assets.inference.kv_cache import PAGE, Pool, Span, page_count
 from lm_assets.inference.paged_attention import Decode, Piece, Prefill
 from lm_assets.inference.prefix_cache import PrefixCache
+from lm_assets.inference.prompt_images import PromptImages, PromptPart, pass_inputs
 from lm_assets.inference.sampling import Advance, Answer, Arrivals, BeforePass, Request
 from lm_assets.models.batching.batches import idle_batch
 from lm_assets.models.batching.uploading import upload
@@ -121,7 +124,7 @@ class ContinuousBatch:
 
     def _prefill(self, admitted: Running) -> None:
         """Caches what the admitted answers lack, in passes of bounded size, and gives new ones a token."""
-        pending, starting = Pending(), dict[Span, list[Answer]]()
+        pending, starting, images = Pending(), dict[Span, list[Answer]](), dict[Span, PromptImages]()
         computed = {prompt for prompt, _ in admitted.values() if prompt.pages}
         self._hold()
         for prompt, members in groupby(admitted, lambda answer: admitted[answer][0]):
@@ -132,6 +135,9 @@ class ContinuousBatch:
                 first = prompt.length - 1 if prompt in computed else self._restore(prompt, request, new)
                 pending.append((Piece(prompt, first, prompt.length), request.prompt, request))
                 starting[prompt] = []
+                if request.media:
+                    images[prompt] = PromptImages(request, self.network)
+                    prompt.shift = images[prompt].shift
             if new:
                 starting[prompt] += new
             written = [(admitted[answer][1], answer.tokens) for answer in group if admitted[answer][1].length]
@@ -139,7 +145,7 @@ class ContinuousBatch:
         longest = max(span.start + span.length for _, span in admitted.values())
         size = int(min(self.network.micro_batch_tokens, self.limits.prefill_tokens(longest)))
         while pending:
-            self._prefill_pass(pending, starting, size)
+            self._prefill_pass(pending, starting, images, size)
 
     def _restore(self, prompt: Span, request: Request, new: list[Answer]) -> int:
         """Fills the start of a prompt from the prefix cache, and returns how many tokens that gave."""
@@ -148,25 +154,35 @@ class ContinuousBatch:
             answer.cached_tokens = count
         return count
 
-    def _prefill_pass(self, pending: Pending, starting: dict[Span, list[Answer]], size: int) -> None:
-        requests = list[Request]()
+    def _prefill_pass(
+        self,
+        pending: Pending,
+        starting: dict[Span, list[Answer]],
+        images: dict[Span, PromptImages],
+        size: int,
+    ) -> None:
+        requests, parts = list[Request](), list[PromptPart]()
         pieces, ids, positions, ends = [], list[int](), list[int](), dict[Answer, int]()
         while pending and len(ids) < size:
             piece, tokens, request = pending.popleft()
             span, last = piece.span, min(piece.last, piece.first + size - len(ids))
-            pieces.append(piece._replace(last=last))
+            if shown := images.get(span):
+                parts.append(PromptPart(shown, piece.first, last := shown.end_of_pass(last), len(ids)))
+            pieces.append(piece._replace(last=last, blocks=shown.blocks if shown else ()))
             ids += tokens[piece.first : last]
-            positions += range(span.start + piece.first, span.start + last)
-            self.prefilling = len(ids)
+            start = span.start + (piece.prompt.shift if piece.prompt else 0)
+            positions += range(start + piece.first, start + last)
+            self.prefilling = min(len(ids), size)  # No lower limit would make an image smaller.
             if last == piece.last:
                 ends |= dict.fromkeys(starting.get(span, ()), len(ids) - 1)
             else:
                 pending.appendleft((piece._replace(first=last), tokens, request))
                 # Some rotary embeddings are scaled by a pass's last position, so filler stands at the end.
-                ids, positions = [*ids, ids[-1]], [*positions, span.start + piece.last - 1]
+                ids, positions = [*ids, 0], [*positions, start + piece.last - 1]
             requests += [request] * (len(ids) - len(requests))
         device = self.network.device
-        hidden, head = self._run(requests, ids, positions, Prefill(pieces, device))
+        only_sliding = any(part.images.vision.bidirectional == "sliding" for part in parts)
+        hidden, head = self._run(requests, ids, positions, Prefill(pieces, device, only_sliding), parts)
         self.limits.token_bytes = pieces[0].span.pool.token_bytes
         if ends:
             rows = list(dict.fromkeys(ends.values()))
@@ -190,7 +206,7 @@ class ContinuousBatch:
             [answer.request for answer in answers],
             [*map(self.running.__getitem__, answers)],
         )
-        positions = [span.start + span.length - 1 for _, span in sequences]
+        positions = [span.start + span.length - 1 + prompt.shift for prompt, span in sequences]
         ids = [answer.tokens[-1] for answer in answers]
         hidden, head = self._run(requests, ids, positions, Decode(sequences, self.network.device))
         self.advance(answers, head(hidden))
@@ -203,9 +219,15 @@ class ContinuousBatch:
             pool.hold(spans)
 
     def _run(
-        self, requests: list[Request], ids: list[int], positions: list[int], paged: Prefill | Decode
+        self,
+        requests: list[Request],
+        ids: list[int],
+        positions: list[int],
+        paged: Prefill | Decode,
+        parts: Sequence[PromptPart] = (),
     ) -> tuple[torch.Tensor, Head]:
         both = upload([[ids], [positions]], self.network.device)
         inputs = {"input_ids": both[0], "position_ids": both[1], "use_cache": False, "paged": paged}
+        inputs |= pass_inputs(both[0], np.array(positions), parts) if parts else {}
         self.before_pass([request.adapter for request in requests])
         return self.network.decode(replace(self._blank, inputs=inputs))

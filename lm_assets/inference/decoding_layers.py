@@ -19,6 +19,7 @@ from torch.nn.functional import pad
 from transformers.pytorch_utils import Conv1D
 
 from lm_assets.inference.decoding_experts import ALIGNED, bare_weight_forwards, is_active
+from lm_assets.models.families.structure import language_modules
 from lm_assets.models.hardware.precision import torch_dtype
 from lm_assets.models.kernels.fused_blocks import block_part
 from lm_assets.models.network import Network
@@ -47,7 +48,7 @@ def decoding_layers(network: Network) -> Iterator[None]:
 
 def _forwards(model: Any, dtype: torch.dtype) -> dict[Any, Callable[..., Any]]:
     forwards = bare_weight_forwards(model)
-    for module in model.modules():
+    for module in language_modules(model).values():  # A tower must give the features that it stores.
         adapted = {name: layer for name, layer in module.named_children() if _supported(layer, dtype)}
         groups = [[adapted.pop(name) for name in names if name in adapted] for names in _SAME_INPUT]
         for layers in filter(None, groups + [[layer] for layer in adapted.values()]):

@@ -31,6 +31,8 @@ class Span:
     """The position of its first token."""
     length: int
     pages: list[int] = field(default_factory=list)
+    shift: int = 0
+    """For a prompt with images, what M-RoPE adds to the position of each token that follows it."""
 
     def places(self, first: int, last: int) -> np.ndarray:
         """Two rows: the page of each of its tokens from `first` up to `last`, and the place in that page."""

@@ -31,12 +31,16 @@ class Piece(NamedTuple):
     first: int
     last: int
     prompt: Span | None = None
+    blocks: Sequence[tuple[int, int]] = ()
+    """The span's images, if each one's tokens attend to its later ones too. `last` lies within none."""
 
 
 class Prefill:
     """A pass over pieces that lie end to end. Any tokens after the last are filler, and are not cached."""
 
-    def __init__(self, pieces: list[Piece], device: torch.device) -> None:
+    def __init__(self, pieces: list[Piece], device: torch.device, only_sliding: bool = False) -> None:
+        """With `only_sliding`, the layers without a window stay causal within images."""
+
         def places(span: Span, first: int, last: int) -> tuple[Pool, torch.Tensor, torch.Tensor]:
             pages, offsets = upload(span.places(first, last), device)
             return span.pool, pages, offsets
@@ -47,36 +51,45 @@ class Prefill:
             [*([places(prompt, 0, prompt.length)] if prompt else []), places(span, 0, last)]
             if prompt or first
             else []
-            for span, first, last, prompt in pieces
+            for span, first, last, prompt, _ in pieces
         ]
         """Where all the keys of each piece lie, if it has any besides its own."""
+        self._blocks = [[block for block in p.blocks if p.first < block[1] <= p.last] for p in pieces]
+        self._only_sliding = only_sliding
 
     def attend(self, query: torch.Tensor, new: list[torch.Tensor], options: Options) -> torch.Tensor:
         index, mixed, filler = next(self._layers), [], query.shape[2] - sum(self._lengths)
         parts = (part.split([*self._lengths, filler], 2) for part in (query, *new))
-        for (pool, pages, offsets), sources, queries, *pair in zip(
-            self._targets, self._sources, *parts, strict=False
+        is_causal = self._only_sliding and not options.window
+        for (pool, pages, offsets), sources, blocks, queries, *pair in zip(
+            self._targets, self._sources, self._blocks, *parts, strict=False
         ):
             for which, cached in enumerate(pool.layer(index, new)):
                 cached[pages, :, offsets] = pair[which][0].transpose(0, 1)
                 if read := [source.layer(index, new)[which][p, :, o] for source, p, o in sources]:
                     pair[which] = (torch.cat(read) if read[1:] else read[0]).transpose(0, 1)[None]
-            mixed.append(_causal_attention(queries, pair[0], pair[1], options))
+            mixed.append(_causal_attention(queries, pair[0], pair[1], options, [] if is_causal else blocks))
         if filler:
             mixed.append(new[1].new_zeros(1, query.shape[1], filler, new[1].shape[3]))
         return torch.cat([part.transpose(1, 2) for part in mixed], 1)
 
 
 def _causal_attention(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: Options
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    options: Options,
+    blocks: list[tuple[int, int]],
 ) -> torch.Tensor:
-    """The queries are those of the last keys."""
+    """The queries are those of the last keys. Within each of the `blocks` of keys, they also look ahead."""
     (scale, window, softcap), length, reach = options, query.shape[2], key.shape[2]
     group = query.shape[1] // key.shape[1]
-    if length == reach <= (window or reach) and not softcap:
+    if length == reach <= (window or reach) and not (softcap or blocks):
         key, value = (part.repeat_interleave(group, 1) for part in (key, value))
         return scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale)
     mask = torch.ones(length, reach, dtype=torch.bool, device=key.device).tril_(reach - length)
+    for start, end in blocks:
+        mask[max(start - reach + length, 0) : end - reach + length, start:end].fill_(True)
     if window:
         mask.triu_(reach - length - window + 1)
     # Each key head is a batch of its own, so that a long prompt's keys are not repeated for each query head.

@@ -11,8 +11,10 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
+from lm_assets.data.images.media import Media, keyed_ids
 from lm_assets.inference.shared_adapters import Adapter
 from lm_assets.models.batching.uploading import upload
+from lm_assets.models.vision.inputs import Vision
 
 _DIGIT_BITS = 10
 
@@ -60,6 +62,10 @@ class Request:
     """One of the generator's shared adapters."""
     stops: frozenset[int] | None = None
     """The tokens that end the answer, in place of the generator's."""
+    media: tuple[Media, ...] = ()
+    """The prompt's images."""
+    vision: Vision | None = field(default=None, compare=False)
+    """Holds and encodes them, in place of the network's."""
 
     @cached_property
     def token_keys(self) -> tuple[Hashable, ...]:
@@ -67,7 +73,7 @@ class Request:
 
         A token's key must hold all of its input: for a picture's placeholder, the id would not be enough.
         """
-        return tuple(self.prompt)
+        return tuple(keyed_ids(np.array(self.prompt), self.media).tolist() if self.media else self.prompt)
 
     @property
     def identity(self) -> Hashable:

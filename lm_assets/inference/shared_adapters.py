@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from lm_assets.models.adapters.whole_model import name_in_whole_model
 from lm_assets.models.export.one_rank import beyond_plain_lora, scaled_factors
 from lm_assets.models.hardware.precision import torch_dtype
 from lm_assets.models.network import Network
@@ -45,9 +46,9 @@ class SharedAdapters:
         if reason := beyond_plain_lora(folder):
             raise CannotShare(reason)
         factors = {}
-        for layer, pair in scaled_factors(folder).items():
-            if layer not in self._layers:
-                raise CannotShare(f"it adapts {layer}, which does not take every token in turn")
+        for saved, pair in scaled_factors(folder).items():
+            if (layer := saved if saved in self._layers else name_in_whole_model(saved)) not in self._layers:
+                raise CannotShare(f"it adapts {saved}, which does not take every token in turn")
             down, up = (torch.from_numpy(part).to(self._device, self._dtype, copy=True).T for part in pair)
             factors[self._layers[layer]] = down, up
         return Adapter(name, factors)

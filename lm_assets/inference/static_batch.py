@@ -6,6 +6,7 @@ import torch
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from lm_assets.inference.batch_limits import HEADROOM, BatchLimits
+from lm_assets.inference.prompt_images import PromptImages, in_padded_passes
 from lm_assets.inference.sampling import Advance, Answer, Arrivals, BeforePass
 from lm_assets.models.batching.uploading import upload
 from lm_assets.models.network import Network
@@ -58,7 +59,7 @@ class StaticBatch:
     def _generate(self, answers: list[Answer]) -> None:
         prompts, device = [*map(_so_far, answers)], self.network.device
         width = max(map(len, prompts))
-        padded = [prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts]
+        ids = upload([prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts], device)
         mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
 
         def choose(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
@@ -67,28 +68,36 @@ class StaticBatch:
         def finished(*_: Any, **__: Any) -> torch.Tensor:
             return upload([answer.done for answer in answers], device)
 
-        self.network.model.generate(
-            input_ids=upload(padded, device),
-            attention_mask=upload(mask, device),
-            max_new_tokens=_tokens_left(answers[0]),
-            logits_processor=LogitsProcessorList([choose]),
-            stopping_criteria=StoppingCriteriaList([finished]),
-            use_cache=True,
-            synced_gpus=False,
-            eos_token_id=None,
-            # A model's defaults may sample, punish repeats or force a token.
-            do_sample=False,
-            num_beams=1,
-            repetition_penalty=1.0,
-            no_repeat_ngram_size=0,
-            forced_eos_token_id=None,
-        )
+        with in_padded_passes(self._images(answers), ids, [width - len(prompt) for prompt in prompts]):
+            self.network.model.generate(
+                input_ids=ids,
+                attention_mask=upload(mask, device),
+                max_new_tokens=_tokens_left(answers[0]),
+                logits_processor=LogitsProcessorList([choose]),
+                stopping_criteria=StoppingCriteriaList([finished]),
+                use_cache=True,
+                synced_gpus=False,
+                eos_token_id=None,
+                # A model's defaults may sample, punish repeats or force a token.
+                do_sample=False,
+                num_beams=1,
+                repetition_penalty=1.0,
+                no_repeat_ngram_size=0,
+                forced_eos_token_id=None,
+            )
 
     def _recompute(self, answers: list[Answer]) -> None:
         ids = upload([*map(_so_far, answers)], self.network.device)
+        images = self._images(answers)
         while not all(answer.done for answer in answers):
-            logits = self.network.model(input_ids=ids, use_cache=False).logits[:, -1]
+            with in_padded_passes(images, ids, [0] * len(answers)):
+                logits = self.network.model(input_ids=ids, use_cache=False).logits[:, -1]
             ids = torch.cat([ids, self._next(answers, logits)], 1)
+
+    def _images(self, answers: list[Answer]) -> list[PromptImages | None]:
+        requests = {answer.request.identity: answer.request for answer in answers if answer.request.media}
+        images = {identity: PromptImages(request, self.network) for identity, request in requests.items()}
+        return [images.get(answer.request.identity) for answer in answers]
 
     def _next(self, answers: list[Answer], logits: torch.Tensor) -> torch.Tensor:
         """Advances the unfinished answers, and returns each row's last token."""

@@ -29,6 +29,7 @@ from transformers.models.auto.modeling_auto import (
 
 from lm_assets.errors import UserError, first_line
 from lm_assets.models import shared_llama  # noqa: F401
+from lm_assets.models.adapters.whole_model import adapt_whole_model
 from lm_assets.models.families.configs import (
     DEQUANTIZED_ON_LOAD,
     UnusableModel,
@@ -174,7 +175,12 @@ def load_result(
     fit_vocabulary(model, tokenizer, added)
     if trained:
         model.generation_config = GenerationConfig.from_pretrained(trained)
-    return PeftModel.from_pretrained(model, trained) if adapter else model
+    if not (trained and adapter):
+        return model
+    causal_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model.config.model_type, type(model).__name__)
+    if with_towers and causal_class != type(model).__name__ and not adapts_whole_model(trained):
+        return adapt_whole_model(model, trained)
+    return PeftModel.from_pretrained(model, trained)
 
 
 def adapts_whole_model(trained: Path | None) -> bool:

@@ -181,6 +181,7 @@ class Network:
         with self.autocast(), self.vocabulary.gathered(head=self.decoder is self.model):
             assert self.vision or not batch.with_media
             inputs = self.vision.decoder_inputs(batch) if self.vision and batch.with_media else batch.inputs
+            inputs = inputs | {"input_ids": None} if "inputs_embeds" in inputs else inputs
             return self.decoder(**inputs, **({"output_router_logits": True} if routing else {}))
 
     @contextmanager

@@ -54,9 +54,10 @@ def answered_rows(
     def loaded() -> Any:
         from lm_assets.serving.chat_model import ChatModel
 
-        return ChatModel(store, model, _PARALLEL)
+        (chat := ChatModel(store, model, _PARALLEL)).hold_images(rows.pictures(), rows.features())
+        return chat
 
-    if "disagreements" not in kept.known and not rows.has_images and (labelled := _labelled(rows)):
+    if "disagreements" not in kept.known and (labelled := _labelled(rows)):
         from lm_assets.reports.hidden_states import disagreements, target_states
 
         segments, labels = labelled

@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lm_assets.assets.data.packed_shards import shard_origin
 from lm_assets.assets.data.training_set import in_index_order
 from lm_assets.data.corpus import find_records
 from lm_assets.data.dataset.index import Examples
 from lm_assets.data.dataset.row_ids import row_id
+from lm_assets.data.images.packs import Packs
 from lm_assets.data.records.prompts import plain_messages
 from lm_assets.data.records.record import IMAGE_MARK, Message, Record
 from lm_assets.data.tokenizing.shards import read_columns
@@ -77,7 +79,19 @@ class TrainingRows:
         self._places = self._files[self.documents] * (int(self._rows.max()) + 1) + self._rows[self.documents]
         """Equal for the documents of one row."""
         self.count, self.tokens = len(np.unique(self._places)), index.metrics["tokens"]
-        self.has_images = any(shard.metrics.get("images") for shard in self._shards)
+        # An adapter that it started from may have changed the tower.
+        self._features = (
+            [] if "starting_adapter" in model.manifest["inputs"] else record.get("image_features", [])
+        )
+
+    def pictures(self) -> Packs:
+        origins = (shard_origin(self._store, s.manifest)[0] for s in self._shards if s.metrics.get("images"))
+        return Packs(self._stored("raw_corpus", corpus.get("fingerprint", "-")).path for corpus in origins)
+
+    def features(self) -> Packs:
+        """Those of the pictures that are stored, and that the model's tower would give."""
+        results = (self._store.find("image_features", fingerprint) for fingerprint in self._features)
+        return Packs(result.path for result in results if result)
 
     def pairs(self) -> tuple[NDArray, NDArray]:
         """Examples, and a document of each. A packed text goes with the block that holds its middle."""

@@ -3,6 +3,7 @@
 Keyword search draws up a shortlist, so the model reads about as many tokens however large the data is.
 """
 
+from collections import ChainMap
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,13 @@ from lm_assets.data.limits import BadRow
 from lm_assets.data.tokenizing.sides import Side
 from lm_assets.errors import UserError
 from lm_assets.progress import Log
+from lm_assets.registry.loading import image_support
 from lm_assets.reports.hidden_states import similarities, target_states
 from lm_assets.reports.keyword_search import keyword_scores
 from lm_assets.reports.row_answers import answer_text, greedy_answers
 from lm_assets.reports.training_rows import TrainingRows
 from lm_assets.serving.chat_model import ChatModel, Prompt
+from lm_assets.serving.given_images import NO_IMAGES, GivenImages
 from lm_assets.store.result import Result
 from lm_assets.store.store import Store
 
@@ -27,17 +30,18 @@ SHORTLIST_TOKENS, _SHORTLIST_ROWS = 32_768, 20
 
 
 class Explainer:
-    def __init__(self, store: Store, result: Result, log: Log) -> None:
-        self.rows, self._log = TrainingRows(store, result), log
-        if self.rows.has_images:
-            raise UserError("This model was trained on images, which `why` cannot compare; try `suspects`.")
+    def __init__(self, store: Store, result: Result, log: Log, images: GivenImages = NO_IMAGES) -> None:
+        """`images` open each prompt that it explains."""
+        self.rows, self._log, self._images = TrainingRows(store, result), log, images
         if self.rows.tokens > MAX_TOKENS:
             raise UserError(
                 f"This model's training set has {self.rows.tokens:,} tokens, and `why` searches at most "
                 f"{MAX_TOKENS:,}."
             )
         self._read = self.rows.read(self.rows.documents)
-        self.model = ChatModel(store, result, 1)
+        self.model = model_for(store, result, images)
+        pictures: Any = self.rows.pictures()
+        self.model.hold_images(ChainMap(images.pictures, pictures), self.rows.features())
         self._states: dict[int, torch.Tensor] = {}
 
     def explain(
@@ -64,16 +68,16 @@ class Explainer:
 
     def _query(self, text: str, answer: str | None) -> tuple[Segment, str]:
         """The prompt with the answer as its targets, and the answer's text."""
-        prompt = user_prompt(self.model, text)
+        prompt = user_prompt(self.model, text, self._images)
         if answer is None:
             (written,) = greedy_answers(self.model, [prompt])
             ids, answer = prompt.ids + written.tokens, answer_text(self.model, prompt, written)
             self._log(f"The model answers: {answer}")
         else:
-            ids = user_prompt(self.model, text, answer).ids
+            ids = user_prompt(self.model, text, self._images, answer).ids
         # The last target stands for the end of the turn. Only the state before it is used.
         targets = np.arange(len(ids) + 1) >= min(len(prompt.ids), len(ids))
-        return Segment(np.array([*ids, ids[-1]]), targets), answer
+        return Segment(np.array([*ids, ids[-1]]), targets, media=prompt.media), answer
 
     def _shortlist(self, order: np.ndarray, most_tokens: int) -> dict[int, list[Segment]]:
         """By place among the documents, the sequences that teach an answer. A rejected one does not."""
@@ -95,15 +99,18 @@ class Explainer:
         return [self._states[place] for place in shortlist]
 
 
-def user_prompt(model: ChatModel, text: str, start_of_answer: str = "") -> Prompt:
+def model_for(store: Store, result: Result, images: GivenImages) -> ChatModel:
+    return ChatModel(store, result, 1, images=image_support(store, result, lambda: bool(images.pictures)))
+
+
+def user_prompt(model: ChatModel, text: str, images: GivenImages, start_of_answer: str = "") -> Prompt:
     try:
-        return model.held(
-            model.prompt([{"role": "user", "content": text}], None, start_of_answer), model.output
-        )
+        prompt = model.prompt([images.question(text)], None, start_of_answer, images.pictures)
+        return model.held(prompt, model.output)
     except BadRow as fault:
         raise UserError(f"{'--answer' if start_of_answer else '--prompt'}: {fault}.") from None
 
 
-def own_answer(model: ChatModel, text: str) -> str:
-    prompt = user_prompt(model, text)
+def own_answer(model: ChatModel, text: str, images: GivenImages = NO_IMAGES) -> str:
+    prompt = user_prompt(model, text, images)
     return answer_text(model, prompt, greedy_answers(model, [prompt])[0])

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from lm_assets.assets.data.packed_shards import spelling_policy
 from lm_assets.assets.data.training_set import first_shard
+from lm_assets.data.images.processor import ImageSetup
 from lm_assets.data.output.json_schema import BadSchema
 from lm_assets.data.tokenizing.record_encoder import RecordEncoder
 from lm_assets.data.tokenizing.template_defaults import with_real_date
@@ -33,9 +34,12 @@ class PromptSettings(NamedTuple):
 
 
 class ChatFormat:
-    def __init__(self, tokenizer: Any, generation_config: Any, settings: PromptSettings) -> None:
+    def __init__(
+        self, tokenizer: Any, generation_config: Any, settings: PromptSettings, images: ImageSetup | None
+    ) -> None:
         tokenizer.chat_template = with_real_date(tokenizer.chat_template)
-        self.encoder = RecordEncoder.for_prompts(tokenizer, *settings)
+        self.encoder = RecordEncoder.for_prompts(tokenizer, *settings, images)
+        self.transformers_tokenizer = tokenizer
         self.tokenizer = self.encoder.encoder.reference
         self.form = ReplyForm(self.encoder.conversations.template)
         stray, meant = self.form.stray_tokens(tokenizer), self.encoder.special.meant

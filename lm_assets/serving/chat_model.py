@@ -3,21 +3,23 @@
 import gc
 import json
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tokenizers.decoders import DecodeStream
 
+from lm_assets.data.images.media import Media
 from lm_assets.data.limits import BadRow
 from lm_assets.data.output.spec import OutputSpec
 from lm_assets.data.records.inline_thoughts import without_thought
-from lm_assets.data.records.record import Message
+from lm_assets.data.records.record import Message, images_of
 from lm_assets.inference.reply_form import Parts, before_any, held_back
 from lm_assets.inference.sampling import Constraint, Request
 from lm_assets.inference.shared_adapters import Adapter, CannotShare
 from lm_assets.inference.strict_tools import ToolChoice, is_held
-from lm_assets.registry.loading import load_trained
+from lm_assets.models.vision.tower import Tower
+from lm_assets.registry.loading import ImageSupport, image_support, load_trained
 from lm_assets.serving.chat_format import ChatFormat, PromptSettings
 from lm_assets.serving.reply_check import ReplyCheck
 from lm_assets.serving.shared_bases import SharedBases
@@ -40,6 +42,9 @@ class Prompt:
     opens_thought: bool
     cue: str
     """The start of the reply, which is given to the model."""
+    media: tuple[Media, ...] = ()
+    pictures: Mapping[str, bytes] = field(default_factory=dict)
+    """The bytes of its images by their hashes, unless the model's `vision` has them."""
     output: OutputSpec | None = None
     constraint: Constraint | None = None
     check: ReplyCheck | None = None
@@ -54,21 +59,45 @@ class ChatModel:
         batch_size: int,
         shared: SharedBases | None = None,
         keep_prefixes: bool = False,
+        images: ImageSupport | None = None,
     ) -> None:
-        """`batch_size` is the most answers that are written at once. With `shared`, it shares what it can."""
+        """`batch_size` is the most answers that are written at once. With `shared`, it shares what it can.
+
+        Without `images`, it sees only if it was trained on some.
+        """
+        setup, why_blind = images or image_support(store, result)
         self.fingerprint, self.output = result.fingerprint, OutputSpec.read(result.path)
         self.adapter: Adapter | None = None
         self.sharing = ""
         """With `shared`, says whose weights it uses."""
         if shared:
-            self._share(shared, store, result, batch_size, keep_prefixes)
+            self._share(shared, store, result, setup, batch_size, keep_prefixes)
         if not self.adapter:
-            model, tokenizer = load_trained(store, result)
-            self.format = ChatFormat(tokenizer, model.generation_config, PromptSettings.of(store, result))
-            self.weights = Weights(model, self.format.stops, batch_size, keep_prefixes)
+            model, tokenizer = load_trained(store, result, False, bool(setup))
+            self.format = ChatFormat(
+                tokenizer, model.generation_config, PromptSettings.of(store, result), setup
+            )
+            self.weights = Weights(model, self.format, batch_size, keep_prefixes)
         self.generator, self.context = self.weights.generator, self.weights.context
         self.tokenizer, self.form = self.format.tokenizer, self.format.form
         self.constraints = self.format.constraints
+        self.why_blind, self.vision = why_blind or self.weights.why_blind, self.generator.network.vision
+        if self.vision and (processor := self.format.encoder.images):  # Adapters may differ in resolution.
+            self.vision = replace(
+                self.vision, tower=Tower(self.vision.model, processor, self.vision.tower.dtype)
+            )
+
+    def hold_images(self, pictures: Mapping[str, bytes], stored: Mapping[str, bytes]) -> None:
+        """Gives it images, and their features, that prompts and segments may then name by their hashes."""
+        if self.vision:
+            self.generator.network.vision = self.vision = replace(
+                self.vision, pictures=pictures, stored=stored
+            )
+
+    def require_sight(self) -> None:
+        """Raises `BadRow` unless it can be shown images."""
+        if not self.vision:
+            raise BadRow(f"has an image, and the model cannot see ({self.why_blind})", "name another model")
 
     def _share(self, shared: SharedBases, store: Store, result: Result, *options: Any) -> None:
         base = result.manifest["inputs"]["base_weights"][:12]
@@ -82,12 +111,20 @@ class ChatModel:
         if not self.adapter:
             gc.collect()  # Frees a base that was loaded in vain.
 
-    def prompt(self, messages: list[Message], tools: list[Any] | None, cue: str = "") -> Prompt:
+    def prompt(
+        self,
+        messages: list[Message],
+        tools: list[Any] | None,
+        cue: str = "",
+        pictures: Mapping[str, bytes] = {},
+    ) -> Prompt:
+        if images_of(messages):
+            self.require_sight()
         self._refuse_far_too_long(messages, tools)
-        text, ids = self.format.encoder.prompt(messages, tools, self.form.unprompted, prefill=cue)
+        text, ids, media = self.format.encoder.prompt_with_media(messages, tools, self.form.unprompted, cue)
         if len(ids) >= self.context:
             raise TooLong(f"{len(ids):,}", self.context)
-        return Prompt(ids, tools, self.form.thoughts.opened_by(text.removesuffix(cue)), cue)
+        return Prompt(ids, tools, self.form.thoughts.opened_by(text.removesuffix(cue)), cue, media, pictures)
 
     def held(self, prompt: Prompt, output: OutputSpec | None, choice: ToolChoice | None = None) -> Prompt:
         """Holds the prompt's reply to `output` and to strict tools. Raises `BadSchema` or `BadTool`."""
@@ -100,8 +137,11 @@ class ChatModel:
 
     def request(self, prompt: Prompt, sampling: Request) -> Request:
         """Completes a request with what belongs to this model and to the prompt."""
-        stops = frozenset(self.format.stops)
-        return replace(sampling, constraint=prompt.constraint, adapter=self.adapter, stops=stops)
+        stops, vision = frozenset(self.format.stops), self.vision
+        if vision and prompt.pictures:
+            vision = replace(vision, pictures=prompt.pictures)
+        request = replace(sampling, constraint=prompt.constraint, adapter=self.adapter, stops=stops)
+        return replace(request, media=prompt.media, vision=vision)
 
     def _refuse_far_too_long(self, messages: list[Message], tools: Any) -> None:
         """Counts in pieces, and stops at twice the context. Templates may leave out earlier reasoning."""

@@ -20,6 +20,7 @@ from lm_assets.inference.strict_tools import BadTool, is_held
 from lm_assets.serving.api_errors import ApiError
 from lm_assets.serving.chat_model import ChatModel, Prompt, Reply, TooLong
 from lm_assets.serving.parameters import Parameters
+from lm_assets.serving.request_images import RequestImages
 
 _Event = tuple[int, int, list[int], bool, Exception | None]
 """A choice's index, its count of tokens, its latest token, whether it is done, and any error."""
@@ -154,11 +155,16 @@ def _prompt(model: ChatModel, asked: Parameters) -> Prompt:
     output, choice = asked.output(model.output), asked.choice
     needs_cue = choice.required and not is_held(output, tools)
     cue = model.form.calls.opening(choice.name) if model.form.calls and needs_cue else ""
+    images = RequestImages()
     try:  # The parser needs a final assistant turn, so add a placeholder.
-        turns = [*map(_as_context, asked.messages), {"role": "assistant", "content": "?"}]
+        turns = [*map(_as_context, map(images.marked, asked.messages)), {"role": "assistant", "content": "?"}]
         record = conversation(turns, "", tools, set())
         assert record.messages
-        return model.held(model.prompt(record.messages[:-1], record.tools, cue), output, choice)
+        messages = record.messages[:-1]
+        if images.urls:
+            model.require_sight()
+            messages = images.attached(messages)
+        return model.held(model.prompt(messages, record.tools, cue, images.pictures), output, choice)
     except TooLong as fault:
         raise ApiError(400, f"The conversation {fault}.", "messages", "context_length_exceeded") from None
     except BadTool as fault:

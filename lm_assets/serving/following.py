@@ -8,6 +8,7 @@ from threading import Lock, Thread
 from lm_assets.errors import UserError, first_line
 from lm_assets.models.hardware.memory import out_of_memory
 from lm_assets.progress import Log
+from lm_assets.registry.loading import image_support
 from lm_assets.registry.references import find_model
 from lm_assets.registry.thresholds import held_back, model_to_serve
 from lm_assets.serving.chat_model import ChatModel
@@ -90,7 +91,10 @@ class Following:
             raise UserError(f"the model {model.fingerprint[:12]} is held back, since {reason}.")
 
     def _load(self, result: Result) -> ChatModel:
-        model = ChatModel(self.store, result, self.batch_size, self._shared, keep_prefixes=True)
+        images = image_support(self.store, result, is_wanted=lambda: True, may_download=False)
+        model = ChatModel(
+            self.store, result, self.batch_size, self._shared, keep_prefixes=True, images=images
+        )
         if model.sharing:
             self.log(f"`{self.ref}` {model.sharing}.")
         return model

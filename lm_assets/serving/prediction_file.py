@@ -6,7 +6,6 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +22,7 @@ from lm_assets.serving.prompt_file import PromptFile, PromptRow
 from lm_assets.store.hashing import hash_value
 from lm_assets.store.versioned_json import FORMAT_VERSION
 
-_ROWS_AT_ONCE = 512
+_ROWS_AT_ONCE, _IMAGE_BYTES_AT_ONCE = 512, 256_000_000
 _SAVE_SECONDS = 1
 _SHOWN = 5
 # JSON allows these in a string, but some programs end a line at them.
@@ -38,7 +37,7 @@ def write_predictions(
     rows = _prompted(model, file)
     with output.writing() as out:
         answers = _Answers(model, max_tokens, output.folder, progress)
-        while chunk := list(islice(rows, _ROWS_AT_ONCE)):
+        while chunk := _next_chunk(rows):
             answers.complete([prompt for _, prompt in chunk if prompt], counts["rows"])
             for row, prompt in chunk:
                 predicted, cut = answers.of(prompt) if prompt else (_failed(row), False)
@@ -48,6 +47,16 @@ def write_predictions(
                 out.write(_LINE_ENDS.sub(lambda match: json.dumps(match[0])[1:-1], line) + "\n")
     counts["computed"] = answers.computed
     return counts
+
+
+def _next_chunk(rows: Iterator[tuple[PromptRow, Prompt | None]]) -> list[tuple[PromptRow, Prompt | None]]:
+    chunk, size = [], 0
+    for row, prompt in rows:
+        chunk.append((row, prompt))
+        size += sum(map(len, row.pictures.values()))
+        if len(chunk) == _ROWS_AT_ONCE or size > _IMAGE_BYTES_AT_ONCE:
+            break
+    return chunk
 
 
 def _joined(row: dict[str, Any], predicted: dict[str, Any]) -> dict[str, Any]:
@@ -64,7 +73,8 @@ def _failed(row: PromptRow) -> dict[str, Any]:
 def _prompted(model: ChatModel, file: PromptFile) -> Iterator[tuple[PromptRow, Prompt | None]]:
     for row in file:
         try:
-            prompt = None if row.fault else model.held(model.prompt(row.messages, row.tools), model.output)
+            prompt = None if row.fault else model.prompt(row.messages, row.tools, pictures=row.pictures)
+            prompt = prompt and model.held(prompt, model.output)
         except BadRow as fault:
             prompt, row.fault = None, fault
         except BadSchema as fault:
@@ -100,7 +110,9 @@ class _Answers:
         model = [self.model.fingerprint, self.model.generator.network.precision]
         output = [self.model.output.identity] if self.model.output else []
         tools = [prompt.tools] if prompt.constraint and prompt.tools else []
-        return hash_value([FORMAT_VERSION, model, prompt.ids, self.max_tokens, *output, *tools])
+        return hash_value(
+            [FORMAT_VERSION, model, prompt.ids, self.max_tokens, *output, *tools, *prompt.media]
+        )
 
     def _request(self, prompt: Prompt) -> Request:
         limit = min(self.max_tokens, self.model.context - len(prompt.ids))

@@ -24,6 +24,7 @@ from lm_assets.serving.chat_model import ChatModel
 from lm_assets.serving.completion import Completion
 from lm_assets.serving.following import Following
 from lm_assets.serving.parameters import Parameters
+from lm_assets.serving.request_images import IMAGE_BODY_BYTES
 
 _BODY_BYTES, _BYTES_PER_TOKEN = 1 << 20, 16
 _GRACE_SECONDS = 5
@@ -96,8 +97,10 @@ class Server(uvicorn.Server):
     async def _chat(self, request: Request) -> ASGIApp:
         context = max(following.model.context for following in self.served.values())
         body, most = bytearray(), _BODY_BYTES + _BYTES_PER_TOKEN * context
+        most += IMAGE_BODY_BYTES * any(following.model.vision for following in self.served.values())
         async for chunk in request.stream():
-            if len(body := body + chunk) > most:
+            body += chunk
+            if len(body) > most:
                 message = f"The request has more than the limit of {most:,} bytes; shorten it."
                 raise ApiError(400, message, "messages", "context_length_exceeded")
         asked = await run_in_threadpool(Parameters.read, bytes(body))

@@ -6,6 +6,7 @@ from weakref import WeakValueDictionary
 
 from transformers import GenerationConfig
 
+from lm_assets.data.images.processor import ImageSetup
 from lm_assets.inference.shared_adapters import Adapter, CannotShare, SharedAdapters
 from lm_assets.models.export.one_rank import beyond_plain_lora
 from lm_assets.models.families.file_patterns import small_files
@@ -34,24 +35,29 @@ class SharedBases:
         self._formats = WeakValueDictionary[str, ChatFormat]()
         self._lock = Lock()
 
-    def load(self, store: Store, result: Result, batch_size: int, keep_prefixes: bool) -> SharedModel:
+    def load(
+        self, store: Store, result: Result, images: ImageSetup | None, batch_size: int, keep_prefixes: bool
+    ) -> SharedModel:
         """Raises `CannotShare`."""
         settings = PromptSettings.of(store, result)
         if reason := "it has added tokens" if settings.added_tokens else beyond_plain_lora(result.path):
             raise CannotShare(reason)
         manifest = result.manifest
         numbers = [stored_setting(manifest["settings"], key) for key in _NUMBER_FORMAT]
-        base = hash_value([manifest["inputs"]["base_weights"], numbers])
+        base = hash_value([manifest["inputs"]["base_weights"], numbers, bool(images)])
         files = {name: manifest["files"].get(name) for name in small_files(result.path)}
+        tokens = hash_value([files, settings, images and images.key])
         with self._lock:
-            if not (chat_format := self._formats.get(tokens := hash_value([files, settings]))):
+            if not (chat_format := self._formats.get(tokens)):
                 generation = GenerationConfig.from_pretrained(result.path)
                 self._formats[tokens] = chat_format = ChatFormat(
-                    load_tokenizer(store, result), generation, settings
+                    load_tokenizer(store, result), generation, settings, images
                 )
             if not (weights := (known := self._weights.get(base))):
-                model = load_trained(store, result, untrained=True)[0].requires_grad_(False)
-                weights = Weights(model, (), batch_size, keep_prefixes)
+                model = load_trained(store, result, untrained=True, with_towers=bool(images))[
+                    0
+                ].requires_grad_(False)
+                weights = Weights(model, chat_format, batch_size, keep_prefixes)
             generator = weights.generator
             generator.adapters = generator.adapters or SharedAdapters(generator.network)
             adapter = generator.adapters.load(result.fingerprint, result.path)

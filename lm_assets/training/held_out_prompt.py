@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from lm_assets.data.dataset.index import Examples
+from lm_assets.data.images.media import Media
 from lm_assets.data.tokenizing.sides import Side
 from lm_assets.inference.generator import Generator
 from lm_assets.inference.sampling import Request
@@ -20,19 +21,18 @@ class HeldOutPrompt:
     ids: list[int]
     reference: list[int] | str
     max_new_tokens: int
+    media: tuple[Media, ...]
 
     @classmethod
     def from_targets(cls, examples: Examples) -> "HeldOutPrompt | None":
-        """The tokens before the first target, in the first example that has any.
-
-        One with images is passed over, since the generator takes none.
-        """
+        """The tokens before the first target, in the first example that has any."""
         for index in range(min(len(examples), _SEARCHED)):
             segment = examples[index][0]
-            if segment.side != Side.REJECTED and not segment.media and (start := int(segment.mask.argmax())):
+            if segment.side != Side.REJECTED and (start := int(segment.mask.argmax())):
                 length = int(np.append(segment.mask[start:], False).argmin())
                 limit = min(_MOST_TOKENS, length + 16, examples.max_length - start)
-                return cls(segment.ids[:start].tolist(), segment.ids[start : start + length].tolist(), limit)
+                prompt, reference = segment.cut(0, start), segment.ids[start : start + length]
+                return cls(prompt.ids.tolist(), reference.tolist(), limit, prompt.media)
         return None
 
     @classmethod
@@ -41,10 +41,13 @@ class HeldOutPrompt:
         if not len(prompts):
             return None
         first = prompts.prompt(0)
-        return cls(first.ids, first.reference or "", min(_MOST_TOKENS, prompts.max_length - len(first.ids)))
+        limit = min(_MOST_TOKENS, prompts.max_length - len(first.ids))
+        return cls(first.ids, first.reference or "", limit, first.media)
 
     def answer(self, network: Network, tokenizer: Any, stops: list[int]) -> str:
-        (answer,) = Generator(network, stops).answer([Request(self.ids, self.max_new_tokens)])
+        (answer,) = Generator(network, stops).answer(
+            [Request(self.ids, self.max_new_tokens, media=self.media)]
+        )
         return tokenizer.decode(answer.tokens, skip_special_tokens=True)
 
     def report(self, tokenizer: Any, before: str | None, after: str | None) -> dict[str, str | None]:

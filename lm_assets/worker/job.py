@@ -30,16 +30,21 @@ class LocalShards:
 
 
 @dataclass(frozen=True)
-class TrainingImages:
+class JobImages:
     setup: ImageSetup
     pictures: list[Path]
-    """The corpora whose images the job may have to encode."""
+    """The results that hold the images which the job may have to encode."""
     features: list[Path]
     """The results of `image_features`."""
+
+
+@dataclass(frozen=True)
+class TrainingImages(JobImages):
     train: str
     """The value of `images.train`."""
     largest: int
     """The most placeholders that an image has."""
+    resolution: int | None
 
 
 @dataclass(frozen=True)
@@ -88,6 +93,7 @@ class ModelOutput:
 class CalibrateTask(Task[dict[str, Any]]):
     trained: Path
     output: ModelOutput
+    images: JobImages | None = None
 
 
 @dataclass(frozen=True)
@@ -163,6 +169,7 @@ class PredictTask(Task[metrics.PredictMetrics]):
     run: RunFolder
     form: str
     """Identifies all that a cached prediction depends on, besides its model and question."""
+    images: JobImages | None = None
 
 
 @dataclass(frozen=True)
@@ -171,6 +178,8 @@ class AnswerTask(Task[metrics.PredictMetrics]):
     """Each `ChatRequest`, by its key."""
     run: RunFolder
     """Where the replies are kept."""
+    pictures: Path | None = None
+    """The result that holds the requests' images. The job's `base` then has its processor's files."""
 
 
 @dataclass(frozen=True)
@@ -218,7 +227,7 @@ class Job(Generic[AnyTask]):
                 return replace(value, path=run(value.path))
             if isinstance(value, RemoteShards) and root:
                 return replace(value, cache=replace(value.cache, path=root / CACHE))
-            if isinstance(value, Task | TrainingSet | TrainingImages | LocalShards) and is_dataclass(value):
+            if isinstance(value, Task | TrainingSet | JobImages | LocalShards) and is_dataclass(value):
                 return replace(value, **{key: move(item) for key, item in vars(value).items()})
             if isinstance(value, list):
                 return list(map(move, value))

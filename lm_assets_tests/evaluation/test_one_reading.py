@@ -157,7 +157,7 @@ def test_each_writing_scores_alike_as_a_metric_and_a_reward(name, tmp_path, monk
         monkeypatch.setattr(predict, stand_in, lambda *_, **__: [])
     monkeypatch.setattr(predict.Generator, "of", lambda *_: generator)
     task = SimpleNamespace(
-        questions=tmp_path, run=SimpleNamespace(path=tmp_path, url=None), form="", trained=None
+        questions=tmp_path, run=SimpleNamespace(path=tmp_path, url=None), form="", trained=None, images=None
     )
     job = SimpleNamespace(task=task, output=tmp_path, load_tokenizer=lambda: tokenizer)
     predict.run(job, SimpleNamespace(device=SimpleNamespace(type="cpu")), print)

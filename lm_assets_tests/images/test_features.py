@@ -6,10 +6,7 @@ import shutil
 import pytest
 
 from lm_assets.assets.kinds import open_graph
-from lm_assets.errors import UserError
 from lm_assets.models.vision.tower import Tower
-from lm_assets.reports.suspects import answered_rows
-from lm_assets.reports.why import Explainer
 from lm_assets.store.store import Store
 from lm_assets_tests import services
 from lm_assets_tests.images import vlms
@@ -119,14 +116,6 @@ def test_dagster_builds_the_features_by_file_and_two_processes_share_a_sharded_m
     )
     one = json.loads((project.path / "outputs/default/lora_adapter/losses.json").read_text())["train"]
     assert losses(project.build("two"))["train"][0] == pytest.approx(one[0], rel=1e-5)
-
-
-def test_suspects_go_by_losses_and_why_is_refused(project, in_process):
-    result = vlms.labelled(project, 12).recipe(**PLAIN).build()
-    lines = answered_rows(Store(project.path), result, 3)
-    assert [(line["question"], line["answer"]) for line in lines] == [("<image>", None)] * 3
-    with pytest.raises(UserError, match="trained on images"):
-        Explainer(Store(project.path), result, print)
 
 
 @pytest.mark.slow

@@ -189,15 +189,6 @@ def test_a_model_that_cannot_see_is_refused(project, llama, row):
         with_pictures(project, [row]).recipe(model={"name": str(llama)}).build()
 
 
-def test_what_would_generate_without_the_images_is_refused(project):
-    with_pictures(project, [PLAIN | {"image": name} for name in ("fig.png", "plum.png")])
-    with pytest.raises(UserError, match="`grpo` cannot train on images"):
-        project.recipe(objective={"type": "grpo", "rewards": ["exact_match"]}).build()
-    with pytest.raises(UserError, match="cannot score rows with images"):
-        project.recipe(data={"validation": 1}).build(asset="evaluation")
-    assert not list(project.path.glob(".lm_assets/results/base_weights/*"))
-
-
 def test_a_url_is_fetched_only_from_a_host_that_the_recipe_allows(project):
     class Handler(SimpleHTTPRequestHandler):
         def do_GET(self):

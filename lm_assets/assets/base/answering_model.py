@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
-from lm_assets.assets.base.base_weights import BaseWeights
+from lm_assets.assets.base.base_weights import BaseMetrics, BaseWeights, copy_result, place
 from lm_assets.assets.base.plain_model import plain_model
+from lm_assets.data.images.families import why_blind
+from lm_assets.data.images.packs import Packs
 from lm_assets.data.tokenizing.tokenizer import TokenizerSetup
 from lm_assets.engine.node import Node, Nodes, Work
 from lm_assets.engine.resolve.model_files import ModelFiles
@@ -13,6 +16,7 @@ from lm_assets.engine.resolve.recipe import ResolvedRecipe
 from lm_assets.errors import UserError
 from lm_assets.inference.asking.exchange import ChatReply, ChatRequest
 from lm_assets.inference.asking.reply_cache import ReplyCache
+from lm_assets.models.families.file_patterns import PROCESSOR, matching
 from lm_assets.recipe.lineage import lineage
 from lm_assets.recipe.schema import Model, Train
 from lm_assets.recipe.schema.named_model import NamedModel, Server, model_label, recipe_of, server_of
@@ -43,13 +47,18 @@ class AnsweringModel:
     key: str
     """The recipe key that names it."""
     model: NamedModel
+    with_images: bool = False
+    """Whether the rows that it is given may have any."""
 
     @cached_property
     def weights(self) -> Node | None:
-        """A plain transformers folder, unless a server holds the model."""
+        """A plain transformers folder, unless a server holds the model. For images, it has a processor."""
         resolved = self.graph.resolved
         if not isinstance(self.model, str):
-            return next(map(self.graph.node, borrowed_assets(resolved, self.model)), None)
+            borrowed = next(map(self.graph.node, borrowed_assets(resolved, self.model)), None)
+            if borrowed and self.with_images:
+                self._refuse_if_blind(borrowed.graph.resolved.why_blind)
+            return borrowed
         files = ModelFiles(resolved.store, self.key, self.model, None, resolved.model.trust_remote_code)
         named = f"{self.key}: {self.model}"
         if files.local and (files.local / "adapter_config.json").exists():
@@ -58,7 +67,37 @@ class AnsweringModel:
         if files.config and not has_tokenizer:
             raise UserError(f"{named} has no tokenizer; add one to its folder.")
         # It is stored as that model would be as a base, and so only once.
-        return replace(BaseWeights().pretrained(self.graph, files), settings={}, hidden=True)
+        weights = replace(BaseWeights().pretrained(self.graph, files), settings={}, hidden=True)
+        if self.with_images:
+            self._refuse_if_blind(why_blind(files.config))
+        return self._with_processor(weights, files) if self.with_images and not files.tagged else weights
+
+    def _refuse_if_blind(self, reason: str | None) -> None:
+        if reason:
+            raise UserError(
+                f"{self.key}: the rows have images, and {model_label(self.model)} cannot see ({reason}); "
+                "name a vision-language model."
+            )
+
+    def _with_processor(self, weights: Node, files: ModelFiles) -> Node:
+        """Links to the stored weights, beside the processor's files, which a base is stored without."""
+        processor = files.processor()
+
+        def build(work: Work) -> BaseMetrics:
+            if not (paths := matching(processor.folder(), PROCESSOR)):
+                raise UserError(
+                    f"{self.key}: {files.name} has no processor to prepare images by; add its files."
+                )
+            copy_result(result := work.result(weights), work.folder, without=set())
+            for name, path in paths.items():
+                place(path, work.folder / name, link=False)
+            return {"size_gb": result.metrics["size_gb"]}
+
+        inputs = {
+            "model": weights,
+            "processor": processor.revision or hash_value(processor.description["files"]),
+        }
+        return BaseWeights().hidden_node(self.graph, build, inputs, {})
 
     @property
     def input(self) -> Any:
@@ -71,9 +110,13 @@ class AnsweringModel:
             return len({request.key for request in requests})
         return len(self._kept().missing(requests))
 
-    def answer(self, requests: list[ChatRequest], work: Work) -> list[ChatReply]:
-        """One reply for each. Only what was never answered is asked, and each reply is kept as it arrives."""
+    def answer(self, requests: list[ChatRequest], work: Work, rows: Node) -> list[ChatReply]:
+        """One reply for each. Only what was never answered is asked, and each reply is kept as it arrives.
+
+        The result of `rows` holds the requests' images.
+        """
         label, unkept = model_label(self.model), {}
+        pictures = work.result(rows).path if self.with_images else None
         waits = f"Waiting for another build that asks {label}."
         store, name = self.graph.resolved.store, self._folder.path.name
         with store.lock(f"{REPLIES}-{name}", lambda: work.log(waits)):
@@ -85,9 +128,10 @@ class AnsweringModel:
                 if server := server_of(self.model):
                     from lm_assets.inference.asking.server_run import ServerRun
 
-                    unkept = ServerRun(server, self.key, kept, work.log).ask([*missing.values()], known > 0)
+                    run = ServerRun(server, self.key, kept, work.log, Packs([pictures] if pictures else []))
+                    unkept = run.ask([*missing.values()], known > 0)
                 else:
-                    self._generate(missing, work)
+                    self._generate(missing, pictures, work)
                     kept = self._kept()
                 kept.compact()
         return [kept.get(request) or unkept[request.key] for request in requests]
@@ -100,10 +144,11 @@ class AnsweringModel:
     def _kept(self) -> ReplyCache:
         return ReplyCache(self._folder.path, self._folder.url)
 
-    def _generate(self, requests: dict[str, ChatRequest], work: Work) -> None:
+    def _generate(self, requests: dict[str, ChatRequest], pictures: Path | None, work: Work) -> None:
         assert self.weights
         resolved, folder = self.graph.resolved, work.result(self.weights).path
-        trusted, task = resolved.model.trust_remote_code, AnswerTask(requests, self._folder)
-        tokenizer, model = TokenizerSetup([], None, None, "auto", trusted), Model(trust_remote_code=trusted)
+        trusted, task = resolved.model.trust_remote_code, AnswerTask(requests, self._folder, pictures)
+        tokenizer = TokenizerSetup([], None, None, "auto", trusted, for_images=self.with_images)
+        model = Model(trust_remote_code=trusted)
         train = Train(precision=resolved.precision)  # type: ignore[arg-type]
         resolved.backend.run(Job(task, work.folder, folder, folder, tokenizer, model, train, None), work.log)

@@ -60,19 +60,24 @@ class ImageFeatures(AssetKind[FeatureMetrics]):
         return settings_of("model", recipe.model, ("quantize",))
 
     def file_node(self, graph: Nodes, file: SourceFile, hidden: bool) -> Node:
-        resolved, shard = graph.resolved, graph.file_node("packed_shards", file, hidden)
+        shard = graph.file_node("packed_shards", file, hidden)
         named: dict[str, Any] = {"partition": file.partition, "hidden": hidden}
         if "processor" not in shard.inputs or not (file.split or hidden):
             nothing = FileStage(lambda: _no_features, 0, portable=True)
             return self.new_node(graph, nothing, {"packed_shards": shard}, gpu=False, **named)
-        form = {"train.precision": resolved.precision, "processor": shard.inputs["processor"]}
+        return self.node_for(graph, shard, **named)
+
+    def node_for(self, graph: Nodes, source: Node, **named: Any) -> Node:
+        """The features of the images in a shard, or in an evaluation's questions."""
+        resolved = graph.resolved
+        form = {"train.precision": resolved.precision, "processor": source.inputs["processor"]}
         if resolved.precision != "fp32":  # An adapter's frozen base is rounded, and a trained one is not.
             form["weights"] = resolved.precision if resolved.recipe.adapter else "fp32"
-        inputs = {"packed_shards": shard, "base_weights": graph.node("base_weights")}
-        node = self.new_node(graph, lambda work: _build(node, work), inputs, form, **named)
+        inputs = {source.asset: source, "base_weights": graph.node("base_weights")}
+        node = self.new_node(graph, lambda work: _build(node, source, work), inputs, form, **named)
 
         def resolve(result_of: ResultOf, log: Log) -> Node:
-            if node.stored() or _take_room(resolved, feature_bytes(resolved, result_of(shard).metrics)):
+            if node.stored() or _take_room(resolved, feature_bytes(resolved, result_of(source).metrics)):
                 return node
             return replace(node, settings=node.settings | {"stored": False}, build=_no_features, gpu=False)
 
@@ -99,6 +104,11 @@ def feature_nodes(graph: Nodes) -> list[Node]:
     return [graph.file_node(NAME, file) for file in resolved.sources]
 
 
+def may_change_tower(recipe: Recipe) -> bool:
+    """Whether its trained model may give other features than the base does."""
+    return bool(recipe.trains_vision or (recipe.adapter and recipe.adapter.start_from))
+
+
 def is_stored(node: Node) -> bool:
     """False where a file's features would not fit on disk. Its shard must be built."""
     return (node.resolve() if isinstance(node, DeferredNode) else node).settings.get("stored", True)
@@ -120,14 +130,15 @@ def training_images(graph: Nodes, shards: list[Result]) -> TrainingImages | None
         fingerprints = [node.fingerprint for node in feature_nodes(graph)]
     results = (store.find(NAME, fingerprint) for fingerprint in fingerprints)
     features = {r.manifest["inputs"]["packed_shards"]: r for r in results if r and r.metrics["images"]}
-    may_adapt_tower = recipe.adapter and recipe.adapter.start_from
-    encoded = [shard for shard in shards if may_adapt_tower or shard.fingerprint not in features]
+    has_other_tower = may_change_tower(recipe) or recipe.objective.teacher
+    encoded = [shard for shard in shards if has_other_tower or shard.fingerprint not in features]
     return TrainingImages(
         resolved.image_setup,
         [_corpus(store, shard).path for shard in encoded],
         [result.path for result in features.values()],
         recipe.images.train if recipe.images else "none",
         max(shard.metrics["largest_image"] for shard in shards),
+        resolved.resolution,
     )
 
 
@@ -154,17 +165,18 @@ def _corpus(store: Store, shard: Result) -> Result:
     return corpus
 
 
-def _build(node: Node, work: Work) -> FeatureMetrics:
+def _build(node: Node, source: Node, work: Work) -> FeatureMetrics:
     """A pack that an earlier result has is linked. The others are put together from old and new features."""
-    resolved, shard = node.graph.resolved, work.result(node.inputs["packed_shards"])
-    images = Shard(shard.path).images()
-    packs = divide_into_packs(images, feature_bytes(resolved, shard.metrics))
+    resolved, listed, is_shard = node.graph.resolved, work.result(source), source.asset == "packed_shards"
+    images = Shard(listed.path).images() if is_shard else set(Packs([listed.path]))
+    packs = divide_into_packs(images, feature_bytes(resolved, listed.metrics))
     earlier = [result.path for result in _earlier_results(node, images)]
     known = Packs(earlier)
     missing = ([image for image in group if image not in known] for group in packs.values())
     new, encoded = {pack_name(group): group for group in missing if group}, 0
     if new:
-        pictures, base = _corpus(node.store, shard).path, work.result(node.inputs["base_weights"]).path
+        pictures = (_corpus(node.store, listed) if is_shard else listed).path
+        base = work.result(node.inputs["base_weights"]).path
         task = EncodeTask(resolved.image_setup, pictures, new, resolved.run_folder(work.fingerprint))
         encoded = resolved.backend.run(resolved.job(task, work.folder, base), work.log)["encoded"]
     every = Packs([*earlier, work.folder])

@@ -88,7 +88,8 @@ def _checked(places: dict[str, str]) -> tuple[str, ...]:
 
 
 def _questions(resolved: ResolvedRecipe, files: list[IndexedFile], spec: OutputSpec) -> Iterator[Any]:
-    encoder = pickle.loads(resolved.tokenizer.pickled(resolved.recipe.data))
+    images = resolved.image_setup if resolved.has_images else None
+    encoder = pickle.loads(resolved.tokenizer.pickled(resolved.recipe.data, images))
     context = context_length(resolved.config) or 1 << 20
     prompter = Prompter(Evaluation(metric="labels"), encoder, context, spec)
     held_out = chain.from_iterable(file.records(Fate.VALIDATION) for file in files)

@@ -67,11 +67,9 @@ class TeacherAnswers(AssetKind[AnswerMetrics]):
         if not file.source.answered_by:
             stage = FileStage(lambda: _pass_through, 0, portable=True)
             return self.new_node(graph, stage, {"raw_corpus": corpus}, partition=file.partition, gpu=False)
-        if "images" in corpus.inputs:
-            raise UserError(
-                f"{file.name}: answered_by: a teacher cannot be shown images yet; remove the key."
-            )
-        teacher = AnsweringModel(graph, f"{file.name}: answered_by", file.source.answered_by)
+        teacher = AnsweringModel(
+            graph, f"{file.name}: answered_by", file.source.answered_by, "images" in corpus.inputs
+        )
         job = _TeacherJob(resolved, file, corpus, teacher)
         inputs = {"raw_corpus": corpus, "teacher": teacher.input}
         if job.reward and job.reward.code:
@@ -129,7 +127,8 @@ class _TeacherJob:
         if self.reward:  # Before anything is paid for.
             for prompt, _ in rows:
                 self.reward.check(prompt)
-        replies = self.teacher.answer([request for row in rows for request in self._requests(*row)], work)
+        requests = [request for row in rows for request in self._requests(*row)]
+        replies = self.teacher.answer(requests, work, self.corpus)
         kept, refused, left_out, causes = [], [], [], Counter[str]()
         for at, (prompt, record) in enumerate(rows):
             samples = replies[at * options.samples : (at + 1) * options.samples]

@@ -8,6 +8,7 @@ from importlib.metadata import version
 from typing import Any, TypedDict
 
 from lm_assets.assets.base.answering_model import borrowed_assets
+from lm_assets.assets.data.image_features import ImageFeatures, may_change_tower
 from lm_assets.assets.evaluation import predictions, questions, verdicts
 from lm_assets.assets.evaluation.stored_evaluation import StoredEvaluation, json_lines
 from lm_assets.assets.model.card import write_card
@@ -57,7 +58,12 @@ class Evaluation(AssetKind[EvaluationMetrics]):
         parts: dict[schema.Evaluation, dict[str, Node]] = {}
         for entry in recipe.evaluations:
             asked = None if entry.task else questions.node(graph, entry)
-            parts[entry] = {side: predictions.node(graph, entry, side, asked) for side in scores.SIDES}
+            features = None
+            if asked and "processor" in asked.inputs and not may_change_tower(recipe):
+                features = ImageFeatures().node_for(graph, asked, hidden=True)
+            parts[entry] = {
+                side: predictions.node(graph, entry, side, asked, features) for side in scores.SIDES
+            }
             parts[entry] |= {"questions": asked} if asked else {}
             if entry.metric == "judge":
                 parts[entry] = parts[entry] | {"verdicts": verdicts.node(graph, entry, parts[entry])}

@@ -1,6 +1,7 @@
 """One model's side of one evaluation. The base's names no recipe, so all recipes share it."""
 
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
@@ -14,7 +15,7 @@ from lm_assets.recipe.fingerprinting import settings_of
 from lm_assets.recipe.schema import Evaluation, Source
 from lm_assets.store.hashing import hash_value
 from lm_assets.store.store import Store
-from lm_assets.worker.job import HarnessTask, PredictTask
+from lm_assets.worker.job import HarnessTask, JobImages, PredictTask
 from lm_assets.worker.metrics import HarnessMetrics, PredictMetrics
 
 _REPLY_READING = 1
@@ -26,8 +27,8 @@ class Predictions(Kind[PredictMetrics]):
     gpu = True
 
 
-def node(graph: Nodes, entry: Evaluation, side: str, questions: Node | None) -> Node:
-    """Without `questions`, it runs the entry's harness task."""
+def node(graph: Nodes, entry: Evaluation, side: str, questions: Node | None, features: Node | None) -> Node:
+    """Without `questions`, it runs the entry's harness task. `features` are those of their images."""
     resolved, tokenizer = graph.resolved, graph.resolved.tokenizer
     models = {"base": graph.node("base_weights")}
     if side == "trained":
@@ -43,6 +44,11 @@ def node(graph: Nodes, entry: Evaluation, side: str, questions: Node | None) -> 
         options |= {"rows": "sampled"} if entry.limit else {}
         files = _task_files(resolved.store, entry.task) if task_file else None
         inputs["task"] = [options, _harness_version(), files]
+    has_images = bool(questions and "processor" in questions.inputs)
+
+    def images(work: Work, asked: Path) -> JobImages | None:
+        stored = [work.result(features).path] if features else []
+        return JobImages(resolved.image_setup, [asked], stored) if has_images else None
 
     def build(work: Work) -> PredictMetrics | HarnessMetrics:
         work.log(f"Scoring the {side} model on {entry.label}.")
@@ -52,7 +58,8 @@ def node(graph: Nodes, entry: Evaluation, side: str, questions: Node | None) -> 
             run = resolved.run_folder(models[side].fingerprint)
             version = {"version": Predictions.version} if Predictions.version > 1 else {}
             cached_as = hash_value(form | version)
-            asking = PredictTask(trained, work.result(questions).path, run, cached_as)
+            asked = work.result(questions).path
+            asking = PredictTask(trained, asked, run, cached_as, images(work, asked))
             return resolved.backend.run(resolved.job(asking, work.folder, base), work.log)
         project = resolved.store.project if task_file else None
         task = HarnessTask(trained, entry.task or "", entry.shots, entry.limit, project, entry.chat_template)
@@ -60,7 +67,7 @@ def node(graph: Nodes, entry: Evaluation, side: str, questions: Node | None) -> 
         backend = LocalBackend(resolved.store) if here else resolved.backend
         return backend.run(resolved.job(task, work.folder, base), work.log)
 
-    return Predictions().hidden_node(graph, build, inputs, form)
+    return Predictions().hidden_node(graph, build, inputs, form, waits_for=[features] if features else [])
 
 
 def _harness_version() -> str:

@@ -52,7 +52,7 @@ class StoredEvaluation:
             base = self.store.manifest("predictions", self._parts(label)[0])
             return hash_value(base and base["inputs"]["task"])
         scored = self.scored(label)
-        keys = (asked_by(scored.rows[0]) or "row", "choices", "reference")
+        keys = (asked_by(scored.rows[0]) or "row", "choices", "reference", "images")
         return hash_value([scored.scoring, sorted(json.dumps([*map(row.get, keys)]) for row in scored.rows)])
 
     def _parts(self, label: str) -> list[str]:

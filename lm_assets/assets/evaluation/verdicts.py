@@ -5,6 +5,7 @@ from typing import Any, TypedDict
 
 from lm_assets.assets.base.answering_model import AnsweringModel
 from lm_assets.assets.evaluation.stored_evaluation import json_lines
+from lm_assets.data.records.record import IMAGE_MARK, Message, images_of
 from lm_assets.engine.node import Content, Kind, Node, Nodes, ResultOf, Work
 from lm_assets.errors import UserError
 from lm_assets.evaluation.judging import Ballot, ballots, outcome
@@ -30,7 +31,7 @@ class Verdicts(Kind[VerdictMetrics]):
 def node(graph: Nodes, entry: Evaluation, parts: dict[str, Node]) -> Node:
     """`parts` has the questions, and each side's predictions."""
     assert entry.judge
-    judge = AnsweringModel(graph, "evaluation.judge", entry.judge)
+    judge = AnsweringModel(graph, "evaluation.judge", entry.judge, "processor" in parts["questions"].inputs)
 
     def ask(result: ResultOf) -> tuple[list[list[Ballot]], list[ChatRequest]]:
         asked = json_lines(result(parts["questions"]).path / QUESTIONS)
@@ -42,8 +43,8 @@ def node(graph: Nodes, entry: Evaluation, parts: dict[str, Node]) -> Node:
             for at, question in enumerate(asked)
         ]
         return rows, [
-            ChatRequest([{"role": "user", "content": ballot.prompt}], max_new_tokens=entry.judge_max_tokens)
-            for row in rows
+            ChatRequest([_message(ballot, question)], max_new_tokens=entry.judge_max_tokens)
+            for question, row in zip(asked, rows, strict=True)
             for ballot in row
         ]
 
@@ -53,7 +54,7 @@ def node(graph: Nodes, entry: Evaluation, parts: dict[str, Node]) -> Node:
 
     def build(work: Work) -> VerdictMetrics:
         rows, requests = ask(work.result)
-        replies = iter(judge.answer(requests, work))
+        replies = iter(judge.answer(requests, work, parts["questions"]))
         verdicts = [[_read(ballot, next(replies)) for ballot in row] for row in rows]
         if requests and not any(outcome(row) for row in verdicts if row):
             reply = next(given["reply"] for row in verdicts for given in row if not given["verdict"])
@@ -68,6 +69,14 @@ def node(graph: Nodes, entry: Evaluation, parts: dict[str, Node]) -> Node:
     settings = settings_of("evaluation", entry, ("criteria", "judge_max_tokens"))
     inputs = parts | {"questions": Content(parts["questions"]), "judge": judge.input}
     return Verdicts().hidden_node(graph, build, inputs, settings, gpu=bool(judge.weights), requests=count)
+
+
+def _message(ballot: Ballot, question: dict[str, Any]) -> Message:
+    """The question's images come first, in order."""
+    if not (images := images_of(question["messages"])):
+        return {"role": "user", "content": ballot.prompt}
+    content = IMAGE_MARK * len(images) + ballot.prompt.replace(IMAGE_MARK, "\ufffd")
+    return {"role": "user", "content": content, "images": images}
 
 
 def _read(ballot: Ballot, reply: ChatReply) -> dict[str, Any]:

@@ -33,13 +33,6 @@ def require_memory(graph: Nodes) -> None:
         raise UserError(fit.refusal())
 
 
-def check_images(graph: Nodes) -> None:
-    """Refuses the objectives that would generate, or run a teacher, without the rows' images."""
-    objective, index = graph.resolved.recipe.objective, graph.node("training_set").stored()
-    if (objective.samples or objective.teacher) and index and "images" in index.metrics:
-        raise UserError(f"objective.type: `{objective.type}` cannot train on images yet; use `sft` or `dpo`.")
-
-
 def check_quantization(resolved: ResolvedRecipe) -> None:
     """Refuses what a published quantization rules out, before the weights are fetched."""
     recipe, adapter = resolved.recipe, resolved.recipe.adapter

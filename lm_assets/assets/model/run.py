@@ -1,11 +1,13 @@
 """Runs the training job of a model's node, and keeps the record from which it can be finished or exported."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import NotRequired, cast
 
 from lm_assets.assets.base.base_weights import copy_result
 from lm_assets.assets.base.plain_model import copy_processor, processor_input
+from lm_assets.assets.data.image_features import may_change_tower
 from lm_assets.assets.data.output_files import calibration_questions
 from lm_assets.assets.data.training_set import for_worker
 from lm_assets.assets.model.card import write_card
@@ -167,7 +169,12 @@ def _amended(node: Node, weights: str, work: Work) -> TrainedMetrics:
         output.spec.write(work.folder)
     elif output:
         base = work.result(node.graph.node("base_weights")).path
-        resolved.backend.run(resolved.job(CalibrateTask(stored.path, output), work.folder, base), work.log)
+        has_images = "images" in work.result(node.graph.node("training_set")).metrics
+        images = for_worker(node.graph, work).images if has_images else None
+        if images and may_change_tower(resolved.recipe):
+            images = replace(images, features=[])
+        task = CalibrateTask(stored.path, output, images)
+        resolved.backend.run(resolved.job(task, work.folder, base), work.log)
     copy_result(stored, work.folder, without={CARD, OUTPUT_FORMAT})
     save_tokenizer(resolved.tokenizer.load(), resolved.tokenizer.files.folder(), work.folder)
     if "processor" in metrics:

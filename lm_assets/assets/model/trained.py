@@ -10,12 +10,7 @@ from lm_assets.assets.base.answering_model import AnsweringModel, borrowed_asset
 from lm_assets.assets.base.plain_model import processor_input
 from lm_assets.assets.data.image_features import feature_nodes
 from lm_assets.assets.data.training_set import first_shard
-from lm_assets.assets.model.requirements import (
-    check_images,
-    check_quantization,
-    require_extras,
-    require_memory,
-)
+from lm_assets.assets.model.requirements import check_quantization, require_extras, require_memory
 from lm_assets.assets.model.run import TrainedMetrics, build_model, record_run
 from lm_assets.assets.model.starting_adapter import lent_adapter, starting_inputs
 from lm_assets.assets.model.summary import kept_checkpoints, training_summary
@@ -94,7 +89,9 @@ class _Trained(AssetKind[TrainedMetrics]):
         if resolved.rewards:
             inputs["rewards"] = [reward.code and hash_value(reward.code) for reward in resolved.rewards]
         if teacher := recipe.objective.teacher:
-            inputs["teacher"] = AnsweringModel(graph, "objective.teacher", teacher).weights
+            inputs["teacher"] = AnsweringModel(
+                graph, "objective.teacher", teacher, resolved.has_images
+            ).weights
         inputs |= starting_inputs(graph)
         check_quantization(resolved)
         node = self.new_node(
@@ -122,7 +119,6 @@ class _Trained(AssetKind[TrainedMetrics]):
         return {"weights": fingerprint, **now, **processor, **output} if differs else {}
 
     def check_resources(self, node: Node) -> None:
-        check_images(node.graph)
         if not (node.pending or node.stored() or "weights" in node.identity["inputs"]):
             require_memory(node.graph)
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,6 +35,11 @@ def keyed_ids(ids: NDArray, media: Sequence[Media]) -> NDArray:
         digest = hashlib.sha256(f"{image.image} {image.processor}".encode()).digest()
         keyed[image.start : image.end] = -1 - (int.from_bytes(digest[:8]) >> 1)
     return keyed
+
+
+def loaded_media(stored: Sequence[Sequence[Any]]) -> tuple[Media, ...]:
+    """From a sequence's images as JSON gives them."""
+    return tuple(Media(*image) for image in stored)
 
 
 def media_within(media: Sequence[Media], start: int, end: int) -> tuple[Media, ...]:

@@ -36,9 +36,10 @@ class ImageSetup:
     """The model's config and its processor's, by their files' names."""
 
     @classmethod
-    def read(cls, key: str, folder: Path) -> "ImageSetup":
+    def read(cls, key: str, folder: Path, base: Path | None = None) -> "ImageSetup":
+        """An adapter's folder has no config, which is then that of `base`."""
         try:
-            paths = [folder / _CONFIG, *folder.glob("*processor_config.json")]
+            paths = [(base or folder) / _CONFIG, *folder.glob("*processor_config.json")]
             setup = cls(key, {path.name: json.loads(path.read_bytes()) for path in paths})
         except ValueError as error:
             raise UserError(

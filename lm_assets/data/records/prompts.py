@@ -16,7 +16,7 @@ from lm_assets.data.records.fields import (
     fields_of,
     listed,
 )
-from lm_assets.data.records.record import Message, Record, as_structure, as_text
+from lm_assets.data.records.record import IMAGE_MARK, Message, Record, as_structure, as_text
 from lm_assets.data.records.shapes import Seen
 from lm_assets.recipe.schema import Columns
 
@@ -67,6 +67,14 @@ def _with_names(value: Any) -> dict[str, Any]:
 
 def plain_messages(messages: list[Message]) -> list[Message]:
     return [{key: item for key, item in turn.items() if key not in _INTERNAL_KEYS} for turn in messages]
+
+
+def with_image_markers(messages: list[Message]) -> list[Message]:
+    """As a person or a user's function reads them, with `<image>` where each image is."""
+    return [
+        turn | {"content": turn["content"].replace(IMAGE_MARK, "<image>")} if "images" in turn else turn
+        for turn in messages
+    ]
 
 
 def prompt_and_reference(record: Record) -> tuple[list[Message], str | None]:

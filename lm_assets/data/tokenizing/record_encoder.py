@@ -161,8 +161,7 @@ class RecordEncoder:
 
         `cue` follows it as the template's own text would, and then `prefill`, as a message's would.
         """
-        if images_of(messages):
-            raise BadRow("has an image, and answers about images cannot be generated yet", "remove it")
+        assert not images_of(messages), "Its ids would not say which images it has."
         return self.prompt_with_media(messages, tools, cue, prefill)[:2]
 
     def prompt_with_media(

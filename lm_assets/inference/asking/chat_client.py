@@ -7,6 +7,7 @@ import os
 import re
 import threading
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
@@ -19,6 +20,7 @@ from lm_assets.errors import UserError
 from lm_assets.inference.asking.bad_requests import BadRequest
 from lm_assets.inference.asking.completions import on_the_wire, read_completion
 from lm_assets.inference.asking.exchange import ChatReply, ChatRequest
+from lm_assets.inference.asking.image_parts import with_image_parts
 from lm_assets.progress import Log, printable
 from lm_assets.recipe import urls
 from lm_assets.recipe.schema.named_model import Server
@@ -53,13 +55,13 @@ class Refusal(Exception):
 class ChatClient:
     """It finds out which parameters the server takes. Several threads may use it at once."""
 
-    def __init__(self, server: Server, recipe_key: str, log: Log) -> None:
+    def __init__(self, server: Server, recipe_key: str, log: Log, pictures: Mapping[str, bytes] = {}) -> None:
         if urls.lacks_a_value(server.url):
             raise UserError(
                 f"{recipe_key}: a value in its `url` may be a key, and so was not saved; repeat the `--set`."
             )
         self.server, self.log, parts = server, log, urlsplit(server.url)
-        key = _api_key(server, recipe_key)
+        key, self._pictures = _api_key(server, recipe_key), pictures
         login = [unquote(part or "") for part in (parts.username, parts.password)]
         basic = base64.b64encode(":".join(login).encode()).decode() if any(login) else ""
         secrets = {key, basic, *urls.secrets_of(server.url)}
@@ -122,7 +124,7 @@ class ChatClient:
     def _send(self, request: ChatRequest, limit_key: str, temperature: float | None) -> ChatReply:
         given = {
             "model": self.server.name,
-            "messages": [*map(on_the_wire, request.messages)],
+            "messages": [on_the_wire(with_image_parts(turn, self._pictures)) for turn in request.messages],
             limit_key: request.max_new_tokens,
             "temperature": temperature,
             "tools": request.tools,

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections import deque
+from collections.abc import Mapping
 from typing import Any
 
 from tenacity import Retrying, retry_if_exception, wait_exponential, wait_random
@@ -28,7 +29,11 @@ _HARMLESS = [{"role": "user", "content": "Say OK."}]
 
 
 class ServerRun:
-    def __init__(self, server: Server, recipe_key: str, kept: ReplyCache, log: Log) -> None:
+    def __init__(
+        self, server: Server, recipe_key: str, kept: ReplyCache, log: Log, pictures: Mapping[str, bytes] = {}
+    ) -> None:
+        """`pictures` has the bytes of the requests' images, by their hashes."""
+        self._pictures = pictures
         self.server, self.recipe_key, self.kept, self.log = server, recipe_key, kept, log
         self._stop, self._lock = threading.Event(), threading.Lock()
         self._unusable: list[tuple[ChatRequest, ChatReply]] = []
@@ -41,7 +46,8 @@ class ServerRun:
 
     def ask(self, requests: list[ChatRequest], known: bool) -> dict[str, ChatReply]:
         """Returns the replies that are not kept. `known` says that this server has answered before."""
-        self._client, self._waiting = ChatClient(self.server, self.recipe_key, self.log), deque(requests)
+        self._client = ChatClient(self.server, self.recipe_key, self.log, self._pictures)
+        self._waiting = deque(requests)
         self._progress, self._known = Progress(self.log, f"Asking {self.server.name}", len(requests)), known
         # Daemons, so that Ctrl-C does not wait for a server that hangs.
         threads = [

@@ -1,6 +1,7 @@
 """How far a student's next-token distributions are from a teacher's. Both heads run a chunk at a time."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch.nn.functional import pad
@@ -42,7 +43,7 @@ def chunked_divergence(
     known = teacher.model.get_input_embeddings().num_embeddings
     with torch.no_grad():
         # A student may sample one of the unused rows that its vocabulary is padded with.
-        readable = [Segment(segment.ids.clip(max=known - 1), segment.mask) for segment in segments]
+        readable = [replace(segment, ids=segment.ids.clip(max=known - 1)) for segment in segments]
         same = lay_out(readable, teacher.packed, teacher.device, tree=teacher.sharing)
         teacher_hidden, teacher_head = at_targets(teacher, same)
     chosen, head = at_targets(student, batch)

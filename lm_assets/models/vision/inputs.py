@@ -1,6 +1,6 @@
 """Gives the language model a batch's images, as the model's own forward pass would."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +16,7 @@ from lm_assets.models.batching.batches import MicroBatch
 from lm_assets.models.batching.uploading import upload
 from lm_assets.models.families.structure import decoder_of
 from lm_assets.models.kernels.attention import ImageBlocks
+from lm_assets.models.vision.recent import RecentFeatures
 from lm_assets.models.vision.tower import Features, Tower
 
 
@@ -28,14 +29,19 @@ class Vision:
     """Each image's bytes, by their SHA-256."""
     stored: Mapping[str, bytes] = field(default_factory=dict)
     """The features that the frozen tower gives, by the same hash. An image that has none is encoded."""
+    recent: RecentFeatures | None = None
 
     def __post_init__(self) -> None:
-        self._decoder, self._text = decoder_of(self.model), self.model.config.get_text_config()
+        self.decoder, self._text = decoder_of(self.model), self.model.config.get_text_config()
 
     def features(self, image: str) -> Features:
         if image in self.stored and not self.tower.is_trained:
             return Features.from_bytes(self.stored[image])
-        return self.tower.encode(decode_image(self.pictures[image]))
+
+        def encode() -> Features:
+            return self.tower.encode(decode_image(self.pictures[image]))
+
+        return self.recent.get((self.tower.processor.setup.key, image), encode) if self.recent else encode()
 
     @property
     def bidirectional(self) -> str | None:
@@ -60,18 +66,8 @@ class Vision:
         inputs, placed = dict(batch.inputs), _distinct(batch)
         ids = inputs.pop("input_ids")
         features = {image: self.features(image) for image in dict.fromkeys(m.image for m, *_ in placed)}
-        places = upload(np.concatenate([self._places(*image, features) for image in placed]), ids.device)
-        layers = torch.cat([_on(ids.device, features[image.image].embeddings) for image, *_ in placed], 1)
-        is_image = torch.zeros(ids.numel(), dtype=torch.bool, device=ids.device).index_fill_(0, places, True)
-        is_image = is_image.view(ids.shape)
-        ids = ids.masked_fill(is_image, getattr(self._text, "pad_token_id", None) or 0)
-        words = self._decoder.get_input_embeddings()(ids)
-        embeddings = words.flatten(0, 1).index_copy(0, places, layers[0].to(words.dtype)).view_as(words)
-        inputs["inputs_embeds"] = embeddings
-        if len(layers) > 1:
-            inputs |= {"visual_pos_masks": is_image, "deepstack_visual_embeds": list(layers[1:])}
-        if getattr(self._text, "hidden_size_per_layer_input", 0):
-            inputs["per_layer_inputs"] = self._decoder.get_per_layer_inputs(ids, None)
+        places = np.concatenate([path[self.places(image, of, features)] for image, of, path in placed])
+        inputs |= self.embedded(ids, places, [features[image.image].embeddings for image, *_ in placed])
         if hasattr(self.model.model, "get_rope_index"):
             inputs["position_ids"] = self._all_positions(batch, features)
         if self.bidirectional and "boundaries" in inputs:
@@ -79,21 +75,43 @@ class Vision:
             lengths = [image.end - image.start for image, *_ in placed]
             inputs["boundaries"].images = ImageBlocks(paths, lengths, self.bidirectional == "sliding")
         elif self.bidirectional:
-            given = self.model.config, embeddings, inputs["attention_mask"], None, None, is_image.long()
-            inputs["attention_mask"] = self.model.create_masks_for_generate(*given)
+            inputs["attention_mask"] = self.masks(inputs["inputs_embeds"], inputs["attention_mask"], places)
         return inputs
 
-    def _places(
-        self, image: Media, segment: Segment, path: NDArray, features: Mapping[str, Features]
-    ) -> NDArray:
-        """Where an image's placeholders lie in the flattened batch."""
-        span = slice(image.start, image.end)
+    def embedded(
+        self, ids: torch.Tensor, places: NDArray, features: Sequence[torch.Tensor]
+    ) -> dict[str, Any]:
+        """The arguments that stand for `input_ids`, with the features at these of its flat places."""
+        layers, at = torch.cat([_on(ids.device, part) for part in features], 1), upload(places, ids.device)
+        is_image = _marked(ids.shape, at)
+        ids = ids.masked_fill(is_image, getattr(self._text, "pad_token_id", None) or 0)
+        words = self.decoder.get_input_embeddings()(ids)
+        embeddings = words.flatten(0, 1).index_copy(0, at, layers[0].to(words.dtype)).view_as(words)
+        inputs: dict[str, Any] = {"inputs_embeds": embeddings}
+        if len(layers) > 1:
+            inputs |= {"visual_pos_masks": is_image, "deepstack_visual_embeds": list(layers[1:])}
+        if getattr(self._text, "hidden_size_per_layer_input", 0):
+            inputs["per_layer_inputs"] = self.decoder.get_per_layer_inputs(ids, None)
+        return inputs
+
+    def masks(
+        self, embeddings: torch.Tensor, filled: torch.Tensor, places: NDArray, cache: Any = None
+    ) -> Any:
+        """The attention masks of a padded batch, for a model that is `bidirectional`."""
+        is_image = _marked(filled.shape, upload(places, filled.device)).long()
+        return self.model.create_masks_for_generate(
+            self.model.config, embeddings, filled, cache, None, is_image
+        )
+
+    def places(self, image: Media, segment: Segment, features: Mapping[str, Features]) -> NDArray:
+        """Where an image's placeholders lie in its sequence."""
         if (given := features[image.image].embeddings.shape[1]) != image.tokens:
             raise UserError(
                 f"model: its processor gives an image {image.tokens:,} placeholders, and its tower gives "
                 f"{given:,} features; use the processor's files that the model was published with."
             )
-        return path[span][segment.ids[span] == self.tower.processor.placeholder_id]
+        is_placeholder = segment.ids[image.start : image.end] == self.tower.processor.placeholder_id
+        return image.start + np.flatnonzero(is_placeholder)
 
     def _all_positions(self, batch: MicroBatch, features: Mapping[str, Features]) -> torch.Tensor:
         ids = batch.inputs["input_ids"]
@@ -115,6 +133,10 @@ def _distinct(batch: MicroBatch) -> list[tuple[Media, Segment, NDArray]]:
         for image in segment.media
     }
     return [by_place[place] for place in sorted(by_place)]
+
+
+def _marked(shape: torch.Size, places: torch.Tensor) -> torch.Tensor:
+    return places.new_zeros(shape.numel(), dtype=torch.bool).index_fill_(0, places, True).view(shape)
 
 
 def _on(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:

@@ -53,7 +53,8 @@ class Sampler:
             for _ in range(count):
                 asked[index] += 1  # A small file may give a step the same row twice.
                 seed = (step, index, asked[index], self.seed)
-                requests.append((prompt, Request(prompt.ids, limit, self.settings.temperature, seed)))
+                request = Request(prompt.ids, limit, self.settings.temperature, seed, media=prompt.media)
+                requests.append((prompt, request))
         first, last = (len(requests) * (group.process_rank + end) // group.world_size for end in (0, 1))
         share = requests[first:last]
         answers = self.generator.answer([request for _, request in share])

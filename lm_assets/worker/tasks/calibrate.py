@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from lm_assets.data.images.media import loaded_media
 from lm_assets.data.output.json_schema import BadSchema
 from lm_assets.data.output.spec import OutputSpec
 from lm_assets.errors import UserError
@@ -20,16 +21,17 @@ from lm_assets.inference.strict_tools import BadTool
 from lm_assets.models.distributed.process_group import ProcessGroup
 from lm_assets.progress import Log
 from lm_assets.worker.job import CalibrateTask, Job, ModelOutput
-from lm_assets.worker.tasks.setup import model_to_score
+from lm_assets.worker.tasks.setup import give_images, model_to_score
 
 
 @torch.no_grad()
 def run(job: Job[CalibrateTask], group: ProcessGroup, log: Log) -> dict[str, Any]:
     """For weights that are stored already. A training run calls `calibrated` itself."""
     output, tokenizer = job.task.output, job.load_tokenizer()
-    model = model_to_score(job, job.task.trained, tokenizer, group)
+    model = model_to_score(job, job.task.trained, tokenizer, group, bool(job.task.images))
     longest = max(len(question["asks"]["ids"]) + _room(question["asks"]) for question in output.questions)
     generator = Generator.of(model, stop_tokens(model, tokenizer, conversations=True), longest)
+    give_images(generator.network, job.task.images, tokenizer)
     calibrated(output, generator, tokenizer, log).write(job.output)
     return {}
 
@@ -52,7 +54,8 @@ def calibrated(output: ModelOutput, generator: Generator, tokenizer: Any, log: L
     for at, asks in enumerate(asked):
         with suppress(BadTool):  # A row's bad tool must not lose a finished run.
             held = constraints.of(output.spec, asks.get("opened", False), asks.get("tools"))
-            requests[at] = Request(asks["ids"], _room(asks), constraint=held)
+            media = loaded_media(asks.get("media", ()))
+            requests[at] = Request(asks["ids"], _room(asks), constraint=held, media=media)
     if skipped := len(asked) - len(requests):
         log(f"{skipped:,} of them are left out, since calls cannot be held to their strict tools.")
     probabilities, right = [], []

@@ -5,6 +5,8 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
+from lm_assets.data.images.processor import ImageProcessor, ImageSetup
+from lm_assets.data.records.record import ImageInfo
 from lm_assets.errors import UserError
 from lm_assets.inference.generating import stop_tokens
 from lm_assets.inference.generator import Generator
@@ -22,7 +24,10 @@ from lm_assets.training.objectives.preference import Orpo, Preference
 from lm_assets.training.objectives.reference import ReferenceScores
 from lm_assets.training.rollouts.sample_log import SampleLog
 from lm_assets.training.rollouts.sampler import Sampler
-from lm_assets.worker.job import Job, TrainTask
+from lm_assets.worker.job import Job, JobImages, TrainingImages, TrainTask
+from lm_assets.worker.tasks.setup import give_images
+
+_SIZES: list[ImageInfo] = [{"sha256": "", "width": 4 * side, "height": 3 * side} for side in (20, 160, 500)]
 
 
 def create_objective(job: Job[TrainTask], network: Network, tokenizer: Any) -> Objective:
@@ -53,8 +58,24 @@ def _teacher(job: Job[TrainTask], folder: Path, student: Network, tokenizer: Any
         raise UserError(
             f"objective.teacher: has a context of {context:,} tokens; lower `data.max_length` to that."
         )
+    images = job.task.data.images and _teacher_images(job.task.data.images, folder, tokenizer)
     try:
-        model = load_model(folder, torch_dtype(job.train.precision), student.device, trusted=trusted)
-        return Network(model.requires_grad_(False), job.train.precision, length, None)
+        dtype = torch_dtype(job.train.precision)
+        model = load_model(folder, dtype, student.device, trusted=trusted, with_towers=bool(images))
+        teacher = Network(model.requires_grad_(False), job.train.precision, length, None)
+        give_images(teacher, images, tokenizer)
     except UnusableModel as error:
         raise UserError(f"objective.teacher: {error.args[0]}") from None
+    return teacher
+
+
+def _teacher_images(images: TrainingImages, folder: Path, tokenizer: Any) -> JobImages:
+    """The teacher reads the student's ids, so its own processor must give an image the same placeholders."""
+    setup = ImageSetup.read(images.setup.key, folder).resized(images.resolution)
+    ours, theirs = ImageProcessor(images.setup, tokenizer), ImageProcessor(setup, tokenizer)
+    if setup.family != images.setup.family or any(ours.expansion(i) != theirs.expansion(i) for i in _SIZES):
+        raise UserError(
+            "objective.teacher: its processor gives an image other tokens than the student's does. Name a "
+            "teacher with the student's processor, or have it write answers with a source's `answered_by`."
+        )
+    return JobImages(setup, images.pictures, [])

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from lm_assets.data.dataset.index import Segment
+from lm_assets.data.images.media import loaded_media
 from lm_assets.data.output.json_schema import BadSchema
 from lm_assets.data.output.spec import OutputSpec
 from lm_assets.errors import UserError
@@ -32,13 +33,15 @@ from lm_assets.store.hashing import hash_value
 from lm_assets.training.objectives.reference import log_probabilities
 from lm_assets.worker.job import PREDICTIONS, QUESTIONS, Job, PredictTask
 from lm_assets.worker.metrics import PredictMetrics
-from lm_assets.worker.tasks.setup import model_to_score
+from lm_assets.worker.tasks.setup import give_images, model_to_score
 
 _BATCH = {"cpu": 16, "cuda": 64}
 """Questions whose losses are computed, or whose answers are saved, at once."""
 
 Asks = dict[str, Any]
 """A question's input to the model."""
+See = Callable[[Network], None]
+"""Gives a network the questions' images, if they have any."""
 
 
 @torch.no_grad()
@@ -47,17 +50,18 @@ def run(job: Job[PredictTask], group: ProcessGroup, log: Log) -> PredictMetrics:
     with (task.questions / QUESTIONS).open() as lines:
         asked = [*map(_with_place, map(json.loads, lines))]
     tokenizer, cache = job.load_tokenizer(), PredictionCache(task.run.path, task.run.url, prefer=_progress)
-    model = partial(model_to_score, job, task.trained, tokenizer, group)
+    model = partial(model_to_score, job, task.trained, tokenizer, group, bool(task.images))
+    see = partial(give_images, images=task.images, tokenizer=tokenizer)
     size = _BATCH.get(group.device.type, 16)
     if "ids" in asked[0]:
         answers = _Answers(tokenizer, cache, task.form, OutputSpec.read(task.questions))
-        computed = answers.complete(asked, model, size, log)
+        computed = answers.complete(asked, model, see, size, log)
         predictions = list(map(answers.prediction, asked))
     else:
         keys = [hash_value([task.form, asks]) for asks in asked]
         waiting = {key: asks for key, asks in zip(keys, asked, strict=True) if key not in cache.known}
         if computed := len(waiting):
-            _score(model(), job.train.precision, waiting, size, cache, log)
+            _score(model(), see, job.train.precision, waiting, size, cache, log)
         predictions = [cache.known[key] for key in keys]
     (job.output / PREDICTIONS).write_text("".join(json.dumps(entry) + "\n" for entry in predictions))
     return {"examples": len(asked), "computed": computed, "fallbacks": fallbacks.reasons()}
@@ -85,13 +89,16 @@ class _Answers:
         self._kept: dict[str, list[int]] = {}
         """The tokens that each request carries on from."""
 
-    def complete(self, asked: list[Asks], load_model: Callable[[], Any], size: int, log: Log) -> int:
+    def complete(
+        self, asked: list[Asks], load_model: Callable[[], Any], see: See, size: int, log: Log
+    ) -> int:
         """Writes what is missing, and returns how many answers that took. A thought earns a second round."""
         if not (requests := self._missing(asked)):
             return 0
         longest = max(len(asks["ids"]) + asks["room"] + asks.get("thinking", 0) for asks in asked)
         stops = stop_tokens(model := load_model(), self.tokenizer, conversations=True)
         generator, written = Generator.of(model, stops, longest), set[str]()
+        see(generator.network)
         constraints = Constraints(self.tokenizer, self.reader.form, stops)
         while requests:
             for key, asks in self._asks.items():
@@ -134,7 +141,8 @@ class _Answers:
                 # A constraint follows a reply from its start.
                 tokens = [] if is_held(self.output, _offered(asks)) else tokens
                 self._asks[self._key(asks)] = asks
-                requests[self._key(asks)] = Request(asks["ids"] + tokens, limit - len(tokens))
+                media = loaded_media(asks.get("media", ()))
+                requests[self._key(asks)] = Request(asks["ids"] + tokens, limit - len(tokens), media=media)
                 self._kept[self._key(asks)] = tokens
         return requests
 
@@ -180,7 +188,8 @@ class _Answers:
 
     def _key(self, asks: Asks) -> str:
         held_to = [tools] if (tools := _offered(asks)) and is_held(self.output, tools) else []
-        return hash_value([self.form, asks["ids"], *held_to])
+        images = [{"media": asks["media"]}] if "media" in asks else []
+        return hash_value([self.form, asks["ids"], *held_to, *images])
 
 
 def _progress(entry: dict[str, Any]) -> tuple[bool, int]:
@@ -188,16 +197,25 @@ def _progress(entry: dict[str, Any]) -> tuple[bool, int]:
     return entry.get("ended", False), len(entry.get("tokens", ()))
 
 
+def _segments(asks: Asks) -> list[Segment]:
+    media = asks.get("media") or [()] * len(asks["segments"])
+    return [
+        Segment(np.array(ids), np.array(mask, bool), media=loaded_media(images))
+        for (ids, mask), images in zip(asks["segments"], media, strict=True)
+    ]
+
+
 def _score(
-    model: Any, precision: str, waiting: dict[str, Any], size: int, cache: PredictionCache, log: Log
+    model: Any, see: See, precision: str, waiting: dict[str, Any], size: int, cache: PredictionCache, log: Log
 ) -> None:
     """Computes the summed loss of each question's segments."""
     longest = max(len(ids) for asks in waiting.values() for ids, _ in asks["segments"])
     network, keys = Network(without_peft(model), precision, longest, None), list(waiting)
+    see(network)
     progress = Progress(log, "Evaluating", len(keys))
     for start in range(0, len(keys), size):
-        batch = {key: waiting[key]["segments"] for key in keys[start : start + size]}
-        segments = [Segment(np.array(ids), np.array(mask, bool)) for ids, mask in chain(*batch.values())]
+        batch = {key: _segments(waiting[key]) for key in keys[start : start + size]}
+        segments = list(chain(*batch.values()))
         losses = (-score for score in log_probabilities(network, segments, streams=False))
         cache.add({key: {"losses": list(islice(losses, len(parts)))} for key, parts in batch.items()})
         progress.update(start + len(batch))

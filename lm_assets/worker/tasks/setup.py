@@ -1,6 +1,5 @@
 """Loads a job's model, and describes where it ran."""
 
-from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -9,15 +8,13 @@ import torch
 
 from lm_assets.data.images.packs import Packs
 from lm_assets.data.images.processor import ImageProcessor
-from lm_assets.inference.generating import stop_tokens
-from lm_assets.inference.generator import Generator
-from lm_assets.inference.sampling import Answer, Request
 from lm_assets.models import fallbacks
 from lm_assets.models.distributed.process_group import ProcessGroup
 from lm_assets.models.distributed.sharding import shard
 from lm_assets.models.families.configs import quantization
 from lm_assets.models.families.context import checked_length
 from lm_assets.models.families.structure import freeze_towers
+from lm_assets.models.frozen_vision import frozen_vision
 from lm_assets.models.hardware.costs import Shape
 from lm_assets.models.hardware.expert_autocast import autocast_experts
 from lm_assets.models.hardware.memory import limit_bytes, spare_host_memory
@@ -31,7 +28,7 @@ from lm_assets.models.vision.inputs import Vision
 from lm_assets.models.vision.tower import Tower
 from lm_assets.models.vision_probe import check_vision
 from lm_assets.progress import Log
-from lm_assets.worker.job import Job, TrainingImages, TrainingSet
+from lm_assets.worker.job import Job, JobImages, TrainingImages, TrainingSet
 from lm_assets.worker.metrics import Machine
 
 
@@ -100,19 +97,21 @@ def _memory_budget(
     return MemoryBudget(footprint, min(group.all_gather(limit_bytes(group.device))))
 
 
-def model_to_score(job: Job[Any], trained: Path | None, tokenizer: Any, group: ProcessGroup) -> Any:
+def model_to_score(
+    job: Job[Any], trained: Path | None, tokenizer: Any, group: ProcessGroup, with_towers: bool = False
+) -> Any:
     dtype = torch_dtype(job.train.precision)
     added = job.tokenizer.add_tokens
-    return load_result(job.base, trained, job.model, tokenizer, added, dtype, group.device).eval()
+    return load_result(
+        job.base, trained, job.model, tokenizer, added, dtype, group.device, with_towers
+    ).eval()
 
 
-def answer_all(
-    model: Any, tokenizer: Any, requests: dict[str, Request], on_done: Callable[[str, Answer], None]
-) -> None:
-    """Has a loaded model reply to each prompt as in a conversation."""
-    longest = max(len(request.prompt) + request.max_new_tokens for request in requests.values())
-    stops = stop_tokens(model, tokenizer, conversations=True)
-    Generator.of(model, stops, longest).answer_each(requests, on_done)
+def give_images(network: Network, images: JobImages | None, tokenizer: Any) -> None:
+    """For a model that is not trained in this job."""
+    if images:
+        packs = Packs(images.pictures), Packs(images.features)
+        network.vision = frozen_vision(network, ImageProcessor(images.setup, tokenizer), tokenizer, *packs)
 
 
 def machine(job: Job[Any], group: ProcessGroup) -> Machine:

@@ -1,0 +1,34 @@
+"""A message's images as OpenAI's `image_url` parts, which hold their bytes."""
+
+import base64
+import io
+from collections.abc import Mapping
+from typing import Any
+
+from PIL import ExifTags, Image
+
+from lm_assets.data.images.decoding import decode_image
+from lm_assets.data.records.record import IMAGE_MARK, Message
+
+
+def with_image_parts(message: Message, pictures: Mapping[str, bytes]) -> Message:
+    if "images" not in message:
+        return message
+    first, *rest = message["content"].split(IMAGE_MARK)
+    parts: list[dict[str, Any]] = [{"type": "text", "text": first}] if first else []
+    for image, text in zip(message["images"], rest, strict=True):
+        parts.append({"type": "image_url", "image_url": {"url": _data_url(pictures[image["sha256"]])}})
+        parts += [{"type": "text", "text": text}] if text else []
+    return message | {"content": parts}
+
+
+def _data_url(content: bytes) -> str:
+    """A picture that a server might show otherwise than we do, or not read, is sent as we show it."""
+    with Image.open(io.BytesIO(content)) as image:
+        kind, is_upright = image.format, image.getexif().get(ExifTags.Base.Orientation, 1) == 1
+        is_plain = image.mode in ("RGB", "L") and not image.has_transparency_data
+    if not (kind in ("JPEG", "PNG") and is_upright and is_plain):
+        kind = "JPEG" if kind in ("JPEG", "MPO") else "PNG"
+        decode_image(content).save(saved := io.BytesIO(), kind, quality=95, exif=b"", icc_profile=None)
+        content = saved.getvalue()
+    return f"data:image/{str(kind).lower()};base64,{base64.b64encode(content).decode()}"
