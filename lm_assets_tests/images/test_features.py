@@ -119,12 +119,12 @@ def test_dagster_builds_the_features_by_file_and_two_processes_share_a_sharded_m
 
 
 @pytest.mark.slow
-def test_pictures_and_store_in_a_bucket_train_on_ray_as_they_do_here(
+def test_pictures_and_store_in_a_bucket_train_and_score_on_ray_as_they_do_here(
     project, tmp_path, monkeypatch, in_process
 ):
-    local = vlms.labelled(Project(tmp_path / "local", project.model)).recipe(**PLAIN)
-    expected = local.build()
-    project.recipe(data={"sources": ["s3://models/data/metadata.csv"], "validation": 0}, **PLAIN)
+    local = vlms.labelled(Project(tmp_path / "local", project.model))
+    expected = local.recipe(**PLAIN, data={"validation": 2}).build()
+    project.recipe(data={"sources": ["s3://models/data/metadata.csv"], "validation": 2}, **PLAIN)
     one_node = "\n".join(code_blocks("team.md", "sh")[0].splitlines()[:2])
     with bucket(tmp_path / "s3") as server:
         for file in (local.path / "data").iterdir():
@@ -135,7 +135,11 @@ def test_pictures_and_store_in_a_bucket_train_on_ray_as_they_do_here(
         with services.ray_nodes(tmp_path, one_node, port) as (_, sockets):
             for name, value in (services.RAY_ON_LOOPBACK | {"RAY_TMPDIR": sockets}).items():
                 monkeypatch.setenv(name, value)
-            done = project.run("lm-assets", "build")
+            done = project.run("lm-assets", "build", "evaluation")
     assert "6 encoded" in done.stdout + done.stderr
     built = json.loads((project.path / "outputs/default/lora_adapter/losses.json").read_text())
     assert built["train"] == pytest.approx(losses(expected)["train"], rel=1e-5)
+    (scored,) = project.manifest("evaluation")["metrics"]["results"].values()
+    assert scored["scores"]["loss"]["trained"]["value"] == pytest.approx(
+        expected.metrics["val_loss"], rel=1e-5
+    )
