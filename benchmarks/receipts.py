@@ -1,6 +1,9 @@
 """Learning from pictures: the `receipts` example, or scikit-learn's digits with the example's recipe.
 
 It scores the held-out pictures, and again with the pictures shuffled among their rows.
+
+conda-forge's llama.cpp uses no AVX, and takes most of a minute for a picture. With MTMD_BACKEND_DEVICE=BLAS
+and LLAMA_ARG_FLASH_ATTN=off in the environment, it is five times as fast.
 """
 
 import argparse
@@ -21,11 +24,13 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from lm_assets.recipe.files import read_foreign
 from lm_assets_tests.exports.servers import llama_server
 
+Rows = list[dict[str, str]]
+
 DIGITS = {"train": slice(0, 12), "held_out": slice(-5, None)}
 """Which of each digit's pictures are taken."""
 
 
-def write_table(path: Path, rows: list[dict[str, str]]) -> None:
+def write_table(path: Path, rows: Rows) -> None:
     with path.open("w", newline="") as file:
         table = csv.DictWriter(file, list(rows[0]))
         table.writeheader()
@@ -47,7 +52,7 @@ def write_digits(folder: Path) -> None:
         write_table(folder / f"{split}.csv", rows)
 
 
-def held_out(folder: Path) -> list[dict[str, str]]:
+def held_out(folder: Path) -> Rows:
     with (folder / "held_out.csv").open(newline="") as file:
         return list(csv.DictReader(file))
 
@@ -70,12 +75,12 @@ def prepare(project: Project, name: str) -> Path:
     return folder
 
 
-def transformers_answers(model: Path, folder: Path) -> list[str]:
+def transformers_answers(model: Path, folder: Path, rows: Rows) -> list[str]:
     from transformers import AutoModelForImageTextToText, AutoProcessor
 
     processor, answers = AutoProcessor.from_pretrained(model, backend="pil"), []
     loaded = AutoModelForImageTextToText.from_pretrained(model)
-    for row in held_out(folder):
+    for row in rows:
         parts = [
             {"type": "image", "path": str(folder / row["file_name"])},
             {"type": "text", "text": row["prompt"]},
@@ -94,10 +99,10 @@ def transformers_answers(model: Path, folder: Path) -> list[str]:
     return answers
 
 
-def llama_cpp_answers(export: Path, folder: Path, log_folder: Path) -> list[str]:
+def llama_cpp_answers(export: Path, folder: Path, rows: Rows, log_folder: Path) -> list[str]:
     answers = []
     with llama_server(export / "model.gguf", log_folder, "--mmproj", export / "mmproj.gguf") as ask:
-        for row in held_out(folder):
+        for row in rows:
             url = (
                 f"data:image/png;base64,{base64.b64encode((folder / row['file_name']).read_bytes()).decode()}"
             )
@@ -111,14 +116,14 @@ def llama_cpp_answers(export: Path, folder: Path, log_folder: Path) -> list[str]
     return answers
 
 
-def compare_with_llama_cpp(project: Project, folder: Path) -> None:
+def compare_with_llama_cpp(project: Project, folder: Path, rows: Rows) -> None:
     """Both answer greedily, and neither is held to the labels."""
     project.run("lm-assets", "build", "gguf_model")
     outputs = project.root / "outputs/default"
-    theirs = llama_cpp_answers(outputs / "gguf_model", folder, project.root)
+    theirs = llama_cpp_answers(outputs / "gguf_model", folder, rows, project.root)
     for name, expected in (
-        ("the label", [row["label"] for row in held_out(folder)]),
-        ("transformers' answer", transformers_answers(outputs / "merged_model", folder)),
+        ("the label", [row["label"] for row in rows]),
+        ("transformers' answer", transformers_answers(outputs / "merged_model", folder, rows)),
     ):
         same = sum(one == other for one, other in zip(theirs, expected, strict=True))
         print(f"llama.cpp gives {name} for {same} of {len(theirs)} pictures.")
@@ -129,10 +134,11 @@ def main() -> None:
     parser.add_argument("set", choices=("receipts", "digits"))
     parser.add_argument("--project", type=Path, required=True, help="a folder, which keeps what is built")
     parser.add_argument("--llama-cpp", action="store_true", help="compare the GGUF export's answers instead")
+    parser.add_argument("--rows", type=int, help="compare only this many of the held-out rows")
     options = parser.parse_args()
     folder = prepare(project := Project(options.project.resolve()), options.set)
     if options.llama_cpp:
-        return compare_with_llama_cpp(project, folder)
+        return compare_with_llama_cpp(project, folder, held_out(folder)[: options.rows])
     project.run("lm-assets", "build", "evaluation")
     for name, result in project.metrics("evaluation")["results"].items():
         base, trained = (result["scores"]["accuracy"][side]["value"] for side in ("base", "trained"))

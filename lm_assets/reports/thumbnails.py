@@ -3,7 +3,6 @@
 import base64
 import io
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import product
 from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
@@ -52,11 +51,13 @@ def contact_sheet(thumbnails: Sequence[Image.Image]) -> bytes:
     return saved.getvalue()
 
 
-def stored_pictures(store: Store, results: Iterable[Result]) -> Mapping[str, bytes]:
-    """The pictures that these results were made from, by their SHA-256, as far as the store has them."""
-    shards = (shard for result in results for shard in _shards(store, result.manifest))
-    corpora = filter(None, (_corpus(store, shard) for shard in shards))
-    return Packs(dict.fromkeys(corpus.path for corpus in corpora))
+def stored_pictures(store: Store, model: Result, evaluations: Iterable[Result]) -> Mapping[str, bytes]:
+    """Those that were trained on or asked about, by their SHA-256, as far as the store has them."""
+    holders = [_corpus(store, shard) for shard in _shards(store, model.manifest)]
+    for evaluation in evaluations:
+        for parts in evaluation.manifest["inputs"]["predictions"].values():
+            holders += [store.find("questions", questions) for questions in parts[2:3]]
+    return Packs(dict.fromkeys(result.path for result in holders if result and result.metrics.get("images")))
 
 
 def sample_pictures(store: Store, result: Result) -> list[bytes]:
@@ -70,26 +71,14 @@ def sample_pictures(store: Store, result: Result) -> list[bytes]:
     return [pictures[image.image] for image in media[:IN_A_ROW]]
 
 
-def _shards(store: Store, manifest: Manifest | None) -> Iterator[Manifest]:
-    """The manifests of the shards that a result was made from."""
-    if not manifest:
-        return
-    inputs, sources = manifest["inputs"], list[tuple[str, str]]()
-    match manifest["asset"]:
-        case "packed_shards":
-            yield manifest
-        case "training_set":
-            sources = [("packed_shards", shard) for shard, *_ in inputs["packed_shards"]]
-        case "evaluation":
-            sources = [
-                ("questions", asked) for parts in inputs["predictions"].values() for asked in parts[2:3]
-            ]
-        case "questions":
-            sources = list(product(("packed_shards", "training_set"), inputs.get("data", ())))
-        case _ if "training_set" in inputs:
-            sources = [("training_set", inputs["training_set"])]
-    for asset, fingerprint in sources:
-        yield from _shards(store, store.manifest(asset, fingerprint))
+def _shards(store: Store, manifest: Manifest) -> Iterator[Manifest]:
+    """The manifests of the shards of a model or a training set. A shard gives its own."""
+    if manifest["asset"] == "packed_shards":
+        return iter([manifest])
+    if manifest["asset"] != "training_set":
+        manifest = store.manifest("training_set", manifest["inputs"]["training_set"]) or {"inputs": {}}
+    listed = manifest["inputs"].get("packed_shards", ())
+    return filter(None, (store.manifest("packed_shards", shard) for shard, *_ in listed))
 
 
 def _corpus(store: Store, shard: Manifest) -> Result | None:

@@ -50,10 +50,11 @@ class HeldOutPrompt:
         )
         return tokenizer.decode(answer.tokens, skip_special_tokens=True)
 
-    def report(self, tokenizer: Any, before: str | None, after: str | None) -> dict[str, str | None]:
+    def report(self, tokenizer: Any, before: str | None, after: str | None) -> dict[str, Any]:
         """The result's `held_out` metric, from the answers before and after training."""
         prompt, reference = (
             part if isinstance(part, str) else tokenizer.decode(part, skip_special_tokens=True)
             for part in (self.ids, self.reference)
         )
-        return {"prompt": prompt, "reference": reference, "before": before, "after": after}
+        images = {"images": [image.image for image in self.media]} if self.media else {}
+        return {"prompt": prompt, "reference": reference, "before": before, "after": after, **images}

@@ -49,6 +49,8 @@ class HeldOut(TypedDict):
     reference: str
     before: str | None
     after: str | None
+    images: NotRequired[list[str]]
+    """The SHA-256 of each of the prompt's images."""
 
 
 class TrainingMetrics(Machine):

@@ -13,6 +13,7 @@ from lm_assets_tests.report.pages import QUICK, content, report
 
 pytestmark = pytest.mark.usefixtures("in_process")
 COLOURS = [(250, 0, 0), (0, 250, 0), (0, 0, 250), (0, 0, 0)]
+GREY = (128, 128, 128)
 
 
 @pytest.fixture
@@ -20,7 +21,9 @@ def coloured(project):
     for number, colour in enumerate(COLOURS):
         project.write(f"data/{number}.png", vlms.encoded(Image.new("RGB", (400, 200), colour)))
     project.write("data/metadata.csv", "file_name,label\n0.png,red\n1.png,green\n2.png,blue\n3.png,black\n")
-    return project.recipe(**QUICK)
+    project.write("test/grey.png", vlms.encoded(Image.new("RGB", (400, 200), GREY)))
+    project.write("test/metadata.csv", "file_name,label\ngrey.png,grey\n")
+    return project.recipe(evaluation=[{"source": "test", "metric": "exact_match"}], **QUICK)
 
 
 def assert_shows(url, colour):
@@ -46,9 +49,12 @@ def test_the_ui_and_the_report_show_the_rows_pictures_and_no_result_holds_them(c
         assert_shows(url, COLOURS[0])
     assert "base64" not in (model.path / "README.md").read_text()
 
-    monkeypatch.setattr("lm_assets.reports.page.card_images.MOST_THUMBNAILS", 3)
+    coloured.build(asset="evaluation")
     shown = content(report(coloured, "default"))
-    assert len(shown["thumbnails"]) == 3
-    for card in shown["suspects"]["cards"][:2]:
+    (scored,) = shown["evaluations"][0]["sheet"]["cards"]
+    assert_shows(shown["thumbnails"][scored["images"][0]], GREY)
+    for card in shown["suspects"]["cards"]:
         colour = COLOURS[["red", "green", "blue", "black"].index(card["references"][0]["text"])]
         assert_shows(shown["thumbnails"][card["images"][0]], colour)
+    monkeypatch.setattr("lm_assets.reports.page.card_images.MOST_THUMBNAILS", 3)
+    assert len(content(report(coloured, "default"))["thumbnails"]) == 3

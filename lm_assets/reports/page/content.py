@@ -38,8 +38,9 @@ def report_content(store: Store, subject: Subject, log: Log) -> dict[str, Any]:
     suspects = suspect_cards(store, subject.focus, focus := subject.models[subject.focus], log)
     leading = [*filter(None, [_held_out(focus)]), *suspects["cards"]]
     scored = [card for entry in entries if entry["sheet"] for card in entry["sheet"]["cards"]]
-    origins = [focus, *(evaluation.result for evaluation in evaluations.values())]
     has_images = any("images" in card for card in (*leading, *scored))
+    results = (evaluation.result for evaluation in evaluations.values())
+    pictures = stored_pictures(store, focus, results) if has_images else {}
     return {
         "title": subject.title,
         "written": now(),
@@ -50,7 +51,7 @@ def report_content(store: Store, subject: Subject, log: Log) -> dict[str, Any]:
         "varied": list(models[0].settings),
         "evaluations": entries,
         "suspects": suspects,
-        "thumbnails": card_thumbnails(leading, scored, stored_pictures(store, origins)) if has_images else {},
+        "thumbnails": card_thumbnails(leading, scored, pictures),
     }
 
 
