@@ -21,6 +21,7 @@ from lm_assets.store.outputs import current_output
 from lm_assets.store.shared import open_store
 from lm_assets_tests.backends.slurm_cluster import slurm, two_nodes
 from lm_assets_tests.defs.ui import eventually
+from lm_assets_tests.images import vlms
 from lm_assets_tests.project import BIN, ORDERS, ROOT, Project, code_blocks, losses, merged, run_here
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
@@ -315,3 +316,12 @@ def test_a_limit_on_submitted_jobs_is_waited_for_and_kept_to(project, monkeypatc
         slurm("scancel", *others)
         command.ends(0)
     assert (project.path / "outputs/default" / asset).exists()
+
+
+def test_images_are_encoded_and_trained_on_in_batch_jobs(project, tmp_path, in_process):
+    project.model = vlms.save(tmp_path / "idefics", "idefics3")
+    expected = vlms.labelled(Project(tmp_path / "local", project.model)).recipe(**MAIN_JOB).build()
+    done = on_slurm(vlms.labelled(project), processes=1).run("lm-assets", "build")
+    assert "6 encoded" in done.stdout + done.stderr
+    built = current_output(open_store(project.path), "default", "lora_adapter")
+    assert losses(built)["train"] == pytest.approx(losses(expected)["train"], rel=1e-4)

@@ -2,8 +2,10 @@
 
 import json
 from contextlib import contextmanager
+from functools import partial
 
 from lm_assets_tests.chat_server import ChatServer
+from lm_assets_tests.images import vlms
 from lm_assets_tests.teacher.taught import questions, teach
 from lm_assets_tests.training.sampled import GRPO, prompted, stopping_often
 
@@ -88,6 +90,13 @@ def _grpo(project):
     return prompted(project, GRPO, train={"steps": 8, "batch_size": 2, "checkpoint_every": 3})
 
 
+def _images(model, project):
+    if not model.exists():
+        vlms.save(model, "idefics3")
+    settings = {"model": {"name": str(model)}, "data": {"validation": 2}, "output": {"labels": True}}
+    return vlms.labelled(project).recipe(**settings, adapter={"rank": 2}, train=_TRAIN)
+
+
 @contextmanager
 def workloads(scratch):
     """By name."""
@@ -97,6 +106,7 @@ def workloads(scratch):
             "sharded": Workload(_sharded),
             "dpo": Workload(_dpo),
             "grpo": Workload(_grpo),
+            "images": Workload(partial(_images, scratch / "idefics")),
             "served-teacher": _ServedTeacher(server),
             "local-teacher": _LocalTeacher(scratch / "teacher"),
         }
