@@ -102,8 +102,10 @@ def test_a_stopped_run_ends_bit_identical_from_the_store_alone(
 @pytest.mark.slow
 def test_dagster_builds_the_features_by_file_and_two_processes_share_a_sharded_model(project):
     vlms.labelled(project).write("data/text.jsonl", ORDERS[:2])
-    project.recipe(**PLAIN).recipe(
+    held_out = {"validation": 4}  # So that the run's summary has a prompt with a picture.
+    project.recipe(data=held_out, **PLAIN).recipe(
         "two",
+        data=held_out,
         adapter=PLAIN["adapter"],
         train={"steps": 2, "processes": 2, "sharding": "fsdp"},
         images={"train": "projector"},

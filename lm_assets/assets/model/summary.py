@@ -36,12 +36,12 @@ def training_summary(metrics: TrainingMetrics, trained: bool, targets_lost_share
         "before": "Answer before",
         "after": "Answer after",
     }
-    for key, text in cast(dict[str, str | None], metrics.get("held_out", {})).items():
-        if text is None:
+    for key, label in labels.items():
+        if (text := cast(dict[str, str | None], metrics.get("held_out", {})).get(key)) is None:
             continue
         shown = printable(text.strip()).replace("\n", "\\n")
         shown = shown[-_SHOWN:] if key == "prompt" else shown[:_SHOWN]
-        lines.append(f"{labels[key] + ':':<17}{shown}")
+        lines.append(f"{label + ':':<17}{shown}")
     lines += [f"{name}: {link}" for name, link in metrics["trackers"].items()]
     return lines
 
