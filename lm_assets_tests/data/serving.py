@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
-from itertools import count, groupby
+from itertools import count, groupby, product
 from pathlib import Path
 
 from jinja2 import TemplateError
@@ -141,10 +141,12 @@ class Served:
 
     def prompts(self, earlier, tools):
         """In each spelling that a client may send."""
-        for spelling in ((False, False), (True, False), (False, True), (True, True)):
+        for typed, *spelling in product((False, True), repeat=3):
+            turns = [_respelled(message, *spelling) for message in earlier]
+            as_parts = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
             with suppress(TemplateError, TypeError):
                 yield self.tokenizer.apply_chat_template(
-                    [_respelled(message, *spelling) for message in earlier],
+                    as_parts if typed else turns,
                     tools,
                     chat_template=self.source,
                     add_generation_prompt=True,
