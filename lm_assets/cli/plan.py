@@ -15,7 +15,7 @@ from lm_assets.recipe import overrides
 from lm_assets.recipe.loader import variant_names
 from lm_assets.recipe.schema import Halving
 from lm_assets.reports import estimate as estimating
-from lm_assets.reports.plan import plan
+from lm_assets.reports.plan import SAME_WEIGHTS, plan
 from lm_assets.text_tables import aligned
 
 _FILES_LISTED = 20
@@ -38,7 +38,8 @@ def run(
     if not estimate:
         entries = plan(graph, asset)
         say("\n".join(_actions(entries)))
-        trains = any(e["asset"] == graph.recipe.result_asset and e["action"] == "build" for e in entries)
+        built = (e for e in entries if e["asset"] == graph.recipe.result_asset and e["action"] == "build")
+        trains = any(entry["reason"] != SAME_WEIGHTS for entry in built)
         if not (trains or variants):
             return
         print()

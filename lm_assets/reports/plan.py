@@ -40,6 +40,7 @@ _INPUTS = {
     "libraries": "a library that it uses was upgraded",
 }
 _NAMED = 3
+SAME_WEIGHTS = "the template, tokenizer or `output` changed but the tokens did not, so nothing is trained"
 _IF_THE_SAME = "the tokens come out the same"
 
 
@@ -104,8 +105,7 @@ class _Planner:
         ):
             return Decision(node, "reuse", [f"unchanged, provided that {_IF_THE_SAME}"], unchanged=True)
         if not node.pending and "weights" in node.identity["inputs"]:
-            reason = "the template or tokenizer changed but the tokens did not, so nothing is trained"
-            return Decision(node, "build", [reason])
+            return Decision(node, "build", [SAME_WEIGHTS])
         run = None if node.pending or node.partition else activity(node.store, node.fingerprint)
         if run and (run.running or run.step):
             return Decision(node, "build", [run.progress])

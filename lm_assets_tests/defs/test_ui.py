@@ -89,7 +89,7 @@ def test_ui_follows_the_files_and_trains(project, ui):
     (command_line_run,) = ui.runs()
     assert sorted(ui.asset("raw_corpus", "partitionKeys")["partitionKeys"]) == sorted(KEYS)
     assert all_fresh(ui)
-    assert checks(ui, "training_set") == ["SUCCEEDED"] * 6
+    assert checks(ui, "training_set") == ["SUCCEEDED"] * 7
     ui.open("/runs")
     ui.page.get_by_text(command_line_run["id"][:8]).first.wait_for()
 
@@ -265,7 +265,7 @@ def test_a_threshold_that_holds_an_export_back_shows_as_failed(project, ui):
     ui.reload()
     assert ui.outcome(ui.launch("merged_model")) == "FAILURE"
     assert sorted(checks(ui, "evaluation")) == ["FAILED", "SUCCEEDED"]
-    assert checks(ui, "training_set") == ["SUCCEEDED"] * 6
+    assert checks(ui, "training_set") == ["SUCCEEDED"] * 7
     ui.open("/assets/evaluation?view=checks&checkDetail=validation_at_most")
     ui.see("must be at most 0.001")
     assert not ui.page.get_by_text("Not evaluated").count()

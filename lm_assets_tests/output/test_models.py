@@ -99,6 +99,8 @@ def test_changing_or_removing_the_output_trains_nothing(labelled):
     columns = {"sources": [{"path": "data", "columns": {"prompt": "text", "completion": "label"}}]}
     labelled.recipe("plain", **labelled.settings | {"data": columns | {"validation": 40}})
     labelled.recipe("listed", output={"labels": [*LABELS, "other"]}, **labelled.settings)
+    labelled.build("listed", "training_set")
+    assert labelled.command("plan", "listed").endswith("so nothing is trained\n")
     labelled.log.clear()
     plain, listed = labelled.build("plain"), labelled.build("listed")
     assert not any("step 1 of" in str(line) for line in labelled.log)

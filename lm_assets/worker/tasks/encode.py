@@ -1,6 +1,7 @@
 """Encodes images with the frozen tower. A job that is stopped keeps the packs that it has finished."""
 
 import shutil
+from contextlib import suppress
 from itertools import count
 
 import torch
@@ -20,7 +21,7 @@ from lm_assets.worker.job import EncodeTask, Job
 @torch.no_grad()
 def run(job: Job[EncodeTask], group: ProcessGroup, log: Log) -> dict[str, int]:
     task, tower = job.task, _load_tower(job, group)
-    pictures, finished = Packs([task.pictures]), task.run.path
+    pictures, finished = Packs([task.pictures]), task.run.path / "packs"
     finished.mkdir(parents=True, exist_ok=True)
     waiting = {name: images for name, images in task.packs.items() if not (finished / name).exists()}
     progress, done = Progress(log, "Encoding images", total := sum(map(len, waiting.values()))), count(1)
@@ -36,6 +37,8 @@ def run(job: Job[EncodeTask], group: ProcessGroup, log: Log) -> dict[str, int]:
     for name in task.packs:
         shutil.move(finished / name, job.output / name)
     shutil.rmtree(finished)
+    with suppress(OSError):  # Under Slurm, it also holds the job's own files.
+        task.run.path.rmdir()
     return {"encoded": total}
 
 
