@@ -1,9 +1,12 @@
 """What real Ollama renders from a Modelfile, against `apply_chat_template`."""
 
+from contextlib import suppress
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from jinja2 import TemplateError
 
 from lm_assets.data.tokenizing.chat_template import ChatTemplate
 from lm_assets.data.tokenizing.tokenizer import TEMPLATES
@@ -45,7 +48,12 @@ def served(ollama, converter_here, tmp_path):
             return said["_debug_info"]["rendered_template"]
 
         def ours(messages):
-            return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+            render = partial(tokenizer.apply_chat_template, add_generation_prompt=True, tokenize=False)
+            with suppress(TemplateError):
+                if messages[-1]["content"] in (text := render(messages)):
+                    return text
+            # Idefics' and LLaVA's templates take only typed parts.
+            return render([m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages])
 
         return theirs, ours, " ".join(differences)
 
