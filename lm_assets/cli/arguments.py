@@ -158,7 +158,8 @@ def _serve(command: ArgumentParser) -> None:
 
 
 def _predict(command: ArgumentParser) -> None:
-    _answering_model(command)
+    command.add_argument("ref", type=_recipe_name, metavar="REF", help=_REF)
+    _parallel(command)
     command.add_argument("file", type=Path, help="prompts, or rows whose answers are held back")
     command.add_argument("--output", type=Path, required=True, metavar="OUT.jsonl")
     command.add_argument("--overwrite", action="store_true", help="replace another file of that name")
@@ -187,11 +188,6 @@ def _settings(command: ArgumentParser) -> None:
 def _optional_ref(command: ArgumentParser, name: str) -> None:
     meaning = f"{_REF}; default: default"
     command.add_argument(name, nargs="?", default="default", type=_recipe_name, metavar="REF", help=meaning)
-
-
-def _answering_model(command: ArgumentParser) -> None:
-    command.add_argument("ref", type=_recipe_name, metavar="REF", help=_REF)
-    _parallel(command)
 
 
 def _parallel(command: ArgumentParser) -> None:

@@ -16,11 +16,12 @@ _ROUNDS = 2_000
 def fit_calibration(log_probabilities: Sequence[float], right: Sequence[bool]) -> Calibration:
     """Logistic regression of being right on the log-odds of the model's probability."""
     inputs = np.array([[log_odds(value), 1.0] for value in log_probabilities]).reshape(-1, 2)
+    hits = np.array(right, float)
     weights = start = np.array([1.0, 0.0])
     # The curvature is never more than this, so each step lowers the loss, which Newton's might not.
     bound = np.linalg.inv(inputs.T @ inputs / 4 + np.diag(_PRIOR))
     for _ in range(_ROUNDS):
-        errors = (1 + np.tanh(inputs @ weights / 2)) / 2 - np.array(right, float)
+        errors = (1 + np.tanh(inputs @ weights / 2)) / 2 - hits
         weights = weights - bound @ (inputs.T @ errors + _PRIOR * (weights - start))
         weights[0] = max(weights[0], _LEAST_SLOPE)  # A likelier label never gets a lower confidence.
     return Calibration(round(float(weights[0]), 6), round(float(weights[1]), 6), len(right))

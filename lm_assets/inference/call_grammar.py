@@ -8,10 +8,10 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from lm_assets.data.output.json_schema import BadSchema, lark_rule
+from lm_assets.data.output.json_schema import BadSchema, decoding_fault, lark_rule
 from lm_assets.inference.argument_types import listed, referred
 from lm_assets.inference.call_syntax import FIRST, CallSyntax, Endings, Tags
-from lm_assets.inference.grammar import Branch, Grammar, llguidance, quoted
+from lm_assets.inference.grammar import Branch, Grammar, quoted
 from lm_assets.inference.strict_tools import BadTool, Schemas
 
 _TYPES = ("string", "number", "boolean", "null", "array", "object")
@@ -33,7 +33,7 @@ class CallGrammar:
 
     def _call(self, name: str, schema: dict[str, Any] | None) -> str:
         grammar, syntax, spelling = self._grammar, self._syntax, self._syntax.spelling
-        if schema and (fault := _fault(schema)):
+        if schema and (fault := decoding_fault(schema)):
             raise BadTool.of(name, BadSchema(f"asks for what decoding cannot be held to ({fault})"))
         if spelling.sorts_keys:  # The model has learned to write them in that order.
             schema = json.loads(json.dumps(schema, sort_keys=True))
@@ -89,14 +89,8 @@ class CallGrammar:
             if others := [name for name in types if name not in ("string", "boolean", "null")]:
                 definitions = {word: root[word] for word in ("$defs", "definitions") if word in root}
                 held = option | definitions | {"type": others}
-                value = grammar.rule(lark_rule({"type": others} if _fault(held) else held))
+                value = grammar.rule(lark_rule({"type": others} if decoding_fault(held) else held))
                 yield as_value, f"{value} {closing}"
-
-
-def _fault(schema: dict[str, Any]) -> str:
-    """Why llguidance cannot follow the schema, or nothing."""
-    text = llguidance().LLMatcher.validate_grammar(f"start: {lark_rule(schema)}")
-    return text.strip().partition("\n")[0].split("): ", 1)[-1][:200]
 
 
 def _lists_its_keys(schema: dict[str, Any]) -> bool:

@@ -2,7 +2,6 @@
 
 import json
 import pickle
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -42,19 +41,18 @@ class IndexedFile:
         return ((row, record) for row, digest, record in rows if digest in hashes)
 
 
-def write_output_files(resolved: ResolvedRecipe, files: list[IndexedFile], folder: Path) -> OutputSpec:
+def write_output_files(resolved: ResolvedRecipe, files: list[IndexedFile], folder: Path) -> None:
     """Writes the spec, and for labels the validation rows as questions to calibrate on."""
     rules = resolved.output_rules
-    answers, places, reasoning = Counter[str](), dict[str, str](), False
+    places, reasoning = dict[str, str](), False
     for file in files:
         for row, record in file.records(Fate.TRAIN, Fate.VALIDATION):
             for reply in trained_replies(record, rules.last_turn):
                 thought, answer = thought_and_answer(reply)
                 reasoning |= bool(thought)
                 if rules.labels is True and not reply.get("tool_calls"):
-                    answers[answer.strip()] += 1
                     places.setdefault(answer.strip(), f"{file.name}, row {row}")
-            if len(answers) > MAX_LABELS:
+            if len(places) > MAX_LABELS:
                 raise UserError(
                     f"output.labels: the data has more than the limit of {MAX_LABELS:,} different answers; "
                     "name the label's field under `columns`, or remove `output`."
@@ -65,7 +63,6 @@ def write_output_files(resolved: ResolvedRecipe, files: list[IndexedFile], folde
     if labels:
         questions = list(islice(_questions(resolved, files, spec), _CALIBRATION_ROWS))
         (folder / _CALIBRATION_QUESTIONS).write_text(json.dumps(questions))
-    return spec
 
 
 def calibration_questions(training_set: Path) -> list[dict[str, Any]]:

@@ -3,7 +3,7 @@
 import json
 from contextlib import suppress
 from decimal import Decimal
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +70,6 @@ def read_schema(path: Path, key: str) -> dict[str, Any]:
 def check_schema(schema: Any) -> None:
     """Raises `BadSchema` unless it is a JSON Schema that decoding can be held to."""
     from jsonschema import SchemaError
-    from llguidance import LLMatcher
 
     if not isinstance(schema, dict):
         raise BadSchema("is not a JSON object")
@@ -84,9 +83,16 @@ def check_schema(schema: Any) -> None:
         raise BadSchema("has a number that is not finite") from None
     except SchemaError as error:
         raise BadSchema(f"is not a valid JSON Schema, at {error.json_path}: {error.message[:200]}") from None
-    if fault_text := LLMatcher.validate_grammar(f"start: {lark_rule(schema)}"):
-        reason = fault_text.strip().splitlines()[0].split("): ", 1)[-1][:200]
+    if reason := decoding_fault(schema):
         raise BadSchema(f"asks for what decoding cannot be held to ({reason}); leave that out")
+
+
+def decoding_fault(schema: dict[str, Any]) -> str:
+    """Why llguidance cannot follow the schema, or nothing."""
+    from llguidance import LLMatcher
+
+    text = LLMatcher.validate_grammar(f"start: {lark_rule(schema)}")
+    return text.strip().partition("\n")[0].split("): ", 1)[-1][:200]
 
 
 def lark_rule(schema: dict[str, Any]) -> str:
@@ -103,7 +109,6 @@ class Schema:
         # Without a registry of its own, the validator would fetch any URL that a `$ref` names.
         self._validator = _validator_type(schema)(_in_decimals(schema), registry=Registry())
         self._root = schema
-        self._matcher: Any = None
 
     def fault(self, value: Any) -> str | None:
         """Why the value does not fit, if it does not."""
@@ -122,19 +127,18 @@ class Schema:
         if fault := self.fault(value := self._arranged(value, self._root)):
             raise ValueError(fault)
         encoded = (text := json.dumps(value, ensure_ascii=False)).encode(errors="replace")
-        matcher = self._new_matcher()
+        matcher = self._matcher.deep_copy()
         if (taken := matcher.try_consume_tokens(list(encoded))) < len(encoded) or not matcher.is_accepting():
             place = encoded[max(taken - 40, 0) : taken + 10].decode(errors="ignore")
             raise ValueError(f"a `format` or the like is not met near {place!r}")
         return text
 
-    def _new_matcher(self) -> Any:
+    @cached_property
+    def _matcher(self) -> Any:
         """Decoding asserts more than the validator does, such as each `format`."""
         from llguidance import LLMatcher
 
-        grammar = f"start: {lark_rule(self._root)}"
-        self._matcher = self._matcher or LLMatcher(_byte_tokenizer(), grammar, log_level=0)
-        return self._matcher.deep_copy()
+        return LLMatcher(_byte_tokenizer(), f"start: {lark_rule(self._root)}", log_level=0)
 
     def _arranged(self, value: Any, schema: Any) -> Any:
         """Orders keys, and undoes what tables do to values: 2.0 for 2, and null for a missing field."""

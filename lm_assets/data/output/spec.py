@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lm_assets.store.versioned_json import read_document
+from lm_assets.store.versioned_json import read_document, stamped
 
 OUTPUT_FORMAT = "output_format.json"
 MAX_LABELS, MAX_LABEL_CHARACTERS = 10_000, 200
@@ -58,7 +58,7 @@ class OutputSpec:
 
     def write(self, folder: Path) -> None:
         """Keys are not sorted, since a schema's order is the order in which an answer's fields come."""
-        stored = {"format_version": 1} | asdict(self) | {"calibration": self.calibration._asdict()}
+        stored = stamped(asdict(self) | {"calibration": self.calibration._asdict()})
         (folder / OUTPUT_FORMAT).write_text(json.dumps(stored, indent=2) + "\n")
 
     @property

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lm_assets.data.images.media import Media, keyed_ids, media_within
+from lm_assets.data.images.media import Media, keyed_ids, loaded_media, media_within
 from lm_assets.data.tokenizing.sides import NEVER, Side
 
 TOKENS = "tokens.arrow"
@@ -184,7 +184,7 @@ class Shard:
     def media(self, index: int) -> list[tuple[Media, ...]]:
         """The images of each of a document's sequences. The list is empty if it has none."""
         stored = "media" in self._names and self.table["media"][index].as_py()
-        return [tuple(Media(*image) for image in images) for images in json.loads(stored)] if stored else []
+        return [*map(loaded_media, json.loads(stored))] if stored else []
 
     def images(self) -> set[str]:
         """The hashes of all its images."""

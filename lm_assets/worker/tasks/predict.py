@@ -133,17 +133,13 @@ class _Answers:
         self._asks.clear()
         for asks in sorted(asked, key=lambda asks: (-len(asks["ids"]), asks["room"])):
             tokens, ended = self._within(asks, limit := self._limit(asks))
-            if (
-                not ended
-                and len(tokens) < limit
-                and not self.cache.known.get(self._key(asks), {}).get("stuck")
-            ):
+            key = self._key(asks)
+            if not ended and len(tokens) < limit and not self.cache.known.get(key, {}).get("stuck"):
                 # A constraint follows a reply from its start.
                 tokens = [] if is_held(self.output, _offered(asks)) else tokens
-                self._asks[self._key(asks)] = asks
                 media = loaded_media(asks.get("media", ()))
-                requests[self._key(asks)] = Request(asks["ids"] + tokens, limit - len(tokens), media=media)
-                self._kept[self._key(asks)] = tokens
+                requests[key] = Request(asks["ids"] + tokens, limit - len(tokens), media=media)
+                self._asks[key], self._kept[key] = asks, tokens
         return requests
 
     def _write(
