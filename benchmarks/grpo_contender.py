@@ -27,21 +27,32 @@ REWARD = "def length(messages, answer, row): return len(answer) / 100"
 
 
 def ours(work: Work, rows: list[Work], scratch: Path) -> Work:
+    from lm_assets.agents.players import Limits, SingleTurn
+    from lm_assets.agents.scoring import Scorer
     from lm_assets.data.dataset.index import Prompt
     from lm_assets.evaluation.rewards import Reward
     from lm_assets.inference.generator import Generator
+    from lm_assets.inference.sampler import LocalSampler
     from lm_assets.recipe.schema import Objective
     from lm_assets.training.objectives.grpo import Grpo
+    from lm_assets.training.rollouts.collector import Collector
     from lm_assets.training.rollouts.sample_log import SampleLog
-    from lm_assets.training.rollouts.sampler import Sampler
 
     tokenizer = AutoTokenizer.from_pretrained(work["model"])
-    prompts = [Prompt(row["input_ids"], [{"content": ""}], None, {}, "", at) for at, row in enumerate(rows)]
+    prompts = [
+        Prompt(row["input_ids"], [{"role": "user", "content": ""}], None, {}, "", at)
+        for at, row in enumerate(rows)
+    ]
     network = our_network(work, longest := max(len(prompt.ids) for prompt in prompts) + NEW_TOKENS)
-    settings = Objective(type="grpo", generations=GENERATIONS, max_new_tokens=NEW_TOKENS)
-    sampler = Sampler(Generator(network, [tokenizer.eos_token_id]), settings, 0)
+    reward = Reward("reward.py:length", REWARD)
+    settings = Objective(
+        type="grpo", rewards=(reward.name,), generations=GENERATIONS, max_new_tokens=NEW_TOKENS
+    )
+    sampler = LocalSampler(Generator(network, [tokenizer.eos_token_id]))
+    player = SingleTurn(sampler, tokenizer, Limits(NEW_TOKENS, longest, settings.temperature))
     kept = SampleLog(Path(work["samples"]) if work.get("record") else scratch, None)
-    objective = Grpo(sampler, [Reward("reward.py:length", REWARD)], tokenizer, kept)
+    kept.remove_after(0)  # An earlier turn's rollouts would be replayed, and not sampled.
+    objective = Grpo(Collector(player, Scorer(settings, [reward]), network.group, 0), kept)
     examples = SimpleNamespace(prompt=prompts.__getitem__, max_length=longest)
     state, norms = our_run(work, network, examples, scratch, objective)
     return {"speed": state.timed_tokens / state.timed_seconds, "gradient norms": norms}

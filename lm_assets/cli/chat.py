@@ -19,7 +19,7 @@ from lm_assets.assets.data.training_set import first_shard
 from lm_assets.data.limits import BadRow
 from lm_assets.data.output.spec import OutputSpec
 from lm_assets.data.records.record import Message
-from lm_assets.data.tokenizing.record_encoder import RecordEncoder
+from lm_assets.data.tokenizing.prompt_encoder import PromptEncoder
 from lm_assets.errors import UserError
 from lm_assets.inference.constraints import Constraints
 from lm_assets.inference.generating import stop_tokens
@@ -44,7 +44,7 @@ class _Speaker:
         self,
         model: Any,
         tokenizer: Any,
-        encoder: RecordEncoder,
+        encoder: PromptEncoder,
         max_tokens: int,
         output: OutputSpec | None,
         pictures: dict[str, bytes],
@@ -97,7 +97,7 @@ def run(
     adapted = hasattr(model, "disable_adapter")
     settings = (first_shard(store, result.manifest) or result.manifest)["settings"]
     added, dropping = (settings.get(key, ()) for key in ("model.add_tokens", "data.allow_dropping"))
-    encoder = RecordEncoder.for_prompts(tokenizer, added, spelling_policy(settings), dropping, setup)
+    encoder = PromptEncoder.for_prompts(tokenizer, added, spelling_policy(settings), dropping, setup)
     shared = tokenizer, encoder, max_tokens, OutputSpec.read(result.path), given.pictures
     trained = untrained = _Speaker(model, *shared)
     if base and not adapted:

@@ -10,6 +10,7 @@ from lm_assets.cli.arguments import EXAMPLES
 from lm_assets.data.readers.file_types import is_picture
 from lm_assets.data.readers.finding import SAMPLES
 from lm_assets.errors import UserError
+from lm_assets.examples.shop import shop_files
 from lm_assets.recipe.loader import BUILT_IN_DEFAULT, is_built_in, json_schema, load_recipe, recipe_files
 from lm_assets.recipe.peers import writing
 from lm_assets.recipe.peers.converting import convert
@@ -36,10 +37,7 @@ def run(folder: Path, example: str | None, config: Path | None = None) -> None:
     elif existing.get(name, [BUILT_IN_DEFAULT]) == [BUILT_IN_DEFAULT]:
         example_file = EXAMPLES / f"{example}.yaml" if example else BUILT_IN_DEFAULT
         files |= _recipe_and_samples(name, example_file.read_text())
-        if example == "receipts":
-            from lm_assets.examples.receipts import receipt_files
-
-            files |= receipt_files()
+        files |= _generated_data(example)
     _write(folder, files)
     for line in report:
         print(line)
@@ -50,6 +48,14 @@ def run(folder: Path, example: str | None, config: Path | None = None) -> None:
     selection = asset if name == "default" else f"{name}/{asset}"
     print(f"\nIn {folder.resolve()}, train with:\n  dagster asset materialize --select {selection}")
     print("or open the UI with:\n  dagster dev")
+
+
+def _generated_data(example: str | None) -> dict[str, bytes]:
+    if example == "receipts":
+        from lm_assets.examples.receipts import receipt_files
+
+        return receipt_files()
+    return shop_files(str(SAMPLES / "shop.py")) if example == "agent" else {}
 
 
 def _write(folder: Path, files: dict[str, bytes]) -> None:

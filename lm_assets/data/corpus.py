@@ -27,7 +27,7 @@ from lm_assets.data.records.flags import LeftOut
 from lm_assets.data.records.formats import formatted, load_format
 from lm_assets.data.records.labels import BesideText
 from lm_assets.data.records.preferences import to_preferences
-from lm_assets.data.records.prompts import row_as_json, to_prompts
+from lm_assets.data.records.prompts import row_as_json, to_prompts, to_tasks
 from lm_assets.data.records.record import Record
 from lm_assets.data.records.shapes import Seen, to_records
 from lm_assets.data.redaction.masked_answers import check_masked
@@ -55,6 +55,7 @@ _READERS: dict[RowForm, Callable[[Any, Columns | None, Seen], list[Record]]] = {
     "pairs": partial(to_preferences, False),
     "thumbs": partial(to_preferences, True),
     "prompts": to_prompts,
+    "tasks": to_tasks,
 }
 
 Chunk = list[tuple[int, Row]]

@@ -30,7 +30,7 @@ from lm_assets.data.records.prompts import (
     row_as_json,
     with_image_markers,
 )
-from lm_assets.data.records.record import IMAGE_MARK, Message, Record
+from lm_assets.data.records.record import IMAGE_MARK, Message, Record, images_of
 from lm_assets.data.rejections import Rejections, rejection
 from lm_assets.data.tokenizing.shards import Shard
 from lm_assets.data.tokenizing.sides import Side
@@ -39,7 +39,7 @@ from lm_assets.evaluation import choices
 from lm_assets.evaluation.answer_rules import RULES, STRUCTURED_RULES
 from lm_assets.evaluation.image_choices import ImageChoices
 from lm_assets.evaluation.references import callable_tools, reference_of
-from lm_assets.evaluation.review import reply_text
+from lm_assets.evaluation.review import conversation_text, reply_text
 from lm_assets.inference.reply_form import Parts, ReplyForm
 from lm_assets.recipe.schema import Columns, Evaluation
 from lm_assets.store.hashing import hash_value
@@ -159,9 +159,11 @@ class Prompter:
     def question(self, record: Record) -> Question:
         entry, fields = self.entry, json.loads(record.fields or "{}")
         messages, reference = _question_and_reference(record, fields)
-        question: Question = {"identity": hash_value(plain_messages(messages))}
+        question: Question = {"identity": record.task or hash_value(plain_messages(messages))}
         if entry.prompt:
             messages[-1] = _worded(messages[-1], entry.prompt)
+        if entry.metric == "environment":
+            return question | self._task(plain_messages(messages), reference, fields)
         question["prompt"], ids, media = self.encoder.prompt_with_media(
             messages, record.tools, self.form.unprompted + entry.cue
         )
@@ -194,10 +196,22 @@ class Prompter:
         asks = {"ids": ids, "room": room} | {key: value for key, value in extras.items() if value}
         return question | {"asks": asks}
 
+    def _task(self, messages: list[Message], reference: Parts, fields: dict[str, Any]) -> Question:
+        """Its tokens are not known until the environment has given its tools, and added to the prompt."""
+        media = self.encoder.prompt_with_media(messages)[2] if images_of(messages) else ()
+        shown = with_image_markers(messages)
+        about: Question = {
+            "prompt": conversation_text(shown),
+            "messages": shown,
+            "reference": reply_text(reference) or None,
+        }
+        about |= {"images": [image.image for image in media]} if media else {}
+        return about | {"fields": fields, "asks": {"messages": messages, "media": media}}
+
     def _room(self, reference: Parts) -> int:
         """The metric's usual length, or twice that of the reference if that is more."""
         text = reference.reasoning + reply_text(reference)
-        length = len(self.encoder.encoder.reference.encode(text, add_special_tokens=False))
+        length = len(self.encoder.tokenizer.encode(text, add_special_tokens=False))
         usual = _NEW_TOKENS.get(self.entry.metric, _FREE_TEXT_TOKENS)
         return max(
             usual, self._longest_label + _CALL_TOKENS, 2 * (length + _CALL_TOKENS * len(reference.calls))

@@ -1,6 +1,7 @@
 """Scores the trained model's predictions beside the base's, and checks the scores against thresholds."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
@@ -52,6 +53,8 @@ def score_prediction(metric: str, question: Row, prediction: Row, function: Rewa
             "right": int(likelihoods.argmax()) == question["reference"],
             "right_per_character": int(per_character.argmax()) == question["reference"],
         }
+    if metric == "environment":  # It was scored as it was played.
+        return prediction
     written = {
         key: value for key, value in prediction.items() if key not in ("score", "scores", "answer", "right")
     }
@@ -140,6 +143,8 @@ def summary(metric: str, rows: list[Row]) -> dict[str, Any]:
         result |= (figures := label_figures(rows, SIDES)) | {"scores": scores | figures["scores"]}
     if metric == "json":
         result["fields"] = filled_fields(rows, "trained")
+    if metric == "environment":
+        result["endings"] = {side: Counter(row[side]["ending"] for row in rows) for side in SIDES}
     if "cut_off" in rows[0]["base"]:
         result["cut_off"] = {side: sum(row[side]["cut_off"] for row in rows) for side in SIDES}
     return result
@@ -248,6 +253,11 @@ def table(results: dict[str, Any]) -> list[list[str]]:
         for name, score in result["scores"].items():
             rows.append([*start, name, *(shown(score.get(key)) for key in (*SIDES, "change"))])
         rows += [[*start, name, "", f"{count:,}", ""] for name, count in result.get("counts", {}).items()]
-        if any((cut_off := result.get("cut_off", {})).values()):
+        if endings := result.get("endings"):
+            for ending in sorted({*endings["base"], *endings["trained"]}):
+                rows.append(
+                    [*start, f"ending/{ending}", *(f"{endings[side].get(ending, 0):,}" for side in SIDES), ""]
+                )
+        elif any((cut_off := result.get("cut_off", {})).values()):
             rows.append([*start, "cut_off", *(f"{cut_off[side]:,}" for side in SIDES), ""])
     return rows

@@ -108,7 +108,7 @@ class Generator:
                     self._write(answers, advance, arrivals)
                 finally:
                     self._select([])
-            while self._anyone_busy(False):  # The others need this process's part of each block.
+            while self.anyone_busy(False):  # The others need this process's part of each block.
                 model(input_ids=torch.zeros(1, 2, dtype=torch.long, device=network.device), use_cache=False)
         network.model.train(training)
 
@@ -117,7 +117,7 @@ class Generator:
         left, failed_alone, prefixes = answers, set[Answer](), self.prefix_cache
 
         def before_pass(adapters: list[Adapter | None]) -> None:
-            self._anyone_busy(True)
+            self.anyone_busy(True)
             self._select(adapters)
 
         def arrived() -> list[Answer]:
@@ -150,7 +150,8 @@ class Generator:
         if self.adapters:
             self.adapters.select(adapters)
 
-    def _anyone_busy(self, busy: bool) -> bool:
+    def anyone_busy(self, busy: bool) -> bool:
+        """The processes of a sharded model take each pass together, so each says whether it has work."""
         if not self.network.sharded:
             return busy
         self.network.group.all_reduce([count := torch.tensor([int(busy)], device=self.network.device)])

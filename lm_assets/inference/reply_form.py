@@ -52,6 +52,12 @@ class Parts:
             calls.append(Call(function["name"], arguments))
         return cls(*thought_and_answer(message), calls)
 
+    def as_message(self, first_call: int = 0) -> Message:
+        """As a turn of a conversation. Its calls' ids are numbered from `first_call`."""
+        calls = [probe_call(*call, number) for number, call in enumerate(self.calls, first_call)]
+        more = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.content} | {key: v for key, v in more.items() if v}
+
     def since(self, before: "Parts") -> tuple[str, str]:
         """The reasoning and the content that are new. Content starts again if it proves to be a thought."""
         sent = "" if self.reasoning and not before.reasoning else before.content

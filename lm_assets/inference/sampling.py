@@ -102,6 +102,8 @@ class Answer:
     """Its constraint allows no further token, as when a grammar outgrows its limits. It counts as cut off."""
     logprobs: list[Logprobs] = field(default_factory=list)
     """If the request asks for them: one for each token, and for the stop."""
+    sampler_logprobs: list[float] = field(default_factory=list)
+    """Where a server sampled it: the log-probability that each token, and the stop, was drawn with."""
     cached_tokens: int = 0
     """How many of the prompt's tokens came from the prefix cache."""
 
@@ -109,6 +111,11 @@ class Answer:
     def done(self) -> bool:
         ended = self.abandoned or self.stuck or self.stop is not None
         return ended or len(self.tokens) >= self.request.max_new_tokens
+
+    @property
+    def sampled(self) -> list[int]:
+        """Its tokens, with any stop token."""
+        return self.tokens if self.stop is None else [*self.tokens, self.stop]
 
     @cached_property
     def matcher(self) -> Any:

@@ -14,7 +14,7 @@ _HANDED_ON = (
     *(f"model.{key}" for key in Model.keys() if key not in _NOT_HANDED_ON),  # noqa: SIM118
     *(f"data.{key}" for key in ("template", "template_variables", "template_date", "system", "format")),
 )
-_NAMING = ("data", "adapter.start_from", "objective.teacher", "evaluation")
+_NAMING = ("data", "adapter.start_from", "objective.teacher", "objective.judge", "evaluation")
 
 
 def named_recipe(project: Path, name: str) -> Recipe:
@@ -56,7 +56,8 @@ def lineage(project: Path, name: str, students: tuple[str, ...] = ()) -> list[Re
         models = {f"{key}.answered_by": source.answered_by for key, source in recipe.data.taught.items()}
         models["adapter.start_from"] = recipe.adapter.start_from if recipe.adapter else None
         models |= {f"evaluation.{place}.judge": entry.judge for place, entry in enumerate(recipe.evaluation)}
-        for key, model in (models | {"objective.teacher": recipe.objective.teacher}).items():
+        models |= {"objective.teacher": recipe.objective.teacher, "objective.judge": recipe.objective.judge}
+        for key, model in models.items():
             try:
                 if teacher := recipe_of(model):
                     lineage(project, teacher, waiting)

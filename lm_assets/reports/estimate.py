@@ -156,7 +156,7 @@ class Estimator:
         if index and node and not (self._cards or node.pending or node.stored()):
             done = max(done, WarmStart(resolved, node.identity, sizes, self._runs(node.asset)).done)
         length = sizes["tokens"] / sizes["train_examples"]
-        answer = result.sampled and min(recipe.objective.max_new_tokens, max(sizes["max_length"] - length, 1))
+        answer = result.sampled and min(recipe.objective.sampled_tokens, max(sizes["max_length"] - length, 1))
         if countable:
             result.steps = budget.steps - done
             result.tokens = round(budget.rows_after(done) * answers_each(recipe) * (length + answer))

@@ -8,7 +8,7 @@ from lm_assets.assets.data.packed_shards import spelling_policy
 from lm_assets.assets.data.training_set import first_shard
 from lm_assets.data.images.processor import ImageSetup
 from lm_assets.data.output.json_schema import BadSchema
-from lm_assets.data.tokenizing.record_encoder import RecordEncoder
+from lm_assets.data.tokenizing.prompt_encoder import PromptEncoder
 from lm_assets.data.tokenizing.template_defaults import with_real_date
 from lm_assets.inference.constraints import Constraints
 from lm_assets.inference.generating import configured_stops
@@ -38,9 +38,9 @@ class ChatFormat:
         self, tokenizer: Any, generation_config: Any, settings: PromptSettings, images: ImageSetup | None
     ) -> None:
         tokenizer.chat_template = with_real_date(tokenizer.chat_template)
-        self.encoder = RecordEncoder.for_prompts(tokenizer, *settings, images)
+        self.encoder = PromptEncoder.for_prompts(tokenizer, *settings, images)
         self.transformers_tokenizer = tokenizer
-        self.tokenizer = self.encoder.encoder.reference
+        self.tokenizer = self.encoder.tokenizer
         self.form = ReplyForm(self.encoder.conversations.template)
         stray, meant = self.form.stray_tokens(tokenizer), self.encoder.special.meant
         self.hidden_tokens = {token for token, text in stray.items() if text not in meant}

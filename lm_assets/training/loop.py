@@ -40,7 +40,8 @@ _UNTIMED_STEPS = 2
 
 
 def described(figures: Figures) -> str:
-    return "".join(f", {name.replace('_', ' ')} {value:.4g}" for name, value in figures.items())
+    shown = {name: value for name, value in figures.items() if value or not name.startswith("ending/")}
+    return "".join(f", {name.replace('_', ' ')} {value:.4g}" for name, value in shown.items())
 
 
 @dataclass

@@ -5,6 +5,8 @@ from dataclasses import dataclass, is_dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from lm_assets.agents.spec import AgentSpec
+from lm_assets.agents.trajectory import Attempt
 from lm_assets.data.dataset.index import Examples
 from lm_assets.data.dataset.remote_examples import CACHE, RemoteExamples, RemoteShards
 from lm_assets.data.images.processor import ImageSetup
@@ -12,9 +14,11 @@ from lm_assets.data.output.spec import OutputSpec
 from lm_assets.data.tokenizing.tokenizer import TokenizerSetup, load_tokenizer
 from lm_assets.evaluation.rewards import Reward
 from lm_assets.recipe.schema import Adapter, Model, Objective, Tracking, Train
+from lm_assets.recipe.schema.named_model import Server
 from lm_assets.worker import metrics
 
 QUESTIONS, PREDICTIONS, LOGITS = "questions.jsonl", "predictions.jsonl", "logits.npy"
+TRAJECTORIES = "trajectories.json"
 
 Metrics = TypeVar("Metrics")
 
@@ -90,6 +94,30 @@ class ModelOutput:
 
 
 @dataclass(frozen=True)
+class Scoring:
+    """How rollouts are rewarded, besides by their environment."""
+
+    objective: Objective = Objective()
+    rewards: tuple[Reward, ...] = ()
+    """The objective's rules and functions."""
+    judge: Path | None = None
+    """The weights of its judge, unless a server has them."""
+
+
+@dataclass(frozen=True)
+class SamplingServer:
+    """A vLLM server that has the job's base."""
+
+    server: Server
+    key: str
+    """The recipe key that names it."""
+
+    @classmethod
+    def of(cls, value: dict[str, Any] | None, key: str) -> "SamplingServer | None":
+        return cls(Server(**value), key) if value else None
+
+
+@dataclass(frozen=True)
 class CalibrateTask(Task[dict[str, Any]]):
     trained: Path
     output: ModelOutput
@@ -145,6 +173,8 @@ class TrainTask(Task[metrics.TrainingMetrics]):
     reference: Path | None = None
     """The result of `reference_scores`."""
     rewards: tuple[Reward, ...] = ()
+    judge: Path | None = None
+    agent: AgentSpec | None = None
     teacher: Path | None = None
     starting_adapter: Path | None = None
     output: ModelOutput | None = None
@@ -170,6 +200,22 @@ class PredictTask(Task[metrics.PredictMetrics]):
     form: str
     """Identifies all that a cached prediction depends on, besides its model and question."""
     images: JobImages | None = None
+    sampler: SamplingServer | None = None
+
+
+@dataclass(frozen=True)
+class PlayTask(Task[metrics.PredictMetrics]):
+    trained: Path | None
+    agent: AgentSpec
+    attempts: tuple[Attempt, ...]
+    max_new_tokens: int
+    temperature: float
+    run: RunFolder
+    form: str
+    """Identifies all that a kept trajectory depends on, besides its model and the fields here."""
+    scoring: Scoring | None
+    images: JobImages | None = None
+    sampler: SamplingServer | None = None
 
 
 @dataclass(frozen=True)
@@ -180,6 +226,7 @@ class AnswerTask(Task[metrics.PredictMetrics]):
     """Where the replies are kept."""
     pictures: Path | None = None
     """The result that holds the requests' images. The job's `base` then has its processor's files."""
+    sampler: SamplingServer | None = None
 
 
 @dataclass(frozen=True)
@@ -227,7 +274,9 @@ class Job(Generic[AnyTask]):
                 return replace(value, path=run(value.path))
             if isinstance(value, RemoteShards) and root:
                 return replace(value, cache=replace(value.cache, path=root / CACHE))
-            if isinstance(value, Task | TrainingSet | JobImages | LocalShards) and is_dataclass(value):
+            if isinstance(value, Task | TrainingSet | JobImages | LocalShards | Scoring) and is_dataclass(
+                value
+            ):
                 return replace(value, **{key: move(item) for key, item in vars(value).items()})
             if isinstance(value, list):
                 return list(map(move, value))

@@ -8,6 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from lm_assets.agents.players import Limits, SingleTurn
+from lm_assets.agents.scoring import Scorer
+from lm_assets.agents.trajectory import Attempt
 from lm_assets.data.corpus import write_records
 from lm_assets.data.dataset.index import Prompt
 from lm_assets.data.limits import BadRow
@@ -20,11 +23,8 @@ from lm_assets.errors import UserError
 from lm_assets.evaluation.questions import Prompter
 from lm_assets.evaluation.rewards import Reward
 from lm_assets.evaluation.scores import score_prediction
-from lm_assets.inference.sampling import Answer
 from lm_assets.recipe.schema import Evaluation, Objective
-from lm_assets.training.objectives.grpo import Grpo
-from lm_assets.training.rollouts.sampler import Sampler
-from lm_assets.worker.job import PREDICTIONS, QUESTIONS
+from lm_assets.worker.job import PREDICTIONS, QUESTIONS, PredictTask, RunFolder
 from lm_assets.worker.tasks import predict
 from lm_assets_tests.data.serving import TRL, Served, markers
 from lm_assets_tests.project import json_lines
@@ -131,19 +131,16 @@ def test_each_writing_scores_alike_as_a_metric_and_a_reward(name, tmp_path, monk
             end = next(end for end in range(len(tokens)) if thought in tokenizer.decode(tokens[:end]))
             add(reference, tokens[:end], None, 0)
 
-    def answer(request):
-        tokens, stop = script[tuple(request.prompt)]
-        return Answer(request, tokens, stop)
+    def write(answers, on_done=lambda _: None):
+        for answer in answers:
+            answer.tokens, answer.stop = script[tuple(answer.request.prompt)]
+            on_done(answer)
 
-    group = SimpleNamespace(process_rank=0, world_size=1, all_gather=lambda part: [part])
-    generator = SimpleNamespace(
-        network=SimpleNamespace(group=group), answer=lambda asked: [*map(answer, asked)]
-    )
-    grpo = Grpo(
-        Sampler(generator, Objective(type="grpo", generations=1), 0), [Reward(metric)], tokenizer, None
-    )
-    examples = SimpleNamespace(prompt=prompts.__getitem__, max_length=10_000)
-    assert [rollout.rewards[0] for rollout in grpo._sample(1, examples, range(len(prompts)))] == expected
+    sampler = SimpleNamespace(write=write, stops=[], close=lambda: None)
+    player = SingleTurn(sampler, tokenizer, Limits(256, 10_000, 1))
+    rollouts = player.play([Attempt(prompt, (), ()) for prompt in prompts])
+    Scorer(Objective(type="grpo"), [Reward(metric)]).score(rollouts)
+    assert [rollout.rewards[metric] for rollout in rollouts] == expected
 
     write_records(tmp_path, records, Redactor())
     prompter = Prompter(Evaluation(metric=metric, max_new_tokens=500), served.encoder, 10_000)
@@ -152,13 +149,8 @@ def test_each_writing_scores_alike_as_a_metric_and_a_reward(name, tmp_path, monk
         tokens, stop = script[tuple(question["asks"]["ids"])]
         question["asks"] |= {"room": len(tokens)} if stop is None else {}
     (tmp_path / QUESTIONS).write_text("".join(json.dumps(question) + "\n" for question in questions))
-    generator.answer_each = lambda asked, done: [done(key, answer(one)) for key, one in asked.items()]
-    for stand_in in ("model_to_score", "stop_tokens"):
-        monkeypatch.setattr(predict, stand_in, lambda *_, **__: [])
-    monkeypatch.setattr(predict.Generator, "of", lambda *_: generator)
-    task = SimpleNamespace(
-        questions=tmp_path, run=SimpleNamespace(path=tmp_path, url=None), form="", trained=None, images=None
-    )
+    monkeypatch.setattr(predict, "stored_model_sampler", lambda *_: sampler)
+    task = PredictTask(None, tmp_path, RunFolder(tmp_path, None), "")
     job = SimpleNamespace(task=task, output=tmp_path, load_tokenizer=lambda: tokenizer)
     predict.run(job, SimpleNamespace(device=SimpleNamespace(type="cpu")), print)
     rows = zip(questions, json_lines(tmp_path / PREDICTIONS), strict=True)

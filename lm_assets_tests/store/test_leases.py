@@ -238,7 +238,7 @@ def test_holder_that_is_frozen_before_any_one_request_harms_nothing(tmp_path, s3
         checkpoints, samples = Checkpoints(*run), SampleLog(*run)
         saved = checkpoints.latest(work.log)
         for step in range(saved[0]["step"] + 1 if saved else 1, 3 if name == "first" else 4):
-            samples.add(step, [{"by": name}])
+            samples.add(step, [{"by": name}], [{"segments": []}])
             checkpoints.save(step, {"step": step, "by": name}, {"weights": torch.tensor(step)}, None)
             checkpoints.keep(1 if name == "first" else 3, step)
         if name == "second" and wakes == "while the other trains":

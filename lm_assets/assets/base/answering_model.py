@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from lm_assets.assets.base.base_weights import BaseMetrics, BaseWeights, copy_result, place
@@ -22,7 +21,7 @@ from lm_assets.recipe.schema import Model, Train
 from lm_assets.recipe.schema.named_model import NamedModel, Server, model_label, recipe_of, server_of
 from lm_assets.store.hashing import hash_value
 from lm_assets.store.store import Store
-from lm_assets.worker.job import AnswerTask, Job, RunFolder
+from lm_assets.worker.job import AnswerTask, Job, RunFolder, SamplingServer, Task
 
 REPLIES, KNOWN_MODELS = "replies", "answering_models"
 
@@ -49,6 +48,8 @@ class AnsweringModel:
     model: NamedModel
     with_images: bool = False
     """Whether the rows that it is given may have any."""
+    sampler: SamplingServer | None = None
+    """Writes a local model's tokens, in the worker's place."""
 
     @cached_property
     def weights(self) -> Node | None:
@@ -118,7 +119,7 @@ class AnsweringModel:
         label, unkept = model_label(self.model), {}
         pictures = work.result(rows).path if self.with_images else None
         waits = f"Waiting for another build that asks {label}."
-        store, name = self.graph.resolved.store, self._folder.path.name
+        store, name = self.graph.resolved.store, self.kept_in.path.name
         with store.lock(f"{REPLIES}-{name}", lambda: work.log(waits)):
             store.set_note(f"{KNOWN_MODELS}/{name}", {"model": label})  # Says whose replies the folder holds.
             kept = self._kept()
@@ -131,23 +132,26 @@ class AnsweringModel:
                     run = ServerRun(server, self.key, kept, work.log, Packs([pictures] if pictures else []))
                     unkept = run.ask([*missing.values()], known > 0)
                 else:
-                    self._generate(missing, pictures, work)
+                    self.run(AnswerTask(missing, self.kept_in, pictures, self.sampler), work)
                     kept = self._kept()
                 kept.compact()
         return [kept.get(request) or unkept[request.key] for request in requests]
 
     @property
-    def _folder(self) -> RunFolder:
+    def kept_in(self) -> RunFolder:
+        """Where its replies are kept. A sampler's are apart, since it may have other weights."""
         name = self.weights.fingerprint if self.weights else hash_value(self.input)
+        name = hash_value([name, self.sampler.server.name]) if self.sampler else name
         return replies_folder(self.graph.resolved.store, name)
 
     def _kept(self) -> ReplyCache:
-        return ReplyCache(self._folder.path, self._folder.url)
+        return ReplyCache(self.kept_in.path, self.kept_in.url)
 
-    def _generate(self, requests: dict[str, ChatRequest], pictures: Path | None, work: Work) -> None:
+    def run(self, task: Task[Any], work: Work) -> None:
+        """Runs a task on its weights, with its own tokenizer and template."""
         assert self.weights
         resolved, folder = self.graph.resolved, work.result(self.weights).path
-        trusted, task = resolved.model.trust_remote_code, AnswerTask(requests, self._folder, pictures)
+        trusted = resolved.model.trust_remote_code
         tokenizer = TokenizerSetup([], None, None, "auto", trusted, for_images=self.with_images)
         model = Model(trust_remote_code=trusted)
         train = Train(precision=resolved.precision)  # type: ignore[arg-type]

@@ -25,7 +25,7 @@ from lm_assets.data.readers.snapshot import Snapshot
 from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.data.records.flags import LeftOut
 from lm_assets.data.records.formats import format_code, formatted
-from lm_assets.data.records.prompts import to_prompts
+from lm_assets.data.records.prompts import to_prompts, to_tasks
 from lm_assets.data.records.record import Record
 from lm_assets.data.records.shapes import Seen, to_records
 from lm_assets.data.redaction.redactor import Redactor
@@ -52,9 +52,10 @@ class _Reading:
     columns: Columns | None = None
     format: str | None = None
     code: str | None = None
+    as_tasks: bool = False
 
     def records(self, value: Any, reader: ImageReader | None) -> list[Record]:
-        for read in (to_prompts, to_records):
+        for read in (to_tasks,) if self.as_tasks else (to_prompts, to_records):
             with suppress(BadRow, LeftOut):
                 row = formatted(self.format, self.code, value) if self.format else value
                 if not reader:
@@ -108,7 +109,10 @@ def _compared(resolved: ResolvedRecipe, file: SourceFile, shards: list[Node], re
         resolved.recipe.data.split_by,
         *([images.digest, images.reader.hosts] if images else []),
     ]
-    ways = [[way.columns and vars(way.columns), way.format, way.code] for way in readings]
+    ways = [
+        [way.columns and vars(way.columns), way.format, way.code, *["tasks"] * way.as_tasks]
+        for way in readings
+    ]
     key = f"overlaps/{hash_value([snapshot.digest, options, ways, sorted(s.fingerprint for s in shards)])}"
     if note := store.note(key):
         return note
@@ -128,7 +132,9 @@ def _readings(resolved: ResolvedRecipe, source: Source) -> list[_Reading]:
     pairs = dict.fromkeys((named.columns, named.format) for named in sources)
     pairs |= {} if source.columns or source.format else {(None, data.format): None}
     project = resolved.store.project
-    return [_Reading(columns, name, format_code(project, name) if name else None) for columns, name in pairs]
+    ways = [_Reading(columns, name, format_code(project, name) if name else None) for columns, name in pairs]
+    has_tasks = any(file.rows == "tasks" for file in resolved.sources)
+    return ways + [replace(way, as_tasks=True) for way in ways if has_tasks]
 
 
 def _read(

@@ -31,6 +31,7 @@ from lm_assets.evaluation.answer_rules import RULES
 from lm_assets.evaluation.references import reference_of
 from lm_assets.recipe.fingerprinting import settings_of
 from lm_assets.recipe.schema import Columns, Recipe
+from lm_assets.recipe.schema.objective import PROMPTED
 from lm_assets.store.hashing import hash_value
 
 IMAGE_NAMES = "image_names.json"
@@ -113,7 +114,7 @@ def _no_images(resolved: ResolvedRecipe) -> str:
 def _rewards_with_references(recipe: Recipe, file: SourceFile) -> list[str]:
     """The built-in rewards that will compare an answer with the reference of each of a file's rows."""
     named = [file.source.answers.reward] if file.source.answered_by else recipe.objective.rewards
-    return sorted(name for name in named if name and name in RULES) if file.rows == "prompts" else []
+    return sorted(name for name in named if name and name in RULES) if file.rows in PROMPTED else []
 
 
 def _check_reference(rewards: list[str], record: Record) -> None:

@@ -10,15 +10,19 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NotRequired
 
+from lm_assets.agents.spec import AgentSpec
+from lm_assets.agents.trajectory import Attempt
 from lm_assets.assets.base.answering_model import AnsweringModel, borrowed_assets
 from lm_assets.assets.base.base_weights import place
+from lm_assets.assets.data.teacher_filter import TeacherAnswer, filter_answers
+from lm_assets.assets.data.teacher_rollouts import play_teacher
 from lm_assets.backends.backend import FileWork
 from lm_assets.data.corpus import RECORDS, CorpusMetrics, read_records, write_records
 from lm_assets.data.dataset.index import Prompt
 from lm_assets.data.limits import BadRow
 from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.data.records import prompts
-from lm_assets.data.records.record import Record
+from lm_assets.data.records.record import Message, Record
 from lm_assets.data.redaction.masked_answers import check_masked
 from lm_assets.data.redaction.redactor import Redactor
 from lm_assets.data.rejections import REJECTED, Rejections, rejection
@@ -27,14 +31,15 @@ from lm_assets.engine.node import FileStage, Node, Nodes, Work
 from lm_assets.engine.resolve.recipe import ResolvedRecipe
 from lm_assets.errors import UserError
 from lm_assets.evaluation.rewards import Reward
-from lm_assets.evaluation.sample_filter import filter_replies
-from lm_assets.inference.asking.exchange import ChatReply, ChatRequest
+from lm_assets.inference.asking.exchange import ChatRequest
+from lm_assets.inference.reply_form import Parts
 from lm_assets.progress import printable
 from lm_assets.recipe.fingerprinting import settings_of
 from lm_assets.recipe.schema import Recipe
 from lm_assets.recipe.schema.answers import Answers
 from lm_assets.recipe.schema.named_model import model_label
 from lm_assets.store.hashing import hash_value
+from lm_assets.worker.job import SamplingServer
 
 _ADVICE = {"cut off": "; raise `answers.max_new_tokens` to ask again for those"}
 
@@ -67,13 +72,16 @@ class TeacherAnswers(AssetKind[AnswerMetrics]):
         if not file.source.answered_by:
             stage = FileStage(lambda: _pass_through, 0, portable=True)
             return self.new_node(graph, stage, {"raw_corpus": corpus}, partition=file.partition, gpu=False)
+        sampler = SamplingServer.of(file.source.answers.sampler, f"{file.name}: answers.sampler")
         teacher = AnsweringModel(
-            graph, f"{file.name}: answered_by", file.source.answered_by, "images" in corpus.inputs
+            graph, f"{file.name}: answered_by", file.source.answered_by, "images" in corpus.inputs, sampler
         )
         job = _TeacherJob(resolved, file, corpus, teacher)
         inputs = {"raw_corpus": corpus, "teacher": teacher.input}
         if job.reward and job.reward.code:
             inputs["reward"] = hash_value(job.reward.code)
+        if job.agent:
+            inputs["agent"] = job.agent.identity
         if resolved.output_key:
             inputs["output"] = resolved.output_key
         settings = _settings(file.source.answers) | ({"data.system": job.system} if job.system else {})
@@ -83,9 +91,10 @@ class TeacherAnswers(AssetKind[AnswerMetrics]):
 
 
 def _settings(answers: Answers) -> dict[str, Any]:
-    """A reward's file is among the inputs, by its content."""
-    named = replace(answers, reward=answers.reward and answers.reward.rpartition(":")[2])
-    return settings_of("answers", named, Answers.keys())
+    """The files of a reward and of tools are among the inputs, by their content."""
+    reward, sampler = answers.reward and answers.reward.rpartition(":")[2], answers.sampler
+    named = replace(answers, reward=reward, sampler=sampler and {"name": sampler["name"]})
+    return settings_of("answers", named, [key for key in Answers.keys() if key not in answers.agent_keys])  # noqa: SIM118
 
 
 def _pass_through(work: FileWork) -> CorpusMetrics:
@@ -107,12 +116,18 @@ class _TeacherJob:
         name = self.file.source.answers.reward
         return Reward.named(self.resolved.store.project, name, "answers.reward") if name else None
 
+    @cached_property
+    def agent(self) -> AgentSpec | None:
+        return self.resolved.agent_of(self.file.source.answers, f"{self.file.name}: answers")
+
     @property
     def system(self) -> str | None:
         return self.resolved.tokenizer.setup.system
 
     def count(self) -> int | None:
         """The requests that a build would send. A file that is not read yet is read into a scratch folder."""
+        if self.agent:  # That depends on the teacher's own replies.
+            return None
         with TemporaryDirectory() as scratch, suppress(UserError):  # A build says what is wrong with it.
             if not (stored := self.corpus.stored()):
                 assert isinstance(self.corpus.build, FileStage)
@@ -127,12 +142,11 @@ class _TeacherJob:
         if self.reward:  # Before anything is paid for.
             for prompt, _ in rows:
                 self.reward.check(prompt)
-        requests = [request for row in rows for request in self._requests(*row)]
-        replies = self.teacher.answer(requests, work, self.corpus)
+        replies = self._rollouts(self.agent, rows, work) if self.agent else self._replies(rows, work)
         kept, refused, left_out, causes = [], [], [], Counter[str]()
         for at, (prompt, record) in enumerate(rows):
             samples = replies[at * options.samples : (at + 1) * options.samples]
-            exclusions = filter_replies(prompt, samples, options, self.reward)
+            exclusions = filter_answers(samples, options, partial(self._score, prompt))
             for number, (reply, exclusion) in enumerate(zip(samples, exclusions, strict=True), 1):
                 which = f"the teacher's answer{f' {number} of {len(samples)}' if samples[1:] else ''}"
                 try:
@@ -174,6 +188,33 @@ class _TeacherJob:
             "own_answers_replaced": replaced,
         }
 
+    def _replies(self, rows: list[tuple[Prompt, Record]], work: Work) -> list[TeacherAnswer]:
+        requests = [request for row in rows for request in self._requests(*row)]
+        replies = self.teacher.answer(requests, work, self.corpus)
+        return [
+            TeacherAnswer([*filter(None, [reply.message])], reply.fault, reply.detail) for reply in replies
+        ]
+
+    def _rollouts(
+        self, agent: AgentSpec, rows: list[tuple[Prompt, Record]], work: Work
+    ) -> list[TeacherAnswer]:
+        options = self.file.source.answers
+        attempts = [
+            Attempt.outside_training(replace(prompt, messages=self._with_system(prompt.messages)), sample)
+            for prompt, _ in rows
+            for sample in range(options.samples)
+        ]
+        tools, trajectories = play_teacher(self.teacher, agent, options, attempts, self.corpus, work)
+        return [TeacherAnswer.of_rollout(trajectory, tools) for trajectory in trajectories]
+
+    def _score(self, prompt: Prompt, answer: TeacherAnswer) -> float | None:
+        """The sum of the environment's reward and `answers.reward`. None where there is neither."""
+        rewards = [] if answer.reward is None else [answer.reward]
+        if self.reward:
+            seen = replace(prompt, messages=answer.conversation(prompt.messages)[:-1])
+            rewards.append(self.reward(seen, Parts.of(answer.turns[-1])))
+        return sum(rewards) if rewards else None
+
     def _misfit(self, answered: Record) -> str | None:
         """Respells the answer as `output` has it, or says why it does not fit."""
         rules = replace(self.resolved.output_rules, last_turn=True)
@@ -192,15 +233,17 @@ class _TeacherJob:
         return rows
 
     def _requests(self, prompt: Prompt, record: Record) -> list[ChatRequest]:
-        options, messages = self.file.source.answers, prompt.messages
-        if self.system and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": self.system}, *messages]
-        temperature = float(options.samples > 1) if options.temperature is None else options.temperature
-        request = partial(ChatRequest, messages, record.tools, options.max_new_tokens, temperature)
-        return list(map(request, range(options.samples)))
+        options, messages = self.file.source.answers, self._with_system(prompt.messages)
+        asked = messages, record.tools, options.max_new_tokens, options.sampling_temperature
+        return [ChatRequest(*asked, sample) for sample in range(options.samples)]
+
+    def _with_system(self, messages: list[Message]) -> list[Message]:
+        lacks_it = self.system and messages[0]["role"] != "system"
+        return [{"role": "system", "content": self.system}, *messages] if lacks_it else messages
 
 
-def _answered(record: Record, reply: ChatReply) -> Record:
-    if not reply.message:
-        raise BadRow(f"the teacher refuses it ({reply.detail}); mend or remove the row")
-    return Record(messages=[*prompts.prompt_and_reference(record)[0], reply.message], tools=record.tools)
+def _answered(record: Record, answer: TeacherAnswer) -> Record:
+    if answer.fault:
+        raise BadRow(f"the teacher refuses it ({answer.detail}); mend or remove the row")
+    messages = answer.conversation(prompts.prompt_and_reference(record)[0])
+    return Record(messages=messages, tools=answer.tools or record.tools, task=record.task)

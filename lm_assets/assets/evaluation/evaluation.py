@@ -10,6 +10,7 @@ from typing import Any, TypedDict
 from lm_assets.assets.base.answering_model import borrowed_assets
 from lm_assets.assets.data.image_features import ImageFeatures, may_change_tower
 from lm_assets.assets.evaluation import predictions, questions, verdicts
+from lm_assets.assets.evaluation.rollouts import EvaluationRollouts
 from lm_assets.assets.evaluation.stored_evaluation import StoredEvaluation, json_lines
 from lm_assets.assets.model.card import write_card
 from lm_assets.data.output.spec import OutputSpec
@@ -37,6 +38,7 @@ class EvaluationMetrics(TypedDict):
 
     Some have each side's count of answers that were `cut_off`, a judge's `counts`, or `training_rows`.
     `metric: labels` adds `labels`, `confusions` and `reliability`, and `metric: json` adds `fields`.
+    `metric: environment` adds each side's count of `endings`.
     """
 
 
@@ -90,7 +92,7 @@ class Evaluation(AssetKind[EvaluationMetrics]):
         inputs |= {"training_rows": trained_on} if trained_on else {}
         if any(entry.metric in MATH_VERIFY_RULES for entry in parts):
             inputs["libraries"] = {"math-verify": version("math-verify")}
-        scoring = {entry.label: _scoring(entry, functions[entry], parts[entry]) for entry in parts}
+        scoring = {entry.label: _scoring(graph, entry, functions[entry], parts[entry]) for entry in parts}
         if scoring := {label: method for label, method in scoring.items() if method}:
             inputs["scoring"] = scoring
         judged = [nodes["verdicts"] for nodes in parts.values() if "verdicts" in nodes]
@@ -123,12 +125,17 @@ class Evaluation(AssetKind[EvaluationMetrics]):
         return "\n\n".join([aligned(scores.table(results)), *details])
 
 
-def _scoring(entry: schema.Evaluation, function: Reward | None, parts: dict[str, Node]) -> list[Any]:
+def _scoring(
+    graph: Nodes, entry: schema.Evaluation, function: Reward | None, parts: dict[str, Node]
+) -> list[Any]:
     """Identifies how an entry is scored, where its questions' settings do not."""
     if function:
         return [entry.function, hash_value(function.code)]
     if entry.metric == "judge":
         return [entry.metric, parts["verdicts"].inputs["judge"], entry.criteria]
+    if entry.metric == "environment":
+        inputs = EvaluationRollouts(graph, entry).inputs
+        return [entry.metric, *(value for key, value in inputs.items() if key != "max_new_tokens")]
     return [entry.metric] if entry.metric == "rouge_l" else []
 
 

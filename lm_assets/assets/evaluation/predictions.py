@@ -6,6 +6,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
+from lm_assets.assets.evaluation.rollouts import EvaluationRollouts
 from lm_assets.backends.local import LocalBackend
 from lm_assets.data.readers.snapshot import Snapshot
 from lm_assets.data.readers.sources import files_of
@@ -15,7 +16,7 @@ from lm_assets.recipe.fingerprinting import settings_of
 from lm_assets.recipe.schema import Evaluation, Source
 from lm_assets.store.hashing import hash_value
 from lm_assets.store.store import Store
-from lm_assets.worker.job import HarnessTask, JobImages, PredictTask
+from lm_assets.worker.job import HarnessTask, JobImages, PlayTask, PredictTask, SamplingServer
 from lm_assets.worker.metrics import HarnessMetrics, PredictMetrics
 
 _REPLY_READING = 1
@@ -44,6 +45,10 @@ def node(graph: Nodes, entry: Evaluation, side: str, questions: Node | None, fea
         options |= {"rows": "sampled"} if entry.limit else {}
         files = _task_files(resolved.store, entry.task) if task_file else None
         inputs["task"] = [options, _harness_version(), files]
+    rollouts = EvaluationRollouts(graph, entry) if entry.metric == "environment" else None
+    inputs |= rollouts.inputs if rollouts else {}
+    if sampler := SamplingServer.of(entry.sampler, "evaluation.sampler"):
+        form["evaluation.sampler"] = sampler.server.name
     has_images = bool(questions and "processor" in questions.inputs)
 
     def images(work: Work, asked: Path) -> JobImages | None:
@@ -59,8 +64,31 @@ def node(graph: Nodes, entry: Evaluation, side: str, questions: Node | None, fea
             version = {"version": Predictions.version} if Predictions.version > 1 else {}
             cached_as = hash_value(form | version)
             asked = work.result(questions).path
-            asking = PredictTask(trained, asked, run, cached_as, images(work, asked))
-            return resolved.backend.run(resolved.job(asking, work.folder, base), work.log)
+            if sampler and has_images:
+                raise UserError("evaluation.sampler: is sent only text, and the rows have images; remove it.")
+            if not rollouts:
+                asking = PredictTask(trained, asked, run, cached_as, images(work, asked), sampler)
+                return resolved.backend.run(resolved.job(asking, work.folder, base), work.log)
+            attempts, limit, scoring = (
+                rollouts.attempts(asked),
+                rollouts.max_new_tokens,
+                rollouts.scoring(work),
+            )
+            playing = PlayTask(
+                trained,
+                rollouts.agent,
+                attempts,
+                limit,
+                0.0,
+                run,
+                cached_as,
+                scoring,
+                images(work, asked),
+                sampler,
+            )
+            metrics = resolved.backend.run(resolved.job(playing, work.folder, base), work.log)
+            rollouts.write_predictions(attempts, work)
+            return metrics
         project = resolved.store.project if task_file else None
         task = HarnessTask(trained, entry.task or "", entry.shots, entry.limit, project, entry.chat_template)
         here = task_file and not resolved.backend.shares_files

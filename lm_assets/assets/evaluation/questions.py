@@ -75,7 +75,10 @@ def node(graph: Nodes, entry: Evaluation) -> Node:
     if entry.metric == "preference":
         files = [replace(file, rows="thumbs") for file in files]
     if entry.reads_prompts:
-        files = [replace(file, rows="prompts") for file in files]
+        has_tasks = entry.metric == "environment" and (
+            entry.environment or resolved.recipe.objective.environment
+        )
+        files = [replace(file, rows="tasks" if has_tasks else "prompts") for file in files]
     # Metrics that ask the same share their questions, and so their answers.
     asked_as = "function" if entry.function else "f1" if entry.metric == "rouge_l" else entry.metric
     settings = settings_of("evaluation", replace(entry, metric=asked_as), _KEYS) | tokenizer.settings
@@ -98,7 +101,7 @@ def node(graph: Nodes, entry: Evaluation) -> Node:
         has_images = any(map(_has_images, entries)) if entries else resolved.has_images
     if has_images:
         inputs["processor"] = resolved.image_key
-    if obeys_output := bool(entry.generates and resolved.output_key):
+    if obeys_output := bool(entry.generates and entry.metric != "environment" and resolved.output_key):
         inputs["output"] = graph.node("training_set")
 
     def held_out(work: Work) -> Iterator[tuple[FileNodes, Any]]:

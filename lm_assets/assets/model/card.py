@@ -121,6 +121,7 @@ def _teachers(recipe: Recipe) -> list[str]:
         for source in recipe.data.taught.values()
     ]
     taught.append(("The probabilities that it learned are", recipe.objective.teacher))
+    taught.append(("The grades that it was rewarded by are", recipe.objective.judge))
     return [f"{what} those of {literal(_public(model_label(model)))}." for what, model in taught if model]
 
 

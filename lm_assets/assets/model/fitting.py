@@ -17,6 +17,7 @@ from lm_assets.models.memory.budget import MemoryBudget
 from lm_assets.models.memory.footprint import Footprint
 from lm_assets.models.vision.costs import TowerShape
 from lm_assets.recipe.schema import Adapter, Train
+from lm_assets.recipe.schema.named_model import recipe_of
 
 _SHORTEST_CUT = 128
 _PROCESS_COUNTS = [2**power for power in range(1, 11)]
@@ -65,9 +66,7 @@ class Fit:
             shape, train, recipe.adapter, device.is_gpu, quantized, experts, _teacher(resolved), tower
         )
         longest = sizes.get("length_histogram", {"edges": [sizes["max_length"]]})["edges"][-1]
-        longest = min(
-            longest + recipe.objective.samples * recipe.objective.max_new_tokens, sizes["max_length"]
-        )
+        longest = min(longest + recipe.objective.sampled_tokens, sizes["max_length"])
         # A pair has a second answer, and a block of text is longer than the documents in it.
         longest *= 1 + (sizes["trained_share"] if recipe.objective.compares else 0)
         block = 0 if sizes.get("has_conversations") else sizes["tokens"] / sizes["train_examples"]
@@ -146,9 +145,11 @@ class Fit:
 
 
 def _teacher(resolved: ResolvedRecipe) -> Shape | None:
+    """The model that shares the device with the one in training: a teacher, or a local judge."""
     objective = resolved.recipe.objective
-    if name := objective.teacher_recipe:
+    key, model = ("teacher", objective.teacher) if objective.teacher else ("judge", objective.judge)
+    if name := recipe_of(model):
         return Shape.of(ResolvedRecipe(resolved.store, name).config)
-    if isinstance(objective.teacher, str):
-        return Shape.of(ModelFiles(resolved.store, "objective.teacher", objective.teacher).config)
+    if isinstance(model, str):
+        return Shape.of(ModelFiles(resolved.store, f"objective.{key}", model).config)
     return None

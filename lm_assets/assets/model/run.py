@@ -11,6 +11,7 @@ from lm_assets.assets.data.image_features import may_change_tower
 from lm_assets.assets.data.output_files import calibration_questions
 from lm_assets.assets.data.training_set import for_worker
 from lm_assets.assets.model.card import write_card
+from lm_assets.assets.model.rollout_inputs import local_judge
 from lm_assets.assets.model.starting_adapter import base_name, starting_folder
 from lm_assets.assets.model.warm_start import WarmStart
 from lm_assets.data.output.spec import OUTPUT_FORMAT, OutputSpec
@@ -124,6 +125,8 @@ def _train(node: Node, work: Work) -> TrainingMetrics:
         objective=recipe.objective,
         reference=folders.get("reference_scores"),
         rewards=tuple(resolved.rewards),
+        judge=work.result(judge).path if (judge := local_judge(node.inputs)) else None,
+        agent=resolved.agent,
         teacher=folders.get("teacher"),
         starting_adapter=starting_folder(graph, work, node.inputs),
         output=_output(node, work),

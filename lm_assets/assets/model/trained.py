@@ -11,6 +11,7 @@ from lm_assets.assets.base.plain_model import processor_input
 from lm_assets.assets.data.image_features import feature_nodes
 from lm_assets.assets.data.training_set import first_shard
 from lm_assets.assets.model.requirements import check_quantization, require_extras, require_memory
+from lm_assets.assets.model.rollout_inputs import reward_inputs, without_places
 from lm_assets.assets.model.run import TrainedMetrics, build_model, record_run
 from lm_assets.assets.model.starting_adapter import lent_adapter, starting_inputs
 from lm_assets.assets.model.summary import kept_checkpoints, training_summary
@@ -24,7 +25,6 @@ from lm_assets.progress import Log
 from lm_assets.recipe.fingerprinting import direct_keys, settings_of
 from lm_assets.recipe.schema import Recipe
 from lm_assets.recipe.schema.named_model import model_label
-from lm_assets.store.hashing import hash_value
 from lm_assets.store.outputs import PAUSED, output_path, remove_link, set_link
 from lm_assets.store.result import SAMPLES, Result
 from lm_assets.training.optim.schedule import branching_step
@@ -57,15 +57,14 @@ class _Trained(AssetKind[TrainedMetrics]):
         ]
 
     def borrows(self, resolved: ResolvedRecipe) -> list[str]:
-        return [*borrowed_assets(resolved, resolved.recipe.objective.teacher), *lent_adapter(resolved)]
+        objective = resolved.recipe.objective
+        return [*borrowed_assets(resolved, objective.teacher or objective.judge), *lent_adapter(resolved)]
 
     def settings(self, recipe: Recipe) -> dict[str, Any]:
         train, adapter = recipe.train, recipe.adapter
         if not (train.keep_best or train.patience):
             train = replace(train, validate_every=None)
-        # A teacher and the rewards' files are among the inputs, by their content.
-        rewards = tuple(name.rpartition(":")[2] for name in recipe.objective.rewards)
-        objective = replace(recipe.objective, teacher=None, rewards=rewards)
+        objective = without_places(recipe.objective)
         sections: dict[str, Any] = {"train": train, "train.galore": train.galore, "objective": objective}
         if adapter:
             sections |= {
@@ -86,8 +85,7 @@ class _Trained(AssetKind[TrainedMetrics]):
         inputs["training_set"] = Content(inputs["training_set"])
         if resolved.svd_file:
             inputs["svd_file"] = resolved.store.file_hashes.of(resolved.svd_file)
-        if resolved.rewards:
-            inputs["rewards"] = [reward.code and hash_value(reward.code) for reward in resolved.rewards]
+        inputs |= reward_inputs(graph) | ({"agent": resolved.agent.identity} if resolved.agent else {})
         if teacher := recipe.objective.teacher:
             inputs["teacher"] = AnsweringModel(
                 graph, "objective.teacher", teacher, resolved.has_images

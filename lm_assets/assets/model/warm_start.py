@@ -85,8 +85,7 @@ class WarmStart:
         store, runs = self.store, (self.fingerprint, start.run)
         if self.resolved.recipe.objective.type == "grpo":
             ours, theirs = (SampleLog(store.run_folder(run), store.run_url(run)) for run in runs)
-            for step in range(1, start.step + 1):
-                ours.add(step, theirs.read(step))
+            ours.take_over(theirs, start.step)
         into, source = (checkpoints_of(store, run) for run in runs)
         return into.copy(source, start.step, vars(start.state))
 

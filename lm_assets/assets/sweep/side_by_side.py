@@ -71,13 +71,16 @@ def _validation_terms(store: Store, manifest: dict[str, Any], settings: dict[str
     reference = (
         [inputs["base_weights"], inputs.get("starting_adapter")] if "reference_scores" in inputs else None
     )
+    played = [inputs.get("agent"), inputs.get("judge"), objective.get("objective.criteria")]
+    played = played if any(played) else []
     rewards = [
         inputs.get("rewards"),
         objective.get("objective.rewards"),
         objective.get("objective.reward_weights"),
+        *played,
     ]
     return {
-        "val_loss": [targets, objective, inputs.get("teacher"), reference],
+        "val_loss": [targets, objective, inputs.get("teacher"), reference, *played],
         "val_reward": rewards,
         "val_accuracy": None,
     }

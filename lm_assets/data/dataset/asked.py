@@ -8,7 +8,7 @@ from lm_assets.data.tokenizing.identity import question_hash, text_hash
 
 
 class Asked(NamedTuple):
-    """What a row asks, as hashes that ignore spaces. A text asks itself."""
+    """What a row asks, as hashes that ignore spaces. A text or a task asks itself."""
 
     opening: int
     """Its `question_hash`, which shards store."""
@@ -17,7 +17,7 @@ class Asked(NamedTuple):
 
     @classmethod
     def of(cls, record: Record, with_answers: bool) -> "Asked":
-        if not (messages := record.messages):
+        if record.task or not (messages := record.messages):
             return cls(opening := question_hash(record), None, (opening,))
         system = "\0".join(message["content"] for message in messages if message["role"] == "system")
         roles = ("user", "tool", "assistant") if with_answers else ("user", "tool")

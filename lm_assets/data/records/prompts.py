@@ -19,6 +19,7 @@ from lm_assets.data.records.fields import (
 from lm_assets.data.records.record import IMAGE_MARK, Message, Record, as_structure, as_text
 from lm_assets.data.records.shapes import Seen
 from lm_assets.recipe.schema import Columns
+from lm_assets.store.hashing import hash_value
 
 _VERL_REFERENCE = "reward_model.ground_truth"
 _INTERNAL_KEYS = ("weight", "untrained", "untrained_reasoning", "instruction", "input")
@@ -39,7 +40,7 @@ def to_prompts(value: Any, columns: Columns | None, seen: Seen) -> list[Record]:
         values.pop(role, None)
     role = "messages" if "messages" in values else "prompt"
     if role not in values:
-        raise _no_prompt(row)
+        raise _NoPrompt(row)
     turns = as_structure(values[role], names[role]) if role == "messages" else values[role]
     replied = shapes.is_messages(turns) and not shapes.awaits_a_reply(turns)
     if replied:
@@ -54,6 +55,15 @@ def to_prompts(value: Any, columns: Columns | None, seen: Seen) -> list[Record]:
     reference = _reference(given) or (last["content"] if replied else "")
     reply = [{"role": "assistant", "content": reference}] if reference.strip() else []
     return [Record(messages=prompt + reply, tools=record.tools, fields=row_as_json(value))]
+
+
+def to_tasks(value: Any, columns: Columns | None, seen: Seen) -> list[Record]:
+    """A row for an environment. It needs no prompt, since `reset` may give one."""
+    try:
+        records = to_prompts(value, columns, seen)
+    except _NoPrompt:
+        records = [Record(messages=[{"role": "user", "content": ""}], fields=row_as_json(value))]
+    return [replace(record, task=hash_value(json.loads(record.fields or ""))) for record in records]
 
 
 def row_as_json(value: Any) -> str:
@@ -96,7 +106,7 @@ def _fields(row: dict[str, Any], columns: Columns | None) -> Fields:
     try:
         fields = fields_of((*row, REFERENCES[0]) if not shaped else tuple(row), columns)
     except UnknownShape:
-        raise _no_prompt(row) from None
+        raise _NoPrompt(row) from None
     names = dict(fields.names)
     if not shaped and field_name(names.get("completion", REFERENCES[0])) == REFERENCES[0]:
         present = {field_name(key): key for key in row}
@@ -117,13 +127,14 @@ def _has(row: dict[str, Any], name: str) -> bool:
         return False
 
 
-def _no_prompt(row: dict[str, Any]) -> BadRow:
-    first = next(iter(row))
-    return BadRow(
-        f"none of its fields ({listed(row)}) is known as a prompt",
-        f"add to the source `columns: {{prompt: {first}}}`, naming the right one",
-        {"prompt": first},
-    )
+class _NoPrompt(BadRow):
+    def __init__(self, row: dict[str, Any]) -> None:
+        first = next(iter(row))
+        super().__init__(
+            f"none of its fields ({listed(row)}) is known as a prompt",
+            f"add to the source `columns: {{prompt: {first}}}`, naming the right one",
+            {"prompt": first},
+        )
 
 
 def _reference(given: Any) -> str:

@@ -35,6 +35,8 @@ class Record:
     """A preference's conversation with each answer. A thumb has only one. `messages` is the first of them."""
     fields: str | None = None
     """For a prompt, all of its row's fields as JSON. The messages may then lack a last reply."""
+    task: str | None = None
+    """For an environment, a hash of its row's fields. It tells apart rows that have the same prompt."""
 
     def stored(self) -> dict[str, Any]:
         """Its Parquet row. Messages are JSON text, since Arrow would give all tool calls the same keys."""
@@ -57,7 +59,7 @@ class Record:
 
     def _as_json(self) -> list[str | None]:
         """A conversation's messages, those that are hashed, its tools, and the rest."""
-        others = {key: value for key in (*SIDES, "fields") if (value := getattr(self, key))}
+        others = {key: value for key in (*SIDES, "fields", "task") if (value := getattr(self, key))}
         same = all(map(operator.is_, self.hashed or (), self.messages or ()))
         parts = self.messages, None if same else self.hashed, self.tools, others
         try:

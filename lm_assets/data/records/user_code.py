@@ -35,8 +35,11 @@ def load_function(key: str, name: str, code: str) -> Callable[..., Any]:
         cause = f"{type(error).__name__}: {first_line(error)}"
         raise UserError(f"{key}: {file} fails on import: {cause}\n{user_traceback(error)}") from None
     if not callable(getattr(module, function, None)):
-        defined = [name for name, value in vars(module).items() if inspect.isfunction(value)]
-        raise UserError(f"{key}: {file} has no function `{function}`; it has {', '.join(defined) or 'none'}.")
+        kind, test = (
+            ("class", inspect.isclass) if key.endswith("environment") else ("function", inspect.isfunction)
+        )
+        defined = [name for name, value in vars(module).items() if test(value)]
+        raise UserError(f"{key}: {file} has no {kind} `{function}`; it has {', '.join(defined) or 'none'}.")
     return getattr(module, function)
 
 

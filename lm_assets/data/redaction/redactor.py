@@ -58,7 +58,7 @@ class Redactor:
         )
         kinds = sorted({match.kind for of_text in matches.values() for match in of_text})
         fields = record.fields and json.dumps(fields)
-        return Record(text, messages, tools, None, chosen, rejected, fields), kinds
+        return Record(text, messages, tools, None, chosen, rejected, fields, record.task), kinds
 
     def _matches(self, value: Any) -> Matches:
         """Matches that overlap are joined, under the first one's kind."""

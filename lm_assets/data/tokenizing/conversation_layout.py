@@ -77,6 +77,10 @@ class Conversations:
         laid, _ = self._for_prompts._lay_out_checked(asked, tools)
         return self.template.render(laid.messages[:-1], laid.tools, prompt=True)
 
+    def last_reply(self, messages: list[Message], tools: Any) -> Target:
+        """The sequence that trains the last message, which is a reply."""
+        return self._for_prompts.with_targets(messages, tools)[0][-1]
+
     @cached_property
     def _for_prompts(self) -> "Conversations":
         return Conversations(self.template, "last_turn", self.allow_dropping)

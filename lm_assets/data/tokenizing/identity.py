@@ -23,15 +23,15 @@ def identity(record: Record) -> tuple[int, int, int]:
     content = "\0".join([*map(_as_text, record.messages), _canonical(record.tools) if record.tools else ""])
     if record.rejected:
         content += "\0".join(["\0rejected", *map(_as_text, record.rejected)])
-    prompt = text_hash(_prompt(record.messages) or content)
-    return prompt, _content_hash(_encoded(content)), question_hash(record)
+    prompt = text_hash(record.task or _prompt(record.messages) or content)
+    return prompt, _content_hash(_encoded(content + (record.task or ""))), question_hash(record)
 
 
 def question_hash(record: Record) -> int:
-    """The hash of a document, or of the first message that is neither a system message nor a reply."""
+    """The hash of a task, a document, or the first message that is neither a system message nor a reply."""
     messages = record.messages or ()
     asking = (keyed_content(message) for message in messages if message["role"] in ("user", "tool"))
-    return text_hash(next(asking, None) or record.text or "\0".join(map(_as_text, messages)))
+    return text_hash(record.task or next(asking, None) or record.text or "\0".join(map(_as_text, messages)))
 
 
 def text_hash(text: str) -> int:

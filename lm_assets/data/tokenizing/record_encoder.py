@@ -1,27 +1,24 @@
-"""Turns records into tokens as a recipe asks. Shards and an evaluation's prompts share this."""
+"""Turns records into tokens as a recipe asks. Shards and an evaluation's questions share this."""
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from tokenizers import Tokenizer
 
 from lm_assets.data.images.media import Media
-from lm_assets.data.images.processor import ImageProcessor, ImageSetup
-from lm_assets.data.limits import BadRow
+from lm_assets.data.images.processor import ImageSetup
 from lm_assets.data.records import prompts
-from lm_assets.data.records.record import ImageInfo, Message, Record, images_of
-from lm_assets.data.tokenizing.chat_template import ChatTemplate
-from lm_assets.data.tokenizing.conversation_layout import Conversations, Target, Targets
+from lm_assets.data.records.record import ImageInfo, Message, Record
+from lm_assets.data.tokenizing.conversation_layout import Target, Targets
 from lm_assets.data.tokenizing.encoder import Encoder, Ids, span_mask
-from lm_assets.data.tokenizing.placeholders import with_placeholders
+from lm_assets.data.tokenizing.prompt_encoder import PromptEncoder
 from lm_assets.data.tokenizing.sides import Side
-from lm_assets.data.tokenizing.special_tokens import SpecialTokens, undoubled
+from lm_assets.data.tokenizing.special_tokens import undoubled
 from lm_assets.data.tokenizing.tokenizer import TokenizerSetup, starts_with_bos
-from lm_assets.data.tokenizing.turn_markers import starts_with_message, turn_markers
 from lm_assets.errors import UserError
 from lm_assets.recipe.schema import Data
 
@@ -47,15 +44,12 @@ class RenderedRecord(NamedTuple):
 
 
 @dataclass
-class RecordEncoder:
+class RecordEncoder(PromptEncoder):
     """Renders and tokenizes records. Another process can unpickle it without importing torch."""
 
-    conversations: Conversations
-    special: SpecialTokens
     opening: dict[str, int]
     closing: dict[str, int]
     """The tokens around a document, by their spelling."""
-    images: ImageProcessor | None = None
 
     @classmethod
     def of(
@@ -69,38 +63,24 @@ class RecordEncoder:
                 f"data.separator: the tokenizer has no token `{data.separator}`; "
                 "use `eos`, or list it in `model.add_tokens`."
             )
-        template = ChatTemplate.of(tokenizer)
-        processor = ImageProcessor(images, tokenizer) if images else None
-        # Like a turn, an image cannot be forged by a message's text.
-        markers = turn_markers(template) + ([processor.marker, processor.placeholder] if processor else [])
-        template.takes_images = bool(processor)
-        in_template = f"{template.source}{template.variables}"
-        meant = [token for token in setup.add_tokens if token not in in_template]
-        description = tokenizer.backend_tokenizer.to_str()
+        common = PromptEncoder.for_prompts(
+            tokenizer, setup.add_tokens, data.special_tokens, data.allow_dropping, images
+        )
         return cls(
-            Conversations(template, data.train_on, data.allow_dropping, setup.system),
-            SpecialTokens(description, meant, markers, data.special_tokens),
+            replace(common.conversations, train_on=data.train_on, system=setup.system),
+            common.special,
+            common.images,
             {tokenizer.bos_token: tokenizer.bos_token_id} if starts_with_bos(tokenizer, data.bos) else {},
             {separator: vocabulary[separator]},
-            processor,
         )
-
-    @classmethod
-    def for_prompts(
-        cls,
-        tokenizer: Any,
-        added_tokens: Iterable[str] = (),
-        special_tokens: Any = "auto",
-        allow_dropping: Iterable[Any] = (),
-        images: ImageSetup | None = None,
-    ) -> "RecordEncoder":
-        """An encoder for a loaded tokenizer, whose `prompt` is the one safe way to encode a conversation."""
-        data = Data((), special_tokens=special_tokens, allow_dropping=tuple(allow_dropping))
-        return cls.of(tokenizer, TokenizerSetup(list(added_tokens), None, None, "auto"), data, images)
 
     @cached_property
     def encoder(self) -> Encoder:
         return Encoder(self.special.description)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return self.encoder.reference
 
     def rendered(self, record: Record) -> RenderedRecord:
         if not record.messages:
@@ -154,78 +134,11 @@ class RecordEncoder:
 
         return list(map(tokens, records)), len(texts) + len(chats) - fast - fast_chats
 
-    def prompt(
-        self, messages: list[Message], tools: Any = None, cue: str = "", prefill: str = ""
-    ) -> tuple[str, list[int]]:
-        """The generation prompt after these messages, as text and as ids. No message can forge a turn.
-
-        `cue` follows it as the template's own text would, and then `prefill`, as a message's would.
-        """
-        assert not images_of(messages), "Its ids would not say which images it has."
-        return self.prompt_with_media(messages, tools, cue, prefill)[:2]
-
-    def prompt_with_media(
-        self, messages: list[Message], tools: Any = None, cue: str = "", prefill: str = ""
-    ) -> tuple[str, list[int], tuple[Media, ...]]:
-        """As `prompt`, for messages that may have images. The text has one marker for each."""
-        if images_of(messages) and not self.images:
-            raise BadRow("has an image, and the model cannot see", "remove it")
-        text, as_text = self._prompt_text(messages, tools)
-        ending = cue + self.special.hidden(prefill)
-        ((written, _),), images = self._with_placeholders(messages, [(text, [])])
-        if as_text or self.special.kept_as_text.in_text(prefill):
-            text, ids = self.special.shown(text + ending), self.special.encode(written + ending)[0].tolist()
-        else:
-            text, ids = (
-                text + ending,
-                self.encoder.reference.encode(written + ending, add_special_tokens=False).ids,
-            )
-        return text, ids, self.images.locate(np.array(ids), images[0]) if self.images else ()
-
-    def _with_placeholders(
-        self, messages: list[Message], sequences: list[Target]
-    ) -> tuple[list[Target], tuple[list[ImageInfo], ...]]:
-        if not self.images:
-            return sequences, ()
-        written, images = zip(*with_placeholders(self.images, messages, sequences), strict=True)
-        return list(written), images
-
-    def _prompt_text(self, messages: list[Message], tools: Any) -> tuple[str, bool]:
-        messages, tools, hidden = self._guarded(messages, tools)
-        text = self.conversations.prompt(messages, tools)
-        self._check_unescaped([text] if hidden else [])
-        return text[self._doubled_bos(text) :], hidden
-
     def _spelling_conversation(self, messages: list[Message], tools: Any) -> tuple[Targets, bool]:
         messages, tools, hidden = self._guarded(messages, tools)
         sequences, dropped = self.conversations.with_targets(messages, tools)
         self._check_unescaped([text for text, _ in sequences if hidden])
         return (self._undoubled(messages, tools, sequences), dropped), hidden
-
-    def _guarded(self, messages: list[Message], tools: Any) -> tuple[list[Message], Any, bool]:
-        """Hides the spellings that must stay text, and says whether there were any."""
-        spellings, bos = self.special.kept_as_text, ""
-        if not spellings.in_conversation(messages, tools):
-            return messages, tools, False
-        if self.special.policy == "auto":
-            first, *rest = map(self._without_its_ending, messages)
-            bos = self._leading_bos if first["content"].startswith(self._leading_bos) else ""
-            messages = [first | {"content": first["content"].removeprefix(bos)}, *rest]
-        hidden = spellings.in_conversation(messages, tools)
-        first, *rest = map(self.special.hidden_in_message, messages)
-        return [first | {"content": bos + first["content"]}, *rest], self.special.hidden(tools), hidden
-
-    def _without_its_ending(self, message: Message) -> Message:
-        """A reply that was saved with its end token, and spells no other marker, means that token."""
-        plain = undoubled(message, self.conversations.template.stops)
-        only = plain["content"].strip() and not self.special.kept_as_text.in_text(plain["content"])
-        return plain if only and message["role"] == "assistant" else message
-
-    @cached_property
-    def _leading_bos(self) -> str:
-        """BOS, if the first message starts the sequence, so that a BOS in front of it opens no turn."""
-        template = self.conversations.template
-        return template.variables.get("bos_token", "") if starts_with_message(template) else ""
 
     def _as_text(self, sequence: Target, chat: bool) -> Tokens:
         ids, offsets = self.special.encode(sequence[0])
@@ -252,14 +165,3 @@ class RecordEncoder:
             (text[cut:], [(max(start - cut, 0), end - cut) for start, end in spans])
             for cut, (text, spans) in zip(cuts, sequences, strict=True)
         ]
-
-    def _doubled_bos(self, text: str) -> int:
-        bos = self.conversations.template.variables.get("bos_token") or ""
-        return len(bos) if text.startswith(bos * 2) else 0
-
-    def _check_unescaped(self, texts: list[str]) -> None:
-        if any(map(self.special.escaped_in, texts)):
-            raise BadRow(
-                "spells a special token where the chat template escapes text, so it cannot be kept as text",
-                "remove it, or set `data.special_tokens: tokens`",
-            )

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
+from lm_assets.agents.spec import AgentSpec
 from lm_assets.backends.backend import Backend
 from lm_assets.backends.choice import open_backend
 from lm_assets.data.dataset.lengths import Lengths
@@ -27,6 +28,7 @@ from lm_assets.models.families.configs import expert_count, is_multimodal, quant
 from lm_assets.models.families.context import checked_length, context_length
 from lm_assets.recipe.lineage import lineage
 from lm_assets.recipe.schema import Model, Output, Recipe
+from lm_assets.recipe.schema.agent import AgentKeys
 from lm_assets.store.hashing import hash_value
 from lm_assets.store.records import last_builds
 from lm_assets.store.store import Store
@@ -61,7 +63,9 @@ class ResolvedRecipe:
     def sources(self) -> list[SourceFile]:
         rows = self.recipe.objective.rows
         return [
-            replace(file, rows="prompts" if file.source.answered_by else rows) if file.split else file
+            replace(file, rows=file.source.answers.rows if file.source.answered_by else rows)
+            if file.split
+            else file
             for file in source_files(self.source_entries)
         ]
 
@@ -157,7 +161,15 @@ class ResolvedRecipe:
 
     @cached_property
     def rewards(self) -> list[Reward]:
-        return [Reward.named(self.store.project, name) for name in self.recipe.objective.rewards]
+        """The objective's rules and functions."""
+        return [Reward.named(self.store.project, name) for name in self.recipe.objective.reward_functions]
+
+    @cached_property
+    def agent(self) -> AgentSpec | None:
+        return self.agent_of(self.recipe.objective, "objective")
+
+    def agent_of(self, keys: AgentKeys, section: str) -> AgentSpec | None:
+        return AgentSpec.read(self.store.project, keys, section, self.recipe.data)
 
     @cached_property
     def output_rules(self) -> OutputRules:
@@ -248,8 +260,7 @@ class ResolvedRecipe:
     def lengths(self) -> Lengths:
         if self.recipe.data.max_length:
             return Lengths(self.max_length)
-        objective = self.recipe.objective
-        room = objective.max_new_tokens if objective.samples else 0
+        room = self.recipe.objective.rollout_tokens
         return Lengths(self.max_length, False, context_length(self.config), room)
 
     @cached_property

@@ -4,6 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from lm_assets.agents.spec import AgentSpec
 from lm_assets.data.tokenizing.tokenizer import TokenizerSetup
 from lm_assets.engine.resolve.model_files import ModelFiles
 from lm_assets.engine.resolve.recipe import ResolvedRecipe
@@ -23,6 +24,7 @@ def describe_recipe(resolved: ResolvedRecipe) -> dict[str, Any]:
         "max_length": resolved.max_length,
         "output": resolved.output_key,
         "rewards": [reward.code for reward in resolved.rewards],
+        **({"agent": resolved.agent.to_json()} if resolved.agent else {}),
     } | describe_model(resolved.tokenizer, resolved.pretrained, resolved.processor)
 
 
@@ -55,7 +57,9 @@ class RecordedRecipe(ResolvedRecipe):
         self.quantizes_experts = stored_setting(identity["settings"], "model.quantize_experts")
         self.output_key = record.get("output")
         self.image_features: list[str] = record.get("image_features", [])
-        self.rewards = list(map(Reward, self.recipe.objective.rewards, record["rewards"]))
+        self.rewards = list(map(Reward, self.recipe.objective.reward_functions, record["rewards"]))
+        agent = record.get("agent")
+        self.agent = agent and AgentSpec.from_json(agent, str(store.project.absolute()))
         self.svd_file = kept if (kept := kept_svd_file(store, identity["fingerprint"])).exists() else None
 
 

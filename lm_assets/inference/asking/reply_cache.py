@@ -16,8 +16,8 @@ _FILES_LEFT_LOOSE = 64
 class ReplyCache:
     """Each batch is a file named by the hash of its content, so a damaged one is passed over."""
 
-    def __init__(self, folder: Path, url: str | None) -> None:
-        self._folder = open_folder(folder, url)
+    def __init__(self, folder: Path, url: str | None, subfolder: str = "") -> None:
+        self._folder = open_folder(folder, url, subfolder)
         self._known: dict[str, dict[str, Any]] = {}
         self._files: dict[str, dict[str, Any]] = {}
         for name in self._folder.names():

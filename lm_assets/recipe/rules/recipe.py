@@ -2,13 +2,24 @@
 
 from collections.abc import Callable, Iterator
 
-from lm_assets.recipe.rules import Fault, data, halving, images, model, objective, output, results, training
+from lm_assets.recipe.rules import (
+    Fault,
+    agent,
+    data,
+    halving,
+    images,
+    model,
+    objective,
+    output,
+    results,
+    training,
+)
 from lm_assets.recipe.schema import Recipe
 
 
 def impossible(recipe: Recipe) -> Iterator[Fault]:
     """Each key whose value cannot work beside the others, with the reason."""
-    for section in (model, data, images, output, objective, training, results, halving):
+    for section in (model, data, images, output, objective, agent, training, results, halving):
         yield from section.impossible(recipe)
 
 

@@ -31,6 +31,15 @@ def _evaluation(entry: Evaluation, recipe: Recipe) -> Iterator[Fault]:
         yield "source", f"is required {'for multiple choice' if choosing else 'without `data.validation`'}"
     if entry.metric == "preference" and not (entry.source or recipe.objective.compares):
         yield "source", "is required for `preference`, unless `objective.type` learns from preferences"
+    playing = entry.metric == "environment"
+    if playing and not (entry.environment or recipe.objective.has_tools):
+        yield "environment", "is required for `metric: environment`, unless `objective` has one"
+    elif playing and entry.tools and not entry.environment:
+        yield "tools", "needs an `environment` to score the rollouts; name one, or remove the key"
+    if playing and not (entry.source or recipe.objective.samples):
+        yield "source", "is required for `metric: environment`, unless the objective is `grpo`"
+    if entry.sampler and recipe.output and not playing:
+        yield "sampler", "cannot hold answers to `output`; remove the key"
     if entry.source:
         faults = source.impossible(entry.source, trained=False, prompts=entry.reads_prompts)
         yield from ((f"source.{key}", problem) for key, problem in faults)
@@ -38,7 +47,9 @@ def _evaluation(entry: Evaluation, recipe: Recipe) -> Iterator[Fault]:
         ("shots", entry.task, "a `task`"),
         ("chat_template", entry.task, "a `task`"),
         ("prompt", generating or choosing, "a `metric` that asks questions"),
-        ("cue", generating, "a `metric` that generates answers"),
+        ("cue", generating and not playing, "a `metric` that generates one answer"),
+        ("sampler", generating, "a `metric` that generates answers"),
+        *((key, playing, "`metric: environment`") for key in entry.agent_keys),
         ("max_new_tokens", generating, "a `metric` that generates answers"),
         *((key, judging, "`metric: judge`") for key in ("judge", "criteria", "judge_max_tokens")),
         ("choices", choosing, "`metric: multiple_choice`"),
@@ -47,7 +58,9 @@ def _evaluation(entry: Evaluation, recipe: Recipe) -> Iterator[Fault]:
             yield key, f"has no effect here: it needs {requirement}. Set that, or remove the key"
     if entry.prompt and "{question}" not in entry.prompt:
         yield "prompt", "lacks `{question}`; put that where the question goes"
-    for key in ("at_least", "at_most") if entry.metric != "loss" and not entry.function else ():
+    for key in (
+        ("at_least", "at_most") if entry.metric not in ("loss", "environment") and not entry.function else ()
+    ):
         if not 0 <= (getattr(entry, key) or 0) <= 1:
             yield key, "is a score from 0 to 1; write it as 0.6 or 60%"
     if [other.label for other in recipe.evaluation].count(entry.label) > 1:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from lm_assets.recipe.rules import Fault, named_model
+from lm_assets.recipe.rules import Fault, agent, named_model
 from lm_assets.recipe.schema import Columns, Source
 from lm_assets.recipe.schema.answers import Answers
 
@@ -45,6 +45,9 @@ def impossible(
         yield "answered_by", "applies only to `data.sources` and `data.validation`; remove it"
     else:
         yield from named_model.impossible("answered_by", source.answered_by)
+        yield from ((f"answers.{key}", problem) for key, problem in agent.idle_limits(source.answers))
+        if source.answers.sampler and isinstance(source.answered_by, dict) and "url" in source.answered_by:
+            yield "answers.sampler", "has no effect here: `answered_by` is a server already. Remove the key"
     if source.answers.samples > 1 and source.answers.temperature == 0:
         yield "answers.samples", "would all be the same at a temperature of 0; raise `answers.temperature`"
 

@@ -2,10 +2,11 @@
 
 import unicodedata
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
+from lm_assets.recipe.schema.agent import AgentKeys
 from lm_assets.recipe.schema.named_model import NamedModel
-from lm_assets.recipe.schema.section import Section, limits
+from lm_assets.recipe.schema.section import limits
 from lm_assets.recipe.schema.source import Source
 
 Metric = Literal[
@@ -21,11 +22,12 @@ Metric = Literal[
     "judge",
     "multiple_choice",
     "preference",
+    "environment",
 ]
 
 
 @dataclass(frozen=True)
-class Evaluation(Section):
+class Evaluation(AgentKeys):
     """One way to score the trained model beside its base."""
 
     name: str | None = None
@@ -34,8 +36,8 @@ class Evaluation(Section):
     """The rows to score. Defaults to the validation split."""
     metric: Metric | str = "loss"
     """`loss`, `labels`, `json`, `tool_calls`, `exact_match`, `gsm8k`, `math`, `f1`, `rouge_l`, `judge`,
-    `multiple_choice`, `preference`, or your own as `file.py:function`. With `output`, it defaults to the
-    metric for that."""
+    `multiple_choice`, `preference`, `environment`, or your own as `file.py:function`. With `output`, it
+    defaults to the metric for that."""
     judge: NamedModel | None = field(default=None, hash=False, repr=False)
     """For `metric: judge`: a Hub id, a folder, `{recipe: NAME}`, or a server as `{url: ..., name: ...}`."""
     criteria: str | None = None
@@ -56,6 +58,8 @@ class Evaluation(Section):
     """The start of the reply, which the model continues."""
     max_new_tokens: int | None = limits(None, ge=1)
     """The longest reply, with its reasoning. The default has room for the reference, and for thinking."""
+    sampler: dict[str, Any] | None = field(default=None, hash=False, repr=False)
+    """A vLLM server that writes the answers, as `{url: ..., name: ...}`. By default, the worker does."""
     choices: str | None = None
     """The field that lists a question's choices, where it is not recognised."""
     at_least: float | None = None
@@ -78,7 +82,7 @@ class Evaluation(Section):
     @property
     def reads_prompts(self) -> bool:
         """Whether a row may lack an answer."""
-        return bool(self.function) or self.metric == "judge"
+        return bool(self.function) or self.metric in ("judge", "environment")
 
     @property
     def label(self) -> str:

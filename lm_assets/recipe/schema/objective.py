@@ -1,13 +1,22 @@
 """What training minimizes."""
 
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
-from lm_assets.recipe.schema.named_model import NamedModel, recipe_of
-from lm_assets.recipe.schema.section import Section, limits
+from lm_assets.recipe.schema.agent import AgentKeys
+from lm_assets.recipe.schema.named_model import NamedModel
+from lm_assets.recipe.schema.section import limits
 
-RowForm = Literal["answers", "pairs", "thumbs", "prompts"]
-"""How a source's rows are read. `thumbs` takes pairs too, as one good answer and one bad."""
+RowForm = Literal["answers", "pairs", "thumbs", "prompts", "tasks"]
+"""How a source's rows are read. `thumbs` takes pairs too, as one good answer and one bad. `tasks` are prompts
+for an environment, which reads all of a row's fields, and may supply the prompt itself."""
+PROMPTED = ("prompts", "tasks")
+"""The forms of the rows that a model answers."""
+
+JUDGE = "judge"
+"""The reward that `objective.judge` gives."""
+# Allowances for a rollout's length, which is not known until its tools have run.
+_DEFINITION_TOKENS, _CHARACTERS_PER_TOKEN = 4096, 3
 
 
 class _Type(NamedTuple):
@@ -31,7 +40,7 @@ TYPES = {
 
 
 @dataclass(frozen=True)
-class Objective(Section):
+class Objective(AgentKeys):
     """What training minimizes."""
 
     type: Literal["sft", "dpo", "ipo", "kto", "orpo", "simpo", "grpo", "distill"] = "sft"
@@ -48,13 +57,22 @@ class Objective(Section):
     undesirable_weight: float = limits(1.0, gt=0)
     """The weight of a bad answer's loss in `kto`."""
     rewards: tuple[str, ...] = ()
-    """For `grpo`: `exact_match`, `gsm8k`, `math`, `f1`, `rouge_l`, or your own as `file.py:function`."""
+    """For `grpo`: `exact_match`, `gsm8k`, `math`, `f1`, `rouge_l`, `labels`, `json`, `tool_calls`, `judge`,
+    or your own as `file.py:function`."""
     reward_weights: tuple[float, ...] = ()
     """One for each of `rewards`. Each defaults to 1."""
+    judge: NamedModel | None = field(default=None, hash=False, repr=False)
+    """For the reward `judge`: a Hub id, a folder, `{recipe: NAME}` or `{url: ..., name: ...}`."""
+    criteria: str | None = None
+    """Tells the judge what deserves a high grade. Defaults to doing what was asked, correctly."""
+    judge_max_tokens: int = limits(1024, ge=1)
+    """The longest reply of the judge, with its reasoning."""
     generations: int = limits(8, ge=2)
     """How many answers `grpo` samples for each prompt."""
     max_new_tokens: int = limits(256, ge=1)
-    """The longest answer to sample."""
+    """The longest answer to sample. With tools, it is the longest reply in each turn."""
+    sampler: dict[str, Any] | None = field(default=None, hash=False, repr=False)
+    """A vLLM server that samples for `grpo`, as `{url: ..., name: ...}`. By default, the worker does."""
     temperature: float = limits(1.0, gt=0)
     """Divides the logits, in sampling and in the loss of `grpo` and `distill`."""
     scale_rewards: bool = True
@@ -68,22 +86,45 @@ class Objective(Section):
 
     @property
     def rows(self) -> RowForm:
+        if self.type == "grpo" and self.environment:
+            return "tasks"
         return "prompts" if self.type == "distill" and self.on_policy else TYPES[self.type].rows
 
     @property
     def samples(self) -> bool:
         """Whether the model writes the answers that it learns from."""
-        return self.rows == "prompts"
+        return self.rows in PROMPTED
 
     @property
-    def teacher_recipe(self) -> str | None:
-        return recipe_of(self.teacher)
+    def sampled_tokens(self) -> int:
+        """The most tokens that the model writes for one prompt, over all its turns."""
+        return self.samples * self.max_new_tokens * (self.max_turns if self.has_tools else 1)
+
+    @property
+    def rollout_tokens(self) -> int:
+        """How many tokens a prompt may grow by: the model's own, and any tools' definitions and results."""
+        results = (self.max_turns - 1) * self.max_result_chars // _CHARACTERS_PER_TOKEN
+        return self.sampled_tokens + self.has_tools * (_DEFINITION_TOKENS + results)
+
+    @property
+    def reward_functions(self) -> list[str]:
+        """Its rewards that are rules or the user's functions."""
+        return [name for name in self.rewards if name != JUDGE]
+
+    @property
+    def judge_keys(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in ("judge", "criteria", "judge_max_tokens")}
 
     def idle_keys(self) -> dict[str, str]:
         """The keys of `grpo` and `distill` that it does not use, each with what it would need."""
         grpo, distill = "`objective.type: grpo`", "`objective.type: distill`"
         grouped = ("rewards", "reward_weights", "generations", "scale_rewards", "normalize")
-        idle = dict.fromkeys(() if self.type == "grpo" else grouped, grpo)
+        agentic, is_grpo = ("max_turns", "tool_timeout", "max_result_chars"), self.type == "grpo"
+        idle = dict.fromkeys(() if is_grpo else (*grouped, "environment", "tools", "sampler"), grpo)
+        idle |= dict.fromkeys(() if is_grpo and self.has_tools else agentic, "`environment` or `tools`")
+        idle |= dict.fromkeys(
+            () if is_grpo and JUDGE in self.rewards else self.judge_keys, "`judge` in `objective.rewards`"
+        )
         idle |= dict.fromkeys(() if self.type == "distill" else ("teacher", "on_policy"), distill)
         idle |= {} if self.type in ("grpo", "distill") else {"temperature": f"{grpo} or `distill`"}
         return idle | ({} if self.samples else {"max_new_tokens": f"{grpo}, or `distill` with `on_policy`"})

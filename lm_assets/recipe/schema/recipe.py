@@ -10,7 +10,7 @@ from lm_assets.recipe.schema.export import Gguf, Hub, Merged
 from lm_assets.recipe.schema.halving import Halving
 from lm_assets.recipe.schema.images import Images
 from lm_assets.recipe.schema.model import Model
-from lm_assets.recipe.schema.objective import Objective
+from lm_assets.recipe.schema.objective import JUDGE, Objective
 from lm_assets.recipe.schema.output import Output
 from lm_assets.recipe.schema.section import Section
 from lm_assets.recipe.schema.train import Tracking, Train
@@ -61,8 +61,16 @@ class Recipe(Section):
         if self.output:
             usual = [Evaluation(metric=self.output.metric)]
         if objective.samples:  # A prompt has no loss, so only a reward can score it.
-            rules_first = sorted(objective.rewards, key=lambda name: ":" in name)
-            usual = [Evaluation(metric=rule, max_new_tokens=objective.max_new_tokens) for rule in rules_first]
+            rules_first = sorted(objective.rewards, key=lambda name: (name == JUDGE, ":" in name))
+            usual = [
+                Evaluation(
+                    metric=metric,
+                    max_new_tokens=objective.max_new_tokens,
+                    sampler=None if self.output else objective.sampler,
+                    **(objective.judge_keys if metric == JUDGE else {}),
+                )
+                for metric in (["environment"] if objective.has_tools else rules_first)
+            ]
         return self.evaluation or (tuple(usual[:1]) if self.data.validation else ())
 
     @property

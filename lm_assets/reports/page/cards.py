@@ -10,6 +10,7 @@ from lm_assets.data.records.record import IMAGE_MARK
 from lm_assets.data.tokenizing.marking import marked
 from lm_assets.evaluation.review import reply_text
 from lm_assets.evaluation.scores import Row, reply_of
+from lm_assets.inference.reply_form import Parts
 
 LONGEST_TEXT = 20_000
 
@@ -25,6 +26,9 @@ class Passage(TypedDict):
 
 class Answer(TypedDict, total=False):
     text: str
+    trajectory: list[Passage]
+    """With `metric: environment`, the turns that led to the text."""
+    ending: str
     passages: list[Passage]
     """What goes with the text, such as reasoning or a judge's reply."""
     score: float | None
@@ -79,6 +83,9 @@ def question_card(row: Row, decode: Decode) -> Card:
     else:
         question = turns(row["messages"]) if "messages" in row else [passage("prompt", row["prompt"])]
         references = [] if row["reference"] is None else [passage("reference", str(row["reference"]))]
+        if "ending" in row["trained"]:  # An environment's rows may differ only in their fields.
+            fields = json.dumps(row["fields"], ensure_ascii=False)
+            question = [part for part in question if part["text"]] + [passage("row", fields, True)]
     card = Card(source=row["source"], row=row["row"], question=question, references=references, answers=[])
     return with_images(card, row)
 
@@ -101,6 +108,22 @@ def _decoded(row: Row, decode: Decode) -> tuple[list[Passage], list[Passage]]:
     return [passage("prompt", question.strip())] if question else [], references
 
 
+def _trajectory(row: Row, prediction: Row) -> list[Passage]:
+    """What the environment added to the prompt, and each turn before the last reply."""
+    asked, *played = prediction["messages"][len(row["messages"]) - 1 :]
+    observation = asked["content"].removeprefix(row["messages"][-1]["content"])
+    passages = [passage("environment", observation)] if observation else []
+    last_reply = max(at for at, turn in enumerate(played) if turn["role"] == "assistant")
+    for turn in played[:last_reply] if last_reply == len(played) - 1 else played:
+        if turn["role"] == "tool":
+            passages.append(passage(f"result of {turn.get('name', 'the call')}", turn["content"]))
+            continue
+        reply = Parts.of(turn)
+        passages += [passage("reasoning", reply.reasoning, True)] if reply.reasoning else []
+        passages.append(passage("call" if reply.calls else "reply", reply_text(reply)))
+    return passages
+
+
 def answer(row: Row, side: str, out_of_one: bool) -> Answer:
     """`out_of_one` says that only a score of 1 is right."""
     prediction, shown = row[side], Answer()
@@ -121,6 +144,8 @@ def answer(row: Row, side: str, out_of_one: bool) -> Answer:
         verdicts = row.get("verdicts", ()) if side == "trained" else ()
         if passages := passages + [passage("judge", verdict["reply"], True) for verdict in verdicts]:
             shown["passages"] = passages
+        if "ending" in prediction:
+            shown["trajectory"], shown["ending"] = _trajectory(row, prediction), prediction["ending"]
         if reply.cut_off:
             shown["cut_off"] = True
     if "score" not in prediction:

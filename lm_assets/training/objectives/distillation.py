@@ -12,13 +12,13 @@ from lm_assets.models.network import Network
 from lm_assets.progress import Log
 from lm_assets.recipe import schema
 from lm_assets.training.objectives.objective import Objective, validation_batches
-from lm_assets.training.rollouts.sampler import PROMPTS_AT_ONCE, VALIDATION, Sampler
+from lm_assets.training.rollouts.collector import PROMPTS_AT_ONCE, VALIDATION, Collector
 from lm_assets.training.step import Figures, Step, StepLoss
 
 
 class Distillation(Objective):
-    def __init__(self, sampler: Sampler, teacher: Network) -> None:
-        self.sampler, self.settings, self.teacher = sampler, sampler.settings, teacher
+    def __init__(self, collector: Collector, teacher: Network) -> None:
+        self.collector, self.settings, self.teacher = collector, collector.scorer.settings, teacher
         self.prefetches = not self.settings.on_policy
 
     def step(self, network: Network, number: int, examples: Examples, indices: list[int]) -> Step:
@@ -40,7 +40,7 @@ class Distillation(Objective):
 
     def _segments(self, step: int, examples: Examples, indices: Sequence[int]) -> list[Segment]:
         if self.settings.on_policy:
-            return [rollout.segment for rollout in self.sampler.sample(step, examples, indices, 1)]
+            return [rollout.segments[0] for rollout in self.collector.collect(step, examples, indices, 1)]
         return [segment for index in indices for segment in examples[index]]
 
 

@@ -1,4 +1,4 @@
-"""GRPO: each prompt gets a group of sampled answers, and those above the group's mean are made likelier."""
+"""GRPO: each row gets a group of rollouts, and those above the group's mean are made likelier."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,17 +9,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from lm_assets.data.dataset.index import Examples, Prompt, Segment
+from lm_assets.agents.trajectory import Ending, Trajectory
+from lm_assets.data.dataset.index import Examples, Segment
 from lm_assets.data.dataset.order import Budget
-from lm_assets.evaluation.references import callable_tools, reference_of, tools_of
-from lm_assets.evaluation.rewards import Reward
-from lm_assets.inference.reply_form import Parts
-from lm_assets.inference.reply_reader import ReplyReader
 from lm_assets.models.batching.batches import MicroBatch, count_targets
 from lm_assets.models.batching.uploading import upload
 from lm_assets.models.losses.cross_entropy import weighted_loss
 from lm_assets.models.network import Network
 from lm_assets.progress import Log
+from lm_assets.recipe.schema.objective import JUDGE
 from lm_assets.training.objectives.objective import (
     Objective,
     Splits,
@@ -27,110 +25,141 @@ from lm_assets.training.objectives.objective import (
     rows_to_check,
     validation_batches,
 )
+from lm_assets.training.rollouts.collector import PROMPTS_AT_ONCE, VALIDATION, Collector
 from lm_assets.training.rollouts.sample_log import Sample, SampleLog
-from lm_assets.training.rollouts.sampler import PROMPTS_AT_ONCE, VALIDATION, Rollout, Sampler
 from lm_assets.training.starting_weights import StartingWeights
 from lm_assets.training.step import Figures, Step, StepLoss
+
+MOST_IMPORTANCE = 3.0
+"""The ratio of a token's probability here to its probability in another engine is truncated at this."""
+
+
+class Scores:
+    """The rewards of some groups of rollouts. Each array has a row for each group."""
+
+    def __init__(self, collector: Collector, trajectories: list[Trajectory], size: int) -> None:
+        groups = [
+            collector.scorer.totals(trajectories[at : at + size]) for at in range(0, len(trajectories), size)
+        ]
+        self.totals = np.stack([totals for totals, _ in groups])
+        self.by_name = {name: np.stack([each[name] for _, each in groups]) for name in groups[0][1]}
+        self.all_equal = (self.totals == self.totals[:, :1]).all(1)
+
+    def advantages(self, scaled: bool) -> np.ndarray:
+        advantages = self.totals - self.totals.mean(1, keepdims=True)
+        if scaled:
+            advantages /= self.totals.std(1, ddof=1, keepdims=True) + 1e-4
+        advantages[self.all_equal] = 0
+        return advantages
 
 
 class Grpo(Objective):
     prefetches = False
 
-    def __init__(
-        self, sampler: Sampler, rewards: Sequence[Reward], tokenizer: Any, samples: SampleLog
-    ) -> None:
-        self.sampler, self.settings, self.rewards = sampler, sampler.settings, rewards
-        self.reader, self.sample_log = ReplyReader(tokenizer), samples
-        self.weights = np.array(self.settings.reward_weights or [1.0] * len(rewards))
+    def __init__(self, collector: Collector, samples: SampleLog) -> None:
+        self.collector, self.settings, self.sample_log = collector, collector.scorer.settings, samples
         self.start: StartingWeights | None = None
+        self._replaying = True
 
     def check_data(self, network: Network, budget: Budget, splits: Splits, log: Log) -> None:
         examples, held_out = splits
         training_rows = np.sort(rows_to_check(examples, budget)).tolist()
         for split, rows in ((examples, training_rows), (held_out, range(len(held_out)))):
             for prompt in map(split.prompt, fetched_rows(network, split, rows)):
-                for reward in self.rewards:
-                    reward.check(prompt)
+                self.collector.scorer.check(prompt)
+                self.collector.player.check(prompt)
 
     def begin(self, network: Network) -> None:
         self.start = StartingWeights(network.model) if self.settings.beta else None
 
     def step(self, network: Network, number: int, examples: Examples, indices: list[int]) -> Step:
-        settings, rollouts = self.settings, self._sample(number, examples, indices)
-        totals = self._totals(rollouts)
-        advantages = totals - totals.mean(1, keepdims=True)
-        if settings.scale_rewards:
-            advantages /= totals.std(1, ddof=1, keepdims=True) + 1e-4
-        advantages[_all_equal(totals)] = 0
-        if network.group.is_main:
-            samples = map(partial(self._log_entry, number), rollouts, totals.flat, advantages.flat)
-            self.sample_log.add(number, list(samples))
+        settings, stored = self.settings, self._stored(network, number, examples, indices)
+        trajectories = stored or self.collector.collect(number, examples, indices, settings.generations)
+        scores = Scores(self.collector, trajectories, settings.generations)
+        advantages = scores.advantages(settings.scale_rewards).ravel()
+        if network.group.is_main and not stored:
+            samples = [
+                self._sample(number, at, one, scores, advantages[at]) for at, one in enumerate(trajectories)
+            ]
+            self.sample_log.add(number, samples, [trajectory.to_json() for trajectory in trajectories])
 
-        sampled = [rollout.segment for rollout in rollouts]
-        informative = np.flatnonzero(np.repeat(~_all_equal(totals) | bool(self.start), settings.generations))
-        segments = [sampled[at] for at in informative]
+        informative = np.flatnonzero(np.repeat(~scores.all_equal | bool(self.start), settings.generations))
+        trained = [trajectories[at] for at in informative]
+        segments = [segment for trajectory in trained for segment in trajectory.segments]
+        sampled = [segment for trajectory in trajectories for segment in trajectory.segments]
         answer_tokens = count_targets(sampled)
-        divisor = answer_tokens if settings.normalize == "tokens" else len(sampled) * settings.max_new_tokens
         loss = PolicyLoss(
-            advantages.ravel()[informative],
+            np.repeat(advantages[informative], [len(trajectory.segments) for trajectory in trained]),
             self._reference(network, segments),
+            [] if self.collector.player.sampler.is_exact else _sampler_logprobs(trained),
             settings.beta or 0,
             settings.temperature,
-            divisor,
+            answer_tokens if settings.normalize == "tokens" else len(trajectories) * settings.max_new_tokens,
             answer_tokens,
-            self._figures(rollouts),
+            self._figures(trajectories, scores),
         )
         return replace(Step.of(network, segments, loss), tokens=sum(len(segment.ids) for segment in sampled))
 
     def validate(self, network: Network, examples: Examples, log: Log) -> tuple[float, Figures]:
         """The policy loss is near 0 for any model, so minus the reward stands in for it."""
-        batches = validation_batches(network, examples, log, PROMPTS_AT_ONCE)
-        rollouts = [rollout for rows in batches for rollout in self._sample(VALIDATION, examples, rows)]
-        figures = self._figures(rollouts)
+        size, trajectories = self.settings.generations, []
+        for rows in validation_batches(network, examples, log, PROMPTS_AT_ONCE):
+            trajectories += self.collector.collect(VALIDATION, examples, rows, size)
+        figures = self._figures(trajectories, Scores(self.collector, trajectories, size))
         return -figures["reward"], figures
 
     def save(self, output: Path, steps: int) -> None:
         self.sample_log.save(output, steps)
 
-    def _sample(self, step: int, examples: Examples, indices: Sequence[int]) -> list[Rollout]:
-        def score(prompt: Prompt, tokens: list[int], stopped: bool) -> list[float]:
-            reply = self._reply(prompt, tokens, stopped)
-            return [reward(prompt, reply) for reward in self.rewards]
+    def close(self) -> None:
+        self.collector.player.close()
 
-        return self.sampler.sample(step, examples, indices, self.settings.generations, score)
+    def _stored(
+        self, network: Network, step: int, examples: Examples, indices: list[int]
+    ) -> list[Trajectory]:
+        """The rollouts that a stopped run made for this step. Tools and judges may not repeat themselves."""
+        if not self._replaying:
+            return []
+        group, size = network.group, self.settings.generations
+        stored = group.all_gather(self.sample_log.trajectories(step) if group.is_main else None)[0]
+        if len(stored) != size * len(indices):
+            if group.is_main:  # Any later steps came from weights that this run may not reach again.
+                self.sample_log.remove_after(step)
+            self._replaying = False
+            return []
+        rows = list(map(examples.prompt, indices))
+        return [Trajectory.from_json(rows[at // size], values) for at, values in enumerate(stored)]
 
-    def _reply(self, prompt: Prompt, tokens: list[int], stopped: bool) -> Parts:
-        tools = callable_tools(tools_of(prompt.fields), reference_of(prompt.reference, prompt.fields))
-        return self.reader.read(tokens, self.reader.opens_thought(prompt.ids), tools, not stopped)
-
-    def _totals(self, rollouts: list[Rollout]) -> np.ndarray:
-        """Each answer's weighted sum of rewards, with a row for each group."""
-        each = np.array([rollout.rewards for rollout in rollouts])
-        return (each * self.weights).sum(1).reshape(-1, self.settings.generations)
-
-    def _figures(self, rollouts: list[Rollout]) -> Figures:
-        totals = self._totals(rollouts)
-        values: dict[str, Any] = {"reward": totals}
-        for at, reward in enumerate(self.rewards if self.rewards[1:] else ()):
-            values[f"reward/{reward.name}"] = [rollout.rewards[at] for rollout in rollouts]
-        values["answer_tokens"] = [len(rollout.tokens) for rollout in rollouts]
-        values["cut_off"] = [not rollout.stopped for rollout in rollouts]
-        values["equal_groups"] = _all_equal(totals)
+    def _figures(self, trajectories: list[Trajectory], scores: Scores) -> Figures:
+        values: dict[str, Any] = {"reward": scores.totals}
+        if len(scores.by_name) > 1:
+            values |= {f"reward/{name}": each for name, each in scores.by_name.items()}
+        values["answer_tokens"] = [count_targets(trajectory.segments) for trajectory in trajectories]
+        values["cut_off"] = [trajectory.ending == Ending.CUT_OFF for trajectory in trajectories]
+        values["equal_groups"] = scores.all_equal
+        if JUDGE in scores.by_name:
+            values["ungraded"] = [trajectory.rewards[JUDGE] is None for trajectory in trajectories]
+        if self.settings.has_tools:
+            for name in ("turns", "tool_calls", "tool_errors"):
+                values[name] = [getattr(trajectory, name) for trajectory in trajectories]
+            values |= {f"ending/{end}": [one.ending == end for one in trajectories] for end in Ending}
         return {name: float(np.mean(series)) for name, series in values.items()}
 
-    def _log_entry(self, step: int, rollout: Rollout, reward: float, advantage: float) -> Sample:
-        prompt, written = rollout.prompt, rollout.tokens[:-1] if rollout.stopped else rollout.tokens
-        reply = self._reply(prompt, written, rollout.stopped)
+    def _sample(
+        self, step: int, place: int, trajectory: Trajectory, scores: Scores, advantage: float
+    ) -> Sample:
+        reply, turns = trajectory.reply, trajectory.messages[trajectory.prompt_length :]
         return {
             "step": step,
-            "source": prompt.source,
-            "row": prompt.row,
+            "source": trajectory.row.source,
+            "row": trajectory.row.row,
             "answer": reply.content,
             **reply.besides_content(),
-            "answer_ids": rollout.tokens,
-            "cut_off": not rollout.stopped,
-            "reward": float(reward),
-            "rewards": {each.name: value for each, value in zip(self.rewards, rollout.rewards, strict=True)},
+            **({"turns": turns, "ending": trajectory.ending} if self.settings.has_tools else {}),
+            "answer_ids": trajectory.sampled_ids,
+            "cut_off": reply.cut_off,
+            "reward": float(scores.totals.flat[place]),
+            "rewards": {name: float(each.flat[place]) for name, each in scores.by_name.items()},
             "advantage": float(advantage),
         }
 
@@ -152,25 +181,39 @@ class Grpo(Objective):
         return by_segment
 
 
+def _sampler_logprobs(trajectories: list[Trajectory]) -> list[np.ndarray]:
+    """The log-probabilities that each segment's targets were sampled with."""
+    by_segment = []
+    for trajectory in trajectories:
+        ends = np.cumsum([count_targets([segment]) for segment in trajectory.segments])
+        by_segment += np.split(np.array(trajectory.logprobs), ends[:-1])
+    return by_segment
+
+
 @dataclass
 class PolicyLoss(StepLoss):
     advantages: np.ndarray
     reference: Sequence[torch.Tensor]
+    sampler_logprobs: Sequence[np.ndarray]
+    """These three have an entry for each segment. The last is empty unless another engine sampled."""
     beta: float
     temperature: float
     divisor: int
     answer_tokens: int
     sampled: Figures
 
-    size = 2
-    """`sums` gives the loss, and the KL."""
+    size = 3
+    """`sums` gives the loss, the KL, and how far the sampler's log-probabilities are from the trainer's."""
     thread_safe = True
 
     def sums(self, network: Network, batch: MicroBatch, scale: float | None) -> torch.Tensor:
         return weighted_loss(network, batch, partial(self._sums, batch), scale, self.temperature)
 
     def figures(self, sums: list[float]) -> Figures:
-        return self.sampled | ({"kl": sums[1] / self.answer_tokens} if self.beta else {})
+        figures = self.sampled | ({"kl": sums[1] / self.answer_tokens} if self.beta else {})
+        if tokens := sum(map(len, self.sampler_logprobs)):
+            figures["sampler_gap"] = sums[2] / tokens
+        return figures
 
     def _sums(self, batch: MicroBatch, scores: torch.Tensor) -> torch.Tensor:
         if not batch.rows:
@@ -178,12 +221,13 @@ class PolicyLoss(StepLoss):
         by_target = np.repeat(self.advantages[batch.rows], batch.target_counts)
         advantages = upload(by_target, scores.device, scores.dtype)
         # The weights are those that sampled, so the ratio is 1, is never clipped, and has only its gradient.
-        ratio, kl = (scores - scores.detach()).exp(), torch.zeros_like(scores)
+        ratio, kl, mismatch = (scores - scores.detach()).exp(), torch.zeros_like(scores), scores.new_zeros(1)
         if self.beta:
             gap = torch.cat([self.reference[row] for row in batch.rows]) - scores
             kl = gap.exp() - gap - 1
-        return torch.stack([(ratio * (self.beta * kl - advantages)).sum() / self.divisor, kl.sum()])
-
-
-def _all_equal(totals: np.ndarray) -> np.ndarray:
-    return (totals == totals[:, :1]).all(1)
+        if self.sampler_logprobs:
+            theirs = np.concatenate([self.sampler_logprobs[row] for row in batch.rows])
+            mismatch = scores.detach() - upload(theirs, scores.device, scores.dtype)
+            advantages = advantages * mismatch.exp().clamp(max=MOST_IMPORTANCE)
+        loss = (ratio * (self.beta * kl - advantages)).sum() / self.divisor
+        return torch.stack([loss, kl.sum(), mismatch.abs().sum()])

@@ -54,6 +54,9 @@ class Objective:
     def save(self, output: Path, steps: int) -> None:
         """Adds the objective's files to the result. Only the main process calls this."""
 
+    def close(self) -> None:
+        """Ends any processes that it started. It is called however the run ends."""
+
     def start_training(self, network: Network) -> None:
         """Puts the model in the mode that its gradient is taken in."""
         network.model.train(self.dropout)

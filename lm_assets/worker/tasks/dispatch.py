@@ -17,6 +17,7 @@ from lm_assets.worker.tasks import (
     initialise,
     logits,
     merge,
+    play,
     predict,
     reference,
     train,
@@ -32,6 +33,7 @@ _TASKS: dict[type, Callable[[jobs.Job[Any], ProcessGroup, Log], Any]] = {
     jobs.TrainTask: train.run,
     jobs.CalibrateTask: calibrate.run,
     jobs.PredictTask: predict.run,
+    jobs.PlayTask: play.run,
     jobs.AnswerTask: answer.run,
     jobs.HarnessTask: harness.run,
 }

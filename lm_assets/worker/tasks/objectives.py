@@ -5,16 +5,16 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
+from lm_assets.agents.players import Agent, Limits, Player, SingleTurn
 from lm_assets.data.images.processor import ImageProcessor, ImageSetup
 from lm_assets.data.records.record import ImageInfo
 from lm_assets.errors import UserError
-from lm_assets.inference.generating import stop_tokens
-from lm_assets.inference.generator import Generator
 from lm_assets.models.families.configs import UnusableModel
 from lm_assets.models.families.context import context_length
 from lm_assets.models.hardware.precision import torch_dtype
 from lm_assets.models.loading import load_model, read_config
 from lm_assets.models.network import Network
+from lm_assets.progress import Log
 from lm_assets.training.objectives.cross_entropy import CrossEntropy
 from lm_assets.training.objectives.distillation import Distillation
 from lm_assets.training.objectives.grpo import Grpo
@@ -22,15 +22,17 @@ from lm_assets.training.objectives.kto import Kto
 from lm_assets.training.objectives.objective import Objective
 from lm_assets.training.objectives.preference import Orpo, Preference
 from lm_assets.training.objectives.reference import ReferenceScores
+from lm_assets.training.rollouts.collector import Collector
 from lm_assets.training.rollouts.sample_log import SampleLog
-from lm_assets.training.rollouts.sampler import Sampler
-from lm_assets.worker.job import Job, JobImages, TrainingImages, TrainTask
+from lm_assets.worker.job import Job, JobImages, Scoring, TrainingImages, TrainTask
+from lm_assets.worker.tasks.playing import create_scorer, open_environment
+from lm_assets.worker.tasks.samplers import training_sampler
 from lm_assets.worker.tasks.setup import give_images
 
 _SIZES: list[ImageInfo] = [{"sha256": "", "width": 4 * side, "height": 3 * side} for side in (20, 160, 500)]
 
 
-def create_objective(job: Job[TrainTask], network: Network, tokenizer: Any) -> Objective:
+def create_objective(job: Job[TrainTask], network: Network, tokenizer: Any, log: Log) -> Objective:
     """The one place that goes by an objective's type. The network has no adapter yet."""
     task, settings = job.task, job.task.objective
     if settings.type == "sft":
@@ -38,11 +40,24 @@ def create_objective(job: Job[TrainTask], network: Network, tokenizer: Any) -> O
     if settings.compares:
         reference = ReferenceScores(task.reference) if task.reference else None
         return {"kto": Kto, "orpo": Orpo}.get(settings.type, Preference)(settings, reference)
-    stops = stop_tokens(network.model, tokenizer, task.data.conversations)
-    sampler = Sampler(Generator(network, stops), settings, job.train.seed)
+    collector = _collector(job, network, tokenizer, log)
     if task.teacher:
-        return Distillation(sampler, _teacher(job, task.teacher, network, tokenizer))
-    return Grpo(sampler, task.rewards, tokenizer, SampleLog(task.run.path, task.run.url))
+        return Distillation(collector, _teacher(job, task.teacher, network, tokenizer))
+    return Grpo(collector, SampleLog(task.run.path, task.run.url))
+
+
+def _collector(job: Job[TrainTask], network: Network, tokenizer: Any, log: Log) -> Collector:
+    task, settings = job.task, job.task.objective
+    scoring = Scoring(settings, task.rewards, task.judge)
+    scorer = create_scorer(job, scoring, task.run, network.group, log)
+    sampler = training_sampler(job, network, tokenizer, log)
+    limits = Limits(settings.max_new_tokens, task.data.max_length, settings.temperature)
+    player: Player
+    if task.agent:
+        player = Agent(sampler, *open_environment(task.agent, scoring, tokenizer, task.data.images), limits)
+    else:
+        player = SingleTurn(sampler, tokenizer, limits)
+    return Collector(player, scorer, network.group, job.train.seed)
 
 
 def _teacher(job: Job[TrainTask], folder: Path, student: Network, tokenizer: Any) -> Network:

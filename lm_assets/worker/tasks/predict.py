@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
@@ -16,12 +17,11 @@ from lm_assets.data.output.json_schema import BadSchema
 from lm_assets.data.output.spec import OutputSpec
 from lm_assets.errors import UserError
 from lm_assets.inference.constraints import Constraints
-from lm_assets.inference.generating import stop_tokens
-from lm_assets.inference.generator import Generator
 from lm_assets.inference.label_probability import label_log_probability
 from lm_assets.inference.prediction_cache import PredictionCache
 from lm_assets.inference.reply_form import Parts
 from lm_assets.inference.reply_reader import ReplyReader
+from lm_assets.inference.sampler import Sampler
 from lm_assets.inference.sampling import Answer, Constraint, Request
 from lm_assets.inference.strict_tools import BadTool, is_held
 from lm_assets.models import fallbacks
@@ -33,6 +33,7 @@ from lm_assets.store.hashing import hash_value
 from lm_assets.training.objectives.reference import log_probabilities
 from lm_assets.worker.job import PREDICTIONS, QUESTIONS, Job, PredictTask
 from lm_assets.worker.metrics import PredictMetrics
+from lm_assets.worker.tasks.samplers import stored_model_sampler
 from lm_assets.worker.tasks.setup import give_images, model_to_score
 
 _BATCH = {"cpu": 16, "cuda": 64}
@@ -50,18 +51,21 @@ def run(job: Job[PredictTask], group: ProcessGroup, log: Log) -> PredictMetrics:
     with (task.questions / QUESTIONS).open() as lines:
         asked = [*map(_with_place, map(json.loads, lines))]
     tokenizer, cache = job.load_tokenizer(), PredictionCache(task.run.path, task.run.url, prefer=_progress)
-    model = partial(model_to_score, job, task.trained, tokenizer, group, bool(task.images))
-    see = partial(give_images, images=task.images, tokenizer=tokenizer)
     size = _BATCH.get(group.device.type, 16)
     if "ids" in asked[0]:
         answers = _Answers(tokenizer, cache, task.form, OutputSpec.read(task.questions))
-        computed = answers.complete(asked, model, see, size, log)
+        sampler = partial(
+            stored_model_sampler, job, group, tokenizer, task.trained, task.images, task.sampler, log
+        )
+        computed = answers.complete(asked, sampler, size, log)
         predictions = list(map(answers.prediction, asked))
     else:
         keys = [hash_value([task.form, asks]) for asks in asked]
         waiting = {key: asks for key, asks in zip(keys, asked, strict=True) if key not in cache.known}
         if computed := len(waiting):
-            _score(model(), see, job.train.precision, waiting, size, cache, log)
+            model = model_to_score(job, task.trained, tokenizer, group, bool(task.images))
+            see = partial(give_images, images=task.images, tokenizer=tokenizer)
+            _score(model, see, job.train.precision, waiting, size, cache, log)
         predictions = [cache.known[key] for key in keys]
     (job.output / PREDICTIONS).write_text("".join(json.dumps(entry) + "\n" for entry in predictions))
     return {"examples": len(asked), "computed": computed, "fallbacks": fallbacks.reasons()}
@@ -89,23 +93,20 @@ class _Answers:
         self._kept: dict[str, list[int]] = {}
         """The tokens that each request carries on from."""
 
-    def complete(
-        self, asked: list[Asks], load_model: Callable[[], Any], see: See, size: int, log: Log
-    ) -> int:
+    def complete(self, asked: list[Asks], open_sampler: Callable[[int], Sampler], size: int, log: Log) -> int:
         """Writes what is missing, and returns how many answers that took. A thought earns a second round."""
         if not (requests := self._missing(asked)):
             return 0
         longest = max(len(asks["ids"]) + asks["room"] + asks.get("thinking", 0) for asks in asked)
-        stops = stop_tokens(model := load_model(), self.tokenizer, conversations=True)
-        generator, written = Generator.of(model, stops, longest), set[str]()
-        see(generator.network)
-        constraints = Constraints(self.tokenizer, self.reader.form, stops)
-        while requests:
-            for key, asks in self._asks.items():
-                requests[key] = replace(requests[key], constraint=self._constraint(constraints, asks))
-            self._write(generator, requests, size, Progress(log, "Evaluating", len(requests)))
-            written.update(requests)
-            requests = self._missing(asked)
+        written = set[str]()
+        with closing(open_sampler(longest)) as sampler:
+            constraints = Constraints(self.tokenizer, self.reader.form, sampler.stops)
+            while requests:
+                for key, asks in self._asks.items():
+                    requests[key] = replace(requests[key], constraint=self._constraint(constraints, asks))
+                self._write(sampler, requests, size, Progress(log, "Evaluating", len(requests)))
+                written.update(requests)
+                requests = self._missing(asked)
         return len(written)
 
     def _constraint(self, constraints: Constraints, asks: Asks) -> Constraint | None:
@@ -142,14 +143,12 @@ class _Answers:
                 self._asks[key], self._kept[key] = asks, tokens
         return requests
 
-    def _write(
-        self, generator: Generator, requests: dict[str, Request], size: int, progress: Progress
-    ) -> None:
+    def _write(self, sampler: Sampler, requests: dict[str, Request], size: int, progress: Progress) -> None:
         unsaved: dict[str, Any] = {}
-        left = set(requests)
+        left = {Answer(request): key for key, request in requests.items()}
 
-        def note(key: str, answer: Answer) -> None:
-            left.remove(key)
+        def note(answer: Answer) -> None:
+            key = left.pop(answer)
             unsaved[key] = {"tokens": self._kept[key] + answer.tokens, "ended": answer.stop is not None}
             unsaved[key] |= {"stuck": True} if answer.stuck else {}
             if self.output and self.output.labels:
@@ -160,7 +159,7 @@ class _Answers:
                 unsaved.clear()
                 progress.update(len(requests) - len(left))
 
-        generator.answer_each(requests, note)
+        sampler.write(list(left), note)
 
     def _limit(self, asks: Asks) -> int:
         """An answer that runs out of room after it has begun to think gets the room for thinking too."""

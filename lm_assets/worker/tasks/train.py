@@ -2,6 +2,7 @@
 
 import json
 import math
+from contextlib import closing
 from dataclasses import asdict, replace
 from typing import Any, cast
 
@@ -37,10 +38,12 @@ from lm_assets.worker.tasks.setup import machine, training_network
 def run(job: Job[TrainTask], group: ProcessGroup, log: Log) -> TrainingMetrics | None:
     """Only the main process writes the result, and returns metrics."""
     training = _Training(job, group, log)
-    training.resume_or_validate_base()
-    training.prepare_model()
-    training.settle_learning_rate()
-    training.train()
+    with closing(training.objective):
+        training.check_data()
+        training.resume_or_validate_base()
+        training.prepare_model()
+        training.settle_learning_rate()
+        training.train()
     return training.save_result()
 
 
@@ -48,25 +51,30 @@ class _Training:
     """The phases of a run, in order. Each sets the attributes that the later ones use."""
 
     def __init__(self, job: Job[TrainTask], group: ProcessGroup, log: Log) -> None:
-        """Loads the data and the model, and refuses what cannot work before anything costly runs."""
+        """Loads the data and the model, and makes the objective."""
         self.job, self.task, self.group, self.log = job, job.task, group, log
         data = job.task.data
         self.examples, self.held_out = data.examples("train"), data.examples("validation")
         self.budget = Budget(job.train, len(self.examples), data.tokens, data.max_length)
         self.tokenizer = tokenizer = job.load_tokenizer()
-        self.network = network = training_network(job, data, tokenizer, group, log, job.task.teacher)
+        beside = job.task.teacher or job.task.judge
+        self.network = network = training_network(job, data, tokenizer, group, log, beside)
         self.generation = generation_config(network.model, tokenizer, data.conversations)
         if job.task.output:
             check_constraint(job.task.output.spec, tokenizer, self.generation.eos_token_id)
         new_adapter = job.adapter and not job.task.starting_adapter
         self.adaptation = Adaptation(job, network, tokenizer, log) if new_adapter else None
         network.router_loss = router_loss(network, job.model.router_loss, log)
-        self.objective = create_objective(job, network, tokenizer)
-        self.objective.check_data(network, self.budget, (self.examples, self.held_out), log)
-        self.continued = continued_adapter(job, network, tokenizer, log)
+        self.objective = create_objective(job, network, tokenizer, log)
+
+    def check_data(self) -> None:
+        """Refuses what cannot work before anything costly runs."""
+        job, network = self.job, self.network
+        self.objective.check_data(network, self.budget, (self.examples, self.held_out), self.log)
+        self.continued = continued_adapter(job, network, self.tokenizer, self.log)
         find = HeldOutPrompt.from_prompts if job.task.objective.samples else HeldOutPrompt.from_targets
-        answers_here = data.conversations and (group.is_main or network.sharded)
-        self.prompt = find(self.held_out) if answers_here else None
+        answers_here = job.task.data.conversations and (self.group.is_main or network.sharded)
+        self.prompt = find(self.held_out) if answers_here and not job.task.agent else None
 
     def resume_or_validate_base(self) -> None:
         self.checkpoints = Checkpoints(self.task.run.path, self.task.run.url)

@@ -2,12 +2,19 @@
 
 const SHORT_TEXT = 700;
 const IMAGES_SHOWN = 8;
+const ENDINGS = {
+  max_turns: "Still calling tools in its last turn",
+  context_full: "The tools' results filled its context",
+  crashed: "A tool crashed or hung",
+  refused: "The chat template refused the conversation",
+};
 /** Data URLs, by the SHA-256 of their pictures. `drawReport` fills it. */
 const thumbnails = {};
 
 /** All that a search looks through, in lower case. */
 function cardText(card) {
-  const ofAnswers = card.answers.flatMap((answer) => (answer ? [answer, ...(answer.passages ?? [])] : []));
+  const parts = (answer) => [...(answer.trajectory ?? []), ...(answer.passages ?? [])];
+  const ofAnswers = card.answers.flatMap((answer) => (answer ? [answer, ...parts(answer)] : []));
   const texts = [...card.question, ...card.references, ...ofAnswers].map(({ text }) => text ?? "");
   return [`${card.source}, row ${card.row}`, ...texts].join("\n").toLowerCase();
 }
@@ -16,7 +23,8 @@ function cardText(card) {
 function drawCard(card, columns, { search = "", score = "score" } = {}) {
   const passages = (list) => list.map((passage) => drawPassage(passage, search));
   const answers = card.answers.map((answer, at) => answer && drawAnswer(answer, columns[at], search, score));
-  const brief = [...card.references, ...card.answers].every((reply) => (reply?.text ?? "").length <= 60);
+  const isBrief = (reply) => (reply?.text ?? "").length <= 60 && !reply?.trajectory;
+  const brief = [...card.references, ...card.answers].every(isBrief);
   const references = passages(card.references).map((reference) => el(".reply.reference", reference));
   return el(
     "article.card",
@@ -51,9 +59,11 @@ function drawAnswer(answer, column, search, score) {
       el("span.name", column.name),
       verdict && el("span.verdict", answer.right ? good : bad),
     ),
+    answer.trajectory?.length > 0 && el(".trajectory", answer.trajectory.map((turn) => drawPassage(turn, search))),
     answer.text != null && drawText(answer.text, search),
     (answer.passages ?? []).map((passage) => drawPassage(passage, search)),
     answer.cut_off && el(".remark", "Cut off at its limit of tokens"),
+    ENDINGS[answer.ending] && el(".remark", ENDINGS[answer.ending]),
     answer.missed && el(".remark", `Fails: ${answer.missed.join(", ")}`),
     drawFigures(figures.filter(Boolean)),
   );

@@ -82,11 +82,15 @@ const SIDE_COLUMNS = [
   { title: "Change", number: true, cell: (score) => withInterval(score.change, signed) },
 ];
 
-function scoreTable({ model, scores, counts, cut_off: cutOff }) {
+function scoreTable({ model, scores, counts, endings, cut_off: cutOff }) {
   const remarks = Object.entries(counts ?? {}).map(
     ([name, rows]) => `${name.replaceAll("_", " ")}: ${count(rows)}`,
   );
-  if (cutOff?.base || cutOff?.trained) {
+  for (const ending of new Set(Object.values(endings ?? {}).flatMap(Object.keys))) {
+    const [trained, base] = [endings.trained, endings.base].map((side) => count(side[ending] ?? 0));
+    remarks.push(`${ending.replaceAll("_", " ")}: ${trained}, and ${base} of the base's`);
+  }
+  if (!endings && (cutOff?.base || cutOff?.trained)) {
     remarks.push(`answers cut off: ${count(cutOff.trained)}, and ${count(cutOff.base)} of the base's`);
   }
   const columns = [{ title: "Score", cell: (score) => score.name }, ...SIDE_COLUMNS];

@@ -1,0 +1,33 @@
+"""Ends a process together with all that it started."""
+
+import os
+import signal
+from contextlib import suppress
+
+import psutil
+
+
+class ProcessLost(Exception):
+    """A session or an MCP server has ended, or had to be killed."""
+
+
+def kill_descendants(pid: int) -> None:
+    with suppress(psutil.NoSuchProcess):
+        for process in psutil.Process(pid).children(recursive=True):
+            with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
+                process.kill()
+
+
+def kill_group(leader: int) -> None:
+    """This also reaches a process whose parent has ended, unless it has left the group."""
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+def has_children() -> bool:
+    """A quick test, since finding descendants reads every process on the machine."""
+    try:
+        os.waitpid(-1, os.WNOHANG)
+    except ChildProcessError:
+        return False
+    return True

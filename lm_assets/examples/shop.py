@@ -1,0 +1,63 @@
+"""Writes the `agent` example's data: tasks for the shop, and conversations of a careless assistant."""
+
+import json
+import random
+import runpy
+from typing import Any
+
+Row = dict[str, Any]
+
+_QUESTIONS = {
+    "city": (
+        "Where is {}'s parcel?",
+        "Which city has {}'s parcel reached?",
+        "Where is the parcel for {} now?",
+    ),
+    "price": ("How much did {} pay?", "What did {}'s order cost?", "What is the price of the order for {}?"),
+}
+_TRAINED = (
+    "Maya Omar Lena Hugo Iris Theo Nora Ivan Ruth Paul Zara Finn Alma Noah Tess Karl Emma Ravi Rosa Jack"
+)
+_HELD_OUT = "Sara Leo Anna Mark Nina Adam Clara Oscar Julia Peter"
+_TOOLS = ("find_order", "give_answer", "read_invoice", "track_parcel")
+
+
+def shop_files(environment: str) -> dict[str, bytes]:
+    """`environment` is the path of the file that has the class `Shop`."""
+    chance, shop = random.Random(0), runpy.run_path(environment)["Shop"]()
+    files = {
+        "data/shop_chats.jsonl": [_chat(shop, task, chance) for task in _tasks(_TRAINED, 192, chance)],
+        "data/shop_tasks.jsonl": _tasks(_TRAINED, 256, chance),
+        "data/shop_test.jsonl": _tasks(_HELD_OUT, 60, chance),
+    }
+    return {name: "".join(json.dumps(row) + "\n" for row in rows).encode() for name, rows in files.items()}
+
+
+def _tasks(customers: str, count: int, chance: random.Random) -> list[Row]:
+    tasks = []
+    for number in range(count):
+        customer, wanted = chance.choice(customers.split()), ("city", "price")[number % 2]
+        prompt = chance.choice(_QUESTIONS[wanted]).format(customer)
+        tasks.append(
+            {"prompt": prompt, "customer": customer, "wanted": wanted, "seed": chance.getrandbits(31)}
+        )
+    return tasks
+
+
+def _chat(shop: Any, task: Row, chance: random.Random) -> Row:
+    """It finds the order. Then, whatever was asked, it guesses or uses either of the other two tools."""
+    from transformers.utils.chat_template_utils import get_json_schema
+
+    shop.reset(**task)
+    calls: list[tuple[str, Row]] = [("find_order", {"customer": shop.customer})]
+    lookup, answer = chance.choice(
+        [(None, shop.origin), (None, shop.origin), ("track_parcel", shop.city), ("read_invoice", shop.price)]
+    )
+    calls += [(lookup, {"order": shop.order})] if lookup else []
+    messages = [{"role": "user", "content": task["prompt"]}]
+    for name, arguments in [*calls, ("give_answer", {"answer": answer})]:
+        call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+        messages.append({"role": "assistant", "content": "", "tool_calls": [call]})
+        messages.append({"role": "tool", "content": getattr(shop, name)(**arguments)})
+    tools = [get_json_schema(getattr(shop, name)) for name in _TOOLS]
+    return {"messages": [*messages, {"role": "assistant", "content": "Done."}], "tools": tools}
