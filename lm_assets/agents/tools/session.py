@@ -184,7 +184,7 @@ def _is_part(value: Any) -> bool:
 def _seed(seed: int) -> None:
     """Without this, every fork would also repeat the draws of numpy and torch."""
     random.seed(seed)
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed(seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed)
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(seed)

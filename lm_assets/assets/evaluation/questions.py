@@ -9,6 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NotRequired, TypedDict
 
+from lm_assets.agents.tools.environment import Environment
 from lm_assets.assets.data.training_set import FileNodes, document_fates
 from lm_assets.assets.evaluation.source_fields import with_columns, with_format
 from lm_assets.data.dataset.index import Fate
@@ -59,9 +60,12 @@ class Questions(Kind[QuestionMetrics]):
         return notices_of(node.store.project, source, "evaluation") if source else []
 
     def check(self, node: Node, result_of: ResultOf) -> None:
-        """Questions are built first, so a function that cannot be loaded is found before training."""
+        """Questions are built first, so code that cannot be loaded is found before training."""
         if function := scoring_function(node.graph.resolved, node.subject):
             function.load()
+        if node.subject.environment and (agent := node.graph.resolved.agent_of(node.subject, "evaluation")):
+            with Environment(replace(agent, servers=[])) as environment:  # Those may run only on a worker.
+                environment.require_reward()
 
 
 def node(graph: Nodes, entry: Evaluation) -> Node:

@@ -59,11 +59,16 @@ def to_prompts(value: Any, columns: Columns | None, seen: Seen) -> list[Record]:
 
 def to_tasks(value: Any, columns: Columns | None, seen: Seen) -> list[Record]:
     """A row for an environment. It needs no prompt, since `reset` may give one."""
+    if shapes.is_blank(value):
+        return []
+    named = set(columns.roles.values()) if columns else ()
+    filled = {key: item for key, item in _with_names(value).items() if item not in ("", None) or key in named}
     try:
-        records = to_prompts(value, columns, seen)
+        records = to_prompts(filled, columns, seen)
     except _NoPrompt:
-        records = [Record(messages=[{"role": "user", "content": ""}], fields=row_as_json(value))]
-    return [replace(record, task=hash_value(json.loads(record.fields or ""))) for record in records]
+        records = [Record(messages=[{"role": "user", "content": ""}])]
+    fields = row_as_json(value)
+    return [replace(record, fields=fields, task=hash_value(json.loads(fields))) for record in records]
 
 
 def row_as_json(value: Any) -> str:
