@@ -20,6 +20,8 @@ from lm_assets.worker.template import IDLE
 
 # Apple's system libraries are not safe in a fork.
 _CAN_FORK = sys.platform == "linux"
+# torch sets this for its own use as it is imported, which happens here when rows with images are tokenized.
+_SET_BY_IMPORTS = {"TORCHINDUCTOR_CACHE_DIR"}
 
 
 class _Template:
@@ -93,7 +95,7 @@ def _template_slot(environment: frozenset[tuple[str, str]]) -> list[_Template]:
 
 def _template(environment: dict[str, str]) -> _Template:
     shared = {name: value for name, value in environment.items() if name not in SET_AFTER_FORK}
-    slot = _template_slot(frozenset(shared.items()))
+    slot = _template_slot(frozenset(item for item in shared.items() if item[0] not in _SET_BY_IMPORTS))
     if not slot or slot[0].replaceable:
         slot[:] = [_Template(shared)]
     return slot[0]
