@@ -6,8 +6,7 @@ from contextlib import suppress
 
 from lm_assets.assets.kinds import KINDS, open_graph
 from lm_assets.assets.sweep.sweep import Sweep, compared_by
-from lm_assets.cli.building import build_here, print_output
-from lm_assets.defs.launch import launch, project_history
+from lm_assets.cli.building import build_here, print_output, project_variables
 from lm_assets.errors import UserError
 from lm_assets.recipe.loader import all_recipes, drops_losers, sweep_won_by, variant_names
 from lm_assets.recipe.overrides import parse
@@ -20,7 +19,7 @@ from lm_assets.store.store import Store
 
 
 def run(asset: str | None, recipe: str | None, settings: list[str], json: bool) -> None:
-    with project_history() as history:
+    with project_variables():
         store = open_project()
         ref, asset = _named(store, recipe, asset)
         exports = any(kind.name == asset for kind in EXPORTS)
@@ -38,6 +37,15 @@ def run(asset: str | None, recipe: str | None, settings: list[str], json: bool) 
         targets = _targets(store, recipe, asset, settings)
         for name in targets:
             save_variant(store, name)
+        first = next(iter(targets))
+        open_graph(store, first).warm_up([targets[first]])
+        with suppress(OSError):  # The run says what is wrong with the store.
+            store.save_file_hashes()
+
+    # Only now, so that the workers' template imports torch meanwhile.
+    from lm_assets.defs.launch import launch, project_history
+
+    with project_history() as history:
         # A URL may hold a password, so it stays out of the history.
         shown = [f"{text.partition('=')[0]}=..." if "://" in text else text for text in settings]
         tags = {"lm_assets/set": shlex.join(shown)} if settings else {}

@@ -1,7 +1,6 @@
 """The assets. Each unpartitioned one first builds and reports whatever it lacks upstream."""
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -41,18 +40,9 @@ def _builder(context: Any, graph: Graph) -> Builder:
     noticed, warmed = _run_state(context.run.run_id)
     if graph.name not in warmed:
         warmed.add(graph.name)
-        _warm_up(context.run.asset_selection, graph)
+        keys = context.run.asset_selection
+        graph.warm_up(asset for asset in graph.layout if not keys or asset_key(graph.name, asset) in keys)
     return Builder(graph.store, context.log.info, noticed)
-
-
-def _warm_up(selection: Collection[dg.AssetKey] | None, graph: Graph) -> None:
-    """Has the back end get ready while the data is built, if a selected asset still needs a model to run."""
-    for asset in graph.layout:
-        selected = not selection or asset_key(graph.name, asset) in selection
-        if selected and (graph.kinds[asset].gpu or graph.has_gpu_upstream(asset)):
-            with suppress(UserError, OSError):  # The asset's op says what is wrong.
-                if any(node.gpu and not node.stored() for node in with_upstream([graph.node(asset)])):
-                    return graph.resolved.backend.warm_up(graph.recipe.train.processes)
 
 
 def _built(

@@ -1,11 +1,12 @@
 """Which assets a recipe has, and the node of each."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.engine.kind import AssetKind
-from lm_assets.engine.node import Node
+from lm_assets.engine.node import Node, with_upstream
 from lm_assets.engine.resolve.recipe import ResolvedRecipe
 from lm_assets.errors import UserError
 
@@ -92,3 +93,11 @@ class Graph:
         if self.kinds[asset].partitioned:  # It does not wait for the base, though it uses its tokenizer.
             inputs = [name for name in inputs if "/" in name or self.kinds[name].partitioned]
         return any("/" in name or self.kinds[name].gpu or self.has_gpu_upstream(name) for name in inputs)
+
+    def warm_up(self, assets: Iterable[str]) -> None:
+        """Has the back end get ready for a job, without waiting, if any of these needs a model to run."""
+        for asset in assets:
+            if self.kinds[asset].gpu or self.has_gpu_upstream(asset):
+                with suppress(UserError, OSError):  # Building the asset says what is wrong.
+                    if any(node.gpu and not node.stored() for node in with_upstream([self.node(asset)])):
+                        return self.resolved.backend.warm_up(self.recipe.train.processes)
