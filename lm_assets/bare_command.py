@@ -1,5 +1,7 @@
 """Defaults for `dagster asset ...`, which reads no project file. A .pth file calls this as it starts."""
 
+import atexit
+import gc
 import sys
 import warnings
 from collections.abc import MutableMapping
@@ -22,9 +24,19 @@ def apply(argv: list[str], environment: MutableMapping[str, str]) -> None:
     if ours:
         warnings.filterwarnings("ignore", "Function `asset_materialize_command` is superseded")
         sys.excepthook = _plain_interrupt
+        collect_garbage_rarely()
     if ours and not any(word.startswith(("-c", "--config")) for word in argv[2:]):
         # Only run config can choose a logger, and Dagster's own prints a traceback for a typo.
         environment.setdefault("DAGSTER_CLI_ASSET_MATERIALIZE_CONFIG_JSON", '{"loggers": {"console": {}}}')
+
+
+def collect_garbage_rarely() -> None:
+    """A build's imports leave little garbage, and searching for it would take a fifth of the build's start.
+
+    The search as Python exits is left out too.
+    """
+    gc.set_threshold(10_000)
+    atexit.register(gc.freeze)
 
 
 def _plain_interrupt(kind: type[BaseException], *error: Any) -> None:

@@ -6,7 +6,7 @@ import os
 import sys
 from importlib import import_module
 
-from lm_assets.bare_command import STOPPED
+from lm_assets.bare_command import STOPPED, collect_garbage_rarely
 from lm_assets.cli.arguments import COMMANDS
 from lm_assets.cli.terminal import warn
 from lm_assets.errors import UserError
@@ -31,6 +31,9 @@ def main(argv: list[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     name = arguments.pop("command")
+    builds = name in ("build", "resume")
+    if builds and argv is None:  # A caller that gives the arguments owns the process.
+        collect_garbage_rarely()
     try:
         import_module(f"lm_assets.cli.{name}").run(**arguments)
         sys.stdout.flush()
@@ -40,7 +43,7 @@ def main(argv: list[str] | None = None) -> int:
         warn(_explained(error))
         return 1
     except KeyboardInterrupt:
-        if name in ("build", "resume"):
+        if builds:
             warn(STOPPED)
         return 130
     return 0
