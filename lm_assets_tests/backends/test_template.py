@@ -14,6 +14,7 @@ from lm_assets.errors import UserError
 from lm_assets_tests.backends.processes import templates_of, workers_of
 from lm_assets_tests.defs.ui import eventually
 from lm_assets_tests.faults import gone
+from lm_assets_tests.images import vlms
 from lm_assets_tests.project import BIN, Project
 
 pytestmark = [
@@ -99,11 +100,16 @@ def test_job_goes_to_a_new_process_if_the_template_fails(monkeypatch):
     assert [forking.fork_process(dict(os.environ)) for _ in range(2)] == ["new", "new"]
 
 
-def test_build_imports_torch_once_and_only_where_a_job_needs_it(project, monkeypatch):
+def watch_imports(project, monkeypatch):
     imports = project.write("imports", "")
     witness = project.write("witness/sitecustomize.py", WITNESS).parent
     monkeypatch.setenv("IMPORTS", str(imports))
     monkeypatch.setenv("PYTHONPATH", str(witness), prepend=os.pathsep)
+    return imports
+
+
+def test_build_imports_torch_once_and_only_where_a_job_needs_it(project, monkeypatch):
+    imports = watch_imports(project, monkeypatch)
     questions = project.write("questions.jsonl", [{"prompt": "One and one?", "completion": "Two"}])
     project.recipe(train={"steps": 2, "precision": "auto"}, evaluation=[{"source": questions.name}])
 
@@ -114,6 +120,19 @@ def test_build_imports_torch_once_and_only_where_a_job_needs_it(project, monkeyp
     assert imports.read_text().splitlines() == once
     assert "up to date" in project.materialize("training_set,lora_adapter").stdout
     assert imports.read_text().splitlines() == once
+
+
+def test_build_with_images_and_an_env_file_starts_one_template(tmp_path, monkeypatch):
+    project = Project(tmp_path / "project", vlms.save(tmp_path / "model", "idefics3"))
+    project.write("data/a.png", vlms.encoded(vlms.picture(0)))
+    project.write("data/rows.jsonl", [{"image": "a.png", "prompt": "What is it?", "completion": "A fig."}])
+    project.write(".env", "GROWS=${GROWS}+")  # Applied twice over, it would give another environment.
+    project.recipe(adapter=PLAIN, train={"steps": 1})
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)  # Importing torch here has set it.
+    imports = watch_imports(project, monkeypatch)
+    for _ in ("builds", "is up to date"):
+        project.run("lm-assets", "build")
+        assert imports.read_text().count("torch lm_assets.worker.template") == 1
 
 
 def test_template_starts_before_the_data_is_built_and_ends_with_a_killed_command(project):

@@ -1,10 +1,13 @@
 """Each family's tokens, loss and gradients, against its own processor, plain transformers and peft."""
 
+from collections import Counter
+
 import pytest
 import torch
 from peft import PeftModel
 from torch.nn.functional import logsigmoid
 from transformers import AutoModelForImageTextToText
+from transformers.models.idefics3.modeling_idefics3 import Idefics3EncoderLayer
 
 from lm_assets.data.images.families import FAMILIES
 from lm_assets.errors import UserError
@@ -166,6 +169,16 @@ def test_a_path_that_disagrees_with_the_model_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(Vision, "bidirectional", None)
     with pytest.raises(UserError, match="cannot be trained on images"):
         project_of(tmp_path, "gemma3").recipe(adapter={"init": "default"}).build()
+
+
+def test_the_towers_last_block_runs_only_to_encode_each_picture(tmp_path, monkeypatch):
+    project, ran, forward = project_of(tmp_path, "idefics3"), [], Idefics3EncoderLayer.forward
+    monkeypatch.setattr(
+        Idefics3EncoderLayer, "forward", lambda block, *a, **k: ran.append(block) or forward(block, *a, **k)
+    )
+    project.recipe(adapter={"init": "default"}).build()
+    *encoding, training = Counter(ran).values()
+    assert len(encoding) > 1 and set(encoding) == {len(PICTURES)} and training == 1
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from inspect import signature
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import torch
 from PIL import Image
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from transformers import GradientCheckpointingLayer
 
 from lm_assets.data.images.processor import ImageProcessor
 from lm_assets.models.batching.uploading import upload
@@ -97,6 +99,22 @@ class Tower:
         else:
             embeddings = run()
         return Features(embeddings, pixels.get("image_grid_thw"))
+
+    @contextmanager
+    def first_block_only(self) -> Iterator[None]:
+        """Each later block repeats the first one's output, so features keep their form and cost little."""
+        blocks = [m for m in self.modules()[0].modules() if isinstance(m, GradientCheckpointingLayer)]
+        outputs: list[Any] = []
+        hooks = [block.register_forward_hook(lambda *call: outputs.append(call[-1])) for block in blocks[:1]]
+        for block in blocks[1:]:
+            block.forward = lambda *_, **__: outputs[-1]
+        try:
+            yield
+        finally:
+            for hook in hooks:
+                hook.remove()
+            for block in blocks[1:]:
+                del block.forward
 
     def _trained_weights(self) -> Iterator[str]:
         for prefix, module in zip((self.name, *self.projectors), self.modules(), strict=True):

@@ -1,5 +1,6 @@
 """Loads a job's model, and describes where it ran."""
 
+from contextlib import nullcontext
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -71,7 +72,9 @@ def training_network(
 def _vision(job: Job[Any], images: TrainingImages, network: Network, tokenizer: Any) -> Vision:
     tower = Tower(network.model, ImageProcessor(images.setup, tokenizer), torch_dtype(job.train.precision))
     vision = Vision(network.model, tower, Packs(images.pictures), Packs(images.features))
-    check_vision(network, vision, tokenizer)
+    # The probe gives both sides the same features, so a tower that this job never runs need not run in full.
+    with nullcontext() if images.pictures else tower.first_block_only():
+        check_vision(network, vision, tokenizer)
     if not job.adapter:
         tower.unfreeze(images.train)
     return vision
