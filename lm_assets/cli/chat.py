@@ -14,8 +14,6 @@ from lm_assets.cli.terminal import quieten_libraries
 
 quieten_libraries()
 
-from lm_assets.assets.data.packed_shards import spelling_policy
-from lm_assets.assets.data.training_set import first_shard
 from lm_assets.data.limits import BadRow
 from lm_assets.data.output.spec import OutputSpec
 from lm_assets.data.records.record import Message
@@ -34,6 +32,7 @@ from lm_assets.progress import printable
 from lm_assets.registry.loading import ImageSupport, image_support, load_trained
 from lm_assets.registry.opening import open_project
 from lm_assets.registry.references import find_model
+from lm_assets.serving.chat_format import PromptSettings
 from lm_assets.serving.given_images import NO_IMAGES, GivenImages
 
 
@@ -95,9 +94,7 @@ def run(
         raise UserError(f"--image: the model cannot see ({why_blind}); name another.")
     model, tokenizer = load_trained(store, result, with_towers=bool(setup))
     adapted = hasattr(model, "disable_adapter")
-    settings = (first_shard(store, result.manifest) or result.manifest)["settings"]
-    added, dropping = (settings.get(key, ()) for key in ("model.add_tokens", "data.allow_dropping"))
-    encoder = RecordEncoder.for_prompts(tokenizer, added, spelling_policy(settings), dropping, setup)
+    encoder = RecordEncoder.for_prompts(tokenizer, *PromptSettings.of(store, result), setup)
     shared = tokenizer, encoder, max_tokens, OutputSpec.read(result.path), given.pictures
     trained = untrained = _Speaker(model, *shared)
     if base and not adapted:

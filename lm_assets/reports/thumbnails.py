@@ -7,7 +7,7 @@ from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
-from lm_assets.assets.data.packed_shards import shard_origin
+from lm_assets.assets.data.packed_shards import shard_corpus
 from lm_assets.data.images.decoding import decode_image
 from lm_assets.data.images.packs import Packs
 from lm_assets.data.tokenizing.shards import Shard
@@ -83,5 +83,4 @@ def _shards(store: Store, manifest: Manifest) -> Iterator[Manifest]:
 
 def _corpus(store: Store, shard: Manifest) -> Result | None:
     """The result that holds a shard's pictures, if it has any."""
-    origin = shard_origin(store, shard)[0] if shard["metrics"].get("images") else None
-    return store.find("raw_corpus", origin["fingerprint"]) if origin else None
+    return shard_corpus(store, shard) if shard["metrics"].get("images") else None

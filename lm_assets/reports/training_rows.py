@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lm_assets.assets.data.packed_shards import shard_origin
+from lm_assets.assets.data.packed_shards import shard_corpus
 from lm_assets.assets.data.training_set import in_index_order
 from lm_assets.data.corpus import find_records
 from lm_assets.data.dataset.index import Examples
@@ -85,8 +85,8 @@ class TrainingRows:
         )
 
     def pictures(self) -> Packs:
-        origins = (shard_origin(self._store, s.manifest)[0] for s in self._shards if s.metrics.get("images"))
-        return Packs(self._stored("raw_corpus", corpus.get("fingerprint", "-")).path for corpus in origins)
+        corpora = (shard_corpus(self._store, s.manifest) for s in self._shards if s.metrics.get("images"))
+        return Packs(_required(corpus, "raw_corpus").path for corpus in corpora)
 
     def features(self) -> Packs:
         """Those of the pictures that are stored, and that the model's tower would give."""
@@ -126,12 +126,16 @@ class TrainingRows:
         ]
 
     def _stored(self, asset: str, fingerprint: str) -> Result:
-        if not (result := self._store.find(asset, fingerprint)):
-            raise UserError(
-                f"The model's {asset} {fingerprint[:12]} is missing or damaged. Put its recipe and data back "
-                "as they were, and run `lm-assets build`; the model is not trained again."
-            )
-        return result
+        return _required(self._store.find(asset, fingerprint), f"{asset} {fingerprint[:12]}")
+
+
+def _required(result: Result | None, label: str) -> Result:
+    if not result:
+        raise UserError(
+            f"The model's {label} is missing or damaged. Put its recipe and data back "
+            "as they were, and run `lm-assets build`; the model is not trained again."
+        )
+    return result
 
 
 def reply_text(content: str, calls: Iterable[dict[str, Any]]) -> str:

@@ -11,7 +11,7 @@ from typing import Any, NotRequired, TypedDict
 from weakref import WeakKeyDictionary
 
 from lm_assets.assets.base.base_weights import place
-from lm_assets.assets.data.packed_shards import shard_origin
+from lm_assets.assets.data.packed_shards import shard_corpus
 from lm_assets.data.images.packs import Packs, divide_into_packs, pack_name, write_pack
 from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.data.tokenizing.shards import Shard
@@ -156,9 +156,7 @@ def _take_room(resolved: ResolvedRecipe, size: int) -> bool:
 
 
 def _corpus(store: Store, shard: Result) -> Result:
-    if not (
-        corpus := store.find("raw_corpus", shard_origin(store, shard.manifest)[0].get("fingerprint", "-"))
-    ):
+    if not (corpus := shard_corpus(store, shard.manifest)):
         raise UserError(
             "The stored images are missing or damaged; put the data back, and run `lm-assets build`."
         )

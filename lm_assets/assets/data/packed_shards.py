@@ -73,6 +73,12 @@ def shard_origin(store: Store, shard: dict[str, Any]) -> tuple[dict[str, Any], s
     return corpus or {}, records["metrics"].get("teacher")
 
 
+def shard_corpus(store: Store, shard: dict[str, Any]) -> Result | None:
+    """The `raw_corpus` behind a shard, which holds its pictures. None once it is collected or damaged."""
+    origin = shard_origin(store, shard)[0]
+    return store.find("raw_corpus", origin["fingerprint"]) if origin else None
+
+
 def spelling_policy(settings: dict[str, Any]) -> str:
     """The value of `data.special_tokens` that a shard's settings stand for."""
     return next(policy for policy, marks in _SPELLINGS.items() if marks.items() <= settings.items())

@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from lm_assets.data.limits import BadRow
-from lm_assets.data.records.record import IMAGE_MARK, Message
+from lm_assets.data.records.record import Message, content_parts
 from lm_assets.errors import UserError, first_line
 
 Span = tuple[int, int]
@@ -58,10 +58,9 @@ def _renderer(source: str) -> Callable[..., str]:
 
 def _typed(message: Message) -> Message:
     """The message with its content as parts, in the form that a processor's template takes."""
-    first, *rest = message["content"].split(IMAGE_MARK) if "images" in message else [message["content"]]
-    parts = [{"type": "text", "text": first}] if first or not rest else []
-    for text in rest:
-        parts += [{"type": "image"}, *([{"type": "text", "text": text}] if text else [])]
+    parts = [{"type": "text", "text": message["content"]}]
+    if message.get("images"):
+        parts = content_parts(message, lambda _: {"type": "image"})
     return {key: value for key, value in message.items() if key != "images"} | {"content": parts}
 
 

@@ -8,18 +8,17 @@ from typing import Any
 from PIL import ExifTags, Image
 
 from lm_assets.data.images.decoding import decode_image
-from lm_assets.data.records.record import IMAGE_MARK, Message
+from lm_assets.data.records.record import ImageInfo, Message, content_parts
 
 
 def with_image_parts(message: Message, pictures: Mapping[str, bytes]) -> Message:
     if "images" not in message:
         return message
-    first, *rest = message["content"].split(IMAGE_MARK)
-    parts: list[dict[str, Any]] = [{"type": "text", "text": first}] if first else []
-    for image, text in zip(message["images"], rest, strict=True):
-        parts.append({"type": "image_url", "image_url": {"url": _data_url(pictures[image["sha256"]])}})
-        parts += [{"type": "text", "text": text}] if text else []
-    return message | {"content": parts}
+
+    def image_part(image: ImageInfo) -> dict[str, Any]:
+        return {"type": "image_url", "image_url": {"url": _data_url(pictures[image["sha256"]])}}
+
+    return message | {"content": content_parts(message, image_part)}
 
 
 def _data_url(content: bytes) -> str:

@@ -11,11 +11,9 @@ from safetensors.numpy import load_file, save_file
 
 from lm_assets.errors import UserError
 from lm_assets.models.export.published_names import published_names
+from lm_assets.models.families.layer_names import PROJECTORS, TOWERS, is_within
 
 _CONFIG, _WEIGHTS, _PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
-_IN_A_TOWER = re.compile(
-    r"\.(visual|vision_tower|vision_model|embed_vision|connector|multi_modal_projector)\."
-)
 VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 
@@ -89,7 +87,7 @@ def unservable(adapter: Path) -> str | None:
             "which servers do not load. Serve `merged_model`."
         )
     with safe_open(adapter / _WEIGHTS, "numpy") as weights:
-        if any(map(_IN_A_TOWER.search, weights.keys())):
+        if any(is_within(name, TOWERS + PROJECTORS) for name in weights.keys()):  # noqa: SIM118
             return (
                 "serving_adapter: this adapter is on the vision tower too, which servers pass over. "
                 "Serve `merged_model`."

@@ -15,13 +15,11 @@ from transformers import GradientCheckpointingLayer
 
 from lm_assets.data.images.processor import ImageProcessor
 from lm_assets.models.batching.uploading import upload
-from lm_assets.models.families.layer_names import is_within
+from lm_assets.models.families.layer_names import PROJECTORS, TOWERS, is_within
 from lm_assets.models.probing import in_mode
 
-_TOWER = re.compile(r"model\.(vision_model|vision_tower|visual)")
-_PROJECTOR = re.compile(
-    r"model\.(connector|multi_modal_projector|embed_vision|visual\.(merger|deepstack_merger_list\.\d+))"
-)
+_TOWER = re.compile(rf"model\.({'|'.join(TOWERS)})")
+_PROJECTOR = re.compile(rf"model\.({'|'.join(PROJECTORS)}|visual\.(merger|deepstack_merger_list\.\d+))")
 
 
 class Features(NamedTuple):
