@@ -15,7 +15,7 @@ from lm_assets.recipe import overrides
 from lm_assets.recipe.loader import variant_names
 from lm_assets.recipe.schema import Halving
 from lm_assets.reports import estimate as estimating
-from lm_assets.reports.plan import SAME_WEIGHTS, plan
+from lm_assets.reports.plan import as_entries, decisions, plan
 from lm_assets.text_tables import aligned
 
 _FILES_LISTED = 20
@@ -36,10 +36,10 @@ def run(
         return print_json(plan(graph, asset))
     variants = [open_graph(store, name) for name in variant_names(store.project, graph.name)]
     if not estimate:
-        entries = plan(graph, asset)
-        say("\n".join(_actions(entries)))
-        built = (e for e in entries if e["asset"] == graph.recipe.result_asset and e["action"] == "build")
-        trains = any(entry["reason"] != SAME_WEIGHTS for entry in built)
+        decided, model = decisions(graph, asset), (graph.name, graph.recipe.result_asset)
+        say("\n".join(_actions(as_entries(graph, decided))))
+        built = (d for d in decided if (d.node.recipe, d.node.asset) == model and d.action == "build")
+        trains = any(not decision.keeps_weights for decision in built)
         if not (trains or variants):
             return
         print()

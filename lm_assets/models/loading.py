@@ -29,7 +29,7 @@ from transformers.models.auto.modeling_auto import (
 
 from lm_assets.errors import UserError, first_line
 from lm_assets.models import shared_llama  # noqa: F401
-from lm_assets.models.adapters.whole_model import adapt_whole_model
+from lm_assets.models.adapters.whole_model import adapt_whole_model, adapts_whole_model
 from lm_assets.models.families.configs import (
     DEQUANTIZED_ON_LOAD,
     UnusableModel,
@@ -169,7 +169,8 @@ def load_result(
     """The base alone, the base with a trained adapter, or a fully trained model."""
     adapter = trained and (trained / "adapter_config.json").exists()
     folder = base if adapter else trained or base
-    with_towers = with_towers or adapts_whole_model(trained)
+    names_whole_model = adapts_whole_model(trained)
+    with_towers = with_towers or names_whole_model
     trusted, experts = source.trust_remote_code, source.quantize_experts
     model = load_model(folder, dtype, device, source.quantize, trusted, with_towers, experts)
     fit_vocabulary(model, tokenizer, added)
@@ -178,15 +179,9 @@ def load_result(
     if not (trained and adapter):
         return model
     causal_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model.config.model_type, type(model).__name__)
-    if with_towers and causal_class != type(model).__name__ and not adapts_whole_model(trained):
+    if with_towers and causal_class != type(model).__name__ and not names_whole_model:
         return adapt_whole_model(model, trained)
     return PeftModel.from_pretrained(model, trained)
-
-
-def adapts_whole_model(trained: Path | None) -> bool:
-    """Whether an adapter names its layers as the model with its towers does, unlike the causal class."""
-    config = trained and trained / "adapter_config.json"
-    return bool(config and config.exists() and b".language_model." in config.read_bytes())
 
 
 def fit_vocabulary(model: Any, tokenizer: Any, added: list[str]) -> None:

@@ -211,14 +211,14 @@ def _validated(layers: list[Layer], file: dict[str, Any]) -> tuple[Recipe | None
         # A list is also said to be wrong, or too short, for an entry that is.
         causes = {key for key in faults if not any(other.startswith(f"{key}.") for other in faults)}
         return None, {key: problem for key, problem in faults.items() if key in causes}
+    completed = merged(tuned_defaults(recipe) if is_tuned(recipe) else {}, values)
     if recipe.output and recipe.evaluation:
         usual = {"metric": recipe.output.metric}
-        values["evaluation"] = [
+        completed["evaluation"] = [
             entry if entry.get("task") else usual | entry for entry in values["evaluation"]
         ]
-    recipe = validator(Recipe).validate_python(
-        merged(tuned_defaults(recipe) if is_tuned(recipe) else {}, values)
-    )
+    if completed != values:
+        recipe = validator(Recipe).validate_python(completed)
     recipe = with_dependent_defaults(recipe)
     return recipe, dict(rules.impossible(recipe))
 

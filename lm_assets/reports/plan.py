@@ -40,7 +40,7 @@ _INPUTS = {
     "libraries": "a library that it uses was upgraded",
 }
 _NAMED = 3
-SAME_WEIGHTS = "the template, tokenizer or `output` changed but the tokens did not, so nothing is trained"
+_SAME_WEIGHTS = "the template, tokenizer or `output` changed but the tokens did not, so nothing is trained"
 _IF_THE_SAME = "the tokens come out the same"
 
 
@@ -51,6 +51,8 @@ class Decision:
     reasons: list[str]
     unchanged: bool = False
     """Whether the recipe's last build of it is, or is expected to be, what a build would give."""
+    keeps_weights: bool = False
+    """Whether a model is built from stored weights, with no training."""
 
 
 def decisions(graph: Graph, asset: str | None = None) -> list[Decision]:
@@ -64,8 +66,12 @@ def decisions(graph: Graph, asset: str | None = None) -> list[Decision]:
 
 def plan(graph: Graph, asset: str | None = None) -> list[dict[str, Any]]:
     """The decisions as `plan --json` gives them."""
+    return as_entries(graph, decisions(graph, asset))
+
+
+def as_entries(graph: Graph, decided: list[Decision]) -> list[dict[str, Any]]:
     entries = []
-    for decision in decisions(graph, asset):
+    for decision in decided:
         node, reasons, sent = decision.node, decision.reasons, {}
         if decision.action == "build" and node.requests:
             count = sent["requests"] = node.requests()
@@ -105,7 +111,7 @@ class _Planner:
         ):
             return Decision(node, "reuse", [f"unchanged, provided that {_IF_THE_SAME}"], unchanged=True)
         if not node.pending and "weights" in node.identity["inputs"]:
-            return Decision(node, "build", [SAME_WEIGHTS])
+            return Decision(node, "build", [_SAME_WEIGHTS], keeps_weights=True)
         run = None if node.pending or node.partition else activity(node.store, node.fingerprint)
         if run and (run.running or run.step):
             return Decision(node, "build", [run.progress])

@@ -16,19 +16,19 @@ _LARGEST_LOADED = 4e9
 
 def suspect_cards(store: Store, name: str, model: Result, log: Log) -> dict[str, Any]:
     """Its `cards`, and a `note` on whatever is missing. Neither data nor a base that has gone is a fault."""
-    try:
-        lines, note = ranked_rows(store, model, _LISTED), None
-    except UserError as error:
-        return {"cards": [], "note": str(error)}
     base = store.manifest("base_weights", model.manifest["inputs"]["base_weights"]) or {"files": {}}
     if sum(file["bytes"] for file in base["files"].values()) > _LARGEST_LOADED:
         note = f"The model is too large to load for a report. `lm-assets suspects {name}` adds its answers."
     else:
         try:
             lines = answered_rows(store, model, _LISTED, _ANSWERED, log)
+            return {"cards": list(map(_card, lines)), "note": None}
         except UserError as error:
             note = f"The model's answers are missing. {error}"
-    return {"cards": list(map(_card, lines)), "note": note}
+    try:
+        return {"cards": list(map(_card, ranked_rows(store, model, _LISTED))), "note": note}
+    except UserError as error:
+        return {"cards": [], "note": str(error)}
 
 
 def _card(line: dict[str, Any]) -> Card:

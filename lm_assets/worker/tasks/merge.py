@@ -5,11 +5,12 @@ from peft import PeftModel
 from transformers import AutoTokenizer, GenerationConfig
 
 from lm_assets.errors import UserError
+from lm_assets.models.adapters.whole_model import adapts_whole_model
 from lm_assets.models.distributed.process_group import ProcessGroup
 from lm_assets.models.export.checkpoint import save_checkpoint, stored_format, untie
 from lm_assets.models.export.tokenizer_files import save_tokenizer
 from lm_assets.models.hardware.precision import torch_dtype
-from lm_assets.models.loading import adapts_whole_model, fit_vocabulary, load_plain, load_result
+from lm_assets.models.loading import fit_vocabulary, load_plain, load_result
 from lm_assets.progress import Log
 from lm_assets.worker.job import Job, MergeTask
 from lm_assets.worker.metrics import MergeMetrics
