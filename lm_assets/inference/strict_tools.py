@@ -26,6 +26,11 @@ class BadTool(BadRow):
         return cls(f"the schema of the strict tool `{name}` {fault}")
 
 
+def offered_tools(asks: dict[str, Any]) -> list[Any] | None:
+    """Tools that only the reference shows serve to read a reply. Holding it to them would give the answer."""
+    return None if asks.get("tools_from_reference") else asks.get("tools")
+
+
 def holds_content(spec: OutputSpec | None) -> bool:
     return bool(spec and (spec.labels or spec.schema is not None))
 

@@ -17,7 +17,7 @@ from lm_assets.inference.generator import Generator
 from lm_assets.inference.label_probability import label_log_probability
 from lm_assets.inference.reply_reader import ReplyReader
 from lm_assets.inference.sampling import Request
-from lm_assets.inference.strict_tools import BadTool
+from lm_assets.inference.strict_tools import BadTool, offered_tools
 from lm_assets.models.distributed.process_group import ProcessGroup
 from lm_assets.progress import Log
 from lm_assets.worker.job import CalibrateTask, Job, ModelOutput
@@ -53,7 +53,7 @@ def calibrated(output: ModelOutput, generator: Generator, tokenizer: Any, log: L
     requests = {}
     for at, asks in enumerate(asked):
         with suppress(BadTool):  # A row's bad tool must not lose a finished run.
-            held = constraints.of(output.spec, asks.get("opened", False), asks.get("tools"))
+            held = constraints.of(output.spec, asks.get("opened", False), offered_tools(asks))
             media = loaded_media(asks.get("media", ()))
             requests[at] = Request(asks["ids"], _room(asks), constraint=held, media=media)
     if skipped := len(asked) - len(requests):
