@@ -3,7 +3,6 @@
 import hashlib
 import json
 import operator
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
@@ -82,11 +81,10 @@ def images_of(messages: list[Message] | None) -> list[ImageInfo]:
     return [image for message in messages or () for image in message.get("images", ())]
 
 
-def content_parts(message: Message, image_part: Callable[[ImageInfo], Any]) -> list[Any]:
-    """The content of a message with images as typed parts, in order. Empty text gives no part."""
-    first, *rest = ([{"type": "text", "text": t}] if t else [] for t in message["content"].split(IMAGE_MARK))
-    pairs = zip(message["images"], rest, strict=True)
-    return [*first, *(part for image, text in pairs for part in (image_part(image), *text))]
+def content_parts(content: str, image_parts: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A message's content as typed parts, with one of these at each `IMAGE_MARK`. Empty text has no part."""
+    first, *rest = ([{"type": "text", "text": text}] if text else [] for text in content.split(IMAGE_MARK))
+    return [*first, *(part for image, text in zip(image_parts, rest, strict=True) for part in (image, *text))]
 
 
 def keyed_content(message: Message) -> str:

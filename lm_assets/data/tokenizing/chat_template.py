@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from lm_assets.data.limits import BadRow
-from lm_assets.data.records.record import Message, content_parts
+from lm_assets.data.records.record import IMAGE_MARK, Message, content_parts
 from lm_assets.errors import UserError, first_line
 
 Span = tuple[int, int]
@@ -58,9 +58,9 @@ def _renderer(source: str) -> Callable[..., str]:
 
 def _typed(message: Message) -> Message:
     """The message with its content as parts, in the form that a processor's template takes."""
-    parts = [{"type": "text", "text": message["content"]}]
-    if message.get("images"):
-        parts = content_parts(message, lambda _: {"type": "image"})
+    content = message["content"]
+    images = [{"type": "image"}] * content.count(IMAGE_MARK) if "images" in message else []
+    parts = content_parts(content, images) if images else [{"type": "text", "text": content}]
     return {key: value for key, value in message.items() if key != "images"} | {"content": parts}
 
 

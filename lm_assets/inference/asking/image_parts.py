@@ -3,22 +3,19 @@
 import base64
 import io
 from collections.abc import Mapping
-from typing import Any
 
 from PIL import ExifTags, Image
 
 from lm_assets.data.images.decoding import decode_image
-from lm_assets.data.records.record import ImageInfo, Message, content_parts
+from lm_assets.data.records.record import Message, content_parts
 
 
 def with_image_parts(message: Message, pictures: Mapping[str, bytes]) -> Message:
     if "images" not in message:
         return message
-
-    def image_part(image: ImageInfo) -> dict[str, Any]:
-        return {"type": "image_url", "image_url": {"url": _data_url(pictures[image["sha256"]])}}
-
-    return message | {"content": content_parts(message, image_part)}
+    urls = (_data_url(pictures[image["sha256"]]) for image in message["images"])
+    parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    return message | {"content": content_parts(message["content"], parts)}
 
 
 def _data_url(content: bytes) -> str:
