@@ -15,7 +15,6 @@ from lm_assets.models.hardware.costs import Shape, adapts_experts
 from lm_assets.models.hardware.precision import may_have_gpu
 from lm_assets.models.memory.budget import MemoryBudget
 from lm_assets.models.memory.footprint import Footprint
-from lm_assets.models.vision.costs import TowerShape
 from lm_assets.recipe.schema import Adapter, Train
 
 _SHORTEST_CUT = 128
@@ -55,15 +54,12 @@ class Fit:
             return None
         quantized = "4bit" in (recipe.model.quantize, resolved.pretrained and quantization(resolved.config))
         experts = resolved.quantizes_experts
-        tower = 0.0
+        footprint = Footprint(
+            shape, train, recipe.adapter, device.is_gpu, quantized, experts, _teacher(resolved)
+        )
         if largest := sizes.get("largest_image"):
             trained = recipe.images.train if recipe.images else "none"
-            tower = TowerShape.of(resolved.config).memory(
-                largest, train.precision, trained, bool(recipe.adapter)
-            )
-        footprint = Footprint(
-            shape, train, recipe.adapter, device.is_gpu, quantized, experts, _teacher(resolved), tower
-        )
+            footprint = footprint.with_tower(resolved.config, largest, trained)
         longest = sizes.get("length_histogram", {"edges": [sizes["max_length"]]})["edges"][-1]
         longest = min(
             longest + recipe.objective.samples * recipe.objective.max_new_tokens, sizes["max_length"]

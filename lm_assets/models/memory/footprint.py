@@ -1,10 +1,11 @@
 """One process's peak memory in training, by arithmetic on a model's config. Nothing here imports torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lm_assets.models.hardware.costs import RUNTIME_BYTES, Shape, adapts_experts, head_rows
+from lm_assets.models.vision.costs import TowerShape
 from lm_assets.recipe.schema import Adapter, Train
 
 TILE_TOKENS = {"cpu": 1024, "cuda": 4096}
@@ -51,6 +52,11 @@ class Footprint:
     teacher: Shape | None = None
     tower: float = 0
     """The bytes that a vision tower takes, where there are images."""
+
+    def with_tower(self, config: dict[str, Any], largest_image: int, trained: str) -> "Footprint":
+        """With the model's tower, for images of up to this many placeholders and this `images.train`."""
+        tower = TowerShape.of(config).memory(largest_image, self.train.precision, trained, bool(self.adapter))
+        return replace(self, tower=tower)
 
     def peak(self, tokens: int, savings: Savings) -> float:
         """The bytes that training takes, with a micro-batch of this many tokens."""

@@ -24,7 +24,6 @@ from lm_assets.models.loading import fit_vocabulary, load_model, load_result, re
 from lm_assets.models.memory.budget import MemoryBudget
 from lm_assets.models.memory.footprint import Footprint
 from lm_assets.models.network import Network
-from lm_assets.models.vision.costs import TowerShape
 from lm_assets.models.vision.inputs import Vision
 from lm_assets.models.vision.tower import Tower
 from lm_assets.models.vision_probe import check_vision
@@ -89,14 +88,10 @@ def _memory_budget(
     quantized = "4bit" in (job.model.quantize, quantization(config))
     experts = job.model.quantize_experts
     taught_by = Shape.of(read_config(teacher)) if teacher else None
-    tower = 0.0
+    on_gpu = group.device.type == "cuda"
+    footprint = Footprint(shape, job.train, job.adapter, on_gpu, quantized, experts, taught_by)
     if images:
-        tower = TowerShape.of(config).memory(
-            images.largest, job.train.precision, images.train, bool(job.adapter)
-        )
-    footprint = Footprint(
-        shape, job.train, job.adapter, group.device.type == "cuda", quantized, experts, taught_by, tower
-    )
+        footprint = footprint.with_tower(config, images.largest, images.train)
     return MemoryBudget(footprint, min(group.all_gather(limit_bytes(group.device))))
 
 
