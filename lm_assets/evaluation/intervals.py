@@ -42,7 +42,20 @@ def mean(values: Sequence[float], bounded: bool) -> Score:
     if set(values) <= {0, 1}:  # The normal interval would have no width where they are all alike.
         return proportion(values)
     score = ratio(values, [1] * len(values))
-    return {key: bound and min(max(bound, 0), 1) for key, bound in score.items()} if bounded else score
+    return _clipped(score, 0, 1) if bounded else score
+
+
+def paired_change(changes: Sequence[float], sizes: Sequence[float] | None = None) -> Score:
+    """The mean of each example's change of score, or with `sizes`, their `ratio`.
+
+    Where every score changed by -1, 0 or 1, the scores are proportions, and the interval lies from -1 to 1.
+    """
+    score = ratio(changes, sizes or [1] * len(changes))
+    return _clipped(score, -1, 1) if set(changes) <= {-1, 0, 1} else score
+
+
+def _clipped(score: Score, least: float, most: float) -> Score:
+    return {key: bound and min(max(bound, least), most) for key, bound in score.items()}
 
 
 def bootstrap(figures: Callable[[np.ndarray], list[float]], count: int) -> list[Score]:

@@ -6,7 +6,7 @@ from math_verify import parse, verify
 from lm_assets.data.limits import BadRow
 from lm_assets.evaluation.answer_rules import RULES
 from lm_assets.evaluation.choices import multiple_choice, right_choices
-from lm_assets.evaluation.intervals import proportion, ratio
+from lm_assets.evaluation.intervals import paired_change, proportion, ratio
 from lm_assets.inference.call_syntax import Call
 from lm_assets.inference.reply_form import Parts
 
@@ -144,6 +144,14 @@ def test_intervals_equal_hand_arithmetic():
     assert list(ratio([1, 2, 6], [1, 1, 1]).values()) == pytest.approx([3, 0.0061, 5.9939], abs=1e-4)
     assert ratio([4, 18], [1, 9])["value"] == 2.2
     assert ratio([4], [2]) == {"value": 2, "low": None, "high": None}
+
+
+def test_interval_of_a_change_of_proportions_stays_within_one():
+    # 39 gains in 40 rows have a standard error of 0.025.
+    assert list(paired_change([1] * 39 + [0]).values()) == pytest.approx([0.975, 0.926, 1], abs=1e-4)
+    assert list(paired_change([-1] * 39 + [0]).values()) == pytest.approx([-0.975, -1, -0.926], abs=1e-4)
+    assert paired_change([1, 2, 6])["high"] == pytest.approx(5.9939, abs=1e-4)
+    assert paired_change([1]) == {"value": 1, "low": None, "high": None}
 
 
 @pytest.mark.parametrize(
