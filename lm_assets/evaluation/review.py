@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lm_assets.evaluation.answer_rules import RULES, calls_text
-from lm_assets.evaluation.intervals import Score, ratio
+from lm_assets.evaluation.intervals import Score, paired_change
 from lm_assets.evaluation.scores import Row, reply_of, score_prediction
 from lm_assets.inference.reply_form import Parts
 
@@ -69,7 +69,7 @@ def paired_difference(ours: Scored, theirs: Scored) -> Score | None:
         if (new := value(row, row["trained"])) is not None and (old := value(row, other)) is not None:
             sizes.append(row["targets"] if ours.scoring == ["loss"] else 1)
             gains.append((new - old) * sizes[-1])
-    return ratio(gains, sizes) | {"examples": len(gains)} if gains else None
+    return paired_change(gains, sizes) | {"examples": len(gains)} if gains else None
 
 
 def _value(row: Row, prediction: Row | None) -> float | None:

@@ -14,7 +14,7 @@ from lm_assets.data.output.json_schema import Schema
 from lm_assets.data.output.spec import Calibration, OutputSpec
 from lm_assets.errors import UserError
 from lm_assets.evaluation.answer_rules import RULES, Expected
-from lm_assets.evaluation.intervals import Score, around, mean, perplexity, proportion, ratio
+from lm_assets.evaluation.intervals import Score, around, mean, paired_change, perplexity, proportion, ratio
 from lm_assets.evaluation.json_scores import add_field_scores, filled_fields
 from lm_assets.evaluation.label_scores import label_figures
 from lm_assets.evaluation.rewards import Reward
@@ -166,7 +166,7 @@ def _paired(
     values = {side: [float(row[side][key]) for row in rows] for side in SIDES}
     scores = {side: estimate(side_values) for side, side_values in values.items()}
     changes = np.subtract(values["trained"], values["base"]).tolist()
-    return scores | {"change": ratio(changes, sizes or [1] * len(rows))}
+    return scores | {"change": paired_change(changes, sizes)}
 
 
 def harness_summary(sides: dict[str, dict[str, Any]]) -> dict[str, Any]:

@@ -26,7 +26,7 @@ QUESTION = {"role": "user", "content": "Pay my bill."}
 
 
 def tokenizer_for(name):
-    tokenizer = tiny.tokenizer(template=with_defaults(TRL[name].read_text(), {}, None, "2025-01-01"))
+    tokenizer = tiny.tokenizer(template=with_defaults(TRL[name].read_text(), {}, None, "2026-03-04"))
     tokenizer.add_tokens(markers(name), special_tokens=True)
     return tokenizer
 

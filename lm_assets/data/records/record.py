@@ -83,6 +83,12 @@ def images_of(messages: list[Message] | None) -> list[ImageInfo]:
     return [image for message in messages or () for image in message.get("images", ())]
 
 
+def content_parts(content: str, image_parts: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A message's content as typed parts, with one of these at each `IMAGE_MARK`. Empty text has no part."""
+    first, *rest = ([{"type": "text", "text": text}] if text else [] for text in content.split(IMAGE_MARK))
+    return [*first, *(part for image, text in zip(image_parts, rest, strict=True) for part in (image, *text))]
+
+
 def keyed_content(message: Message) -> str:
     """Its content with its images' hashes. Whatever compares or hashes messages' texts must use this."""
     if "images" not in message:

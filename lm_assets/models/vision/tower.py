@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from inspect import signature
 from typing import Any, NamedTuple
 
@@ -10,16 +11,15 @@ import torch
 from PIL import Image
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from transformers import GradientCheckpointingLayer
 
 from lm_assets.data.images.processor import ImageProcessor
 from lm_assets.models.batching.uploading import upload
-from lm_assets.models.families.layer_names import is_within
+from lm_assets.models.families.layer_names import PROJECTORS, TOWERS, is_within
 from lm_assets.models.probing import in_mode
 
-_TOWER = re.compile(r"model\.(vision_model|vision_tower|visual)")
-_PROJECTOR = re.compile(
-    r"model\.(connector|multi_modal_projector|embed_vision|visual\.(merger|deepstack_merger_list\.\d+))"
-)
+_TOWER = re.compile(rf"model\.({'|'.join(TOWERS)})")
+_PROJECTOR = re.compile(rf"model\.({'|'.join(PROJECTORS)}|visual\.(merger|deepstack_merger_list\.\d+))")
 
 
 class Features(NamedTuple):
@@ -97,6 +97,22 @@ class Tower:
         else:
             embeddings = run()
         return Features(embeddings, pixels.get("image_grid_thw"))
+
+    @contextmanager
+    def first_block_only(self) -> Iterator[None]:
+        """Each later block repeats the first one's output, so features keep their form and cost little."""
+        blocks = [m for m in self.modules()[0].modules() if isinstance(m, GradientCheckpointingLayer)]
+        outputs: list[Any] = []
+        hooks = [block.register_forward_hook(lambda *call: outputs.append(call[-1])) for block in blocks[:1]]
+        for block in blocks[1:]:
+            block.forward = lambda *_, **__: outputs[-1]
+        try:
+            yield
+        finally:
+            for hook in hooks:
+                hook.remove()
+            for block in blocks[1:]:
+                del block.forward
 
     def _trained_weights(self) -> Iterator[str]:
         for prefix, module in zip((self.name, *self.projectors), self.modules(), strict=True):

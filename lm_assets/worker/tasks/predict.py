@@ -23,7 +23,7 @@ from lm_assets.inference.reply_form import Parts
 from lm_assets.inference.reply_reader import ReplyReader
 from lm_assets.inference.sampler import Sampler
 from lm_assets.inference.sampling import Answer, Constraint, Request
-from lm_assets.inference.strict_tools import BadTool, is_held
+from lm_assets.inference.strict_tools import BadTool, is_held, offered_tools
 from lm_assets.models import fallbacks
 from lm_assets.models.distributed.process_group import ProcessGroup
 from lm_assets.models.families.structure import without_peft
@@ -77,11 +77,6 @@ def _with_place(question: dict[str, Any]) -> Asks:
     return question["asks"] | ({"place": place} if "tools" in question["asks"] else {})
 
 
-def _offered(asks: Asks) -> list[Any] | None:
-    """Tools that only the reference shows serve to read a reply. Holding it to them would give the answer."""
-    return None if asks.get("tools_from_reference") else asks.get("tools")
-
-
 class _Answers:
     """Greedy answers, kept as tokens by their prompts. A higher limit carries on from what is kept."""
 
@@ -111,7 +106,7 @@ class _Answers:
 
     def _constraint(self, constraints: Constraints, asks: Asks) -> Constraint | None:
         try:
-            return constraints.of(self.output, asks.get("opened", False), _offered(asks))
+            return constraints.of(self.output, asks.get("opened", False), offered_tools(asks))
         except BadTool as fault:
             raise UserError(f"{asks['place']}: {fault}.") from None
         except BadSchema as fault:
@@ -137,7 +132,7 @@ class _Answers:
             key = self._key(asks)
             if not ended and len(tokens) < limit and not self.cache.known.get(key, {}).get("stuck"):
                 # A constraint follows a reply from its start.
-                tokens = [] if is_held(self.output, _offered(asks)) else tokens
+                tokens = [] if is_held(self.output, offered_tools(asks)) else tokens
                 media = loaded_media(asks.get("media", ()))
                 requests[key] = Request(asks["ids"] + tokens, limit - len(tokens), media=media)
                 self._asks[key], self._kept[key] = asks, tokens
@@ -182,7 +177,7 @@ class _Answers:
         return self.reader.read(tokens, asks.get("opened", False), asks.get("tools"), not ended, self.output)
 
     def _key(self, asks: Asks) -> str:
-        held_to = [tools] if (tools := _offered(asks)) and is_held(self.output, tools) else []
+        held_to = [tools] if (tools := offered_tools(asks)) and is_held(self.output, tools) else []
         images = [{"media": asks["media"]}] if "media" in asks else []
         return hash_value([self.form, asks["ids"], *held_to, *images])
 

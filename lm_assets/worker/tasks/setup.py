@@ -1,5 +1,6 @@
 """Loads a job's model, and describes where it ran."""
 
+from contextlib import nullcontext
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,6 @@ from lm_assets.models.loading import fit_vocabulary, load_model, load_result, re
 from lm_assets.models.memory.budget import MemoryBudget
 from lm_assets.models.memory.footprint import Footprint
 from lm_assets.models.network import Network
-from lm_assets.models.vision.costs import TowerShape
 from lm_assets.models.vision.inputs import Vision
 from lm_assets.models.vision.tower import Tower
 from lm_assets.models.vision_probe import check_vision
@@ -71,7 +71,9 @@ def training_network(
 def _vision(job: Job[Any], images: TrainingImages, network: Network, tokenizer: Any) -> Vision:
     tower = Tower(network.model, ImageProcessor(images.setup, tokenizer), torch_dtype(job.train.precision))
     vision = Vision(network.model, tower, Packs(images.pictures), Packs(images.features))
-    check_vision(network, vision, tokenizer)
+    # The probe gives both sides the same features, so a tower that this job never runs need not run in full.
+    with nullcontext() if images.pictures else tower.first_block_only():
+        check_vision(network, vision, tokenizer)
     if not job.adapter:
         tower.unfreeze(images.train)
     return vision
@@ -86,14 +88,10 @@ def _memory_budget(
     quantized = "4bit" in (job.model.quantize, quantization(config))
     experts = job.model.quantize_experts
     taught_by = Shape.of(read_config(teacher)) if teacher else None
-    tower = 0.0
+    on_gpu = group.device.type == "cuda"
+    footprint = Footprint(shape, job.train, job.adapter, on_gpu, quantized, experts, taught_by)
     if images:
-        tower = TowerShape.of(config).memory(
-            images.largest, job.train.precision, images.train, bool(job.adapter)
-        )
-    footprint = Footprint(
-        shape, job.train, job.adapter, group.device.type == "cuda", quantized, experts, taught_by, tower
-    )
+        footprint = footprint.with_tower(config, images.largest, images.train)
     return MemoryBudget(footprint, min(group.all_gather(limit_bytes(group.device))))
 
 
