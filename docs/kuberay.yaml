@@ -1,4 +1,4 @@
-# A Ray cluster for lm_assets. It has never been run. See kubernetes.md.
+# A Ray cluster for lm_assets. It has never been run. See clusters.md.
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:

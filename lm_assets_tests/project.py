@@ -147,9 +147,12 @@ def json_lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def code_blocks(page, language):
-    """A docs page's blocks in that language, in order."""
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
+def code_blocks(page, language, section=None):
+    """A docs page's blocks in that language, in order. `section` keeps those under that `##` heading."""
+    text = (ROOT / "docs" / page).read_text()
+    if section:
+        text = text.split(f"\n## {section}\n")[1].split("\n## ")[0]
+    return re.findall(rf"```{language}\n(.*?)```", text, re.S)
 
 
 def reload_plainly(scratch, requests):

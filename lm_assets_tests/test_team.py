@@ -1,4 +1,4 @@
-"""docs/team.md, followed with real servers."""
+"""The Ray section of docs/clusters.md, followed with real servers."""
 
 import json
 import subprocess
@@ -50,8 +50,9 @@ def s3(tmp_path):
 def test_main_job_on_two_ray_nodes_matches_a_local_run_through_a_kill_and_a_restart(
     project, s3, tmp_path, monkeypatch
 ):
-    settings, changes, storage = (YAML(typ="safe").load(block) for block in code_blocks("team.md", "yaml"))
-    start_ray, build = code_blocks("team.md", "sh")
+    blocks = code_blocks("clusters.md", "yaml", "Object storage and Ray")
+    settings, changes, storage = (YAML(typ="safe").load(block) for block in blocks)
+    start_ray, build = code_blocks("clusters.md", "sh", "Object storage and Ray")
     (port,), train = services.free_ports(1), {"steps": 40, "checkpoint_every": 5, "learning_rate": 1e-3}
     local = Project(tmp_path / "local", project.model)
     for name, rows in FILES.items():

@@ -29,9 +29,10 @@ def answer_of_transformers(folder, question):
     return tokenizer.decode(written[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
 
 
-def follow(page, folder):
-    """Runs a page's commands in one shell, and gives what each block printed."""
-    script = "echo -ne '\\0'\n".join(code_blocks(page, "sh")).replace("8000", str(free_ports(1)[0]))
+def follow(section, folder):
+    """Runs a section's commands in one shell, and gives what each block printed."""
+    blocks = code_blocks("tutorial.md", "sh", section)
+    script = "echo -ne '\\0'\n".join(blocks).replace("8000", str(free_ports(1)[0]))
     done = subprocess.run(
         ["bash", "-euc", f"trap 'kill $(jobs -p) 2>/dev/null || true' EXIT\n{script}"],
         cwd=folder,
@@ -46,7 +47,7 @@ def follow(page, folder):
 
 def test_daily_loop_finds_a_mistake_mends_it_serves_and_rolls_back(tmp_path):
     program("curl")
-    *_, worst, mending, comparison, _, served, rolled_back = follow("daily_loop.md", tmp_path)
+    *_, worst, mending, comparison, _, served, rolled_back = follow("From a CSV to a served model", tmp_path)
     assert "data/test.csv, row 2" in worst and "A ticket costs four pounds." in worst
     assert "stale" in mending
     assert "data/faq.csv" in comparison and "A ticket costs six pounds." in comparison
@@ -56,7 +57,7 @@ def test_daily_loop_finds_a_mistake_mends_it_serves_and_rolls_back(tmp_path):
 
 def test_tutorial_ends_with_llama_cpp_answering_as_transformers_does(tmp_path):
     program("llama-completion")
-    assert follow("tutorial.md", tmp_path)[-1].strip().splitlines()[-2:] == [
+    assert follow("From a CSV to llama.cpp", tmp_path)[-1].strip().splitlines()[-2:] == [
         "We close at six.",
         "We close at six. [end of text]",
     ]

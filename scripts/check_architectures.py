@@ -1,6 +1,6 @@
 """Tries the default recipe on a tiny random model of every causal architecture, and writes the table.
 
-    python scripts/check_architectures.py            # all, into docs/models.md
+    python scripts/check_architectures.py            # all, into docs/reference/architectures.md
     python scripts/check_architectures.py gemma3     # some, printed with their tracebacks
 
 The exit status is 1 if any gives a traceback or a wrong result. llama.cpp's converter must be on the PATH.
@@ -34,7 +34,7 @@ from lm_assets_tests import tiny  # noqa: E402
 from lm_assets_tests.family_check import load_plainly, train_and_check  # noqa: E402
 from lm_assets_tests.project import Project, run_here  # noqa: E402
 
-PAGE, HEADING = ROOT / "docs" / "models.md", "### Results\n"
+PAGE, HEADING = ROOT / "docs" / "reference" / "architectures.md", "## Results\n"
 # Multimodal models that people tune, and that transformers does not list as causal.
 MULTIMODAL = ("lfm2_vl", "llava", "mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
 MOST_PARAMETERS = 60e6

@@ -1,4 +1,4 @@
-"""Writes docs/keys.md from the recipe schema."""
+"""Writes docs/reference/keys.md from the recipe schema."""
 
 import json
 from collections.abc import Iterator
@@ -8,8 +8,8 @@ from typing import Any
 from lm_assets.recipe.loader import json_schema
 from lm_assets.recipe.tuned_defaults import TUNED
 
-PAGE = Path(__file__).parent.parent / "docs" / "keys.md"
-TUNED_WHERE = "for [a supervised adapter](tuning.md#the-defaults)"
+PAGE = Path(__file__).parent.parent / "docs" / "reference" / "keys.md"
+TUNED_WHERE = "for [a supervised adapter](../training.md#the-defaults)"
 SECTIONS = {
     "Model": "model",
     "Data": "data",

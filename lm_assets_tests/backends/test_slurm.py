@@ -1,4 +1,4 @@
-"""docs/slurm.md, followed on a real cluster of two nodes."""
+"""The Slurm section of docs/clusters.md, followed on a real cluster of two nodes."""
 
 import json
 import os
@@ -66,7 +66,7 @@ def project(tmp_path, llama):
 
 
 def documented(block):
-    return YAML(typ="safe").load(code_blocks("slurm.md", "yaml")[block])["slurm"]
+    return YAML(typ="safe").load(code_blocks("clusters.md", "yaml", "Slurm")[block])["slurm"]
 
 
 def on_slurm(project, processes=2, held=False, **changes):

@@ -127,7 +127,7 @@ def test_pictures_and_store_in_a_bucket_train_and_score_on_ray_as_they_do_here(
     local = vlms.labelled(Project(tmp_path / "local", project.model))
     expected = local.recipe(**PLAIN, data={"validation": 2}).build()
     project.recipe(data={"sources": ["s3://models/data/metadata.csv"], "validation": 2}, **PLAIN)
-    one_node = "\n".join(code_blocks("team.md", "sh")[0].splitlines()[:2])
+    one_node = "\n".join(code_blocks("clusters.md", "sh", "Object storage and Ray")[0].splitlines()[:2])
     with bucket(tmp_path / "s3") as server:
         for file in (local.path / "data").iterdir():
             server.files.pipe(f"models/data/{file.name}", file.read_bytes())

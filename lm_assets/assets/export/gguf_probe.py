@@ -27,7 +27,7 @@ _TOKENS = 128
 # llama.cpp reports no logit that is further below the highest than this.
 _RANGE = 16
 # For each number format, the largest `logit_error`: a share, or if that is more, a multiple of the error that
-# rounding to bf16 gives the same model in transformers. docs/export.md has the measurements.
+# rounding to bf16 gives the same model in transformers. docs/serving.md has the measurements.
 _LIMITS = {
     "f32": (0.005, 0.5),
     "f16": (0.005, 0.5),
