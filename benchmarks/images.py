@@ -2,6 +2,9 @@
 
 Each step takes every row, so that all three see the same batches, and they start from the same adapter.
 The times are of whole commands. `training_seconds` leaves out the start, loading, and our encoding.
+
+In plain transformers the tower takes 1.5 s a picture on two cores, of which 65% is matrix products and 18%
+attention. About 23 s of a cold command go to imports and loading.
 """
 
 import argparse

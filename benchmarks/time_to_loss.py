@@ -1,4 +1,8 @@
-"""How much sooner our whole command reaches the final validation loss of Trainer + peft on GSM8K."""
+"""How much sooner our whole command reaches the final validation loss of Trainer + peft on GSM8K.
+
+The peer warms up for 10% of its steps, and decays linearly. Our time includes the start, the data, the SVD
+pass, choosing the rate, validating before and after, and answering a held-out prompt.
+"""
 
 import argparse
 import time

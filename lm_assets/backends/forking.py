@@ -1,4 +1,9 @@
-"""Starts workers as forks of a template, so that a build imports torch and transformers only once."""
+"""Starts workers as forks of a template, so that a build imports torch and transformers only once.
+
+A Dagster run starts the template while the data is built, if a model will have to run; otherwise the first
+job does. The last two environments keep theirs: jobs with several processes and harness tasks have their own.
+Each job loads its own model, since an earlier job may have changed its copy.
+"""
 
 import json
 import os

@@ -1,4 +1,8 @@
-"""Sends an array to the device, without waiting for the work that is queued there."""
+"""Sends an array to the device, without waiting for the work that is queued there.
+
+The next step's batches are sent while the current step runs. So the host waits for the device once a step, or
+twice with KTO, apart from the waits of sampling and of experts.
+"""
 
 import numpy as np
 import torch

@@ -1,4 +1,8 @@
-"""Spreads a model's blocks, embedding and head over the processes. Adapters are not sharded."""
+"""Spreads a model's blocks, embedding and head over the processes. Adapters are not sharded.
+
+A block is whole only while it runs, through FSDP2. `vocabulary_shards.py` gathers the embedding and the head.
+Adapters and the final norm are always whole, and their gradients are summed after the backward pass.
+"""
 
 import json
 from functools import partial

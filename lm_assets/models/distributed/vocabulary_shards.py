@@ -2,6 +2,10 @@
 
 FSDP2 would gather the head at each call and reduce it at each backward pass. It runs a chunk at a time, and
 processes have different numbers of chunks, so they would wait for each other for ever.
+
+So trained ones are gathered once for a step's micro-batches, with their gradients, and reduced once; their
+optimizer state stays sharded. Of frozen ones, the embedding is whole while the blocks run forward, and the
+head for the rest of each micro-batch. Both are whole while the model generates.
 """
 
 from collections.abc import Iterable, Iterator

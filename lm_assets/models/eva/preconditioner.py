@@ -3,6 +3,14 @@
 A few directions hold most of an input's size, and they would set how large a step can be in all the others.
 With S the input's second moment and m its mean eigenvalue outside the leading directions, the preconditioner
 is P = ((S + m) / 2m)^(-1/2). The rest of the spectrum is taken as flat, so P is the identity there.
+
+A starts as the leading eigenvectors times P. The optimizer sees A's gradient times P, and its update is
+multiplied by P again. That makes steps smaller, so both factors get four times the rate, and familiar rates
+stay in the right range. P holds 512 bytes for each unit of a distinct input's width.
+
+B is not preconditioned. That needs a backward pass, and in short runs on GSM8K it helped Pythia-70M but not
+SmolLM2-135M. On the latter, twice the leading directions with less damping gained nothing, nor did another
+rate for B, Muon, a first beta of 0.3 or 0.8, or a second beta of 0.9.
 """
 
 from pathlib import Path

@@ -9,6 +9,7 @@ from lm_assets.models.families.configs import expert_count, text_config
 from lm_assets.models.families.layer_names import is_within
 from lm_assets.recipe.schema import Adapter
 
+# 512 takes a fifth less memory, but is 3% to 9% slower, and loses most of the gain of two streams.
 CPU_MICRO_BATCH = 1024
 # Their forward passes change nothing in the model, and their logits are the head's output as it is.
 PLAIN_TYPES = ("llama", "mistral", "qwen2", "qwen3")

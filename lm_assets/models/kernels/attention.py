@@ -1,6 +1,12 @@
 """Attention over examples that lie end to end, in which none sees another.
 
 In a prefix tree, a piece holds only the end of its sequence. Its keys are those of the entire sequence.
+
+So a tree needs no other kernel: a branch is a sequence with more keys than queries. Keys are copied for a few
+branches at a time, and again for the backward pass. Where a kernel needs a mask or all the scores, as for a
+sliding window on a T4 or Gemma 2's soft-capping without flash-attn, a row of over 2,048 tokens goes in tiles.
+Either way, memory grows linearly with the length. For 64 rows on a prefix of 8,000 tokens, the attention of
+an 8B peaks at a simulated 1.4 GB.
 """
 
 import weakref

@@ -1,4 +1,8 @@
-"""The work between the matrix products. On a GPU, each function is compiled into one kernel."""
+"""The work between the matrix products. On a GPU, each function is compiled into one kernel.
+
+On a CPU, compiling needs a C++ compiler and gains nothing above the noise. It is untried with AMX, where
+Trainer and TRL gain up to 40% from it.
+"""
 
 from collections.abc import Callable
 from functools import cache, wraps

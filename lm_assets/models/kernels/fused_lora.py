@@ -1,4 +1,9 @@
-"""LoRA layers that share an input, as one autograd step without peft's casts, copies and additions."""
+"""LoRA layers that share an input, as one autograd step without peft's casts, copies and additions.
+
+Weights are not prepacked, and oneDNN does not replace MKL, since neither is faster in training. In generating
+they save a tenth of the products' time in fp32, and up to a quarter of a token's in bf16, but take a second
+copy of the weights.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial

@@ -3,6 +3,8 @@
 The CPU's fused kernel is slow in bf16, except forward with AMX, and in fp32 it has half the rate of bf16's
 matrix products. As in that kernel, scores are computed again for the backward pass, so none are kept. A tile
 may hold several branches of a prefix tree, which then read their trunk's keys once.
+
+Up to 512 tokens, it is faster to keep the attention weights for the backward pass.
 """
 
 from collections import defaultdict

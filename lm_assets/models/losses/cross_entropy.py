@@ -1,4 +1,7 @@
-"""The token loss, for training and for scoring. The head runs on target positions only, a chunk at a time."""
+"""The token loss, for training and for scoring. The head runs on target positions only, a chunk at a time.
+
+The head is not also split into blocks of the vocabulary, which saves only about 2% of a step on a CPU.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import partial

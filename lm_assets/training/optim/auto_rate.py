@@ -2,6 +2,8 @@
 
 The constants come from the best rates of short runs on small models. Changing one changes what a recipe
 trains without changing its fingerprint, so a new rule needs a new value of the key.
+
+An adapter's rate does not go by the size of the weights, since that gave DistilGPT2 about half its best rate.
 """
 
 from lm_assets.data.dataset.order import Budget

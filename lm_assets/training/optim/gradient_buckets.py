@@ -3,6 +3,9 @@
 torch's DistributedDataParallel, which accelerate wraps, needs one backward call for each forward call, and as
 many of those in every process. Here the head has one for each chunk, and a process may have no micro-batch,
 or repeat a step alone. So the buckets are fixed beforehand, and every process sends each once, in order.
+
+That order makes the sums repeatable. A bucket that has a parameter with no gradient, such as an unused
+expert, waits for the end of the pass, and so do those after it. accelerate's `reduce` would copy and wait.
 """
 
 from collections.abc import Callable, Iterator

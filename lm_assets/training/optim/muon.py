@@ -1,6 +1,8 @@
 """Muon for the hidden layers' matrices, and AdamW for the other parameters, as one optimizer.
 
 `torch.optim.Muon` takes only matrices, and orthogonalizes in bf16 even on devices that emulate it.
+
+Here that is done in bf16 only on a GPU that has it, and otherwise in fp32.
 """
 
 from typing import Any
