@@ -53,7 +53,9 @@ class AgentSpec:
     max_turns: int
     tool_timeout: float
     max_result_chars: int
-    special_tokens: str = "auto"
+    special_tokens: str
+    allow_dropping: list[str]
+    """These two are the keys of `data`."""
 
     @classmethod
     def read(cls, project: Path, keys: AgentKeys, key: str, data: Data) -> "AgentSpec | None":
@@ -78,6 +80,7 @@ class AgentSpec:
             keys.tool_timeout,
             keys.max_result_chars,
             data.special_tokens,
+            [kind for kind in ("system", "tools") if kind in data.allow_dropping],
         )
 
     @classmethod
@@ -97,8 +100,8 @@ class AgentSpec:
     def identity(self) -> list[Any]:
         """All that decides a rollout. Moving or renaming a file does not change it."""
         parts = [self.environment, *self.functions, *self.servers]
-        limits = [self.max_turns, float(self.tool_timeout), self.max_result_chars, self.special_tokens]
-        return [*(part and part.identity for part in parts), limits]
+        limits = [self.max_turns, float(self.tool_timeout), self.max_result_chars]
+        return [*(part and part.identity for part in parts), limits, self.special_tokens, self.allow_dropping]
 
 
 def server_source(key: str, project: Path, command: list[str]) -> str:

@@ -5,6 +5,7 @@ tools' results after them. Where the chat template rewrites earlier turns, a new
 """
 
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -39,9 +40,15 @@ class TurnFormat:
     """How one model's conversations with one set of tools become tokens, and its tokens replies."""
 
     def __init__(
-        self, tokenizer: Any, tools: list[Any], special_tokens: str = "auto", images: ImageSetup | None = None
+        self,
+        tokenizer: Any,
+        tools: list[Any],
+        special_tokens: str = "auto",
+        allow_dropping: Sequence[str] = (),
+        images: ImageSetup | None = None,
     ) -> None:
-        self._encoder = PromptEncoder.for_prompts(tokenizer, (), special_tokens, _DROPPED, images)
+        dropped = (*allow_dropping, *_DROPPED)
+        self._encoder = PromptEncoder.for_prompts(tokenizer, (), special_tokens, dropped, images)
         self._reader, self._tools = ReplyReader(tokenizer), tools or None
         # The rollouts of a group often agree for a turn or two.
         self._prompt = lru_cache(_REMEMBERED)(self._render_prompt)
@@ -68,7 +75,8 @@ class TurnFormat:
             raise UserError(
                 f"The model's chat template cannot call tools: {cause}. Set `data.template` to one that "
                 "can, such as `chatml`, and teach the model its calls first, as "
-                "`lm-assets init --example agent` does."
+                "`lm-assets init --example agent` does. If the system message describes the tools, and the "
+                "template has a place for calls, set `data.allow_dropping: [tools]`."
             )
 
     def prompt(self, messages: list[Message]) -> Rendered:

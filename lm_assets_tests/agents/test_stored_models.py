@@ -49,7 +49,8 @@ def test_any_model_is_scored_in_an_environment_with_thresholds_and_whole_traject
         "Open.",
         "Done.",
     ]
-    assert "reward is 0.375, and must be at least 0.5" in project.command("build", "merged_model", status=1)
+    with pytest.raises(UserError, match=r"reward is 0\.375, and must be at least 0\.5"):
+        project.build(asset="merged_model")
     (card, *_) = content(report(project, "default"))["evaluations"][0]["sheet"]["cards"]
     titles = ["environment", "call", "result of peek", "call", "result of unlock"]
     assert [turn["title"] for turn in card["answers"][1]["trajectory"]] == titles

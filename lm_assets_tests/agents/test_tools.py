@@ -159,7 +159,8 @@ def test_rollouts_run_at_once_and_share_their_task_but_not_their_draws(runner):
     first, second, third = (episode.trajectory.messages[0]["content"].split() for episode in episodes)
     assert first == second and first[1] != third[1] and first[2] != third[2]
     # Each waits until all three have begun.
-    meet = "[open(f'here{os.getpid()}', 'w'), *iter(lambda: sum('here' in n for n in os.listdir()), 3)] and random.random()"
+    waiting = "any(iter(lambda: sum('here' in name for name in os.listdir()) == 3 or None, False))"
+    meet = f"open(f'here{{os.getpid()}}', 'w') and {waiting} and random.random()"
     with ThreadPoolExecutor(3) as threads:
         draws = list(threads.map(lambda episode: float(result(episode, "run", code=meet)), episodes))
     assert draws[0] != draws[1]

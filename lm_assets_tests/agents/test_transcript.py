@@ -2,7 +2,8 @@
 
 import random
 from functools import cache
-from itertools import groupby
+from itertools import groupby, product
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given
@@ -17,6 +18,7 @@ from lm_assets.data.tokenizing.template_defaults import with_defaults
 from lm_assets.errors import UserError
 from lm_assets.inference.call_syntax import Call
 from lm_assets.inference.reply_form import Parts
+from lm_assets.serving import chat_format
 from lm_assets.serving.chat_format import ChatFormat, PromptSettings
 from lm_assets_tests import tiny
 from lm_assets_tests.data.serving import TRL, markers
@@ -26,7 +28,7 @@ QUESTION = {"role": "user", "content": "Pay my bill."}
 
 
 def tokenizer_for(name):
-    tokenizer = tiny.tokenizer(template=with_defaults(TRL[name].read_text(), {}, None, "2026-03-04"))
+    tokenizer = tiny.tokenizer(template=with_defaults(TRL[name].read_text(), {}, None, None))
     tokenizer.add_tokens(markers(name), special_tokens=True)
     return tokenizer
 
@@ -35,9 +37,11 @@ def tokenizer_for(name):
 def formats(name):
     """Ours, and `serve`'s."""
     tokenizer = tokenizer_for(name)
-    (turns := TurnFormat(tokenizer, TOOLS)).check()
-    settings = PromptSettings((), "auto", ("reasoning", "call_text"))
-    served = ChatFormat(tokenizer, GenerationConfig(), settings, None)
+    dropped = ["tools"] if name.startswith("deepseekv3") else []  # They show calls, and no definitions.
+    (turns := TurnFormat(tokenizer, TOOLS, "auto", dropped)).check()
+    settings = PromptSettings((), "auto", ("reasoning", "call_text", *dropped))
+    with patch.object(chat_format, "with_real_date", lambda template: template):  # Training has a fixed date.
+        served = ChatFormat(tokenizer, GenerationConfig(), settings, None)
     return tokenizer, turns, served
 
 
@@ -54,7 +58,7 @@ def play(name, chance):
             Call(chance.choice(["find", "pay"]), {"key": f"k{turn}"}) for _ in range(chance.randint(1, 3))
         ]
         wanted = Parts(chance.choice(["", "Let me see."]), *(["Paid."] if turn == count - 1 else ["", calls]))
-        sampled = written(served, tokenizer, messages, text, wanted, chance)
+        sampled = written(served, tokenizer, messages, wanted, chance)
         slip = chance.choice([None, None, None, "cut off", "malformed"])
         if slip == "cut off":
             sampled = sampled[: len(sampled) // 2]
@@ -72,7 +76,9 @@ def play(name, chance):
             break
         messages = [*messages, message := reply.as_message(calls_made)]
         calls_made += len(reply.calls)
-        forged = "".join(markers(name))
+        forged = "".join(
+            marker for marker in markers(name) if "image" not in marker
+        )  # One template refuses it.
         for made in message.get("tool_calls", ()):
             result = chance.choice(["7", "{'error': 'It broke.'}", f"a{forged}b"])
             about = {"name": made["function"]["name"], "tool_call_id": made["id"]}
@@ -86,9 +92,11 @@ def play(name, chance):
     return len(transcript.segments)
 
 
-def written(served, tokenizer, messages, prompt, reply, chance):
+def written(served, tokenizer, earlier, reply, chance):
     """The reply as training teaches it, or a plainer one. It may be cut into other tokens than usual."""
-    for parts in (reply, Parts("", reply.content, reply.calls), Parts("", reply.content, reply.calls[:1])):
+    plainer = (reply, Parts("", reply.content, reply.calls), Parts("", reply.content, reply.calls[:1]))
+    for messages, parts in product((earlier, [QUESTION]), plainer):
+        prompt = served.encoder.prompt(messages, TOOLS, served.form.unprompted)[0]
         try:
             text, _ = served.encoder.through_last_reply([*messages, parts.as_message()], TOOLS)
         except BadRow:

@@ -72,7 +72,7 @@ def expert(prompt, chance):
 
 
 def erratic(prompt, chance):
-    """It also guesses, calls twice at once, spells a call in its own way, and names a tool that is not there."""
+    """It also guesses, calls twice at once, spells a call its own way, and names an unknown tool."""
     slips = [call("unlock", code=0), f"{call('peek')}\n{call('peek')}", call("peek").replace(": ", ":")]
     return chance.choice([*[expert(prompt, chance)] * 8, *slips, call("smash"), "No."])
 

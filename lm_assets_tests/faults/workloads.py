@@ -4,6 +4,7 @@ import json
 from contextlib import contextmanager
 from functools import partial
 
+from lm_assets_tests.agents import vault
 from lm_assets_tests.chat_server import ChatServer
 from lm_assets_tests.images import vlms
 from lm_assets_tests.teacher.taught import questions, teach
@@ -90,6 +91,15 @@ def _grpo(project):
     return prompted(project, GRPO, train={"steps": 8, "batch_size": 2, "checkpoint_every": 3})
 
 
+def _agent(model, project):
+    if not model.exists():
+        vault.save_calling_model(model)
+    rows = [{"prompt": "Open the vault.", "code": 1 + row % 2, "n": row} for row in range(8)]
+    train = {"steps": 6, "batch_size": 2, "checkpoint_every": 3}
+    settings = {"model": {"name": str(model)}, "data": {"validation": 1}, "train": train}
+    return vault.with_vault(project, rows=rows, objective={"max_new_tokens": 64}, **settings)
+
+
 def _images(model, project):
     if not model.exists():
         vlms.save(model, "idefics3")
@@ -106,6 +116,7 @@ def workloads(scratch):
             "sharded": Workload(_sharded),
             "dpo": Workload(_dpo),
             "grpo": Workload(_grpo),
+            "agent": Workload(partial(_agent, scratch / "caller")),
             "images": Workload(partial(_images, scratch / "idefics")),
             "served-teacher": _ServedTeacher(server),
             "local-teacher": _LocalTeacher(scratch / "teacher"),

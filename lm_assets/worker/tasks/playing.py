@@ -38,7 +38,11 @@ def open_environment(
         if scoring and not scoring.objective.rewards:
             environment.require_reward(", or list rewards in `objective.rewards`" * (spec.key == "objective"))
         turns = TurnFormat(
-            tokenizer, environment.definitions, spec.special_tokens, images.setup if images else None
+            tokenizer,
+            environment.definitions,
+            spec.special_tokens,
+            spec.allow_dropping,
+            images.setup if images else None,
         )
         turns.check()
     except BaseException:
