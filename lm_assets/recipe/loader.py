@@ -15,9 +15,10 @@ from lm_assets.recipe.accelerate_config import read_accelerate_config
 from lm_assets.recipe.files import current_keys, read_file
 from lm_assets.recipe.rules import recipe as rules
 from lm_assets.recipe.schema import Objective, Recipe, Section
+from lm_assets.recipe.schema.agent import AgentKeys
 from lm_assets.recipe.schema.objective import TYPES
 from lm_assets.recipe.spelling import KeyFault, did_you_mean
-from lm_assets.recipe.tuned_defaults import TUNED, is_tuned, tuned_defaults
+from lm_assets.recipe.tuned_defaults import is_tuned, tuned_defaults
 
 PRESETS = Path(__file__).parent / "presets"
 BUILT_IN_DEFAULT = Path(__file__).parent / "default.yaml"
@@ -254,12 +255,16 @@ def json_schema() -> dict[str, Any]:
     # now and then if two threads do it.
     Section.__pydantic_config__["use_attribute_docstrings"] = True
     try:
-        schema = TypeAdapter(Recipe).json_schema()
+        schema, inherited = (TypeAdapter(section).json_schema() for section in (Recipe, AgentKeys))
     finally:
         Section.__pydantic_config__["use_attribute_docstrings"] = False
     source = schema["$defs"].pop("Source")
     for section in (schema, *schema["$defs"].values()):
         section.pop("required", None)
+        if (
+            section["properties"].keys() >= inherited["properties"].keys()
+        ):  # pydantic reads no base's docstrings.
+            section["properties"] |= inherited["properties"]
     schema["properties"]["halving"]["anyOf"].append({"type": "boolean"})
     schema["$defs"]["Source"] = {"anyOf": [{"type": "string"}, source]}
     return schema
@@ -280,10 +285,10 @@ def validator(section: type[Section]) -> TypeAdapter[Any]:
 def with_dependent_defaults(recipe: Recipe) -> Recipe:
     """Spells out the defaults that depend on other keys, so that saying them changes no fingerprint."""
     train, adapter = recipe.train, recipe.adapter
-    objective, data, usual = _objective(recipe.objective), recipe.data, TYPES[recipe.objective.type]
-    rate = usual.adapter_rate if adapter else usual.full_rate
+    objective, data = _objective(recipe.objective), recipe.data
     if train.learning_rate is None:
-        train = replace(train, learning_rate=TUNED["Train"]["learning_rate"] if is_tuned(recipe) else rate)
+        is_chosen = is_tuned(recipe) or (adapter and objective.has_tools)
+        train = replace(train, learning_rate="auto" if is_chosen else objective.usual_rate(bool(adapter)))
     if objective.rows != "answers":  # These may be inherited from a supervised recipe.
         data = replace(data, train_on="assistant")
     if adapter and objective.type != "sft":

@@ -55,7 +55,11 @@ NAMED = {
     "source.documents": True,
     "source.answered_by": "other_model",
     "source.answers.reward": "gsm8k",
+    "objective.judge": "other_model",
 }
+for section in ("objective", "evaluation", "source.answers"):
+    NAMED[f"{section}.environment"], NAMED[f"{section}.tools"] = "model/own.py:Other", ("model/own.py:other",)
+    NAMED[f"{section}.sampler"] = {"url": "http://127.0.0.1:1/v1", "name": "other"}
 # These choose among a Hub's files, whose content is in the fingerprint.
 ON_THE_HUB = {"model.revision", "source.revision", "source.config", "source.split"}
 # Each with a recipe that it leaves the same as `default`.
@@ -70,6 +74,7 @@ SCORED = [
     {"task": "hellaswag"},
     {"metric": "judge", "judge": "model"},
 ]
+PLAYED = {"environment": "model/own.py:Own"}
 BASES = {
     "default": {
         "data": {"validation": 2},
@@ -81,6 +86,11 @@ BASES = {
         "model": {"name": "experts", "quantize": "4bit"},
         "data": {"sources": [{"path": "data", "answered_by": "model"}]},
     },
+    "agent": {
+        "data": {"sources": [{"path": "data/a.jsonl", "answered_by": "model", "answers": PLAYED}]},
+        "evaluation": [{"source": "scored.jsonl", "metric": "environment"} | PLAYED],
+    },
+    "playing": {"data": {"sources": ["data/a.jsonl"]}, "objective": {"type": "grpo"} | PLAYED},
     "labelled": {"output": {"labels": True}},
     "seeing": {"model": {"name": "seeing"}, "data": {"sources": ["pictures"]}, "images": {}},
     "full": {"adapter": None, "model": {"init": "random"}},

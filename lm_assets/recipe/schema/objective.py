@@ -37,6 +37,8 @@ TYPES = {
     "grpo": _Type("prompts", 2e-5, 1e-6, 0.0),
     "distill": _Type("answers", 5e-4, 5e-5, 0.0),
 }
+_AGENT_ADAPTER_RATE = 1e-4
+"""Few of a rollout's tokens decide its reward, and at the rate of `grpo` an agent hardly moves."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,14 @@ class Objective(AgentKeys):
     """For `distill`: a Hub id, a folder or `{recipe: NAME}`, with the student's vocabulary."""
     on_policy: bool = False
     """Whether `distill` trains on answers that the student samples, instead of the data's answers."""
+
+    def usual_rate(self, with_adapter: bool) -> float:
+        """A fixed rate that suits it. `learning_rate: auto` scales its choice by this over that of `sft`."""
+        if not with_adapter:
+            return TYPES[self.type].full_rate
+        return (
+            _AGENT_ADAPTER_RATE if self.type == "grpo" and self.has_tools else TYPES[self.type].adapter_rate
+        )
 
     @property
     def rows(self) -> RowForm:

@@ -35,8 +35,9 @@ class Train(Section):
     drop_last: bool = False
     """With a budget in epochs, skips the last step if it has less than a full batch."""
     learning_rate: float | Literal["auto"] | None = None
-    """The peak learning rate, or `auto` to choose it from the model and the run. Where `auto` is not the
-    default, `sft` and `distill` get 5e-4 with an adapter and 5e-5 without, and other objectives less."""
+    """The peak learning rate, or `auto` to choose it from the model and the run. An adapter that learns to
+    use tools also defaults to `auto`. Elsewhere, `sft` and `distill` get 5e-4 with an adapter and 5e-5
+    without, and other objectives less."""
     schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
     """The rate after warmup. `wsd` (warmup, stable, decay) lets a longer run carry on from this one."""
     decay: float = limits(0.1, gt=0)

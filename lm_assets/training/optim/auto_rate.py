@@ -7,7 +7,7 @@ An adapter's rate does not go by the size of the weights, since that gave Distil
 """
 
 from lm_assets.data.dataset.order import Budget
-from lm_assets.recipe.schema.objective import TYPES
+from lm_assets.recipe.schema.objective import TYPES, Objective
 
 PROBE_TOKENS, PROBE_BISECTIONS = 384, 5
 """The size of `noise_tolerance`'s probe. It takes two more forward passes than it has bisections."""
@@ -23,13 +23,13 @@ _SHORT = 3
 _OPEN_ENDED_STEPS = 200
 
 
-def for_adapter(budget: Budget, objective: str, tolerance: float) -> float:
-    usual = TYPES[objective].adapter_rate / TYPES["sft"].adapter_rate
+def for_adapter(budget: Budget, objective: Objective, tolerance: float) -> float:
+    usual = objective.usual_rate(with_adapter=True) / TYPES["sft"].adapter_rate
     return _finalised(budget, _OF_TOLERANCE * tolerance * usual * length_factor(budget))
 
 
-def for_all_weights(budget: Budget, objective: str, weight_size: float) -> float:
-    usual = TYPES[objective].full_rate / TYPES["sft"].full_rate
+def for_all_weights(budget: Budget, objective: Objective, weight_size: float) -> float:
+    usual = objective.usual_rate(with_adapter=False) / TYPES["sft"].full_rate
     return _finalised(budget, _OF_WEIGHT_SIZE * weight_size * usual * length_factor(budget))
 
 

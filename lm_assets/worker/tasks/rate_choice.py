@@ -19,7 +19,7 @@ from lm_assets.worker.job import Job, TrainTask
 def choose_rate(
     job: Job[TrainTask], budget: Budget, network: Network, examples: Examples, steps: AdapterSteps | None
 ) -> float:
-    objective = job.task.objective.type
+    objective = job.task.objective
     if steps:
         (indices,) = read_ahead(examples, [budget.examples(1)], network.group, ahead=0)
         segments = [segment for index in indices for segment in examples[index]]
