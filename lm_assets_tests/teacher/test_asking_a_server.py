@@ -9,7 +9,7 @@ from collections import Counter
 import pytest
 
 from lm_assets.errors import UserError
-from lm_assets.inference.asking import chat_client
+from lm_assets.inference.asking import http_client
 from lm_assets.recipe.schema.named_model import Server
 from lm_assets_tests.chat_server import Response, completion, failure
 from lm_assets_tests.project import BIN
@@ -171,7 +171,7 @@ def test_the_usual_key_goes_only_where_it_is_meant_for(monkeypatch):
     monkeypatch.setenv("OPENAI_BASE_URL", "https://ours.invalid/v1")
     hosts = {"api.openai.com": True, "localhost:1": True, "ours.invalid": True, "theirs.invalid": False}
     assert {
-        host: bool(chat_client._key_variable(Server(f"https://{host}/v1", "m"))) for host in hosts
+        host: bool(http_client._key_variable(Server(f"https://{host}/v1", "m"))) for host in hosts
     } == hosts
 
 

@@ -9,8 +9,9 @@ from typing import Any
 from tenacity import Retrying, retry_if_exception, wait_exponential, wait_random
 
 from lm_assets.errors import UserError
-from lm_assets.inference.asking.chat_client import ChatClient, Failure, Refusal
+from lm_assets.inference.asking.chat_client import ChatClient, Refusal
 from lm_assets.inference.asking.exchange import ChatReply, ChatRequest
+from lm_assets.inference.asking.http_client import Failure
 from lm_assets.inference.asking.reply_cache import ReplyCache
 from lm_assets.progress import Log, Progress, duration
 from lm_assets.recipe.schema.named_model import Server
