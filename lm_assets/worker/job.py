@@ -20,6 +20,9 @@ from lm_assets.worker import metrics
 QUESTIONS, PREDICTIONS, LOGITS = "questions.jsonl", "predictions.jsonl", "logits.npy"
 TRAJECTORIES = "trajectories.json"
 
+# vLLM is fast only with large batches, in which one reply can take long, and it needs minutes to restart.
+_SAMPLER_DEFAULTS: dict[str, Any] = {"concurrency": 128, "timeout": 1800, "retries": 12}
+
 Metrics = TypeVar("Metrics")
 
 
@@ -114,7 +117,7 @@ class SamplingServer:
 
     @classmethod
     def of(cls, value: dict[str, Any] | None, key: str) -> "SamplingServer | None":
-        return cls(Server(**value), key) if value else None
+        return cls(Server(**_SAMPLER_DEFAULTS | value), key) if value else None
 
 
 @dataclass(frozen=True)

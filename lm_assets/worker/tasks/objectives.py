@@ -26,13 +26,15 @@ from lm_assets.training.rollouts.collector import Collector
 from lm_assets.training.rollouts.sample_log import SampleLog
 from lm_assets.worker.job import Job, JobImages, Scoring, TrainingImages, TrainTask
 from lm_assets.worker.tasks.playing import create_scorer, open_environment
-from lm_assets.worker.tasks.samplers import training_sampler
+from lm_assets.worker.tasks.samplers import CurrentAdapter, training_sampler
 from lm_assets.worker.tasks.setup import give_images
 
 _SIZES: list[ImageInfo] = [{"sha256": "", "width": 4 * side, "height": 3 * side} for side in (20, 160, 500)]
 
 
-def create_objective(job: Job[TrainTask], network: Network, tokenizer: Any, log: Log) -> Objective:
+def create_objective(
+    job: Job[TrainTask], network: Network, tokenizer: Any, log: Log, adapter: CurrentAdapter
+) -> Objective:
     """The one place that goes by an objective's type. The network has no adapter yet."""
     task, settings = job.task, job.task.objective
     if settings.type == "sft":
@@ -40,17 +42,19 @@ def create_objective(job: Job[TrainTask], network: Network, tokenizer: Any, log:
     if settings.compares:
         reference = ReferenceScores(task.reference) if task.reference else None
         return {"kto": Kto, "orpo": Orpo}.get(settings.type, Preference)(settings, reference)
-    collector = _collector(job, network, tokenizer, log)
+    collector = _collector(job, network, tokenizer, log, adapter)
     if task.teacher:
         return Distillation(collector, _teacher(job, task.teacher, network, tokenizer))
     return Grpo(collector, SampleLog(task.run.path, task.run.url))
 
 
-def _collector(job: Job[TrainTask], network: Network, tokenizer: Any, log: Log) -> Collector:
+def _collector(
+    job: Job[TrainTask], network: Network, tokenizer: Any, log: Log, adapter: CurrentAdapter
+) -> Collector:
     task, settings = job.task, job.task.objective
     scoring = Scoring(settings, task.rewards, task.judge)
     scorer = create_scorer(job, scoring, task.run, network.group, log)
-    sampler = training_sampler(job, network, tokenizer, log)
+    sampler = training_sampler(job, network, tokenizer, log, adapter)
     limits = Limits(settings.max_new_tokens, task.data.max_length, settings.temperature)
     player: Player
     if task.agent:

@@ -12,6 +12,7 @@ from lm_assets.data.dataset.order import Budget
 from lm_assets.data.output.spec import OutputSpec
 from lm_assets.inference.generating import generation_config
 from lm_assets.inference.generator import Generator
+from lm_assets.models.adapters.adapted import NewAdapter
 from lm_assets.models.adapters.pruning import Pruner
 from lm_assets.models.distributed.process_group import ProcessGroup
 from lm_assets.models.distributed.sharding import local
@@ -65,7 +66,10 @@ class _Training:
         new_adapter = job.adapter and not job.task.starting_adapter
         self.adaptation = Adaptation(job, network, tokenizer, log) if new_adapter else None
         network.router_loss = router_loss(network, job.model.router_loss, log)
-        self.objective = create_objective(job, network, tokenizer, log)
+        self.adapted: NewAdapter | None = None
+        self.objective = create_objective(
+            job, network, tokenizer, log, lambda: self.adapted or self.continued
+        )
 
     def check_data(self) -> None:
         """Refuses what cannot work before anything costly runs."""
