@@ -19,8 +19,9 @@ from lm_assets.models.probing import in_mode
 
 _TEXTS = ("The capital of France is", "def mean(values):", "Once upon a time, there was", "12 times 7 equals")
 _TOKENS, _LIKELIEST = 24, 5
-_DOUBTFUL_GAP, _MOST_GAP = 0.2, 0.8
-"""Mean differences in a token's log-probability. Rounding gives less than the first, and 4 bits the second."""
+# Mean differences in a token's log-probability. Against SmolLM2-135M-Instruct, bf16 gives 0.03, 4 bits 0.38,
+# the model before its instruction tuning 0.62, and a larger one of its family 0.82.
+_DOUBTFUL_GAP, _MOST_GAP = 0.15, 0.55
 _LEAST_CHANGE = 0.02
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -66,8 +67,8 @@ class Probes:
         found = f"log-probabilities differ from the trainer's by {gap:.3f} a token"
         if gap > _MOST_GAP:
             raise client.error(
-                f"its {found}, so it runs another model; serve the base that `model.name` names, "
-                "with `--logprobs-mode processed_logprobs`"
+                f"its {found}, so it runs another model, or one that is quantized too coarsely; serve the "
+                "base that `model.name` names, with `--logprobs-mode processed_logprobs`"
             )
         doubt = " Unless one side is quantized, it runs another model." if gap > _DOUBTFUL_GAP else ""
         client.log(f"{'With the adapter, the' if model.adapter else 'The'} sampler's {found}.{doubt}")
