@@ -72,7 +72,8 @@ def refused(project, fix):
 
 
 def check_a_good_server(project, sampler):
-    gaps = losses(recipe(project, sampler, data={"validation": 2}).build())["sampler_gap"]
+    scored = [{"metric": "length.py:length", "max_new_tokens": GRPO["max_new_tokens"], "sampler": sampler}]
+    gaps = losses(recipe(project, sampler, data={"validation": 2}, evaluation=scored).build())["sampler_gap"]
     print(*(line for line in project.log if "sampler's" in line), f"Each step's gap: {gaps}", sep="\n")
     assert max(gaps) < 0.15
     print("Evaluation:", project.build(asset="evaluation").metrics["results"]["validation"]["scores"])

@@ -352,8 +352,13 @@ def test_an_agent_is_trained_and_evaluated_over_several_turns(tmp_path, in_proce
     with VllmServer(project.model) as server:
         server.script = script
         objective = {"sampler": server.sampler, "max_new_tokens": 100}
+        scored = [{"metric": "environment", "sampler": server.sampler}]
         vault.with_vault(
-            project, objective=objective, data={"validation": 1}, train=QUICK | {"batch_size": 1}
+            project,
+            objective=objective,
+            data={"validation": 1},
+            train=QUICK | {"batch_size": 1},
+            evaluation=scored,
         )
         result = project.build()
         scores = project.build(asset="evaluation").metrics["results"]["validation"]["scores"]

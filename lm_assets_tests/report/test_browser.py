@@ -6,10 +6,11 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import expect
 
+from lm_assets_tests.agents import vault
 from lm_assets_tests.chat_server import ChatServer
 from lm_assets_tests.defs.ui import chromium
 from lm_assets_tests.evaluation.scripted import say
-from lm_assets_tests.project import ORDERS
+from lm_assets_tests.project import ORDERS, Project
 from lm_assets_tests.releases.frozen import delete_sources, models, unpack
 from lm_assets_tests.report.pages import MARKUP, QUICK, report
 
@@ -137,3 +138,20 @@ def test_every_objective_and_a_sweep_of_a_release_are_drawn_without_their_recipe
                 expect(page.locator(".legend button")).to_have_count(len(models(project)))
             if refs == ["race"]:
                 expect(page.get_by_text("dropped at step").first).to_be_visible()
+
+
+def test_an_agents_whole_trajectories_are_shown_and_searched(browser, tmp_path, monkeypatch):
+    project = Project(tmp_path / "project", vault.save_model(tmp_path / "base"))
+    vault.script(monkeypatch, project.model, vault.expert)
+    source = vault.VAULT.replace('"Open."', repr(f"Open. {MARKUP[1]}"))
+    project.write("test.jsonl", [{"prompt": "Open the vault.", "code": code} for code in (41, 42)])
+    scored = [{"source": "test.jsonl", "metric": "environment"}]
+    vault.with_vault(project, source, evaluation=scored).build(asset="evaluation")
+    with opened(browser, report(project, "default")) as page:
+        answers = page.locator(".answers")
+        answers.get_by_label("Search").fill("it is 42")
+        assert rows_shown(answers) == [2]
+        turns = answers.locator(".trajectory").last.locator(".text").all_text_contents()
+        assert turns[2::2] == ["It is 42.", f"Open. {MARKUP[1]}"] and "unlock" in turns[3]
+        assert page.locator("main img").count() == 0
+        expect(page.get_by_text("Answered: 2, and 2 of the base's")).to_be_visible()

@@ -110,8 +110,10 @@ class NewAdapter:
 
     def save(self, folder: Path, base: str, revision: str | None) -> dict[str, int]:
         """Saves a plain LoRA or DoRA for the unchanged base, however it was trained. Returns the ranks."""
-        self.peft.peft_config["default"].rank_pattern = None if self.adapter.type == "adalora" else {}
+        config = self.peft.peft_config["default"]
+        pattern, config.rank_pattern = config.rank_pattern, None if self.adapter.type == "adalora" else {}
         weights = adapter_weights(self.peft)
+        config.rank_pattern = pattern  # AdaLoRA's pruning goes by it, if the run goes on.
         factors = tuple(f"base_model.model.{name}.lora_{x}" for name in self.layers for x in "ABE")
         weights = {key: value for key, value in weights.items() if not key.startswith(factors)}
         ranks, alphas, trained = {}, {}, dict.fromkeys(self.untargeted, 0)

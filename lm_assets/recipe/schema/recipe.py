@@ -66,7 +66,6 @@ class Recipe(Section):
                 Evaluation(
                     metric=metric,
                     max_new_tokens=objective.max_new_tokens,
-                    sampler=None if self.output else objective.sampler,
                     **(objective.judge_keys if metric == JUDGE else {}),
                 )
                 for metric in (["environment"] if objective.has_tools else rules_first)

@@ -32,11 +32,7 @@ def in_training(
     def save(folder: Path) -> bool:
         if not (adapter := current_adapter()):
             return False
-        # Saving clears the pattern that AdaLoRA's pruning goes by.
-        config = adapter.peft.peft_config["default"]
-        pattern = config.rank_pattern
         adapter.save(folder, job.task.base_name, job.task.base_revision)
-        config.rank_pattern = pattern
         return True
 
     client = VllmClient(server.server, server.key, log)
