@@ -43,7 +43,7 @@ class Episode:
             return self.end(Ending.MAX_TURNS)
         for (name, arguments), call in zip(reply.calls, message.get("tool_calls", ()), strict=True):
             if name in self.environment.owners:
-                result = self._instance.call(name, arguments)
+                self.environment.report(name, result := self._instance.call(name, arguments), trajectory.row)
             else:
                 result = ToolResult.of_error(f"Tool {name} not found.")
                 trajectory.invalid_calls += 1

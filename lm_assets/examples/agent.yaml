@@ -1,5 +1,5 @@
 # GRPO with tools, on the result of `calls`, which the same command trains first. That model can write calls, but
-# picks its tools at random. The shop's reward teaches it which one each question needs. The data is model-written.
+# mostly guesses its answer. The shop's reward teaches it to look the answer up. The data is model-written.
 model:
   recipe: calls
 data:
@@ -11,7 +11,7 @@ objective:
   max_turns: 4
   max_new_tokens: 40
 train:
-  steps: 24
+  steps: 12
   batch_size: 4
 evaluation:
   - {source: data/shop_test.jsonl, metric: environment}

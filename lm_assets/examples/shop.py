@@ -19,6 +19,7 @@ _TRAINED = (
     "Maya Omar Lena Hugo Iris Theo Nora Ivan Ruth Paul Zara Finn Alma Noah Tess Karl Emma Ravi Rosa Jack"
 )
 _HELD_OUT = "Sara Leo Anna Mark Nina Adam Clara Oscar Julia Peter"
+_LOOKS_UP = 0.3
 _TOOLS = ("find_order", "give_answer", "read_invoice", "track_parcel")
 
 
@@ -45,15 +46,16 @@ def _tasks(customers: str, count: int, chance: random.Random) -> list[Row]:
 
 
 def _chat(shop: Any, task: Row, chance: random.Random) -> Row:
-    """It finds the order. Then, whatever was asked, it guesses or uses either of the other two tools."""
+    """It finds the order. Then it mostly guesses, and only sometimes looks the answer up."""
     from transformers.utils.chat_template_utils import get_json_schema
 
     shop.reset(**task)
     calls: list[tuple[str, Row]] = [("find_order", {"customer": shop.customer})]
-    lookup, answer = chance.choice(
-        [(None, shop.origin), (None, shop.origin), ("track_parcel", shop.city), ("read_invoice", shop.price)]
+    if looks := chance.random() < _LOOKS_UP:
+        calls.append(("track_parcel" if task["wanted"] == "city" else "read_invoice", {"order": shop.order}))
+    answer = (
+        shop.right if looks else shop.origin if task["wanted"] == "city" else str(chance.randrange(10, 100))
     )
-    calls += [(lookup, {"order": shop.order})] if lookup else []
     messages = [{"role": "user", "content": task["prompt"]}]
     for name, arguments in [*calls, ("give_answer", {"answer": answer})]:
         call = {"type": "function", "function": {"name": name, "arguments": arguments}}

@@ -261,9 +261,8 @@ def json_schema() -> dict[str, Any]:
     source = schema["$defs"].pop("Source")
     for section in (schema, *schema["$defs"].values()):
         section.pop("required", None)
-        if (
-            section["properties"].keys() >= inherited["properties"].keys()
-        ):  # pydantic reads no base's docstrings.
+        # pydantic does not read the docstrings of a base class.
+        if section["properties"].keys() >= inherited["properties"].keys():
             section["properties"] |= inherited["properties"]
     schema["properties"]["halving"]["anyOf"].append({"type": "boolean"})
     schema["$defs"]["Source"] = {"anyOf": [{"type": "string"}, source]}

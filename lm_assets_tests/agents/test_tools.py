@@ -19,7 +19,7 @@ from lm_assets.inference.call_syntax import Call
 from lm_assets.inference.reply_form import Parts
 from lm_assets.recipe.schema import Data
 from lm_assets.recipe.schema.agent import AgentKeys
-from lm_assets_tests.agents.vault import VAULT, running_in
+from lm_assets_tests.agents.vault import SERVER, VAULT, running_in
 from lm_assets_tests.defs.ui import eventually
 
 RUNNER = '''
@@ -51,24 +51,6 @@ class Runner:
 
     async def get_reward(self):
         return self.count
-'''
-SERVER = '''
-import os, time
-from mcp.server.mcpserver import MCPServer
-
-server, notes = MCPServer("notes"), []
-
-@server.tool()
-def note(text: str) -> str:
-    """Keeps a note, and lists all."""
-    if text == "die":
-        os._exit(1)
-    if text == "hang":
-        time.sleep(600)
-    notes.append(text)
-    return ",".join(notes)
-
-server.run()
 '''
 ROW = Prompt([], [{"role": "user", "content": "Go."}], None, {"code": 3}, "tasks.jsonl", 7)
 
@@ -176,6 +158,29 @@ def test_a_socket_that_a_file_opens_as_it_is_imported_is_not_shared(opened):
     '''
     environment = opened({"t.py": source}, tools=("t.py:port",))
     assert len({result(episode, "port") for episode in (started(environment), started(environment))}) == 2
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        "lambda: pool.submit(int, 8).result()",
+        pytest.param(
+            "lambda: int(__import__('torch').ones(8, 10**6).exp().log().mean(1).sum() + 0.5)",
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_threads_that_a_file_starts_as_it_is_imported_do_not_hang_its_tools(opened, monkeypatch, work):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    source = f'''
+        from concurrent.futures import ThreadPoolExecutor
+        pool, work = ThreadPoolExecutor(1), {work}
+        work()
+        def eight() -> int:
+            """Gives 8."""
+            return work()
+    '''
+    assert result(started(opened({"t.py": source}, tools=("t.py:eight",))), "eight") == "8"
 
 
 @pytest.mark.parametrize(

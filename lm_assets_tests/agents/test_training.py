@@ -1,6 +1,7 @@
 """GRPO with an environment: against TRL's trainer on the same rollouts, and through stops and faults."""
 
 import json
+import re
 import runpy
 from collections import Counter
 
@@ -11,6 +12,7 @@ from lm_assets.errors import UserError
 from lm_assets.training.loop import Loop
 from lm_assets_tests.agents.vault import (
     ROWS,
+    SERVER,
     VAULT,
     call,
     erratic,
@@ -44,7 +46,7 @@ def test_one_environment_file_gives_the_gradients_of_trl(project, monkeypatch):
     train = {"steps": 2, "batch_size": 2, "learning_rate": 1e-3}
     result = with_vault(project, objective={"generations": 6}, adapter=None, train=train).build()
     last = [sample for sample in samples(result) if sample["step"] == 2]
-    turns = json.dumps([sample["turns"] for sample in last])
+    (turns,) = (path.read_text() for path in project.path.glob(".lm_assets/runs/*/samples/2.json"))
     assert {sample["ending"] for sample in last} == {"answered", "max_turns"}
     assert "Wrong." in turns and "not found" in turns and 0 < losses(result)["reward"][1] < 1
     assert any(len(turn.get("tool_calls", ())) == 2 for sample in last for turn in sample["turns"])
@@ -136,7 +138,24 @@ def test_rewards_see_the_whole_conversation_and_add_to_the_environments(project,
     assert {json.dumps([s["rewards"], s["reward"]]) for s in samples(result)} == {
         '[{"more.py:seen": 1.0, "Vault": 1.0}, 1.5]'
     }
-    assert "Open the vault" not in (result.path / "samples.jsonl").read_text()
+    assert not re.search("Open the vault|It is", (result.path / "samples.jsonl").read_text())
+
+
+@pytest.mark.slow
+def test_a_tool_that_hangs_and_an_mcp_server_that_dies_cost_no_step(project, monkeypatch):
+    def policy(prompt, chance):
+        first = chance.choice([call("note", text="die"), call("note", text="hang"), call("wait")])
+        return expert(prompt, chance) if "<tool_response>" in prompt else first
+
+    script(monkeypatch, project.model, policy)
+    project.write("notes.py", SERVER)
+    project.write("wait.py", 'import os\ndef wait() -> str:\n    """Waits."""\n    os.system("sleep 600")')
+    tools = ["wait.py:wait", {"mcp": ["python", "notes.py", "--key=hunter2"]}]
+    result = with_vault(project, objective={"tools": tools, "tool_timeout": 3, "generations": 3}).build()
+    assert len({json.dumps(sample["turns"][0]) for sample in samples(result)}) == 3
+    assert (losses(result)["reward"], losses(result)["tool_errors"]) == ([1, 1], [1, 1])
+    assert sum("gave its first error" in line for line in project.log) == 2 and not running_in(project.path)
+    assert not any(b"hunter2" in path.read_bytes() for path in result.path.iterdir())
 
 
 def test_a_judge_grades_each_conversation_once_and_cannot_be_given_its_grade(project, monkeypatch):

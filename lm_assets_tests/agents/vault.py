@@ -38,6 +38,24 @@ class Vault:
     def get_reward(self):
         return float(self.opened)
 '''
+SERVER = '''
+import os, time
+from mcp.server.mcpserver import MCPServer
+
+server, notes = MCPServer("notes"), []
+
+@server.tool()
+def note(text: str) -> str:
+    """Keeps a note, and lists all."""
+    if text == "die":
+        os._exit(1)
+    if text == "hang":
+        time.sleep(600)
+    notes.append(text)
+    return ",".join(notes)
+
+server.run()
+'''
 ROWS = [{"prompt": "Open the vault.", "code": code} for code in range(1, 9)]
 AGENT = {"type": "grpo", "environment": "vault.py:Vault", "generations": 4, "max_turns": 4}
 

@@ -13,6 +13,7 @@ from lm_assets.agents.tools.connection import HostConnection, SessionConnection
 from lm_assets.agents.tools.processes import ProcessLost
 from lm_assets.data.dataset.index import Prompt
 from lm_assets.errors import UserError
+from lm_assets.progress import Log, printable
 
 LEAST_SETUP_SECONDS = 120.0
 """An import, a `reset`, a `get_reward` or a server's start may take this long, or ten tool timeouts."""
@@ -33,8 +34,9 @@ class ToolResult(NamedTuple):
 class Environment:
     """Use it as a context, or call `close`. Any thread may use it."""
 
-    def __init__(self, spec: AgentSpec) -> None:
-        self.spec, self._host = spec, HostConnection(spec)
+    def __init__(self, spec: AgentSpec, log: Log = lambda _: None) -> None:
+        self.spec, self._host, self._log = spec, HostConnection(spec), log
+        self._failed_tools: set[str] = set()
         self.setup_seconds = max(LEAST_SETUP_SECONDS, 10 * spec.tool_timeout)
         self._idle = [SimpleQueue[SessionConnection]() for _ in spec.servers]
         self._places = [BoundedSemaphore(_STATELESS_SERVERS) for _ in spec.servers]
@@ -100,6 +102,14 @@ class Environment:
             session.close()
             session = None
         return self.result(outcome), session
+
+    def report(self, name: str, result: ToolResult, row: Prompt) -> None:
+        """Logs each tool's first error. The run goes on, so a broken tool might otherwise pass unseen."""
+        if result.failed and name not in self._failed_tools:
+            self._failed_tools.add(name)
+            self._log(
+                printable(f"The tool `{name}` gave its first error, for {row.where}: {result.text[:300]}")
+            )
 
     def result(self, outcome: dict[str, Any]) -> ToolResult:
         if "value" in outcome:

@@ -51,15 +51,22 @@ def main() -> None:
 
 
 def _preload(spec: AgentSpec) -> bool:
-    """Imports what the sessions need. False if that opened a socket, which forks would then share."""
-    sockets = len(psutil.Process().net_connections("all"))
+    """Imports what the sessions need. False if each must import it itself."""
+    before = _unforkable()
     with suppress(UserError):  # The first session reports it.
         load_code(spec)
     with suppress(ImportError):
         if spec.servers:
             import_module("lm_assets.agents.tools.mcp_client")
     gc.freeze()  # A session's collections would otherwise copy every page that it shares with the host.
-    return len(psutil.Process().net_connections("all")) == sockets
+    return _unforkable() == before
+
+
+def _unforkable() -> tuple[int, int, bool]:
+    """Forks would share a socket, and would lose a thread or a GPU. tqdm's thread is not missed."""
+    threads = sum(type(thread).__name__ != "TMonitor" for thread in threading.enumerate())
+    uses_gpu = "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized()
+    return len(psutil.Process().net_connections("all")), threads, uses_gpu
 
 
 def _become_session(spec: AgentSpec, descriptor: int) -> NoReturn:
@@ -67,6 +74,8 @@ def _become_session(spec: AgentSpec, descriptor: int) -> NoReturn:
         os.setpgid(0, 0)
         os.set_inheritable(descriptor, False)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(1)  # OpenMP's threads do not survive a fork, and would be waited for.
         Session(spec).serve(Connection(descriptor))
     finally:
         os._exit(0)

@@ -38,7 +38,7 @@ def play_teacher(
 ) -> Played:
     """The result of `rows` holds any images. Without `answers.reward`, the environment must give a reward."""
     if not teacher.weights:
-        with Environment(agent) as environment:
+        with Environment(agent, work.log) as environment:
             if agent.environment and not options.reward:
                 environment.require_reward(", or name one in `answers.reward`")
             episodes = [Episode(environment, attempt) for attempt in attempts]

@@ -148,7 +148,9 @@ class Grpo(Objective):
     def _sample(
         self, step: int, place: int, trajectory: Trajectory, scores: Scores, advantage: float
     ) -> Sample:
-        reply, turns = trajectory.reply, trajectory.messages[trajectory.prompt_length :]
+        """It goes into the model's folder, so it has what the model wrote, and no row's or tool's text."""
+        reply, played = trajectory.reply, trajectory.messages[trajectory.prompt_length :]
+        turns = [turn for turn in played if turn["role"] == "assistant"]
         return {
             "step": step,
             "source": trajectory.row.source,

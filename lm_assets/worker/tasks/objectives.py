@@ -58,7 +58,9 @@ def _collector(
     limits = Limits(settings.max_new_tokens, task.data.max_length, settings.temperature)
     player: Player
     if task.agent:
-        player = Agent(sampler, *open_environment(task.agent, scoring, tokenizer, task.data.images), limits)
+        player = Agent(
+            sampler, *open_environment(task.agent, scoring, tokenizer, task.data.images, log), limits
+        )
     else:
         player = SingleTurn(sampler, tokenizer, limits)
     return Collector(player, scorer, network.group, job.train.seed)

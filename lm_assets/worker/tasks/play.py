@@ -30,7 +30,7 @@ def run(job: Job[PlayTask], group: ProcessGroup, log: Log) -> PredictMetrics:
     waiting = {
         key: attempt for key, attempt in zip(keys, task.attempts, strict=True) if key not in kept.known
     }
-    environment, turns = open_environment(task.agent, task.scoring, tokenizer, task.images)
+    environment, turns = open_environment(task.agent, task.scoring, tokenizer, task.images, log)
     with environment:
         if waiting:
             _play(job, group, tokenizer, environment, turns, waiting, kept, log)

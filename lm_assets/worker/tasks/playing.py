@@ -30,10 +30,10 @@ _JUDGE_KEY = "objective.judge"
 
 
 def open_environment(
-    spec: AgentSpec, scoring: Scoring | None, tokenizer: Any, images: JobImages | None
+    spec: AgentSpec, scoring: Scoring | None, tokenizer: Any, images: JobImages | None, log: Log
 ) -> tuple[Environment, TurnFormat]:
     """The caller closes the environment. With `scoring`, something must give a reward."""
-    environment = Environment(spec)
+    environment = Environment(spec, log)
     try:
         if scoring and not scoring.objective.rewards:
             environment.require_reward(", or list rewards in `objective.rewards`" * (spec.key == "objective"))
