@@ -119,6 +119,9 @@ def _described(pair: Pair, decode: Callable[[list[int]], str | None]) -> dict[st
 def _answer(row: Row, prediction: Row) -> str | None:
     if "choices" in row:
         return row["choices"][np.argmax(prediction["log_likelihoods"])]
+    if "ending" in prediction:  # A rollout's calls and results say more than its last reply does.
+        turns = prediction["messages"][len(row["messages"]) :]
+        return "\n".join("→ " * (turn["role"] == "tool") + reply_text(Parts.of(turn)) for turn in turns)
     return reply_text(reply_of(prediction)) if "text" in prediction else None
 
 

@@ -54,7 +54,7 @@ def test_any_model_is_scored_in_an_environment_with_thresholds_and_whole_traject
     (card, *_) = content(report(project, "default"))["evaluations"][0]["sheet"]["cards"]
     titles = ["environment", "call", "result of peek", "call", "result of unlock"]
     assert [turn["title"] for turn in card["answers"][1]["trajectory"]] == titles
-    assert "reward is 0.375 over 8 rows" in project.command("answers", "default")
+    assert "→ It is 4." in project.command("answers", "default")
 
     written.clear()
     project.write("test.jsonl", [*ROWS, ROWS[0] | {"code": 0}])

@@ -149,7 +149,10 @@ def test_a_tool_that_hangs_and_an_mcp_server_that_dies_cost_no_step(project, mon
 
     script(monkeypatch, project.model, policy)
     project.write("notes.py", SERVER)
-    project.write("wait.py", 'import os\ndef wait() -> str:\n    """Waits."""\n    os.system("sleep 600")')
+    project.write(
+        "wait.py",
+        'import subprocess\ndef wait() -> str:\n    """Waits."""\n    subprocess.run(["sleep", "600"])',
+    )
     tools = ["wait.py:wait", {"mcp": ["python", "notes.py", "--key=hunter2"]}]
     result = with_vault(project, objective={"tools": tools, "tool_timeout": 3, "generations": 3}).build()
     assert len({json.dumps(sample["turns"][0]) for sample in samples(result)}) == 3

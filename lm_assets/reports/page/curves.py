@@ -10,9 +10,9 @@ Points = list[tuple[int, float | None]]
 
 def curves(losses: dict[str, Any]) -> dict[str, Points]:
     """From a model's `losses.json`, by title."""
-    others = {
-        name: _thinned(values) for name, values in losses.items() if name not in ("train", "validation")
-    }
+    unseen_endings = (name for name in losses if name.startswith("ending/") and not any(losses[name]))
+    hidden = {"train", "validation", "ending/cut_off", *unseen_endings}  # `cut_off` has a curve already.
+    others = {name: _thinned(values) for name, values in losses.items() if name not in hidden}
     validation = [(step, loss) for step, loss in losses["validation"] if loss is not None]
     if (
         "reward" in others
