@@ -11,7 +11,7 @@ objective:
   max_turns: 4
   max_new_tokens: 40
 train:
-  steps: 12
+  steps: 10
   batch_size: 4
 evaluation:
   - {source: data/shop_test.jsonl, metric: environment}

@@ -9,18 +9,18 @@ Row = dict[str, Any]
 
 _QUESTIONS = {
     "city": (
-        "Where is {}'s parcel?",
+        "Which city is {}'s parcel in?",
         "Which city has {}'s parcel reached?",
-        "Where is the parcel for {} now?",
+        "Name the city of {}'s parcel.",
     ),
-    "price": ("How much did {} pay?", "What did {}'s order cost?", "What is the price of the order for {}?"),
+    "price": ("What price did {} pay?", "What is the price of {}'s order?", "Name the price of {}'s order."),
 }
 _TRAINED = (
     "Maya Omar Lena Hugo Iris Theo Nora Ivan Ruth Paul Zara Finn Alma Noah Tess Karl Emma Ravi Rosa Jack"
 )
 _HELD_OUT = "Sara Leo Anna Mark Nina Adam Clara Oscar Julia Peter"
 _LOOKS_UP = 0.3
-_TOOLS = ("find_order", "give_answer", "read_invoice", "track_parcel")
+_TOOLS = ("find_order", "get_city", "get_price", "give_answer")
 
 
 def shop_files(environment: str) -> dict[str, bytes]:
@@ -52,7 +52,7 @@ def _chat(shop: Any, task: Row, chance: random.Random) -> Row:
     shop.reset(**task)
     calls: list[tuple[str, Row]] = [("find_order", {"customer": shop.customer})]
     if looks := chance.random() < _LOOKS_UP:
-        calls.append(("track_parcel" if task["wanted"] == "city" else "read_invoice", {"order": shop.order}))
+        calls.append((f"get_{task['wanted']}", {"order": shop.order}))
     answer = (
         shop.right if looks else shop.origin if task["wanted"] == "city" else str(chance.randrange(10, 100))
     )

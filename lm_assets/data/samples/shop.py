@@ -24,7 +24,7 @@ class Shop:
             raise ValueError("No such customer.")
         return f"Order {self.order}, sent from {self.origin}."
 
-    def track_parcel(self, order: int) -> str:
+    def get_city(self, order: int) -> str:
         """Says where a parcel is now.
 
         Args:
@@ -33,7 +33,7 @@ class Shop:
         self._check(order)
         return f"Now in {self.city}."
 
-    def read_invoice(self, order: int) -> str:
+    def get_price(self, order: int) -> str:
         """Says what an order cost.
 
         Args:

@@ -37,8 +37,9 @@ TYPES = {
     "grpo": _Type("prompts", 2e-5, 1e-6, 0.0),
     "distill": _Type("answers", 5e-4, 5e-5, 0.0),
 }
-_AGENT_ADAPTER_RATE = 1e-4
-"""Few of a rollout's tokens decide its reward, and at the rate of `grpo` an agent hardly moves."""
+_AGENT_ADAPTER_RATE = 5e-5
+"""Few of a rollout's tokens decide its reward, and at the rate of `grpo` an agent hardly moves. At twice
+this one, its choices swing from step to step."""
 
 
 @dataclass(frozen=True)
