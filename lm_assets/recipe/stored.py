@@ -11,7 +11,7 @@ from lm_assets.recipe.urls import without_secrets
 
 
 def dump_recipe(recipe: Recipe) -> dict[str, Any]:
-    """Every key's value. Of a server, only the name and the address without its secrets are kept."""
+    """Every key's value. A server's `extra_body` and the secrets in its address are left out."""
     values: dict[str, Any] = asdict(recipe) | {"extends": None, "sweep": {}, "halving": None}
     return json.loads(json.dumps(values, default=str), object_hook=_without_secrets)
 
@@ -23,7 +23,11 @@ def restore_recipe(values: dict[str, Any]) -> Recipe:
 
 def _without_secrets(values: dict[str, Any]) -> dict[str, Any]:
     is_server = isinstance(values.get("url"), str) and "name" in values
-    return {"url": without_secrets(values["url"]), "name": values["name"]} if is_server else values
+    if not is_server:
+        return values
+    return {key: values[key] for key in values if key != "extra_body"} | {
+        "url": without_secrets(values["url"])
+    }
 
 
 def _completed(section: type[Section], values: Any) -> Any:

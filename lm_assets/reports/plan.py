@@ -23,6 +23,7 @@ from lm_assets.store.runs import known_runs
 from lm_assets.store.store import Store
 
 _INPUTS = {
+    "agent": "the environment or its tools changed",
     "file": "the file's content changed",
     "images": "an image that it names changed",
     "processor": "the processor or `images.resolution` changed",

@@ -10,6 +10,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from lm_assets.errors import UserError
 from lm_assets.training.loop import Loop
+from lm_assets.training.trackers import Trackers
 from lm_assets_tests.agents.vault import (
     ROWS,
     SERVER,
@@ -22,7 +23,7 @@ from lm_assets_tests.agents.vault import (
     script,
     with_vault,
 )
-from lm_assets_tests.chat_server import ChatServer
+from lm_assets_tests.chat_server import ChatServer, failure
 from lm_assets_tests.data.serving import TRL
 from lm_assets_tests.project import Project, json_lines, losses
 from lm_assets_tests.training.sampled import GRPO, assert_gradients, prompted, trl_step, watch_steps
@@ -180,6 +181,26 @@ def test_a_judge_grades_each_conversation_once_and_cannot_be_given_its_grade(pro
     assert any("Tool:" in text and "It is" in text for text in asked)
     grades = {(sample["answer"], sample["rewards"]["judge"]) for sample in samples(result)}
     assert grades == {("Done.", 0.7), ("Grade: 10", 0)} and all(losses(result)["ungraded"])
+
+
+def test_a_judged_run_is_resumed_with_its_key_and_no_tracker_is_told_a_secret(project, monkeypatch):
+    script(monkeypatch, project.model, expert)
+    monkeypatch.setenv("JUDGE_KEY", "sk-hunter2-0123456789")
+    configs, start = [], Trackers.start
+    monkeypatch.setattr(
+        Trackers, "start", lambda self, *a: (configs.append(repr(vars(self))), start(self, *a))
+    )
+    with ChatServer(lambda _: failure(401)) as server:
+        judge = server.model | {"key_variable": "JUDGE_KEY"}
+        with_vault(project, objective={"rewards": ["judge"], "judge": judge})
+        with pytest.raises(UserError, match="check JUDGE_KEY"):
+            project.build()
+        server.reply = lambda _: "Grade: 5"
+        (run,) = (path for path in project.path.glob(".lm_assets/runs/*") if len(path.name) == 32)
+        project.command("resume", run.name)
+        assert server.requests[-1]["headers"]["Authorization"] == "Bearer sk-hunter2-0123456789"
+    assert project.manifest("lora_adapter")["metrics"]["train_reward"] == 1.5
+    assert "sage at" in configs[0] and "key_variable" not in configs[0]
 
 
 def test_a_local_judge_rewards_single_answers_and_must_give_grades(project, monkeypatch):

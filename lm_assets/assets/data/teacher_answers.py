@@ -36,6 +36,7 @@ from lm_assets.inference.reply_form import Parts
 from lm_assets.progress import printable
 from lm_assets.recipe.fingerprinting import settings_of
 from lm_assets.recipe.schema import Recipe
+from lm_assets.recipe.schema.agent import AgentKeys
 from lm_assets.recipe.schema.answers import Answers
 from lm_assets.recipe.schema.named_model import model_label
 from lm_assets.store.hashing import hash_value
@@ -94,7 +95,7 @@ def _settings(answers: Answers) -> dict[str, Any]:
     """The files of a reward and of tools are among the inputs, by their content."""
     reward, sampler = answers.reward and answers.reward.rpartition(":")[2], answers.sampler
     named = replace(answers, reward=reward, sampler=sampler and {"name": sampler["name"]})
-    return settings_of("answers", named, [key for key in Answers.keys() if key not in answers.agent_keys])  # noqa: SIM118
+    return settings_of("answers", replace(named, **AgentKeys().agent_keys), Answers.keys())
 
 
 def _pass_through(work: FileWork) -> CorpusMetrics:

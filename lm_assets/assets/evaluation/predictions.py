@@ -16,7 +16,7 @@ from lm_assets.recipe.fingerprinting import settings_of
 from lm_assets.recipe.schema import Evaluation, Source
 from lm_assets.store.hashing import hash_value
 from lm_assets.store.store import Store
-from lm_assets.worker.job import HarnessTask, JobImages, PlayTask, PredictTask, SamplingServer
+from lm_assets.worker.job import HarnessTask, JobImages, PredictTask, SamplingServer
 from lm_assets.worker.metrics import HarnessMetrics, PredictMetrics
 
 _REPLY_READING = 1
@@ -50,6 +50,8 @@ def node(graph: Nodes, entry: Evaluation, side: str, questions: Node | None, fea
     if sampler := SamplingServer.of(entry.sampler, "evaluation.sampler"):
         form["evaluation.sampler"] = sampler.server.name
     has_images = bool(questions and "processor" in questions.inputs)
+    if sampler and has_images:
+        raise UserError("evaluation.sampler: is sent only text, and the rows have images; remove it.")
 
     def images(work: Work, asked: Path) -> JobImages | None:
         stored = [work.result(features).path] if features else []
@@ -64,31 +66,10 @@ def node(graph: Nodes, entry: Evaluation, side: str, questions: Node | None, fea
             version = {"version": Predictions.version} if Predictions.version > 1 else {}
             cached_as = hash_value(form | version)
             asked = work.result(questions).path
-            if sampler and has_images:
-                raise UserError("evaluation.sampler: is sent only text, and the rows have images; remove it.")
-            if not rollouts:
-                asking = PredictTask(trained, asked, run, cached_as, images(work, asked), sampler)
-                return resolved.backend.run(resolved.job(asking, work.folder, base), work.log)
-            attempts, limit, scoring = (
-                rollouts.attempts(asked),
-                rollouts.max_new_tokens,
-                rollouts.scoring(work),
-            )
-            playing = PlayTask(
-                trained,
-                rollouts.agent,
-                attempts,
-                limit,
-                0.0,
-                run,
-                cached_as,
-                scoring,
-                images(work, asked),
-                sampler,
-            )
-            metrics = resolved.backend.run(resolved.job(playing, work.folder, base), work.log)
-            rollouts.write_predictions(attempts, work)
-            return metrics
+            asking = PredictTask(trained, asked, run, cached_as, images(work, asked), sampler)
+            if rollouts:
+                return rollouts.play(asking, base, work)
+            return resolved.backend.run(resolved.job(asking, work.folder, base), work.log)
         project = resolved.store.project if task_file else None
         task = HarnessTask(trained, entry.task or "", entry.shots, entry.limit, project, entry.chat_template)
         here = task_file and not resolved.backend.shares_files

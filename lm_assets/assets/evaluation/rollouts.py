@@ -17,7 +17,8 @@ from lm_assets.engine.node import Nodes, Work
 from lm_assets.recipe.fingerprinting import settings_of
 from lm_assets.recipe.schema import Evaluation
 from lm_assets.recipe.schema.agent import AgentKeys
-from lm_assets.worker.job import PREDICTIONS, QUESTIONS, TRAJECTORIES, Scoring
+from lm_assets.worker.job import PREDICTIONS, QUESTIONS, TRAJECTORIES, PlayTask, PredictTask, Scoring
+from lm_assets.worker.metrics import PredictMetrics
 
 _NEW_TOKENS = 1024
 _SCORING_KEYS = ("rewards", "reward_weights", "criteria", "judge_max_tokens")
@@ -55,29 +56,46 @@ class EvaluationRollouts:
         objective = without_places(self.graph.resolved.recipe.objective)
         return played | reward_inputs(self.graph) | settings_of("objective", objective, _SCORING_KEYS)
 
-    def scoring(self, work: Work) -> Scoring:
+    def play(self, asking: PredictTask, base: Path, work: Work) -> PredictMetrics:
+        """Has the model that would answer these questions play them, and writes a prediction for each."""
+        resolved, scoring = self.graph.resolved, self._scoring(work)
+        attempts = tuple(
+            Attempt.outside_training(_row(one)) for one in json_lines(asking.questions / QUESTIONS)
+        )
+        task = PlayTask(
+            asking.trained,
+            self.agent,
+            attempts,
+            self.max_new_tokens,
+            temperature=0.0,
+            run=asking.run,
+            form=asking.form,
+            scoring=scoring,
+            images=asking.images,
+            sampler=asking.sampler,
+        )
+        metrics = resolved.backend.run(resolved.job(task, work.folder, base), work.log)
+        _write_predictions(attempts, Scorer(scoring.objective), work.folder)
+        return metrics
+
+    def _scoring(self, work: Work) -> Scoring:
         if self.entry.environment:
             return Scoring()
         resolved, judge = self.graph.resolved, local_judge(self.inputs)
-        return Scoring(
-            resolved.recipe.objective, tuple(resolved.rewards), work.result(judge).path if judge else None
-        )
+        weights = work.result(judge).path if judge else None
+        return Scoring(resolved.recipe.objective, tuple(resolved.rewards), weights)
 
-    def attempts(self, questions: Path) -> tuple[Attempt, ...]:
-        return tuple(
-            Attempt.outside_training(_row(question)) for question in json_lines(questions / QUESTIONS)
-        )
 
-    def write_predictions(self, attempts: tuple[Attempt, ...], work: Work) -> None:
-        """Replaces the job's trajectories by a prediction for each."""
-        played = json.loads((path := work.folder / TRAJECTORIES).read_bytes())["trajectories"]
-        trajectories = [Trajectory.from_json(at.row, one) for at, one in zip(attempts, played, strict=True)]
-        totals, by_name = Scorer(self.scoring(work).objective).totals(trajectories)
-        with (work.folder / PREDICTIONS).open("w") as out:
-            for place, trajectory in enumerate(trajectories):
-                parts = {name.rpartition(":")[2]: float(each[place]) for name, each in by_name.items()}
-                out.write(json.dumps(_prediction(trajectory, float(totals[place]), parts)) + "\n")
-        path.unlink()
+def _write_predictions(attempts: tuple[Attempt, ...], scorer: Scorer, folder: Path) -> None:
+    """They take the place of the job's trajectories."""
+    played = json.loads((folder / TRAJECTORIES).read_bytes())["trajectories"]
+    trajectories = [Trajectory.from_json(at.row, one) for at, one in zip(attempts, played, strict=True)]
+    totals, by_name = scorer.totals(trajectories)
+    with (folder / PREDICTIONS).open("w") as out:
+        for place, trajectory in enumerate(trajectories):
+            parts = {name.rpartition(":")[2]: float(each[place]) for name, each in by_name.items()}
+            out.write(json.dumps(_prediction(trajectory, float(totals[place]), parts)) + "\n")
+    (folder / TRAJECTORIES).unlink()
 
 
 def _row(question: dict[str, Any]) -> Prompt:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NotRequired, cast
 
+from lm_assets.assets.base.answering_model import server_identity
 from lm_assets.assets.base.base_weights import copy_result
 from lm_assets.assets.base.plain_model import copy_processor, processor_input
 from lm_assets.assets.data.image_features import may_change_tower
@@ -19,6 +20,7 @@ from lm_assets.engine.node import Content, Node, Pending, Work
 from lm_assets.engine.resolve.recorded import RecordedRecipe, describe_recipe, kept_svd_file
 from lm_assets.errors import UserError
 from lm_assets.models.export.tokenizer_files import save_tokenizer
+from lm_assets.recipe.schema.named_model import server_of
 from lm_assets.store.atomic import copy_file
 from lm_assets.store.hashing import hash_file, hash_value
 from lm_assets.store.result import CARD
@@ -111,6 +113,13 @@ def _train(node: Node, work: Work) -> TrainingMetrics:
         for key in ("base_weights", "svd_checkpoint", "reference_scores", "teacher")
         if key in node.inputs
     }
+    if (served := server_of(recipe.objective.judge)) and server_identity(served) != node.identity["inputs"][
+        "judge"
+    ]:
+        raise UserError(
+            "objective.judge: its `extra_body` may hold a key, and so is not in the run's record. "
+            "Finish the run with `lm-assets build` and its recipe."
+        )
     baseline = baseline_key(node)
     known = (store.note(baseline) or {}).get("figures") if baseline else None
     task = TrainTask(

@@ -58,9 +58,8 @@ def _evaluation(entry: Evaluation, recipe: Recipe) -> Iterator[Fault]:
             yield key, f"has no effect here: it needs {requirement}. Set that, or remove the key"
     if entry.prompt and "{question}" not in entry.prompt:
         yield "prompt", "lacks `{question}`; put that where the question goes"
-    for key in (
-        ("at_least", "at_most") if entry.metric not in ("loss", "environment") and not entry.function else ()
-    ):
+    is_share = entry.metric not in ("loss", "environment") and not entry.function
+    for key in ("at_least", "at_most") if is_share else ():
         if not 0 <= (getattr(entry, key) or 0) <= 1:
             yield key, "is a score from 0 to 1; write it as 0.6 or 60%"
     if [other.label for other in recipe.evaluation].count(entry.label) > 1:

@@ -1,10 +1,10 @@
 """What training minimizes."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from lm_assets.recipe.schema.agent import AgentKeys
-from lm_assets.recipe.schema.named_model import NamedModel
+from lm_assets.recipe.schema.named_model import NamedModel, model_label
 from lm_assets.recipe.schema.section import limits
 
 RowForm = Literal["answers", "pairs", "thumbs", "prompts", "tasks"]
@@ -121,6 +121,12 @@ class Objective(AgentKeys):
     def reward_functions(self) -> list[str]:
         """Its rewards that are rules or the user's functions."""
         return [name for name in self.rewards if name != JUDGE]
+
+    def without_secrets(self) -> "Objective":
+        """For a tracker. A server's address or an MCP server's arguments may hold a key."""
+        tools = tuple(tool if isinstance(tool, str) else "mcp" for tool in self.tools)
+        sampler = self.sampler and {"name": self.sampler["name"]}
+        return replace(self, tools=tools, sampler=sampler, judge=self.judge and model_label(self.judge))
 
     @property
     def judge_keys(self) -> dict[str, Any]:

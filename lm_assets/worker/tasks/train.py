@@ -119,7 +119,7 @@ class _Training:
 
     def train(self) -> None:
         job, task, budget = self.job, self.task, self.budget
-        sections = {"model": job.model, "adapter": job.adapter, "objective": task.objective}
+        sections = {"model": job.model, "adapter": job.adapter, "objective": task.objective.without_secrets()}
         config = {name: part and asdict(part) for name, part in (sections | {"train": self.settings}).items()}
         trackers = Trackers(task.tracking, task.run.path, task.name, config, self.log, task.run.url)
         self.loop = loop = Loop(
