@@ -11,8 +11,10 @@ from transformers import PreTrainedTokenizerFast
 from lm_assets.data.limits import BadRow
 from lm_assets.data.records.record import Record
 from lm_assets.data.tokenizing.prompt_encoder import PromptEncoder
-from lm_assets.data.tokenizing.tokenizer import TEMPLATES, template_source
+from lm_assets.data.tokenizing.record_encoder import RecordEncoder
+from lm_assets.data.tokenizing.tokenizer import TEMPLATES, TokenizerSetup, template_source
 from lm_assets.errors import UserError
+from lm_assets.recipe.schema import Data
 from lm_assets.serving.chat_model import ChatModel
 from lm_assets_tests import tiny
 from lm_assets_tests.data.serving import TRL, Served, Writer
@@ -108,7 +110,7 @@ def test_a_tool_result_cannot_pass_for_two():
 def test_a_marker_that_json_escapes_stays_text():
     tokenizer = tiny.tokenizer(template=TRL["qwen3_coder"].read_text())
     arguments = json.dumps({"at": FORGED}).replace("<", "\\u003c")
-    encoder = PromptEncoder.for_prompts(tokenizer)
+    encoder = RecordEncoder.of(tokenizer, TokenizerSetup([], None, None, "auto"), Data(()))
     record = Record(None, [user("Hi"), calling(arguments) | {"content": ""}])
     (((ids, _),),), _ = encoder.encoded([encoder.rendered(record)])
     assert (turns(ids), FORGED in tokenizer.decode(ids)) == ([START, END] * 2, True)

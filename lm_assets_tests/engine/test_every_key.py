@@ -14,6 +14,7 @@ from lm_assets.models.export import llama_cpp
 from lm_assets.recipe import schema
 from lm_assets.recipe.fingerprinting import HARMLESS, RELEASED_DEFAULTS
 from lm_assets.recipe.schema import Recipe, Source
+from lm_assets.recipe.schema.agent import AgentKeys
 from lm_assets.store.store import Store
 from lm_assets_tests import tiny
 from lm_assets_tests.images import vlms
@@ -189,7 +190,8 @@ def test_no_key_that_is_declared_has_gone():
 
 def test_every_key_has_a_released_default():
     """Without one, a manifest that leaves the key out would change its meaning along with the default."""
-    sections = [own for own in schema.Section.__subclasses__() if own.__module__.startswith(schema.__name__)]
+    every = {*schema.Section.__subclasses__(), *AgentKeys.__subclasses__()} - {AgentKeys}
+    sections = [section for section in every if section.__module__.startswith(schema.__name__)]
     missing = {
         f"{section.__name__}.{entry.name}"
         for section in sections
