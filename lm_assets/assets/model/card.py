@@ -91,8 +91,13 @@ def _recipe(resolved: ResolvedRecipe) -> dict[str, Any]:
 
 
 def _public(value: Any) -> Any:
-    """Shortens each absolute path to its last part, since the rest describes the user's machine."""
+    """Shortens each absolute path to its last part, since the rest describes the user's machine.
+
+    An MCP server's arguments are left out, since one may be a key.
+    """
     if isinstance(value, dict):
+        if isinstance(command := value.get("mcp"), list):
+            value = value | {"mcp": [*command[:1], "..."]}
         return {key: _public(item) for key, item in value.items()}
     if isinstance(value, tuple | list):
         return list(map(_public, value))
