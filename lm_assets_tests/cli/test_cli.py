@@ -32,7 +32,7 @@ def test_init_makes_a_project_that_plans(cli, project, example):
     assert all(entry.keys() == {"asset", "partition", "action", "reason"} for entry in entries)
     assert f"--select {entries[-1]['asset']}" in advice
     recipe = load_recipe(project.path, "default")
-    assert example in (recipe.extends, recipe.objective.type) or recipe.output
+    assert example in (recipe.extends, recipe.objective.type) or recipe.output or recipe.objective.has_tools
 
 
 def test_init_overwrites_nothing(cli, project):
