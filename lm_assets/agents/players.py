@@ -161,9 +161,8 @@ class _Play:
         """The next replies to write, for rollouts whose environment has had its turn."""
         answers = {answer: rollout for rollout in rollouts if (answer := self._next_answer(rollout))}
         self._writing |= answers
-        return sorted(
-            answers, key=lambda answer: answer.request.token_keys
-        )  # Equal prompts are computed once.
+        # Equal prompts are computed once if they lie together.
+        return sorted(answers, key=lambda answer: answer.request.token_keys)
 
     def _next_answer(self, rollout: _Rollout) -> Answer | None:
         episode, trajectory, limits = rollout.episode, rollout.episode.trajectory, self._agent.limits

@@ -60,10 +60,7 @@ class Scorer:
         )
         grades = [form.grade(reply.text) for form, reply in zip(forms, replies, strict=True)]
         if grades.count(None) == len(grades) >= _LEAST_TO_BLAME_THE_JUDGE:
-            said = (
-                replies[0].text[-200:]
-                or f"({': '.join(filter(None, (replies[0].fault, replies[0].detail)))})"
-            )
+            said = replies[0].text[-200:] or replies[0].text_or_fault
             raise UserError(
                 f"objective.judge: gave no readable grade for {len(grades):,} rollouts. For "
                 f"{trajectories[0].row.where}, it replied {said!r}. Use a judge that follows instructions, "

@@ -71,6 +71,11 @@ class Trajectory:
         return sum(message["role"] == "assistant" for message in self.messages[self.prompt_length :])
 
     @property
+    def counts(self) -> dict[str, int]:
+        """What training and evaluation report of a rollout, besides its reward and its ending."""
+        return {"turns": self.turns, "tool_calls": self.tool_calls, "tool_errors": self.tool_errors}
+
+    @property
     def sampled_ids(self) -> list[int]:
         return [token for segment in self.segments for token in segment.ids[segment.mask].tolist()]
 

@@ -105,7 +105,6 @@ def _row(question: dict[str, Any]) -> Prompt:
 
 def _prediction(trajectory: Trajectory, reward: float, parts: dict[str, float]) -> dict[str, Any]:
     reply = trajectory.reply
-    counts = {name: getattr(trajectory, name) for name in ("turns", "tool_calls", "tool_errors")}
     named = {f"reward/{name}": value for name, value in parts.items() if len(parts) > 1}
     return {
         "text": reply.content,
@@ -115,5 +114,5 @@ def _prediction(trajectory: Trajectory, reward: float, parts: dict[str, float]) 
         "messages": with_image_markers(trajectory.messages),
         "ending": trajectory.ending,
         "score": reward,
-        "scores": {"reward": reward, **named, **counts},
+        "scores": {"reward": reward, **named, **trajectory.counts},
     }

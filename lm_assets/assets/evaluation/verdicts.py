@@ -80,5 +80,4 @@ def _message(ballot: Ballot, question: dict[str, Any]) -> Message:
 
 
 def _read(ballot: Ballot, reply: ChatReply) -> dict[str, Any]:
-    fault = f"({': '.join(filter(None, (reply.fault, reply.detail)))})"
-    return {"first": ballot.order[0], "verdict": ballot.verdict(reply.text), "reply": reply.text or fault}
+    return {"first": ballot.order[0], "verdict": ballot.verdict(reply.text), "reply": reply.text_or_fault}

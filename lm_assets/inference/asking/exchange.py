@@ -54,3 +54,8 @@ class ChatReply:
     def text(self) -> str:
         """The reply's content, without the reasoning."""
         return self.message["content"] if self.message else ""
+
+    @property
+    def text_or_fault(self) -> str:
+        """For a person to read: its text, or else why it has none, in brackets."""
+        return self.text or f"({': '.join(filter(None, (self.fault, self.detail)))})"

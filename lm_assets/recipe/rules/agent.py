@@ -5,7 +5,7 @@ from typing import Any
 
 from lm_assets.recipe.rules import Fault, named_model
 from lm_assets.recipe.schema import Recipe
-from lm_assets.recipe.schema.agent import AgentKeys
+from lm_assets.recipe.schema.agent import ROLLOUT_LIMITS, AgentKeys
 
 _MCP_FORM = "must be `file.py:function`, or an MCP server as `{mcp: [COMMAND, ARGUMENT...]}`"
 
@@ -28,7 +28,7 @@ def impossible(recipe: Recipe) -> Iterator[Fault]:
 
 
 def idle_limits(keys: AgentKeys) -> Iterator[Fault]:
-    for key in () if keys.has_tools else ("max_turns", "tool_timeout", "max_result_chars"):
+    for key in () if keys.has_tools else ROLLOUT_LIMITS:
         if getattr(keys, key) != getattr(AgentKeys, key):
             yield key, "has no effect here: it needs `environment` or `tools`. Set that, or remove the key"
 

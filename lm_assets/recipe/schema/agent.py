@@ -5,6 +5,9 @@ from typing import Any
 
 from lm_assets.recipe.schema.section import Section, limits
 
+ROLLOUT_LIMITS = ("max_turns", "tool_timeout", "max_result_chars")
+"""The keys that have no effect without an environment or tools."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class AgentKeys(Section):

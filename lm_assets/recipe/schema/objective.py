@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
-from lm_assets.recipe.schema.agent import AgentKeys
+from lm_assets.recipe.schema.agent import ROLLOUT_LIMITS, AgentKeys
 from lm_assets.recipe.schema.named_model import NamedModel, model_label
 from lm_assets.recipe.schema.section import limits
 
@@ -136,9 +136,11 @@ class Objective(AgentKeys):
         """The keys of `grpo` and `distill` that it does not use, each with what it would need."""
         grpo, distill = "`objective.type: grpo`", "`objective.type: distill`"
         grouped = ("rewards", "reward_weights", "generations", "scale_rewards", "normalize")
-        agentic, is_grpo = ("max_turns", "tool_timeout", "max_result_chars"), self.type == "grpo"
+        is_grpo = self.type == "grpo"
         idle = dict.fromkeys(() if is_grpo else (*grouped, "environment", "tools", "sampler"), grpo)
-        idle |= dict.fromkeys(() if is_grpo and self.has_tools else agentic, "`environment` or `tools`")
+        idle |= dict.fromkeys(
+            () if is_grpo and self.has_tools else ROLLOUT_LIMITS, "`environment` or `tools`"
+        )
         idle |= dict.fromkeys(
             () if is_grpo and JUDGE in self.rewards else self.judge_keys, "`judge` in `objective.rewards`"
         )

@@ -113,8 +113,7 @@ def _trajectory(row: Row, prediction: Row) -> list[Passage]:
     asked, *played = prediction["messages"][len(row["messages"]) - 1 :]
     observation = asked["content"].removeprefix(row["messages"][-1]["content"])
     passages = [passage("environment", observation)] if observation else []
-    last_reply = max(at for at, turn in enumerate(played) if turn["role"] == "assistant")
-    for turn in played[:last_reply] if last_reply == len(played) - 1 else played:
+    for turn in played[:-1] if played[-1]["role"] == "assistant" else played:
         if turn["role"] == "tool":
             passages.append(passage(f"result of {turn.get('name', 'the call')}", turn["content"]))
             continue

@@ -140,8 +140,8 @@ class Grpo(Objective):
         if JUDGE in scores.by_name:
             values["ungraded"] = [trajectory.rewards[JUDGE] is None for trajectory in trajectories]
         if self.settings.has_tools:
-            for name in ("turns", "tool_calls", "tool_errors"):
-                values[name] = [getattr(trajectory, name) for trajectory in trajectories]
+            counts = [trajectory.counts for trajectory in trajectories]
+            values |= {name: [each[name] for each in counts] for name in counts[0]}
             values |= {f"ending/{end}": [one.ending == end for one in trajectories] for end in Ending}
         return {name: float(np.mean(series)) for name, series in values.items()}
 
