@@ -11,6 +11,8 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
 from typing import Any
 
+import psutil
+
 from lm_assets.agents.spec import AgentSpec
 from lm_assets.agents.tools.processes import ProcessLost, kill_descendants, kill_group
 from lm_assets.agents.tools.session import INTERRUPT
@@ -72,7 +74,7 @@ class HostConnection:
         """Ends every session, so that any thread which waits for one goes on."""
         self._closed = True
         if process := self._process:
-            kill_descendants(process.pid)
+            psutil.wait_procs(kill_descendants(process.pid), GRACE_SECONDS)
             self._connection.close()
             with suppress(subprocess.TimeoutExpired):
                 process.wait(GRACE_SECONDS)

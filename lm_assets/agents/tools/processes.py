@@ -11,11 +11,15 @@ class ProcessLost(Exception):
     """A session or an MCP server has ended, or had to be killed."""
 
 
-def kill_descendants(pid: int) -> None:
+def kill_descendants(pid: int) -> list[psutil.Process]:
+    """Returns them, since they may take a moment to end."""
+    descendants = []
     with suppress(psutil.NoSuchProcess):
-        for process in psutil.Process(pid).children(recursive=True):
-            with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
-                process.kill()
+        descendants = psutil.Process(pid).children(recursive=True)
+    for process in descendants:
+        with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
+            process.kill()
+    return descendants
 
 
 def kill_group(leader: int) -> None:
