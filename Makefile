@@ -1,4 +1,5 @@
 PYTHON ?= python3
+DATA ?= $(HOME)/.cache/lm_assets_benchmarks
 BIN := $(CURDIR)/.venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
@@ -6,7 +7,7 @@ export PATH := $(BIN):$(PATH)
 export DAGSTER_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo ui test test-slow lint bench faults gpu
+.PHONY: demo ui test test-slow lint bench bench-long faults gpu
 
 demo: .venv/installed
 	$(BIN)/dagster asset materialize --select lora_adapter
@@ -41,12 +42,10 @@ lint: .venv/installed-dev
 	touch $@
 
 bench: .venv/installed-bench
-	@test -d "$(DATA)" || { echo "Run: make bench DATA=FOLDER, a folder that holds gsm8k/, wikitext2/, openai_chat/ and preferences/" >&2; exit 1; }
-	$(BIN)/python benchmarks/training.py "$(DATA)"
-	$(BIN)/python benchmarks/long_row.py "$(DATA)"
-	$(BIN)/python benchmarks/eva.py "$(DATA)"
-	$(BIN)/python benchmarks/tokenizing.py "$(DATA)"
-	$(BIN)/python benchmarks/objectives.py "$(DATA)"
+	$(BIN)/python benchmarks/suite.py "$(DATA)" $(PARTS) --quick
+
+bench-long: .venv/installed-bench
+	$(BIN)/python benchmarks/suite.py "$(DATA)" $(PARTS)
 
 # For a GPU machine that has torch, transformers, peft, accelerate, pyarrow and pytest. It installs nothing.
 gpu:

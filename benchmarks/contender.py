@@ -17,28 +17,41 @@ from peft import LoraConfig, get_peft_model
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, LlamaConfig, TrainerCallback
 
-UNTIMED = 2
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 Work = dict[str, Any]
 
 
-def untimed_steps(work: Work) -> int:
-    """As in our loop, the last step is always timed."""
-    return min(UNTIMED, len(work["rows"]) // work["batch"] - 1)
+class Clock(TrainerCallback):
+    """Notes when each step ends, for either trainer."""
+
+    def __init__(self) -> None:
+        self.marks: list[float] = []
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        if DEVICE.type == "cuda":
+            torch.cuda.synchronize()
+        self.marks.append(time.perf_counter())
+
+    def timed_seconds(self, work: Work) -> float:
+        return self.marks[-1] - self.marks[work["untimed"] - 1]
+
+
+def timed_rows(work: Work) -> list[Work]:
+    return work["rows"][work["untimed"] * work["batch"] :]
+
+
+def timed_tokens(work: Work) -> int:
+    return sum(len(row["input_ids"]) for row in timed_rows(work))
 
 
 def load(work: Work) -> Any:
     dtype = torch.bfloat16 if work["lora"] and work["precision"] == "bf16" else torch.float32
     torch.manual_seed(0)
     if work.get("quantize"):  # It gives bitsandbytes' own layers, so the peer is loaded by it too.
-        from huggingface_hub import hf_hub_download
-
         from lm_assets.models.loading import load_model
 
-        folder = Path(work["model"])
-        folder = folder if folder.is_dir() else Path(hf_hub_download(work["model"], "config.json")).parent
-        return load_model(folder, dtype, DEVICE, "4bit")
+        return load_model(Path(work["model"]), dtype, DEVICE, "4bit")
     if isinstance(work["model"], str):
         options = {"use_kernels": False} if work["trainer"] == "lm_assets" else {}  # As `load_model` has it.
         return AutoModelForCausalLM.from_pretrained(work["model"], dtype=dtype, **options).to(DEVICE)
@@ -65,10 +78,8 @@ def our_network(work: Work, longest: int) -> Any:
     return Network(load(work), work["precision"], longest, work.get("tokens"))
 
 
-def our_run(
-    work: Work, network: Any, examples: Any, scratch: Path, *objective: Any
-) -> tuple[Any, list[float]]:
-    """The run's state, and each step's gradient norm."""
+def our_run(work: Work, network: Any, examples: Any, scratch: Path, *objective: Any) -> tuple[Clock, Work]:
+    """When each step ended, and the steps' losses and gradient norms."""
     from lm_assets.data.dataset.order import Budget
     from lm_assets.models.adapters.adapted import NewAdapter
     from lm_assets.models.adapters.target_layers import target_layers
@@ -82,8 +93,9 @@ def our_run(
     from lm_assets.training.loop import Loop
     from lm_assets.training.trackers import Trackers
 
-    size, count, model, norms = work["batch"], len(work["rows"]), network.model, []
+    size, count, model, norms, clock = work["batch"], len(work["rows"]), network.model, [], Clock()
     train = Train(count // size, batch_size=size, learning_rate=work["rate"], schedule="constant", warmup=0)
+    train = replace(train, checkpoint_every=train.steps)  # After the clock stops, since the peer saves none.
     if work["lora"]:
         torch.manual_seed(0)
         adapter = Adapter(init="default")
@@ -95,10 +107,10 @@ def our_run(
     budget, state, none = Budget(train, count, 1, 1), RunState(network.micro_batch_tokens), []
     budget.examples = lambda step: list(range(count))[(step - 1) * size : step * size]
     trackers = Trackers(Tracking(every=1), scratch, "", {}, print)
-    trackers.report = lambda values, _: norms.append(values["train/gradient_norm"])
+    trackers.report = lambda values, _: (clock.on_step_end(), norms.append(values["train/gradient_norm"]))
     parts = (None, state, Checkpoints(scratch), trackers, print, *objective)
     Loop(network, train, budget, examples, none, *parts).run()
-    return state, norms
+    return clock, {"losses": state.losses, "gradient norms": norms}
 
 
 def ours(work: Work, rows: list[Work], scratch: Path) -> Work:
@@ -106,22 +118,8 @@ def ours(work: Work, rows: list[Work], scratch: Path) -> Work:
 
     network = our_network(work, max(len(row["input_ids"]) for row in rows))
     examples = [[Segment(np.array(row["input_ids"]), np.array(row["labels"]) >= 0)] for row in rows]
-    state, _ = our_run(work, network, examples, scratch)
-    return {"speed": state.timed_tokens / state.timed_seconds, "losses": state.losses}
-
-
-class Clock(TrainerCallback):
-    def __init__(self) -> None:
-        self.marks: list[float] = []
-
-    def on_step_end(self, *_: Any, **__: Any) -> None:
-        if DEVICE.type == "cuda":
-            torch.cuda.synchronize()
-        self.marks.append(time.perf_counter())
-
-    @property
-    def seconds(self) -> float:
-        return self.marks[-1] - self.marks[min(UNTIMED, len(self.marks) - 1) - 1]
+    clock, figures = our_run(work, network, examples, scratch)
+    return {"speed": timed_tokens(work) / clock.timed_seconds(work)} | figures
 
 
 def peer_model(work: Work) -> Any:
@@ -129,7 +127,8 @@ def peer_model(work: Work) -> Any:
     model.config.use_cache = False
     if work["lora"]:
         torch.manual_seed(0)
-        model = get_peft_model(model, LoraConfig(r=16, lora_alpha=16, target_modules="all-linear"))
+        config = LoraConfig(r=16, lora_alpha=16, target_modules="all-linear")
+        model = get_peft_model(model, config, autocast_adapter_dtype=not work.get("plain_adapter"))
     return model
 
 
@@ -168,6 +167,10 @@ def logged(trainer: Any, name: str) -> list[float]:
     return [entry[name] for entry in trainer.state.log_history if name in entry]
 
 
+def peer_figures(trainer: Any) -> Work:
+    return {"losses": logged(trainer, "loss"), "gradient norms": logged(trainer, "grad_norm")}
+
+
 def peer(work: Work, rows: list[Work], scratch: Path) -> Work:
     import transformers
 
@@ -184,8 +187,7 @@ def peer(work: Work, rows: list[Work], scratch: Path) -> Work:
         options = transformers.TrainingArguments(**settings, remove_unused_columns=False)
         trainer = transformers.Trainer(model, options, collator, rows, callbacks=[clock])
     trainer.train()
-    tokens = sum(len(row["input_ids"]) for row in rows[untimed_steps(work) * work["batch"] :])
-    figures = {"speed": tokens / clock.seconds, "losses": logged(trainer, "loss")}
+    figures = {"speed": timed_tokens(work) / clock.timed_seconds(work)} | peer_figures(trainer)
     return figures | (
         {"val_loss": loss_per_target(trainer.model, work["held_out"])} if "held_out" in work else {}
     )

@@ -9,13 +9,13 @@ from contender import (
     Clock,
     Work,
     by_length,
-    logged,
     main,
     our_network,
     our_run,
+    peer_figures,
     peer_model,
     peer_settings,
-    untimed_steps,
+    timed_rows,
 )
 
 BETA = 0.1
@@ -44,7 +44,7 @@ def ours(work: Work, rows: list[Work], scratch: Path) -> Work:
     examples = [[sequence(row, side) for side in (Side.CHOSEN, Side.REJECTED)] for row in rows]
     network, untimed, scores = (
         our_network(work, max(map(_longest, rows))),
-        untimed_steps(work) * work["batch"],
+        work["untimed"] * work["batch"],
         {},
     )
     fuse(network.model.requires_grad_(False))  # As the job of `reference_scores` does.
@@ -54,8 +54,8 @@ def ours(work: Work, rows: list[Work], scratch: Path) -> Work:
     scoring = time.perf_counter() - started
     ReferenceScores.write(scratch, scores)
     objective = Preference(Objective(type="dpo", beta=BETA), ReferenceScores(scratch))
-    state, _ = our_run(work, network, examples, scratch, objective)
-    return {"speed": state.timed_tokens / (state.timed_seconds + scoring), "losses": state.losses}
+    clock, figures = our_run(work, network, examples, scratch, objective)
+    return {"speed": sum(map(_tokens, timed_rows(work))) / (clock.timed_seconds(work) + scoring)} | figures
 
 
 def peer(work: Work, rows: list[Work], scratch: Path) -> Work:
@@ -87,9 +87,9 @@ def peer(work: Work, rows: list[Work], scratch: Path) -> Work:
         callbacks=[clock],
     )
     trainer.train()
-    tokens = sum(map(_tokens, rows[untimed_steps(work) * work["batch"] :]))
+    tokens = sum(map(_tokens, timed_rows(work)))
     scoring = trainer.scoring * tokens / sum(map(_tokens, rows))
-    return {"speed": tokens / (clock.seconds + scoring), "losses": logged(trainer, "loss")}
+    return {"speed": tokens / (clock.timed_seconds(work) + scoring)} | peer_figures(trainer)
 
 
 if __name__ == "__main__":

@@ -1,18 +1,21 @@
 """EVA on SmolLM2-135M and GSM8K, against peft's: the time, and the held-out variance that each explains."""
 
 import argparse
-import json
 import multiprocessing
 import os
+import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
-from statistics import mean, median
+from statistics import mean
 from typing import Any
 
 import numpy as np
 import torch
 from contender import padded
+from contest import spread
+from download import public_file
 from safetensors.torch import load_file, save_file
 from scratch import MODEL, project
 from transformers import AutoModelForCausalLM
@@ -22,6 +25,7 @@ from lm_assets.worker.environment import ALLOCATOR
 
 Rows = list[dict[str, list[int]]]
 RANK = 16
+DEFAULT_TAU = 0.99
 PRECISION = resolve_precision("auto")
 
 
@@ -49,13 +53,13 @@ def ours(rows: Rows, saved: Path) -> float:
     return _ended(model, started, saved)
 
 
-def peft(rows: Rows, saved: Path) -> float:
-    """With its defaults, so it runs until its components converge. It sees what ours does: every token."""
+def peft(rows: Rows, saved: Path, tau: float) -> float:
+    """It runs until successive components have a cosine of `tau`. It sees what ours does: every token."""
     from peft import EvaConfig, LoraConfig, get_peft_model, initialize_lora_eva_weights
 
     batches = [padded(rows[start : start + 16]) for start in range(0, len(rows), 16)]
     batches = [{key: batch[key] for key in ("input_ids", "attention_mask")} for batch in batches]
-    eva = EvaConfig(use_label_mask=False)
+    eva = EvaConfig(use_label_mask=False, tau=tau)
     config = LoraConfig(r=RANK, target_modules="all-linear", init_lora_weights="eva", eva_config=eva)
     model, started = load(), time.perf_counter()
     adapted = get_peft_model(model, config, low_cpu_mem_usage=True)
@@ -95,23 +99,29 @@ def variance_shares(held_out: Rows, components: dict[str, dict[str, torch.Tensor
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="a folder that holds gsm8k/train.jsonl")
+    parser.add_argument("data", type=Path, help="the folder of the public data")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--quick", action="store_true", help="run peft only at its fastest, with a tau of 0")
     options = parser.parse_args()
-    with project({"sources": [str(options.data.resolve() / "gsm8k/train.jsonl")], "validation": 32}) as made:
+    with project(
+        {"sources": [str(public_file(options.data, "gsm8k/train.jsonl"))], "validation": 32}
+    ) as made:
         rows, held_out = made.rows(), made.rows(split="validation")
     os.environ |= ALLOCATOR
-    seconds: dict[str, list[float]] = {"lm_assets": [], "peft": []}
+    taus = [0.0] if options.quick else [0.0, DEFAULT_TAU]
+    sides = {"lm_assets": ours} | {f"peft, tau {tau:g}": partial(peft, tau=tau) for tau in taus}
+    seconds: dict[str, list[float]] = {who: [] for who in sides}
     with tempfile.TemporaryDirectory() as scratch:
         for _ in range(options.repeats):
-            for who, function in zip(seconds, (ours, peft), strict=True):
+            for who, function in sides.items():
                 with multiprocessing.get_context("spawn").Pool(1) as process:
                     seconds[who].append(process.apply(function, (rows, Path(scratch, who))))
-                print(json.dumps(seconds), flush=True)
-        shares = variance_shares(held_out, {who: load_file(Path(scratch, who)) for who in seconds})
-    print(f"\n| EVA, {PRECISION} | Seconds | Range | Held-out variance |\n|-|-|-|-|")
-    for who, own in seconds.items():
-        print(f"| {who} | {median(own):.1f} | {min(own):.1f} to {max(own):.1f} | {mean(shares[who]):.2%} |")
+                print(f"  {who}: {seconds[who][-1]:.1f} s", file=sys.stderr, flush=True)
+        shares = variance_shares(held_out, {who: load_file(Path(scratch, who)) for who in sides})
+    print(f"\n## EVA on GSM8K, {PRECISION}\n\n| | Seconds | Over ours | Held-out variance |\n|-|-|-|-|")
+    for who, times in seconds.items():
+        ratios = np.divide(times, seconds["lm_assets"]).tolist()
+        print(f"| {who} | {spread(times, '.1f')} | {spread(ratios, '.2f')} | {mean(shares[who]):.2%} |")
 
 
 if __name__ == "__main__":

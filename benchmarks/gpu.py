@@ -5,7 +5,8 @@ import subprocess
 import sys
 
 import numpy as np
-from contest import Work, contest
+from contest import contest
+from turns import Work
 
 _LLAMA = {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8}
 MODELS = {
@@ -37,7 +38,7 @@ TESTS = [
         "training/test_gpu_recipes",
     )
 ]
-BATCH = 64
+BATCH, UNTIMED = 64, 2
 
 
 def rows(count: int) -> list[Work]:
@@ -53,7 +54,7 @@ def rows(count: int) -> list[Work]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help="some of tests, 1B and 8B; default: all")
-    parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument("--steps", type=int, default=4, help="the timed steps of a run")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     for part in options.parts or ["tests", *MODELS]:
@@ -61,10 +62,12 @@ def main() -> None:
             if subprocess.call([sys.executable, "-m", "pytest", "-q", "--noconftest", "-k", "cuda", *TESTS]):
                 sys.exit("The GPU tests failed.")
             continue
-        work = {"model": MODELS[part], "rows": rows(BATCH * options.steps), "batch": BATCH}
-        work |= {"lora": True, "precision": "bf16", "rate": 1e-4}
-        peers = [{"trainer": "trainer"} | entry for entry in PEERS[part]]
-        contest(f"LoRA on the {part} Llama", work, MODELS[part], peers, options.repeats, allocator=False)
+        work = {"model": MODELS[part], "rows": rows(BATCH * (UNTIMED + options.steps)), "batch": BATCH}
+        work |= {"lora": True, "precision": "bf16", "rate": 1e-4, "untimed": UNTIMED}
+        work |= {"trainer": "trainer", "checked": ["losses"]}
+        trial = work | {"rows": work["rows"][: BATCH * (UNTIMED + 2)]}
+        if not contest(f"LoRA on the {part} Llama", work, trial, [PEERS[part]], options.repeats):
+            sys.exit(1)
 
 
 if __name__ == "__main__":

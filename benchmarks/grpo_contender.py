@@ -11,19 +11,28 @@ from typing import Any
 from contender import (
     Clock,
     Work,
-    logged,
     main,
     our_network,
     our_run,
+    peer_figures,
     peer_model,
     peer_settings,
-    untimed_steps,
 )
 from transformers import AutoTokenizer
 
 GENERATIONS, NEW_TOKENS = 8, 128
 # A group's rewards are all but never equal, so no trainer can skip one.
 REWARD = "def length(messages, answer, row): return len(answer) / 100"
+
+
+def _samples(work: Work, step: int) -> list[Work]:
+    return json.loads(Path(work["samples"], "samples", f"{step}.json").read_text())
+
+
+def _timed_tokens(work: Work) -> int:
+    steps = range(work["untimed"] + 1, len(work["rows"]) // work["batch"] + 1)
+    timed = [sample for step in steps for sample in _samples(work, step)]
+    return sum(len(work["rows"][sample["row"]]["input_ids"]) + len(sample["answer_ids"]) for sample in timed)
 
 
 def ours(work: Work, rows: list[Work], scratch: Path) -> Work:
@@ -50,25 +59,22 @@ def ours(work: Work, rows: list[Work], scratch: Path) -> Work:
     )
     sampler = LocalSampler(Generator(network, [tokenizer.eos_token_id]))
     player = SingleTurn(sampler, tokenizer, Limits(NEW_TOKENS, longest, settings.temperature))
-    kept = SampleLog(Path(work["samples"]) if work.get("record") else scratch, None)
+    kept = SampleLog(Path(work["samples"]), None)
     kept.remove_after(0)  # An earlier turn's rollouts would be replayed, and not sampled.
     objective = Grpo(Collector(player, Scorer(settings, [reward]), network.group, 0), kept)
     examples = SimpleNamespace(prompt=prompts.__getitem__, max_length=longest)
-    state, norms = our_run(work, network, examples, scratch, objective)
-    return {"speed": state.timed_tokens / state.timed_seconds, "gradient norms": norms}
+    clock, figures = our_run(work, network, examples, scratch, objective)
+    return {"speed": _timed_tokens(work) / clock.timed_seconds(work)} | figures
 
 
 def peer(work: Work, rows: list[Work], scratch: Path) -> Work:
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
-    def samples(step: int) -> list[Work]:
-        return json.loads(Path(work["samples"], "samples", f"{step}.json").read_text())
-
     class Replaying(GRPOTrainer):
         def _generate_single_turn(self, prompts: list[list[int]], *arguments: Any, **options: Any) -> Any:
             _, *rest = super()._generate_single_turn(prompts, *arguments, **options)
-            recorded = samples(self.state.global_step + 1)
+            recorded = _samples(work, self.state.global_step + 1)
             if prompts != [rows[sample["row"]]["input_ids"] for sample in recorded]:
                 raise SystemExit("The peer was not given our prompts.")
             return [sample["answer_ids"] for sample in recorded], *rest
@@ -89,9 +95,7 @@ def peer(work: Work, rows: list[Work], scratch: Path) -> Work:
         peer_model(work), length, options, prompts, processing_class=tokenizer, callbacks=[clock]
     )
     trainer.train()
-    timed = [sample for step in range(untimed_steps(work), options.max_steps) for sample in samples(step + 1)]
-    tokens = sum(len(rows[sample["row"]]["input_ids"]) + len(sample["answer_ids"]) for sample in timed)
-    return {"speed": tokens / clock.seconds, "gradient norms": logged(trainer, "grad_norm")}
+    return {"speed": _timed_tokens(work) / clock.timed_seconds(work)} | peer_figures(trainer)
 
 
 if __name__ == "__main__":

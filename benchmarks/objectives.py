@@ -2,18 +2,21 @@
 
 import argparse
 import json
+import sys
 import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-from contest import OURS, Work, contest, fastest, parse_options, quick_work, turn
+from contest import common_choices, contest, micro_batches, parse_options, with_warm_up
+from download import model_folder, public_file
 from scratch import MODEL, project
+from turns import OURS, Work, turn
 
 from lm_assets.models.hardware.precision import resolve_precision
 
 
 def inspected(source: Path, model: str, objective: Work) -> list[Work]:
-    data = {"sources": [str(source.resolve())], "max_length": 2048, "validation": 0, "limit": 500}
+    data = {"sources": [str(source)], "max_length": 2048, "validation": 0, "limit": 500}
     with project(data, model={"name": model}, objective=objective) as made:
         return [*map(json.loads, made.run("lm-assets", "inspect", "--json").splitlines())]
 
@@ -31,46 +34,40 @@ def pairs(sequences: list[Work]) -> list[Work]:
     return found
 
 
-def dpo(options: argparse.Namespace, work: Work) -> None:
-    rows = pairs(inspected(options.data / "preferences/dpo_en_demo.json", options.model, {"type": "dpo"}))
-    batch, quick = 4 if options.quick else 8, options.quick
-    work = work | {"script": "dpo_contender.py", "rows": rows[: batch * options.steps], "batch": batch}
-    tried = [{}, {"micro_batch": 2}, {"precompute": True}, {"compile": True}]
-    peers = [{"trainer": "dpo", "micro_batch": 1} | entry for entry in tried]
-    if quick:
-        work, peers = quick_work(work, batch), fastest(quick_work(work, 2), peers)
-    contest("DPO on dpo_en_demo.json", work, None, peers, options.repeats, allocator=not quick)
+def dpo(options: argparse.Namespace, work: Work) -> bool:
+    source = public_file(options.data, "preferences/dpo_en_demo.json")
+    rows = pairs(inspected(source, options.model, {"type": "dpo"}))
+    work = work | {"script": "dpo_contender.py", "trainer": "dpo", "checked": ["losses", "gradient norms"]}
+    work |= with_warm_up(rows, 4, options.steps)
+    trial = work | with_warm_up(rows, 2 if options.quick else 4, 1)
+    choices = [micro_batches(1, 2), [{"precompute": True}], *common_choices(work, options)]
+    return contest("DPO on dpo_en_demo.json", work, trial, choices, options.repeats)
 
 
-def grpo(options: argparse.Namespace, work: Work) -> None:
-    objective = {"type": "grpo", "rewards": ["gsm8k"]}
-    prompts = inspected(options.data / "gsm8k/train.jsonl", options.model, objective)
-    # On a CPU, its continuous batching claims most of the memory and is many times slower.
-    peers = [{"trainer": "grpo", "micro_batch": size} for size in (2, 4, 8)]
+def grpo(options: argparse.Namespace, work: Work) -> bool:
+    source = public_file(options.data, "gsm8k/train.jsonl")
+    prompts = inspected(source, options.model, {"type": "grpo", "rewards": ["gsm8k"]})
+    rows = [{"input_ids": prompt["input_ids"]} for prompt in prompts]
+    # GRPO's loss follows from the rewards and the lengths alone, so it would check little.
+    work = work | {"script": "grpo_contender.py", "trainer": "grpo", "checked": ["gradient norms"]}
+    # On a CPU, TRL's continuous batching claims most of the memory and is many times slower.
+    choices = [micro_batches(2, 4, 8), *common_choices(work, options, compiles=False)]
     with tempfile.TemporaryDirectory() as scratch:
-
-        def sampled(batch: int) -> tuple[Work, Work | None]:
-            """The work, and our turn at it, which leaves the samples that the peer learns from."""
-            rows = [{"input_ids": row["input_ids"]} for row in prompts[: batch * options.steps]]
-            # GRPO's loss follows from the rewards and the lengths alone, so it would check little.
-            own = work | {"script": "grpo_contender.py", "checked": "gradient norms"}
-            own |= {"rows": rows, "batch": batch, "samples": f"{scratch}/{batch}"}
-            return own, turn(own | OURS | {"record": True})
-
-        peers = fastest(sampled(1)[0], peers) if options.quick else peers
-        whole, first = sampled(4)
-        contest("GRPO on GSM8K's questions", whole, None, peers, options.repeats, not options.quick, [first])
+        trial = work | with_warm_up(rows, 1, 1) | {"samples": f"{scratch}/trial"}
+        turn(trial | OURS)  # It leaves the samples that the peer learns from.
+        work |= with_warm_up(rows, 2 if options.quick else 4, options.steps) | {"samples": f"{scratch}/work"}
+        return contest("GRPO on GSM8K's questions", work, trial, choices, options.repeats)
 
 
 def main() -> None:
-    parts = {"grpo": grpo, "dpo": dpo}  # A failed check ends the script, and in bf16 DPO's is likely to.
+    parts = {"dpo": dpo, "grpo": grpo}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="a folder that holds preferences/ and gsm8k/")
+    parser.add_argument("data", type=Path, help="the folder of the public data")
     options = parse_options(parser, [*parts], f"{MODEL}-Instruct")
-    work = {"model": options.model, "lora": True, "rate": 2e-5}
+    work = {"model": model_folder(options.model), "lora": True, "rate": 2e-5, "allocator": True}
     work["precision"] = resolve_precision(options.precision)
-    for part in options.parts:
-        parts[part](options, work)
+    passed = [parts[name](options, work) for name in options.parts]
+    sys.exit(not all(passed))
 
 
 if __name__ == "__main__":

@@ -11,15 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download
-
 BIN = Path(sys.executable).parent
 MODEL = "HuggingFaceTB/SmolLM2-135M"
-
-
-def model_config(model: str) -> dict[str, Any]:
-    path = Path(model, "config.json") if Path(model).is_dir() else Path(hf_hub_download(model, "config.json"))
-    return json.loads(path.read_text())
 
 
 @dataclass

@@ -71,8 +71,8 @@ def cost(model: str) -> None:
             return replace(super().step(*arguments), example_losses=None)
 
     def seconds_a_step(objective: CrossEntropy) -> float:
-        state, _ = our_run(work, our_network(work, ROW_TOKENS), rows, Path(scratch), objective)
-        return state.timed_seconds / state.timed_tokens * BATCH * ROW_TOKENS
+        clock, _ = our_run(work, our_network(work, ROW_TOKENS), rows, Path(scratch), objective)
+        return float(np.diff(clock.marks[1:]).mean())
 
     def timed(function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:

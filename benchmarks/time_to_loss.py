@@ -9,8 +9,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from contest import label, turn
+from download import model_folder
 from scratch import MODEL, project
+from turns import label, turn
 
 from lm_assets.models.hardware.precision import resolve_precision
 
@@ -40,10 +41,11 @@ def main() -> None:
     recipe: dict[str, Any] = {"model": {"name": options.model}}
     with project(data, **recipe) as made:
         rows = {"rows": made.rows(PEER_BATCH * options.steps), "held_out": made.rows(split="validation")}
-    work = rows | {"trainer": "trainer", "model": options.model, "lora": True, "allocator": options.allocator}
+    work = rows | {"trainer": "trainer", "model": model_folder(options.model), "lora": True}
     work |= {"batch": PEER_BATCH, "micro_batch": options.micro_batch, "rate": options.rate, "decay": True}
+    work |= {"precision": resolve_precision("auto"), "untimed": 1, "allocator": options.allocator}
     started = time.perf_counter()
-    goal = turn(work | {"precision": resolve_precision("auto")})["val_loss"]
+    goal = turn(work)["val_loss"]
     theirs = time.perf_counter() - started
     print("| Run | Rows | Validation loss | Seconds | Times sooner |\n|-|-|-|-|-|")
     print(f"| {label(work)} | {len(rows['rows'])} | {goal:.4f} | {theirs:.0f} | |", flush=True)

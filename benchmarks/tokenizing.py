@@ -8,10 +8,11 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from statistics import median
 
 import numpy as np
+from contest import spread
 from data import write_rows
+from download import public_file
 from scratch import MODEL, Project, project
 
 from lm_assets.data.parallel import cores
@@ -103,8 +104,9 @@ def edits(made: Project, edited: Path) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="a folder that holds gsm8k/train.jsonl")
-    parser.add_argument("--megabytes", type=int, default=200)
+    parser.add_argument("data", type=Path, help="the folder of the public data")
+    parser.add_argument("--megabytes", type=int, help="default: 2,000, or 200 with --quick")
+    parser.add_argument("--quick", action="store_true")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--against", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--peer", choices=PEERS, help=argparse.SUPPRESS)
@@ -112,10 +114,11 @@ def main() -> None:
     options = parser.parse_args()
     if options.peer:
         return PEERS[options.peer](options.data, options.output)
+    options.megabytes = options.megabytes or (200 if options.quick else 2000)
     rounds, digests = [], set()
     with tempfile.TemporaryDirectory() as scratch:
         whole, source = Path(scratch, "whole"), Path(scratch, "files")
-        write_rows(options.data / "gsm8k/train.jsonl", "text", options.megabytes, whole)
+        write_rows(public_file(options.data, "gsm8k/train.jsonl"), "text", options.megabytes, whole)
         lines = whole.read_text().splitlines(keepends=True)
         source.mkdir()
         save_tokenizer(source.with_name(TOKENIZER))
@@ -132,10 +135,11 @@ def main() -> None:
                 digests.add(digest("lm_assets", made.root / ".lm_assets/results"))
                 rounds.append(seconds | edits(made, source / "050.jsonl"))
             print(rounds[-1], file=sys.stderr)
-    print(f"\n| {options.megabytes} MB in {FILES} files | Seconds | Range |\n|-|-|-|")
+    print(f"\n## Tokenizing {options.megabytes:,} MB in {FILES} files\n\n| | Seconds | Over ours |\n|-|-|-|")
     for name in rounds[0]:
-        own = [seconds[name] for seconds in rounds]
-        print(f"| {name} | {median(own):.2f} | {min(own):.2f} to {max(own):.2f} |")
+        ratios = [seconds[name] / seconds["lm_assets"] for seconds in rounds]
+        ratio = spread(ratios, ".2f") if name in PEERS else ""
+        print(f"| {name} | {spread([seconds[name] for seconds in rounds], '.1f')} | {ratio} |")
     if len(digests) > 1:
         sys.exit("The ids differ, so the tools did not do the same work.")
 

@@ -1,70 +1,66 @@
 """LoRA and QLoRA on GSM8K, LoRA on tool calls, and full training on WikiText-2, against Trainer and TRL."""
 
 import argparse
+import sys
+from dataclasses import dataclass
 from pathlib import Path
-from statistics import median
 
-from contest import OURS, contest, fastest, parse_options, quick_work, turn
-from scratch import MODEL, model_config, project
+from contest import common_choices, contest, micro_batches, parse_options, with_warm_up
+from download import model_folder, public_file
+from scratch import MODEL, project
+from turns import Work
 
 from lm_assets.models.hardware.precision import resolve_precision
 
 
+@dataclass(frozen=True)
+class Part:
+    title: str
+    source: str
+    batch: int
+    micro_batches: tuple[int, ...]
+    """The sizes that the peer tries. A quick trial's step is the largest."""
+    max_length: int = 512
+    lora: bool = True
+    quantize: bool = False
+    choices: tuple[list[Work], ...] = ()
+    """Further options for the peer."""
+
+
+PARTS = {
+    "lora": Part(
+        "LoRA on GSM8K",
+        "gsm8k/train.jsonl",
+        16,
+        (1, 2, 4, 8),
+        choices=([{"flat": True}], [{"trainer": "trl"}]),
+    ),
+    "qlora": Part("QLoRA on GSM8K", "gsm8k/train.jsonl", 16, (2, 4, 8), quantize=True),
+    "full": Part("Full training on WikiText-2", "wikitext2/valid.txt", 4, (1, 2, 4), lora=False),
+    # Its rows are long, and all begin with the same system prompt and tools.
+    "drone": Part("LoRA on tool calls", "openai_chat/drone_training.jsonl", 8, (1, 2), max_length=4096),
+}
+
+
+def run(part: Part, options: argparse.Namespace) -> bool:
+    data = {"sources": [str(public_file(options.data, part.source))], "max_length": part.max_length}
+    count, precision = part.batch * (options.steps + 1), resolve_precision(options.precision)
+    with project(data, model={"name": options.model}) as made:
+        rows = made.rows(count) if part.lora else made.blocks(count, part.max_length)
+    work = {"model": model_folder(options.model), "lora": part.lora, "quantize": part.quantize}
+    work |= {"precision": precision, "rate": 5e-4 if part.lora else 5e-5, "checked": ["losses"]}
+    work |= {"trainer": "trainer", "allocator": True} | with_warm_up(rows, part.batch, options.steps)
+    trial = work | with_warm_up(rows, max(part.micro_batches) if options.quick else part.batch, 1)
+    choices = [micro_batches(*part.micro_batches), *part.choices, *common_choices(work, options)]
+    return contest(part.title, work, trial, choices, options.repeats)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="a folder that holds gsm8k/, wikitext2/ and openai_chat/")
-    only = parser.add_mutually_exclusive_group()
-    only.add_argument("--compiled", action="store_true", help="only the peers that use torch.compile")
-    only.add_argument("--uncompiled", action="store_true", help="only those that do not")
-    options = parse_options(parser, ["lora", "qlora", "full", "drone"], MODEL)
-    config = model_config(options.model)
-    for part in options.parts:
-        lora, length, sizes = part != "full", 512, (1, 4)
-        if part == "drone":  # Its rows are long, and all begin with the same system prompt and tools.
-            title, source, batch, rate = (
-                "LoRA on drone commands",
-                "openai_chat/drone_training.jsonl",
-                16,
-                5e-4,
-            )
-            length, sizes = 4096, (1, 2)
-            peers = [{"trainer": "trainer", "micro_batch": size} for size in sizes]
-        elif part == "qlora":
-            title, source, batch, rate = "QLoRA on GSM8K", "gsm8k/train.jsonl", 16, 5e-4
-            peers = [{"trainer": "trainer", "micro_batch": size} for size in (2, 4)]
-        elif lora:
-            title, source, batch, rate = "LoRA on GSM8K", "gsm8k/train.jsonl", 16, 5e-4
-            peers = [
-                {"trainer": name, "micro_batch": size} for name in ("trainer", "trl") for size in (1, 2, 4)
-            ]
-            peers += [{"trainer": "trl", "micro_batch": 2, "flat": True}]
-        else:
-            title, source, batch, rate = "Full training on WikiText-2", "wikitext2/valid.txt", 4, 5e-5
-            peers = [{"trainer": "trainer", "micro_batch": size} for size in (1, 2, 4)]
-        compiled = [{"trainer": "trainer", "micro_batch": size, "compile": True} for size in sizes]
-        peers = ([] if options.compiled else peers) + ([] if options.uncompiled else compiled)
-        data = {"sources": [str(options.data.resolve() / source)], "max_length": length}
-        with project(data, model={"name": options.model}) as made:
-            rows = made.rows(batch * options.steps) if lora else made.blocks(batch * options.steps, 512)
-        if len(rows) < batch * options.steps:
-            parser.error(f"{source} has rows for only {len(rows) // batch} steps")
-        work = {"model": options.model, "rows": rows, "batch": batch, "rate": rate, "lora": lora}
-        work["quantize"] = part == "qlora"
-        work["precision"] = resolve_precision(options.precision)
-        if options.quick:
-            work, peers = quick_work(work, batch), fastest(quick_work(work, max(sizes)), peers)
-        # Shared tokens are not computed, so a share of the machine's rate would mislead.
-        contest(
-            title,
-            work,
-            None if part == "drone" else config,
-            peers,
-            options.repeats,
-            allocator=not options.quick,
-        )
-        if part == "qlora":
-            speeds = [turn(work | OURS | {"quantize": False})["speed"] for _ in range(options.repeats)]
-            print(f"With its base in 16 or 32 bits, lm_assets does {median(speeds):,.0f} tokens/s.")
+    parser.add_argument("data", type=Path, help="the folder of the public data")
+    options = parse_options(parser, [*PARTS], MODEL)
+    passed = [run(PARTS[name], options) for name in options.parts]
+    sys.exit(not all(passed))
 
 
 if __name__ == "__main__":

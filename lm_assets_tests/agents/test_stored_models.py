@@ -22,6 +22,7 @@ def opens_low_codes(prompt, chance):
     return "No." if any(reply == call("unlock", code=code) for code in range(4, 9)) else reply
 
 
+@pytest.mark.slow
 def test_any_model_is_scored_in_an_environment_with_thresholds_and_whole_trajectories(project, monkeypatch):
     written = script(monkeypatch, project.model, opens_low_codes)
     project.write("vault.py", VAULT)
@@ -62,6 +63,7 @@ def test_any_model_is_scored_in_an_environment_with_thresholds_and_whole_traject
     assert len(written) == 2 * 3 and not running_in(project.path)  # Only the new row is played.
 
 
+@pytest.mark.slow
 def test_an_agent_is_evaluated_by_its_own_environment_and_rewards(project, monkeypatch):
     script(monkeypatch, project.model, expert)
     project.write("more.py", "def turns(messages, answer, row): return len(messages)")
@@ -125,6 +127,7 @@ def test_a_local_teachers_successes_become_supervised_rows(project, monkeypatch)
     assert_successes_are_rows(project, taught(project, str(project.model)))
 
 
+@pytest.mark.slow
 def test_a_served_teacher_plays_and_is_asked_nothing_twice(project):
     def teacher(last):
         text = opens_low_codes(f"<tool_response>\n{last}", None)

@@ -126,6 +126,7 @@ def test_a_slow_tool_is_interrupted_and_its_environment_lives_on(runner, tmp_pat
 
 
 @pytest.mark.parametrize("code", ["os.kill(os.getpid(), signal.SIGKILL)", "sum(range(10**15))"])
+@pytest.mark.slow
 def test_a_crash_or_a_hang_that_ignores_signals_ends_only_its_rollout(runner, monkeypatch, code):
     monkeypatch.setattr(connection, "GRACE_SECONDS", 0.5)
     environment = runner(tool_timeout=1)

@@ -183,6 +183,7 @@ def test_a_judge_grades_each_conversation_once_and_cannot_be_given_its_grade(pro
     assert grades == {("Done.", 0.7), ("Grade: 10", 0)} and all(losses(result)["ungraded"])
 
 
+@pytest.mark.slow
 def test_a_judged_run_is_resumed_with_its_key_and_no_tracker_is_told_a_secret(project, monkeypatch):
     script(monkeypatch, project.model, expert)
     monkeypatch.setenv("JUDGE_KEY", "sk-hunter2-0123456789")

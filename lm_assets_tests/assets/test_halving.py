@@ -121,6 +121,7 @@ def test_survivors_equal_their_unbroken_runs_and_losers_can_be_finished(
     assert taken == [(0.003, 5), (0.003, 6)]
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_carries_on_to_the_same_decisions(project, whole, taken, monkeypatch):
     apply = Loop.apply
 

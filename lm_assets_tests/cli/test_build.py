@@ -90,6 +90,7 @@ def test_a_variant_is_the_model_of_the_same_file_and_leaves_the_recipe_alone(pro
     assert list(states(project)) == ["default"]
 
 
+@pytest.mark.slow
 def test_a_sweep_builds_each_variant_and_a_set_key_takes_the_place_of_a_swept_one(project, build):
     sweep = {"train.learning_rate": [0.005, 1e-6], "train.seed": [0, 1]}
     project.recipe("s", data={"validation": 4}, train={"steps": 1}, adapter=PLAIN, sweep=sweep)

@@ -50,6 +50,7 @@ def refusals(name):
     return found
 
 
+@pytest.mark.slow
 def test_no_template_is_silently_wrong_and_few_refuse_a_chat():
     refused = {name: refusals(name) for name in TRL}
     assert len(TRL) > 100

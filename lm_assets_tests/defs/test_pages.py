@@ -151,6 +151,7 @@ def test_a_run_of_every_asset_skips_an_adapter_that_servers_cannot_read(project,
         materialize(project, instance, "serving_adapter")
 
 
+@pytest.mark.slow
 def test_a_command_that_waits_for_the_gpu_ends_when_the_ui_terminates_it(project):
     project.recipe(**QUICK)
     with chdir(project.path), dg.DagsterInstance.from_config(".") as instance:

@@ -29,6 +29,7 @@ def test_packing_and_fusing(project, tmp_path, kind, dropout, paths):
     assert said(project) == [f"No {path}" for path in paths]
 
 
+@pytest.mark.slow
 def test_the_svd_pass_and_training_say_it_once_between_them(project, tmp_path, monkeypatch):
     monkeypatch.undo()  # Real workers, since a notice must survive its way from one.
     model = {"name": str(tiny.save(tmp_path / "bloom", "bloom"))}

@@ -158,6 +158,7 @@ def test_a_worker_takes_the_means_that_plan_names_and_reaches_the_same_weights(t
 
 
 @pytest.mark.parametrize(("card", "name"), [(H100, "h100"), (T4, "t4")])
+@pytest.mark.slow
 def test_a_simulated_gpu_keeps_its_limit_by_offloading(tmp_path, monkeypatch, card, name):
     monkeypatch.setitem(TILE_TOKENS, "cuda", 128)
     model = tiny.save(tmp_path / "model", num_hidden_layers=6, max_position_embeddings=4096)

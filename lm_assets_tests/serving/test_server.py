@@ -258,6 +258,7 @@ def tag_live(trained, name):
     return entry["fingerprint"]
 
 
+@pytest.mark.slow
 def test_no_request_waits_for_a_retry_and_a_model_that_does_not_fit_gets_none(trained, monkeypatch):
     first, log, released = tag_live(trained, "default"), [], Event()
     served, attempts = Following(open_store(trained.path), "live", 1, log.append), []

@@ -82,6 +82,7 @@ def built(new_project):
 
 @each_card
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_it_trains_as_the_cpu_does_and_waits_once_a_step(built, case, card):
     (_, result, gpu), expected = built(case, card), losses(built(case, None).result)
     assert result.metrics["device"] == f"1 x {card.name}"

@@ -269,6 +269,7 @@ def test_fp16_scales_its_loss_and_follows_fp32(project, in_process):
     assert max(exact) - min(exact) > 0.01
 
 
+@pytest.mark.slow
 def test_two_processes_train_as_one_does(project, tmp_path, monkeypatch):
     """KTO has every exchange between processes that the others have. Sharding also gives idle batches."""
     train = {"batch_size": 5, "micro_batch_tokens": 8}
