@@ -16,18 +16,19 @@ def distance(runs: list[Work], references: list[Work], figure: str) -> float:
 
 
 def judge(
-    figure: str, precision: str, ours: list[Work], peer_runs: Callable[[str], list[Work]]
+    figure: str, precision: str, ours: list[Work], timed: list[Work], peer_runs: Callable[[str], list[Work]]
 ) -> tuple[bool, str]:
-    """Whether our runs agree with the peer's, and a sentence that gives the distances.
+    """Whether our runs agree with the peer's `timed` ones, and a sentence that gives the distances.
 
     Rounding can move two correct bf16 runs apart. Each is then measured against the peer in fp32, and ours
-    must be within the tolerance of that, or no further from it than the peer's own bf16 run is.
+    must be within the tolerance of that, or no further from it than the peer's own bf16 run is. `peer_runs`
+    gives the peer's runs in a precision.
     """
-    tolerance, theirs = TOLERANCE[precision], peer_runs(precision)
-    apart = distance(ours, theirs, figure)
+    tolerance, apart = TOLERANCE[precision], distance(ours, timed, figure)
     said = f"The {figure} differ by {apart:.2%} at most."
     if apart <= tolerance or precision == "fp32":
         return apart <= tolerance, said
-    our_error, their_error = (distance(runs, peer_runs("fp32"), figure) for runs in (ours, theirs))
+    exact = peer_runs("fp32")
+    our_error, their_error = distance(ours, exact, figure), distance(peer_runs(precision), exact, figure)
     said += f" From the peer's in fp32, ours differ by {our_error:.2%}, and its own by {their_error:.2%}."
     return our_error <= max(tolerance, their_error), said

@@ -1,6 +1,7 @@
 """One trainer's turn: reads the work as JSON, trains on its rows in order, and prints its figures as JSON."""
 
 import json
+import math
 import os
 import resource
 import sys
@@ -8,13 +9,13 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from peft import LoraConfig, get_peft_model
-from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, LlamaConfig, TrainerCallback
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -63,12 +64,16 @@ def load(work: Work) -> Any:
     return model.float() if dtype == torch.float32 else model
 
 
-def padded(batch: list[Work]) -> Work:
-    ids, labels = ([torch.tensor(row[key]) for row in batch] for key in ("input_ids", "labels"))
+def padded(batch: list[Work], multiple: int = 1) -> Work:
+    length = multiple * math.ceil(max(len(row["input_ids"]) for row in batch) / multiple)
+
+    def stacked(rows: list[list[int]], padding: int) -> torch.Tensor:
+        return torch.tensor([row + [padding] * (length - len(row)) for row in rows])
+
     return {
-        "input_ids": pad_sequence(ids, True),
-        "attention_mask": pad_sequence([torch.ones_like(row) for row in ids], True),
-        "labels": pad_sequence(labels, True, -100),
+        "input_ids": stacked([row["input_ids"] for row in batch], 0),
+        "attention_mask": stacked([[1] * len(row["input_ids"]) for row in batch], 0),
+        "labels": stacked([row["labels"] for row in batch], -100),
     }
 
 
@@ -125,10 +130,11 @@ def ours(work: Work, rows: list[Work], scratch: Path) -> Work:
 def peer_model(work: Work) -> Any:
     model = load(work)
     model.config.use_cache = False
+    if work.get("eager"):
+        model.set_attn_implementation("eager")
     if work["lora"]:
         torch.manual_seed(0)
-        config = LoraConfig(r=16, lora_alpha=16, target_modules="all-linear")
-        model = get_peft_model(model, config, autocast_adapter_dtype=not work.get("plain_adapter"))
+        model = get_peft_model(model, LoraConfig(r=16, lora_alpha=16, target_modules="all-linear"))
     return model
 
 
@@ -180,10 +186,11 @@ def peer(work: Work, rows: list[Work], scratch: Path) -> Work:
         from datasets import Dataset
         from trl import SFTConfig, SFTTrainer
 
-        options = SFTConfig(**settings, max_length=None, padding_free=work.get("flat", False))
+        options = SFTConfig(**settings, max_length=None, pad_to_multiple_of=work.get("pad_to"))
         trainer = SFTTrainer(model, options, train_dataset=Dataset.from_list(rows), callbacks=[clock])
     else:
-        collator = transformers.DataCollatorWithFlattening() if work.get("flat") else padded
+        padding = partial(padded, multiple=work.get("pad_to") or 1)
+        collator = transformers.DataCollatorWithFlattening() if work.get("flat") else padding
         options = transformers.TrainingArguments(**settings, remove_unused_columns=False)
         trainer = transformers.Trainer(model, options, collator, rows, callbacks=[clock])
     trainer.train()

@@ -9,7 +9,8 @@ from statistics import median
 from agreement import judge
 from turns import OURS, TurnFailed, Work, label, turn
 
-_WARM_UP_TOKENS = 48
+# A peer's first options on a CPU. Lengths are rounded, since in bf16 oneDNN builds a kernel for each new one.
+CPU_PEER: Work = {"allocator": True, "eager": True, "pad_to": 32}
 
 
 def parse_options(parser: argparse.ArgumentParser, parts: list[str], model: str) -> argparse.Namespace:
@@ -35,12 +36,14 @@ def spread(values: Sequence[float], form: str) -> str:
 
 
 def with_warm_up(rows: list[Work], batch: int, steps: int) -> Work:
-    """`steps` timed steps, after an untimed one in which all rows but two keep only their ends."""
-    if len(rows) < batch * (steps + 1):
-        sys.exit(f"The data has rows for only {len(rows) // batch - 1} timed steps; lower --steps.")
-    short = [{key: ids[-_WARM_UP_TOKENS:] for key, ids in row.items()} for row in rows[2:batch]]
-    timed = rows[batch : batch * (steps + 1)]
-    return {"rows": rows[: min(2, batch)] + short + timed, "batch": batch, "untimed": 1}
+    """`steps` timed steps, after an untimed one on a sample of their rows, from the longest to the shortest.
+
+    That builds the kernels and takes the memory that the timed steps need, as a long run would have.
+    """
+    if len(timed := rows[: batch * steps]) < batch * steps:
+        sys.exit(f"The data has rows for only {len(rows) // batch} steps; lower --steps.")
+    longest_first = sorted(timed, key=lambda row: sum(map(len, row.values())), reverse=True)
+    return {"rows": longest_first[::steps] + timed, "batch": batch, "untimed": 1}
 
 
 def micro_batches(*sizes: int) -> list[Work]:
@@ -49,9 +52,8 @@ def micro_batches(*sizes: int) -> list[Work]:
 
 def common_choices(work: Work, options: argparse.Namespace, compiles: bool = True) -> list[list[Work]]:
     """The options that every peer tries on a CPU, after its own."""
-    choices = [] if options.quick else [[{"allocator": False}]]
-    if work["precision"] == "bf16":
-        choices += [[{"precision": "fp32"}, *([{"plain_adapter": True}] if work["lora"] else [])]]
+    fp32 = [{"precision": "fp32", "eager": False}] if work["precision"] == "bf16" else []
+    choices = [[{"eager": False}, *fp32]] + ([] if options.quick else [[{"allocator": False}]])
     return choices + ([[{"compile": True}]] if compiles and not options.uncompiled else [])
 
 
@@ -96,13 +98,11 @@ def contest(title: str, work: Work, trial: Work, choices: list[list[Work]], repe
     def peer_runs(precision: str) -> list[Work]:
         if precision == sides[1]["precision"]:
             return theirs
-        # These need 16 bits, or would only add the time of compiling.
-        plain = dict.fromkeys(("flat", "flex", "compile"), False) | {
-            "micro_batch": min(2, sides[1]["micro_batch"])
-        }
-        return [turn(sides[1] | plain | {"precision": precision})]
+        # Flattening needs 16 bits, compiling would only add time, and fp32 takes twice the memory.
+        plain = {"flat": False, "flex": False, "compile": False, "precision": precision}
+        return [turn(sides[1] | plain | {"micro_batch": min(2, sides[1]["micro_batch"])})]
 
-    outcomes = [judge(figure, work["precision"], ours, peer_runs) for figure in work["checked"]]
+    outcomes = [judge(figure, work["precision"], ours, theirs, peer_runs) for figure in work["checked"]]
     for agree, said in outcomes:
         print(said if agree else f"FAILED, so the trainers did not do the same work. {said}", flush=True)
     return all(agree for agree, _ in outcomes)

@@ -42,19 +42,18 @@ def ours(work: Work, rows: list[Work], scratch: Path) -> Work:
         return Segment(ids, np.arange(len(ids)) >= len(row["prompt_ids"]), side)
 
     examples = [[sequence(row, side) for side in (Side.CHOSEN, Side.REJECTED)] for row in rows]
-    network, untimed, scores = (
-        our_network(work, max(map(_longest, rows))),
-        work["untimed"] * work["batch"],
-        {},
-    )
-    fuse(network.model.requires_grad_(False))  # As the job of `reference_scores` does.
+    longest, untimed, scores = max(map(_longest, rows)), work["untimed"] * work["batch"], {}
+    # As in a build, the reference is scored by a model of its own, which is fused without an adapter.
+    reference = our_network(work, longest)
+    fuse(reference.model.requires_grad_(False))
     for part in (examples[:untimed], examples[untimed:]):
         segments, started = [segment for row in part for segment in row], time.perf_counter()
-        scores |= zip(map(content_key, segments), log_probabilities(network, segments), strict=True)
+        scores |= zip(map(content_key, segments), log_probabilities(reference, segments), strict=True)
     scoring = time.perf_counter() - started
+    del reference
     ReferenceScores.write(scratch, scores)
     objective = Preference(Objective(type="dpo", beta=BETA), ReferenceScores(scratch))
-    clock, figures = our_run(work, network, examples, scratch, objective)
+    clock, figures = our_run(work, our_network(work, longest), examples, scratch, objective)
     return {"speed": sum(map(_tokens, timed_rows(work))) / (clock.timed_seconds(work) + scoring)} | figures
 
 
@@ -77,7 +76,11 @@ def peer(work: Work, rows: list[Work], scratch: Path) -> Work:
 
     first, clock = work.get("precompute", False), Clock()
     options = DPOConfig(
-        **peer_settings(work, scratch), beta=BETA, max_length=None, precompute_ref_log_probs=first
+        **peer_settings(work, scratch),
+        beta=BETA,
+        max_length=None,
+        precompute_ref_log_probs=first,
+        pad_to_multiple_of=work.get("pad_to"),
     )
     trainer = Tokenized(
         peer_model(work),

@@ -20,7 +20,7 @@ from contender import (
 )
 from transformers import AutoTokenizer
 
-GENERATIONS, NEW_TOKENS = 8, 128
+GENERATIONS = 8
 # A group's rewards are all but never equal, so no trainer can skip one.
 REWARD = "def length(messages, answer, row): return len(answer) / 100"
 
@@ -52,13 +52,13 @@ def ours(work: Work, rows: list[Work], scratch: Path) -> Work:
         Prompt(row["input_ids"], [{"role": "user", "content": ""}], None, {}, "", at)
         for at, row in enumerate(rows)
     ]
-    network = our_network(work, longest := max(len(prompt.ids) for prompt in prompts) + NEW_TOKENS)
+    network = our_network(work, longest := max(len(prompt.ids) for prompt in prompts) + work["new_tokens"])
     reward = Reward("reward.py:length", REWARD)
     settings = Objective(
-        type="grpo", rewards=(reward.name,), generations=GENERATIONS, max_new_tokens=NEW_TOKENS
+        type="grpo", rewards=(reward.name,), generations=GENERATIONS, max_new_tokens=work["new_tokens"]
     )
     sampler = LocalSampler(Generator(network, [tokenizer.eos_token_id]))
-    player = SingleTurn(sampler, tokenizer, Limits(NEW_TOKENS, longest, settings.temperature))
+    player = SingleTurn(sampler, tokenizer, Limits(work["new_tokens"], longest, settings.temperature))
     kept = SampleLog(Path(work["samples"]), None)
     kept.remove_after(0)  # An earlier turn's rollouts would be replayed, and not sampled.
     objective = Grpo(Collector(player, Scorer(settings, [reward]), network.group, 0), kept)
@@ -86,8 +86,9 @@ def peer(work: Work, rows: list[Work], scratch: Path) -> Work:
     options = GRPOConfig(
         **peer_settings(work, scratch, GENERATIONS),
         num_generations=GENERATIONS,
-        max_completion_length=NEW_TOKENS,
+        max_completion_length=work["new_tokens"],
         shuffle_dataset=False,
+        pad_to_multiple_of=work.get("pad_to"),
         generation_kwargs={"use_cache": True},
     )
     prompts = Dataset.from_list([{"prompt": tokenizer.decode(row["input_ids"])} for row in rows])

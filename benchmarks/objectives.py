@@ -7,7 +7,7 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-from contest import common_choices, contest, micro_batches, parse_options, with_warm_up
+from contest import CPU_PEER, common_choices, contest, micro_batches, parse_options, with_warm_up
 from download import model_folder, public_file
 from scratch import MODEL, project
 from turns import OURS, Work, turn
@@ -50,6 +50,7 @@ def grpo(options: argparse.Namespace, work: Work) -> bool:
     rows = [{"input_ids": prompt["input_ids"]} for prompt in prompts]
     # GRPO's loss follows from the rewards and the lengths alone, so it would check little.
     work = work | {"script": "grpo_contender.py", "trainer": "grpo", "checked": ["gradient norms"]}
+    work["new_tokens"] = 64 if options.quick else 128
     # On a CPU, TRL's continuous batching claims most of the memory and is many times slower.
     choices = [micro_batches(2, 4, 8), *common_choices(work, options, compiles=False)]
     with tempfile.TemporaryDirectory() as scratch:
@@ -64,7 +65,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of the public data")
     options = parse_options(parser, [*parts], f"{MODEL}-Instruct")
-    work = {"model": model_folder(options.model), "lora": True, "rate": 2e-5, "allocator": True}
+    work = {"model": model_folder(options.model), "lora": True, "rate": 2e-5} | CPU_PEER
     work["precision"] = resolve_precision(options.precision)
     passed = [parts[name](options, work) for name in options.parts]
     sys.exit(not all(passed))

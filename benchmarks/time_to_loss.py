@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from contest import CPU_PEER
 from download import model_folder
 from scratch import MODEL, project
 from turns import label, turn
@@ -27,6 +28,7 @@ def main() -> None:
     parser.add_argument("--rate", type=float, default=3e-3, help="the peer's")
     parser.add_argument("--micro-batch", type=int, default=2, help="the peer's")
     parser.add_argument("--allocator", action="store_true", help="give the peer our allocator settings")
+    parser.add_argument("--tuned", action="store_true", help="also eager attention and rounded lengths")
     parser.add_argument("--validation", type=int, default=64, help="the rows that are held out")
     parser.add_argument(
         "--ours",
@@ -44,6 +46,7 @@ def main() -> None:
     work = rows | {"trainer": "trainer", "model": model_folder(options.model), "lora": True}
     work |= {"batch": PEER_BATCH, "micro_batch": options.micro_batch, "rate": options.rate, "decay": True}
     work |= {"precision": resolve_precision("auto"), "untimed": 1, "allocator": options.allocator}
+    work |= CPU_PEER if options.tuned else {}
     started = time.perf_counter()
     goal = turn(work)["val_loss"]
     theirs = time.perf_counter() - started

@@ -108,13 +108,16 @@ def main() -> None:
     parser.add_argument("--megabytes", type=int, help="default: 2,000, or 200 with --quick")
     parser.add_argument("--quick", action="store_true")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--against", nargs="+", choices=PEERS, default=list(PEERS))
+    parser.add_argument(
+        "--against", nargs="+", choices=PEERS, help="default: both, or datasets.map with --quick"
+    )
     parser.add_argument("--peer", choices=PEERS, help=argparse.SUPPRESS)
     parser.add_argument("--output", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.peer:
         return PEERS[options.peer](options.data, options.output)
     options.megabytes = options.megabytes or (200 if options.quick else 2000)
+    options.against = options.against or (["datasets.map"] if options.quick else list(PEERS))
     rounds, digests = [], set()
     with tempfile.TemporaryDirectory() as scratch:
         whole, source = Path(scratch, "whole"), Path(scratch, "files")

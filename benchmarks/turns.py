@@ -13,6 +13,8 @@ Work = dict[str, Any]
 """What a contender reads: the model, the rows and the step's size, with a trainer's name and options."""
 
 OURS: Work = {"trainer": "lm_assets", "allocator": True}
+# A peer holds whole logits and more activations, so it is allowed to keep all the memory that it has freed.
+_PEER_ALLOCATOR = FULL_TRAINING | {"MALLOC_TRIM_THRESHOLD_": str(64 << 30)}
 _TRAINERS = {
     "trainer": "Trainer",
     "trl": "TRL's SFTTrainer",
@@ -22,8 +24,9 @@ _TRAINERS = {
 _OPTIONS = {
     "flat": "padding-free",
     "flex": "flex attention",
+    "eager": "eager attention",
+    "pad_to": "rounded lengths",
     "precompute": "the reference first",
-    "plain_adapter": "a 16-bit adapter",
     "compile": "compiled",
     "allocator": "our allocator settings",
 }
@@ -36,7 +39,8 @@ class TurnFailed(Exception):
 def turn(work: Work) -> Work:
     """The figures that the contender prints, such as its `speed`, `peak_gb` and `losses`."""
     command = [sys.executable, Path(__file__).with_name(work.get("script", "contender.py"))]
-    allocator = ALLOCATOR | ({} if work["lora"] else FULL_TRAINING)
+    ours = work["trainer"] == "lm_assets"
+    allocator = ALLOCATOR | (({} if work["lora"] else FULL_TRAINING) if ours else _PEER_ALLOCATOR)
     environment = os.environ | {"HF_HUB_OFFLINE": "1"} | (allocator if work.get("allocator") else {})
     done = subprocess.run(command, input=json.dumps(work), env=environment, capture_output=True, text=True)
     if done.returncode:
