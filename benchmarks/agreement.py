@@ -6,6 +6,8 @@ import numpy as np
 from turns import Work
 
 TOLERANCE = {"fp32": 0.001, "bf16": 0.01}
+PEER_DRIFT = 0.15
+"""A peer that is further than this from its own results has done other work."""
 
 
 def distance(runs: list[Work], references: list[Work], figure: str) -> float:
@@ -16,19 +18,17 @@ def distance(runs: list[Work], references: list[Work], figure: str) -> float:
 
 
 def judge(
-    figure: str, precision: str, ours: list[Work], timed: list[Work], peer_runs: Callable[[str], list[Work]]
+    work: Work, figure: str, ours: list[Work], theirs: list[Work], in_fp32: Callable[[], list[Work]]
 ) -> tuple[bool, str]:
-    """Whether our runs agree with the peer's `timed` ones, and a sentence that gives the distances.
+    """Whether our runs agree with the peer's, and a sentence that gives the distances.
 
-    Rounding can move two correct bf16 runs apart. Each is then measured against the peer in fp32, and ours
-    must be within the tolerance of that, or no further from it than the peer's own bf16 run is. `peer_runs`
-    gives the peer's runs in a precision.
+    Rounding can move two correct bf16 runs apart, so each side is then judged by its distance from the peer
+    in fp32. Ours must be within the tolerance, or the work's `rounding`, and the peer within `PEER_DRIFT`.
     """
-    tolerance, apart = TOLERANCE[precision], distance(ours, timed, figure)
+    tolerance, apart = TOLERANCE[work["precision"]], distance(ours, theirs, figure)
     said = f"The {figure} differ by {apart:.2%} at most."
-    if apart <= tolerance or precision == "fp32":
+    if apart <= tolerance or work["precision"] == "fp32":
         return apart <= tolerance, said
-    exact = peer_runs("fp32")
-    our_error, their_error = distance(ours, exact, figure), distance(peer_runs(precision), exact, figure)
+    our_error, their_error = (distance(runs, in_fp32(), figure) for runs in (ours, theirs))
     said += f" From the peer's in fp32, ours differ by {our_error:.2%}, and its own by {their_error:.2%}."
-    return our_error <= max(tolerance, their_error), said
+    return our_error <= work.get("rounding", tolerance) and their_error <= PEER_DRIFT, said

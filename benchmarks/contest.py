@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import cache
 from statistics import median
 
-from agreement import judge
+from agreement import PEER_DRIFT, distance, judge
 from turns import OURS, TurnFailed, Work, label, turn
 
 # A peer's first options on a CPU. Lengths are rounded, since in bf16 oneDNN builds a kernel for each new one.
@@ -60,22 +60,26 @@ def common_choices(work: Work, options: argparse.Namespace, compiles: bool = Tru
 def fastest_options(trial: Work, choices: list[list[Work]]) -> Work:
     """Goes through the choices in order, and keeps whichever option of each speeds the peer up the most.
 
-    An option that fails, as for want of memory or of a compiler, is reported and passed over.
+    An option is reported and passed over if it fails, as for want of memory or of a compiler, or if its
+    results stray from those of the first trial.
     """
-    best: Work = {}
-    top = 0.0
+    best, top, runs = Work(), 0.0, list[Work]()
     print("| Trial | Tokens a second |\n|-|-|")
     for choice in choices:
         for options in [best | option for option in choice]:
-            work = trial | options
             try:
-                speed = turn(work)["speed"]
+                runs.append(run := turn(trial | options))
             except TurnFailed as error:
                 print(error, file=sys.stderr)
-                speed = 0
-            print(f"| {label(work)} | {f'{speed:,.0f}' if speed else 'Failed'} |", flush=True)
-            if speed > top:
-                best, top = options, speed
+                print(f"| {label(trial | options)} | Failed |", flush=True)
+                continue
+            strays = [name for name in trial["checked"] if not distance([run], runs[:1], name) <= PEER_DRIFT]
+            remark = f", but with other {' and '.join(strays)}" if strays else ""
+            print(f"| {label(trial | options)} | {run['speed']:,.0f}{remark} |", flush=True)
+            if run["speed"] > top and not strays:
+                best, top = options, run["speed"]
+    if not top:
+        sys.exit("The peer failed in every trial.")
     return best
 
 
@@ -95,14 +99,13 @@ def contest(title: str, work: Work, trial: Work, choices: list[list[Work]], repe
     print(f"\nOur speed over the peer's: {spread(ratios, '.2f')}.", flush=True)
 
     @cache
-    def peer_runs(precision: str) -> list[Work]:
-        if precision == sides[1]["precision"]:
+    def in_fp32() -> list[Work]:
+        if sides[1]["precision"] == "fp32":
             return theirs
-        # Flattening needs 16 bits, compiling would only add time, and fp32 takes twice the memory.
-        plain = {"flat": False, "flex": False, "compile": False, "precision": precision}
+        plain = dict.fromkeys(("flat", "flex", "eager", "compile"), False) | {"precision": "fp32"}
         return [turn(sides[1] | plain | {"micro_batch": min(2, sides[1]["micro_batch"])})]
 
-    outcomes = [judge(figure, work["precision"], ours, theirs, peer_runs) for figure in work["checked"]]
+    outcomes = [judge(work, figure, ours, theirs, in_fp32) for figure in work["checked"]]
     for agree, said in outcomes:
         print(said if agree else f"FAILED, so the trainers did not do the same work. {said}", flush=True)
     return all(agree for agree, _ in outcomes)

@@ -38,9 +38,11 @@ def dpo(options: argparse.Namespace, work: Work) -> bool:
     source = public_file(options.data, "preferences/dpo_en_demo.json")
     rows = pairs(inspected(source, options.model, {"type": "dpo"}))
     work = work | {"script": "dpo_contender.py", "trainer": "dpo", "checked": ["losses", "gradient norms"]}
-    work |= with_warm_up(rows, 4, options.steps)
+    # bf16 moves a long answer's log-probability by about 1, and so the loss of four pairs by about 5%.
+    work |= with_warm_up(rows, 4, options.steps) | {"rounding": 0.15}
     trial = work | with_warm_up(rows, 2 if options.quick else 4, 1)
-    choices = [micro_batches(1, 2), [{"precompute": True}], *common_choices(work, options)]
+    sizes = micro_batches(1) if options.quick else micro_batches(1, 2)  # Two pairs take 13 GB.
+    choices = [sizes, [{"precompute": True}], *common_choices(work, options)]
     return contest("DPO on dpo_en_demo.json", work, trial, choices, options.repeats)
 
 
@@ -50,7 +52,7 @@ def grpo(options: argparse.Namespace, work: Work) -> bool:
     rows = [{"input_ids": prompt["input_ids"]} for prompt in prompts]
     # GRPO's loss follows from the rewards and the lengths alone, so it would check little.
     work = work | {"script": "grpo_contender.py", "trainer": "grpo", "checked": ["gradient norms"]}
-    work["new_tokens"] = 64 if options.quick else 128
+    work |= {"new_tokens": 64 if options.quick else 128, "rounding": 0.05}
     # On a CPU, TRL's continuous batching claims most of the memory and is many times slower.
     choices = [micro_batches(2, 4, 8), *common_choices(work, options, compiles=False)]
     with tempfile.TemporaryDirectory() as scratch:

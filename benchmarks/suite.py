@@ -19,12 +19,12 @@ from lm_assets.data.parallel import cores
 
 # Each part's script with its arguments, and the public file that it reads.
 PARTS = {
-    "dpo": (["objectives.py", "dpo"], "preferences/dpo_en_demo.json"),
-    "grpo": (["objectives.py", "grpo"], "gsm8k/train.jsonl"),
     "lora": (["training.py", "lora"], "gsm8k/train.jsonl"),
     "qlora": (["training.py", "qlora"], "gsm8k/train.jsonl"),
     "full": (["training.py", "full"], "wikitext2/valid.txt"),
     "drone": (["training.py", "drone"], "openai_chat/drone_training.jsonl"),
+    "dpo": (["objectives.py", "dpo"], "preferences/dpo_en_demo.json"),
+    "grpo": (["objectives.py", "grpo"], "gsm8k/train.jsonl"),
     "eva": (["eva.py"], "gsm8k/train.jsonl"),
     "tokenizing": (["tokenizing.py"], "gsm8k/train.jsonl"),
 }
