@@ -6,8 +6,8 @@ import numpy as np
 from turns import Work
 
 TOLERANCE = {"fp32": 0.001, "bf16": 0.01}
-PEER_DRIFT = 0.15
-"""A peer that is further than this from its own results has done other work."""
+PEER_DRIFT = 0.25
+"""A peer that is further than this from its own results has done other work. bf16 moves TRL's DPO by 18%."""
 
 
 def distance(runs: list[Work], references: list[Work], figure: str) -> float:

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from contender import padded
 from contest import spread
-from download import public_file
+from download import model_folder, public_file
 from safetensors.torch import load_file, save_file
 from scratch import MODEL, project
 from transformers import AutoModelForCausalLM
@@ -27,6 +27,10 @@ Rows = list[dict[str, list[int]]]
 RANK = 16
 DEFAULT_TAU = 0.99
 PRECISION = resolve_precision("auto")
+
+
+def log(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
 
 
 def load() -> Any:
@@ -48,7 +52,7 @@ def ours(rows: Rows, saved: Path) -> float:
     examples: Any = [[Segment(np.array(row["input_ids"]), np.array(row["labels"]) >= 0)] for row in rows]
     model, adapter, started = load(), Adapter(rank=RANK), time.perf_counter()
     layers, network = target_layers(model, adapter), Network(model, PRECISION, 512, None)
-    run_pass(network, layers, examples, adapter.eva, adapter.stored_components, saved.parent, print)
+    run_pass(network, layers, examples, adapter.eva, adapter.stored_components, saved.parent, log)
     NewAdapter(model, adapter, layers, components.from_pass(saved.parent, adapter), [], 0)
     return _ended(model, started, saved)
 
@@ -101,13 +105,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of the public data")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--quick", action="store_true", help="run peft only at its fastest, with a tau of 0")
+    parser.add_argument("--quick", action="store_true", help="run peft only with its lowest tau, 0")
     options = parser.parse_args()
     with project(
         {"sources": [str(public_file(options.data, "gsm8k/train.jsonl"))], "validation": 32}
     ) as made:
         rows, held_out = made.rows(), made.rows(split="validation")
-    os.environ |= ALLOCATOR
+    model_folder(MODEL)
+    os.environ |= ALLOCATOR | {"HF_HUB_OFFLINE": "1"}  # bitsandbytes would look online as peft imports it.
     taus = [0.0] if options.quick else [0.0, DEFAULT_TAU]
     sides = {"lm_assets": ours} | {f"peft, tau {tau:g}": partial(peft, tau=tau) for tau in taus}
     seconds: dict[str, list[float]] = {who: [] for who in sides}
@@ -116,7 +121,7 @@ def main() -> None:
             for who, function in sides.items():
                 with multiprocessing.get_context("spawn").Pool(1) as process:
                     seconds[who].append(process.apply(function, (rows, Path(scratch, who))))
-                print(f"  {who}: {seconds[who][-1]:.1f} s", file=sys.stderr, flush=True)
+                log(f"  {who}: {seconds[who][-1]:.1f} s")
         shares = variance_shares(held_out, {who: load_file(Path(scratch, who)) for who in sides})
     print(f"\n## EVA on GSM8K, {PRECISION}\n\n| | Seconds | Over ours | Held-out variance |\n|-|-|-|-|")
     for who, times in seconds.items():

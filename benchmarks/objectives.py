@@ -52,7 +52,7 @@ def grpo(options: argparse.Namespace, work: Work) -> bool:
     rows = [{"input_ids": prompt["input_ids"]} for prompt in prompts]
     # GRPO's loss follows from the rewards and the lengths alone, so it would check little.
     work = work | {"script": "grpo_contender.py", "trainer": "grpo", "checked": ["gradient norms"]}
-    work |= {"new_tokens": 64 if options.quick else 128, "rounding": 0.05}
+    work |= {"new_tokens": 64 if options.quick else 128, "rounding": 0.03}
     # On a CPU, TRL's continuous batching claims most of the memory and is many times slower.
     choices = [micro_batches(2, 4, 8), *common_choices(work, options, compiles=False)]
     with tempfile.TemporaryDirectory() as scratch:

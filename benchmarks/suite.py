@@ -28,18 +28,19 @@ PARTS = {
     "eva": (["eva.py"], "gsm8k/train.jsonl"),
     "tokenizing": (["tokenizing.py"], "gsm8k/train.jsonl"),
 }
+QUICK_PARTS = [name for name in PARTS if name != "eva"]  # peft's EVA would take a quarter of the hour.
 PACKAGES = ("torch", "transformers", "peft", "trl", "datasets")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of the public data, which gets any that it lacks")
-    parser.add_argument("parts", nargs="*", help=f"some of {', '.join(PARTS)}; default: all")
+    parser.add_argument("parts", nargs="*", help=f"some of {', '.join(PARTS)}; default: all, but eva if quick")
     parser.add_argument("--quick", action="store_true", help="the form that takes under an hour")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"there is no part {min(unknown)}; choose from {', '.join(PARTS)}")
-    parts = {name: PARTS[name] for name in options.parts or PARTS}
+    parts = {name: PARTS[name] for name in options.parts or (QUICK_PARTS if options.quick else PARTS)}
     for file in dict.fromkeys(file for _, file in parts.values()):
         public_file(options.data, file)
     memory, load = psutil.virtual_memory().total / 2**30, os.getloadavg()[0]
