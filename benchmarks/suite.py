@@ -35,7 +35,9 @@ PACKAGES = ("torch", "transformers", "peft", "trl", "datasets")
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of the public data, which gets any that it lacks")
-    parser.add_argument("parts", nargs="*", help=f"some of {', '.join(PARTS)}; default: all, but eva if quick")
+    parser.add_argument(
+        "parts", nargs="*", help=f"some of {', '.join(PARTS)}; default: all, but eva if quick"
+    )
     parser.add_argument("--quick", action="store_true", help="the form that takes under an hour")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):

@@ -1,8 +1,7 @@
 """How many planted rows `why` and keyword search have in their top ten, and how often removal cures.
 
 Of a behaviour's 45 decoys, 10 or 15 share its answer too. Removal is one variant without all the listed rows,
-and not a `--check` for each behaviour. On the paraphrases that the method was chosen on, `why` found 95%, the
-best gradient method 92%, and keyword search 50%.
+and not a `--check` for each behaviour.
 """
 
 import argparse

@@ -8,9 +8,7 @@ A starts as the leading eigenvectors times P. The optimizer sees A's gradient ti
 multiplied by P again. That makes steps smaller, so both factors get four times the rate, and familiar rates
 stay in the right range. P holds 512 bytes for each unit of a distinct input's width.
 
-B is not preconditioned. That needs a backward pass, and in short runs on GSM8K it helped Pythia-70M but not
-SmolLM2-135M. On the latter, twice the leading directions with less damping gained nothing, nor did another
-rate for B, Muon, a first beta of 0.3 or 0.8, or a second beta of 0.9.
+B is not preconditioned, since that needs a backward pass and helps only some models.
 """
 
 from pathlib import Path

@@ -1,7 +1,7 @@
 """EVA's pass over the data: the principal components of each target layer's input.
 
 It sums the Gram matrix of each distinct input, with one pass over the same examples for each group of layers.
-More tokens add little: in one trial, 16,384 explained 97.25% of the variance, and twice as many 97.82%.
+More tokens add little: going from 16,384 to twice as many explains under 1% more of the variance.
 """
 
 import json
