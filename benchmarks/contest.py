@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import cache
 from statistics import median
 
-from agreement import PEER_DRIFT, distance, judge
+from agreement import PEER_DRIFT, TOLERANCE, distance, judge
 from turns import OURS, TurnFailed, Work, label, turn
 
 # A peer's first options on a CPU. Lengths are rounded, since in bf16 oneDNN builds a kernel for each new one.
@@ -64,6 +64,7 @@ def fastest_options(trial: Work, choices: list[list[Work]]) -> Work:
     results stray from those of the first trial.
     """
     best, top, runs = Work(), 0.0, list[Work]()
+    limit = TOLERANCE["fp32"] if trial["precision"] == "fp32" else PEER_DRIFT
     print("| Trial | Tokens a second |\n|-|-|")
     for choice in choices:
         for options in [best | option for option in choice]:
@@ -73,7 +74,7 @@ def fastest_options(trial: Work, choices: list[list[Work]]) -> Work:
                 print(error, file=sys.stderr)
                 print(f"| {label(trial | options)} | Failed |", flush=True)
                 continue
-            strays = [name for name in trial["checked"] if not distance([run], runs[:1], name) <= PEER_DRIFT]
+            strays = [name for name in trial["checked"] if not distance([run], runs[:1], name) <= limit]
             remark = f", but with other {' and '.join(strays)}" if strays else ""
             print(f"| {label(trial | options)} | {run['speed']:,.0f}{remark} |", flush=True)
             if run["speed"] > top and not strays:

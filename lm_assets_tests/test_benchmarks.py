@@ -73,17 +73,18 @@ def test_each_side_is_judged_by_its_distance_from_fp32(script, work, ours, their
     assert script("agreement").judge(work, "losses", ours, theirs, lambda: exact)[0] is agree
 
 
-def test_a_peer_gets_its_fastest_options_that_run_and_do_the_same_work(script, monkeypatch, capsys):
+@pytest.mark.parametrize(("precision", "other"), [("bf16", 0.1), ("fp32", 0.69)])
+def test_a_peer_gets_the_fastest_options_that_do_the_same_work(script, monkeypatch, capsys, precision, other):
     contest = script("contest")
 
     def turn(work):
         if work["micro_batch"] == 4:
             raise contest.TurnFailed("Out of memory.")
         speed = 100 * work["micro_batch"] + 30 * ("eager" in work) - 5 * ("flat" in work)
-        return {"speed": 999, "losses": [0.1]} if "compile" in work else {"speed": speed, "losses": [0.7]}
+        return {"speed": 999, "losses": [other]} if "compile" in work else {"speed": speed, "losses": [0.7]}
 
     monkeypatch.setattr(contest, "turn", turn)
-    trial = {"trainer": "trainer", "lora": True, "precision": "bf16", "checked": ["losses"]}
+    trial = {"trainer": "trainer", "lora": True, "precision": precision, "checked": ["losses"]}
     choices = [contest.micro_batches(1, 2, 4), *([{key: True}] for key in ("eager", "flat", "compile"))]
     assert contest.fastest_options(trial, choices) == {"micro_batch": 2, "eager": True}
     printed = capsys.readouterr().out
