@@ -18,6 +18,8 @@ from lm_assets.store.store import Store
 from lm_assets.store.tags import current_tags
 
 _RETRY_SECONDS = 60
+# transformers and peft patch torch for every thread while they load, so two loads at once spoil each other.
+_LOADING = Lock()
 
 
 class Following:
@@ -92,9 +94,10 @@ class Following:
 
     def _load(self, result: Result) -> ChatModel:
         images = image_support(self.store, result, is_wanted=lambda: True, may_download=False)
-        model = ChatModel(
-            self.store, result, self.batch_size, self._shared, keep_prefixes=True, images=images
-        )
+        with _LOADING:
+            model = ChatModel(
+                self.store, result, self.batch_size, self._shared, keep_prefixes=True, images=images
+            )
         if model.sharing:
             self.log(f"`{self.ref}` {model.sharing}.")
         return model

@@ -1,7 +1,9 @@
 """Several models in one server, and the prompts that it keeps."""
 
 import gc
+import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lm_assets.backends.local import LocalBackend
+from lm_assets.serving.chat_model import ChatModel
 from lm_assets.store.shared import open_store
 from lm_assets.store.tags import move_tag
 from lm_assets_tests.project import run_here
@@ -63,20 +66,38 @@ def test_adapters_share_a_base_and_a_batch_and_each_answers_as_peft_does(adapter
     assert ["own copy" in line for line in own.log[:5]] == [False] * 3 + [True] * 2 and "DoRA" in own.log[3]
 
 
-def test_each_name_follows_its_tag_and_the_old_adapter_is_freed(adapters):
-    def tag(name):
-        entry = {key: adapters.results[name].manifest[key] for key in ("asset", "fingerprint")}
-        move_tag(open_store(adapters.path), "moving", "set", lambda old: [entry, *old])
+def point_tag(project, name, tag="moving"):
+    entry = {key: project.results[name].manifest[key] for key in ("asset", "fingerprint")}
+    move_tag(open_store(project.path), tag, "set", lambda old: [entry, *old])
 
-    tag("plain")
+
+def test_each_name_follows_its_tag_and_the_old_adapter_is_freed(adapters):
+    point_tag(adapters, "plain")
     with serving(adapters, "moving rs") as own:
         assert own.text(max_tokens=10) == alone(adapters, "plain")
         weights, old = own.model.weights, weakref.ref(own.model.adapter)
-        tag("eva")
+        point_tag(adapters, "eva")
         assert own.text(max_tokens=10) == alone(adapters, "eva") and own.model.weights is weights
         assert own.text(model="rs", max_tokens=10) == alone(adapters, "rs")
         gc.collect()
         assert old() is None
+
+
+def test_two_tags_that_move_together_load_their_models_one_after_the_other(adapters, monkeypatch):
+    def watched(*arguments, **options):
+        events.append("begins")
+        time.sleep(0.2)
+        model = ChatModel(*arguments, **options)
+        events.append("ends")
+        return model
+
+    events = []
+    point_tag(adapters, "plain", "left"), point_tag(adapters, "plain", "right")
+    with serving(adapters, "left right") as own, ThreadPoolExecutor(2) as threads:
+        monkeypatch.setattr("lm_assets.serving.following.ChatModel", watched)
+        point_tag(adapters, "dora", "left"), point_tag(adapters, "dora", "right")
+        texts = [*threads.map(lambda tag: own.text(model=tag, max_tokens=10), ("left", "right"))]
+    assert texts == [alone(adapters, "dora")] * 2 and events == ["begins", "ends"] * 2
 
 
 def test_a_later_turn_reports_the_tokens_that_were_kept(trained):
