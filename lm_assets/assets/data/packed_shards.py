@@ -9,6 +9,7 @@ from lm_assets.data.rejections import Rejections
 from lm_assets.data.tokenizing.shards import ShardMetrics
 from lm_assets.engine.kind import AssetKind, Shown
 from lm_assets.engine.node import FileStage, Node, Nodes
+from lm_assets.importing import IMPORT_LOCK
 from lm_assets.progress import Progress
 from lm_assets.recipe.fingerprinting import settings_of
 from lm_assets.recipe.schema import Recipe
@@ -91,7 +92,8 @@ def _records_asset(recipe: Recipe) -> str:
 def _tokenize(
     name: str, tokenizer: bytes, images: bool, allow_bad_rows: float, work: FileWork
 ) -> ShardMetrics:
-    from lm_assets.data.tokenizing.shard_writer import write_shard
+    with IMPORT_LOCK:
+        from lm_assets.data.tokenizing.shard_writer import write_shard
 
     (records,) = work.inputs
     kept, rejected = records.metrics["rows_kept"], records.metrics["rows_rejected"]

@@ -20,6 +20,7 @@ from lm_assets.data.images.media import Media
 from lm_assets.data.limits import BadRow
 from lm_assets.data.records.record import ImageInfo
 from lm_assets.errors import UserError, first_line
+from lm_assets.importing import IMPORT_LOCK
 
 _CONFIG, _PROCESSOR, _IMAGE_PROCESSOR = "config.json", "processor_config.json", "preprocessor_config.json"
 # The placeholders depend only on an image's size, so they are found with the least work on a blank one.
@@ -80,15 +81,16 @@ class ImageProcessor:
     @cached_property
     def transformers(self) -> Any:
         """It runs on Pillow everywhere, and has no part for video or sound, which would need torchvision."""
-        from transformers import AutoImageProcessor
+        with IMPORT_LOCK:
+            from transformers import AutoImageProcessor
 
-        published = _processor_class(*self.setup.family.processor.split(":"))
+            published = _processor_class(*self.setup.family.processor.split(":"))
         partless = type(
             published.__name__, (published,), {"check_argument_for_proper_class": lambda *_: None}
         )
         settings = self.setup.files.get(_PROCESSOR, {})
         try:
-            with TemporaryDirectory() as folder:
+            with TemporaryDirectory() as folder, IMPORT_LOCK:
                 for name, content in self.setup.files.items():
                     Path(folder, name).write_text(json.dumps(content))
                 images = AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)

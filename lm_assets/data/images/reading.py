@@ -21,6 +21,7 @@ from lm_assets.data.readers.hub import HubFile
 from lm_assets.data.readers.source_file import SourceFile
 from lm_assets.data.records.record import ImageInfo
 from lm_assets.errors import first_line
+from lm_assets.importing import IMPORT_LOCK
 from lm_assets.recipe.urls import without_query
 from lm_assets.store.remote import Remote
 
@@ -60,7 +61,8 @@ class HubFolder:
     folder: str
 
     def read(self, name: str) -> bytes:
-        from huggingface_hub import hf_hub_download
+        with IMPORT_LOCK:
+            from huggingface_hub import hf_hub_download
 
         inside = _inside(self.folder, name, "its dataset")
         try:

@@ -9,6 +9,7 @@ from typing import Any
 
 from lm_assets.data.limits import BadRow, check_nesting
 from lm_assets.errors import UserError, first_line
+from lm_assets.importing import IMPORT_LOCK
 
 MAX_SCHEMA_BYTES = 1_000_000
 # Free white space would let a model write nothing else until its limit.
@@ -69,7 +70,8 @@ def read_schema(path: Path, key: str) -> dict[str, Any]:
 
 def check_schema(schema: Any) -> None:
     """Raises `BadSchema` unless it is a JSON Schema that decoding can be held to."""
-    from jsonschema import SchemaError
+    with IMPORT_LOCK:
+        from jsonschema import SchemaError
 
     if not isinstance(schema, dict):
         raise BadSchema("is not a JSON object")
@@ -89,7 +91,8 @@ def check_schema(schema: Any) -> None:
 
 def decoding_fault(schema: dict[str, Any]) -> str:
     """Why llguidance cannot follow the schema, or nothing."""
-    from llguidance import LLMatcher
+    with IMPORT_LOCK:
+        from llguidance import LLMatcher
 
     text = LLMatcher.validate_grammar(f"start: {lark_rule(schema)}")
     return text.strip().partition("\n")[0].split("): ", 1)[-1][:200]
@@ -104,7 +107,8 @@ class Schema:
     """A schema that `check_schema` has passed."""
 
     def __init__(self, schema: dict[str, Any]) -> None:
-        from referencing import Registry
+        with IMPORT_LOCK:
+            from referencing import Registry
 
         # Without a registry of its own, the validator would fetch any URL that a `$ref` names.
         self._validator = _validator_type(schema)(_in_decimals(schema), registry=Registry())
@@ -112,7 +116,8 @@ class Schema:
 
     def fault(self, value: Any) -> str | None:
         """Why the value does not fit, if it does not."""
-        from jsonschema.exceptions import best_match
+        with IMPORT_LOCK:
+            from jsonschema.exceptions import best_match
 
         try:
             if not (error := best_match(self._validator.iter_errors(_in_decimals(value)))):
@@ -136,7 +141,8 @@ class Schema:
     @cached_property
     def _matcher(self) -> Any:
         """Decoding asserts more than the validator does, such as each `format`."""
-        from llguidance import LLMatcher
+        with IMPORT_LOCK:
+            from llguidance import LLMatcher
 
         return LLMatcher(_byte_tokenizer(), f"start: {lark_rule(self._root)}", log_level=0)
 
@@ -178,9 +184,10 @@ class Schema:
         return parts
 
     def _referred(self, reference: Any) -> Any:
-        from referencing import Registry
-        from referencing.exceptions import Unresolvable
-        from referencing.jsonschema import DRAFT202012
+        with IMPORT_LOCK:
+            from referencing import Registry
+            from referencing.exceptions import Unresolvable
+            from referencing.jsonschema import DRAFT202012
 
         with suppress(Unresolvable):
             resolver = Registry().resolver_with_root(DRAFT202012.create_resource(self._root))
@@ -212,7 +219,8 @@ def compiled_schema(text: str) -> Schema:
 
 
 def _validator_type(schema: dict[str, Any]) -> Any:
-    from jsonschema import Draft202012Validator, validators
+    with IMPORT_LOCK:
+        from jsonschema import Draft202012Validator, validators
 
     named = {"$schema": str(schema.get("$schema"))}
     return validators.validator_for(named, default=Draft202012Validator)
@@ -220,6 +228,7 @@ def _validator_type(schema: dict[str, Any]) -> Any:
 
 @cache
 def _byte_tokenizer() -> Any:
-    from llguidance import LLTokenizer
+    with IMPORT_LOCK:
+        from llguidance import LLTokenizer
 
     return LLTokenizer("byte")

@@ -12,6 +12,7 @@ from lm_assets.data.limits import BadFile
 from lm_assets.data.readers.file_types import file_kind
 from lm_assets.data.readers.splits import listed
 from lm_assets.errors import UserError, first_line
+from lm_assets.importing import IMPORT_LOCK
 from lm_assets.progress import Log
 
 _HTML = ("beautifulsoup4", "lxml", "markdownify")
@@ -37,7 +38,8 @@ def reader_libraries(path: Path, name: str) -> dict[str, str]:
 
 
 def pdf_text(path: Path, log: Log) -> str:
-    import pypdf
+    with IMPORT_LOCK:
+        import pypdf
 
     # pypdf logs each flaw that it repairs, and the user need not act on those.
     logging.getLogger("pypdf").setLevel(logging.ERROR)
@@ -67,7 +69,8 @@ def pdf_text(path: Path, log: Log) -> str:
 
 
 def docx_text(path: Path, log: Log) -> str:
-    import mammoth
+    with IMPORT_LOCK:
+        import mammoth
 
     try:
         with path.open("rb") as stored:
@@ -87,7 +90,8 @@ def docx_text(path: Path, log: Log) -> str:
 
 
 def html_text(content: bytes, encoding: str | None) -> str:
-    from bs4.dammit import EncodingDetector
+    with IMPORT_LOCK:
+        from bs4.dammit import EncodingDetector
 
     page = EncodingDetector(content, user_encodings=[encoding] if encoding else [], is_html=True)
     page.chardet_encoding = "utf-8"  # For a page that declares none. A guess often misreads UTF-8.
@@ -99,8 +103,9 @@ def html_text(content: bytes, encoding: str | None) -> str:
 
 def _markdown(html: str) -> str:
     """Converts HTML to Markdown that keeps its headings, lists, tables and code."""
-    from bs4 import BeautifulSoup, UnusualUsageWarning
-    from markdownify import MarkdownConverter
+    with IMPORT_LOCK:
+        from bs4 import BeautifulSoup, UnusualUsageWarning
+        from markdownify import MarkdownConverter
 
     if len(html) > limits.RECORD_CHARACTERS:
         raise BadFile(limits.TOO_LONG)

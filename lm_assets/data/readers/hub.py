@@ -12,6 +12,7 @@ import huggingface_hub as hf
 
 from lm_assets.data.readers import splits
 from lm_assets.errors import UserError, first_line
+from lm_assets.importing import IMPORT_LOCK
 from lm_assets.store.hashing import hash_file, hash_value
 from lm_assets.store.hub_lock import read_lock, reference_to
 from lm_assets.store.store import Store
@@ -136,7 +137,8 @@ def _download(repo: str, commit: str, name: str, again: bool = False) -> Path:
 
 @contextmanager
 def _explained(repo: str, revision: str | None) -> Iterator[None]:
-    from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
+    with IMPORT_LOCK:
+        from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
 
     try:
         yield

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from lm_assets.importing import IMPORT_LOCK
 from lm_assets.store.remote import Remote
 
 
@@ -34,7 +35,8 @@ class StoredObject:
 
 def matching_objects(pattern: str) -> tuple[str, dict[str, StoredObject]]:
     """Lists what an object's URL, a folder or a glob matches. Returns a folder, and the objects by name."""
-    from fsspec.utils import glob_translate
+    with IMPORT_LOCK:
+        from fsspec.utils import glob_translate
 
     folder, glob = pattern.rstrip("/"), None
     listing = Remote(folder).listing() if "*" not in pattern else {}

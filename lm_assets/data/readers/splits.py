@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, TypedDict
 
 from lm_assets.errors import UserError, first_line
+from lm_assets.importing import IMPORT_LOCK
 
 CARDS = ("README.md", ".huggingface.yaml")
 # A superset of the names that `datasets` takes for splits, so that other folders are spared its import.
@@ -49,7 +50,8 @@ def has_configs(cards: dict[str, str]) -> bool:
 
 def splits_by_name(names: list[str]) -> dict[str, dict[str, list[str]]]:
     """The splits of each folder that has a train split and another, by the names of what it holds."""
-    from datasets.data_files import get_data_patterns, resolve_pattern
+    with IMPORT_LOCK:
+        from datasets.data_files import get_data_patterns, resolve_pattern
 
     below: dict[PurePosixPath, list[str]] = {}
     for path in map(PurePosixPath, names):
@@ -81,7 +83,8 @@ def hub_layout(repo: str, commit: str, config: str | None) -> Layout:
 
 
 def _layout(label: str, path: str, commit: str | None, base: str, config: str | None) -> Layout:
-    import datasets
+    with IMPORT_LOCK:
+        import datasets
 
     try:
         with _empty_cache() as cache:
@@ -124,7 +127,8 @@ def _relative(files: Iterable[str], base: str) -> list[str]:
 @contextmanager
 def _empty_cache() -> Iterator[str]:
     """Gives an empty cache, so that no stale copy is used, and turns off the report to a download counter."""
-    from datasets import config
+    with IMPORT_LOCK:
+        from datasets import config
 
     counting, config.HF_UPDATE_DOWNLOAD_COUNTS = config.HF_UPDATE_DOWNLOAD_COUNTS, False
     try:

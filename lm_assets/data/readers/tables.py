@@ -17,6 +17,7 @@ from lm_assets.data import limits
 from lm_assets.data.limits import BadFile, BadRow, Row, bounded_lines
 from lm_assets.data.records.fields import field_name, known_fields
 from lm_assets.errors import first_line
+from lm_assets.importing import IMPORT_LOCK
 from lm_assets.recipe.schema import Source
 
 _HEADER_WITHIN = 30
@@ -74,7 +75,8 @@ def _parses(reopen: Callable[[], TextIO], skip: int, dialect: dict[str, Any]) ->
 
 
 def sheet_rows(path: Path, source: Source) -> Iterator[Row]:
-    import openpyxl
+    with IMPORT_LOCK:
+        import openpyxl
 
     try:
         with zipfile.ZipFile(path) as archive:

@@ -14,6 +14,7 @@ from typing import Any
 
 from lm_assets.data.records.user_modules import Program, SourceModule
 from lm_assets.errors import UserError, first_line
+from lm_assets.importing import IMPORT_LOCK
 from lm_assets.store.hashing import hash_value
 
 _MAIN = "__recipe_file__"
@@ -105,11 +106,17 @@ class _Importer:
         self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
     ) -> ModuleType:
         """Takes the place of `__import__` in the user's modules."""
-        if level or self._full_name(name) == name:
-            module = builtins.__import__(name, globals, locals, fromlist, level)
+        if level:
+            return builtins.__import__(name, globals, locals, fromlist, level)
+        if self._full_name(name) == name:
+            with IMPORT_LOCK:
+                module = builtins.__import__(name, globals, locals, fromlist)
             return self._importlib if module is importlib else module
         module = builtins.__import__(self._full_name(name), globals, locals, fromlist)
         return module if fromlist else sys.modules[self._full_name(name.partition(".")[0])]
 
     def _import_module(self, name: str, package: str | None = None) -> ModuleType:
+        if self._full_name(name) == name and not name.startswith("."):
+            with IMPORT_LOCK:
+                return importlib.import_module(name)
         return importlib.import_module(self._full_name(name), package and self._full_name(package))

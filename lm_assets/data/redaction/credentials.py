@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from lm_assets.data.redaction.detector import Match
+from lm_assets.importing import IMPORT_LOCK
 
 LIBRARY = "kingfisher-secret-scanner"
 
@@ -158,6 +159,7 @@ def _scan(data: bytes) -> list[Any]:
 
 @cache
 def _scanner() -> Any:
-    from kingfisher_sdk import Rules, Scanner
+    with IMPORT_LOCK:
+        from kingfisher_sdk import Rules, Scanner
 
     return Scanner(Rules(), base64=False)

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 
 from lm_assets.data.redaction.detector import Match
+from lm_assets.importing import IMPORT_LOCK
 
 LEAST_DIGITS = 9
 UNSURE_PHONE = "phone?"
@@ -75,7 +76,8 @@ def find(text: str) -> Iterator[Match]:
 def _ibans(text: str, digits_start: int) -> Iterator[Match]:
     """Those that begin shortly before a run of digits. What follows one may look like more of it."""
     for candidate in _IBAN.finditer(text, max(digits_start - 20, 0), digits_start + _MARGIN):
-        from stdnum import iban
+        with IMPORT_LOCK:
+            from stdnum import iban
 
         for word in re.finditer(r"\w+", written := candidate[1]):
             if word.end() >= 15 and iban.is_valid(written[: word.end()], check_country=False):
@@ -85,7 +87,8 @@ def _ibans(text: str, digits_start: int) -> Iterator[Match]:
 def _cards(text: str, start: int, end: int) -> Iterator[Match]:
     """Three digits after sixteen are the end of a long number, or else its security code."""
     for candidate in _CARD.finditer(text, start, end + 2):
-        from stdnum import luhn
+        with IMPORT_LOCK:
+            from stdnum import luhn
 
         for written in filter(None, (candidate[0], candidate["sixteen"])):
             is_id = re.fullmatch(r"(?!62)\d{19}", candidate[0])  # Of such length, only UnionPay's are common.
@@ -135,7 +138,8 @@ def _phone_kind(written: str, before: str, whole: bool) -> str | None:
 
 def _in_plan(written: str, regions: tuple[str | None, ...], assigned: bool = True) -> bool:
     """Whether it can be dialled in one of the regions. Without `assigned`, only its length must fit."""
-    import phonenumbers
+    with IMPORT_LOCK:
+        import phonenumbers
 
     fits = phonenumbers.is_valid_number if assigned else phonenumbers.is_possible_number
     for region in regions:

@@ -8,6 +8,7 @@ from typing import Any
 from lm_assets.data.limits import BadRow
 from lm_assets.data.records.record import IMAGE_MARK, Message, content_parts
 from lm_assets.errors import UserError, first_line
+from lm_assets.importing import IMPORT_LOCK
 
 Span = tuple[int, int]
 
@@ -44,7 +45,8 @@ class TemplateRefusal(BadRow):
 @lru_cache(maxsize=8)
 def _renderer(source: str) -> Callable[..., str]:
     """Renders with transformers' compiled template, skipping a copy of the messages that doubles the time."""
-    from transformers.utils import chat_template_utils
+    with IMPORT_LOCK:
+        from transformers.utils import chat_template_utils
 
     compiled = chat_template_utils._compile_jinja_template(source)
 

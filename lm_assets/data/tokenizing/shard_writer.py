@@ -23,6 +23,7 @@ from lm_assets.data.tokenizing.marking import marked
 from lm_assets.data.tokenizing.record_encoder import RecordEncoder, Tokens
 from lm_assets.data.tokenizing.sides import least_length
 from lm_assets.data.tokenizing.tokenizer import TokenizerSetup, load_tokenizer
+from lm_assets.importing import IMPORT_LOCK
 from lm_assets.progress import Progress
 from lm_assets.recipe.schema import Data
 
@@ -87,7 +88,8 @@ def write_shard(
 
 @lru_cache(maxsize=2)
 def _unpickled(tokenizing: bytes) -> RecordEncoder:
-    return pickle.loads(tokenizing)
+    with IMPORT_LOCK:  # With images, it holds one of transformers' tokenizers.
+        return pickle.loads(tokenizing)
 
 
 def _tokenize(records: Path, pickled: bytes, number: int) -> _Group:

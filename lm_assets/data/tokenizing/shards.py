@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from lm_assets.data.images.media import Media, keyed_ids, loaded_media, media_within
 from lm_assets.data.tokenizing.sides import NEVER, Side
+from lm_assets.importing import IMPORT_LOCK
 
 TOKENS = "tokens.arrow"
 SCHEMA = pa.schema(
@@ -79,7 +80,8 @@ def shard_batch(
     `breaks`, `sided` (the sides and least length) and `contexts` are keyed by a document's index.
     `identities` has each document's prompt hash, content hash and question hash.
     """
-    from xxhash import xxh3_64_intdigest
+    with IMPORT_LOCK:
+        from xxhash import xxh3_64_intdigest
 
     offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
     targets = np.diff(np.concatenate([[0], np.cumsum(mask, dtype=np.int32)])[offsets]).astype(np.int32)
@@ -107,7 +109,8 @@ def with_media(
     batch: pa.RecordBatch, documents: list[list[tuple[NDArray, tuple[Media, ...]]]]
 ) -> pa.RecordBatch:
     """Adds the images of each document, which is given as its sequences' ids and media."""
-    from xxhash import xxh3_64_intdigest
+    with IMPORT_LOCK:
+        from xxhash import xxh3_64_intdigest
 
     hashes, column = batch["token_hash"].to_pylist(), list[str | None]([None] * len(batch))
     for at, sequences in enumerate(documents):
@@ -121,7 +124,8 @@ def with_media(
 
 def _token_hashes(offsets: NDArray, ids: NDArray, mask: NDArray) -> NDArray[np.uint64]:
     """Hashes each document's ids and mask. Models' fingerprints depend on this, so it must not change."""
-    from xxhash import xxh3_64_intdigest
+    with IMPORT_LOCK:
+        from xxhash import xxh3_64_intdigest
 
     marked = (ids.astype("<u4") | (mask.astype("<u4") << 31)).data
     return np.array([xxh3_64_intdigest(marked[a:b]) for a, b in pairwise(offsets.tolist())], np.uint64)

@@ -9,6 +9,7 @@ from typing import Any
 
 from lm_assets.data.tokenizing.template_defaults import with_defaults
 from lm_assets.errors import UserError, first_line
+from lm_assets.importing import IMPORT_LOCK
 from lm_assets.recipe.spelling import did_you_mean
 
 TEMPLATES = Path(__file__).parent / "templates"
@@ -57,10 +58,12 @@ def template_source(project: Path, name: str) -> str:
 
 
 def load_tokenizer(folder: Path, setup: TokenizerSetup) -> Any:
-    from transformers import AutoTokenizer
+    with IMPORT_LOCK:
+        from transformers import AutoTokenizer
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=setup.trust_remote_code)
+        with IMPORT_LOCK:
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=setup.trust_remote_code)
     except Exception as error:
         raise UserError(
             f"The model's tokenizer cannot be loaded ({first_line(error)}); name one in `model.tokenizer`."

@@ -12,6 +12,7 @@ from typing import Any
 
 from lm_assets.engine.resolve.tagged import config_and_tokenizer, tagged_model
 from lm_assets.errors import UserError, first_line
+from lm_assets.importing import IMPORT_LOCK
 from lm_assets.models.families.file_patterns import CODE, CONFIG, PROCESSOR, TOKENIZER, WEIGHTS, matching
 from lm_assets.store.atomic import copy_file
 from lm_assets.store.hashing import hash_file, hash_value
@@ -166,7 +167,8 @@ class ModelFiles:
         )
 
     def _cached(self, names: tuple[str, ...]) -> Path | None:
-        from huggingface_hub import try_to_load_from_cache
+        with IMPORT_LOCK:
+            from huggingface_hub import try_to_load_from_cache
 
         cached = [try_to_load_from_cache(self.name, name, revision=self.commit) for name in names]
         complete = cached and all(isinstance(path, str) for path in cached)
@@ -196,9 +198,10 @@ class ModelFiles:
         return f"{self.name}@{revision or 'main'}{part}"
 
     def _download(self, revision: str | None, patterns: tuple[str, ...], afresh: bool = False) -> Path:
-        from huggingface_hub import hf_hub_download, snapshot_download
-        from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, RevisionNotFoundError
-        from huggingface_hub.utils import disable_progress_bars
+        with IMPORT_LOCK:
+            from huggingface_hub import hf_hub_download, snapshot_download
+            from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, RevisionNotFoundError
+            from huggingface_hub.utils import disable_progress_bars
 
         try:
             # The commit is the one that `from_pretrained` gets. A mirror's listing may name another.

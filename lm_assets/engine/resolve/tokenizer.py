@@ -13,10 +13,11 @@ from lm_assets.data.tokenizing.borrowing import template_of_model
 from lm_assets.data.tokenizing.tokenizer import TEMPLATES, TokenizerSetup, load_tokenizer, template_source
 from lm_assets.engine.resolve.model_files import ModelFiles
 from lm_assets.errors import UserError
+from lm_assets.importing import IMPORT_LOCK
 from lm_assets.recipe.schema import Data
 from lm_assets.store.hashing import hash_value
 
-# transformers' lazy imports are not safe to start from two threads.
+# Each file's thread asks for the tokenizer, and only the first is to load it.
 _LOADING = threading.Lock()
 # What stands for each built-in template in a fingerprint. Changing one would retrain the models after it.
 _TEMPLATE_IDS = {
@@ -84,7 +85,8 @@ class RecipeTokenizer:
         return pickled
 
     def _pickle(self, data: Data, images: ImageSetup | None) -> bytes:
-        from lm_assets.data.tokenizing.shard_writer import pickled_tokenizer
+        with IMPORT_LOCK:
+            from lm_assets.data.tokenizing.shard_writer import pickled_tokenizer
 
         request = (self.files.folder(), self.full_setup, data, images)
         # A model's own code or processor may need torch, and once torch is loaded there is nothing to save.
