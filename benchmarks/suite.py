@@ -28,16 +28,17 @@ PARTS = {
     "eva": (["eva.py"], "gsm8k/train.jsonl"),
     "tokenizing": (["tokenizing.py"], "gsm8k/train.jsonl"),
 }
-QUICK_PARTS = [name for name in PARTS if name != "eva"]  # peft's EVA would take a quarter of the hour.
+LONG_PARTS = ("qlora", "eva")
+"""The quick form runs these only by name, since they would take it past an hour on a busy host."""
+QUICK_PARTS = [name for name in PARTS if name not in LONG_PARTS]
 PACKAGES = ("torch", "transformers", "peft", "trl", "datasets")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of the public data, which gets any that it lacks")
-    parser.add_argument(
-        "parts", nargs="*", help=f"some of {', '.join(PARTS)}; default: all, but eva if quick"
-    )
+    default = f"all, but for {' and '.join(LONG_PARTS)} if quick"
+    parser.add_argument("parts", nargs="*", help=f"some of {', '.join(PARTS)}; default: {default}")
     parser.add_argument("--quick", action="store_true", help="the form that takes under an hour")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
