@@ -1,6 +1,5 @@
 """The bases and tokenizers that a server's adapters share. Each is freed with the last model that uses it."""
 
-from threading import Lock
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -33,12 +32,11 @@ class SharedBases:
     def __init__(self) -> None:
         self._weights = WeakValueDictionary[str, Weights]()
         self._formats = WeakValueDictionary[str, ChatFormat]()
-        self._lock = Lock()
 
     def load(
         self, store: Store, result: Result, images: ImageSetup | None, batch_size: int, keep_prefixes: bool
     ) -> SharedModel:
-        """Raises `CannotShare`."""
+        """Raises `CannotShare`. It is not thread-safe; `Following` loads one model at a time."""
         settings = PromptSettings.of(store, result)
         if reason := "it has added tokens" if settings.added_tokens else beyond_plain_lora(result.path):
             raise CannotShare(reason)
@@ -47,19 +45,18 @@ class SharedBases:
         base = hash_value([manifest["inputs"]["base_weights"], numbers, bool(images)])
         files = {name: manifest["files"].get(name) for name in small_files(result.path)}
         tokens = hash_value([files, settings, images and images.key])
-        with self._lock:
-            if not (chat_format := self._formats.get(tokens)):
-                generation = GenerationConfig.from_pretrained(result.path)
-                self._formats[tokens] = chat_format = ChatFormat(
-                    load_tokenizer(store, result), generation, settings, images
-                )
-            if not (weights := (known := self._weights.get(base))):
-                model = load_trained(store, result, untrained=True, with_towers=bool(images))[
-                    0
-                ].requires_grad_(False)
-                weights = Weights(model, chat_format, batch_size, keep_prefixes)
-            generator = weights.generator
-            generator.adapters = generator.adapters or SharedAdapters(generator.network)
-            adapter = generator.adapters.load(result.fingerprint, result.path)
-            self._weights[base] = weights
+        if not (chat_format := self._formats.get(tokens)):
+            generation = GenerationConfig.from_pretrained(result.path)
+            self._formats[tokens] = chat_format = ChatFormat(
+                load_tokenizer(store, result), generation, settings, images
+            )
+        if not (weights := (known := self._weights.get(base))):
+            model = load_trained(store, result, untrained=True, with_towers=bool(images))[0].requires_grad_(
+                False
+            )
+            weights = Weights(model, chat_format, batch_size, keep_prefixes)
+        generator = weights.generator
+        generator.adapters = generator.adapters or SharedAdapters(generator.network)
+        adapter = generator.adapters.load(result.fingerprint, result.path)
+        self._weights[base] = weights
         return SharedModel(weights, chat_format, adapter, not known)
