@@ -10,7 +10,15 @@ from lm_assets.serving.following import Following
 from lm_assets.serving.server import Server
 from lm_assets.serving.shared_bases import SharedBases
 from lm_assets.store.shared import open_store
+from lm_assets.store.tags import move_tag
 from lm_assets_tests.serving.lessons import user
+
+
+def point_tag(project, name, tag):
+    """Moves the tag to a recipe's model, and returns that model's fingerprint."""
+    entry = {key: project.results[name].manifest[key] for key in ("asset", "fingerprint")}
+    move_tag(open_store(project.path), tag, "set", lambda old: [entry, *old])
+    return entry["fingerprint"]
 
 
 class Running:

@@ -21,11 +21,10 @@ from lm_assets.serving import chat_model, following
 from lm_assets.serving.access import KEY_VARIABLE
 from lm_assets.serving.following import Following
 from lm_assets.store.shared import open_store
-from lm_assets.store.tags import move_tag
 from lm_assets_tests import tiny
 from lm_assets_tests.project import BIN
 from lm_assets_tests.serving.lessons import CALL, GREETING, LESSONS, TOOLS, plainly, user
-from lm_assets_tests.serving.running import serving
+from lm_assets_tests.serving.running import point_tag, serving
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -252,15 +251,9 @@ def test_a_stream_carries_on_when_memory_runs_out_and_only_what_cannot_fit_fails
             list(large)
 
 
-def tag_live(trained, name):
-    entry = {key: trained.results[name].manifest[key] for key in ("asset", "fingerprint")}
-    move_tag(open_store(trained.path), "live", "set", lambda old: [entry, *old])
-    return entry["fingerprint"]
-
-
 @pytest.mark.slow
 def test_no_request_waits_for_a_retry_and_a_model_that_does_not_fit_gets_none(trained, monkeypatch):
-    first, log, released = tag_live(trained, "default"), [], Event()
+    first, log, released = point_tag(trained, "default", "live"), [], Event()
     served, attempts = Following(open_store(trained.path), "live", 1, log.append), []
 
     def load(*arguments, **options):
@@ -272,17 +265,17 @@ def test_no_request_waits_for_a_retry_and_a_model_that_does_not_fit_gets_none(tr
 
     monkeypatch.setattr(following, "ChatModel", load)
     monkeypatch.setattr(following, "_RETRY_SECONDS", 0)
-    second = tag_live(trained, "rough")
+    second = point_tag(trained, "rough", "live")
     assert {served.current().fingerprint for _ in range(4)} == {first}
     released.set()
     until(lambda: served.current().fingerprint == second)
-    tag_live(trained, "default")
+    point_tag(trained, "default", "live")
     assert {served.current().fingerprint for _ in range(4)} == {second}
     assert len(attempts) == 3 and len(log) == 3 and "restart" in log[2]
 
 
 def test_moving_the_tag_changes_the_model_and_drops_no_request(trained, monkeypatch):
-    tag = partial(tag_live, trained)
+    tag = partial(point_tag, trained, tag="live")
     first = tag("default")
     with serving(trained, "live") as own:
         with own.paused():

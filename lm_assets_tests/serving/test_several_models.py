@@ -12,11 +12,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lm_assets.backends.local import LocalBackend
 from lm_assets.serving.chat_model import ChatModel
-from lm_assets.store.shared import open_store
-from lm_assets.store.tags import move_tag
 from lm_assets_tests.project import run_here
 from lm_assets_tests.serving.lessons import GREETING, user
-from lm_assets_tests.serving.running import serving
+from lm_assets_tests.serving.running import point_tag, serving
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -66,17 +64,12 @@ def test_adapters_share_a_base_and_a_batch_and_each_answers_as_peft_does(adapter
     assert ["own copy" in line for line in own.log[:5]] == [False] * 3 + [True] * 2 and "DoRA" in own.log[3]
 
 
-def point_tag(project, name, tag="moving"):
-    entry = {key: project.results[name].manifest[key] for key in ("asset", "fingerprint")}
-    move_tag(open_store(project.path), tag, "set", lambda old: [entry, *old])
-
-
 def test_each_name_follows_its_tag_and_the_old_adapter_is_freed(adapters):
-    point_tag(adapters, "plain")
+    point_tag(adapters, "plain", "moving")
     with serving(adapters, "moving rs") as own:
         assert own.text(max_tokens=10) == alone(adapters, "plain")
         weights, old = own.model.weights, weakref.ref(own.model.adapter)
-        point_tag(adapters, "eva")
+        point_tag(adapters, "eva", "moving")
         assert own.text(max_tokens=10) == alone(adapters, "eva") and own.model.weights is weights
         assert own.text(model="rs", max_tokens=10) == alone(adapters, "rs")
         gc.collect()
